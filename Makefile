@@ -1,0 +1,27 @@
+# Each target does its own set-up, in a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-oldest
+
+demo: $(VENV)/installed
+	$(BIN)/python scripts/generate.py $(ARGS)
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The lower bounds of pyproject.toml. torch 2.11 brings Triton 3.6.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PINS="torch==2.11.* transformers==5.17.*"
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(foreach pin,$(PINS),"$(pin)")
+	touch $@

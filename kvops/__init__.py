@@ -1,0 +1,34 @@
+"""Triton kernels for transformer KV caches, and a cache that appends in place."""
+
+import importlib
+from typing import Any
+
+from kvops.cache.kv_cache import KVCache
+from kvops.devices import backend
+from kvops.graph import graphed
+from kvops.ops.attention import attention
+from kvops.ops.concat import concat
+from kvops.ops.copy import copy, copy2d, slice_set
+from kvops.ops.interleave import interleave
+from kvops.ops.repeat_kv import repeat_kv
+from kvops.ops.sum import sum
+
+__all__ = [
+    "KVCache",
+    "attention",
+    "backend",
+    "concat",
+    "copy",
+    "copy2d",
+    "graphed",
+    "interleave",
+    "repeat_kv",
+    "slice_set",
+    "sum",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "hf":  # on first use, since it imports transformers
+        return importlib.import_module("kvops.hf")
+    raise AttributeError(f"module 'kvops' has no attribute {name!r}")

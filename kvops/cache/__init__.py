@@ -1,0 +1,1 @@
+"""KVCache (tokens and lengths) over its storage (bytes and growth)."""

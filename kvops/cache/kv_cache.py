@@ -1,0 +1,256 @@
+"""KVCache: the public face of one attention layer's cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from kvops.cache import operators, saving
+from kvops.cache.attend import attend
+from kvops.cache.history import History
+from kvops.cache.step import active_step
+from kvops.descriptor import FP8, LENGTHS, MAX_LENGTH
+from kvops.ops import checks
+from kvops.ops.attention import Maybe, check_factors, given
+from kvops.ops.checks import integer
+from kvops.ops.forward_only import forward_only
+from kvops.ops.library import check_inputs, direct, wants_gradient
+from kvops.ops.repeat_kv import repeat_kv
+
+
+class KVCache:
+    """The keys and values of one attention layer, as `[batch, heads, tokens, head_dim]`.
+
+    Appends are in place and storage is never cleared. Shapes, device and dtypes come from the
+    first append. A call that is refused, or runs out of memory, leaves the cache as it was.
+
+    Args:
+        capacity: tokens to make room for at first. The cache grows past it.
+        window: a token sees itself and the `window - 1` before it; older ones are evicted.
+        dtype: the stored type. `torch.float8_e4m3fn` keeps a scale for each token of each head.
+    """
+
+    def __init__(
+        self, *, capacity: int | None = None, window: int | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        if dtype is not None:
+            checks.check_dtype("dtype", dtype, (*checks.FLOATS, FP8))
+        window = None if window is None else integer("window", window, 1)
+        self._history = History(0 if capacity is None else _check_capacity(capacity), window, dtype)
+        self._handle = operators.new_handle(self)
+        # What a trace needs of the format, which it cannot ask the storage for: batch, V's head_dim, device.
+        self._outline: tuple[int, int, torch.device] | None = None
+        # Stands in the autograd graph for every appended tensor that wanted a gradient.
+        self._tracked: torch.Tensor | None = None
+
+    def append(self, k: torch.Tensor, v: torch.Tensor) -> None:
+        """Add tokens at the end, in place."""
+        if direct(k, v):
+            return self._append(k, v)
+        check_inputs(k=k, v=v)
+        checks.check_four_axes("v", v)
+        operators.append(k.detach(), v.detach(), self._handle)
+        self._outline = (v.shape[0], v.shape[3], v.device)
+        if wants_gradient((k, v)):
+            self._tracked = forward_only(k.detach().new_empty(0), k, v, self._tracked)
+
+    def update(
+        self, k: torch.Tensor, v: torch.Tensor, *, n_rep: int = 1
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Append, and return all that the new tokens may attend to, with each head `n_rep` times."""
+        history = self._host("update")
+        plain = history.window is None and history.dtype != FP8
+        if plain and type(n_rep) is int and n_rep == 1:
+            self.append(k, v)
+            keys, values = history.storage.views(0, history.length)  # type: ignore[union-attr]
+        else:
+            n_rep = integer("n_rep", n_rep, 1)
+            with history.undone_on_error():
+                self.append(k, v)
+                start = history.visible_from(k.shape[2])
+                keys, values = (repeat_kv(history.read(side, start), n_rep) for side in (0, 1))
+        if self._tracked is None:
+            return keys, values
+        return forward_only(keys, self._tracked), forward_only(values, self._tracked)
+
+    def attend(
+        self,
+        q: torch.Tensor,
+        *,
+        seq_starts: Maybe = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Maybe = None,
+    ) -> torch.Tensor:
+        """`kvops.attention` of `q`, the last tokens' queries, over the cache where it lies."""
+        scale, softcap = check_factors(scale, softcap)
+        vectors = given(seq_starts=seq_starts, sinks=sinks)
+        if direct(q, *vectors.values()):
+            result = self._attend(q, seq_starts, sinks, scale, softcap)
+            return result if self._tracked is None else forward_only(result, self._tracked)
+        check_inputs(q=q, **vectors)
+        checks.check_four_axes("q", q)
+        v_dim = 0 if self._outline is None else self._outline[1]
+        detached = None if sinks is None else sinks.detach()
+        result = operators.attend(q.detach(), seq_starts, detached, scale, softcap, v_dim, self._handle)
+        return forward_only(result, q, sinks, self._tracked)
+
+    @property
+    def keys(self) -> torch.Tensor | None:
+        """The live keys, oldest first, or None before the first append. They may alias the storage."""
+        return self._live("keys", 0)
+
+    @property
+    def values(self) -> torch.Tensor | None:
+        """The live values, as `keys`."""
+        return self._live("values", 1)
+
+    @property
+    def length(self) -> int:
+        """Tokens in a row, counted from the first even when a window has evicted it."""
+        return self._host("length").length
+
+    @property
+    def seq_lens(self) -> torch.Tensor | None:
+        """Each row's length as it is now, int32 on the device, or None before the first append."""
+        if self._outline is None:
+            return None
+        if direct():
+            return self._seq_lens()
+        return operators.seq_lens(self._handle, self._outline[0], self._outline[2])
+
+    @property
+    def capacity(self) -> int:
+        """Tokens that a row can hold before the cache grows."""
+        return self._host("capacity").capacity
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes held, scales included."""
+        storage = self._host("nbytes").storage
+        return 0 if storage is None else storage.nbytes
+
+    def reserve(self, capacity: int) -> None:
+        """Make room for `capacity` tokens now. It never shrinks, and a window takes no more than it needs."""
+        self._host("reserve").reserve(_check_capacity(capacity))
+
+    def truncate(self, length: int) -> None:
+        """Keep the first `length` tokens. A window can go back 64 from its greatest length, or to 0."""
+        self._host("truncate").truncate(integer("length", length, 0))
+
+    def reorder(self, rows: torch.Tensor | Sequence[int]) -> None:
+        """Make row `i` the old row `rows[i]`. In place, unless the batch changes size."""
+        self._host("reorder").reorder(_check_rows(rows))
+        self._take_outline()
+
+    def reset(self) -> None:
+        """Forget every token and keep the memory. The next append may have another shape."""
+        self._host("reset").reset()
+        self._tracked = None
+
+    def __repr__(self) -> str:
+        history = self._history
+        return f"KVCache(capacity={history.capacity}, window={history.window}, dtype={history.dtype})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        history = self._host("__getstate__")
+        storage = None if history.fresh else history.storage
+        return {
+            "format": saving.FORMAT,
+            "capacity": history.first_capacity,
+            "window": history.window,
+            "dtype": history.dtype,
+            "length": history.length,
+            "tokens": storage and saving.save_tokens(storage, history.oldest, history.length),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saving.check_format(state)
+        KVCache.__init__(self, capacity=state["capacity"], window=state["window"], dtype=state["dtype"])
+        if state["tokens"] is not None:
+            history, length = self._history, integer("length", state["length"], 0)
+            loaded = saving.load_tokens(
+                state["tokens"], length, history.first_capacity, history.dtype, history.window
+            )
+            history.adopt(*loaded, length)
+            self._take_outline()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> KVCache:
+        twin = type(self).__new__(type(self))
+        twin.__setstate__(self.__getstate__())  # the state is a copy already
+        twin._tracked = self._tracked
+        return twin
+
+    def _host(self, what: str) -> History:
+        """The history, with a length that is current; an error where the host cannot know it."""
+        if is_dynamo_compiling():
+            operators.refuse(self._handle, what)
+        history = self._history
+        if active_step.get() is not None or history.capturing():
+            raise operators.needs_host_length(what)
+        if history.device_leads:
+            history.catch_up()
+        return history
+
+    def _live(self, what: str, side: int) -> torch.Tensor | None:
+        history = self._host(what)
+        if history.storage is None:
+            return None
+        return forward_only(history.read(side, history.visible_from(1)), self._tracked)
+
+    def _take_outline(self) -> None:
+        if self._history.storage is not None:
+            format = self._history.storage.format
+            self._outline = (format.batch, format.sides[1].dim, format.device)
+
+    def _append(self, k: torch.Tensor, v: torch.Tensor) -> None:
+        history, step = self._history, active_step.get()
+        if step is not None:
+            step.admit(self)
+        fresh = history.fresh
+        history.append(k, v, followed=step is not None)
+        if fresh:
+            self._take_outline()
+        if step is not None:
+            step.appends[self].append(k.shape[2])
+
+    def _admitted(self) -> History:
+        step = active_step.get()
+        if step is not None:
+            step.admit(self)
+        return self._history
+
+    def _attend(
+        self, q: torch.Tensor, seq_starts: Maybe, sinks: Maybe, scale: float | None, softcap: float | None
+    ) -> torch.Tensor:
+        history = self._admitted()
+        checks.check_four_axes("q", q)
+        return attend(history.ready_for(q.shape[2]), history.length, q, seq_starts, sinks, scale, softcap)
+
+    def _seq_lens(self) -> torch.Tensor:
+        return self._admitted().ready_for(0).descriptor[LENGTHS:].to(torch.int32)
+
+
+def _check_capacity(capacity: int) -> int:
+    capacity = integer("capacity", capacity, 0)
+    if capacity > MAX_LENGTH:
+        raise ValueError(f"capacity is {capacity}: expected at most {MAX_LENGTH}")
+    return capacity
+
+
+def _check_rows(rows: Any) -> list[int]:
+    if isinstance(rows, torch.Tensor):
+        checks.check_dtype("rows", rows.dtype, checks.INTEGERS)
+    listed = rows.tolist() if hasattr(rows, "tolist") else rows
+    if not isinstance(listed, Sequence):
+        raise TypeError(f"rows is {rows!r}: expected a 1-D tensor or a sequence of integers")
+    if not listed or isinstance(listed[0], list):
+        raise ValueError(f"rows is {rows!r}: expected one axis with at least one row index")
+    return [integer(f"rows[{i}]", row) for i, row in enumerate(listed)]
+
+
+# torch.load opens only the classes that it is told are safe. A cache's state is tensors and plain values.
+torch.serialization.add_safe_globals([KVCache])

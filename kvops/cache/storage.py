@@ -1,0 +1,142 @@
+"""A cache's memory and its descriptor. It knows slots; which positions are live, it is told."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from kvops.cache import virtual_memory
+from kvops.cache.buffer import SMALL_BYTES, Buffer, pieces
+from kvops.descriptor import CAPACITY, DROPPED, LENGTHS, MAX_LENGTH, SCALE_RUN, Format
+from kvops.ops.move_rows import move_rows
+from kvops.torch_internals import bump_versions
+
+FIRST_CAPACITY = 256
+MAPPED_HEADROOM = 1 / 32
+COPIED_HEADROOM = 1 / 2
+
+
+class Storage:
+    """`buffers` are the keys, the values and, for fp8, their scales: the descriptor's order."""
+
+    def __init__(self, format: Format, capacity: int) -> None:
+        self.format = format
+        self.on_gpu = format.device.type == "cuda"
+        shapes = [(side.heads, side.dim, side.stored, 1) for side in format.sides]
+        if format.quantized:
+            shapes += [(side.heads, SCALE_RUN, torch.float32, SCALE_RUN) for side in format.sides]
+        with torch.inference_mode(False):
+            self.descriptor = torch.zeros(LENGTHS + format.batch, dtype=torch.int64, device=format.device)
+            self.buffers = [
+                Buffer(torch.empty((0, format.batch, heads, width), dtype=dtype, device=format.device), run)
+                for heads, width, dtype, run in shapes
+            ]
+        self.address = self.descriptor.data_ptr()
+        self._strides = [format.strides(side) for side in format.sides]
+        self.resize(capacity, 0, 0)
+
+    @staticmethod
+    def roomy(format: Format, tokens: int) -> int:
+        """The capacity to grow to when `tokens` no longer fit."""
+        token_bytes = max(format.strides(side)[2] * side.stored.itemsize for side in format.sides)
+        granule = virtual_memory.granule(format.device) if format.window is None else None
+        if granule and tokens * token_bytes > SMALL_BYTES:
+            spare = max(tokens * MAPPED_HEADROOM, granule // token_bytes)
+        else:
+            spare = max(tokens * COPIED_HEADROOM, min(FIRST_CAPACITY, SMALL_BYTES // token_bytes) - tokens)
+        return min(tokens + int(spare), MAX_LENGTH)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers)
+
+    def resize(self, capacity: int, first: int, length: int) -> None:
+        """Change the capacity, keeping positions `first` to `length`. If it fails, nothing has changed."""
+        try:
+            with torch.inference_mode(False):  # or the cache could not be used outside it
+                buffers = [
+                    b.resized(capacity, first, length, may_map=self.format.window is None)
+                    for b in self.buffers
+                ]
+        except BaseException:
+            for buffer in self.buffers:
+                buffer.undo_growth()
+            raise
+        header = (
+            [buffer.tensor.data_ptr() for buffer in buffers] + [0] * (CAPACITY - len(buffers)) + [capacity]
+        )
+        self.descriptor[: len(header)].copy_(torch.tensor(header, device="cpu"), non_blocking=self.on_gpu)
+        if any(old.addresses is not None for old in self.buffers):
+            self.invalidate_views()  # they share memory with the new tensors, but not a version
+        self.buffers, self.capacity = buffers, capacity
+        self._keys, self._values = buffers[0].tensor, buffers[1].tensor
+        self.key_bytes, self.value_bytes = (
+            range(at, at + b.tensor.nbytes) for at, b in zip(header, buffers[:2], strict=False)
+        )
+
+    def set_length(self, length: int) -> None:
+        self.descriptor[DROPPED] = 0
+        self.descriptor[LENGTHS:] = length
+
+    def fetch_length(self) -> tuple[int, bool]:
+        """The device's length, and whether an append was dropped. It waits for the device."""
+        dropped, length = self.descriptor[DROPPED : LENGTHS + 1].tolist()
+        return length, bool(dropped)
+
+    def retire(self) -> torch.Tensor:
+        """The descriptor, emptied: a graph that still has its address then reads and writes nothing."""
+        return self.descriptor.zero_()
+
+    def invalidate_views(self) -> None:
+        """Make autograd refuse a view that it saved, whose slots may now be overwritten."""
+        bump_versions((self._keys, self._values))
+
+    def views(self, slot: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Slots of the keys and the values, as [batch, heads, tokens, head_dim]."""
+        batch, (k, v), _, _ = self.format
+        k_strides, v_strides = self._strides
+        return (
+            self._keys.as_strided((batch, k.heads, count, k.dim), k_strides, slot * k_strides[2]),
+            self._values.as_strided((batch, v.heads, count, v.dim), v_strides, slot * v_strides[2]),
+        )
+
+    def spans(self, side: int, start: int, stop: int) -> list[torch.Tensor]:
+        """Views that hold the positions `start` to `stop` of the keys (0) or the values (1), in order."""
+        found = pieces(start, stop, self.capacity)
+        return [self.views(first % self.capacity, count)[side] for first, count in found] or [
+            self.views(0, 0)[side]
+        ]
+
+    def scales(self, side: int, start: int, stop: int) -> torch.Tensor:
+        """A copy of those positions' scales, as [batch, heads, tokens]."""
+        return self.buffers[2 + side].tensor[self._scale_index(start, stop)].permute(1, 2, 0)
+
+    def set_scales(self, side: int, start: int, scales: torch.Tensor) -> None:
+        self.buffers[2 + side].tensor[self._scale_index(start, start + scales.shape[2])] = scales.permute(
+            2, 0, 1
+        )
+
+    def _scale_index(self, start: int, stop: int) -> tuple[torch.Tensor | slice, ...]:
+        slot = torch.arange(start, stop, device=self.format.device) % max(self.capacity, 1)
+        return slot // SCALE_RUN, slice(None), slice(None), slot % SCALE_RUN
+
+    def reordered(self, rows: Sequence[int], length: int) -> Storage:
+        """Row `i` as the old row `rows[i]`: this storage if the batch keeps its size, else a new one."""
+        if len(rows) == self.format.batch:
+            target, moves = self, [(to, source) for to, source in enumerate(rows) if to != source]
+        else:
+            target, moves = (
+                Storage(self.format._replace(batch=len(rows)), self.capacity),
+                list(enumerate(rows)),
+            )
+            target.set_length(length)
+        slots = min(length, self.capacity)
+        if moves and slots:
+            live = [[b.tensor[: -(-slots // b.run)] for b in storage.buffers] for storage in (target, self)]
+            move_rows(*live, moves)
+            target.invalidate_views()
+        if target is not self:
+            for buffer in self.buffers:
+                buffer.hold_for_stream()
+        return target

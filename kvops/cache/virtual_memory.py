@@ -1,0 +1,159 @@
+"""GPU memory that grows at one address: a reserved range, with memory mapped in as it is needed."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import threading
+import types
+import weakref
+from typing import Any
+
+import torch
+
+from kvops.layout import round_up
+
+# Unmapping waits for the whole device, which would spoil a capture in any thread.
+capture_lock = threading.RLock()
+
+_abandoned: list[tuple[torch.device, int, int, list[int]]] = []
+
+
+@functools.cache
+def _driver() -> Any:
+    return importlib.import_module("cuda.bindings.driver")
+
+
+def _call(function: str, *args: Any) -> Any:
+    status, *results = getattr(_driver(), function)(*args)
+    if status == _driver().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise torch.OutOfMemoryError(f"CUDA out of memory in {function}")
+    if status != _driver().CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{function} failed with {status.name}")
+    return results[0] if results else None
+
+
+@functools.cache
+def _properties(index: int) -> Any:
+    properties = _driver().CUmemAllocationProp()
+    properties.type = _driver().CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = _driver().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = index
+    return properties
+
+
+@functools.cache
+def granule(device: torch.device) -> int | None:
+    """The unit of mapping in bytes, or None where memory cannot be mapped."""
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    try:
+        least = _driver().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        supported = _driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+        if _call("cuDeviceGetAttribute", supported, _call("cuDeviceGet", device.index)):
+            return _call("cuMemGetAllocationGranularity", _properties(device.index), least)
+    except ImportError:
+        pass
+    return None
+
+
+def _unmap(address: int, ends: list[int], keep: int) -> None:
+    while ends and ends[-1] > keep:
+        end = ends.pop()
+        start = ends[-1] if ends else 0
+        _call("cuMemUnmap", address + start, end - start)
+
+
+def release_abandoned() -> None:
+    """Free the ranges that nothing refers to, unless a capture makes that wait for a later call."""
+    if not _abandoned or torch.cuda.is_current_stream_capturing() or not capture_lock.acquire(blocking=False):
+        return
+    try:
+        while _abandoned:
+            device, address, size, ends = _abandoned.pop()
+            with torch.cuda.device(device):
+                torch.cuda.synchronize()  # queued kernels may still use it
+                _unmap(address, ends, 0)
+                _call("cuMemAddressFree", address, size)
+    finally:
+        capture_lock.release()
+
+
+def _abandon(*remains: Any) -> None:
+    _abandoned.append(remains)
+    release_abandoned()
+
+
+class AddressRange:
+    """Lives, with all that is mapped in it, as long as any tensor that `tensor` gave."""
+
+    def __init__(self, device: torch.device, size: int, unit: int) -> None:
+        self.device, self.size, self._unit = device, round_up(size, unit), unit
+        with torch.cuda.device(device):
+            self.address = int(_call("cuMemAddressReserve", self.size, 0, 0, 0))
+        self._ends: list[int] = []  # of each mapping
+        weakref.finalize(self, _abandon, device, self.address, self.size, self._ends).atexit = False
+
+    @classmethod
+    def reserve(cls, device: torch.device, nbytes: int) -> AddressRange | None:
+        """A range with room for `nbytes` to grow, or None if the device has none to give."""
+        unit = granule(device)
+        if unit is None:
+            return None
+        # The whole GPU for each layer of each cache would use up the address space.
+        total = torch.cuda.get_device_properties(device).total_memory
+        try:
+            return cls(device, max(min(max(total // 8, 16 * nbytes), total), nbytes), unit)
+        except torch.OutOfMemoryError:
+            return None
+
+    @property
+    def mapped(self) -> int:
+        return self._ends[-1] if self._ends else 0
+
+    def extend(self, nbytes: int) -> None:
+        end = round_up(nbytes, self._unit)
+        if end <= self.mapped:
+            return
+        with torch.cuda.device(self.device):
+            release_abandoned()
+            try:
+                self._map(end)
+            except torch.OutOfMemoryError:
+                torch.cuda.empty_cache()  # torch's allocator does not give way by itself
+                try:
+                    self._map(end)
+                except torch.OutOfMemoryError:
+                    raise torch.OutOfMemoryError(
+                        f"CUDA out of memory: a KVCache needs {(end - self.mapped) >> 20} MiB more on "
+                        f"{self.device}, which has {torch.cuda.mem_get_info()[0] >> 20} MiB free"
+                    ) from None
+
+    def shrink(self, nbytes: int) -> None:
+        """Undo the extensions past `nbytes`, which no kernel has used."""
+        with torch.cuda.device(self.device):
+            _unmap(self.address, self._ends, round_up(nbytes, self._unit))
+
+    def tensor(self, nbytes: int) -> torch.Tensor:
+        """The first bytes. Its storage ends with them, so that cloning or saving it cannot fault."""
+        interface = {"version": 2, "data": (self.address, False), "shape": (nbytes,), "typestr": "|u1"}
+        return torch.as_tensor(
+            types.SimpleNamespace(__cuda_array_interface__=interface, owner=self), device=self.device
+        )
+
+    def _map(self, end: int) -> None:
+        start, properties = self.mapped, _properties(self.device.index)
+        handle = _call("cuMemCreate", end - start, properties, 0)
+        try:
+            _call("cuMemMap", self.address + start, end - start, 0, handle, 0)
+        finally:
+            _call("cuMemRelease", handle)  # the mapping now holds the memory
+        self._ends.append(end)
+        access = _driver().CUmemAccessDesc()
+        access.location = properties.location
+        access.flags = _driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        try:
+            _call("cuMemSetAccess", self.address + start, end - start, [access], 1)
+        except BaseException:
+            self.shrink(start)
+            raise

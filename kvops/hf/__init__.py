@@ -1,0 +1,16 @@
+"""kvops for transformers models. Importing this registers `attn_implementation="kvops"`."""
+
+try:
+    import transformers  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        'kvops.hf needs transformers: pip install "transformers>=5.17", or install kvops with its `hf` extra'
+    ) from error
+
+from kvops.hf.attention import register
+from kvops.hf.cache import Cache
+from kvops.hf.generation import generate
+
+__all__ = ["Cache", "generate"]
+
+register()

@@ -1,0 +1,89 @@
+"""`attn_implementation="kvops"`: the kernel where it can express the call, else the model's stock attention."""
+
+import sys
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from kvops.hf.masks import Bounds, make_mask
+from kvops.hf.step_cache import Resident, Unsupported
+from kvops.ops.attention import DTYPES, MAX_HEAD_DIM, attention
+from kvops.ops.library import wants_gradient
+
+NAME = "kvops"
+
+# Tensors that models hand down to every layer. Any other might change what attention computes.
+_UNDERSTOOD = {
+    "s_aux",
+    "position_ids",
+    "cache_position",
+    "token_type_ids",
+    "mm_token_type_ids",
+    "input_ids",
+    "labels",
+}
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, kvops_attention)
+    AttentionMaskInterface.register(NAME, make_mask)
+
+
+def kvops_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: Any,
+    value: Any,
+    attention_mask: Bounds | torch.Tensor | None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    options = {"scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
+    extras = [name for name, x in kwargs.items() if isinstance(x, torch.Tensor) and name not in _UNDERSTOOD]
+    bounds = attention_mask if isinstance(attention_mask, Bounds) else None
+    expressible = not (extras or kwargs.get("dropout") or kwargs.get("output_attentions"))
+    if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
+        query = query.to(torch.get_autocast_dtype(query.device.type))
+
+    if isinstance(key, Resident):
+        if bounds is None or not expressible or value is not key or bounds.window != key.window:
+            raise Unsupported("its attention takes more than a causal mask, a window, a softcap and sinks")
+        return key.kv.attend(query, seq_starts=key.seq_starts, **options).transpose(1, 2).contiguous(), None
+
+    plain = options["softcap"] is None and options["sinks"] is None
+    if bounds is not None and expressible and _kernel_takes(query, key, value):
+        if plain and _is_whole_prompt(bounds, query, key):
+            return sdpa_attention_forward(module, query, key, value, None, **{**kwargs, "is_causal": True})
+        lens, starts = (x if x is None else x.to(query.device) for x in (bounds.seq_lens, bounds.seq_starts))
+        key, value = key.to(query.dtype), value.to(query.dtype)
+        result = attention(
+            query, key, value, seq_lens=lens, seq_starts=starts, window=bounds.window, **options
+        )
+        return result.transpose(1, 2).contiguous(), None
+
+    mask = attention_mask if bounds is None else bounds.dense(query, key.shape[2])
+    if plain and set(extras) <= {"position_bias"} and not kwargs.get("output_attentions"):
+        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    if eager is None or (mask is None and getattr(module, "is_causal", False) and query.shape[2] > 1):
+        raise Unsupported(
+            f'kvops attention cannot serve {type(module).__name__}: use attn_implementation="eager"'
+        )
+    return eager(module, query, key, value, mask, **kwargs)
+
+
+def _kernel_takes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+    small = max(key.shape[3], value.shape[3]) <= MAX_HEAD_DIM
+    return (
+        small
+        and query.dtype in DTYPES
+        and key.shape[1] == value.shape[1]
+        and not wants_gradient((query, key, value))
+    )
+
+
+def _is_whole_prompt(bounds: Bounds, query: torch.Tensor, key: torch.Tensor) -> bool:
+    """An unpadded prefill, at which SDPA is hard to beat."""
+    unbounded = bounds.seq_lens is None and bounds.seq_starts is None
+    return unbounded and 1 < query.shape[2] == key.shape[2] <= (bounds.window or key.shape[2])

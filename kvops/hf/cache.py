@@ -1,0 +1,174 @@
+"""A transformers cache whose attention layers are KVCaches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from kvops.cache.kv_cache import KVCache
+
+
+class Layer(DynamicLayer):
+    """Stands in for a `DynamicLayer`. Saved caches name this class and its attributes."""
+
+    def __init__(self, kv: KVCache) -> None:  # the base class would assign to `keys`
+        self.kv = kv
+        self.is_initialized = False
+
+    @property
+    def keys(self) -> torch.Tensor | None:
+        return self._shown(self.kv.keys)
+
+    @property
+    def values(self) -> torch.Tensor | None:
+        return self._shown(self.kv.values)
+
+    def _shown(self, x: torch.Tensor | None) -> torch.Tensor | None:
+        return x if self.is_initialized else None
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if is_dynamo_compiling():
+            return _between_graphs(self.update, key_states, value_states)
+        keys, values = self.kv.update(key_states, value_states)
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        if keys.dtype is key_states.dtype and values.dtype is value_states.dtype:
+            return keys, values
+        return keys.to(key_states.dtype), values.to(value_states.dtype)
+
+    def get_seq_length(self) -> int:
+        return _between_graphs(self.get_seq_length) if is_dynamo_compiling() else self.kv.length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        count, length = int(tokens_to_remove), self.kv.length
+        if count > 0:
+            DynamicLayer().crop(count)  # 5.17 warns and takes it for a length; later releases refuse it
+            self.kv.truncate(min(count, length))
+        elif count < 0:
+            self.kv.truncate(max(length + count, 0))
+
+    def reset(self) -> None:
+        self.kv.reset()
+        self.is_initialized = False
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        if self.kv.length:
+            self.kv.reorder(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.reorder_cache(self._rows().repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        if self.kv.length:
+            self.kv.reorder(self._rows()[torch.as_tensor(indices, device="cpu")])
+
+    def _rows(self) -> torch.Tensor:
+        lengths = self.kv.seq_lens
+        return torch.arange(0 if lengths is None else len(lengths), device="cpu")
+
+    def offload(self) -> None:
+        raise RuntimeError("a kvops cache stays on its device: it cannot be offloaded")
+
+
+class SlidingLayer(Layer):
+    """Stands in for a `DynamicSlidingWindowLayer`, on a ring."""
+
+    is_sliding = True
+
+    def __init__(self, kv: KVCache, sliding_window: int) -> None:
+        super().__init__(kv)
+        self.sliding_window = sliding_window
+        self.record_past = False
+        self._last_crop = 0
+
+    @property
+    def cumulative_length(self) -> int:
+        return self.get_seq_length()
+
+    @property
+    def _sliding_window_tensor(self) -> torch.Tensor:  # iterating over the cache yields it
+        return torch.tensor(self.sliding_window)
+
+    def _shown(self, x: torch.Tensor | None) -> torch.Tensor | None:
+        x = super()._shown(x)
+        return x[:, :, 1:] if x is not None and x.shape[2] == self.sliding_window else x
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        """A crop may follow that goes back as far as the last one."""
+        if not self.record_past:
+            self.record_past, self._last_crop = True, self.kv.length
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        self.kv._history.pinned = self._last_crop if self.record_past else None
+        return super().update(key_states, value_states)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        super().crop(tokens_to_remove)
+        self._last_crop = self.kv.length
+
+    def reset(self) -> None:
+        super().reset()
+        self._last_crop = 0
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        length = self.get_seq_length()
+        kept = min(length, self.sliding_window - 1)
+        return kept + query_length, length - kept
+
+    def get_max_length(self) -> int:
+        return self.sliding_window
+
+
+@torch.compiler.disable(reason="stock attention needs the cache's length on the host: use kvops.hf.generate")
+def _between_graphs(method: Any, *args: Any) -> Any:
+    return method(*args)
+
+
+class Cache(DynamicCache):
+    """A `DynamicCache` that appends in place. Layers that are not plain attention stay transformers' own.
+
+    Args:
+        config: the model's config.
+        capacity: tokens to make room for at first; it grows past that.
+        kv_dtype: the stored type, such as `torch.float8_e4m3fn`.
+    """
+
+    def __init__(
+        self, config: Any, *, capacity: int | None = None, kv_dtype: torch.dtype | None = None
+    ) -> None:
+        if not hasattr(config, "get_text_config"):
+            raise TypeError(
+                f"config is a {type(config).__name__}: expected a model's config, as in model.config"
+            )
+        super().__init__(config=config)
+        for i, layer in enumerate(self.layers):
+            if type(layer) is DynamicLayer:
+                self.layers[i] = Layer(KVCache(capacity=capacity, dtype=kv_dtype))
+            elif type(layer) is DynamicSlidingWindowLayer:
+                window = layer.sliding_window
+                self.layers[i] = SlidingLayer(
+                    KVCache(capacity=capacity, window=window, dtype=kv_dtype), window
+                )
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes that the kvops layers hold."""
+        return sum(layer.kv.nbytes for layer in self.layers if isinstance(layer, Layer))
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        on_host = beam_idx.cpu()  # one wait for the device, not one for each layer
+        for layer in self.layers:
+            layer.reorder_cache(on_host if isinstance(layer, Layer) else beam_idx)
+
+
+torch.serialization.add_safe_globals([Cache, Layer, SlidingLayer])

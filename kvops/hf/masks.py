@@ -1,0 +1,110 @@
+"""The mask function for kvops attention: bounds where they say it all, else a dense mask."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import masking_utils
+
+from kvops.hf.step_cache import OnDevice, Unsupported
+
+
+@dataclasses.dataclass
+class Bounds:
+    """A causal mask as `kvops.attention` takes it. It is no tensor, so a model that edits its mask fails loudly."""
+
+    window: int | None
+    seq_lens: torch.Tensor | None = None
+    seq_starts: torch.Tensor | None = None
+    ndim = 4  # with a StaticCache it goes through mask creation again, which leaves alone what is not 2-D
+
+    def dense(self, q: torch.Tensor, keys: int) -> torch.Tensor:
+        """As eager attention adds it to the scores."""
+        key, queries = torch.arange(keys, device=q.device), q.shape[2]
+        length = keys if self.seq_lens is None else self.seq_lens.to(q.device).view(-1, 1, 1, 1)
+        position = length - queries + torch.arange(queries, device=q.device).view(1, 1, -1, 1)
+        seen = (key <= position) & (key > position - (self.window or keys))
+        if self.seq_starts is not None:
+            seen = seen & (key >= self.seq_starts.to(q.device).view(-1, 1, 1, 1))
+        return q.new_zeros(seen.shape).masked_fill(~seen, torch.finfo(q.dtype).min).expand(len(q), -1, -1, -1)
+
+
+def left_padding(attention_mask: torch.Tensor) -> torch.Tensor | None:
+    """Each row's count of leading padding, or None if there is none. Any other padding is unsupported."""
+    real = attention_mask.bool()
+    padded, elsewhere = torch.stack([~real.all(), (real[:, :-1] & ~real[:, 1:]).any()]).tolist()
+    if elsewhere:
+        raise Unsupported("the attention mask has holes or right padding")
+    return (~real).sum(1) if padded else None
+
+
+def _definition(function: Any) -> Any:
+    """A function's code and all that it closes over, as a value to compare."""
+    if isinstance(function, tuple):
+        return tuple(map(_definition, function))
+    if inspect.isfunction(function):
+        return function.__code__, _definition(
+            tuple(cell.cell_contents for cell in function.__closure__ or ())
+        )
+    return function if isinstance(function, int) else object()
+
+
+def _is_plain(mask_function: Callable[..., Any], window: int | None) -> bool:
+    """Chunked attention comes with a window's size too, so only the function itself can tell."""
+    if window is None:
+        return mask_function is masking_utils.causal_mask_function
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return _definition(mask_function) == _definition(
+        masking_utils.sliding_window_causal_mask_function(window)
+    )
+
+
+def make_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int | OnDevice,
+    q_offset: int | torch.Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: torch.Tensor | Bounds | None = None,
+    local_size: int | None = None,
+    **kwargs: Any,
+) -> Bounds | torch.Tensor | None:
+    if isinstance(attention_mask, Bounds):
+        return attention_mask
+    if isinstance(kv_length, OnDevice):
+        if attention_mask is not None or not (kv_length.checked or _is_plain(mask_function, local_size)):
+            raise Unsupported("its mask is not a plain causal or sliding one")
+        return Bounds(local_size)
+
+    if _is_plain(mask_function, local_size):
+        end = q_offset + q_length
+        known = isinstance(end, int) and end - kv_offset == kv_length
+        lengths = (
+            None if known else torch.as_tensor(end - kv_offset, device=kwargs["device"]).expand(batch_size)
+        )
+        if attention_mask is None:
+            return Bounds(local_size, lengths)
+        if not torch.compiler.is_dynamo_compiling() and attention_mask.shape == (batch_size, int(end)):
+            try:
+                padding = left_padding(attention_mask)
+                return Bounds(local_size, lengths, None if padding is None else padding - kv_offset)
+            except Unsupported:
+                pass
+    return masking_utils.eager_mask(
+        batch_size=batch_size,
+        q_length=q_length,
+        kv_length=kv_length,
+        q_offset=q_offset,
+        kv_offset=kv_offset,
+        mask_function=mask_function,
+        attention_mask=attention_mask,
+        local_size=local_size,
+        **kwargs,
+    )

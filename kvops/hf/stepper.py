@@ -1,0 +1,133 @@
+"""A model's forward passes during one generate call: graphed where they can be, else stock."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from kvops.graph import graphed
+from kvops.hf import attention, internals
+from kvops.hf.cache import Cache, Layer
+from kvops.hf.internals import CACHE_KEY
+from kvops.hf.masks import left_padding
+from kvops.hf.step_cache import StepCache, Unsupported
+
+
+def warn_of_fallback(reason: str) -> None:
+    warnings.warn(f"kvops.hf.generate is decoding at stock speed, since {reason}", stacklevel=2)
+
+
+def _logits(model: Any, cache: StepCache, inputs: dict[str, Any]) -> torch.Tensor:
+    return model(**inputs, **{CACHE_KEY: cache}, return_dict=True).logits
+
+
+@functools.cache
+def _compiled_logits() -> Callable[..., torch.Tensor]:
+    return torch.compile(_logits, fullgraph=True)
+
+
+def _outline(inputs: dict[str, Any]) -> dict[str, Any]:
+    """What must not change from one step to the next."""
+    return {name: (x.shape, x.dtype) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
+
+
+class Stepper(contextlib.ExitStack):
+    """While it is open the model uses kvops attention, until a pass fails and it closes itself."""
+
+    def __init__(self, model: Any, cache: Cache, compile: bool) -> None:
+        super().__init__()
+        self._model, self._cache, self._compile = model, cache, compile
+        self._kvs = [layer.kv for layer in cache.layers if isinstance(layer, Layer)]
+        self._steps: int | None = 0  # None once it has fallen back
+        self._before: list[int] = []
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the next step costs the host little and can be taken back."""
+        return self._steps is not None and self._steps >= (3 if self._compile else 2)
+
+    def prefill(self, input_ids: torch.Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
+        def run() -> Any:
+            return internals.prefill(self._model, input_ids, generation_config, dict(model_kwargs))
+
+        def run_with_kvops() -> Any:
+            mask = model_kwargs.get("attention_mask")
+            padding = None if mask is None else left_padding(mask.to(self._model.device))
+            self._step_cache = StepCache(self._cache, padding)
+            self.enter_context(internals.using_attention(self._model, attention.NAME))
+            return run()
+
+        return self._attempt(run_with_kvops, run)
+
+    def step(self, input_ids: torch.Tensor, model_kwargs: dict[str, Any]) -> Any:
+        inputs = self._model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **model_kwargs)
+        return self._attempt(
+            lambda: self._graphed_step(dict(inputs)), lambda: self._model(**inputs, return_dict=True)
+        )
+
+    def take_back(self) -> None:
+        """Undo the last pass, or as much of it as ran."""
+        for kv, length in zip(self._kvs, self._before, strict=True):
+            kv.truncate(length)
+
+    def _attempt(self, fast: Callable[[], Any], stock: Callable[[], Any]) -> Any:
+        if self._steps is not None:
+            self._before = [kv.length for kv in self._kvs]
+            try:
+                return fast()
+            except BaseException as error:
+                self.take_back()
+                if not isinstance(error, Exception) or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                reason = _explain(error)
+            self._steps = None
+            self.close()
+            result = (
+                stock()
+            )  # if the fault is the call's own, this raises it, and there is nothing to warn of
+            warn_of_fallback(reason)
+            return result
+        return stock()
+
+    def _graphed_step(self, inputs: dict[str, Any]) -> Any:
+        assert self._steps is not None
+        inputs.pop("attention_mask", None)  # all that it says is in the step cache
+        if inputs.pop(CACHE_KEY, None) is not self._cache:
+            raise Unsupported("the model replaces its cache")
+        if self._steps == 0:
+            self._expected = _outline(inputs)
+            self._step = self._graph(_logits, inputs)
+        elif _outline(inputs) != self._expected:
+            raise Unsupported("the model's inputs change shape from step to step")
+        elif self._steps == 1 and self._compile:
+            self._step = self._graph(_compiled_logits(), inputs)
+        logits = self._step(
+            *[inputs[name] for name in self._expected if isinstance(inputs[name], torch.Tensor)]
+        )
+        self._step_cache.checked = True
+        self._steps += 1
+        return CausalLMOutputWithPast(logits=logits)
+
+    def _graph(
+        self, forward: Callable[..., torch.Tensor], inputs: dict[str, Any]
+    ) -> Callable[..., torch.Tensor]:
+        names = [name for name, x in inputs.items() if isinstance(x, torch.Tensor)]
+        model, cache = self._model, self._step_cache  # not `self`: a cycle would keep the cache's memory
+        return graphed(
+            lambda *tensors: forward(model, cache, inputs | dict(zip(names, tensors, strict=True))), self._kvs
+        )
+
+
+def _explain(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    if isinstance(error, Unsupported):
+        return first_line
+    if "Resident" in first_line:
+        return "the model works on its cached keys and values before attention"
+    return f"the model's step cannot run as a graph ({type(error).__name__}: {first_line})"

@@ -1,0 +1,14 @@
+"""Triton kernels and their launches. Nothing here checks an argument.
+
+Kernels take addresses as plain integers, and are compiled for their constexprs alone: what the
+compiler may assume about alignment is spelled out in them, never guessed from a value.
+Run-time structures are NamedTuples; constexpr ones are frozen dataclasses, which Triton leaves whole.
+"""
+
+try:
+    import triton  # noqa: F401
+except ImportError:
+    MODE = "torch"
+else:
+    from kvops.kernels import append, attention, copy, elements, interleave, launch, reorder, sum, tiles  # noqa: F401
+    from kvops.kernels.interpreter import MODE as MODE

@@ -1,0 +1,97 @@
+"""Element types: pointers to them, and conversions between them that match torch's."""
+
+import torch
+import triton.language as tl
+
+from kvops.kernels.interpreter import from_bf16, inline, int64, to_bf16
+
+TYPES = {
+    torch.bool: tl.int1,
+    torch.int8: tl.int8,
+    torch.int16: tl.int16,
+    torch.int32: tl.int32,
+    torch.int64: tl.int64,
+    torch.uint8: tl.uint8,
+    torch.uint16: tl.uint16,
+    torch.uint32: tl.uint32,
+    torch.uint64: tl.uint64,
+    torch.float8_e4m3fn: tl.float8e4nv,
+    torch.float8_e5m2: tl.float8e5,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+}
+
+
+@inline
+def pointer(address, TYPE: tl.constexpr, GRAIN: tl.constexpr = 1):
+    """A pointer to TYPE, aligned to GRAIN elements. bool and fp8 travel as bytes: not every GPU has them."""
+    if TYPE.primitive_bitwidth <= 8 and tl.int8 != TYPE:
+        return tl.multiple_of(int64(address).to(tl.pointer_type(tl.uint8)), GRAIN)
+    else:
+        return tl.multiple_of(int64(address).to(tl.pointer_type(TYPE)), GRAIN * TYPE.primitive_bitwidth // 8)
+
+
+@inline
+def multiple(x, GRAIN: tl.constexpr):
+    """`x` rounded down to a multiple of GRAIN, which also proves to the compiler that it is one."""
+    if GRAIN == 1:
+        return x
+    else:
+        return x // GRAIN * GRAIN
+
+
+@inline
+def from_fp8(byte, TYPE: tl.constexpr, NATIVE: tl.constexpr):
+    """fp8 bytes as fp16, which holds all of them exactly."""
+    if tl.float8e5 == TYPE:
+        return (byte.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    elif NATIVE:
+        return byte.to(TYPE, bitcast=True).to(tl.float16)
+    else:
+        magnitude = byte.to(tl.uint16) & 0x7F
+        bits = ((byte.to(tl.uint16) & 0x80) << 8) | tl.where(magnitude == 0x7F, 0x7E00, magnitude << 7)
+        return bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256  # the exponents' biases differ by 8
+
+
+@inline
+def to_fp8(x, TYPE: tl.constexpr, NATIVE: tl.constexpr):
+    """fp32 as fp8 bytes: rounded to nearest even, saturated, NaN kept."""
+    if NATIVE:
+        return x.to(TYPE).to(tl.uint8, bitcast=True)
+    else:
+        MANTISSA: tl.constexpr = TYPE.fp_mantissa_width
+        LEAST_EXPONENT: tl.constexpr = 128 - TYPE.exponent_bias
+        LARGEST: tl.constexpr = 448.0 if tl.float8e4nv == TYPE else 57344.0
+        magnitude = tl.minimum(tl.abs(x), LARGEST)
+        exponent = tl.maximum(magnitude.to(tl.int32, bitcast=True) >> 23, LEAST_EXPONENT)
+        # The last bit of this power of two is worth one fp8 step, so adding it makes the adder round.
+        anchor = (exponent + (23 - MANTISSA)) << 23
+        steps = (magnitude + anchor.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - anchor
+        code = tl.where(x != x, 0x7F, ((exponent - LEAST_EXPONENT) << MANTISSA) + steps)
+        return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@inline
+def convert(x, FROM: tl.constexpr, TO: tl.constexpr, NATIVE_FP8: tl.constexpr = False):
+    """What was loaded through a pointer to FROM, ready to store through a pointer to TO."""
+    if FROM != TO:
+        if tl.int1 == FROM:
+            x = (x != 0).to(tl.uint8)
+        elif tl.bfloat16 == FROM:
+            x = from_bf16(x)
+        elif FROM.is_fp8():
+            x = from_fp8(x, FROM, NATIVE_FP8)
+
+        if tl.int1 == TO:
+            x = (x != 0).to(tl.uint8)
+        elif tl.bfloat16 == TO:
+            x = to_bf16(x.to(tl.float32))
+        elif tl.float16 == TO:
+            x = x.to(tl.float32).to(tl.float16)
+        elif TO.is_fp8():
+            x = to_fp8(x.to(tl.float32), TO, NATIVE_FP8)
+        else:
+            x = x.to(TO)
+    return x

@@ -1,0 +1,117 @@
+"""Every difference between Triton's interpreter and a GPU, so that kernels have one source.
+
+Compiled, each helper here is the native instruction.
+"""
+
+import contextlib
+import dataclasses
+import threading
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+def _mode() -> str:
+    # triton.jit reads TRITON_INTERPRET as it decorates. If the variable changed since Triton
+    # decorated its own functions, ours could not call them.
+    theirs = not isinstance(tl.zeros, triton.JITFunction)
+    if theirs != triton.knobs.runtime.interpret:
+        return "torch"
+    return "interpreter" if theirs else "triton"
+
+
+MODE = _mode()
+INTERPRETED = tl.constexpr(MODE == "interpreter")
+
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def interpreting():
+    """The interpreter's state is global, and its numpy warns of overflows that a GPU keeps quiet.
+
+    It also spends a third of its time on overflow checks whose assertions it then ignores.
+    """
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    with _lock, np.errstate(all="ignore"):
+        options = builder.options
+        builder.options = dataclasses.replace(options, sanitize_overflow=False)
+        try:
+            yield
+        finally:
+            builder.options = options
+
+
+def inline(fn):
+    """`triton.jit` for a function that kernels call.
+
+    The interpreter spends a millisecond patching the language at each call of a jitted function.
+    Inside a kernel it is patched already, so the plain function does.
+    """
+    return fn if INTERPRETED else triton.jit(fn)
+
+
+def _interpreted_range(start, stop, step=1, **hints):
+    # Triton 3.6 cannot turn a run-time bound into an int under numpy 2.4.
+    start = start + tl.zeros_like(stop)
+    while start < stop:
+        yield start
+        start = start + step
+
+
+loop = _interpreted_range if INTERPRETED else tl.range
+
+
+@inline
+def int64(x):
+    # The interpreter keeps an argument between 2**31 and 2**32 in a uint32, even through a cast.
+    if INTERPRETED:
+        return x + tl.full([], 0, tl.int64)
+    else:
+        return tl.cast(x, tl.int64)
+
+
+@inline
+def from_bf16(x):
+    # The interpreter widens subnormals wrongly.
+    if INTERPRETED:
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.float32)
+
+
+@inline
+def to_bf16(x):
+    # The interpreter truncates, where a GPU rounds to nearest even.
+    if INTERPRETED:
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return tl.where(x != x, 0x7FC0, rounded).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(tl.bfloat16)
+
+
+@inline
+def dot(a, b, accumulator):
+    """`accumulator + a @ b`, where fp32 operands keep all their bits."""
+    # The interpreter multiplies bf16 as the integers that it stores them in.
+    if INTERPRETED:
+        if a.dtype == tl.bfloat16:
+            a, b = from_bf16(a), from_bf16(b)
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), accumulator)
+    elif a.dtype == tl.float32:
+        return tl.dot(a, b, accumulator, input_precision="ieee")
+    else:
+        return tl.dot(a, b, accumulator)
+
+
+@inline
+def tanh(x):
+    # The interpreter has no libdevice. fp64 absorbs the cancellation near 0.
+    if INTERPRETED:
+        return (1 - 2 / (tl.exp(2 * x.to(tl.float64)) + 1)).to(tl.float32)
+    else:
+        return libdevice.tanh(x)

@@ -1,0 +1,71 @@
+"""Launching a kernel for little more than the driver's own time. Triton's private names stay here."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+
+from kvops.kernels.interpreter import INTERPRETED, interpreting
+from kvops.torch_internals import current_device, current_stream
+
+# CompiledKernel.run is undocumented, and skips two thirds of a launch's host time. Its arguments
+# are the same in these releases; any other takes the public route.
+_RUN_IS_KNOWN = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"], ["3", "9"])
+
+
+def _stand_in(value: Any, wide: bool = False) -> Any:
+    """A value of the same type that Triton finds nothing special in: not 1, not a multiple of 16."""
+    if isinstance(value, tuple):
+        items = [_stand_in(item, wide) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(value, int):
+        return 2**40 + 1 if wide or abs(value) >= 2**31 else 3
+    return value
+
+
+class Launch:
+    """A kernel with its grid and all but its leading arguments bound.
+
+    The leading arguments, addresses mostly, are 64-bit integers given at each call. Of the bound
+    ones, constexprs have upper-case names; names that the kernel lacks are compiler options.
+    """
+
+    def __init__(self, kernel: Any, device: torch.device, programs: int, **bound: Any) -> None:
+        self.kernel = kernel
+        self.programs = programs
+        self.bound = {name: bound.pop(name) for name in kernel.arg_names if name in bound}
+        self.options = {"enable_fp_fusion": True, **bound}
+        self._device = device.index
+        self._run: Callable[..., None] | None = None
+
+    def __call__(self, *leading: Any) -> None:
+        if self._run is not None and current_device() == self._device:
+            self._run(
+                self.programs, 1, 1, current_stream(self._device), *self._handles, *leading, *self._tail
+            )
+        elif INTERPRETED:
+            with interpreting():
+                self.kernel[(self.programs,)](*leading, **self.bound)
+        else:
+            # Triton compiles for the current device and launches on it, wherever the data is.
+            with torch.cuda.device(self._device):
+                run = self._run or self._load(self.compile(*leading))
+                run(self.programs, 1, 1, current_stream(self._device), *self._handles, *leading, *self._tail)
+
+    def compile(self, *leading: Any) -> Any:
+        """The compiled kernel. It is compiled for stand-ins, so no new length compiles it again."""
+        bound = {name: value if name.isupper() else _stand_in(value) for name, value in self.bound.items()}
+        return self.kernel.warmup(*_stand_in(leading, wide=True), grid=(1,), **bound, **self.options)
+
+    def _load(self, compiled: Any) -> Callable[..., None]:
+        self._compiled = compiled  # owns the loaded module
+        self._tail = tuple(self.bound.values())
+        if _RUN_IS_KNOWN:
+            run = compiled.run  # loads the module, which sets `function`
+            self._handles: tuple[Any, ...] = (compiled.function, compiled.packed_metadata, None, None, None)
+            self._run = run
+        else:
+            self._handles = ()
+            self._run = lambda x, y, z, stream, *args: compiled[x, y, z](*args, stream=stream)
+        return self._run

@@ -1,0 +1,36 @@
+"""Finding a token in a cache through its descriptor."""
+
+import triton.language as tl
+
+from kvops import descriptor
+from kvops.kernels.elements import pointer
+from kvops.kernels.interpreter import inline, int64
+
+KEYS = tl.constexpr(descriptor.KEYS)
+KEY_SCALES = tl.constexpr(descriptor.KEY_SCALES)
+CAPACITY = tl.constexpr(descriptor.CAPACITY)
+DROPPED = tl.constexpr(descriptor.DROPPED)
+LENGTHS = tl.constexpr(descriptor.LENGTHS)
+SCALE_RUN = tl.constexpr(descriptor.SCALE_RUN)
+
+
+@inline
+def field(cache, index):
+    return pointer(cache, tl.int64) + index
+
+
+@inline
+def data(cache, SIDE: tl.constexpr, TYPE: tl.constexpr):
+    """The keys (SIDE 0) or the values (SIDE 1)."""
+    return pointer(tl.load(field(cache, KEYS + SIDE)), TYPE, 128 // TYPE.primitive_bitwidth)
+
+
+@inline
+def scales(cache, SIDE: tl.constexpr):
+    return pointer(tl.load(field(cache, KEY_SCALES + SIDE)), tl.float32, 4)
+
+
+@inline
+def scale_offset(slot, lane, lanes):
+    """Where a slot's scale is. `lane` counts the `lanes` heads of all rows."""
+    return (int64(slot // SCALE_RUN) * lanes + lane) * SCALE_RUN + slot % SCALE_RUN

@@ -1,0 +1,147 @@
+"""The planner for attention: tiles that fit in shared memory, and splits that fill the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from kvops import kernels
+from kvops.descriptor import FP8, RING_GRANULE
+from kvops.devices import Hardware, hardware
+from kvops.layout import Layout, cdiv, power_of_two
+
+PROGRAMS_PER_PROCESSOR = 2
+FP8_PROGRAMS_PER_PROCESSOR = 4
+MAX_SPLITS = 128
+MERGE_DIMS = 32
+MIN_DOT = 16  # the least side of a tl.dot
+
+
+class Call(NamedTuple):
+    """Everything about a checked call but its addresses."""
+
+    q: Layout
+    k: Layout
+    v: Layout
+    seq_lens: Layout | None
+    seq_starts: Layout | None
+    sinks: Layout | None
+    window: int | None
+    scale: float | None
+    softcap: float | None
+    cached: bool = False  # whether k and v describe a cache, whose descriptor is then passed for k
+
+
+class Shape(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+# Takes the addresses of the result, q, k, v, seq_lens, seq_starts and sinks.
+AttentionLaunch = Callable[[int, int, int, int, int, int, int], None]
+
+
+def _tile_dim(x: Layout) -> int:
+    return max(power_of_two(x.shape[3]), MIN_DOT)
+
+
+def _operand(x: Layout) -> kernels.attention.Operand:
+    element = kernels.elements.TYPES[x.dtype]
+    return kernels.attention.Operand(element, x.shape[3], _tile_dim(x), x.strides[3] == 1, x.vector_grain)
+
+
+def _dot_type(call: Call) -> torch.dtype:
+    if call.k.dtype == FP8:
+        return torch.float32 if call.q.dtype == torch.float32 else torch.float16
+    return call.q.dtype if call.q.dtype == call.k.dtype == call.v.dtype else torch.float32
+
+
+def _shape(call: Call, pairs: int, gpu: Hardware) -> Shape:
+    k_dim, v_dim, width = _tile_dim(call.k), _tile_dim(call.v), _dot_type(call).itemsize
+    # The accumulator bounds the rows. Without matrix units, fp32 unrolls every product.
+    most_rows = MIN_DOT if width == 4 else min(128, 16384 // max(k_dim, v_dim))
+    rows = max(min(power_of_two(pairs), gpu.tile(most_rows), 256), MIN_DOT)
+    keys = max(min(gpu.tile(32 if width == 4 else 64), RING_GRANULE), MIN_DOT)
+    warps = 8 if rows * v_dim >= 16384 else 2 if call.k.dtype == FP8 and rows * v_dim <= 2048 else 4
+    stages = 3
+    # Half of shared memory leaves room for a second program; more is taken only by the widest heads.
+    while (stages * keys * (k_dim + v_dim) + rows * k_dim) * width > gpu.shared_bytes * 0.6:
+        if keys > 32 or (keys > MIN_DOT and stages < 3):
+            keys //= 2
+        elif stages > 1:
+            stages -= 1
+        else:
+            break
+    return Shape(rows, keys, warps, stages)
+
+
+def plan_attention(call: Call) -> AttentionLaunch:
+    gpu = hardware(call.q.device)
+    batch, q_heads, queries, dim = call.q.shape
+    _, kv_heads, keys, v_dim = call.v.shape
+    group, window = q_heads // kv_heads, min(call.window or keys, keys) or 1
+    shape = _shape(call, queries * group, gpu)
+    tiles = batch * kv_heads * cdiv(queries * group, shape.rows)
+    wanted = gpu.processors * (FP8_PROGRAMS_PER_PROCESSOR if call.k.dtype == FP8 else PROGRAMS_PER_PROCESSOR)
+    most_splits = max(min(wanted // tiles, MAX_SPLITS), 1)
+    splits = min(most_splits, cdiv(window, shape.keys))
+
+    types = kernels.elements.TYPES
+    vectors = (call.seq_lens, call.seq_starts, call.sinks)
+    problem = kernels.attention.Problem(
+        *(
+            batch,
+            queries,
+            keys,
+            window,
+            splits,
+            dim**-0.5 if call.scale is None else call.scale,
+            call.softcap or 0.0,
+        ),
+        *(call.q.strides, call.k.strides, call.v.strides),
+        *(x.strides[0] if x else 0 for x in vectors),
+    )
+    config = kernels.attention.Config(
+        *(_operand(call.q), _operand(call.k), _operand(call.v)),
+        *(kv_heads, group, shape.rows, shape.keys, types[_dot_type(call)]),
+        *(call.cached, call.cached and call.window is not None, call.softcap is not None, splits > 1),
+        *(types[x.dtype] if x else None for x in vectors),
+        native_fp8=gpu.native_fp8,
+        chained=gpu.chains_launches,
+    )
+    shared = {"p": problem, "C": config, **({"launch_pdl": True} if config.chained else {})}
+    device = call.q.device
+    attend = kernels.launch.Launch(
+        kernels.attention.attend,
+        device,
+        tiles * splits,
+        num_warps=shape.warps,
+        num_stages=shape.stages,
+        **shared,
+    )
+    if splits == 1:
+        return attend
+
+    results, dims = batch * q_heads * queries, min(config.v.tile_dim, gpu.tile(MERGE_DIMS))
+    scratch = Layout.dense((results, splits, config.v.tile_dim + 4), torch.float32, device)
+    merge = kernels.launch.Launch(
+        kernels.attention.merge,
+        device,
+        results * cdiv(v_dim, dims),
+        # One size for a range of splits, so that a growing tensor compiles nothing.
+        SPLITS=power_of_two(most_splits),
+        DIMS=dims,
+        num_warps=1 if most_splits * dims <= 512 else 4,
+        **shared,
+    )
+
+    def run(out: int, q: int, k: int, v: int, seq_lens: int, seq_starts: int, sinks: int) -> None:
+        partials = scratch.empty()
+        attend(partials.data_ptr(), q, k, v, seq_lens, seq_starts, sinks)
+        merge(out, partials.data_ptr(), sinks)
+
+    return run

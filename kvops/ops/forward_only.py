@@ -1,0 +1,40 @@
+"""Results that stay in the autograd graph only so that a backward pass through them raises."""
+
+from typing import Any
+
+import torch
+
+from kvops.ops.library import define, wants_gradient
+
+
+def _refuse(grad: torch.Tensor) -> torch.Tensor:
+    raise RuntimeError(
+        "kvops' KVCache and attention are for inference and have no backward pass: "
+        "detach their inputs, or train without them (in transformers, use_cache=False)"
+    )
+
+
+# An operator, so that torch.compile can trace the backward pass and only running it raises.
+_no_gradient = define("no_gradient(Tensor grad) -> Tensor", _refuse, lambda grad: grad.new_empty(()))
+
+
+class _ForwardOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.inputs = [(x.shape, x.dtype) for x in inputs]
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        never = _no_gradient(grad)
+        return None, *(never.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
+
+
+def forward_only(result: torch.Tensor, *inputs: torch.Tensor | None) -> torch.Tensor:
+    """`result`, marked as computed from `inputs` if any of them wants a gradient."""
+    tracked: list[torch.Tensor] = []
+    for x in inputs:
+        # torch.compile cannot pass one tensor to a Function twice.
+        if x is not None and wants_gradient([x]) and not any(x is other for other in tracked):
+            tracked.append(x)
+    return _ForwardOnly.apply(result, *tracked) if tracked else result

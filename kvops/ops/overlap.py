@@ -1,0 +1,55 @@
+"""Whether strided views share memory. numpy solves this exactly, from addresses alone."""
+
+import functools
+import types
+
+import numpy as np
+
+from kvops.layout import Layout, merge_axes
+
+_MAX_WORK = 10_000  # the problem is NP-complete; real views take a few steps
+
+
+def _phantom(layout: Layout, address: int) -> np.ndarray:
+    """An array at the layout's addresses, never to be read."""
+    axes = merge_axes(layout.shape, layout.strides)
+    interface = {
+        "version": 3,
+        "data": (2**62 + address + layout.offset, True),
+        "typestr": f"|V{layout.dtype.itemsize}",
+        "shape": tuple(axis.size for axis in axes),
+        "strides": tuple(axis.strides[0] * layout.dtype.itemsize for axis in axes),
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+@functools.lru_cache(maxsize=1024)
+def may_overlap(a: Layout, b: Layout, distance: int) -> bool:
+    """Whether `a` may share a byte with `b`, whose tensor starts `distance` bytes after a's."""
+    return np.may_share_memory(_phantom(a, 0), _phantom(b, distance), max_work=_MAX_WORK)  # type: ignore[arg-type]
+
+
+def close_distances(a: Layout, b: Layout) -> range:
+    """The distances at which the two layouts' extents meet; at any other, they cannot overlap."""
+    if not (a.numel and b.numel):
+        return range(0)
+    return range(a.offset - b.offset - b.span + 1, a.offset - b.offset + a.span)
+
+
+def check_no_self_overlap(name: str, layout: Layout) -> None:
+    if not layout.numel:
+        return
+    reach = 1
+    axes = merge_axes(layout.shape, layout.strides)
+    for count, (size, (stride,)) in enumerate(axes):
+        if stride < reach:
+            # This axis steps into the block below it, which still may only interleave with it.
+            shape, strides = tuple(a.size for a in axes[:count]), tuple(a.strides[0] for a in axes[:count])
+            block = layout._replace(shape=shape, strides=strides)
+            rest = layout._replace(shape=(*shape, size - 1), strides=(*strides, stride)).shift(stride)
+            if may_overlap(block, rest, 0):
+                raise ValueError(
+                    f"{name} overlaps itself (shape {list(layout.shape)}, strides {list(layout.strides)}): "
+                    "expected a separate place for each element"
+                )
+        reach += (size - 1) * stride

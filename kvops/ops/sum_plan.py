@@ -1,0 +1,152 @@
+"""The planner for sums: a tile that reads coalesced, and a grid that fills the GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from kvops import kernels
+from kvops.devices import Hardware, hardware
+from kvops.layout import VECTOR_BYTES, Axis, Layout, cdiv, grain, merge_axes, power_of_two
+
+WARPS = 4
+TILE = 4096  # elements, with 32-bit accumulators and wide loads
+PROGRAMS_PER_PROCESSOR = 8
+MIN_STEPS_SAVED = 3  # a second launch takes about as long as this many dependent loads
+MAX_SCRATCH = 0.015  # of the input
+MIN_RAGGED_RUN = 64
+MAX_SHORT_RUN = 7
+NARROWEST_BYTES = 128  # of kept columns; a quarter of that in the second launch, which reads L2
+
+_SINGLE = Axis(1, (0, 0))
+
+# Takes the addresses of the output and the input, and beta's bits.
+SumLaunch = Callable[[int, int, int], None]
+
+
+def plan_sum(out: Layout, x: Layout, dims: Sequence[int], accumulator: torch.dtype, add: bool) -> SumLaunch:
+    """`out` has the axes of `x` that are not in `dims`."""
+    others = [dim for dim in range(len(x.shape)) if dim not in dims]
+    kept = merge_axes(out.shape, [x.strides[dim] for dim in others], out.strides)
+    summed = merge_axes([x.shape[dim] for dim in dims], [x.strides[dim] for dim in dims], [0] * len(dims))
+    first = _Pass(x, kept, summed, accumulator, may_split=True)
+    if first.splits == 1:
+        return first.launch(out, kept, add)
+
+    # Partial sums lie densely, in the input's order.
+    strides = [math.prod(axis.size for axis in kept[:i]) for i in range(len(kept))]
+    scratch = Layout.dense((first.splits, out.numel), accumulator, x.device)
+    spread = first.launch(
+        scratch, [Axis(a.size, (a.strides[0], s)) for a, s in zip(kept, strides, strict=True)], False
+    )
+    kept = merge_axes([axis.size for axis in kept], strides, [axis.strides[1] for axis in kept])
+    second = _Pass(scratch, kept, [Axis(first.splits, (out.numel, 0))], accumulator, may_split=False)
+    gather = second.launch(out, kept, add)
+
+    def run(out_address: int, x_address: int, beta: int) -> None:
+        partials = scratch.empty()
+        spread(partials.data_ptr(), x_address, 0)
+        gather(out_address, partials.data_ptr(), beta)
+
+    return run
+
+
+def _count(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def _keeps_columns(kept: Sequence[Axis], summed: Sequence[Axis]) -> bool:
+    """Whether threads go along a kept axis."""
+    if not (kept and summed):
+        return bool(kept)
+    (kept_size, (kept_stride, _)), (summed_size, (summed_stride, _)) = kept[0], summed[0]
+    if 0 in (kept_stride, summed_stride):
+        return kept_stride != 0
+    # A few odd neighbours are better summed by one thread than shuffled between several.
+    short = summed_size <= MAX_SHORT_RUN and summed_size & (summed_size - 1) and kept_size >= 32
+    return kept_stride < summed_stride or bool(short)
+
+
+class _Pass:
+    """One launch's tile and grid, before it is known where its results go."""
+
+    def __init__(
+        self,
+        x: Layout,
+        kept: Sequence[Axis],
+        summed: Sequence[Axis],
+        accumulator: torch.dtype,
+        may_split: bool,
+    ) -> None:
+        self.x, self.accumulator, self.empty = x, accumulator, _count(summed) == 0
+        summed = [] if self.empty else summed
+        self.keep_cols = _keeps_columns(kept, summed)
+        self.col_axis, *others = (kept if self.keep_cols else summed) or [_SINGLE]
+        kept, self.run_axes = (others, summed) if self.keep_cols else (kept, others)
+        self.kept, self.runs, cols = _count(kept), _count(self.run_axes), self.col_axis.size
+
+        self.unit = self.col_axis.strides[0] == 1
+        strides = (axis.strides[0] for axis in (*kept, *self.run_axes))
+        self.grain = grain(x.dtype, x.alignment, cols, *strides) if self.unit else 1
+        vector = VECTOR_BYTES // x.dtype.itemsize
+        self.ragged = self.unit and not self.keep_cols and self.grain < vector and cols >= MIN_RAGGED_RUN
+        if self.ragged:
+            self.grain = vector
+
+        gpu = hardware(x.device)
+        self.tile_kept, self.tile_runs, self.tile_cols = self._tile(gpu, may_split)
+        run_tiles, col_tiles = cdiv(self.runs, self.tile_runs), cdiv(cols, self.tile_cols)
+        self.kept_tiles = cdiv(self.kept, self.tile_kept)
+        tiles = self.kept_tiles * (col_tiles if self.keep_cols else 1)
+        steps = run_tiles * (1 if self.keep_cols else col_tiles)
+
+        affordable = int(MAX_SCRATCH * _count(summed) * x.dtype.itemsize / accumulator.itemsize)
+        splits = max(min(gpu.processors * PROGRAMS_PER_PROCESSOR // tiles, steps, affordable), 1)
+        if not may_split or steps - cdiv(steps, splits) < MIN_STEPS_SAVED:
+            splits = 1
+        self.run_span = cdiv(run_tiles, splits) * self.tile_runs
+        self.run_parts = cdiv(self.runs, self.run_span)
+        self.col_span = (1 if self.keep_cols else cdiv(col_tiles, splits // self.run_parts)) * self.tile_cols
+        self.col_parts = cdiv(cols, self.col_span)
+        self.splits = self.run_parts * (1 if self.keep_cols else self.col_parts)
+
+    def _tile(self, gpu: Hardware, may_split: bool) -> tuple[int, int, int]:
+        cols = power_of_two(self.col_axis.size)
+        elements = gpu.tile(TILE // (2 if self.accumulator.itemsize == 8 or self.grain == 1 else 1))
+        if self.keep_cols:
+            # Outputs come first while there are enough of them: their sums never cross threads.
+            share = self.kept * self.col_axis.size // (gpu.processors * PROGRAMS_PER_PROCESSOR)
+            narrowest = min(NARROWEST_BYTES // (1 if may_split else 4) // self.x.dtype.itemsize, cols)
+            outputs = min(max(power_of_two(share + 1) // 2, narrowest), elements)
+            runs = min(power_of_two(self.runs), elements // outputs)
+            cols = min(cols, elements // runs)
+        else:
+            cols = min(cols, max(elements, self.grain))
+            runs = min(power_of_two(self.runs), max(elements // cols, 1))
+        return min(power_of_two(self.kept), max(elements // (runs * cols), 1)), runs, cols
+
+    def launch(self, out: Layout, kept: Sequence[Axis], add: bool) -> SumLaunch:
+        col_axis, kept = (kept[0], kept[1:]) if self.keep_cols else (self.col_axis, kept)
+        out_grain = 1
+        if self.keep_cols and col_axis.strides[1] == 1:
+            out_grain = grain(out.dtype, out.alignment, col_axis.size, *(axis.strides[1] for axis in kept))
+        skew = self.x.misalignment if self.ragged else 0
+        walk = kernels.sum.Walk(
+            *(tuple(kept) or (_SINGLE,), tuple(self.run_axes) or (_SINGLE,), col_axis),
+            *(self.kept, 0 if self.empty else self.runs),
+            *(self.run_span, self.run_parts, self.col_span, self.col_parts),
+            split_stride=out.strides[0] if self.splits > 1 else 0,
+            lead=skew // self.x.dtype.itemsize,
+        )
+        tile = kernels.sum.Tile(
+            *(self.tile_kept, self.tile_runs, self.tile_cols, self.keep_cols, self.unit, self.ragged),
+            *(self.grain, out_grain, max(self.kept, self.runs) >= 2**31),
+            *(kernels.elements.TYPES[dtype] for dtype in (self.x.dtype, self.accumulator, out.dtype)),
+        )
+        programs = self.kept_tiles * self.run_parts * self.col_parts
+        launch = kernels.launch.Launch(
+            kernels.sum.strided_sum, out.device, programs, walk=walk, TILE=tile, ADD=add, num_warps=WARPS
+        )
+        return (lambda out, x, beta: launch(out, x - skew, beta)) if skew else launch

@@ -1,0 +1,97 @@
+"""The planner for everything that copies: from merged axes to a tile and a grid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from kvops import kernels
+from kvops.devices import Hardware
+from kvops.layout import VECTOR_BYTES, Axis, Layout, cdiv, grain, merge_axes, power_of_two
+
+WARPS = 4
+TILE_BYTES = 4096  # of the widest tensor
+TRANSPOSE_BYTES = 16384
+MAX_TILE = 4096  # elements, where loads are narrow and each takes its own registers
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Tiling(NamedTuple):
+    walk: kernels.tiles.Walk
+    tile: kernels.tiles.Tile
+    programs: int
+
+
+def as_words(dst: Layout, src: Layout) -> tuple[Layout, Layout]:
+    """Two layouts of one dtype, as raw words of the greatest width that both allow."""
+    width = dst.dtype.itemsize
+    in_bytes = [(*(stride * width for stride in layout.strides), 1) for layout in (dst, src)]
+    axes = merge_axes((*dst.shape, width), *in_bytes)
+    run = axes.pop(0).size if axes and axes[0].strides == (1, 1) else 1
+    word = math.gcd(8, run, dst.alignment, src.alignment, *(s for axis in axes for s in axis.strides))
+    shape = (run // word, *(axis.size for axis in axes))
+    dst, src = (
+        layout._replace(
+            shape=shape, strides=(1, *(axis.strides[i] // word for axis in axes)), dtype=WORDS[word]
+        )
+        for i, layout in enumerate((dst, src))
+    )
+    return dst, src
+
+
+def _transposed_axis(axes: Sequence[Axis]) -> int:
+    """The index of the first source's fastest axis: 0 unless the copy transposes."""
+    moving = [i for i, axis in enumerate(axes) if axis.strides[1]]
+    return min(moving, key=lambda i: axes[i].strides[1]) if 0 in moving else 0
+
+
+def _access(layout: Layout, index: int, axes: Sequence[Axis], also: int, most: int) -> kernels.tiles.Access:
+    element = kernels.elements.TYPES[layout.dtype]
+    for unit, axis in enumerate(axes[:2]):
+        if axis.strides[index] == 1:
+            others = (other.strides[index] for i, other in enumerate(axes) if i != unit)
+            return kernels.tiles.Access(
+                element, unit, grain(layout.dtype, layout.alignment, most, axis.size, also, *others)
+            )
+    return kernels.tiles.Access(element, -1, 1)
+
+
+def tile_axes(
+    axes: list[Axis],
+    layouts: Sequence[Layout],
+    gpu: Hardware,
+    *,
+    repeat_stride: int = 0,
+    tile_rows: int | None = None,
+) -> Tiling:
+    """Tile merged `axes`. Columns follow the destination, `layouts[0]`; rows start with the source."""
+    across = _transposed_axis(axes)
+    if across:
+        axes = [axes[0], axes[across], *axes[1:across], *axes[across + 1 :]]
+    axes = axes or [Axis(1, (1,) * len(layouts))]
+    if len(axes) == 1:
+        axes = [*axes, Axis(1, (0,) * len(layouts))]
+    rows, cols = math.prod(axis.size for axis in axes[1:]), axes[0].size
+
+    # One vector length for all keeps each thread on the same elements from load to store.
+    widest = max(layout.dtype.itemsize for layout in layouts)
+    most = VECTOR_BYTES if across else VECTOR_BYTES // widest
+    tensors = tuple(_access(x, i, axes, 0 if i else repeat_stride, most) for i, x in enumerate(layouts))
+    col_grain, row_grain = (max((t.grain for t in tensors if t.unit_axis == i), default=1) for i in (0, 1))
+
+    elements = (TRANSPOSE_BYTES if across else TILE_BYTES) // widest
+    elements = gpu.tile(min(elements, MAX_TILE * min(tensor.grain for tensor in tensors)))
+    if across:
+        side = min(power_of_two(axes[1].size), power_of_two(math.isqrt(elements)))
+        tile_cols = min(power_of_two(cols), elements // side)
+    else:
+        # A flat copy keeps one shape at every length, so that a growing tensor compiles nothing.
+        tile_cols = elements if rows == 1 else min(power_of_two(cols), elements)
+    tile_rows, tile_cols = gpu.clip(tile_rows or elements // tile_cols, rows), gpu.clip(tile_cols, cols)
+
+    walk = kernels.tiles.Walk(axes[0], tuple(axes[1:]), rows, cdiv(cols, tile_cols))
+    tile = kernels.tiles.Tile(tile_rows, tile_cols, row_grain, col_grain, rows >= 2**31, tensors)
+    return Tiling(walk, tile, cdiv(rows, tile_rows) * walk.col_tiles)

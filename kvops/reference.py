@@ -1,0 +1,91 @@
+"""The operations in plain torch: the back end where Triton cannot run. Nothing here checks an argument."""
+
+from collections.abc import Sequence
+
+import torch
+
+from kvops.descriptor import FP8, FP8_MAX, MIN_SCALE
+
+_SCORES_AT_ONCE = 2**24
+
+
+def convert(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`x.to(dtype)`, except that fp8 saturates."""
+    if x.dtype == dtype:
+        return x
+    if dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        largest = torch.finfo(dtype).max
+        x = x.float().clamp(-largest, largest)
+    return x.to(dtype)
+
+
+def copy(dst: torch.Tensor, src: torch.Tensor) -> None:
+    dst.copy_(convert(src, dst.dtype))
+
+
+def interleave(dst: torch.Tensor, a: torch.Tensor, b: torch.Tensor, promoted: torch.dtype) -> None:
+    copy(dst[..., 0], convert(a, promoted))
+    copy(dst[..., 1], convert(b, promoted))
+
+
+def sum(
+    out: torch.Tensor, x: torch.Tensor, dims: Sequence[int], beta: float, accumulator: torch.dtype
+) -> None:
+    total = x.to(accumulator).sum(dims).reshape(out.shape)
+    if beta:
+        if out.is_floating_point() and not total.is_floating_point():
+            total = total.double()
+        total = total + beta * out.to(total.dtype)
+    out.copy_(total)
+
+
+def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """fp8, and a scale for each vector that puts its largest finite element at FP8_MAX."""
+    x = x.float()
+    scale = (x.abs().nan_to_num(0, 0).amax(-1) * (1 / FP8_MAX)).clamp(min=MIN_SCALE)
+    return convert(x * scale.reciprocal()[..., None], FP8), scale
+
+
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    seq_lens: torch.Tensor | None,
+    seq_starts: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
+) -> torch.Tensor:
+    batch, heads, queries, dim = q.shape
+    kv_heads, keys = k.shape[1:3]
+    out = q.new_zeros(batch, heads, queries, v.shape[3])
+    if not (keys and out.numel()):
+        return out
+    key = torch.arange(keys, device=q.device)
+    lengths = key.new_full((batch,), keys) if seq_lens is None else seq_lens.long().clamp(0, keys)
+    window = min(window or keys, keys)
+    live = (key < lengths[:, None]) & (key > lengths[:, None] - queries - window)
+    if seq_starts is not None:
+        live &= key >= seq_starts[:, None]
+    k, v = k.float().mT, v.float().masked_fill(~live[:, None, :, None], 0)
+
+    at_once = max(_SCORES_AT_ONCE // (batch * heads * keys), 1)
+    for first in range(0, queries, at_once):
+        chunk = q[:, :, first : first + at_once].float()
+        count = chunk.shape[2]
+        position = (lengths[:, None] - queries + first + torch.arange(count, device=q.device))[..., None]
+        seen = live[:, None] & (key <= position) & (key > position - window)
+        with torch.autocast(q.device.type, enabled=False):
+            scores = (chunk.reshape(batch, kv_heads, -1, dim) @ k).view(batch, heads, count, keys)
+            scores *= dim**-0.5 if scale is None else scale
+            if softcap is not None:
+                scores = softcap * torch.tanh(scores / softcap)
+            scores = scores.masked_fill(~seen[:, None], -torch.inf)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks.float()[:, None, None].expand(batch, heads, count, 1)], -1)
+            weights = scores.softmax(-1)[..., :keys].masked_fill(~seen[:, None], 0)
+            out[:, :, first : first + count] = (weights.reshape(batch, kv_heads, -1, keys) @ v).view(
+                batch, heads, count, -1
+            )
+    return out

@@ -1,0 +1,41 @@
+"""Attention as its definition reads, to hold the kernel against."""
+
+import math
+
+import torch
+
+
+def definition(q, k, v, *, seq_lens=None, seq_starts=None, window=None, scale=None, softcap=None, sinks=None):
+    """Row by row over just the live keys, in q's dtype: what eager torch attention does."""
+    batch, heads, queries, dim = q.shape
+    out = q.new_zeros(batch, heads, queries, v.shape[3])
+    for b in range(batch):
+        length = k.shape[2] if seq_lens is None else int(seq_lens[b])
+        start = max(
+            0 if seq_starts is None else int(seq_starts[b]), length - queries - (window or length) + 1, 0
+        )
+        if start >= length:
+            continue
+        keys, values = (
+            x[b, :, start:length].to(q.dtype).repeat_interleave(heads // k.shape[1], 0) for x in (k, v)
+        )
+        position = torch.arange(length - queries, length, device=q.device)[:, None]
+        key = torch.arange(start, length, device=q.device)
+        seen = (key <= position) & (key > position - (window or math.inf))
+        scores = q[b] @ keys.mT * (dim**-0.5 if scale is None else scale)
+        if softcap is not None:
+            scores = softcap * torch.tanh(scores / softcap)
+        sink = q.new_full((heads,), -math.inf) if sinks is None else sinks.to(q.dtype)
+        scores = torch.cat(
+            [scores.masked_fill(~seen, -math.inf), sink.view(-1, 1, 1).expand(-1, queries, 1)], -1
+        )
+        out[b] = scores.softmax(-1).nan_to_num(0)[..., :-1] @ values
+    return out
+
+
+def check_attention(result, q, k, v, **options):
+    """Against float64, the error is at most twice that of torch in the same dtype, or one rounding."""
+    exact = definition(q.double(), k, v, **options)
+    assert (result.shape, result.dtype) == (exact.shape, q.dtype)
+    ours, torchs = ((x - exact).abs().max() for x in (result, definition(q, k, v, **options)))
+    assert ours <= max(2 * torchs, torch.finfo(q.dtype).eps * exact.abs().max())

@@ -1,0 +1,80 @@
+"""Mapped storage, which only an NVIDIA GPU has."""
+
+import gc
+import io
+
+import pytest
+import torch
+
+import kvops
+from kvops.cache import virtual_memory
+from tests.helpers import DEVICE, randn
+
+pytestmark = pytest.mark.gpu
+
+
+def chunk(tokens):
+    return randn(1, 8, 1, 128, dtype=torch.bfloat16).expand(-1, -1, tokens, -1)
+
+
+def test_growing_copies_nothing_past_a_few_mib_and_wastes_little(launches):
+    cache, addresses, chunks = (
+        kvops.KVCache(),
+        set(),
+        [chunk(1), chunk(255), *(chunk(256) for _ in range(511))],
+    )
+    for x in chunks:
+        large = cache.length * 2048 > 6 << 20
+        launches.clear()
+        cache.append(x, x)
+        if large:
+            assert "strided_copy" not in launches
+            addresses.add(cache.keys.data_ptr())
+    assert len(addresses) == 1 and cache.length == 131_072
+    assert cache.nbytes <= 1.05 * 2 * cache.keys.nbytes
+    assert torch.equal(cache.values, torch.cat(chunks, 2))
+
+
+def test_a_view_outlives_its_cache_and_can_be_saved(monkeypatch):
+    freed, call = [], virtual_memory._call
+    monkeypatch.setattr(
+        virtual_memory, "_call", lambda name, *args: (freed.append(name), call(name, *args))[1]
+    )
+    gc.collect()
+    cache, x = kvops.KVCache(), chunk(5000)
+    keys = cache.update(x, x)[0]
+    cache.append(x, x)
+    freed.clear()
+    del cache
+    assert freed.count("cuMemAddressFree") == 1
+    torch.save(keys, io.BytesIO())
+    assert torch.equal(keys, x)
+    del keys
+    assert freed.count("cuMemAddressFree") == 2
+
+
+def test_past_its_reservation_it_grows_by_copying(monkeypatch):
+    monkeypatch.setattr(
+        virtual_memory.AddressRange,
+        "reserve",
+        classmethod(lambda cls, device, nbytes: cls(device, nbytes, virtual_memory.granule(device))),
+    )
+    cache, chunks = kvops.KVCache(), [chunk(5000) for _ in range(3)]
+    for x in chunks:
+        cache.append(x, x)
+    assert torch.equal(cache.keys, torch.cat(chunks, 2))
+
+
+def test_running_out_of_memory_leaves_the_cache_usable():
+    """Keys that fit, and values larger than any GPU."""
+    cache, k, v = (
+        kvops.KVCache(),
+        randn(1, 1, 1, 16).expand(-1, -1, 100_000, -1),
+        randn(1, 1, 1, 4096).expand(-1, -1, 100_000, -1),
+    )
+    cache.append(k, v)
+    before = cache.nbytes, cache.capacity
+    with pytest.raises(torch.OutOfMemoryError, match="KVCache needs"):
+        cache.reserve(torch.cuda.get_device_properties(DEVICE).total_memory // (4096 * 4) + 1000)
+    assert (cache.nbytes, cache.capacity) == before
+    assert torch.equal(cache.update(k[:, :, :9000], v[:, :, :9000])[1][:, :, ::999], v[:, :, :110])

@@ -1,0 +1,130 @@
+"""KVCache against a plain torch.cat, through any sequence of calls."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import kvops
+from tests.attention_model import check_attention
+from tests.helpers import DEVICE, FP8, assert_same_bits, examples, randn
+
+
+def through_fp8(x):
+    scale = x.abs().amax(-1, keepdim=True) * (1 / 448)
+    return (x * scale.reciprocal()).clamp(-448, 448).to(FP8).float() * scale
+
+
+def through_torch_save(cache):
+    torch.save(cache, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def machine(window, dtype):
+    class CacheAgainstCat(RuleBasedStateMachine):
+        @initialize(capacity=st.sampled_from([None, 1, 70]))
+        def start(self, capacity):
+            self.cache = kvops.KVCache(capacity=capacity, window=window, dtype=dtype)
+            self.model, self.batch, self.greatest = None, 2, 0
+
+        @property
+        def length(self):
+            return 0 if self.model is None else self.model[0].shape[2]
+
+        @rule(
+            tokens=st.sampled_from([1, 1, 2, 0, 63, 130, 300]),
+            n_rep=st.sampled_from([1, 1, 2]),
+            attend=st.booleans(),
+        )
+        def update(self, tokens, n_rep, attend):
+            new = [randn(self.batch, tokens, 2, dim).transpose(1, 2) for dim in (16, 8)]
+            seen = self.cache.update(*new, n_rep=n_rep)
+            stored = [through_fp8(x) if dtype == FP8 else x.to(dtype or x.dtype) for x in new]
+            self.model = (
+                [torch.cat(pair, 2) for pair in zip(self.model, stored, strict=True)]
+                if self.model
+                else stored
+            )
+            self.greatest = max(self.greatest, self.length)
+            first = max(self.length - tokens - window + 1, 0) if window else 0
+            for actual, whole in zip(seen, self.model, strict=True):
+                assert_same_bits(actual, whole[:, :, first:].repeat_interleave(n_rep, 1))
+            if attend and tokens:
+                q = randn(
+                    self.batch,
+                    2,
+                    tokens,
+                    16,
+                    dtype=torch.float16 if dtype == torch.float16 else torch.float32,
+                )
+                starts = torch.randint(self.length, (self.batch,), device=DEVICE)
+                check_attention(
+                    self.cache.attend(q, seq_starts=starts), q, *self.model, window=window, seq_starts=starts
+                )
+
+        @precondition(lambda self: self.model)
+        @rule(back=st.sampled_from([1, 0, 30, 64, 200, 10**6]))
+        def truncate(self, back):
+            length = max(self.length - back, 0)
+            try:
+                self.cache.truncate(length)
+            except RuntimeError:
+                assert window and 0 < length < self.greatest - 64
+            else:
+                self.model = [x[:, :, :length] for x in self.model]
+
+        @precondition(lambda self: self.model)
+        @rule(data=st.data(), batch=st.sampled_from([None, None, 1, 3]))
+        def reorder(self, data, batch):
+            rows = data.draw(st.tuples(*[st.integers(0, self.batch - 1)] * (batch or self.batch)))
+            self.cache.reorder(torch.tensor(rows, device=DEVICE))
+            self.model, self.batch = [x[list(rows)] for x in self.model], len(rows)
+
+        @rule(capacity=st.integers(0, 700))
+        def reserve(self, capacity):
+            self.cache.reserve(capacity)
+            assert self.cache.capacity >= min(capacity, window or capacity)
+
+        @precondition(lambda self: self.length > 400)
+        @rule(batch=st.integers(1, 3))
+        def reset(self, batch):
+            self.cache.reset()
+            self.model, self.batch, self.greatest = None, batch, 0
+
+        @rule(
+            through=st.sampled_from(
+                [copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache)), through_torch_save]
+            )
+        )
+        def duplicate(self, through):
+            self.cache = through(self.cache)
+
+        @invariant()
+        def agrees(self):
+            assert self.cache.length == self.length
+            if self.model:
+                assert self.cache.seq_lens.tolist() == [self.length] * self.batch
+                for actual, whole in zip((self.cache.keys, self.cache.values), self.model, strict=True):
+                    assert_same_bits(actual, whole[:, :, -(window or 2**30) :])
+
+    return CacheAgainstCat
+
+
+@pytest.mark.parametrize("window", [None, 5, 100])
+@pytest.mark.parametrize("dtype", [None, torch.float16, FP8], ids=str)
+def test_any_sequence_of_calls(both_backends, window, dtype):
+    run_state_machine_as_test(
+        machine(window, dtype), settings=settings(max_examples=examples(8), stateful_step_count=25)
+    )

@@ -1,0 +1,111 @@
+"""With a GPU the tests run the kernels compiled; without one, in Triton's interpreter."""
+
+import os
+import sys
+
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+from kvops import devices, kernels
+from kvops.layout import Layout
+
+torch.set_num_threads(1)  # the tensors are tiny, and xdist has the cores
+# Shrinking a failure would take many minutes in the interpreter.
+settings.register_profile(
+    "kvops",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("kvops")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "hub: downloads a pretrained model, unless HF_HUB_OFFLINE is set")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE"):
+        pytest.skip("needs the model hub")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_poisoned(monkeypatch):
+    """Whatever kvops allocates starts as bytes of 0xFF: NaN in every float type."""
+    torch.manual_seed(0)
+    allocate = Layout.empty
+
+    def poisoned(layout):
+        x = allocate(layout)
+        if 0 < x.nbytes <= 2**28 and not x.is_meta:
+            x.view(-1).view(torch.uint8).fill_(0xFF)
+        return x
+
+    monkeypatch.setattr(Layout, "empty", poisoned)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The name of each kernel that has been launched."""
+    names, call = [], kernels.launch.Launch.__call__
+
+    def recording(launch, *leading):
+        names.append(launch.kernel.__name__)
+        call(launch, *leading)
+
+    monkeypatch.setattr(kernels.launch.Launch, "__call__", recording)
+    return names
+
+
+def forget_plans():
+    for name, module in list(sys.modules.items()):
+        if name.startswith("kvops."):
+            for value in vars(module).values():
+                if hasattr(value, "cache_clear") and value.__module__ == name and "hf" not in name:
+                    value.cache_clear()
+
+
+@pytest.fixture
+def use_backend(monkeypatch, launches):
+    """Switches to "kernels", "small tiles" or "torch", and in the end proves that it was what ran."""
+    chosen = []
+
+    def use(name):
+        chosen.append(name)
+        if name == "torch":
+            monkeypatch.setattr(kernels, "MODE", "torch")
+        elif name == "small tiles":  # or the interpreter's would leave edges and splits unused
+            if torch.cuda.is_available():
+                pytest.skip("a GPU's tiles are small already")
+            monkeypatch.setattr(devices, "INTERPRETER", devices.Hardware(2, 0, 2**30, tile_scale=1 / 8))
+        forget_plans()
+
+    yield use
+    forget_plans()
+    if chosen and not (chosen == ["small tiles"] and torch.cuda.is_available()):
+        assert bool(launches) == (chosen != ["torch"])
+
+
+@pytest.fixture(params=["kernels", "small tiles", "torch"])
+def every_backend(request, use_backend):
+    use_backend(request.param)
+
+
+@pytest.fixture(params=["kernels", "torch"])
+def both_backends(request, use_backend):
+    use_backend(request.param)
+
+
+@pytest.fixture
+def on_kernels(use_backend):
+    use_backend("kernels")

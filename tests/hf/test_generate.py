@@ -1,0 +1,223 @@
+"""kvops.hf.generate, against the stock generate with eager attention."""
+
+import copy
+import gc
+import warnings
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, StoppingCriteriaList
+
+import kvops.hf
+from kvops.cache import virtual_memory
+from kvops.hf.internals import CACHE_KEY
+from tests.helpers import DEVICE, FP8, GPU
+from tests.hf.models import CONFIGS, FALL_BACK, prompt, tiny
+
+pytestmark = pytest.mark.filterwarnings("error:kvops.hf.generate")
+
+WHOLE = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+
+
+class Recorder:
+    def __init__(self):
+        self.seen = []
+
+    def put(self, tokens):
+        self.seen.append(tokens.tolist())
+
+    def end(self):
+        self.seen.append("end")
+
+
+def check_as_stock(model, inputs, *, own=None, **options):
+    """The result, what was streamed, and the random generator afterwards."""
+    results = []
+    for generate in (lambda **kwargs: kvops.hf.generate(model, **kwargs, **own or {}), model.generate):
+        torch.manual_seed(1)
+        streamer = None if options.get("num_beams") else Recorder()
+        result = generate(**inputs, **{"max_new_tokens": 8, **WHOLE, **options}, streamer=streamer)
+        results.append((result, streamer and streamer.seen, torch.rand(1, device=DEVICE)))
+    (ours, *our_effects), (theirs, *their_effects) = results
+    assert type(ours) is type(theirs) and torch.equal(ours.sequences, theirs.sequences)
+    torch.testing.assert_close(
+        (ours.logits, ours.scores), (theirs.logits, theirs.scores), rtol=1e-4, atol=2e-4
+    )
+    assert our_effects == their_effects and model.config._attn_implementation == "eager"
+    assert ours[CACHE_KEY].get_seq_length() == theirs[CACHE_KEY].get_seq_length()
+    return ours
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in FALL_BACK])
+def test_greedy_takes_the_graph_path(launches, name, padded):
+    check_as_stock(tiny(name), prompt(padded))
+    assert launches.count("append") == 2 * (
+        3 if GPU else 8
+    )  # a prefill, a warm-up and a capture; replays launch nothing
+
+
+@pytest.mark.parametrize(
+    "name, reason",
+    list(zip(FALL_BACK, ["works on its cached keys", "keeps state", "mask is not a plain", "cannot be replaced"], strict=True)),
+)
+def test_other_models_fall_back_with_one_warning(on_kernels, name, reason):
+    with pytest.warns(UserWarning, match=reason) as caught:
+        result = check_as_stock(tiny(name), prompt(padded=True))
+    assert sum("kvops" in str(warning.message) for warning in caught) == 1
+    assert isinstance(result[CACHE_KEY], kvops.hf.Cache)
+
+
+@pytest.mark.parametrize(
+    "options, reason",
+    [
+        ({"num_beams": 2}, "beam search"),
+        ({"prompt_lookup_num_tokens": 2}, "assisted"),
+        ({"output_hidden_states": True}, "output_hidden_states"),
+        ({"cache_implementation": "dynamic"}, "does not use a kvops"),
+    ],
+    ids=str,
+)
+def test_other_calls_fall_back(options, reason):
+    with pytest.warns(UserWarning, match=reason):
+        check_as_stock(tiny("llama"), prompt(batch=1), **options)
+
+
+def test_a_mask_with_holes_falls_back():
+    inputs = prompt()
+    inputs["attention_mask"][0, 3] = 0
+    with pytest.warns(UserWarning, match="holes"):
+        check_as_stock(tiny("llama"), inputs)
+
+
+@pytest.mark.gpu
+def test_a_model_that_syncs_falls_back():
+    model = copy.deepcopy(tiny("llama"))
+    model.model.layers[1].register_forward_pre_hook(
+        lambda module, args: (args[0] + 0 * args[0].sum().item(),)
+    )
+    with pytest.warns(UserWarning, match="cannot be captured"):
+        check_as_stock(model, prompt(), do_sample=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "temperature": 0.8, "top_k": 20, "top_p": 0.9, "num_return_sequences": 2},
+        {"do_sample": True, "eos_token_id": list(range(2, 25)), "max_new_tokens": 40},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "bad_words_ids": [[5]]},
+        {
+            "stopping_criteria": StoppingCriteriaList(
+                [lambda ids, scores: torch.full((2,), ids.shape[1] >= 13, device=DEVICE)]
+            )
+        },
+        {"prefill_chunk_size": 3},
+        {"max_new_tokens": 1},
+        {"guidance_scale": 1.5},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_generates_own_arguments(on_kernels, options):
+    check_as_stock(tiny("gemma2"), prompt(padded=True), **options)
+
+
+def test_the_plain_result_and_positional_inputs_and_embeddings(both_backends):
+    model, ids = tiny("llama"), prompt()["input_ids"]
+    assert torch.equal(kvops.hf.generate(model, ids, max_new_tokens=4), model.generate(ids, max_new_tokens=4))
+    check_as_stock(model, {"inputs_embeds": model.get_input_embeddings()(ids)})
+
+
+@pytest.mark.parametrize("key", ["past_key_values", "cache"])
+def test_a_chat_goes_on_in_the_cache_passed_in(on_kernels, key):
+    model, inputs = tiny("gemma2"), prompt(padded=True)
+    cache = kvops.hf.Cache(model.config)
+    for _ in range(2):
+        stop = StoppingCriteriaList(
+            [
+                lambda ids, scores, end=inputs["input_ids"].shape[1] + 5: torch.full(
+                    (2,), ids.shape[1] == end, device=DEVICE
+                )
+            ]
+        )
+        answer = kvops.hf.generate(model, **inputs, **{key: cache}, max_new_tokens=9, stopping_criteria=stop)
+        assert torch.equal(answer, model.generate(**inputs, max_new_tokens=5))
+        assert cache.get_seq_length() == answer.shape[1] - 1
+        inputs = {
+            "input_ids": torch.cat([answer, answer[:, -2:]], 1),
+            "attention_mask": torch.nn.functional.pad(inputs["attention_mask"], (0, 7), value=1),
+        }
+
+
+def test_kv_dtype(on_kernels):
+    model = tiny("gemma2")
+    ours = kvops.hf.generate(model, **prompt(), max_new_tokens=6, kv_dtype=FP8)
+    assert torch.equal(
+        ours,
+        model.generate(
+            **prompt(), max_new_tokens=6, **{CACHE_KEY: kvops.hf.Cache(model.config, kv_dtype=FP8)}
+        ),
+    )
+    with pytest.raises(ValueError, match="kv_dtype"):
+        kvops.hf.generate(model, **prompt(), kv_dtype=FP8, cache=DynamicCache(config=model.config))
+
+
+def test_compile_once_for_all_lengths(on_kernels):
+    check_as_stock(tiny("gemma2"), prompt(padded=True), own={"compile": True})
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_as_stock(tiny("gemma2"), prompt(padded=True, tokens=12), own={"compile": True})
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize("passes", [0, 1, 2])
+def test_the_model_is_left_as_it_was_after_an_error(error, passes):
+    model, left = copy.deepcopy(tiny("llama", "sdpa")), iter(range(passes))
+    cache = kvops.hf.Cache(model.config)
+
+    def fail(module, args):
+        if next(left, None) is None:
+            raise error
+
+    hook = model.model.layers[1].register_forward_pre_hook(fail)
+    with pytest.raises(error):
+        kvops.hf.generate(model, **prompt(), cache=cache, max_new_tokens=8)
+    hook.remove()
+    assert model.config._attn_implementation == "sdpa"
+    assert torch.equal(
+        kvops.hf.generate(model, **prompt(), max_new_tokens=4), model.generate(**prompt(), max_new_tokens=4)
+    )
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-14m"])
+def test_pretrained_models_and_stop_strings(on_kernels, name):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").to(
+        DEVICE
+    )
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer("The capital of France is", return_tensors="pt").to(DEVICE)
+    options = {"max_new_tokens": 12, "stop_strings": ["."], "tokenizer": tokenizer}
+    assert torch.equal(kvops.hf.generate(model, **inputs, **options), model.generate(**inputs, **options))
+
+
+@pytest.mark.gpu
+def test_200_calls_leak_no_memory_addresses_or_graphs(monkeypatch):
+    model = tiny("llama", head_dim=128, max_position_embeddings=4096)
+    reserved, call = [], virtual_memory._call
+
+    def counting(name, *args):
+        reserved.append({"cuMemAddressReserve": 1, "cuMemAddressFree": -1}.get(name, 0))
+        return call(name, *args)
+
+    def held_after(calls):
+        for i in range(calls):
+            kvops.hf.generate(
+                model, **prompt(i % 2, batch=4, tokens=(5, 300, 1500, 40, 1200)[i % 5]), max_new_tokens=4
+            )
+        graphs = sum(type(x) is torch.cuda.CUDAGraph for x in gc.get_objects())
+        return sum(reserved), graphs, torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+
+    gc.collect()
+    monkeypatch.setattr(virtual_memory, "_call", counting)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        assert held_after(20) == held_after(200)
+    assert sum(reserved) == 0 and 1 in reserved

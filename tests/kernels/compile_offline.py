@@ -1,0 +1,124 @@
+"""Compiles real launches for a GPU that is not there, and prints what came out as JSON.
+
+It runs in a process of its own, without TRITON_INTERPRET: python -m tests.kernels.compile_offline sm_90
+"""
+
+import json
+import re
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import kvops
+from kvops import devices, kernels
+
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), devices.Hardware(108, 80, 163 << 10)),
+    "sm_89": (GPUTarget("cuda", 89, 32), devices.Hardware(128, 89, 99 << 10)),
+    "sm_90": (GPUTarget("cuda", 90, 32), devices.Hardware(132, 90, 227 << 10)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), devices.Hardware(304, 0, 64 << 10)),
+}
+WIDE_LOAD = r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg|(global|buffer)_load_dwordx4"
+WIDE_STORE = r"st\.global\S*\.(v4\.b32|v2\.b64)|(global|buffer)_store_dwordx4"
+FP8 = torch.float8_e4m3fn
+
+
+class AbsentDriver:
+    def __init__(self, target):
+        self.get_current_target = lambda: target
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def cache_with(tokens, dim=128, dtype=torch.bfloat16, **options):
+    cache = kvops.KVCache(**options)
+    cache.append(empty(2, 8, tokens, dim, dtype=dtype), empty(2, 8, tokens, dim, dtype=dtype))
+    return cache
+
+
+def cases():
+    x, starts = empty(2, 8, 256, 128), torch.zeros(2, dtype=torch.int32)
+    aligned = {
+        "copy": lambda: kvops.copy(torch.empty_like(x), x),
+        "permute": lambda: kvops.copy(empty(2, 256, 8, 128), x.transpose(1, 2)),
+        "transpose": lambda: kvops.copy(empty(2, 8, 128, 256), x.mT),
+        "width 72": lambda: kvops.slice_set(empty(2, 8, 256, 144), x[..., :72], 3, 72),
+        "concat": lambda: kvops.concat([x, x[..., :64]], 3),
+        "repeat_kv": lambda: kvops.repeat_kv(x, 4),
+        "interleave": lambda: kvops.interleave(x, x),
+        "append": lambda: cache_with(100),
+        "append 72": lambda: cache_with(1, 72, window=16),
+        "reorder": lambda: cache_with(1).reorder([1, 0]),
+    }
+    wide_loads = {
+        "to fp8": lambda: kvops.copy(empty(2, 8, 256, 128, dtype=FP8), x),
+        "sum all": lambda: kvops.sum(x),
+        "sum tokens": lambda: kvops.sum(x, 2, out=empty(2, 8, 128, dtype=torch.float32), beta=1),
+        "sum ragged": lambda: kvops.sum(empty(99, 1001, dtype=torch.int8), 1),
+        "prefill": lambda: kvops.attention(empty(2, 32, 256, 128), x, x, seq_starts=starts),
+        "decode": lambda: cache_with(1).attend(empty(2, 32, 1, 128), softcap=30, sinks=empty(32)),
+        "decode fp8": lambda: fp8_cache().attend(empty(2, 32, 1, 128)),
+    }
+    others = {
+        "from fp8": lambda: kvops.copy(empty(9, dtype=torch.float8_e5m2), empty(9, dtype=FP8)),
+        "to complex": lambda: kvops.copy(empty(9, dtype=torch.complex64), empty(9, dtype=torch.bool)),
+        "dequantize": lambda: fp8_cache().keys,
+        "head_dim 512": lambda: kvops.attention(*[empty(1, 1, 99, 512)] * 3),
+        "fp32": lambda: kvops.attention(*[empty(1, 1, 99, 80, dtype=torch.float32)] * 3),
+    }
+    return {"aligned": aligned, "wide loads": wide_loads, "others": others}
+
+
+def fp8_cache():
+    cache = kvops.KVCache(window=4096, dtype=FP8)
+    cache.append(empty(2, 8, 1, 128), empty(2, 8, 1, 128))
+    return cache
+
+
+def pretend(name):
+    """Plans now treat the CPU as that GPU, and a launch only compiles. Returns the list of what it compiled."""
+    target, devices.INTERPRETER = TARGETS[name]
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    kernels.MODE, compiled = "interpreter", []
+    kernels.launch.Launch.__call__ = lambda launch, *leading: compiled.append(launch.compile(*leading))
+    return compiled
+
+
+def describe(kernel):
+    assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+    return {
+        "kernel": kernel.name,
+        "wide loads": bool(re.search(WIDE_LOAD, assembly)),
+        "wide stores": bool(re.search(WIDE_STORE, assembly)),
+        "fits": kernel.metadata.shared <= devices.INTERPRETER.shared_bytes,
+    }
+
+
+def main(name):
+    compiled, report = pretend(name), {}
+    for group, calls in cases().items():
+        for case, call in calls.items():
+            compiled.clear()
+            call()
+            report.setdefault(group, {})[case] = [describe(kernel) for kernel in compiled]
+
+    cache, q = cache_with(100), empty(2, 32, 1, 128)
+    cache.reserve(300)
+    for step in range(301):
+        cache.update(empty(2, 8, 1, 128), empty(2, 8, 1, 128), n_rep=4)
+        cache.attend(q)
+        kvops.attention(q, cache.keys, cache.values)
+        if step == 0:
+            warm = set(compiled)
+    report["compiled in 300 steps"] = sorted(kernel.name for kernel in set(compiled) - warm)
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,49 @@
+"""Every kernel compiles for GPUs that are not here, with wide loads and within their shared memory."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvops import kernels
+
+
+def all_kernels():
+    modules = [
+        module for module in vars(kernels).values() if getattr(module, "__package__", "") == "kvops.kernels"
+    ]
+    return {
+        name
+        for module in modules
+        for name, value in vars(module).items()
+        if hasattr(value, "warmup") and f"@triton.jit\ndef {name}(" in Path(module.__file__).read_text()
+    }
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "gfx942"])
+def test_compiles(target):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.compile_offline", target]
+    process = subprocess.run(
+        command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+    assert process.returncode == 0, process.stderr
+    report = json.loads(process.stdout.splitlines()[-1])
+
+    assert report.pop("compiled in 300 steps") == []
+    compiled = [
+        (group, case, kernel)
+        for group, cases in report.items()
+        for case, each in cases.items()
+        for kernel in each
+    ]
+    assert {kernel["kernel"] for _, _, kernel in compiled} == all_kernels()
+    for group, case, kernel in compiled:
+        assert kernel["fits"], case
+        if group == "aligned" and kernel["kernel"] != "advance":
+            assert kernel["wide loads"] and kernel["wide stores"], case
+    for case, each in report["wide loads"].items():
+        assert [kernel for kernel in each if kernel["kernel"] != "append"][0]["wide loads"], case
