@@ -1,0 +1,164 @@
+"""Real generate calls on a Llama-3.1-8B shape with random weights: DynamicCache, compiled StaticCache and kvops.
+
+The floor is the weights (without the embedding table) and the live cache, read once at 3.0 TB/s.
+"""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from harness import DEVICE, GPU, Row, bars, chosen, parser, report, synchronize
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import kvops.hf
+
+FLOOR_BYTES_PER_MS = 3.0e9
+NEW_TOKENS = 64 if GPU else 6
+LLAMA_8B = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1}
+
+METHODS: dict[str, Callable[..., Any]] = {
+    "kvops": kvops.hf.generate,
+    "kvops, compile": partial(kvops.hf.generate, compile=True),
+    "DynamicCache": lambda model, **kwargs: model.generate(**kwargs),
+    "StaticCache, compiled": lambda model, **kwargs: model.generate(**kwargs, cache_implementation="static"),
+}
+
+
+class Case(NamedTuple):
+    batch: int
+    context: int
+    padded: bool
+    method: str
+
+    @property
+    def shape(self) -> str:
+        return f"{self.batch} x {self.context}{', padded' * self.padded}"
+
+
+def all_cases() -> dict[str, Case]:
+    cases = [
+        Case(batch, context, padded, method)
+        for batch, context in ((1, 1024), (1, 32768), (8, 8192), (32, 4096))
+        for padded in (False, True)
+        for method in METHODS
+        if "compile" not in method or (GPU and context in (1024, 8192) and not padded)
+    ]
+    return {f"{case.shape}: {case.method}": case for case in cases}
+
+
+class Clock:
+    """A streamer that notes when each token reaches the host, and the driver's count of memory."""
+
+    def __init__(self) -> None:
+        synchronize()
+        self.times, self.used = [time.perf_counter()], 0
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if tokens.ndim == 1:
+            self.times.append(time.perf_counter())
+            # cuDNN is the best SDPA for a prefill, but plans anew for each length that decoding brings.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            if GPU and len(self.times) in (2, NEW_TOKENS + 1):  # torch's allocator keeps its peak
+                free, total = torch.cuda.mem_get_info()
+                self.used = max(self.used, total - free)
+
+    def end(self) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+def make_inputs(model: Any, case: Case) -> dict[str, torch.Tensor]:
+    batch, context = (case.batch, case.context) if GPU else (min(case.batch, 2), 16)
+    ids = torch.randint(model.config.vocab_size, (batch, context), generator=torch.Generator().manual_seed(0))
+    padding = (torch.arange(batch)[:, None] % 8 + 1) * case.padded
+    return {
+        "input_ids": ids.to(DEVICE),
+        "attention_mask": (torch.arange(context) >= padding).long().to(DEVICE),
+    }
+
+
+def measure(model: Any, case: Case, first_logits: dict[str, torch.Tensor]) -> Row:
+    inputs = make_inputs(model, case)
+    call = partial(METHODS[case.method], model, **inputs, do_sample=False, pad_token_id=0)
+    gc.collect()
+    if GPU:
+        torch.cuda.empty_cache()
+
+    # Random weights leave near ties, so tokens may differ. All are made to take the same ones, and logits compared.
+    forced = [lambda ids, scores: torch.zeros_like(scores).index_fill_(1, ids[0, :1], 1)]
+    warm_up = NEW_TOKENS if "Static" in case.method else 6  # a StaticCache compiles for its length
+    logits = call(
+        max_new_tokens=warm_up,
+        logits_processor=forced,
+        return_dict_in_generate=True,
+        output_logits=True,
+        streamer=Clock(),
+    ).logits[5]
+    expected = first_logits.setdefault(case.shape, logits)
+    assert (logits - expected).norm() < 0.15 * expected.norm(), f"{case.method} disagrees on {case.shape}"
+
+    clocks, totals = [], []
+    for _ in range(5 if inputs["input_ids"].numel() <= 1024 and GPU else 1):
+        clocks.append(clock := Clock())
+        call(max_new_tokens=NEW_TOKENS, streamer=clock)
+        synchronize()
+        totals.append(time.perf_counter() - clock.times[0])
+
+    config = model.config
+    weights = sum(p.nbytes for p in model.parameters()) - model.get_input_embeddings().weight.nbytes
+    cache = (
+        inputs["input_ids"].numel()
+        * config.num_hidden_layers
+        * 2
+        * config.num_key_value_heads
+        * config.head_dim
+        * 2
+    )
+    per_token = 1000 * statistics.median(
+        b - a for c in clocks for a, b in zip(c.times[1:], c.times[2:], strict=False)
+    )
+    floor = (weights + cache) / FLOOR_BYTES_PER_MS
+    return {
+        "case": case.shape,
+        "method": case.method,
+        "ms a token": per_token,
+        "floor": floor,
+        "x floor": per_token / floor,
+        "first token, ms": 1000 * statistics.median(c.times[1] - c.times[0] for c in clocks),
+        "whole call, ms": 1000 * statistics.median(totals),
+        "peak GiB": max(c.used for c in clocks) / 2**30,
+    }
+
+
+def main() -> None:
+    args = parser(__doc__).parse_args()
+    cases = chosen(all_cases(), args.filter)
+    config = LlamaConfig(
+        **LLAMA_8B if GPU else TINY,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+        eos_token_id=None,
+    )
+    torch.manual_seed(0)
+    with DEVICE:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    first_logits: dict[str, torch.Tensor] = {}
+    rows = [measure(model, case, first_logits) for _, case in cases]
+
+    def plot(figure: Any) -> None:
+        by_shape: dict[str, Row] = {}
+        for row in rows:
+            by_shape.setdefault(row["case"], {"case": row["case"]})[row["method"]] = row["ms a token"]
+        label = "ms a token, Llama-3.1-8B shape (batch x context)"
+        bars(figure, list(by_shape.values()), list(METHODS), label, lambda row, method: row[method])
+
+    report(args, {f"generate, {NEW_TOKENS} new tokens": rows}, plot)
+
+
+if __name__ == "__main__":
+    main()

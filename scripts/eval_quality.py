@@ -1,0 +1,98 @@
+"""What an fp8 cache costs in quality: on a pretrained model over prose, and on keys with a few huge channels.
+
+The default text is chapter 1 of Mark Twain's "The Adventures of Tom Sawyer" (1876, public domain).
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+from harness import DEVICE, Row, bars, parser, report
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import kvops.hf
+from kvops.hf.internals import CACHE_KEY
+
+FP8 = torch.float8_e4m3fn
+
+
+def log_probabilities(model: Any, ids: torch.Tensor, kv_dtype: torch.dtype | None) -> torch.Tensor:
+    """Every query reads every key through the cache, its own included, as in decoding."""
+    cache = kvops.hf.Cache(model.config, kv_dtype=kv_dtype)
+    return model(ids, **{CACHE_KEY: cache}).logits[0, :-1].float().log_softmax(-1)
+
+
+def model_rows(args: argparse.Namespace) -> list[Row]:
+    try:
+        text = args.text.read_text(encoding="utf-8-sig")
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype).to(DEVICE)
+    except UnicodeError:
+        raise SystemExit(f"{args.text} is not UTF-8: save it in that encoding") from None
+    except (OSError, ValueError) as error:
+        raise SystemExit(str(error)) from None
+    ids = tokenizer(text, return_tensors="pt").input_ids[
+        :, : min(args.tokens, model.config.max_position_embeddings)
+    ]
+    if ids.shape[1] < 2:
+        raise SystemExit(f"{args.text} and --tokens leave {ids.shape[1]} tokens: expected at least 2")
+    ids = ids.to(DEVICE)
+
+    own, narrow = (log_probabilities(model, ids, kv_dtype) for kv_dtype in (None, FP8))
+    perplexities = [torch.nn.functional.nll_loss(x, ids[0, 1:]).exp().item() for x in (own, narrow)]
+    return [
+        {
+            "case": name,
+            "tokens": ids.shape[1],
+            "perplexity": perplexity,
+            "change, %": 100 * (perplexity / perplexities[0] - 1),
+            "KL, millinats": 1000 * (own.exp() * (own - x)).sum(-1).mean().item(),
+            "top-1 agreement, %": 100 * (own.argmax(-1) == x.argmax(-1)).float().mean().item(),
+        }
+        for name, x, perplexity in zip(
+            (str(model.dtype).removeprefix("torch."), "fp8"), (own, narrow), perplexities, strict=True
+        )
+    ]
+
+
+def outlier_row(bias: float) -> Row:
+    """Unit normal queries, keys and values, with `bias` added to 4 of the keys' 128 channels."""
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, 8, tokens, 128, generator=generator).to(DEVICE) for tokens in (16, 1024, 1024))
+    k[..., :4] += bias * torch.tensor([1, -0.8, 0.6, -0.4], device=DEVICE)
+    exact, row = kvops.attention(q, k, v), {"case": f"channels of up to {bias}"}
+    for name, dtype in (("bf16", torch.bfloat16), ("fp8", FP8)):
+        cache = kvops.KVCache(dtype=dtype)
+        cache.append(k, v)
+        row[name] = 100 * ((cache.attend(q) - exact).norm() / exact.norm()).item()  # type: ignore[assignment]
+    return row
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder"
+    )
+    options.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"])
+    options.add_argument(
+        "--text", type=Path, default=Path(__file__).with_name("tom_sawyer.txt"), help="UTF-8 text"
+    )
+    options.add_argument("--tokens", type=int, default=4096, help="use at most this many")
+    args = options.parse_args()
+    with torch.no_grad():
+        on_model = model_rows(args) if args.filter.search("model") else []
+        outliers = [outlier_row(bias) for bias in (0, 10, 30, 100, 300) if args.filter.search("outliers")]
+
+    def plot(figure: Any) -> None:
+        bars(
+            figure, outliers, ["bf16", "fp8"], "error of the attention result, %", lambda row, name: row[name]
+        )
+
+    report(
+        args, {"model": on_model, "outliers: error of the attention result, %": outliers}, plot, timed=False
+    )
+
+
+if __name__ == "__main__":
+    main()

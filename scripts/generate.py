@@ -1,0 +1,62 @@
+"""Stream a model's answer through kvops."""
+
+import argparse
+import time
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+
+import kvops.hf
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder"
+    )
+    options.add_argument("--prompt", default="In two sentences, why is the sky blue?")
+    options.add_argument("--max-new-tokens", type=int, default=100, metavar="N")
+    options.add_argument(
+        "--check", action="store_true", help="run in fp32 and compare with DynamicCache's tokens"
+    )
+    args = options.parse_args()
+    if args.max_new_tokens < 1 or not args.prompt:
+        options.error("expected a prompt, and --max-new-tokens of at least 1")
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        dtype = "auto" if device == "cuda" and not args.check else torch.float32
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"Cannot load {args.model}: {error}") from None
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": args.prompt}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    else:
+        inputs = tokenizer(args.prompt, return_tensors="pt")
+    settings = {**inputs.to(device), "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+    if device == "cuda":
+        kvops.hf.generate(model, **settings, max_new_tokens=3)  # compiles the kernels, outside the timing
+
+    print(f"> {args.prompt}")
+    cache, streamer = (
+        kvops.hf.Cache(model.config),
+        TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+    )
+    start = time.perf_counter()
+    tokens = kvops.hf.generate(
+        model, **settings, max_new_tokens=args.max_new_tokens, cache=cache, streamer=streamer
+    )
+    speed = (tokens.shape[1] - inputs["input_ids"].shape[1]) / (time.perf_counter() - start)
+
+    if args.check:
+        if not torch.equal(tokens, model.generate(**settings, max_new_tokens=args.max_new_tokens)):
+            raise SystemExit("The tokens differ from DynamicCache's.")
+        print("\nThe tokens are DynamicCache's.", end="")
+    size = f"{cache.get_seq_length()} tokens in {cache.nbytes / 2**20:.1f} MiB"
+    print(f"\nback end: {kvops.backend(device)} | {speed:.1f} tokens/s | cache: {size}")
+
+
+if __name__ == "__main__":
+    main()
