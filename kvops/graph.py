@@ -187,10 +187,10 @@ def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[No
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 yield
+                graph.capture_end()
             except BaseException:
                 abandon_capture(graph, device.index, pool)
                 raise
-            graph.capture_end()
         lane.latest, lanes[key] = graph, lane
     virtual_memory.release_abandoned()
 
