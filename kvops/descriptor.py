@@ -52,5 +52,5 @@ def ring_slots(window: int | None, tokens: int = 1) -> int:
     if window is None:
         return MAX_LENGTH
     # A ring moves in whole runs of scales, which may drop one run less a token.
-    slots = window + max(ROLLBACK, tokens - 1) + SCALE_RUN - 1
+    slots = window + max(ROLLBACK, tokens) + SCALE_RUN - 1
     return min(-(-slots // RING_GRANULE) * RING_GRANULE, MAX_LENGTH)

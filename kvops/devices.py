@@ -31,6 +31,7 @@ class Hardware(NamedTuple):
     processors: int  # multiprocessors to keep busy
     capability: int  # 90 for sm_90; 0 where it is not NVIDIA's
     shared_bytes: int  # shared memory that one program may use
+    warp_size: int = 32
     tile_scale: float = 1  # multiplies the tile sizes that were measured on a GPU
 
     @property
@@ -51,7 +52,7 @@ class Hardware(NamedTuple):
 
 
 # Programs run one after another there, at a millisecond each: few and large is fastest.
-INTERPRETER = Hardware(processors=1, capability=0, shared_bytes=2**30, tile_scale=32)
+INTERPRETER = Hardware(processors=1, capability=0, shared_bytes=2**30, tile_scale=64)
 
 
 @functools.cache
@@ -60,5 +61,5 @@ def hardware(device: torch.device) -> Hardware:
         return INTERPRETER
     gpu = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return Hardware(gpu.multi_processor_count, 0, gpu.shared_memory_per_block)
+        return Hardware(gpu.multi_processor_count, 0, gpu.shared_memory_per_block, gpu.warp_size)
     return Hardware(gpu.multi_processor_count, 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin)

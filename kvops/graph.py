@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from kvops.cache import virtual_memory
+from kvops.cache.history import History
 from kvops.cache.kv_cache import KVCache
 from kvops.cache.step import StepRecord, active_step
 from kvops.devices import backend
 from kvops.ops.checks import check_device, check_tensor
 from kvops.ops.forward_only import forward_only
+from kvops.ops.library import wants_gradient
 from kvops.torch_internals import abandon_capture, current_stream, version
 
 Result = torch.Tensor | tuple[torch.Tensor, ...]
@@ -67,19 +69,19 @@ class _Graphed:
         for i, x in enumerate(inputs):
             check_device(f"inputs[{i}]", x, device)
 
+        if wants_gradient(inputs):  # a replay could not tie its results to them
+            return self._run(inputs)[0]
+
         key = (
-            *((x.shape, x.dtype, x.requires_grad) for x in inputs),
-            (threading.get_ident(), device, current_stream(device.index), torch.is_grad_enabled()),
+            *((x.shape, x.dtype) for x in inputs),
+            (threading.get_ident(), device, current_stream(device.index)),
+            (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         )
         step = self._steps.pop(key, None)
         if step is None or not step.serves(storages):
-            result, record = self._run(inputs)
-            step = _Step(self._storages(), record, _as_tuple(result))
-        else:
-            if step.graph is None:
-                step.capture(self._run, inputs, device)
-            result = step.replay(inputs)
+            step = _Step(inputs, storages, device)
+        result = step(self._run, inputs)
         self._steps[key] = step
         if len(self._steps) > MAX_GRAPHS:
             del self._steps[next(iter(self._steps))]
@@ -100,62 +102,70 @@ class _Graphed:
 
 
 class _Step:
-    """One input shape: warmed up by a real call, then captured."""
+    """One input shape: warmed up by a real call, then captured and replayed.
 
-    def __init__(self, storages: list[Any], warm_up: StepRecord, results: Sequence[torch.Tensor]) -> None:
+    The warm-up already reads the graph's own inputs, so whatever compiles on first use does so then.
+    """
+
+    def __init__(self, inputs: Sequence[torch.Tensor], storages: list[Any], device: torch.device) -> None:
+        with torch.inference_mode(False):  # inference tensors do not count their writes
+            self._inputs = [torch.empty_like(x, requires_grad=False) for x in inputs]
         # The graph holds descriptors' addresses. Holding the descriptors keeps those from being reused.
         self._descriptors = [storage and storage.descriptor for storage in storages]
-        self._appends = _appends(warm_up)
-        self._tracked = [x.requires_grad for x in results]
-        self.graph: torch.cuda.CUDAGraph | None = None
+        self._device = device
+        self._appends: list[tuple[History, list[int]]] | None = None
+        self._graph: torch.cuda.CUDAGraph | None = None
 
     def serves(self, storages: list[Any]) -> bool:
-        same = all(
-            (now and now.descriptor) is then for now, then in zip(storages, self._descriptors, strict=True)
-        )
-        return same and not any(history.fresh for history, _ in self._appends)
+        same = all((now and now.descriptor) is then for now, then in zip(storages, self._descriptors, strict=True))
+        return same and not any(history.fresh for history, _ in self._appends or ())
 
-    def capture(self, run: Callable[..., Any], inputs: Sequence[torch.Tensor], device: torch.device) -> None:
-        with torch.inference_mode(False), torch.no_grad():
-            self._inputs = [x.clone() for x in inputs]
+    def __call__(self, run: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Result:
+        for own, x in zip(self._inputs, inputs, strict=True):
+            own.copy_(x)
+        if self._appends is None:
+            result = self._warm_up(run)
+        else:
+            if self._graph is None:
+                self._capture(run)
+            result = self._replay()
+        for i in self._mutated:
+            inputs[i].copy_(self._inputs[i].detach())
+        return tuple(x.clone() for x in result) if isinstance(result, tuple) else result.clone()
+
+    def _warm_up(self, run: Callable[..., Any]) -> Result:
         versions = [version(x) for x in self._inputs]
+        result, record = run(self._inputs)
+        self._mutated = [i for i, x in enumerate(self._inputs) if version(x) != versions[i]]
+        self._appends = _appends(record)
+        return result
+
+    def _capture(self, run: Callable[..., Any]) -> None:
         graph = torch.cuda.CUDAGraph()
         try:
-            with torch.no_grad(), _capturing(graph, device):
-                self._result, record = run(self._inputs)
+            with _capturing(graph, self._device):
+                result, record = run(self._inputs)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise CaptureError(f"the step cannot be captured in a CUDA graph: {error}") from error
         if _appends(record) != self._appends:
-            raise CaptureError(
-                "fn appended other numbers of tokens than in its first call with these input shapes"
-            )
-        self._mutated = [i for i, x in enumerate(self._inputs) if version(x) != versions[i]]
-        self.graph = graph
+            raise CaptureError("fn appended other numbers of tokens than in its first call with these shapes")
+        # What autograd saved is overwritten by each replay, so no gradient may be computed from it.
+        sealed = tuple(forward_only(x.detach(), x) for x in _as_tuple(result))
+        self._graph, self._result = graph, sealed if isinstance(result, tuple) else sealed[0]
 
-    def replay(self, inputs: Sequence[torch.Tensor]) -> Result:
-        assert self.graph is not None
+    def _replay(self) -> Result:
+        assert self._graph is not None and self._appends is not None
         for history, appends in self._appends:
-            if history.device_leads:
-                history.catch_up()
             history.make_room(appends)
-        with torch.no_grad():
-            for static, x in zip(self._inputs, inputs, strict=True):
-                static.copy_(x)
-            self.graph.replay()
-            for history, appends in self._appends:
-                history.length += sum(appends)
-            for i in self._mutated:
-                inputs[i].copy_(self._inputs[i])
-            results = [x.clone() for x in _as_tuple(self._result)]
-        for i, tracked in enumerate(self._tracked):
-            if tracked:  # the stand-in leaf is for whatever parameters fn uses
-                results[i] = forward_only(results[i], results[i].new_empty(0).requires_grad_(), *inputs)
-        return tuple(results) if isinstance(self._result, tuple) else results[0]
+        self._graph.replay()
+        for history, appends in self._appends:
+            history.appended(appends)
+        return self._result
 
 
-def _appends(record: StepRecord) -> list[tuple[Any, list[int]]]:
+def _appends(record: StepRecord) -> list[tuple[History, list[int]]]:
     return [(cache._history, appends) for cache, appends in record.appends.items() if appends]
 
 

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvops.torch_internals import empty_strided
+
 VECTOR_BYTES = 16  # the widest load of every GPU that Triton targets
 
 # A Layout's first five fields as a bare tuple, which is three times cheaper to build.
@@ -44,7 +46,7 @@ class Layout(NamedTuple):
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Layout:
         """The layout of `torch.empty(shape)`."""
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(tuple(shape), strides, dtype, device)
 
     @property
@@ -87,7 +89,7 @@ class Layout(NamedTuple):
 
     def empty(self) -> torch.Tensor:
         """A new tensor for a dense layout."""
-        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        return empty_strided(self.shape, self.strides, self.dtype, self.device)
 
     def view(self, x: torch.Tensor) -> torch.Tensor:
         """This layout as a real view of `x`, the tensor that it was derived from."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ current_stream = getattr(
 # Takes a tuple. A kernel's write is invisible to autograd unless the version is bumped.
 bump_versions = torch._C._increment_version
 
+_guards = torch._C._dynamo.guards
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
@@ -29,6 +31,22 @@ def forward_ad_active() -> bool:
 def observed() -> bool:
     """Whether a tracer or transform is watching the dispatcher. No public call tells."""
     return bool(_dispatch_modes() or _functorch_active() or _jit_tracing() or forward_ad._current_level >= 0)
+
+
+def matcher(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """A test that distinct tensors are like these in all but address and values, and dispatch alike.
+
+    It is torch.compile's own guard: one call into C++, in place of twenty from Python.
+    """
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def empty_strided(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty_strided`; on the current GPU, by the route Inductor takes past the argument parser."""
+    if device.type == "cuda" and device.index == current_device():
+        return _guards._empty_strided_cuda(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def version(x: torch.Tensor) -> int:

@@ -84,6 +84,7 @@ def make_inputs(model: Any, case: Case) -> dict[str, torch.Tensor]:
 def measure(model: Any, case: Case, first_logits: dict[str, torch.Tensor]) -> Row:
     inputs = make_inputs(model, case)
     call = partial(METHODS[case.method], model, **inputs, do_sample=False, pad_token_id=0)
+    torch.compiler.reset()  # or a second batch size would be compiled for all sizes
     gc.collect()
     if GPU:
         torch.cuda.empty_cache()

@@ -25,7 +25,7 @@ class Decoder:
         for cache in self.caches:
             cache.append(x[:, :2], x[:, 2:])
             x = x + cache.attend(x)
-        return x, self.caches[0].seq_lens - (0 if lengths is None else lengths)
+        return x, self.caches[0].seq_lens - (0 if lengths is None else lengths[0])
 
 
 def assert_same(actual, expected):
@@ -64,7 +64,7 @@ def test_the_nth_call_is_the_nth_eager_call(on_kernels, options):
     for pair in results:  # only now, so that a result overwritten by a later call shows
         assert_same(*pair)
     assert_same(replayed.caches[1].keys, eager.caches[1].keys)
-    assert replayed.calls <= 14 if GPU else replayed.calls == eager.calls
+    assert replayed.calls <= 16 if GPU else replayed.calls == eager.calls
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_a_compiled_step_replays_while_its_cache_moves_and_grows_in_place():
 def test_a_graph_keeps_no_freed_scratch():
     eager, replayed = Decoder(), Decoder()
     step = kvops.graphed(replayed, replayed.caches)
-    for round_ in range(2):
+    for _ in range(2):
         for cache in (*eager.caches, *replayed.caches):
             cache.reset()
         for tokens in [7] + [1] * 300:

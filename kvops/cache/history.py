@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.cuda import is_current_stream_capturing
@@ -12,8 +13,18 @@ from kvops.cache import tokens
 from kvops.cache.step import active_step
 from kvops.cache.storage import Storage
 from kvops.descriptor import MAX_LENGTH, RING_GRANULE, ROLLBACK, SCALE_RUN, Format, ring_slots
-from kvops.layout import Signature, round_up, signature
+from kvops.layout import VECTOR_BYTES, round_up, signature
+from kvops.ops.library import direct
 from kvops.ops.transfer import staged
+from kvops.torch_internals import forward_ad_active, matcher
+
+
+class _Again(NamedTuple):
+    """What it takes to repeat the last append."""
+
+    matches: Callable[[Any, Any], bool]
+    launch: Callable[[int, int, int], None]
+    storage: Storage
 
 
 class History:
@@ -30,10 +41,11 @@ class History:
         self.pinned: int | None = None  # a length that a window must stay able to return to
         self.device_leads = False
         self._captured = False  # whether a user's graph has the descriptor's address
+        self._captured_tokens = 0  # of the last append under capture
         self._retired: list[torch.Tensor] = []
-        self._evicted = 0  # lags `oldest` until something lowers the length or moves the ring
-        self._last_tokens = 0
-        self._planned: tuple[Signature, Signature, tokens.Append] | None = None
+        self.last_tokens = 0  # of the last append
+        self._evicted = 0  # `oldest` never goes below what it has been
+        self._again: _Again | None = None
 
     @property
     def capacity(self) -> int:
@@ -41,48 +53,77 @@ class History:
 
     @property
     def oldest(self) -> int:
-        """The first position that is still held."""
-        return max(self._evicted, self.length - self.capacity)
+        """The first position that is still held.
+
+        A ring has a few more by rounding. They are never offered, so that no caller comes to rely on them.
+        """
+        if self.window is None:
+            return 0
+        back_to = self.length - max(ROLLBACK, self.last_tokens)
+        back_to = back_to if self.pinned is None else min(back_to, self.pinned)
+        return max(self._evicted, back_to - self.window, self.length - self.capacity)
 
     def visible_from(self, queries: int) -> int:
         """The first position that the last `queries` tokens see."""
         return 0 if self.window is None else min(max(self.length - queries - self.window + 1, 0), self.length)
 
-    def read(self, side: int, start: int) -> torch.Tensor:
-        assert self.storage is not None
-        return tokens.read(self.storage, side, start, self.length)
+    def read(self, start: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The keys and the values from position `start` on."""
+        storage, count = self.storage, self.length - start
+        assert storage is not None
+        slot = start % max(storage.capacity, 1)
+        if slot + count <= storage.capacity and not storage.format.quantized:
+            return storage.views(slot, count)
+        return tokens.read(storage, 0, start, self.length), tokens.read(storage, 1, start, self.length)
 
     def capturing(self) -> bool:
         return self.storage is not None and self.storage.on_gpu and is_current_stream_capturing()
 
+    def append_again(self, k: Any, v: Any) -> bool:
+        """Append, if nothing but the launch is needed: the tensors are like the last ones, and they fit."""
+        again = self._again
+        if again is None or not again.matches(k, v) or active_step.get() is not None or forward_ad_active():
+            return False
+        storage, end = again.storage, self.length + self.last_tokens
+        k_address, v_address = k.data_ptr(), v.data_ptr()
+        if end > storage.capacity or (k_address | v_address) % VECTOR_BYTES or storage.holds(k_address, v_address):
+            return False
+        if storage.on_gpu and is_current_stream_capturing():
+            return False
+        again.launch(storage.address, k_address, v_address)
+        self.length = end
+        return True
+
     def append(self, k: torch.Tensor, v: torch.Tensor, *, followed: bool) -> None:
         """`followed` says that `graphed` is the caller, and will account for each replay."""
+        self._again = None
         if self.fresh:
             self._start(k, v)
-        storage, k_signature, v_signature = self.storage, signature(k), signature(v)
+        storage = self.storage
         assert storage is not None
-        planned = self._planned
-        if planned is None or planned[0] != k_signature or planned[1] != v_signature:
-            plan = tokens.plan_append(storage.format, k_signature, v_signature)
-            planned = self._planned = (k_signature, v_signature, plan)
-        count, launch = planned[2]
+        plan = tokens.plan_append(storage.format, signature(k), signature(v))
         k_address, v_address = k.data_ptr(), v.data_ptr()
-        keys, values = storage.key_bytes, storage.value_bytes
-        if (k_address in keys or v_address in values or k_address in values or v_address in keys) and count:
+        if plan.tokens and storage.holds(k_address, v_address):
             return self.append(staged(k), staged(v), followed=followed)
+        if self.capturing():
+            return self._capture_append(plan, k_address, v_address, followed)
 
-        if storage.on_gpu and is_current_stream_capturing():
-            return self._capture_append(planned[2], k_address, v_address, followed)
-        if self.device_leads:
-            self.catch_up()
-        if self.window is not None or self.length + count > storage.capacity:
-            self.make_room([count])
-        if launch is not None:
-            launch(storage.address, k_address, v_address)
-        elif count:
+        self.make_room([plan.tokens])
+        if plan.launch is not None:
+            plan.launch(storage.address, k_address, v_address)
+        elif plan.tokens:
             tokens.append_with_torch(storage, self.length, k, v)
-        self.length += count
-        self._last_tokens = count
+        self.appended([plan.tokens])
+        routine = self.window is None and not (followed or self.device_leads or k.requires_grad or v.requires_grad)
+        if routine and plan.launch is not None and not (k_address | v_address) % VECTOR_BYTES and direct(k, v):
+            self._again = _Again(matcher(k, v), plan.launch, storage)
+
+    def appended(self, appends: Sequence[int]) -> None:
+        """Follow appends that the device has been given."""
+        self._again = None
+        self._evicted = self.oldest
+        self.length += sum(appends)
+        self.last_tokens = appends[-1]
 
     def _capture_append(self, plan: tokens.Append, k_address: int, v_address: int, followed: bool) -> None:
         assert self.storage is not None
@@ -90,7 +131,7 @@ class History:
             plan.launch(self.storage.address, k_address, v_address)
         elif plan.tokens:
             raise RuntimeError("a KVCache cannot be captured in a CUDA graph without Triton")
-        self._last_tokens = plan.tokens
+        self._captured_tokens = plan.tokens
         if not followed:
             self.device_leads = self._captured = True
 
@@ -114,11 +155,12 @@ class History:
 
     def adopt(self, storage: Storage, oldest: int, length: int) -> None:
         self.storage, self._evicted, self.length, self.fresh = storage, oldest, length, False
+        self.last_tokens = length - oldest
 
     def _replace(self, storage: Storage) -> None:
         if self._captured and self.storage is not None:
             self._retired.append(self.storage.retire())
-        self.storage, self._planned = storage, None
+        self.storage, self._again = storage, None
         self.device_leads = self._captured = False
 
     def _fit(self, capacity: int, longest: int = 1) -> int:
@@ -134,10 +176,12 @@ class History:
 
     def make_room(self, appends: Sequence[int]) -> None:
         """Grow for these appends, or give back what a window took for a long one."""
+        if self.device_leads:
+            self.catch_up()
         storage, end = self.storage, self.length + sum(appends)
         assert storage is not None
         _check_length(end)
-        longest = max(*appends, 0 if self.pinned is None else end - self.pinned + 1)
+        longest = max(*appends, 0 if self.pinned is None else end - self.pinned)
         ring = ring_slots(self.window, longest)
         if storage.capacity < min(end, ring):
             self._resize(self._grown(storage.format, end, longest), end)
@@ -164,7 +208,9 @@ class History:
 
     def catch_up(self) -> None:
         assert self.storage is not None
-        self.length, dropped = self.storage.fetch_length()
+        length, dropped = self.storage.fetch_length()
+        if length != self.length:
+            self.length, self.last_tokens = length, self._captured_tokens
         self.fresh = self.fresh and not self.length
         if dropped:
             self.storage.set_length(self.length)
@@ -179,7 +225,7 @@ class History:
             raise RuntimeError("this KVCache is empty, so it has no shape yet: append before you attend")
         if self.capturing():
             self._captured = self._captured or active_step.get() is None
-            evicted = self.window is not None and queries > max(self._last_tokens, ROLLBACK + 1)
+            evicted = self.window is not None and queries > max(self._captured_tokens, ROLLBACK)
         else:
             if self.device_leads:
                 self.catch_up()
@@ -209,7 +255,7 @@ class History:
 
     def reset(self) -> None:
         self.truncate(0)
-        self.fresh = True
+        self.fresh, self._again = True, None
 
     def reorder(self, rows: Sequence[int]) -> None:
         if self.storage is None:
@@ -225,16 +271,16 @@ class History:
     @contextlib.contextmanager
     def undone_on_error(self) -> Iterator[None]:
         """Take back an append whose result could not be allocated."""
-        length, fresh, stored = self.length, self.fresh, self.storage is not None
+        before = self.length, self.last_tokens, self.fresh
+        stored = self.storage is not None
         try:
             yield
         except BaseException:
-            if self.storage is not None and self.length != length:
-                self._evicted = self.oldest if length else 0
-                self.storage.set_length(length)
-            self.length, self.fresh = length, fresh
-            if not stored:
-                self.storage = self._planned = None
+            if self.storage is not None and self.length != before[0]:
+                self._evicted = max(self._evicted, self.length - self.capacity)
+                self.storage.set_length(before[0])
+            self.length, self.last_tokens, self.fresh = before
+            self.storage, self._again = self.storage if stored else None, None
             raise
 
 

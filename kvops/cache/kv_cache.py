@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from kvops.cache import operators, saving
+from kvops.cache import operators, saving, tokens
 from kvops.cache.attend import attend
 from kvops.cache.history import History
 from kvops.cache.step import active_step
@@ -48,6 +48,8 @@ class KVCache:
 
     def append(self, k: torch.Tensor, v: torch.Tensor) -> None:
         """Add tokens at the end, in place."""
+        if not is_dynamo_compiling() and self._history.append_again(k, v):
+            return
         if direct(k, v):
             return self._append(k, v)
         check_inputs(k=k, v=v)
@@ -61,17 +63,17 @@ class KVCache:
         self, k: torch.Tensor, v: torch.Tensor, *, n_rep: int = 1
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Append, and return all that the new tokens may attend to, with each head `n_rep` times."""
-        history = self._host("update")
-        plain = history.window is None and history.dtype != FP8
-        if plain and type(n_rep) is int and n_rep == 1:
-            self.append(k, v)
+        history = self._history
+        as_stored = type(n_rep) is int and n_rep == 1 and history.dtype is not FP8
+        if as_stored and not is_dynamo_compiling() and history.append_again(k, v):
             keys, values = history.storage.views(0, history.length)  # type: ignore[union-attr]
         else:
             n_rep = integer("n_rep", n_rep, 1)
-            with history.undone_on_error():
+            with self._host("update").undone_on_error():
                 self.append(k, v)
-                start = history.visible_from(k.shape[2])
-                keys, values = (repeat_kv(history.read(side, start), n_rep) for side in (0, 1))
+                keys, values = history.read(history.visible_from(k.shape[2]))
+                if n_rep != 1:
+                    keys, values = repeat_kv(keys, n_rep), repeat_kv(values, n_rep)
         if self._tracked is None:
             return keys, values
         return forward_only(keys, self._tracked), forward_only(values, self._tracked)
@@ -116,7 +118,7 @@ class KVCache:
     @property
     def seq_lens(self) -> torch.Tensor | None:
         """Each row's length as it is now, int32 on the device, or None before the first append."""
-        if self._outline is None:
+        if self._outline is None or (not is_dynamo_compiling() and self._history.storage is None):
             return None
         if direct():
             return self._seq_lens()
@@ -199,7 +201,7 @@ class KVCache:
         history = self._host(what)
         if history.storage is None:
             return None
-        return forward_only(history.read(side, history.visible_from(1)), self._tracked)
+        return forward_only(tokens.read(history.storage, side, history.visible_from(1), history.length), self._tracked)
 
     def _take_outline(self) -> None:
         if self._history.storage is not None:

@@ -33,7 +33,8 @@ class Storage:
                 for heads, width, dtype, run in shapes
             ]
         self.address = self.descriptor.data_ptr()
-        self._strides = [format.strides(side) for side in format.sides]
+        k, v = format.sides
+        self._geometry = (format.batch, k.heads, k.dim, format.strides(k), v.heads, v.dim, format.strides(v))
         self.resize(capacity, 0, 0)
 
     @staticmethod
@@ -71,9 +72,12 @@ class Storage:
             self.invalidate_views()  # they share memory with the new tensors, but not a version
         self.buffers, self.capacity = buffers, capacity
         self._keys, self._values = buffers[0].tensor, buffers[1].tensor
-        self.key_bytes, self.value_bytes = (
-            range(at, at + b.tensor.nbytes) for at, b in zip(header, buffers[:2], strict=False)
-        )
+        self._bounds = [edge for x in (self._keys, self._values) for edge in (x.data_ptr(), x.data_ptr() + x.nbytes)]
+
+    def holds(self, k_address: int, v_address: int) -> bool:
+        """Whether either address is in this storage, as that of a view given out earlier is."""
+        a, b, c, d = self._bounds
+        return a <= k_address < b or c <= v_address < d or c <= k_address < d or a <= v_address < b
 
     def set_length(self, length: int) -> None:
         self.descriptor[DROPPED] = 0
@@ -94,11 +98,10 @@ class Storage:
 
     def views(self, slot: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Slots of the keys and the values, as [batch, heads, tokens, head_dim]."""
-        batch, (k, v), _, _ = self.format
-        k_strides, v_strides = self._strides
+        batch, k_heads, k_dim, k_strides, v_heads, v_dim, v_strides = self._geometry
         return (
-            self._keys.as_strided((batch, k.heads, count, k.dim), k_strides, slot * k_strides[2]),
-            self._values.as_strided((batch, v.heads, count, v.dim), v_strides, slot * v_strides[2]),
+            self._keys.as_strided((batch, k_heads, count, k_dim), k_strides, slot * k_strides[2]),
+            self._values.as_strided((batch, v_heads, count, v_dim), v_strides, slot * v_strides[2]),
         )
 
     def spans(self, side: int, start: int, stop: int) -> list[torch.Tensor]:

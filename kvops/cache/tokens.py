@@ -80,6 +80,7 @@ def plan_append(format: Format, k_signature: Signature, v_signature: Signature) 
         VECTORS=vectors,
         RING=format.window is not None,
         NATIVE_FP8=gpu.native_fp8,
+        CHAINED=gpu.chains_launches,
         **lengths,
     )
     if parts == 1:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import types
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -27,9 +28,15 @@ def _logits(model: Any, cache: StepCache, inputs: dict[str, Any]) -> torch.Tenso
     return model(**inputs, **{CACHE_KEY: cache}, return_dict=True).logits
 
 
-@functools.cache
-def _compiled_logits() -> Callable[..., torch.Tensor]:
-    return torch.compile(_logits, fullgraph=True)
+_compiled: weakref.WeakKeyDictionary[Any, Callable[..., torch.Tensor]] = weakref.WeakKeyDictionary()
+
+
+def _compiled_logits(model: Any) -> Callable[..., torch.Tensor]:
+    if model not in _compiled:
+        # torch.compile allows a code object only a few variants, so each model gets its own.
+        own = types.FunctionType(_logits.__code__.replace(), _logits.__globals__)
+        _compiled[model] = torch.compile(own, fullgraph=True)
+    return _compiled[model]
 
 
 def _outline(inputs: dict[str, Any]) -> dict[str, Any]:
@@ -59,6 +66,8 @@ class Stepper(contextlib.ExitStack):
         def run_with_kvops() -> Any:
             mask = model_kwargs.get("attention_mask")
             padding = None if mask is None else left_padding(mask.to(self._model.device))
+            if padding is None and self._compile:  # one compiled step for padded batches and others
+                padding = torch.zeros(len(input_ids), dtype=torch.int64, device=self._model.device)
             self._step_cache = StepCache(self._cache, padding)
             self.enter_context(internals.using_attention(self._model, attention.NAME))
             return run()
@@ -106,7 +115,7 @@ class Stepper(contextlib.ExitStack):
         elif _outline(inputs) != self._expected:
             raise Unsupported("the model's inputs change shape from step to step")
         elif self._steps == 1 and self._compile:
-            self._step = self._graph(_compiled_logits(), inputs)
+            self._step = self._graph(_compiled_logits(self._model), inputs)
         logits = self._step(
             *[inputs[name] for name in self._expected if isinstance(inputs[name], torch.Tensor)]
         )

@@ -9,6 +9,7 @@ import triton.language as tl
 from kvops import descriptor
 from kvops.kernels.elements import convert, multiple, pointer, to_fp8
 from kvops.kernels.interpreter import inline, int64, loop
+from kvops.kernels.launch import chain
 from kvops.kernels.slots import CAPACITY, DROPPED, LENGTHS, data, field, scale_offset, scales
 
 FP8_MAX = tl.constexpr(descriptor.FP8_MAX)
@@ -107,6 +108,7 @@ def append(
     VECTORS: tl.constexpr,
     RING: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
     """A program writes `tiles` tiles of one row's new keys and values, at the length in the descriptor.
 
@@ -114,6 +116,7 @@ def append(
     and `advance` follows.
     """
     row, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    chain(CHAINED)
     length, capacity, fits = room(cache, row, tokens, ring_slots)
     keys, key_scales = data(cache, 0, K.stored), scales(cache, 0)
     values, value_scales = data(cache, 1, V.stored), scales(cache, 1)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvops.kernels.elements import convert, from_fp8, multiple, pointer
+from kvops.kernels.elements import convert, from_fp8, from_fp8_pairs, multiple, pointer
 from kvops.kernels.interpreter import dot, inline, int64, loop, tanh
+from kvops.kernels.launch import chain
 from kvops.kernels.slots import CAPACITY, data, field, scale_offset, scales
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -40,13 +40,13 @@ class Config:
     dot_type: Any
     cached: bool  # whether `k` is a cache's descriptor
     ring: bool
+    paired: bool  # whether 8-bit values are read two at a time
     capped: bool
     split: bool
     lens_type: Any  # these three are None where the argument is absent
     starts_type: Any
     sinks_type: Any
     native_fp8: bool
-    chained: bool  # whether a launch may start before the one ahead has drained
 
 
 class Problem(NamedTuple):
@@ -63,14 +63,6 @@ class Problem(NamedTuple):
     lens_stride: int
     starts_stride: int
     sinks_stride: int
-
-
-@inline
-def chain(C: tl.constexpr):
-    """Wait for the launch ahead, and let the next one take its place on the GPU meanwhile."""
-    if C.chained:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @inline
@@ -92,6 +84,38 @@ def for_dot(x, X: tl.constexpr, C: tl.constexpr):
         return from_fp8(x, X.dtype, C.native_fp8).to(C.dot_type)
     else:
         return convert(x, X.dtype, C.dot_type)
+
+
+@inline
+def load_pairs(starts, live, X: tl.constexpr, C: tl.constexpr):
+    """The even and the odd elements of 8-bit vectors, as operands.
+
+    A GPU transposes 16-bit words on their way out of shared memory; bytes it would fetch one by one.
+    """
+    pair = tl.arange(0, X.tile_dim // 2)
+    ALIGNMENT: tl.constexpr = X.grain
+    words = tl.multiple_of(starts.to(tl.pointer_type(tl.uint16)), ALIGNMENT)
+    x = tl.load(words[:, None] + pair[None, :], live[:, None] & (pair < X.dim // 2)[None, :], other=0)
+    even, odd = from_fp8_pairs(x, C.native_fp8)
+    return even.to(C.dot_type), odd.to(C.dot_type)
+
+
+@inline
+def finite(scale):
+    """A scale as it is, and any other bits as some finite number."""
+    return tl.minimum(scale.to(tl.uint32, bitcast=True), 0x7F000000).to(tl.float32, bitcast=True)
+
+
+@inline
+def products(q, k, C: tl.constexpr):
+    """`q @ k.T`. In fp32 a dot is one chain of roundings, so it is cut into several, as cuBLAS would."""
+    CHAINS: tl.constexpr = min(C.k.tile_dim // 16, 8) if C.dot_type == tl.float32 else 1
+    if CHAINS == 1:
+        return dot(q, tl.trans(k), tl.full([C.rows, C.keys], 0, tl.float32))
+    else:
+        q = tl.permute(tl.reshape(q, [C.rows, CHAINS, C.k.tile_dim // CHAINS]), [1, 0, 2])
+        k = tl.permute(tl.reshape(k, [C.keys, CHAINS, C.k.tile_dim // CHAINS]), [1, 2, 0])
+        return tl.sum(dot(q, k, tl.full([CHAINS, C.rows, C.keys], 0, tl.float32)), 0)
 
 
 @inline
@@ -138,7 +162,7 @@ def normalize(total, weight, peak, sinks, head, live, p, C: tl.constexpr):
 
 
 @triton.jit
-def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr):
+def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINED: tl.constexpr):
     """A program runs an online softmax for one tile of rows over its share of the keys they see.
 
     The shares are cut here, from lengths on the device. With more than one, `out` is scratch
@@ -156,7 +180,7 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr):
     first_pair = ((pairs - 1) // C.rows - program // C.kv_heads // p.batch // p.splits) * C.rows
     pair = first_pair + tl.arange(0, C.rows)
     query, head = (pair // C.group).to(tl.int32), kv_head * C.group + (pair % C.group).to(tl.int32)
-    chain(C)
+    chain(CHAINED)
 
     q = pointer(q, Q.dtype, Q.grain) + offset(row, p.q_strides[0], Q)
     q += offset(head, p.q_strides[1], Q) + offset(query, p.q_strides[2], Q)
@@ -164,6 +188,7 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr):
     if C.cached:
         capacity = tl.load(field(k, CAPACITY)).to(tl.int32)
         key_scales, value_scales = scales(k, 0), scales(k, 1)
+        lane, lanes = int64(row) * C.kv_heads + kv_head, int64(p.batch) * C.kv_heads
         keys, values = data(k, 0, K.dtype), data(k, 1, V.dtype)
     else:
         keys, values = pointer(k, K.dtype, K.grain), pointer(v, V.dtype, V.grain)
@@ -190,22 +215,24 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr):
 
     peak = tl.full([C.rows], NOTHING, tl.float32)
     weight = tl.full([C.rows], 0, tl.float32)
-    total = tl.full([C.rows, V.tile_dim], 0, tl.float32)
+    total = tl.full([C.rows, V.tile_dim // 2 if C.paired else V.tile_dim], 0, tl.float32)
+    odd_total = total
     for tile in loop(first_tile, last_tile):
-        position = tile * C.keys + key
-        live = (position >= low) & (position < high)
-        slot = multiple(tile * C.keys % capacity, C.keys) if C.ring else tile * C.keys
+        first_key = tile * C.keys
+        live = (first_key - low + key).to(tl.uint32) < (high - low).to(tl.uint32)
+        slot = first_key % capacity if C.ring else first_key
         key_tile = load_vectors(keys + offset(slot, p.k_strides[2], K), live, p.k_strides, K)
-        score = dot(q, tl.trans(for_dot(key_tile, K, C)), tl.full([C.rows, C.keys], 0, tl.float32))
+        score = products(q, for_dot(key_tile, K, C), C)
         if K.dtype.is_fp8():
-            at = scale_offset(slot + key, int64(row) * C.kv_heads + kv_head, int64(p.batch) * C.kv_heads)
-            score *= tl.load(key_scales + at, live, other=0.0)[None, :]
-            value_scale = tl.load(value_scales + at, live, other=0.0)[None, :]
+            # A tile lies within one run of scales. What an unwritten one holds is masked, or made finite.
+            at = multiple(scale_offset(slot, lane, lanes), C.keys) + key
+            score *= tl.load(key_scales + at)[None, :]
+            value_scale = finite(tl.load(value_scales + at))[None, :]
         if C.capped:
             score = tanh(score * (factor / p.softcap)[:, None]) * p.softcap * LOG2_E
         else:
             score *= (factor * LOG2_E)[:, None]
-        seen = (position[None, :] >= oldest[:, None]) & (position[None, :] <= newest[:, None])
+        seen = (key[None, :] >= (oldest - first_key)[:, None]) & (key[None, :] <= (newest - first_key)[:, None])
         score = tl.where(seen, score, float("-inf"))
 
         # The weights carry the values' scales. Counting those in the peak keeps them within fp16.
@@ -215,10 +242,16 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr):
         peak, weight = new_peak, weight * decay + tl.sum(weights, 1)
         if K.dtype.is_fp8():
             weights *= value_scale
-        value_tile = load_vectors(values + offset(slot, p.v_strides[2], V), live, p.v_strides, V)
-        total = dot(
-            convert(weights, tl.float32, C.dot_type), for_dot(value_tile, V, C), total * decay[:, None]
-        )
+        weights = convert(weights, tl.float32, C.dot_type)
+        value_starts = values + offset(slot, p.v_strides[2], V)
+        if C.paired:
+            even, odd = load_pairs(value_starts, live, V, C)
+            total, odd_total = dot(weights, even, total * decay[:, None]), dot(weights, odd, odd_total * decay[:, None])
+        else:
+            value_tile = for_dot(load_vectors(value_starts, live, p.v_strides, V), V, C)
+            total = dot(weights, value_tile, total * decay[:, None])
+    if C.paired:
+        total = tl.interleave(total, odd_total)
 
     result = (int64(row) * (C.kv_heads * C.group) + head) * p.queries + query
     dim = tl.arange(0, V.tile_dim)[None, :]
@@ -238,7 +271,7 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr):
 
 
 @triton.jit
-def merge(out, partials, sinks, p, C: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr):
+def merge(out, partials, sinks, p, C: tl.constexpr, CHAINED: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr):
     """A program combines the splits for DIMS elements of one result."""
     PARTS: tl.constexpr = (C.v.dim + DIMS - 1) // DIMS
     result = int64(tl.program_id(0) // PARTS)
@@ -246,7 +279,7 @@ def merge(out, partials, sinks, p, C: tl.constexpr, SPLITS: tl.constexpr, DIMS: 
     split = tl.arange(0, SPLITS)
     live = split < p.splits
     partial = pointer(partials, tl.float32, 4) + (result * p.splits + split) * (C.v.tile_dim + 4)
-    chain(C)
+    chain(CHAINED)
 
     totals = tl.load(partial[:, None] + dim[None, :], live[:, None] & (dim < C.v.dim)[None, :], other=0.0)
     peaks = tl.load(partial + C.v.tile_dim, live, other=NOTHING)

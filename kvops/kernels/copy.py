@@ -7,6 +7,7 @@ import triton.language as tl
 
 from kvops.kernels.elements import convert, multiple
 from kvops.kernels.interpreter import inline, loop
+from kvops.kernels.launch import chain
 from kvops.kernels.tiles import Walk, locate, pointers
 
 
@@ -37,11 +38,12 @@ def copy_tile(dst, src, program, job, TILES: tl.constexpr, JOB: tl.constexpr, NA
 
 
 @triton.jit
-def strided_copy(dst, sources, jobs, TILES: tl.constexpr, NATIVE_FP8: tl.constexpr):
+def strided_copy(dst, sources, jobs, TILES: tl.constexpr, NATIVE_FP8: tl.constexpr, CHAINED: tl.constexpr):
     """A program copies one tile for each job whose range of programs it is in.
 
     Where the source is fastest along the rows, Triton transposes the tile in shared memory.
     """
+    chain(CHAINED)
     for i in tl.static_range(len(jobs)):
         program = tl.program_id(0) - jobs[i].first_program
         if (program >= 0) & (program < jobs[i].programs):

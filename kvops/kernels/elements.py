@@ -55,6 +55,23 @@ def from_fp8(byte, TYPE: tl.constexpr, NATIVE: tl.constexpr):
         return bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256  # the exponents' biases differ by 8
 
 
+# Of two words, the low bytes go to one half of a register and the high bytes to the other.
+_SORT_BYTES = "{.reg .b32 t; .reg .b16 low, high; prmt.b32 t, $1, 0, 0x3120; mov.b32 {low, high}, t;"
+_WIDEN_LOW = tl.constexpr(_SORT_BYTES + " cvt.rn.f16x2.e4m3x2 $0, low;}")
+_WIDEN_HIGH = tl.constexpr(_SORT_BYTES + " cvt.rn.f16x2.e4m3x2 $0, high;}")
+
+
+@inline
+def from_fp8_pairs(words, NATIVE: tl.constexpr):
+    """The low and the high e4m3 bytes of 16-bit words, as fp16."""
+    if NATIVE:  # three instructions for four elements, where shifts and casts compile to eight
+        low = tl.inline_asm_elementwise(_WIDEN_LOW, "=r,r", [words], tl.float16, is_pure=True, pack=2)
+        return low, tl.inline_asm_elementwise(_WIDEN_HIGH, "=r,r", [words], tl.float16, is_pure=True, pack=2)
+    else:
+        low = from_fp8(words.to(tl.uint8), tl.float8e4nv, False)
+        return low, from_fp8((words >> 8).to(tl.uint8), tl.float8e4nv, False)
+
+
 @inline
 def to_fp8(x, TYPE: tl.constexpr, NATIVE: tl.constexpr):
     """fp32 as fp8 bytes: rounded to nearest even, saturated, NaN kept."""

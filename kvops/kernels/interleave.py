@@ -5,6 +5,7 @@ import triton.language as tl
 
 from kvops.kernels.elements import convert
 from kvops.kernels.interpreter import int64
+from kvops.kernels.launch import chain
 from kvops.kernels.tiles import locate, pointers, row_pointers
 
 
@@ -19,6 +20,7 @@ def interleave(
     PROMOTED: tl.constexpr,
     PACKED: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
     """A program reads one tile of each source and writes their pairs, as whole vectors if PACKED.
 
@@ -26,6 +28,7 @@ def interleave(
     """
     TYPE: tl.constexpr = TILE.tensors[0].dtype
     row, col, mask = locate(tl.program_id(0), walk, TILE)
+    chain(CHAINED)
     a = tl.load(pointers(first, row, col, walk, TILE, 1), mask)
     a = convert(convert(a, TILE.tensors[1].dtype, PROMOTED, NATIVE_FP8), PROMOTED, TYPE, NATIVE_FP8)
     if len(TILE.tensors) == 3:

@@ -5,13 +5,26 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvops.kernels.interpreter import INTERPRETED, interpreting
+from kvops.kernels.interpreter import INTERPRETED, inline, interpreting
 from kvops.torch_internals import current_device, current_stream
 
 # CompiledKernel.run is undocumented, and skips two thirds of a launch's host time. Its arguments
 # are the same in these releases; any other takes the public route.
 _RUN_IS_KNOWN = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"], ["3", "9"])
+
+
+@inline
+def chain(CHAINED: tl.constexpr):
+    """Wait for the launch ahead, and let the next one take its place on the GPU meanwhile.
+
+    A CHAINED kernel is launched before the one ahead has drained, so it calls this before it touches memory.
+    """
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 def _stand_in(value: Any, wide: bool = False) -> Any:
@@ -36,6 +49,8 @@ class Launch:
         self.programs = programs
         self.bound = {name: bound.pop(name) for name in kernel.arg_names if name in bound}
         self.options = {"enable_fp_fusion": True, **bound}
+        if self.bound.get("CHAINED"):
+            self.options["launch_pdl"] = True
         self._device = device.index
         self._run: Callable[..., None] | None = None
 

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from kvops.kernels.elements import convert, multiple, pointer
 from kvops.kernels.interpreter import inline, int64, loop
+from kvops.kernels.launch import chain
 from kvops.kernels.tiles import unravel
 
 
@@ -48,55 +49,81 @@ class Tile:
 
 
 @inline
-def load(x, offset, mask, TILE: tl.constexpr):
-    return convert(tl.load(x + offset, mask, other=0), TILE.input, TILE.accumulator)
+def run_starts(kept, first_run, run_stop, walk, TILE: tl.constexpr):
+    """Where a tile's runs start, as [kept, runs, 1], and which of them exist."""
+    GRAIN: tl.constexpr = 1 if TILE.ragged else TILE.grain
+    run = first_run + tl.arange(0, TILE.runs)
+    start = unravel(kept, walk.kept_axes, 0, TILE.wide, GRAIN)[:, None]
+    start += unravel(run, walk.run_axes, 0, TILE.wide, GRAIN)[None, :]
+    return start[:, :, None], ((kept < walk.kept)[:, None] & (run < run_stop)[None, :])[:, :, None]
+
+
+@inline
+def whole_vectors(start, walk, TILE: tl.constexpr):
+    """The start and the length of the aligned middle of ragged runs."""
+    middle = multiple(start + walk.lead + TILE.grain - 1, TILE.grain)
+    return middle, multiple(start + walk.lead + walk.col_axis.size - middle, TILE.grain)
+
+
+@inline
+def load_tile(x, kept, first_run, run_stop, first_col, walk, TILE: tl.constexpr):
+    start, live = run_starts(kept, first_run, run_stop, walk, TILE)
+    if TILE.ragged:
+        start, length = whole_vectors(start, walk, TILE)
+    else:
+        length = multiple(walk.col_axis.size, TILE.grain)
+    col = (multiple(first_col, TILE.cols) + tl.arange(0, TILE.cols))[None, None, :]
+    step = col if TILE.unit else col * walk.col_axis.strides[0]
+    return tl.load(x + start + step, live & (col < length), other=0)
+
+
+@inline
+def sum_ends(x, kept, first_run, run_stop, walk, TILE: tl.constexpr):
+    """What lies before and after the aligned middle of ragged runs, summed to [kept, 1]."""
+    total = tl.full([TILE.kept, TILE.runs, 2 * TILE.grain], 0, TILE.accumulator)
+    lane = tl.arange(0, 2 * TILE.grain)[None, None, :] - TILE.grain
+    for run in loop(first_run, run_stop, TILE.runs):
+        start, live = run_starts(kept, run, run_stop, walk, TILE)
+        middle, length = whole_vectors(start, walk, TILE)
+        end = tl.where(lane < 0, middle, middle + length) + lane
+        inside = (end >= start + walk.lead) & (end < start + walk.lead + walk.col_axis.size)
+        total += convert(tl.load(x + end, live & inside, other=0), TILE.input, TILE.accumulator)
+    return tl.sum(tl.sum(total, 1), 1, keep_dims=True)
 
 
 @inline
 def accumulate(x, kept, run_part, col_part, walk, TILE: tl.constexpr):
     """A program's share of the input, summed to [kept, cols], or to [kept, 1]."""
-    STRIDE_GRAIN: tl.constexpr = 1 if TILE.ragged else TILE.grain
-    kept_start = unravel(kept, walk.kept_axes, 0, TILE.wide, STRIDE_GRAIN)
-    first_run, first_col = (
-        int64(run_part) * walk.run_span,
-        multiple(int64(col_part) * walk.col_span, TILE.cols),
-    )
+    first_run, first_col = int64(run_part) * walk.run_span, int64(col_part) * walk.col_span
     run_stop = tl.minimum(first_run + walk.run_span, int64(walk.runs))
     col_stop = tl.minimum(first_col + walk.col_span, int64(walk.col_axis.size))
+    steps = tl.cdiv(run_stop - first_run, TILE.runs) * tl.cdiv(col_stop - first_col, TILE.cols)
 
+    # Each tile is added one step after it is asked for. Otherwise ptxas saves registers by waiting
+    # for one load before it issues the next, and too few bytes are in flight.
     total = tl.full([TILE.kept, TILE.runs, TILE.cols], 0, TILE.accumulator)
-    if TILE.ragged:
-        ends = tl.full([TILE.kept, TILE.runs, 2 * TILE.grain], 0, TILE.accumulator)
-    for run_tile in loop(first_run, run_stop, TILE.runs):
-        run = run_tile + tl.arange(0, TILE.runs)
-        start = (kept_start[:, None] + unravel(run, walk.run_axes, 0, TILE.wide, STRIDE_GRAIN)[None, :])[
-            :, :, None
-        ]
-        live = ((kept < walk.kept)[:, None] & (run < run_stop)[None, :])[:, :, None]
-        length = multiple(int64(walk.col_axis.size), TILE.grain)
-        if TILE.ragged:
-            head = start + walk.lead
-            tail = head + walk.col_axis.size
-            start = multiple(head + TILE.grain - 1, TILE.grain)
-            length = multiple(tail - start, TILE.grain)
-            lane = tl.arange(0, 2 * TILE.grain)[None, None, :] - TILE.grain
-            end = tl.where(lane < 0, start, start + length) + lane
-            ends += load(x, end, live & (end >= head) & (end < tail) & (col_part == 0), TILE)
-        for col_tile in loop(first_col, col_stop, TILE.cols):
-            col = (multiple(col_tile, TILE.cols) + tl.arange(0, TILE.cols))[None, None, :]
-            step = col if TILE.unit else col * walk.col_axis.strides[0]
-            total += load(x, start + step, live & (col < length), TILE)
+    run, col = first_run, first_col
+    tile = load_tile(x, kept, run, run_stop, col, walk, TILE)
+    for _ in loop(1, steps):
+        if TILE.keep_cols:
+            run += TILE.runs
+        else:
+            wraps = col + TILE.cols >= col_stop
+            run, col = tl.where(wraps, run + TILE.runs, run), tl.where(wraps, first_col, col + TILE.cols)
+        following = load_tile(x, kept, run, run_stop, col, walk, TILE)
+        total += convert(tile, TILE.input, TILE.accumulator)
+        tile = following
+    result = tl.sum(total + convert(tile, TILE.input, TILE.accumulator), 1)
 
-    result = tl.sum(total, 1)
     if not TILE.keep_cols:
         result = tl.sum(result, 1, keep_dims=True)
     if TILE.ragged:
-        result += tl.sum(tl.sum(ends, 1), 1, keep_dims=True)
+        result += sum_ends(x, kept, first_run, tl.where(col_part == 0, run_stop, first_run), walk, TILE)
     return result
 
 
 @triton.jit
-def strided_sum(out, x, beta_bits, walk, TILE: tl.constexpr, ADD: tl.constexpr):
+def strided_sum(out, x, beta_bits, walk, TILE: tl.constexpr, ADD: tl.constexpr, CHAINED: tl.constexpr):
     """A program sums a span of runs and columns for one tile of outputs, always in the same order.
 
     Where programs share a sum, each writes its own partial result for a second launch to add up.
@@ -104,6 +131,7 @@ def strided_sum(out, x, beta_bits, walk, TILE: tl.constexpr, ADD: tl.constexpr):
     col_part = tl.program_id(0) % walk.col_parts
     run_part = tl.program_id(0) // walk.col_parts % walk.run_parts
     kept = int64(tl.program_id(0) // walk.col_parts // walk.run_parts) * TILE.kept + tl.arange(0, TILE.kept)
+    chain(CHAINED)
     result = accumulate(pointer(x, TILE.input, TILE.grain), kept, run_part, col_part, walk, TILE)
 
     target = pointer(out, TILE.output, TILE.out_grain)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from kvops import kernels
-from kvops.descriptor import FP8, RING_GRANULE
+from kvops.descriptor import FP8, RING_GRANULE, SCALE_RUN
 from kvops.devices import Hardware, hardware
 from kvops.layout import Layout, cdiv, power_of_two
 
@@ -16,6 +16,7 @@ PROGRAMS_PER_PROCESSOR = 2
 FP8_PROGRAMS_PER_PROCESSOR = 4
 MAX_SPLITS = 128
 MERGE_DIMS = 32
+PAIRED = True
 MIN_DOT = 16  # the least side of a tl.dot
 
 
@@ -63,10 +64,13 @@ def _dot_type(call: Call) -> torch.dtype:
 def _shape(call: Call, pairs: int, gpu: Hardware) -> Shape:
     k_dim, v_dim, width = _tile_dim(call.k), _tile_dim(call.v), _dot_type(call).itemsize
     # The accumulator bounds the rows. Without matrix units, fp32 unrolls every product.
-    most_rows = MIN_DOT if width == 4 else min(128, 16384 // max(k_dim, v_dim))
+    most_rows = MIN_DOT if width == 4 else min(64, 16384 // max(k_dim, v_dim))
     rows = max(min(power_of_two(pairs), gpu.tile(most_rows), 256), MIN_DOT)
-    keys = max(min(gpu.tile(32 if width == 4 else 64), RING_GRANULE), MIN_DOT)
-    warps = 8 if rows * v_dim >= 16384 else 2 if call.k.dtype == FP8 and rows * v_dim <= 2048 else 4
+    if width == 2 and rows * v_dim <= 2048:  # decoding, where narrow programs keep the most reads in flight
+        keys, warps = 32, 1 if call.k.dtype == FP8 else 2
+    else:
+        keys, warps = 32 if width == 4 else 64, 8 if rows * v_dim >= 16384 else 4
+    keys = max(min(gpu.tile(keys), SCALE_RUN if call.k.dtype == FP8 else RING_GRANULE), MIN_DOT)
     stages = 3
     # Half of shared memory leaves room for a second program; more is taken only by the widest heads.
     while (stages * keys * (k_dim + v_dim) + rows * k_dim) * width > gpu.shared_bytes * 0.6:
@@ -105,15 +109,27 @@ def plan_attention(call: Call) -> AttentionLaunch:
         *(call.q.strides, call.k.strides, call.v.strides),
         *(x.strides[0] if x else 0 for x in vectors),
     )
+    lens_type, starts_type, sinks_type = (types[x.dtype] if x else None for x in vectors)
     config = kernels.attention.Config(
-        *(_operand(call.q), _operand(call.k), _operand(call.v)),
-        *(kv_heads, group, shape.rows, shape.keys, types[_dot_type(call)]),
-        *(call.cached, call.cached and call.window is not None, call.softcap is not None, splits > 1),
-        *(types[x.dtype] if x else None for x in vectors),
+        q=_operand(call.q),
+        k=_operand(call.k),
+        v=_operand(call.v),
+        kv_heads=kv_heads,
+        group=group,
+        rows=shape.rows,
+        keys=shape.keys,
+        dot_type=types[_dot_type(call)],
+        cached=call.cached,
+        ring=call.cached and call.window is not None,
+        paired=call.v.dtype == FP8 and v_dim % 2 == 0 and v_dim > MIN_DOT and PAIRED,
+        capped=call.softcap is not None,
+        split=splits > 1,
+        lens_type=lens_type,
+        starts_type=starts_type,
+        sinks_type=sinks_type,
         native_fp8=gpu.native_fp8,
-        chained=gpu.chains_launches,
     )
-    shared = {"p": problem, "C": config, **({"launch_pdl": True} if config.chained else {})}
+    shared = {"p": problem, "C": config, "CHAINED": gpu.chains_launches}
     device = call.q.device
     attend = kernels.launch.Launch(
         kernels.attention.attend,

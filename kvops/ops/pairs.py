@@ -38,5 +38,6 @@ def plan_pairs(dst: Layout, sources: Sequence[Layout], promoted: torch.dtype) ->
         PROMOTED=kernels.elements.TYPES[promoted],
         PACKED=packed,
         NATIVE_FP8=gpu.native_fp8,
-        num_warps=tiling.WARPS,
+        CHAINED=gpu.chains_launches,
+        num_warps=tiling.THREADS // gpu.warp_size,
     )

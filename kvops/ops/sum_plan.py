@@ -12,13 +12,16 @@ from kvops.devices import Hardware, hardware
 from kvops.layout import VECTOR_BYTES, Axis, Layout, cdiv, grain, merge_axes, power_of_two
 
 WARPS = 4
-TILE = 4096  # elements, with 32-bit accumulators and wide loads
+TILE = 2048  # elements, with 32-bit accumulators and wide loads
 PROGRAMS_PER_PROCESSOR = 8
 MIN_STEPS_SAVED = 3  # a second launch takes about as long as this many dependent loads
 MAX_SCRATCH = 0.015  # of the input
 MIN_RAGGED_RUN = 64
 MAX_SHORT_RUN = 7
-NARROWEST_BYTES = 128  # of kept columns; a quarter of that in the second launch, which reads L2
+ROW_STEPS = 2
+SECTOR_BYTES = 32
+LINE_BYTES = 256
+SMALL_BYTES = 4 << 20  # an input up to this is bound by latency, not by how its reads fall
 
 _SINGLE = Axis(1, (0, 0))
 
@@ -96,7 +99,7 @@ class _Pass:
             self.grain = vector
 
         gpu = hardware(x.device)
-        self.tile_kept, self.tile_runs, self.tile_cols = self._tile(gpu, may_split)
+        self.tile_kept, self.tile_runs, self.tile_cols = self._tile(gpu)
         run_tiles, col_tiles = cdiv(self.runs, self.tile_runs), cdiv(cols, self.tile_cols)
         self.kept_tiles = cdiv(self.kept, self.tile_kept)
         tiles = self.kept_tiles * (col_tiles if self.keep_cols else 1)
@@ -112,17 +115,22 @@ class _Pass:
         self.col_parts = cdiv(cols, self.col_span)
         self.splits = self.run_parts * (1 if self.keep_cols else self.col_parts)
 
-    def _tile(self, gpu: Hardware, may_split: bool) -> tuple[int, int, int]:
-        cols = power_of_two(self.col_axis.size)
-        elements = gpu.tile(TILE // (2 if self.accumulator.itemsize == 8 or self.grain == 1 else 1))
+    def _tile(self, gpu: Hardware) -> tuple[int, int, int]:
+        cols, width = power_of_two(self.col_axis.size), self.x.dtype.itemsize
+        elements = gpu.tile(TILE // (2 if width >= 4 else 1))
+        wanted = gpu.processors * PROGRAMS_PER_PROCESSOR
         if self.keep_cols:
             # Outputs come first while there are enough of them: their sums never cross threads.
-            share = self.kept * self.col_axis.size // (gpu.processors * PROGRAMS_PER_PROCESSOR)
-            narrowest = min(NARROWEST_BYTES // (1 if may_split else 4) // self.x.dtype.itemsize, cols)
+            share = self.kept * self.col_axis.size // wanted
+            narrowest = min((SECTOR_BYTES if self.x.numel * width <= SMALL_BYTES else LINE_BYTES) // width, cols)
             outputs = min(max(power_of_two(share + 1) // 2, narrowest), elements)
             runs = min(power_of_two(self.runs), elements // outputs)
             cols = min(cols, elements // runs)
         else:
+            if self.kept * cols >= wanted * elements * ROW_STEPS:
+                # With rows to spare, fewer threads take several steps along each, and shuffle less.
+                steps = ROW_STEPS if self.grain > 1 else 4 * ROW_STEPS
+                cols = max(cols // steps, min(cols, max(SECTOR_BYTES // width, 4 * self.grain)))
             cols = min(cols, max(elements, self.grain))
             runs = min(power_of_two(self.runs), max(elements // cols, 1))
         return min(power_of_two(self.kept), max(elements // (runs * cols), 1)), runs, cols
@@ -147,6 +155,6 @@ class _Pass:
         )
         programs = self.kept_tiles * self.run_parts * self.col_parts
         launch = kernels.launch.Launch(
-            kernels.sum.strided_sum, out.device, programs, walk=walk, TILE=tile, ADD=add, num_warps=WARPS
+            kernels.sum.strided_sum, out.device, programs, walk=walk, TILE=tile, ADD=add, CHAINED=hardware(out.device).chains_launches, num_warps=WARPS
         )
         return (lambda out, x, beta: launch(out, x - skew, beta)) if skew else launch

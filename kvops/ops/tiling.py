@@ -12,9 +12,9 @@ from kvops import kernels
 from kvops.devices import Hardware
 from kvops.layout import VECTOR_BYTES, Axis, Layout, cdiv, grain, merge_axes, power_of_two
 
-WARPS = 4
-TILE_BYTES = 4096  # of the widest tensor
-TRANSPOSE_BYTES = 16384
+THREADS = 128
+TILE_BYTES = 2048  # of the widest tensor: one 16-byte load for each thread
+TRANSPOSE_BYTES = 8192
 MAX_TILE = 4096  # elements, where loads are narrow and each takes its own registers
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -177,7 +177,8 @@ def _launch(group: Sequence[tuple[_Job, tiling.Tiling]], sources: int, gpu: Hard
         ),
         TILES=tuple(tiled.tile for tiled in tilings),
         NATIVE_FP8=gpu.native_fp8,
-        num_warps=tiling.WARPS,
+        CHAINED=gpu.chains_launches,
+        num_warps=tiling.THREADS // gpu.warp_size,
     )
     chosen = [job.source for job in jobs]
     if chosen == list(range(sources)):

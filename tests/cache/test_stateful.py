@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 
 import kvops
 from tests.attention_model import check_attention
-from tests.helpers import DEVICE, FP8, assert_same_bits, examples, randn
+from tests.helpers import DEVICE, FP8, assert_same_bits, randn
 
 
 def through_fp8(x):
@@ -126,5 +126,5 @@ def machine(window, dtype):
 @pytest.mark.parametrize("dtype", [None, torch.float16, FP8], ids=str)
 def test_any_sequence_of_calls(both_backends, window, dtype):
     run_state_machine_as_test(
-        machine(window, dtype), settings=settings(max_examples=examples(8), stateful_step_count=25)
+        machine(window, dtype), settings=settings(max_examples=8, stateful_step_count=25)
     )

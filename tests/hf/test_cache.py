@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 
 import pytest
 import torch
@@ -40,12 +41,15 @@ def check_as_dynamic_cache(model, inputs=None, **options):
 
 
 @pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "gpt2", "gpt_neox", "deepseek_v3", "lfm2"])
+@pytest.mark.parametrize(
+    "name, attention",
+    [
+        *itertools.product(["llama", "qwen3", "gpt2", "gpt_neox", "deepseek_v3", "lfm2"], ["sdpa", "eager"]),
+        ("gemma2", "eager"),  # SDPA has no softcap
+    ],
+)
 def test_logits_are_dynamic_caches_bit_for_bit(on_kernels, name, attention, padded):
-    model = tiny(
-        name, attention, **{"attn_logit_softcapping": None} if (name, attention) == ("gemma2", "sdpa") else {}
-    )
+    model = tiny(name, attention)
     ours, theirs = check_as_dynamic_cache(model, prompt(padded))
     # On a GPU, torch picks its attention kernels by the strides.
     torch.testing.assert_close(ours, theirs, **{} if GPU else {"rtol": 0, "atol": 0})

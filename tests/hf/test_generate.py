@@ -49,7 +49,7 @@ def check_as_stock(model, inputs, *, own=None, **options):
 
 
 @pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in FALL_BACK])
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in (*FALL_BACK, "phimoe")])
 def test_greedy_takes_the_graph_path(launches, name, padded):
     check_as_stock(tiny(name), prompt(padded))
     assert launches.count("append") == 2 * (
@@ -92,6 +92,8 @@ def test_a_mask_with_holes_falls_back():
 
 @pytest.mark.gpu
 def test_a_model_that_syncs_falls_back():
+    with pytest.warns(UserWarning, match="cannot be captured"):  # its router copies from the host
+        check_as_stock(tiny("phimoe"), prompt())
     model = copy.deepcopy(tiny("llama"))
     model.model.layers[1].register_forward_pre_hook(
         lambda module, args: (args[0] + 0 * args[0].sum().item(),)

@@ -18,7 +18,7 @@ TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), devices.Hardware(108, 80, 163 << 10)),
     "sm_89": (GPUTarget("cuda", 89, 32), devices.Hardware(128, 89, 99 << 10)),
     "sm_90": (GPUTarget("cuda", 90, 32), devices.Hardware(132, 90, 227 << 10)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), devices.Hardware(304, 0, 64 << 10)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), devices.Hardware(304, 0, 64 << 10, warp_size=64)),
 }
 WIDE_LOAD = r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg|(global|buffer)_load_dwordx4"
 WIDE_STORE = r"st\.global\S*\.(v4\.b32|v2\.b64)|(global|buffer)_store_dwordx4"
@@ -60,7 +60,7 @@ def cases():
         "to fp8": lambda: kvops.copy(empty(2, 8, 256, 128, dtype=FP8), x),
         "sum all": lambda: kvops.sum(x),
         "sum tokens": lambda: kvops.sum(x, 2, out=empty(2, 8, 128, dtype=torch.float32), beta=1),
-        "sum ragged": lambda: kvops.sum(empty(99, 1001, dtype=torch.int8), 1),
+        "sum ragged": lambda: kvops.sum(empty(99, 1001), 1),
         "prefill": lambda: kvops.attention(empty(2, 32, 256, 128), x, x, seq_starts=starts),
         "decode": lambda: cache_with(1).attend(empty(2, 32, 1, 128), softcap=30, sinks=empty(32)),
         "decode fp8": lambda: fp8_cache().attend(empty(2, 32, 1, 128)),

@@ -46,4 +46,4 @@ def test_compiles(target):
         if group == "aligned" and kernel["kernel"] != "advance":
             assert kernel["wide loads"] and kernel["wide stores"], case
     for case, each in report["wide loads"].items():
-        assert [kernel for kernel in each if kernel["kernel"] != "append"][0]["wide loads"], case
+        assert next(kernel for kernel in each if kernel["kernel"] != "append")["wide loads"], case
