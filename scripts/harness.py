@@ -31,15 +31,16 @@ T = TypeVar("T")
 console = Console(markup=False, highlight=False)
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, *, reports: bool = True) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
     options.add_argument(
         "--filter", default="", type=_pattern, metavar="REGEX", help="run only the cases that match"
     )
-    options.add_argument("--json", type=_output_path, metavar="FILE", help="also write the figures there")
-    options.add_argument(
-        "--plot", type=_output_path, metavar="FILE", help="also draw them there (.png, .svg, .pdf)"
-    )
+    if reports:
+        options.add_argument("--json", type=_output_path, metavar="FILE", help="also write the figures there")
+        options.add_argument(
+            "--plot", type=_output_path, metavar="FILE", help="also draw them there (.png, .svg, .pdf)"
+        )
     return options
 
 
@@ -62,7 +63,7 @@ def chosen(cases: Mapping[str, T], pattern: re.Pattern[str]) -> Iterable[tuple[s
     if not matching:
         raise SystemExit("No case matches the filter. The cases are:\n  " + "\n  ".join(cases))
     # Refreshing from a thread would disturb the host timings.
-    return track(matching, "Measuring", auto_refresh=False, transient=True, console=Console(stderr=True))
+    return track(matching, "Running", auto_refresh=False, transient=True, console=Console(stderr=True))
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:

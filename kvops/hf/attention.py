@@ -51,6 +51,8 @@ def kvops_attention(
             raise Unsupported("its attention takes more than a causal mask, a window, a softcap and sinks")
         return key.kv.attend(query, seq_starts=key.seq_starts, **options).transpose(1, 2).contiguous(), None
 
+    if bounds is not None and bounds.keys != key.shape[2]:
+        raise Unsupported(f'{type(module).__name__} adds keys that its mask lacks: use attn_implementation="eager"')
     plain = options["softcap"] is None and options["sinks"] is None
     if bounds is not None and expressible and _kernel_takes(query, key, value):
         if plain and _is_whole_prompt(bounds, query, key):

@@ -18,6 +18,7 @@ class Bounds:
     """A causal mask as `kvops.attention` takes it. It is no tensor, so a model that edits its mask fails loudly."""
 
     window: int | None
+    keys: int | None = None  # how many it was made for; None in a graphed step
     seq_lens: torch.Tensor | None = None
     seq_starts: torch.Tensor | None = None
     ndim = 4  # with a StaticCache it goes through mask creation again, which leaves alone what is not 2-D
@@ -90,11 +91,11 @@ def make_mask(
             None if known else torch.as_tensor(end - kv_offset, device=kwargs["device"]).expand(batch_size)
         )
         if attention_mask is None:
-            return Bounds(local_size, lengths)
+            return Bounds(local_size, kv_length, lengths)
         if not torch.compiler.is_dynamo_compiling() and attention_mask.shape == (batch_size, int(end)):
             try:
                 padding = left_padding(attention_mask)
-                return Bounds(local_size, lengths, None if padding is None else padding - kv_offset)
+                return Bounds(local_size, kv_length, lengths, None if padding is None else padding - kv_offset)
             except Unsupported:
                 pass
     return masking_utils.eager_mask(

@@ -59,8 +59,10 @@ CONFIGS = {
     | EXPERTS
     | {"attention_chunk_size": 4, "intermediate_size_mlp": 48, "no_rope_layers": [1, 0]},
     "bloom": {},
+    "openai-gpt": {},
 }
 FALL_BACK = ["deepseek_v3", "lfm2", "llama4_text", "bloom"]
+NO_GRAPH = [*FALL_BACK, "openai-gpt", "phimoe"]
 
 
 def randomized(model):

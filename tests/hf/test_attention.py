@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, DynamicCa
 from transformers.masking_utils import create_causal_mask
 
 import kvops.hf
+from kvops.hf.attention import kvops_attention
 from kvops.hf.internals import CACHE_KEY
 from tests.helpers import DEVICE
 from tests.hf.models import VOCAB, prompt, randomized, tiny
@@ -124,3 +125,10 @@ def test_training_goes_to_stock_attention():
     for model in models:
         model(**prompt(padded=True)).logits[:, 3:].square().mean().backward()
     assert_close(*([parameter.grad for parameter in model.parameters()] for model in models))
+
+
+def test_keys_that_the_mask_was_not_made_for_are_refused():
+    model, x = with_kvops(tiny("llama")), torch.ones(1, 4, 5, 8, device=DEVICE)
+    mask = create_causal_mask(model.config, torch.ones(1, 3, 32, device=DEVICE), None, None)
+    with pytest.raises(RuntimeError, match="adds keys"):
+        kvops_attention(model.model.layers[0].self_attn, x[:, :, :3], x, x, mask)

@@ -12,7 +12,7 @@ import kvops.hf
 from kvops.cache import virtual_memory
 from kvops.hf.internals import CACHE_KEY
 from tests.helpers import DEVICE, FP8, GPU
-from tests.hf.models import CONFIGS, FALL_BACK, prompt, tiny
+from tests.hf.models import CONFIGS, FALL_BACK, NO_GRAPH, prompt, tiny
 
 pytestmark = pytest.mark.filterwarnings("error:kvops.hf.generate")
 
@@ -49,7 +49,7 @@ def check_as_stock(model, inputs, *, own=None, **options):
 
 
 @pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in (*FALL_BACK, "phimoe")])
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in NO_GRAPH])
 def test_greedy_takes_the_graph_path(launches, name, padded):
     check_as_stock(tiny(name), prompt(padded))
     assert launches.count("append") == 2 * (
@@ -81,6 +81,13 @@ def test_other_models_fall_back_with_one_warning(on_kernels, name, reason):
 def test_other_calls_fall_back(options, reason):
     with pytest.warns(UserWarning, match=reason):
         check_as_stock(tiny("llama"), prompt(batch=1), **options)
+
+
+def test_a_model_without_a_cache_is_given_none():
+    model = tiny("openai-gpt")
+    with pytest.warns(UserWarning, match="does not use a kvops"):
+        ours = kvops.hf.generate(model, **prompt(), max_new_tokens=3)
+    assert torch.equal(ours, model.generate(**prompt(), max_new_tokens=3))
 
 
 def test_a_mask_with_holes_falls_back():

@@ -1,0 +1,199 @@
+"""Hold kvops against torch far beyond the test suite: random layouts, huge tensors, threads and long replays.
+
+It is meant for a GPU; without one it runs small. `--filter kernels` launches every kernel and is quick enough for
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck|racecheck python scripts/stress.py --filter kernels
+"""
+
+import itertools
+import math
+import multiprocessing
+import random
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from harness import DEVICE, GPU, chosen, console, parser, randn
+
+import kvops
+
+FP8 = torch.float8_e4m3fn
+DTYPES = [torch.bool, torch.int8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+
+def same(actual: Any, expected: torch.Tensor) -> None:
+    if actual.dtype != expected.dtype or not torch.equal(actual, expected):
+        raise AssertionError(f"{actual.dtype} {list(actual.shape)} differs from torch's result")
+
+
+def scattered(rng: random.Random, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Small whole numbers, so that every sum is exact, in a random layout that ends with its allocation."""
+    order = list(reversed(range(len(shape))))
+    if rng.random() < 0.4:
+        rng.shuffle(order)
+    strides, reach = [0] * len(shape), 1
+    for dim in order:
+        strides[dim] = reach * rng.choice([1] * 7 + [2])
+        reach = strides[dim] * shape[dim] + rng.choice([0, 0, 0, 1, 16])
+    offset = rng.choice([0, 0, 1, 2, 4])
+    size = offset + 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    return torch.randint(4, (size,), device=DEVICE).to(dtype).as_strided(shape, strides, offset)
+
+
+def random_case(seed: int) -> None:
+    rng = random.Random(seed)
+    dtype, operation = rng.choice(DTYPES), rng.choice(["copy", "copy", "concat", "repeat_kv", "interleave", "sum", "sum"])
+    shape = [rng.choice([1, 2, 3, 7, 16, 33, 64, 128, 1000]) for _ in range(4 if operation == "repeat_kv" else rng.randint(1, 5))]
+    while math.prod(shape) > (2**20 if GPU else 2**10):
+        shape[shape.index(max(shape))] //= 3
+    x, y, dim = scattered(rng, shape, dtype), scattered(rng, shape, dtype), rng.randrange(len(shape))
+    dims = rng.sample(range(len(shape)), dim + 1)
+    target = rng.choice([dtype, dtype, torch.float32])
+    calls: dict[str, tuple[Callable[[torch.Tensor], Any], Callable[[], torch.Tensor]]] = {
+        "copy": (lambda out: kvops.copy(out, x), lambda: x.to(target)),
+        "concat": (lambda out: kvops.concat([x, y], dim, out=out), lambda: torch.cat([x, y], dim)),
+        "repeat_kv": (lambda out: kvops.repeat_kv(x, 3, out=out), lambda: x.repeat_interleave(3, 1)),
+        "interleave": (lambda out: kvops.interleave(x, y, out=out), lambda: torch.stack([x, y], -1)),
+        "sum": (lambda out: kvops.sum(x, dims, out=out), lambda: x.double().sum(dims).to(x.sum().dtype)),
+    }
+    ours, theirs = calls[operation]
+    expected = theirs()
+    out = scattered(rng, expected.shape, expected.dtype)
+    whole = out.as_strided((out.untyped_storage().nbytes() // out.itemsize,), (1,), 0)
+    twin = whole.clone()
+    twin.as_strided(out.shape, out.stride(), out.storage_offset()).copy_(expected)
+    ours(out)
+    if not torch.equal(whole, twin):
+        raise AssertionError(f"random case {seed} ({operation}, {dtype}, {shape}) differs from torch")
+
+
+def random_layouts(args: Any) -> None:
+    """Most of the time goes to compiling, hence the processes."""
+    with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(random_case, range(args.cases), chunksize=10))
+
+
+def probe(positions: torch.Tensor, heads: int = 1, dim: int = 16) -> tuple[torch.Tensor, torch.Tensor]:
+    """With keys and queries of 0, attention gives the mean of the values that it sees."""
+    values = positions.float()[:, None, :, None].expand(-1, heads, -1, dim)
+    return torch.zeros_like(values), values
+
+
+def every_kernel(args: Any) -> None:
+    for seed in range(40 if GPU else 4):
+        random_case(seed)
+    x = randn(3, 67, 72)
+    same(kvops.copy(x.new_empty(3, 72, 67), x.mT), x.mT)
+    for window, dtype in itertools.product((None, 70), (None, FP8)):
+        cache, twin = kvops.KVCache(capacity=1, window=window, dtype=dtype), kvops.KVCache(dtype=dtype)
+        for count in (1, 3, 290, 1):
+            q, k, v = randn(3, 4, count, 72), randn(3, 2, count, 72), randn(3, 2, count, 40)
+            cache.append(k, v)
+            keys, values = twin.update(k, v)
+            bounds = {"seq_starts": torch.tensor([0, -5, 10**6], device=DEVICE), "sinks": randn(4)}
+            expected = kvops.attention(q, keys, values, window=window, seq_lens=bounds["seq_starts"] * 0 + 10**6, **bounds)  # type: ignore[arg-type]
+            torch.testing.assert_close(cache.attend(q, **bounds), expected, atol=0.03, rtol=0.03)  # type: ignore[arg-type]
+        for rows in ([2, 0, 1], [1, 1]):
+            held: Any = cache.keys
+            expected = held[rows]
+            cache.reorder(rows)
+            same(cache.keys, expected)
+
+
+def past_32_bits(args: Any) -> None:
+    """More than 2**31 elements, all of them touched."""
+    tokens = 2**20 + 3 if GPU else 67
+    x = torch.randint(-8, 8, (2, 8, tokens, 128), dtype=torch.int8, device=DEVICE)
+    same(kvops.copy(x.new_empty(x.mT.shape), x.mT), x.mT)
+    same(kvops.copy(x.new_empty(x.shape, dtype=torch.half), x), x.half())
+    same(kvops.slice_set(x.new_empty(2, 8, tokens, 129), x, 3, 1)[..., 1:], x)
+    same(kvops.copy2d(torch.empty_like(x), x, x.numel(), 1, dst_stride=1, src_stride=1), x)
+    column = x.new_empty(x.numel(), 3)  # more than 2**31 rows
+    same(kvops.copy(column[:, :2], x.view(-1, 1))[:, 1], x.view(-1))
+    same(kvops.sum(column[:, :2], 1, dtype=torch.int8), 2 * x.view(-1))
+    del column
+    same(kvops.concat([x, x[:, :, :1]], 2), torch.cat([x, x[:, :, :1]], 2))
+    same(kvops.repeat_kv(x, 2), x.repeat_interleave(2, 1))
+    same(kvops.interleave(x, -x), torch.stack([x, -x], -1))
+    for dims in (3, 2, 0, (0, 1, 2, 3)):
+        same(kvops.sum(x, dims, dtype=torch.int8), x.sum(dims, dtype=torch.int8))
+    v = x.half()
+    same(kvops.attention(v, v, v, window=1), v)
+
+
+def a_million_tokens(args: Any) -> None:
+    length, step = (2**20, 2**16) if GPU else (64, 32)
+    for dtype in (torch.float32, FP8):
+        cache = kvops.KVCache(dtype=dtype)
+        for start in range(0, length, step):
+            k, v = probe(torch.arange(start, start + step, device=DEVICE).expand(3, -1), 8, 128)
+            cache.append(k, v)
+        cache.reorder([1, 2, 0])
+        starts = torch.tensor([0, length // 2, length - 1], device=DEVICE)
+        means = cache.attend(k[:, :, :1], seq_starts=starts)
+        torch.testing.assert_close(means, ((starts + length - 1) / 2).view(3, 1, 1, 1).expand_as(means), rtol=1e-4, atol=0)
+
+
+def replays(steps: int, seed: int, window: int | None) -> None:
+    """A graphed step among growth, rollback and reorder, against a list of values for each row."""
+    rng, cache, rows = random.Random(seed), kvops.KVCache(capacity=1, window=window), [[] for _ in range(4)]  # type: ignore[var-annotated]
+
+    def fn(x: torch.Tensor) -> torch.Tensor:
+        k, v = probe(x, 8, 128)
+        cache.append(k, v)
+        return cache.attend(k)[:, 7, 0, 127]
+
+    step, greatest, results, expected = kvops.graphed(fn, cache), 0, [], []
+    for x in torch.randint(100, (steps, 4, 1), generator=torch.Generator().manual_seed(seed)):
+        results.append(step(x.to(DEVICE)))
+        for row, value in zip(rows, x[:, 0].tolist(), strict=True):
+            row.append(value)
+        expected.append([sum(seen := row[-(window or 0) :]) / len(seen) for row in rows])
+        greatest, action = max(greatest, len(rows[0])), rng.random()
+        if action < 0.01:
+            length = rng.randint(max(greatest - 64, 0), len(rows[0]))
+            cache.truncate(length)
+            rows = [row[:length] for row in rows]
+        elif action < 0.02:
+            order = rng.choices(range(4), k=4)
+            cache.reorder(order)
+            rows = [rows[i].copy() for i in order]
+    torch.testing.assert_close(torch.stack(results).cpu(), torch.tensor(expected), rtol=1e-6, atol=0)
+    same(cache.values[:, 0, :, 0].cpu(), torch.tensor(rows)[:, -(window or 0) :].float())  # type: ignore[index]
+
+
+def two_threads(args: Any) -> None:
+    def work(seed: int) -> None:
+        with torch.cuda.stream(torch.cuda.Stream() if GPU else None):
+            for round_ in range(4):
+                replays(500 if GPU else 3, seed + round_, None)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, (100, 200)))
+
+
+CHECKS: dict[str, Callable[[Any], None]] = {
+    "all kernels": every_kernel,
+    "random layouts": random_layouts,
+    "past 32 bits": past_32_bits,
+    "a million tokens": a_million_tokens,
+    "two threads on two streams": two_threads,
+    "20000 replays": lambda args: replays(20_000 if GPU else 20, 0, None),
+    "20000 replays on a ring": lambda args: replays(20_000 if GPU else 20, 1, 300),
+}
+
+
+def main() -> None:
+    options = parser(__doc__, reports=False)
+    options.add_argument("--cases", type=int, default=5000 if GPU else 50, help="how many random layouts")
+    options.add_argument("--processes", type=int, default=12 if GPU else 1, help="that run them")
+    args = options.parse_args()
+    for name, check in chosen(CHECKS, args.filter):
+        check(args)
+        console.print(f"passed on the {kvops.backend(DEVICE)} back end: {name}")
+        if GPU:
+            torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()
