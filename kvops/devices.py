@@ -1,7 +1,7 @@
 """Which back end serves a device, and the facts about it that plans depend on."""
 
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -59,7 +59,7 @@ INTERPRETER = Hardware(processors=1, capability=0, shared_bytes=2**30, tile_scal
 def hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":
         return INTERPRETER
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Hardware(gpu.multi_processor_count, 0, gpu.shared_memory_per_block, gpu.warp_size)
     return Hardware(gpu.multi_processor_count, 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin)

@@ -117,7 +117,9 @@ class _Step:
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def serves(self, storages: list[Any]) -> bool:
-        same = all((now and now.descriptor) is then for now, then in zip(storages, self._descriptors, strict=True))
+        same = all(
+            (now and now.descriptor) is then for now, then in zip(storages, self._descriptors, strict=True)
+        )
         return same and not any(history.fresh for history, _ in self._appends or ())
 
     def __call__(self, run: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Result:

@@ -31,7 +31,7 @@ def interleave(dst: torch.Tensor, a: torch.Tensor, b: torch.Tensor, promoted: to
 def sum(
     out: torch.Tensor, x: torch.Tensor, dims: Sequence[int], beta: float, accumulator: torch.dtype
 ) -> None:
-    total = x.to(accumulator).sum(dims).reshape(out.shape)
+    total = x.to(accumulator).sum(tuple(dims)).reshape(out.shape)
     if beta:
         if out.is_floating_point() and not total.is_floating_point():
             total = total.double()

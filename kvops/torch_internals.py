@@ -18,7 +18,7 @@ current_stream = getattr(
 # Takes a tuple. A kernel's write is invisible to autograd unless the version is bumped.
 bump_versions = torch._C._increment_version
 
-_guards = torch._C._dynamo.guards
+_guards: Any = torch._C._dynamo.guards
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing

@@ -59,7 +59,7 @@ def reorder(tokens: int) -> Row:
     cache.append(k, v)
     cache.reorder(rows)
     assert cache.values is not None and torch.equal(cache.values, v.index_select(0, rows))
-    peers = {
+    peers: dict[str, Callable[[], Any]] = {
         "kvops": partial(cache.reorder, rows),
         "torch": lambda: (k.index_select(0, rows), v.index_select(0, rows)),
     }

@@ -1,5 +1,6 @@
-"""Real generate calls on a Llama-3.1-8B shape with random weights: DynamicCache, compiled StaticCache and kvops.
+"""Real generate calls on a Llama-3.1-8B shape with random weights.
 
+DynamicCache and the compiled StaticCache run beside kvops.
 The floor is the weights (without the embedding table) and the live cache, read once at 3.0 TB/s.
 """
 
@@ -89,7 +90,7 @@ def measure(model: Any, case: Case, first_logits: dict[str, torch.Tensor]) -> Ro
     if GPU:
         torch.cuda.empty_cache()
 
-    # Random weights leave near ties, so tokens may differ. All are made to take the same ones, and logits compared.
+    # Random weights leave near ties, so all methods are made to take the same tokens, and logits compared.
     forced = [lambda ids, scores: torch.zeros_like(scores).index_fill_(1, ids[0, :1], 1)]
     warm_up = NEW_TOKENS if "Static" in case.method else 6  # a StaticCache compiles for its length
     logits = call(

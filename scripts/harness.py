@@ -178,7 +178,9 @@ def bars(
         present = [
             (y + (i + 0.5) * thickness - 0.4, height(row, peer)) for y, row in enumerate(rows) if peer in row
         ]
-        drawn = axes.barh(*zip(*present, strict=True), height=thickness, label=peer)
+        drawn = axes.barh(
+            [y for y, _ in present], [width for _, width in present], height=thickness, label=peer
+        )
         axes.bar_label(drawn, [_cell(width) for _, width in present], padding=2, fontsize=7)
     axes.set_yticks(range(len(rows)), [row["case"] for row in rows])
     axes.set(xlabel=label, ylim=(max(len(rows), 1) - 0.5, -0.5))

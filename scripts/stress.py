@@ -1,7 +1,9 @@
 """Hold kvops against torch far beyond the test suite: random layouts, huge tensors, threads and long replays.
 
-It is meant for a GPU; without one it runs small. `--filter kernels` launches every kernel and is quick enough for
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck|racecheck python scripts/stress.py --filter kernels
+It is meant for a GPU; without one it runs small. One check launches every kernel, and suits the sanitizer
+(memcheck or racecheck), which sees each tensor's bounds once torch's caching allocator is off:
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python scripts/stress.py --filter kernels
 """
 
 import itertools
@@ -18,7 +20,16 @@ from harness import DEVICE, GPU, chosen, console, parser, randn
 import kvops
 
 FP8 = torch.float8_e4m3fn
-DTYPES = [torch.bool, torch.int8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+DTYPES = [
+    torch.bool,
+    torch.int8,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+]
 
 
 def same(actual: Any, expected: torch.Tensor) -> None:
@@ -42,8 +53,14 @@ def scattered(rng: random.Random, shape: Sequence[int], dtype: torch.dtype) -> t
 
 def random_case(seed: int) -> None:
     rng = random.Random(seed)
-    dtype, operation = rng.choice(DTYPES), rng.choice(["copy", "copy", "concat", "repeat_kv", "interleave", "sum", "sum"])
-    shape = [rng.choice([1, 2, 3, 7, 16, 33, 64, 128, 1000]) for _ in range(4 if operation == "repeat_kv" else rng.randint(1, 5))]
+    dtype, operation = (
+        rng.choice(DTYPES),
+        rng.choice(["copy", "copy", "concat", "repeat_kv", "interleave", "sum", "sum"]),
+    )
+    shape = [
+        rng.choice([1, 2, 3, 7, 16, 33, 64, 128, 1000])
+        for _ in range(4 if operation == "repeat_kv" else rng.randint(1, 5))
+    ]
     while math.prod(shape) > (2**20 if GPU else 2**10):
         shape[shape.index(max(shape))] //= 3
     x, y, dim = scattered(rng, shape, dtype), scattered(rng, shape, dtype), rng.randrange(len(shape))
@@ -90,9 +107,11 @@ def every_kernel(args: Any) -> None:
             q, k, v = randn(3, 4, count, 72), randn(3, 2, count, 72), randn(3, 2, count, 40)
             cache.append(k, v)
             keys, values = twin.update(k, v)
-            bounds = {"seq_starts": torch.tensor([0, -5, 10**6], device=DEVICE), "sinks": randn(4)}
-            expected = kvops.attention(q, keys, values, window=window, seq_lens=bounds["seq_starts"] * 0 + 10**6, **bounds)  # type: ignore[arg-type]
-            torch.testing.assert_close(cache.attend(q, **bounds), expected, atol=0.03, rtol=0.03)  # type: ignore[arg-type]
+            bounds: Any = {"seq_starts": torch.tensor([0, -5, 10**6], device=DEVICE), "sinks": randn(4)}
+            expected = kvops.attention(
+                q, keys, values, window=window, seq_lens=bounds["seq_starts"] * 0 + 10**6, **bounds
+            )
+            torch.testing.assert_close(cache.attend(q, **bounds), expected, atol=0.03, rtol=0.03)
         for rows in ([2, 0, 1], [1, 1]):
             held: Any = cache.keys
             expected = held[rows]
@@ -131,7 +150,9 @@ def a_million_tokens(args: Any) -> None:
         cache.reorder([1, 2, 0])
         starts = torch.tensor([0, length // 2, length - 1], device=DEVICE)
         means = cache.attend(k[:, :, :1], seq_starts=starts)
-        torch.testing.assert_close(means, ((starts + length - 1) / 2).view(3, 1, 1, 1).expand_as(means), rtol=1e-4, atol=0)
+        torch.testing.assert_close(
+            means, ((starts + length - 1) / 2).view(3, 1, 1, 1).expand_as(means), rtol=1e-4, atol=0
+        )
 
 
 def replays(steps: int, seed: int, window: int | None) -> None:

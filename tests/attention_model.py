@@ -36,7 +36,7 @@ def definition(q, k, v, *, seq_lens=None, seq_starts=None, window=None, scale=No
 def check_attention(result, q, k, v, **options):
     """Against float64, the error is at most twice that of torch in the same dtype, or one rounding.
 
-    On a few outputs torch's error is a matter of luck, so it is taken over equivalent orders of its operations.
+    On a few outputs torch's error is partly luck, so it is taken over equivalent orders of its operations.
     """
     exact = definition(q.double(), k, v, **options)
     assert (result.shape, result.dtype) == (exact.shape, q.dtype)

@@ -65,6 +65,6 @@ class Buffer(NamedTuple):
             self.addresses.shrink(self.tensor.nbytes)
 
     def hold_for_stream(self) -> None:
-        """Keep torch from reusing the memory, which another stream may have allocated, while this one reads it."""
+        """Keep torch from reusing the memory while this stream reads it; another may have allocated it."""
         if self.tensor.is_cuda and self.addresses is None:
             self.tensor.record_stream(torch.cuda.current_stream(self.tensor.device))

@@ -86,7 +86,11 @@ class History:
             return False
         storage, end = again.storage, self.length + self.last_tokens
         k_address, v_address = k.data_ptr(), v.data_ptr()
-        if end > storage.capacity or (k_address | v_address) % VECTOR_BYTES or storage.holds(k_address, v_address):
+        if (
+            end > storage.capacity
+            or (k_address | v_address) % VECTOR_BYTES
+            or storage.holds(k_address, v_address)
+        ):
             return False
         if storage.on_gpu and is_current_stream_capturing():
             return False
@@ -114,8 +118,9 @@ class History:
         elif plan.tokens:
             tokens.append_with_torch(storage, self.length, k, v)
         self.appended([plan.tokens])
-        routine = self.window is None and not (followed or self.device_leads or k.requires_grad or v.requires_grad)
-        if routine and plan.launch is not None and not (k_address | v_address) % VECTOR_BYTES and direct(k, v):
+        routine = self.window is None and not (followed or self.device_leads)
+        aligned = not (k_address | v_address) % VECTOR_BYTES
+        if routine and aligned and plan.launch and direct(k, v) and not (k.requires_grad or v.requires_grad):
             self._again = _Again(matcher(k, v), plan.launch, storage)
 
     def appended(self, appends: Sequence[int]) -> None:
@@ -143,12 +148,10 @@ class History:
                 raise RuntimeError("a KVCache cannot allocate under capture: append to it and reserve first")
             _check_length(count)
             asked = self.first_capacity
-            self._replace(
-                Storage(
-                    format,
-                    self._fit(asked, count) if asked >= max(count, 1) else self._grown(format, count, count),
-                )
+            capacity = (
+                self._fit(asked, count) if asked >= max(count, 1) else self._grown(format, count, count)
             )
+            self._replace(Storage(format, capacity))
         elif not self.capturing():
             self.make_room([count])
         self.fresh = False
@@ -175,7 +178,7 @@ class History:
         return self._fit(Storage.roomy(format, length))
 
     def make_room(self, appends: Sequence[int]) -> None:
-        """Grow for these appends, or give back what a window took for a long one."""
+        """Grow for these appends, or give back what a window took for a long one unless a graph needs it."""
         if self.device_leads:
             self.catch_up()
         storage, end = self.storage, self.length + sum(appends)
@@ -185,9 +188,7 @@ class History:
         ring = ring_slots(self.window, longest)
         if storage.capacity < min(end, ring):
             self._resize(self._grown(storage.format, end, longest), end)
-        elif (
-            storage.capacity > ring == ring_slots(self.window) and not self.device_leads and end > self.length
-        ):
+        elif storage.capacity > ring == ring_slots(self.window) and end > self.length and not self._captured:
             self._resize(ring, self.length + appends[0])
         if end > storage.capacity:
             storage.invalidate_views()
@@ -215,8 +216,9 @@ class History:
         if dropped:
             self.storage.set_length(self.length)
             raise RuntimeError(
-                f"a CUDA graph appended past this KVCache's capacity of {self.capacity} tokens. Those appends were "
-                f"dropped and their steps' results are wrong; {self.length} tokens remain. Reserve more first"
+                f"a CUDA graph appended past this KVCache's capacity of {self.capacity} tokens. "
+                f"Those appends were dropped and their results are wrong; {self.length} tokens remain. "
+                "Reserve more first"
             )
 
     def ready_for(self, queries: int) -> Storage:

@@ -201,7 +201,9 @@ class KVCache:
         history = self._host(what)
         if history.storage is None:
             return None
-        return forward_only(tokens.read(history.storage, side, history.visible_from(1), history.length), self._tracked)
+        return forward_only(
+            tokens.read(history.storage, side, history.visible_from(1), history.length), self._tracked
+        )
 
     def _take_outline(self) -> None:
         if self._history.storage is not None:

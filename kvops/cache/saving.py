@@ -21,8 +21,8 @@ FORMAT = 1
 def check_format(state: dict[str, Any]) -> None:
     if state.get("format") != FORMAT:
         raise ValueError(
-            f"this KVCache was saved in format {state.get('format')!r}, and this kvops reads format {FORMAT}: "
-            "upgrade kvops"
+            f"this KVCache was saved in format {state.get('format')!r}, "
+            f"and this kvops reads format {FORMAT}: upgrade kvops"
         )
 
 

@@ -72,7 +72,9 @@ class Storage:
             self.invalidate_views()  # they share memory with the new tensors, but not a version
         self.buffers, self.capacity = buffers, capacity
         self._keys, self._values = buffers[0].tensor, buffers[1].tensor
-        self._bounds = [edge for x in (self._keys, self._values) for edge in (x.data_ptr(), x.data_ptr() + x.nbytes)]
+        self._bounds = [
+            edge for x in (self._keys, self._values) for edge in (x.data_ptr(), x.data_ptr() + x.nbytes)
+        ]
 
     def holds(self, k_address: int, v_address: int) -> bool:
         """Whether either address is in this storage, as that of a view given out earlier is."""
@@ -137,7 +139,7 @@ class Storage:
         slots = min(length, self.capacity)
         if moves and slots:
             live = [[b.tensor[: -(-slots // b.run)] for b in storage.buffers] for storage in (target, self)]
-            move_rows(*live, moves)
+            move_rows(live[0], live[1], moves)
             target.invalidate_views()
         if target is not self:
             for buffer in self.buffers:

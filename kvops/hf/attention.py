@@ -1,4 +1,4 @@
-"""`attn_implementation="kvops"`: the kernel where it can express the call, else the model's stock attention."""
+"""`attn_implementation="kvops"`: the kernel where it can express the call, else stock attention."""
 
 import sys
 from typing import Any
@@ -52,7 +52,9 @@ def kvops_attention(
         return key.kv.attend(query, seq_starts=key.seq_starts, **options).transpose(1, 2).contiguous(), None
 
     if bounds is not None and bounds.keys != key.shape[2]:
-        raise Unsupported(f'{type(module).__name__} adds keys that its mask lacks: use attn_implementation="eager"')
+        raise Unsupported(
+            f'{type(module).__name__} adds keys that its mask lacks: use attn_implementation="eager"'
+        )
     plain = options["softcap"] is None and options["sinks"] is None
     if bounds is not None and expressible and _kernel_takes(query, key, value):
         if plain and _is_whole_prompt(bounds, query, key):

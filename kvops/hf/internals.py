@@ -25,7 +25,9 @@ def resolve_config(model: Any, generation_config: Any, kwargs: dict[str, Any]) -
 
 
 def takes_dynamic_cache(model: Any) -> bool:
-    return model._supports_default_dynamic_cache() and CACHE_KEY in inspect.signature(model.forward).parameters
+    return (
+        model._supports_default_dynamic_cache() and CACHE_KEY in inspect.signature(model.forward).parameters
+    )
 
 
 def takes_attention_function(model: Any) -> bool:

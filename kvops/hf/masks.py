@@ -15,7 +15,7 @@ from kvops.hf.step_cache import OnDevice, Unsupported
 
 @dataclasses.dataclass
 class Bounds:
-    """A causal mask as `kvops.attention` takes it. It is no tensor, so a model that edits its mask fails loudly."""
+    """A causal mask for `kvops.attention`. It is no tensor, so a model that edits its mask fails loudly."""
 
     window: int | None
     keys: int | None = None  # how many it was made for; None in a graphed step
@@ -95,7 +95,9 @@ def make_mask(
         if not torch.compiler.is_dynamo_compiling() and attention_mask.shape == (batch_size, int(end)):
             try:
                 padding = left_padding(attention_mask)
-                return Bounds(local_size, kv_length, lengths, None if padding is None else padding - kv_offset)
+                return Bounds(
+                    local_size, kv_length, lengths, None if padding is None else padding - kv_offset
+                )
             except Unsupported:
                 pass
     return masking_utils.eager_mask(

@@ -70,7 +70,10 @@ class Stepper(contextlib.ExitStack):
                 padding = torch.zeros(len(input_ids), dtype=torch.int64, device=self._model.device)
             self._step_cache = StepCache(self._cache, padding)
             self.enter_context(internals.using_attention(self._model, attention.NAME))
-            return run()
+            outputs = run()
+            if mask is not None and mask.shape[1] != self._cache.get_seq_length():
+                raise Unsupported("the attention mask does not match the cached tokens")
+            return outputs
 
         return self._attempt(run_with_kvops, run)
 

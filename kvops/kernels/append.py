@@ -157,7 +157,7 @@ def dequantize(
     VECTORS: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
 ):
-    """A program scales one tile of a row's 8-bit keys (INDEX 0) or values (1) back, from position `first` on."""
+    """A program widens one tile of a row's 8-bit keys (INDEX 0) or values (1), from position `first` on."""
     row = tl.program_id(0) // parts
     vector = int64(tl.program_id(0) % parts) * VECTORS + tl.arange(0, VECTORS)
     target, live = vectors_of(out, strides, row, vector, tokens, SIDE)

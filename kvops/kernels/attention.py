@@ -232,7 +232,9 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINE
             score = tanh(score * (factor / p.softcap)[:, None]) * p.softcap * LOG2_E
         else:
             score *= (factor * LOG2_E)[:, None]
-        seen = (key[None, :] >= (oldest - first_key)[:, None]) & (key[None, :] <= (newest - first_key)[:, None])
+        seen = (key[None, :] >= (oldest - first_key)[:, None]) & (
+            key[None, :] <= (newest - first_key)[:, None]
+        )
         score = tl.where(seen, score, float("-inf"))
 
         # The weights carry the values' scales. Counting those in the peak keeps them within fp16.
@@ -246,7 +248,10 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINE
         value_starts = values + offset(slot, p.v_strides[2], V)
         if C.paired:
             even, odd = load_pairs(value_starts, live, V, C)
-            total, odd_total = dot(weights, even, total * decay[:, None]), dot(weights, odd, odd_total * decay[:, None])
+            total, odd_total = (
+                dot(weights, even, total * decay[:, None]),
+                dot(weights, odd, odd_total * decay[:, None]),
+            )
         else:
             value_tile = for_dot(load_vectors(value_starts, live, p.v_strides, V), V, C)
             total = dot(weights, value_tile, total * decay[:, None])
@@ -271,7 +276,9 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINE
 
 
 @triton.jit
-def merge(out, partials, sinks, p, C: tl.constexpr, CHAINED: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr):
+def merge(
+    out, partials, sinks, p, C: tl.constexpr, CHAINED: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr
+):
     """A program combines the splits for DIMS elements of one result."""
     PARTS: tl.constexpr = (C.v.dim + DIMS - 1) // DIMS
     result = int64(tl.program_id(0) // PARTS)

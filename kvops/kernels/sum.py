@@ -14,14 +14,15 @@ from kvops.kernels.elements import convert, multiple, pointer
 from kvops.kernels.interpreter import inline, int64, loop
 from kvops.kernels.launch import chain
 from kvops.kernels.tiles import unravel
+from kvops.layout import Axis
 
 
 class Walk(NamedTuple):
     """Axes carry the input's stride, then the output's."""
 
-    kept_axes: tuple[Any, ...]
-    run_axes: tuple[Any, ...]
-    col_axis: Any
+    kept_axes: tuple[Axis, ...]
+    run_axes: tuple[Axis, ...]
+    col_axis: Axis
     kept: int
     runs: int
     run_span: int  # runs of one program

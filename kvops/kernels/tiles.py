@@ -7,6 +7,7 @@ import triton.language as tl
 
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64
+from kvops.layout import Axis
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,15 @@ class Tile:
     col_grain: int  # divides the size of axis 0
     wide: bool  # whether rows outnumber 32 bits
     tensors: tuple[Access, ...]
+
+
+class Walk(NamedTuple):
+    """The sizes and strides that go with a Tile; a change in them compiles nothing."""
+
+    col_axis: Axis
+    row_axes: tuple[Axis, ...]
+    rows: int
+    col_tiles: int
 
 
 @inline
@@ -74,12 +84,3 @@ def pointers(address, row, col, walk, TILE: tl.constexpr, TENSOR: tl.constexpr):
     if ACCESS.unit_axis != 0:
         col = col * multiple(walk.col_axis.strides[TENSOR], ACCESS.grain)
     return row_pointers(address, row, walk, TILE, TENSOR)[:, None] + col[None, :]
-
-
-class Walk(NamedTuple):
-    """The sizes and strides that go with a Tile; a change in them compiles nothing."""
-
-    col_axis: Any
-    row_axes: tuple[Any, ...]
-    rows: int
-    col_tiles: int

@@ -96,18 +96,21 @@ def plan_attention(call: Call) -> AttentionLaunch:
 
     types = kernels.elements.TYPES
     vectors = (call.seq_lens, call.seq_starts, call.sinks)
+    lens_stride, starts_stride, sinks_stride = (x.strides[0] if x else 0 for x in vectors)
     problem = kernels.attention.Problem(
-        *(
-            batch,
-            queries,
-            keys,
-            window,
-            splits,
-            dim**-0.5 if call.scale is None else call.scale,
-            call.softcap or 0.0,
-        ),
-        *(call.q.strides, call.k.strides, call.v.strides),
-        *(x.strides[0] if x else 0 for x in vectors),
+        batch=batch,
+        queries=queries,
+        keys=keys,
+        window=window,
+        splits=splits,
+        scale=dim**-0.5 if call.scale is None else call.scale,
+        softcap=call.softcap or 0.0,
+        q_strides=call.q.strides,
+        k_strides=call.k.strides,
+        v_strides=call.v.strides,
+        lens_stride=lens_stride,
+        starts_stride=starts_stride,
+        sinks_stride=sinks_stride,
     )
     lens_type, starts_type, sinks_type = (types[x.dtype] if x else None for x in vectors)
     config = kernels.attention.Config(

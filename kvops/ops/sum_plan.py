@@ -87,7 +87,8 @@ class _Pass:
         summed = [] if self.empty else summed
         self.keep_cols = _keeps_columns(kept, summed)
         self.col_axis, *others = (kept if self.keep_cols else summed) or [_SINGLE]
-        kept, self.run_axes = (others, summed) if self.keep_cols else (kept, others)
+        self.run_axes: Sequence[Axis] = summed if self.keep_cols else others
+        kept = others if self.keep_cols else kept
         self.kept, self.runs, cols = _count(kept), _count(self.run_axes), self.col_axis.size
 
         self.unit = self.col_axis.strides[0] == 1
@@ -122,7 +123,9 @@ class _Pass:
         if self.keep_cols:
             # Outputs come first while there are enough of them: their sums never cross threads.
             share = self.kept * self.col_axis.size // wanted
-            narrowest = min((SECTOR_BYTES if self.x.numel * width <= SMALL_BYTES else LINE_BYTES) // width, cols)
+            narrowest = min(
+                (SECTOR_BYTES if self.x.numel * width <= SMALL_BYTES else LINE_BYTES) // width, cols
+            )
             outputs = min(max(power_of_two(share + 1) // 2, narrowest), elements)
             runs = min(power_of_two(self.runs), elements // outputs)
             cols = min(cols, elements // runs)
@@ -142,19 +145,42 @@ class _Pass:
             out_grain = grain(out.dtype, out.alignment, col_axis.size, *(axis.strides[1] for axis in kept))
         skew = self.x.misalignment if self.ragged else 0
         walk = kernels.sum.Walk(
-            *(tuple(kept) or (_SINGLE,), tuple(self.run_axes) or (_SINGLE,), col_axis),
-            *(self.kept, 0 if self.empty else self.runs),
-            *(self.run_span, self.run_parts, self.col_span, self.col_parts),
+            kept_axes=tuple(kept) or (_SINGLE,),
+            run_axes=tuple(self.run_axes) or (_SINGLE,),
+            col_axis=col_axis,
+            kept=self.kept,
+            runs=0 if self.empty else self.runs,
+            run_span=self.run_span,
+            run_parts=self.run_parts,
+            col_span=self.col_span,
+            col_parts=self.col_parts,
             split_stride=out.strides[0] if self.splits > 1 else 0,
             lead=skew // self.x.dtype.itemsize,
         )
+        types = kernels.elements.TYPES
         tile = kernels.sum.Tile(
-            *(self.tile_kept, self.tile_runs, self.tile_cols, self.keep_cols, self.unit, self.ragged),
-            *(self.grain, out_grain, max(self.kept, self.runs) >= 2**31),
-            *(kernels.elements.TYPES[dtype] for dtype in (self.x.dtype, self.accumulator, out.dtype)),
+            kept=self.tile_kept,
+            runs=self.tile_runs,
+            cols=self.tile_cols,
+            keep_cols=self.keep_cols,
+            unit=self.unit,
+            ragged=self.ragged,
+            grain=self.grain,
+            out_grain=out_grain,
+            wide=max(self.kept, self.runs) >= 2**31,
+            input=types[self.x.dtype],
+            accumulator=types[self.accumulator],
+            output=types[out.dtype],
         )
         programs = self.kept_tiles * self.run_parts * self.col_parts
         launch = kernels.launch.Launch(
-            kernels.sum.strided_sum, out.device, programs, walk=walk, TILE=tile, ADD=add, CHAINED=hardware(out.device).chains_launches, num_warps=WARPS
+            kernels.sum.strided_sum,
+            out.device,
+            programs,
+            walk=walk,
+            TILE=tile,
+            ADD=add,
+            CHAINED=hardware(out.device).chains_launches,
+            num_warps=WARPS,
         )
         return (lambda out, x, beta: launch(out, x - skew, beta)) if skew else launch

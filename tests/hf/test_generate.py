@@ -59,7 +59,13 @@ def test_greedy_takes_the_graph_path(launches, name, padded):
 
 @pytest.mark.parametrize(
     "name, reason",
-    list(zip(FALL_BACK, ["works on its cached keys", "keeps state", "mask is not a plain", "cannot be replaced"], strict=True)),
+    list(
+        zip(
+            FALL_BACK,
+            ["works on its cached keys", "keeps state", "mask is not a plain", "cannot be replaced"],
+            strict=True,
+        )
+    ),
 )
 def test_other_models_fall_back_with_one_warning(on_kernels, name, reason):
     with pytest.warns(UserWarning, match=reason) as caught:

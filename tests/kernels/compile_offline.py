@@ -82,7 +82,7 @@ def fp8_cache():
 
 
 def pretend(name):
-    """Plans now treat the CPU as that GPU, and a launch only compiles. Returns the list of what it compiled."""
+    """Plans now take the CPU for that GPU, and a launch only compiles, into the list returned."""
     target, devices.INTERPRETER = TARGETS[name]
     triton.runtime.driver.set_active(AbsentDriver(target))
     kernels.MODE, compiled = "interpreter", []

@@ -1,0 +1,137 @@
+"""The package as a whole: its layers, its optional dependencies, its docs and its scripts."""
+
+import ast
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import GPU
+
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    "torch_internals",
+    "layout",
+    "descriptor",
+    "kernels",
+    "devices",
+    "reference",
+    "ops",
+    "cache",
+    "graph",
+    "hf",
+]
+
+
+def python(*args, **variables):
+    """A fresh process on the CPU's torch back end."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    return subprocess.run(
+        [sys.executable, *args], env=environment | variables, cwd=ROOT, capture_output=True, text=True
+    )
+
+
+def output_of(*args):
+    process = python(*args)
+    assert process.returncode == 0, process.stderr
+    return process.stdout
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_imports_point_down_the_layers():
+    for path in (ROOT / "kvops").rglob("*.py"):
+        layer = path.relative_to(ROOT / "kvops").parts[0].removesuffix(".py")
+        for package, *rest in imports_of(path):
+            assert layer == {"transformers": "hf", "triton": "kernels"}.get(package, layer), path
+            if package == "kvops" and layer != "__init__":
+                assert LAYERS.index(rest[0]) <= LAYERS.index(layer), path
+
+
+def test_the_core_works_without_triton_and_transformers():
+    program = """
+import sys
+sys.modules["triton"] = sys.modules["transformers"] = None
+import torch, kvops
+cache, x = kvops.KVCache(), torch.ones(1, 2, 3, 4)
+cache.append(x, kvops.concat([x, x], 3))
+print(kvops.backend("cuda"), kvops.sum(cache.attend(x)).item())
+import kvops.hf
+"""
+    process = python("-c", program)
+    assert process.stdout.split() == ["torch", "48.0"]
+    assert 'pip install "transformers>=5.17"' in process.stderr
+
+
+def test_the_interpreter_cannot_be_switched_on_late_and_transformers_stays_out():
+    program = """
+import os, sys, triton.language
+os.environ["TRITON_INTERPRET"] = "1"
+import kvops
+print(kvops.backend("cpu"), "transformers" in sys.modules)
+"""
+    assert output_of("-c", program).split() == ["torch", "False"]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "docs/api.md",
+        "docs/design.md",
+        pytest.param("docs/transformers.md", marks=pytest.mark.hub),
+        pytest.param("README.md", marks=pytest.mark.hub),
+    ],
+)
+def test_the_docs_examples_run(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    if page == "README.md" and not GPU:  # its whole answer would take minutes in the interpreter
+        output_of("-c", "\n".join(examples))
+    else:
+        exec("\n".join(examples), {})
+
+
+@pytest.mark.parametrize(
+    "script, pattern",
+    [
+        ("bench_ops", ""),
+        ("bench_cache", ""),
+        ("bench_attention", ""),
+        ("bench_decode", "8 x 8192"),
+        ("eval_quality", "outliers"),
+    ],
+)
+def test_a_benchmark_runs_small_without_a_gpu(tmp_path, script, pattern):
+    figures, plot = tmp_path / "figures.json", tmp_path / "plot.png"
+    printed = output_of(f"scripts/{script}.py", "--filter", pattern, "--json", figures, "--plot", plot)
+    assert ("mean nothing" in printed) == script.startswith("bench")
+    assert any(json.loads(figures.read_text())["tables"].values())
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_stress_script_runs_small():
+    assert output_of("scripts/stress.py").count("passed") == 7
+
+
+@pytest.mark.hub
+def test_the_demo_answers():
+    printed = output_of(
+        "scripts/generate.py",
+        "--prompt",
+        "What is the capital of [red]France[/red]?",
+        "--max-new-tokens",
+        "12",
+        "--check",
+    )
+    assert "[red]France[/red]" in printed and "Paris" in printed
+    assert re.search(r"back end: torch \| [\d.]+ tokens/s \| cache: \d+ tokens in [\d.]+ MiB\n$", printed)
