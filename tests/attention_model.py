@@ -1,6 +1,7 @@
 """Attention as its definition reads, to hold the kernel against."""
 
 import math
+from collections import defaultdict
 
 import torch
 
@@ -33,18 +34,37 @@ def definition(q, k, v, *, seq_lens=None, seq_starts=None, window=None, scale=No
     return out
 
 
-def check_attention(result, q, k, v, **options):
-    """Against float64, the error is at most twice that of torch in the same dtype, or one rounding.
+class Errors:
+    """Against float64, the worst error is at most twice torch's in the same dtype, or one rounding.
 
-    On a few outputs torch's error is partly luck, so it is taken over equivalent orders of its operations.
+    On a few outputs torch's error is partly luck: held against itself case by case, torch fails this.
+    So its error is taken over equivalent orders of its operations, and a property test pools its cases.
     """
-    exact = definition(q.double(), k, v, **options)
-    assert (result.shape, result.dtype) == (exact.shape, q.dtype)
-    scale = q.shape[3] ** -0.5 if options.get("scale") is None else options["scale"]
-    by_torch = [
-        definition(q, k, v, **options),
-        definition(q.flip(3), k.flip(3), v, **options),
-        definition(q * scale, k, v, **options | {"scale": 1}),
-    ]
-    ours, *torchs = ((x - exact).abs().max() for x in (result, *by_torch))
-    assert ours <= max(2 * max(torchs), torch.finfo(q.dtype).eps * exact.abs().max())
+
+    def __init__(self):
+        self.ours, self.torchs = defaultdict(float), defaultdict(float)
+
+    def add(self, result, q, k, v, **options):
+        exact = definition(q.double(), k, v, **options)
+        assert (result.shape, result.dtype) == (exact.shape, q.dtype) and result.isfinite().all()
+        scale = q.shape[3] ** -0.5 if options.get("scale") is None else options["scale"]
+        by_torch = [
+            definition(q, k, v, **options),
+            definition(q.flip(3), k.flip(3), v, **options),
+            definition(q * scale, k, v, **options | {"scale": 1}),
+        ]
+        size = exact.abs().max().item() or 1e-300
+        ours, *torchs = ((x - exact).abs().max().item() / size for x in (result, *by_torch))
+        self.ours[q.dtype] = max(self.ours[q.dtype], ours)
+        self.torchs[q.dtype] = max(self.torchs[q.dtype], *torchs)
+
+    def check(self):
+        assert self.ours
+        for dtype, error in self.ours.items():
+            assert error <= max(2 * self.torchs[dtype], torch.finfo(dtype).eps), (error, self.torchs[dtype])
+
+
+def check_attention(result, q, k, v, **options):
+    errors = Errors()
+    errors.add(result, q, k, v, **options)
+    errors.check()

@@ -87,7 +87,7 @@ def use_backend(monkeypatch, launches):
         elif name == "small tiles":  # or the interpreter's would leave edges and splits unused
             if torch.cuda.is_available():
                 pytest.skip("a GPU's tiles are small already")
-            monkeypatch.setattr(devices, "INTERPRETER", devices.Hardware(2, 0, 2**30, tile_scale=1 / 4))
+            monkeypatch.setattr(devices, "INTERPRETER", devices.Hardware(3, 0, 2**30, tile_scale=1 / 4))
         forget_plans()
 
     yield use

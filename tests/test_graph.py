@@ -177,6 +177,7 @@ def test_a_graph_keeps_no_freed_scratch():
 def test_a_step_that_cannot_be_captured_leaves_everything_usable():
     decoder = Decoder()
     step = kvops.graphed(lambda x: decoder(x)[0] * x.sum().item(), decoder.caches)
+    decoder(randn(1, 4, 1, 16))
     step(randn(1, 4, 1, 16))
     with pytest.raises(RuntimeError, match="cannot be captured"):
         step(randn(1, 4, 1, 16))
@@ -184,7 +185,7 @@ def test_a_step_that_cannot_be_captured_leaves_everything_usable():
     for _ in range(3):
         step(torch.randn(1, 4, 1, 16, device=DEVICE))
     torch.cuda.empty_cache()
-    assert decoder.caches[0].seq_lens.tolist() == [decoder.caches[0].length] == [4]
+    assert decoder.caches[0].seq_lens.tolist() == [decoder.caches[0].length] == [5]
 
 
 @pytest.mark.gpu

@@ -81,6 +81,7 @@ def decode(
                 finally:
                     if ahead and not going:
                         stepper.take_back()
+                stepper.settle()
                 if not going:
                     break
                 if not ahead:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from typing import Any
 
@@ -45,8 +46,7 @@ def generate(
     passed = [cache for key in ("past_key_values", "cache") if (cache := kwargs.pop(key, None)) is not None]
     if len(passed) > 1:
         raise ValueError("both past_key_values and cache were given: expected one")
-    settings = {name: value for name, value in kwargs.items() if name not in _ARGUMENTS}
-    config = internals.resolve_config(model, kwargs.get("generation_config"), settings)
+    config = _resolve_config(model, kwargs)
 
     cache = passed[0] if passed else _new_cache(model, config, kwargs, kv_dtype)
     if kv_dtype is not None and not _stores(cache, kv_dtype):
@@ -86,8 +86,21 @@ def generate(
     return model.generate(**kwargs | {"custom_generate": loop})
 
 
+def _resolve_config(model: Any, kwargs: dict[str, Any]) -> Any:
+    """The call's settings over the model's; None is unset. generate's own merging takes milliseconds."""
+    config = copy.copy(model.generation_config)
+    if (given := kwargs.get("generation_config")) is not None:
+        vars(config).update({name: value for name, value in vars(given).items() if value is not None})
+    vars(config).update(kwargs)
+    return config
+
+
 def _new_cache(model: Any, config: Any, kwargs: dict[str, Any], kv_dtype: torch.dtype | None) -> Any:
-    if not config.use_cache or kwargs.get("cache_implementation") or not internals.takes_dynamic_cache(model):
+    if (
+        config.use_cache is False
+        or kwargs.get("cache_implementation")
+        or not internals.takes_dynamic_cache(model)
+    ):
         return None
     cache = Cache(model.config, kv_dtype=kv_dtype)
     if model.config.is_encoder_decoder:
@@ -110,12 +123,12 @@ def _obstacle(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> st
     for name in ("custom_generate", "synced_gpus"):
         if kwargs.get(name):
             return f"{name} is set"
-    for name in ("token_healing", "output_attentions", "output_hidden_states"):
+    for name in ("token_healing", "penalty_alpha", "output_attentions", "output_hidden_states"):
         if getattr(config, name):
             return f"{name} is set"
     if model.config.is_encoder_decoder:
         return "the model has an encoder"
-    if not isinstance(cache, Cache) or not config.use_cache:
+    if not isinstance(cache, Cache) or config.use_cache is False:
         return "this call does not use a kvops.hf.Cache"
     if foreign := [x for x in cache.layers if not isinstance(x, Layer) and type(x).__name__ != "DummyLayer"]:
         return f"the model keeps state in a {type(foreign[0]).__name__}"

@@ -19,11 +19,6 @@ _switched: Counter[int] = Counter()
 _stock_attention: dict[int, str] = {}
 
 
-def resolve_config(model: Any, generation_config: Any, kwargs: dict[str, Any]) -> Any:
-    """The generation config that a call would end up with."""
-    return model._prepare_generation_config(generation_config, **kwargs)[0]
-
-
 def takes_dynamic_cache(model: Any) -> bool:
     return (
         model._supports_default_dynamic_cache() and CACHE_KEY in inspect.signature(model.forward).parameters

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kvops.graph import graphed
@@ -18,6 +19,8 @@ from kvops.hf.cache import Cache, Layer
 from kvops.hf.internals import CACHE_KEY
 from kvops.hf.masks import left_padding
 from kvops.hf.step_cache import StepCache, Unsupported
+
+SHORT_PROMPT = 2048  # tokens in the batch
 
 
 def warn_of_fallback(reason: str) -> None:
@@ -53,6 +56,7 @@ class Stepper(contextlib.ExitStack):
         self._kvs = [layer.kv for layer in cache.layers if isinstance(layer, Layer)]
         self._steps: int | None = 0  # None once it has fallen back
         self._before: list[int] = []
+        self._pending: list[Any] = []
 
     @property
     def replaying(self) -> bool:
@@ -60,8 +64,10 @@ class Stepper(contextlib.ExitStack):
         return self._steps is not None and self._steps >= (3 if self._compile else 2)
 
     def prefill(self, input_ids: torch.Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
-        def run() -> Any:
-            return internals.prefill(self._model, input_ids, generation_config, dict(model_kwargs))
+        def run(cache: Any) -> Any:
+            return internals.prefill(
+                self._model, input_ids, generation_config, model_kwargs | {CACHE_KEY: cache}
+            )
 
         def run_with_kvops() -> Any:
             mask = model_kwargs.get("attention_mask")
@@ -70,12 +76,23 @@ class Stepper(contextlib.ExitStack):
                 padding = torch.zeros(len(input_ids), dtype=torch.int64, device=self._model.device)
             self._step_cache = StepCache(self._cache, padding)
             self.enter_context(internals.using_attention(self._model, attention.NAME))
-            outputs = run()
-            if mask is not None and mask.shape[1] != self._cache.get_seq_length():
+            # A short prefill is bound by the host, so its first token does not wait for storage to be set up.
+            short = 0 < input_ids.numel() <= SHORT_PROMPT and not any(self._before)
+            cache = DynamicCache() if short and self._kvs[0]._history.dtype is None else self._cache
+            outputs = run(cache)
+            if mask is not None and mask.shape[1] != cache.get_seq_length():
                 raise Unsupported("the attention mask does not match the cached tokens")
-            return outputs
+            self._pending = [] if cache is self._cache else cache.layers
+            return CausalLMOutputWithPast(logits=outputs.logits)
 
-        return self._attempt(run_with_kvops, run)
+        return self._attempt(run_with_kvops, lambda: run(self._cache))
+
+    def settle(self) -> None:
+        """Move a short prompt's keys and values into the cache."""
+        while self._pending:
+            layer = self._pending.pop()
+            if layer.is_initialized:
+                self._cache.update(layer.keys, layer.values, len(self._pending))
 
     def step(self, input_ids: torch.Tensor, model_kwargs: dict[str, Any]) -> Any:
         inputs = self._model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **model_kwargs)

@@ -13,7 +13,8 @@ from kvops.torch_internals import current_device, current_stream
 
 # CompiledKernel.run is undocumented, and skips two thirds of a launch's host time. Its arguments
 # are the same in these releases; any other takes the public route.
-_RUN_IS_KNOWN = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"], ["3", "9"])
+_RELEASE = ".".join(triton.__version__.split(".")[:2])
+_RUN_IS_KNOWN = _RELEASE in ("3.6", "3.7", "3.8", "3.9")
 
 
 @inline
@@ -78,7 +79,15 @@ class Launch:
         self._tail = tuple(self.bound.values())
         if _RUN_IS_KNOWN:
             run = compiled.run  # loads the module, which sets `function`
-            self._handles: tuple[Any, ...] = (compiled.function, compiled.packed_metadata, None, None, None)
+            flags: tuple[Any, ...] = ()
+            if (
+                _RELEASE == "3.6"
+                and not torch.version.hip
+                and not run.global_scratch_size + run.profile_scratch_size
+            ):
+                # `run` only allocates scratch around this C function, whose arguments vary by release.
+                run, flags = run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None)
+            self._handles = (compiled.function, *flags, compiled.packed_metadata, None, None, None)
             self._run = run
         else:
             self._handles = ()

@@ -13,11 +13,9 @@ from kvops.devices import Hardware, hardware
 from kvops.layout import Layout, cdiv, power_of_two
 
 PROGRAMS_PER_PROCESSOR = 2
-FP8_PROGRAMS_PER_PROCESSOR = 4
 MAX_SPLITS = 128
 MERGE_DIMS = 32
-PAIRED = True
-MIN_DOT = 16  # the least side of a tl.dot
+MIN_DOT = 16  # a matrix instruction's rows, and its depth
 
 
 class Call(NamedTuple):
@@ -67,7 +65,9 @@ def _shape(call: Call, pairs: int, gpu: Hardware) -> Shape:
     most_rows = MIN_DOT if width == 4 else min(64, 16384 // max(k_dim, v_dim))
     rows = max(min(power_of_two(pairs), gpu.tile(most_rows), 256), MIN_DOT)
     if width == 2 and rows * v_dim <= 2048:  # decoding, where narrow programs keep the most reads in flight
-        keys, warps = 32, 1 if call.k.dtype == FP8 else 2
+        keys, warps = 64 if call.k.dtype == FP8 else 32, 2
+        if call.k.dtype == FP8 and pairs <= 8:  # here arithmetic counts, and half a tile saves some
+            rows = 8
     else:
         keys, warps = 32 if width == 4 else 64, 8 if rows * v_dim >= 16384 else 4
     keys = max(min(gpu.tile(keys), SCALE_RUN if call.k.dtype == FP8 else RING_GRANULE), MIN_DOT)
@@ -90,8 +90,7 @@ def plan_attention(call: Call) -> AttentionLaunch:
     group, window = q_heads // kv_heads, min(call.window or keys, keys) or 1
     shape = _shape(call, queries * group, gpu)
     tiles = batch * kv_heads * cdiv(queries * group, shape.rows)
-    wanted = gpu.processors * (FP8_PROGRAMS_PER_PROCESSOR if call.k.dtype == FP8 else PROGRAMS_PER_PROCESSOR)
-    most_splits = max(min(wanted // tiles, MAX_SPLITS), 1)
+    most_splits = max(min(gpu.processors * PROGRAMS_PER_PROCESSOR // tiles, MAX_SPLITS), 1)
     splits = min(most_splits, cdiv(window, shape.keys))
 
     types = kernels.elements.TYPES
@@ -124,7 +123,7 @@ def plan_attention(call: Call) -> AttentionLaunch:
         dot_type=types[_dot_type(call)],
         cached=call.cached,
         ring=call.cached and call.window is not None,
-        paired=call.v.dtype == FP8 and v_dim % 2 == 0 and v_dim > MIN_DOT and PAIRED,
+        paired=call.v.dtype == FP8 and v_dim % 2 == 0 and v_dim > MIN_DOT,
         capped=call.softcap is not None,
         split=splits > 1,
         lens_type=lens_type,

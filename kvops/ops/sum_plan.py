@@ -12,15 +12,15 @@ from kvops.devices import Hardware, hardware
 from kvops.layout import VECTOR_BYTES, Axis, Layout, cdiv, grain, merge_axes, power_of_two
 
 WARPS = 4
-TILE = 2048  # elements, with 32-bit accumulators and wide loads
-PROGRAMS_PER_PROCESSOR = 8
+TILE = 4096  # elements of one or two bytes; half as many of wider ones
+PROGRAMS_PER_PROCESSOR = 4
 MIN_STEPS_SAVED = 3  # a second launch takes about as long as this many dependent loads
 MAX_SCRATCH = 0.015  # of the input
 MIN_RAGGED_RUN = 64
 MAX_SHORT_RUN = 7
 ROW_STEPS = 2
-SECTOR_BYTES = 32
-LINE_BYTES = 256
+SECTOR_BYTES = 32  # the least that a tile reads in one piece
+LINE_BYTES = 256  # the least, where memory bandwidth is the bound
 SMALL_BYTES = 4 << 20  # an input up to this is bound by latency, not by how its reads fall
 
 _SINGLE = Axis(1, (0, 0))

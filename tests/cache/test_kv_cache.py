@@ -6,9 +6,21 @@ import pytest
 import torch
 
 import kvops
-from kvops.layout import Layout
+from kvops.cache.tokens import plan_append
+from kvops.descriptor import CAPACITY
+from kvops.layout import Layout, signature
 from tests.attention_model import check_attention
-from tests.helpers import DEVICE, FP8, GPU, OTHER_DEVICE, assert_same_bits, probe, randn, random_bits
+from tests.helpers import (
+    DEVICE,
+    FP8,
+    GPU,
+    OTHER_DEVICE,
+    assert_same_bits,
+    probe,
+    randn,
+    random_bits,
+    unchanged,
+)
 
 OPTIONS = [{}, {"window": 8}, {"dtype": FP8}, {"window": 8, "dtype": FP8}]
 
@@ -154,6 +166,28 @@ def test_reorder_in_place(every_backend, batch):
     cache.reorder(rows)
     assert cache.keys.data_ptr() == address
     assert torch.equal(cache.keys, expected[0]) and torch.equal(cache.values, expected[1])
+
+
+@pytest.mark.parametrize("rows", [[1, 0, 2], [2, 1]])
+def test_reorder_rows_of_odd_width(every_backend, rows):
+    cache, x = kvops.KVCache(), randn(3, 3, 4, 5, dtype=torch.float16)
+    cache.append(x, x.double())
+    cache.reorder(rows)
+    assert torch.equal(cache.keys, x[rows]) and torch.equal(cache.values, x[rows].double())
+
+
+@pytest.mark.parametrize("tokens", [1, 3000])
+def test_the_kernel_drops_an_append_that_does_not_fit(on_kernels, tokens):
+    """As a replay would launch it, without the host making room."""
+    cache, k, v = filled(3, capacity=4000), randn(3, 2, tokens, 16), randn(3, 2, tokens, 8)
+    history = cache._history
+    history.storage.descriptor[CAPACITY], history.device_leads = 3, True
+    launch = plan_append(history.storage.format, signature(k), signature(v)).launch
+    with unchanged(*history.storage.views(0, 4000)):
+        launch(history.storage.address, k.data_ptr(), v.data_ptr())
+    with pytest.raises(RuntimeError, match="dropped"):
+        cache.truncate(0)
+    assert cache.seq_lens.tolist() == [3] * 3
 
 
 def test_reorder_moves_only_live_tokens_of_rows_that_change(launches):

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 )
 
 import kvops
-from tests.attention_model import check_attention
+from tests.attention_model import Errors
 from tests.helpers import DEVICE, FP8, assert_same_bits, randn
 
 
@@ -32,7 +32,7 @@ def through_torch_save(cache):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
-def machine(window, dtype):
+def machine(window, dtype, errors):
     class CacheAgainstCat(RuleBasedStateMachine):
         @initialize(capacity=st.sampled_from([None, 1, 70]))
         def start(self, capacity):
@@ -46,7 +46,7 @@ def machine(window, dtype):
         @rule(
             tokens=st.sampled_from([1, 1, 2, 0, 63, 130, 300]),
             n_rep=st.sampled_from([1, 1, 2]),
-            attend=st.booleans(),
+            attend=st.sampled_from([True, False]),
         )
         def update(self, tokens, n_rep, attend):
             new = [randn(self.batch, tokens, 2, dim).transpose(1, 2) for dim in (16, 8)]
@@ -70,7 +70,7 @@ def machine(window, dtype):
                     dtype=torch.float16 if dtype == torch.float16 else torch.float32,
                 )
                 starts = torch.randint(self.length, (self.batch,), device=DEVICE)
-                check_attention(
+                errors.add(
                     self.cache.attend(q, seq_starts=starts), q, *self.model, window=window, seq_starts=starts
                 )
 
@@ -125,6 +125,6 @@ def machine(window, dtype):
 @pytest.mark.parametrize("window", [None, 5, 100])
 @pytest.mark.parametrize("dtype", [None, torch.float16, FP8], ids=str)
 def test_any_sequence_of_calls(both_backends, window, dtype):
-    run_state_machine_as_test(
-        machine(window, dtype), settings=settings(max_examples=8, stateful_step_count=25)
-    )
+    errors, limits = Errors(), settings(max_examples=8, stateful_step_count=25)
+    run_state_machine_as_test(machine(window, dtype, errors), settings=limits)
+    errors.check()

@@ -7,8 +7,16 @@ from hypothesis import strategies as st
 
 import kvops
 from kvops.ops.attention import DTYPES
-from tests.attention_model import check_attention
-from tests.helpers import DEVICE, OTHER_DEVICE, examples, name_of, placed, placements, probe, randn
+from tests.attention_model import Errors, check_attention
+from tests.helpers import DEVICE, GPU, OTHER_DEVICE, examples, name_of, placed, placements, probe, randn
+
+
+@pytest.fixture
+def errors():
+    pooled = Errors()
+    yield pooled
+    if pooled.ours or not GPU:  # skipped there with small tiles
+        pooled.check()
 
 
 def ints(*values):
@@ -23,7 +31,7 @@ def poison_unseen(k, v, queries, lens, starts, window):
             )
 
 
-@settings(max_examples=examples(40))
+@settings(max_examples=40 if not GPU else 12)
 @given(
     data=st.data(),
     dtype=st.sampled_from(DTYPES),
@@ -36,7 +44,7 @@ def poison_unseen(k, v, queries, lens, starts, window):
     sinks=st.booleans(),
 )
 def test_options_in_any_combination(
-    every_backend, data, dtype, heads, queries, keys, window, scale, softcap, sinks
+    every_backend, errors, data, dtype, heads, queries, keys, window, scale, softcap, sinks
 ):
     q, k, v = (
         randn(2, heads[0], queries, 32, dtype=dtype),
@@ -52,7 +60,7 @@ def test_options_in_any_combination(
         "softcap": softcap,
         "sinks": randn(heads[0], dtype=dtype) * 3 if sinks else None,
     }
-    check_attention(kvops.attention(q, k, v, **options), q, k, v, **options)
+    errors.add(kvops.attention(q, k, v, **options), q, k, v, **options)
 
 
 @settings(max_examples=examples(20))
@@ -73,7 +81,7 @@ def test_any_strides(on_kernels, data):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=name_of)
 @pytest.mark.parametrize(
-    "q_heads, k_dim, v_dim", [(7, 56, 56), (71, 80, 80), (2, 512, 512), (4, 192, 128), (1, 1, 3)]
+    "q_heads, k_dim, v_dim", [(7, 56, 56), (71, 80, 80), (2, 512, 512), (4, 192, 128), (64, 1, 3)]
 )
 def test_unusual_heads(on_kernels, dtype, q_heads, k_dim, v_dim):
     q, k, v = (

@@ -80,7 +80,8 @@ def telling_values(dtype):
     ties = (torch.arange(2**16, dtype=torch.int32) << 16)[:, None] + torch.tensor(
         [0, 1, 0x1000, 0x8000, 0x8001], dtype=torch.int32
     )
-    return torch.cat([values, ties.flatten().view(torch.float32).to(dtype)])
+    ties = ties.flatten().view(torch.float32).to(dtype)
+    return torch.cat([values, ties, ties[2::5] * (1 + 2**-40)])  # the last round twice, by way of fp32
 
 
 @pytest.mark.parametrize("source", REAL, ids=name_of)
