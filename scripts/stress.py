@@ -99,6 +99,9 @@ def probe(positions: torch.Tensor, heads: int = 1, dim: int = 16) -> tuple[torch
 def every_kernel(args: Any) -> None:
     for seed in range(40 if GPU else 4):
         random_case(seed)
+    for summed in (randn(2, 40001), randn(9000, 48)):  # ragged runs, and two launches
+        for dim in (0, 1):
+            torch.testing.assert_close(kvops.sum(summed, dim), summed.double().sum(dim).bfloat16())
     x = randn(3, 67, 72)
     same(kvops.copy(x.new_empty(3, 72, 67), x.mT), x.mT)
     for window, dtype in itertools.product((None, 70), (None, FP8)):

@@ -41,8 +41,8 @@ class Storage:
     def roomy(format: Format, tokens: int) -> int:
         """The capacity to grow to when `tokens` no longer fit."""
         token_bytes = max(format.strides(side)[2] * side.stored.itemsize for side in format.sides)
-        granule = virtual_memory.granule(format.device) if format.window is None else None
-        if granule and tokens * token_bytes > SMALL_BYTES:
+        large = format.window is None and tokens * token_bytes > SMALL_BYTES
+        if large and (granule := virtual_memory.granule(format.device)):
             spare = max(tokens * MAPPED_HEADROOM, granule // token_bytes)
         else:
             spare = max(tokens * COPIED_HEADROOM, min(FIRST_CAPACITY, SMALL_BYTES // token_bytes) - tokens)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from kvops import descriptor
 from kvops.kernels.elements import convert, multiple, pointer, to_fp8
-from kvops.kernels.interpreter import inline, int64, loop
+from kvops.kernels.interpreter import inline, int64, loop, only_if
 from kvops.kernels.launch import chain
 from kvops.kernels.slots import CAPACITY, DROPPED, LENGTHS, data, field, scale_offset, scales
 
@@ -129,8 +129,8 @@ def append(
         new_values = tl.load(v_source, whole(v_live, V), other=0.0)
         k_place = places(vector, length, capacity, row, batch, K, RING)
         v_place = places(vector, length, capacity, row, batch, V, RING)
-        put(new_keys, k_live & fits, keys, key_scales, k_place, K, NATIVE_FP8)
-        put(new_values, v_live & fits, values, value_scales, v_place, V, NATIVE_FP8)
+        put(new_keys, only_if(k_live, fits), keys, key_scales, k_place, K, NATIVE_FP8)
+        put(new_values, only_if(v_live, fits), values, value_scales, v_place, V, NATIVE_FP8)
     if parts == 1:
         tl.debug_barrier()  # every warp has read the old length
         commit(cache, row, length + tokens, fits)

@@ -297,4 +297,7 @@ def merge(
     x = normalize(
         tl.sum(totals * decay[:, None], 0), tl.sum(weights * decay, 0), peak, sinks, head, head >= 0, p, C
     )
-    tl.store(pointer(out, C.q.dtype) + result * C.v.dim + dim, x, dim < C.v.dim)
+    # Stored from the first split's threads, where it already is, with no exchange through shared memory.
+    target = pointer(out, C.q.dtype, 128 // C.q.dtype.primitive_bitwidth) + result * C.v.dim + dim[None, :]
+    mask = (split == 0)[:, None] & (dim < C.v.dim)[None, :]
+    tl.store(target + split[:, None] * C.v.dim, x[None, :], mask)

@@ -75,6 +75,15 @@ def int64(x):
 
 
 @inline
+def only_if(mask, condition):
+    # The interpreter spreads a scalar condition as integers, which 3.9 refuses as a mask.
+    if INTERPRETED:
+        return (mask & condition) != 0
+    else:
+        return mask & condition
+
+
+@inline
 def from_bf16(x):
     # The interpreter widens subnormals wrongly.
     if INTERPRETED:

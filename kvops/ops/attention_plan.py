@@ -12,9 +12,8 @@ from kvops.descriptor import FP8, RING_GRANULE, SCALE_RUN
 from kvops.devices import Hardware, hardware
 from kvops.layout import Layout, cdiv, power_of_two
 
-PROGRAMS_PER_PROCESSOR = 2
 MAX_SPLITS = 128
-MERGE_DIMS = 32
+MERGE_TILE = 512  # partial results for one warp
 MIN_DOT = 16  # a matrix instruction's rows, and its depth
 
 
@@ -38,6 +37,7 @@ class Shape(NamedTuple):
     keys: int
     warps: int
     stages: int
+    per_processor: int  # programs
 
 
 # Takes the addresses of the result, q, k, v, seq_lens, seq_starts and sinks.
@@ -61,16 +61,22 @@ def _dot_type(call: Call) -> torch.dtype:
 
 def _shape(call: Call, pairs: int, gpu: Hardware) -> Shape:
     k_dim, v_dim, width = _tile_dim(call.k), _tile_dim(call.v), _dot_type(call).itemsize
+    quantized = call.k.dtype == FP8
     # The accumulator bounds the rows. Without matrix units, fp32 unrolls every product.
     most_rows = MIN_DOT if width == 4 else min(64, 16384 // max(k_dim, v_dim))
+    if quantized:  # 64 rows take sm_90's wgmma, where Triton 3.6 gets paired values of head_dim 64 wrong
+        most_rows = min(most_rows, 32)
     rows = max(min(power_of_two(pairs), gpu.tile(most_rows), 256), MIN_DOT)
-    if width == 2 and rows * v_dim <= 2048:  # decoding, where narrow programs keep the most reads in flight
-        keys, warps = 64 if call.k.dtype == FP8 else 32, 2
-        if call.k.dtype == FP8 and pairs <= 8:  # here arithmetic counts, and half a tile saves some
-            rows = 8
-    else:
-        keys, warps = 32 if width == 4 else 64, 8 if rows * v_dim >= 16384 else 4
-    keys = max(min(gpu.tile(keys), SCALE_RUN if call.k.dtype == FP8 else RING_GRANULE), MIN_DOT)
+    keys, warps, per_processor = 32 if width == 4 else 64, 8 if rows * v_dim >= 16384 else 4, 2
+    if width == 2 and rows * v_dim <= 2048:  # decoding
+        least_rows = 8 if pairs <= 8 else rows
+        if quantized:
+            rows, warps = least_rows, 2
+        elif call.k.shape[0] * call.k.shape[1] * 8 <= gpu.processors:  # few heads: fewer splits to merge
+            rows, per_processor = least_rows, 1
+        else:  # narrow programs keep the most reads in flight
+            keys, warps = 32, 2
+    keys = max(min(gpu.tile(keys), SCALE_RUN if quantized else RING_GRANULE), MIN_DOT)
     stages = 3
     # Half of shared memory leaves room for a second program; more is taken only by the widest heads.
     while (stages * keys * (k_dim + v_dim) + rows * k_dim) * width > gpu.shared_bytes * 0.6:
@@ -80,7 +86,7 @@ def _shape(call: Call, pairs: int, gpu: Hardware) -> Shape:
             stages -= 1
         else:
             break
-    return Shape(rows, keys, warps, stages)
+    return Shape(rows, keys, warps, stages, per_processor)
 
 
 def plan_attention(call: Call) -> AttentionLaunch:
@@ -90,7 +96,7 @@ def plan_attention(call: Call) -> AttentionLaunch:
     group, window = q_heads // kv_heads, min(call.window or keys, keys) or 1
     shape = _shape(call, queries * group, gpu)
     tiles = batch * kv_heads * cdiv(queries * group, shape.rows)
-    most_splits = max(min(gpu.processors * PROGRAMS_PER_PROCESSOR // tiles, MAX_SPLITS), 1)
+    most_splits = max(min(gpu.processors * shape.per_processor // tiles, MAX_SPLITS), 1)
     splits = min(most_splits, cdiv(window, shape.keys))
 
     types = kernels.elements.TYPES
@@ -144,7 +150,10 @@ def plan_attention(call: Call) -> AttentionLaunch:
     if splits == 1:
         return attend
 
-    results, dims = batch * q_heads * queries, min(config.v.tile_dim, gpu.tile(MERGE_DIMS))
+    results, dims = (
+        batch * q_heads * queries,
+        min(config.v.tile_dim, gpu.tile(max(MERGE_TILE // power_of_two(most_splits), 16))),
+    )
     scratch = Layout.dense((results, splits, config.v.tile_dim + 4), torch.float32, device)
     merge = kernels.launch.Launch(
         kernels.attention.merge,
@@ -153,7 +162,7 @@ def plan_attention(call: Call) -> AttentionLaunch:
         # One size for a range of splits, so that a growing tensor compiles nothing.
         SPLITS=power_of_two(most_splits),
         DIMS=dims,
-        num_warps=1 if most_splits * dims <= 512 else 4,
+        num_warps=1,
         **shared,
     )
 

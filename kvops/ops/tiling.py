@@ -13,8 +13,8 @@ from kvops.devices import Hardware
 from kvops.layout import VECTOR_BYTES, Axis, Layout, cdiv, grain, merge_axes, power_of_two
 
 THREADS = 128
-TILE_BYTES = 2048  # of the widest tensor: one 16-byte load for each thread
-TRANSPOSE_BYTES = 8192
+TILE_BYTES = 4096  # read plus written: with less, an H100 cannot start programs fast enough
+TRANSPOSE_BYTES = 16384
 MAX_TILE = 4096  # elements, where loads are narrow and each takes its own registers
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -82,7 +82,9 @@ def tile_axes(
     tensors = tuple(_access(x, i, axes, 0 if i else repeat_stride, most) for i, x in enumerate(layouts))
     col_grain, row_grain = (max((t.grain for t in tensors if t.unit_axis == i), default=1) for i in (0, 1))
 
-    elements = (TRANSPOSE_BYTES if across else TILE_BYTES) // widest
+    elements = power_of_two(
+        (TRANSPOSE_BYTES if across else TILE_BYTES) // sum(x.dtype.itemsize for x in layouts)
+    )
     elements = gpu.tile(min(elements, MAX_TILE * min(tensor.grain for tensor in tensors)))
     if across:
         side = min(power_of_two(axes[1].size), power_of_two(math.isqrt(elements)))

@@ -80,3 +80,25 @@ def test_fp8_attention_has_the_range_of_bf16(on_kernels, q_size, v_size):
     cache, exact = kvops.KVCache(dtype=FP8), kvops.KVCache(dtype=FP8)
     cache.append(k, v)
     check_attention(cache.attend(q), q, *exact.update(k.float(), v.float()))
+
+
+@pytest.mark.parametrize("dtype", [None, FP8], ids=str)
+@pytest.mark.parametrize(
+    "k_dim, v_dim", [(72, 40), (128, 64), (64, 128), (192, 128), (32, 16), (64, 64), (128, 128), (256, 256)]
+)
+def test_a_prefill_at_each_width(on_kernels, dtype, k_dim, v_dim):
+    """Tall tiles take other matrix instructions than decoding does."""
+    sizes = (4, k_dim), (2, k_dim), (2, v_dim)
+    q, k, v = (randn(1, heads, 290, dim, dtype=torch.bfloat16) for heads, dim in sizes)
+    cache, exact = kvops.KVCache(dtype=dtype), kvops.KVCache(dtype=dtype)
+    cache.append(k, v)
+    check_attention(cache.attend(q), q, *exact.update(k.float(), v.float()))
+
+
+@pytest.mark.parametrize("dtype", [None, FP8], ids=str)
+@pytest.mark.parametrize("dim, group", [(40, 8), (64, 3), (64, 16), (128, 4), (256, 2), (512, 1)])
+def test_decoding_at_each_width(on_kernels, dtype, dim, group):
+    q, k, v = (randn(2, *shape, dim, dtype=torch.bfloat16) for shape in ((group, 1), (1, 290), (1, 290)))
+    cache, exact = kvops.KVCache(dtype=dtype), kvops.KVCache(dtype=dtype)
+    cache.append(k, v)
+    check_attention(cache.attend(q), q, *exact.update(k.float(), v.float()))
