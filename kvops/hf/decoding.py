@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from kvops.cache.virtual_memory import capture_lock
 from kvops.hf import internals
 from kvops.hf.internals import CACHE_KEY
 from kvops.hf.stepper import Stepper
@@ -26,6 +27,11 @@ class _Report:
         if streamer is not None:
             streamer.put(self._values[:-1].clone())
         return bool(self._values[-1])
+
+
+def _sample(scores: torch.Tensor) -> torch.Tensor:
+    with capture_lock:  # torch refuses to draw on the GPU while another thread captures
+        return torch.multinomial(scores.softmax(-1), 1)[:, 0]
 
 
 def decode(
@@ -56,11 +62,7 @@ def decode(
                 processed = processors(input_ids, logits)
                 scores = scores if scores is None else (*scores, processed)
                 raw_logits = raw_logits if raw_logits is None else (*raw_logits, logits)
-                tokens = (
-                    torch.multinomial(processed.softmax(-1), 1)[:, 0]
-                    if config.do_sample
-                    else processed.argmax(-1)
-                )
+                tokens = _sample(processed) if config.do_sample else processed.argmax(-1)
                 if pads:
                     tokens = torch.where(unfinished, tokens, internals.pad_token(config).to(tokens.device))
                 input_ids = torch.cat([input_ids, tokens[:, None]], -1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from kvops.devices import backend, hardware
 from kvops.layout import VECTOR_BYTES, cdiv, power_of_two
 from kvops.ops.tiling import WORDS
 from kvops.ops.transfer import cached_plan
+from kvops.torch_internals import current_stream
 
 TILE_BYTES = 8192
 MAX_MOVES_IN_TILE = 256  # more than this go through scratch, when they are in place
@@ -22,9 +24,7 @@ def move_rows(
 ) -> None:
     """`target[:, to] = source[:, from]` for all (to, from) in `moves` at once. A target may be its source."""
     device = targets[0].device
-    pairs = torch.tensor(moves, dtype=torch.int32, device="cpu").to(
-        device, non_blocking=device.type == "cuda"
-    )
+    pairs = _on_device(tuple(moves), device, current_stream(device.index) if device.type == "cuda" else 0)
     if backend(device) == "torch":
         moved = [
             source.view(torch.uint8)[:, pairs[:, 1]] for source in sources
@@ -43,6 +43,12 @@ def move_rows(
             moved_rows = scratch[: like.nbytes].view(like.dtype).view(like.shape)
             _move(moved_rows, target, gather)
             _move(target, moved_rows, scatter)
+
+
+@functools.lru_cache(maxsize=4)
+def _on_device(moves: tuple[tuple[int, int], ...], device: torch.device, stream: int) -> torch.Tensor:
+    """A beam step gives every layer the same moves, so they are sent once."""
+    return torch.tensor(moves, dtype=torch.int32, device="cpu").to(device, non_blocking=device.type == "cuda")
 
 
 def _moves_in_tile(device: torch.device) -> int:

@@ -12,7 +12,7 @@ from kvops.devices import Hardware, hardware
 from kvops.layout import VECTOR_BYTES, Axis, Layout, cdiv, grain, merge_axes, power_of_two
 
 WARPS = 4
-TILE = 4096  # elements of one or two bytes; half as many of wider ones
+TILE = 4096  # elements of one or two bytes; half as many if wider, or summed along odd rows
 PROGRAMS_PER_PROCESSOR = 4
 MIN_STEPS_SAVED = 3  # a second launch takes about as long as this many dependent loads
 MAX_SCRATCH = 0.015  # of the input
@@ -118,7 +118,7 @@ class _Pass:
 
     def _tile(self, gpu: Hardware) -> tuple[int, int, int]:
         cols, width = power_of_two(self.col_axis.size), self.x.dtype.itemsize
-        elements = gpu.tile(TILE // (2 if width >= 4 else 1))
+        elements = gpu.tile(TILE // (2 if width >= 4 or (self.grain == 1 and not self.keep_cols) else 1))
         wanted = gpu.processors * PROGRAMS_PER_PROCESSOR
         if self.keep_cols:
             # Outputs come first while there are enough of them: their sums never cross threads.
