@@ -33,9 +33,10 @@ class Case(NamedTuple):
 CASES = {
     **{f"decode {batch} x {tokens}": Case(batch, tokens) for batch, tokens in DECODE},
     **{f"fp8 decode {batch} x {tokens}": Case(batch, tokens, dtype=FP8) for batch, tokens in DECODE},
-    "1 x 1024 in a capacity of 131072": Case(1, 1024, capacity=131072),
     "4 queries, 8 x 8192": Case(8, 8192, queries=4),
     "prefill 4 x 4096": Case(4, 4096, queries=4096),
+    # Last: it frees tens of GiB, and that slows whatever is timed next.
+    "1 x 1024 in a capacity of 131072": Case(1, 1024, capacity=131072),
 }
 
 # A peer is its call, and how its arguments are made from q, k and v.

@@ -73,7 +73,7 @@ def _shape(call: Call, pairs: int, gpu: Hardware) -> Shape:
         if quantized:
             rows, warps = least_rows, 2
         elif call.k.shape[0] * call.k.shape[1] * 8 <= gpu.processors:  # few heads: fewer splits to merge
-            rows, per_processor = least_rows, 1
+            rows, per_processor = 4 if pairs <= 4 else least_rows, 1
         else:  # narrow programs keep the most reads in flight
             keys, warps = 32, 2
     keys = max(min(gpu.tile(keys), SCALE_RUN if quantized else RING_GRANULE), MIN_DOT)
