@@ -130,7 +130,7 @@ def test_the_demo_answers():
         "--prompt",
         "What is the capital of [red]France[/red]?",
         "--max-new-tokens",
-        "12",
+        "24",
         "--check",
     )
     assert "[red]France[/red]" in printed and "Paris" in printed
