@@ -136,6 +136,8 @@ def _obstacle(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> st
         return "the model has a generate method of its own"
     if not internals.takes_attention_function(model):
         return "the model's attention cannot be replaced"
+    if not internals.advances_as_usual(model):
+        return "the model passes inputs of its own from step to step"
     if (
         len(set(getattr(model, "hf_device_map", {}).values())) > 1
         or (getattr(model, "tp_size", None) or 1) > 1

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, GenerationMixin
 
 # What generate, forward and their outputs call the cache: `past_key_values` at 5.17, `cache` later.
 CACHE_KEY = (
@@ -29,6 +29,12 @@ def takes_attention_function(model: Any) -> bool:
     """Whether it calls the registered attention function, and asks no more of it than fused kernels give."""
     fused = model._supports_sdpa or model._supports_flash_attn or model._supports_flex_attn
     return bool(fused) and model._can_set_attn_implementation()
+
+
+def advances_as_usual(model: Any) -> bool:
+    """Whether nothing but the cache, the mask and the positions passes from one step to the next."""
+    name = "_update_model_kwargs_for_generation"
+    return getattr(type(model), name) is getattr(GenerationMixin, name)
 
 
 def pad_token(generation_config: Any) -> Any:

@@ -117,9 +117,7 @@ class Stepper(contextlib.ExitStack):
                 reason = _explain(error)
             self._steps = None
             self.close()
-            result = (
-                stock()
-            )  # if the fault is the call's own, this raises it, and there is nothing to warn of
+            result = stock()  # if the fault is the call's own, this raises it and no warning is due
             warn_of_fallback(reason)
             return result
         return stock()

@@ -96,6 +96,18 @@ def test_a_model_without_a_cache_is_given_none():
     assert torch.equal(ours, model.generate(**prompt(), max_new_tokens=3))
 
 
+def test_a_model_that_reads_its_own_outputs_between_steps_falls_back():
+    class Reader(type(tiny("llama"))):
+        def _update_model_kwargs_for_generation(self, outputs, model_kwargs, **options):
+            assert outputs[CACHE_KEY] is not None
+            return super()._update_model_kwargs_for_generation(outputs, model_kwargs, **options)
+
+    model = copy.deepcopy(tiny("llama"))
+    model.__class__ = Reader
+    with pytest.warns(UserWarning, match="from step to step|cannot be replaced"):
+        check_as_stock(model, prompt())
+
+
 def test_a_mask_with_holes_falls_back():
     inputs = prompt()
     inputs["attention_mask"][0, 3] = 0
