@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
@@ -110,6 +111,13 @@ def test_a_copied_prompt_cache_and_a_second_turn(on_kernels, duplicate):
             assert torch.equal(answer, model.generate(**inputs, max_new_tokens=3))
             chat = torch.cat([answer, ids[:, :2]], 1)
     assert shared.get_seq_length() == 6
+
+
+def test_format_1_opens_whole():
+    """The file holds tiny gemma2's cache of the prompt less its last token. It is never written again."""
+    model, ids = tiny("gemma2"), prompt()["input_ids"]
+    cache = torch.load(Path(__file__).with_name("format_1.pt"), map_location=DEVICE)
+    torch.testing.assert_close(model(ids[:, -1:], **{CACHE_KEY: cache}).logits, model(ids).logits[:, -1:])
 
 
 def test_the_layer_methods_act_as_the_stock_ones():
