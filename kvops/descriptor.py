@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from kvops.layout import round_up
+
 # The descriptor's fields. DROPPED is set by an append that did not fit; a length per row ends it.
 KEYS, VALUES, KEY_SCALES, VALUE_SCALES, CAPACITY, DROPPED, LENGTHS = range(7)
 
@@ -53,4 +55,4 @@ def ring_slots(window: int | None, tokens: int = 1) -> int:
         return MAX_LENGTH
     # A ring moves in whole runs of scales, which may drop one run less a token.
     slots = window + max(ROLLBACK, tokens) + SCALE_RUN - 1
-    return min(-(-slots // RING_GRANULE) * RING_GRANULE, MAX_LENGTH)
+    return min(round_up(slots, RING_GRANULE), MAX_LENGTH)

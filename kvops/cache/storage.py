@@ -9,6 +9,7 @@ import torch
 from kvops.cache import virtual_memory
 from kvops.cache.buffer import SMALL_BYTES, Buffer, pieces
 from kvops.descriptor import CAPACITY, DROPPED, LENGTHS, MAX_LENGTH, SCALE_RUN, Format
+from kvops.layout import cdiv
 from kvops.ops.move_rows import move_rows
 from kvops.torch_internals import bump_versions
 
@@ -138,7 +139,7 @@ class Storage:
             target.set_length(length)
         slots = min(length, self.capacity)
         if moves and slots:
-            live = [[b.tensor[: -(-slots // b.run)] for b in storage.buffers] for storage in (target, self)]
+            live = [[b.tensor[: cdiv(slots, b.run)] for b in storage.buffers] for storage in (target, self)]
             move_rows(live[0], live[1], moves)
             target.invalidate_views()
         if target is not self:
