@@ -1,0 +1,76 @@
+"""Every released name, with how it is called. A line here may gain optional arguments, and nothing else."""
+
+import inspect
+import operator
+
+import pytest
+
+import kvops.hf
+from tests.test_project import output_of
+
+RELEASED = """
+attention(q, k, v, *, seq_lens=None, seq_starts=None, window=None, scale=None, softcap=None, sinks=None)
+backend(device)
+concat(tensors, dim=0, *, out=None)
+copy(dst, src)
+copy2d(dst, src, rows, cols, *, dst_stride, src_stride, dst_offset=0, src_offset=0)
+graphed(fn, caches)
+interleave(a, b, *, dtype=None, out=None)
+repeat_kv(x, n_rep, *, out=None)
+slice_set(dst, src, dim, offset)
+sum(x, dim=None, keepdim=False, *, dtype=None, out=None, beta=0)
+KVCache(*, capacity=None, window=None, dtype=None)
+KVCache.append(self, k, v)
+KVCache.attend(self, q, *, seq_starts=None, scale=None, softcap=None, sinks=None)
+KVCache.reorder(self, rows)
+KVCache.reserve(self, capacity)
+KVCache.reset(self)
+KVCache.truncate(self, length)
+KVCache.update(self, k, v, *, n_rep=1)
+KVCache.capacity
+KVCache.keys
+KVCache.length
+KVCache.nbytes
+KVCache.seq_lens
+KVCache.values
+hf.generate(model, *args, kv_dtype=None, compile=False, **kwargs)
+hf.Cache(config, *, capacity=None, kv_dtype=None)
+hf.Cache.nbytes
+""".strip().splitlines()
+
+
+def unannotated(function):
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+
+
+@pytest.mark.parametrize("line", RELEASED)
+def test_a_released_name_is_called_as_it_was(line):
+    name = line.partition("(")[0]
+    member = operator.attrgetter(name)(kvops)
+    assert line == (name if isinstance(member, property) else f"{name}{unannotated(member)}")
+
+
+def test_nothing_is_exported_that_is_not_pinned():
+    pinned = {line.partition("(")[0] for line in RELEASED}
+    assert {*kvops.__all__, *(f"hf.{name}" for name in kvops.hf.__all__)} <= pinned
+
+
+REPORTS = "--filter --json --plot"
+
+
+@pytest.mark.parametrize(
+    "script, flags",
+    [
+        ("bench_attention", REPORTS),
+        ("bench_cache", REPORTS),
+        ("bench_decode", REPORTS),
+        ("bench_ops", REPORTS),
+        ("eval_quality", f"{REPORTS} --model --dtype --text --tokens"),
+        ("generate", "--model --prompt --max-new-tokens --check"),
+        ("profile_decode", REPORTS),
+        ("stress", "--filter --cases --processes"),
+    ],
+)
+def test_a_script_keeps_its_flags(script, flags):
+    assert set(flags.split()) <= set(output_of(f"scripts/{script}.py", "--help").split())
