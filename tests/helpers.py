@@ -138,3 +138,9 @@ def probe(start, count, batch=1, dim=16):
     """Keys of 0 and values equal to the position: queries of 0 then give the mean position that they see."""
     values = torch.arange(start, start + count, dtype=torch.float32, device=DEVICE).view(1, 1, count, 1)
     return torch.zeros(batch, 1, count, dim, device=DEVICE), values.expand(batch, 1, count, dim)
+
+
+def through_fp8(x):
+    """What an fp8 cache holds of `x`, in fp32."""
+    scale = x.float().abs().amax(-1, keepdim=True) * (1 / 448)
+    return (x * scale.reciprocal()).clamp(-448, 448).to(FP8).float() * scale

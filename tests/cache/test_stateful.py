@@ -19,12 +19,7 @@ from hypothesis.stateful import (
 
 import kvops
 from tests.attention_model import Errors
-from tests.helpers import DEVICE, FP8, assert_same_bits, randn
-
-
-def through_fp8(x):
-    scale = x.abs().amax(-1, keepdim=True) * (1 / 448)
-    return (x * scale.reciprocal()).clamp(-448, 448).to(FP8).float() * scale
+from tests.helpers import DEVICE, FP8, assert_same_bits, randn, through_fp8
 
 
 def through_torch_save(cache):

@@ -1,0 +1,51 @@
+"""format_1/ was written by commit 1656afb, with torch 2.11 and transformers 5.17, and never changes."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import kvops.hf
+from tests.attention_model import check_attention
+from tests.helpers import DEVICE, assert_same_bits, through_fp8
+from tests.released.caches import KINDS, LENGTH, tokens
+
+pytestmark = [pytest.mark.parametrize("kind", KINDS), pytest.mark.parametrize("suffix", ["pt", "pickle"])]
+
+
+def load(name, suffix):
+    path = Path(__file__).with_name("format_1") / f"{name}.{suffix}"
+    return torch.load(path, map_location=DEVICE) if suffix == "pt" else pickle.loads(path.read_bytes())
+
+
+def check_whole(cache, window, dtype, layer=0):
+    """It has every token, goes back as far as a window promises, and takes more."""
+    device = cache.keys.device
+    k, v = (x.to(device) for x in tokens(0, LENGTH, layer))
+    stored = [through_fp8(x) if dtype else x for x in (k, v)]
+    for length in (LENGTH, LENGTH - 64):
+        cache.truncate(length)
+        for actual, whole in zip((cache.keys, cache.values), stored, strict=True):
+            assert_same_bits(actual, whole[:, :, length - (window or length) : length].bfloat16())
+    cache.append(k[:, :, -64:], v[:, :, -64:])
+    check_attention(cache.attend(k[:, :, -2:]), k[:, :, -2:], *stored, window=window)
+
+
+def test_a_kv_cache_opens_whole(kind, suffix):
+    cache = load("kv_cache", suffix)[kind]
+    assert cache.length == LENGTH
+    check_whole(cache, *KINDS[kind])
+
+
+def test_a_transformers_cache_opens_whole(kind, suffix):
+    cache, (window, dtype) = load("hf_cache", suffix)[kind], KINDS[kind]
+    assert type(cache) is kvops.hf.Cache and cache.get_seq_length() == LENGTH
+    assert cache.is_sliding == [window is not None] * 2
+    assert cache.get_mask_sizes(1, 0)[0] == (window or LENGTH + 1)
+    for i, layer in enumerate(cache.layers):
+        assert (layer.dtype, layer.device) == (torch.bfloat16, layer.keys.device)
+        check_whole(layer.kv, window, dtype, i)
+        cache.update(*(x.to(layer.device) for x in tokens(LENGTH, LENGTH + 2)), i)
+    cache.crop(-1)
+    assert cache.get_seq_length() == LENGTH + 1
