@@ -170,15 +170,16 @@ class KVCache:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saving.check_format(state)
-        KVCache.__init__(self, capacity=state["capacity"], window=state["window"], dtype=state["dtype"])
-        if state["tokens"] is not None:
-            history, length = self._history, integer("length", state["length"], 0)
-            loaded = saving.load_tokens(
-                state["tokens"], length, history.first_capacity, history.dtype, history.window
-            )
-            history.adopt(*loaded, length)
-            self._take_outline()
+        saving.check_state(state)
+        with saving.loading("KVCache"):
+            KVCache.__init__(self, capacity=state["capacity"], window=state["window"], dtype=state["dtype"])
+            if state["tokens"] is not None:
+                history, length = self._history, int(state["length"])
+                loaded = saving.load_tokens(
+                    state["tokens"], length, history.first_capacity, history.dtype, history.window
+                )
+                history.adopt(*loaded, length)
+                self._take_outline()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> KVCache:
         twin = type(self).__new__(type(self))

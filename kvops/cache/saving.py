@@ -4,13 +4,15 @@ Every release opens every earlier format. Changing what `save_tokens` writes nee
 and a step in `load_tokens` that brings the old one up to date.
 """
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from kvops.cache import tokens
 from kvops.cache.storage import Storage
-from kvops.descriptor import FP8, RING_GRANULE, ring_slots
+from kvops.descriptor import FP8, MAX_LENGTH, RING_GRANULE, Format, ring_slots
 from kvops.layout import Layout, round_up, signature
 from kvops.ops import checks
 from kvops.ops.concat import concat
@@ -18,12 +20,37 @@ from kvops.ops.concat import concat
 FORMAT = 1
 
 
-def check_format(state: dict[str, Any]) -> None:
-    if state.get("format") != FORMAT:
+@contextlib.contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Report a failed check as damage to the saved `what`."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"this saved {what} is damaged: {error}") from None
+
+
+def check_fields(name: str, state: Any, fields: Sequence[str]) -> None:
+    if not isinstance(state, dict):
+        raise TypeError(f"{name} is a {type(state).__name__}: expected a dict")
+    if missing := [field for field in fields if field not in state]:
+        raise ValueError(f"{name} lacks {', '.join(missing)}")
+
+
+def check_state(state: Any) -> None:
+    with loading("KVCache"):
+        check_fields("its state", state, ["format"])
+        format = checks.integer("format", state["format"], 1)
+    if format > FORMAT:
         raise ValueError(
-            f"this KVCache was saved in format {state.get('format')!r}, "
-            f"and this kvops reads format {FORMAT}: upgrade kvops"
+            f"this KVCache was saved in format {format}, and this kvops reads format {FORMAT}: upgrade kvops"
         )
+    with loading("KVCache"):
+        check_fields("its state", state, ["capacity", "window", "dtype", "length", "tokens"])
+        length = checks.integer("length", state["length"], 0)
+        if length > MAX_LENGTH:
+            raise ValueError(f"length is {length}: expected at most {MAX_LENGTH}")
+        if length and state["tokens"] is None:
+            raise ValueError(f"it has no tokens for a length of {length}")
 
 
 def save_tokens(storage: Storage, first: int, length: int) -> list[dict[str, Any]]:
@@ -37,15 +64,35 @@ def save_tokens(storage: Storage, first: int, length: int) -> list[dict[str, Any
     return saved
 
 
-def load_tokens(
-    saved: list[dict[str, Any]], length: int, capacity: int, dtype: torch.dtype | None, window: int | None
-) -> tuple[Storage, int]:
-    """The storage, and the first position that it holds."""
+def _check_tokens(saved: Any, dtype: torch.dtype | None, window: int | None) -> tuple[Format, int]:
+    """The format of the saved tokens, and how many they are."""
+    if not isinstance(saved, list) or len(saved) != 2:
+        raise ValueError("tokens is not a list of the keys and the values")
+    for name, side in zip("kv", saved, strict=True):
+        check_fields(name, side, ["data", "scales", "dtype"])
+        data, scales, shown = side["data"], side["scales"], side["dtype"]
+        checks.check_tensor(f"{name}'s data", data)
+        checks.check_dtype(name, shown, checks.FLOATS if dtype in (None, FP8) else [dtype])
+        checks.check_dtype(f"{name}'s data", data.dtype, [torch.uint8 if dtype == FP8 else shown])
+        if dtype == FP8:
+            checks.check_tensor(f"{name}'s scales", scales)
+            checks.check_dtype(f"{name}'s scales", scales.dtype, [torch.float32])
+            checks.check_shape(f"{name}'s scales", scales, data.shape[:3])
+            checks.check_device(f"{name}'s scales", scales, data.device)
+        elif scales is not None:
+            raise ValueError(f"{name} has scales, but the cache's dtype is {dtype}")
     k, v = (Layout(*signature(side["data"]))._replace(dtype=side["dtype"]) for side in saved)
     format = tokens.format_of(k, v, dtype, window)
-    held = tokens.plan_append(format, k, v).tokens
+    return format, tokens.plan_append(format, k, v).tokens
+
+
+def load_tokens(
+    saved: Any, length: int, capacity: int, dtype: torch.dtype | None, window: int | None
+) -> tuple[Storage, int]:
+    """The storage, and the first position that it holds."""
+    format, held = _check_tokens(saved, dtype, window)
     if held > length or held < min(length, window or length):
-        raise ValueError(f"this saved KVCache is damaged: it has {held} tokens for a length of {length}")
+        raise ValueError(f"it has {held} tokens for a length of {length}")
     capacity = max(capacity, Storage.roomy(format, held))
     if window is not None:
         ring = ring_slots(window)
@@ -53,10 +100,7 @@ def load_tokens(
 
     storage = Storage(format, capacity)
     for index, side in enumerate(saved):
-        data, scales = side["data"], None
-        if format.quantized:
-            data, scales = data.view(FP8), side["scales"]
-            checks.check_shape("the saved scales", scales, data.shape[:3])
-        tokens.write_stored(storage, index, length - held, data, scales)
+        data = side["data"].view(FP8) if format.quantized else side["data"]
+        tokens.write_stored(storage, index, length - held, data, side["scales"])
     storage.set_length(length)
     return storage, length - held
