@@ -9,10 +9,11 @@ from torch.compiler import is_dynamo_compiling
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from kvops.cache.kv_cache import KVCache
+from kvops.hf import saving
 
 
 class Layer(DynamicLayer):
-    """Stands in for a `DynamicLayer`. Saved caches name this class and its attributes."""
+    """Stands in for a `DynamicLayer`. Saved caches name this class."""
 
     def __init__(self, kv: KVCache) -> None:  # the base class would assign to `keys`
         self.kv = kv
@@ -76,6 +77,9 @@ class Layer(DynamicLayer):
 
     def offload(self) -> None:
         raise RuntimeError("a kvops cache stays on its device: it cannot be offloaded")
+
+    def __setstate__(self, state: saving.State) -> None:
+        vars(self).update(saving.load_layer(state, sliding=isinstance(self, SlidingLayer)))
 
 
 class SlidingLayer(Layer):
@@ -172,6 +176,9 @@ class Cache(DynamicCache):
         on_host = beam_idx.cpu()  # one wait for the device, not one for each layer
         for layer in self.layers:
             layer.reorder_cache(on_host if isinstance(layer, Layer) else beam_idx)
+
+    def __setstate__(self, state: saving.State) -> None:
+        vars(self).update(saving.load_cache(state))
 
 
 torch.serialization.add_safe_globals([Cache, Layer, SlidingLayer])

@@ -120,6 +120,37 @@ def test_format_1_opens_whole():
     torch.testing.assert_close(model(ids[:, -1:], **{CACHE_KEY: cache}).logits, model(ids).logits[:, -1:])
 
 
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (lambda cache: delattr(cache, "layers"), "lacks layers"),
+        (lambda cache: cache.layers.append(None), r"layers\[2\] is a NoneType"),
+        (lambda cache: setattr(cache.layers[1], "kv", None), "kv is a NoneType"),
+        (lambda cache: setattr(cache.layers[1], "kv", cache.layers[0].kv), "window is None, but .* 4"),
+        (lambda cache: setattr(cache.layers[0], "sliding_window", 9), "window is 9, but .* 4"),
+        (lambda cache: delattr(cache.layers[0], "record_past"), "lacks record_past"),
+        (lambda cache: setattr(cache.layers[1], "is_initialized", "yes"), "is_initialized is 'yes'"),
+        (lambda cache: setattr(cache.layers[1], "dtype", None), "has dtype None"),
+    ],
+)
+def test_a_damaged_saved_cache_is_refused(damage, message):
+    cache = torch.load(Path(__file__).with_name("format_1.pt"), map_location=DEVICE)
+    damage(cache)
+    with pytest.raises(ValueError, match=f"damaged: .*{message}"):
+        through_torch_save(cache)
+
+
+def test_a_copy_keeps_other_layers_and_the_users_attributes():
+    model = tiny("lfm2")
+    cache = kvops.hf.Cache(model.config)
+    model(**prompt(), **{CACHE_KEY: cache})
+    cache.label = cache.layers[1].label = "mine"
+    twin = copy.deepcopy(cache)
+    assert twin.label == twin.layers[1].label == "mine"
+    ids = prompt(tokens=1)["input_ids"]
+    assert torch.equal(*(model(ids, **{CACHE_KEY: each}).logits for each in (cache, twin)))
+
+
 def test_the_layer_methods_act_as_the_stock_ones():
     model = tiny("gemma2")
     caches = kvops.hf.Cache(model.config), DynamicCache(config=model.config)
