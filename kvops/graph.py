@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from kvops.cache import virtual_memory
 from kvops.cache.history import History
 from kvops.cache.kv_cache import KVCache
 from kvops.cache.step import StepRecord, active_step
 from kvops.devices import backend
+from kvops.memory import virtual_memory
 from kvops.ops.checks import check_device, check_tensor
 from kvops.ops.forward_only import forward_only
 from kvops.ops.library import wants_gradient

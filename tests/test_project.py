@@ -21,6 +21,7 @@ LAYERS = [
     "devices",
     "reference",
     "ops",
+    "memory",
     "cache",
     "graph",
     "hf",

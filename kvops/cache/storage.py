@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from kvops.cache import virtual_memory
-from kvops.cache.buffer import SMALL_BYTES, Buffer, pieces
 from kvops.descriptor import CAPACITY, DROPPED, LENGTHS, MAX_LENGTH, SCALE_RUN, Format
 from kvops.layout import cdiv
+from kvops.memory import virtual_memory
+from kvops.memory.buffer import SMALL_BYTES, Buffer, pieces, resize_all
 from kvops.ops.move_rows import move_rows
 from kvops.torch_internals import bump_versions
 
@@ -56,16 +56,7 @@ class Storage:
 
     def resize(self, capacity: int, first: int, length: int) -> None:
         """Change the capacity, keeping positions `first` to `length`. If it fails, nothing has changed."""
-        try:
-            with torch.inference_mode(False):  # or the cache could not be used outside it
-                buffers = [
-                    b.resized(capacity, first, length, may_map=self.format.window is None)
-                    for b in self.buffers
-                ]
-        except BaseException:
-            for buffer in self.buffers:
-                buffer.undo_growth()
-            raise
+        buffers = resize_all(self.buffers, capacity, first, length, may_map=self.format.window is None)
         header = (
             [buffer.tensor.data_ptr() for buffer in buffers] + [0] * (CAPACITY - len(buffers)) + [capacity]
         )

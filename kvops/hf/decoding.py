@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from kvops.cache.virtual_memory import capture_lock
 from kvops.hf import internals
 from kvops.hf.internals import CACHE_KEY
 from kvops.hf.stepper import Stepper
+from kvops.memory.virtual_memory import capture_lock
 
 
 class _Report:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvops
-from kvops.cache import virtual_memory
+from kvops.memory import virtual_memory
 from tests.helpers import DEVICE, randn
 
 pytestmark = pytest.mark.gpu

@@ -9,10 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, StoppingCriteriaList
 
 import kvops.hf
-from kvops.cache import virtual_memory
 from kvops.hf import model_step
 from kvops.hf.fingerprint import fingerprint
 from kvops.hf.internals import CACHE_KEY
+from kvops.memory import virtual_memory
 from tests.helpers import DEVICE, FP8, GPU
 from tests.hf.models import CONFIGS, FALL_BACK, NO_GRAPH, prompt, tiny
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from kvops.cache.virtual_memory import AddressRange
 from kvops.layout import Layout, cdiv
+from kvops.memory.virtual_memory import AddressRange
 from kvops.ops.transfer import copy_into
 
 SMALL_BYTES = 4 << 20  # up to here a copy is cheap, and a mapping's granule would be wasteful
@@ -68,3 +68,16 @@ class Buffer(NamedTuple):
         """Keep torch from reusing the memory while this stream reads it; another may have allocated it."""
         if self.tensor.is_cuda and self.addresses is None:
             self.tensor.record_stream(torch.cuda.current_stream(self.tensor.device))
+
+
+def resize_all(
+    buffers: Sequence[Buffer], capacity: int, first: int, length: int, *, may_map: bool
+) -> list[Buffer]:
+    """Each buffer `resized`. If one fails, nothing has changed."""
+    try:
+        with torch.inference_mode(False):  # or the cache could not be used outside it
+            return [buffer.resized(capacity, first, length, may_map=may_map) for buffer in buffers]
+    except BaseException:
+        for buffer in buffers:
+            buffer.undo_growth()
+        raise
