@@ -9,42 +9,30 @@ from typing import NamedTuple
 
 import torch
 
+from kvops.codec import Codec
 from kvops.layout import round_up
 
 # The descriptor's fields. DROPPED is set by an append that did not fit; a length per row ends it.
 KEYS, VALUES, KEY_SCALES, VALUE_SCALES, CAPACITY, DROPPED, LENGTHS = range(7)
 
-FP8 = torch.float8_e4m3fn
-FP8_MAX = 448.0
-MIN_SCALE = 2.0**-64  # keeps attention's weights, which carry 1 / scale, within fp32
 SCALE_RUN = 64  # scales are fp32 [capacity / run, batch, heads, run]: a tile of keys reads one run
 
 ROLLBACK = 64  # tokens that a window can always be truncated by
 RING_GRANULE = 128  # the longest tile of keys, so that none wraps in its middle
 MAX_LENGTH = 2**30  # positions are 32 bits in the kernels
-MAX_HEAD_DIM = 8192  # an append holds a whole vector in one tile
-
-
-class Side(NamedTuple):
-    """The keys' or the values' part of a Format."""
-
-    heads: int
-    dim: int
-    stored: torch.dtype
-    shown: torch.dtype  # what reading gives
 
 
 class Format(NamedTuple):
     batch: int
-    sides: tuple[Side, Side]
+    sides: tuple[Codec, Codec]  # the keys' and the values'
     device: torch.device
     window: int | None
 
     @property
     def quantized(self) -> bool:
-        return self.sides[0].stored == FP8
+        return self.sides[0].quantized
 
-    def strides(self, side: Side) -> tuple[int, int, int, int]:
+    def strides(self, side: Codec) -> tuple[int, int, int, int]:
         """Of a side seen as [batch, heads, tokens, head_dim]."""
         return side.heads * side.dim, side.dim, self.batch * side.heads * side.dim, 1
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kvops.descriptor import FP8, FP8_MAX, MIN_SCALE
+from kvops.codec import FP8, FP8_MAX, MIN_SCALE
 
 _SCORES_AT_ONCE = 2**24
 
@@ -44,6 +44,10 @@ def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     x = x.float()
     scale = (x.abs().nan_to_num(0, 0).amax(-1) * (1 / FP8_MAX)).clamp(min=MIN_SCALE)
     return convert(x * scale.reciprocal()[..., None], FP8), scale
+
+
+def dequantize(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    return data.float() * scales[..., None]
 
 
 def attention(

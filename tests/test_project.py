@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "torch_internals",
     "layout",
+    "codec",
     "descriptor",
     "kernels",
     "devices",

@@ -5,7 +5,8 @@ import torch
 from kvops import reference
 from kvops.cache import tokens
 from kvops.cache.storage import Storage
-from kvops.descriptor import FP8, LENGTHS, MAX_LENGTH, Format
+from kvops.codec import FP8
+from kvops.descriptor import LENGTHS, MAX_LENGTH, Format
 from kvops.layout import Layout, Signature, signature
 from kvops.ops import checks
 from kvops.ops.attention import DTYPES, Maybe, check_operands, plan_checked

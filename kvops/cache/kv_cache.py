@@ -12,10 +12,12 @@ from kvops.cache import operators, saving, tokens
 from kvops.cache.attend import attend
 from kvops.cache.history import History
 from kvops.cache.step import active_step
-from kvops.descriptor import FP8, LENGTHS, MAX_LENGTH
+from kvops.codec import FP8
+from kvops.descriptor import LENGTHS, MAX_LENGTH
 from kvops.ops import checks
 from kvops.ops.attention import Maybe, check_factors, given
 from kvops.ops.checks import integer
+from kvops.ops.codec import check_stored_dtype
 from kvops.ops.forward_only import forward_only
 from kvops.ops.library import check_inputs, direct, wants_gradient
 from kvops.ops.repeat_kv import repeat_kv
@@ -36,8 +38,7 @@ class KVCache:
     def __init__(
         self, *, capacity: int | None = None, window: int | None = None, dtype: torch.dtype | None = None
     ) -> None:
-        if dtype is not None:
-            checks.check_dtype("dtype", dtype, (*checks.FLOATS, FP8))
+        check_stored_dtype(dtype)
         window = None if window is None else integer("window", window, 1)
         self._history = History(0 if capacity is None else _check_capacity(capacity), window, dtype)
         self._handle = operators.new_handle(self)

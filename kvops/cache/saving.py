@@ -12,7 +12,8 @@ import torch
 
 from kvops.cache import tokens
 from kvops.cache.storage import Storage
-from kvops.descriptor import FP8, MAX_LENGTH, RING_GRANULE, Format, ring_slots
+from kvops.codec import FP8
+from kvops.descriptor import MAX_LENGTH, RING_GRANULE, Format, ring_slots
 from kvops.layout import Layout, round_up, signature
 from kvops.ops import checks
 from kvops.ops.concat import concat
@@ -58,7 +59,7 @@ def save_tokens(storage: Storage, first: int, length: int) -> list[dict[str, Any
     saved = []
     for index, side in enumerate(storage.format.sides):
         data, scales = concat(storage.spans(index, first, length), 2), None
-        if side.stored == FP8:  # pickle cannot load fp8 tensors
+        if side.quantized:  # pickle cannot load fp8 tensors
             data, scales = data.view(torch.uint8), storage.scales(index, first, length).contiguous()
         saved.append({"data": data, "scales": scales, "dtype": side.shown})
     return saved

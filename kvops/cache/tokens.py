@@ -9,15 +9,13 @@ import torch
 
 from kvops import kernels, reference
 from kvops.cache.storage import Storage
-from kvops.descriptor import FP8, LENGTHS, MAX_HEAD_DIM, Format, Side, ring_slots
+from kvops.descriptor import LENGTHS, Format, ring_slots
 from kvops.devices import backend, hardware
-from kvops.layout import Layout, Signature, cdiv, power_of_two
-from kvops.ops import checks
+from kvops.layout import Layout, Signature, cdiv
+from kvops.ops.codec import check_appended, choose_codec, encode_with_torch, kernel_codec, vectors_per_tile
 from kvops.ops.concat import concat
-from kvops.ops.tiling import WORDS
 from kvops.ops.transfer import cached_plan, copy_into
 
-TILE = 2048  # elements of the keys, and as many of the values
 MAX_TILES_IN_ONE_LAUNCH = 4  # for more than one token; beyond it, a row's programs run side by side
 
 
@@ -32,37 +30,22 @@ def format_of(
 ) -> Format:
     """The format that a first append of these sets."""
     k, v = Layout(*k_signature), Layout(*v_signature)
-    sides = []
-    for name, x in (("k", k), ("v", v)):
-        checks.check_four_axes(name, x)
-        checks.check_dtype(name, x.dtype, checks.FLOATS)
-        batch, heads, _, dim = x.shape
-        if not (batch and heads and 0 < dim <= MAX_HEAD_DIM):
-            raise ValueError(
-                f"{name} has shape {list(x.shape)}: expected at least one row and one head, "
-                f"and a head_dim of 1 to {MAX_HEAD_DIM}"
-            )
-        stored = dtype or x.dtype
-        sides.append(Side(heads, dim, stored, x.dtype if stored == FP8 else stored))
-    return Format(k.shape[0], (sides[0], sides[1]), k.device, window)
+    sides = choose_codec("k", k, dtype), choose_codec("v", v, dtype)
+    return Format(k.shape[0], sides, k.device, window)
 
 
 @cached_plan
 def plan_append(format: Format, k_signature: Signature, v_signature: Signature) -> Append:
     k, v = Layout(*k_signature), Layout(*v_signature)
-    for name, x, side in zip("kv", (k, v), format.sides, strict=True):
-        checks.check_four_axes(name, x)
-        checks.check_dtype(name, x.dtype, checks.FLOATS)
-        checks.check_device(name, x, format.device)
-        checks.check_shape(name, x, (format.batch, side.heads, k.shape[2], side.dim))
+    check_appended(k, v, format.sides, format.batch, format.device)
     tokens = k.shape[2]
     if backend(format.device) == "torch" or not tokens:
         return Append(tokens, None)
 
     gpu = hardware(format.device)
-    sides = [_kernel_side(x, side) for x, side in zip((k, v), format.sides, strict=True)]
+    sides = [kernel_codec(x, side) for x, side in zip((k, v), format.sides, strict=True)]
     count = tokens * max(side.heads for side in sides)
-    vectors = gpu.clip(max(gpu.tile(TILE) // max(side.tile_dim for side in sides), 1), count)
+    vectors = vectors_per_tile(format.sides, count, gpu)
     tiles = cdiv(count, vectors)
     parts = 1 if tokens == 1 or tiles <= MAX_TILES_IN_ONE_LAUNCH else tiles
     lengths = {"tokens": tokens, "ring_slots": ring_slots(format.window, tokens)}
@@ -96,22 +79,8 @@ def plan_append(format: Format, k_signature: Signature, v_signature: Signature) 
     return Append(tokens, write_then_advance)
 
 
-def _kernel_side(x: Layout, side: Side) -> kernels.append.Side:
-    outside, stored = (WORDS[x.dtype.itemsize],) * 2 if x.dtype == side.stored else (x.dtype, side.stored)
-    types = kernels.elements.TYPES
-    return kernels.append.Side(
-        side.heads,
-        side.dim,
-        power_of_two(side.dim),
-        types[outside],
-        types[stored],
-        x.strides[3] == 1,
-        x.vector_grain,
-    )
-
-
 def append_with_torch(storage: Storage, position: int, k: torch.Tensor, v: torch.Tensor) -> None:
-    stored = [reference.quantize(x) if storage.format.quantized else (x, None) for x in (k, v)]
+    stored = [encode_with_torch(x, codec) for x, codec in zip((k, v), storage.format.sides, strict=True)]
     for side, (x, scales) in enumerate(stored):
         write_stored(storage, side, position, x, scales)
     storage.descriptor[LENGTHS:] += k.shape[2]
@@ -143,14 +112,16 @@ def read(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
 
 
 def dequantize_with_torch(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
-    return concat(storage.spans(side, start, stop), 2).float() * storage.scales(side, start, stop)[..., None]
+    return reference.dequantize(
+        concat(storage.spans(side, start, stop), 2), storage.scales(side, start, stop)
+    )
 
 
 @cached_plan
 def _plan_dequantize(format: Format, index: int, tokens: int) -> tuple[Layout, kernels.launch.Launch]:
     gpu, side = hardware(format.device), format.sides[index]
     result = Layout.dense((format.batch, side.heads, tokens, side.dim), side.shown, format.device)
-    vectors = gpu.clip(max(gpu.tile(TILE) // power_of_two(side.dim), 1), tokens * side.heads)
+    vectors = vectors_per_tile([side], tokens * side.heads, gpu)
     parts = cdiv(tokens * side.heads, vectors)
     return result, kernels.launch.Launch(
         kernels.append.dequantize,
@@ -161,7 +132,7 @@ def _plan_dequantize(format: Format, index: int, tokens: int) -> tuple[Layout, k
         tokens=tokens,
         parts=parts,
         INDEX=index,
-        SIDE=_kernel_side(result, side),
+        CODEC=kernel_codec(result, side),
         VECTORS=vectors,
         NATIVE_FP8=gpu.native_fp8,
     )

@@ -10,5 +10,16 @@ try:
 except ImportError:
     MODE = "torch"
 else:
-    from kvops.kernels import append, attention, copy, elements, interleave, launch, reorder, sum, tiles  # noqa: F401
+    from kvops.kernels import (
+        append,
+        attention,
+        codec,
+        copy,
+        elements,
+        interleave,
+        launch,
+        reorder,
+        sum,
+        tiles,
+    )
     from kvops.kernels.interpreter import MODE as MODE

@@ -1,81 +1,25 @@
-"""Writing tokens into a cache, and reading 8-bit ones back."""
+"""Writing tokens into a KVCache, and reading 8-bit ones back."""
 
-from dataclasses import dataclass
-from typing import Any
 
 import triton
 import triton.language as tl
 
-from kvops import descriptor
-from kvops.kernels.elements import convert, multiple, pointer, to_fp8
+from kvops.kernels.codec import put, vectors_of, whole
+from kvops.kernels.elements import convert
 from kvops.kernels.interpreter import inline, int64, loop, only_if
 from kvops.kernels.launch import chain
 from kvops.kernels.slots import CAPACITY, DROPPED, LENGTHS, data, field, scale_offset, scales
 
-FP8_MAX = tl.constexpr(descriptor.FP8_MAX)
-MIN_SCALE = tl.constexpr(descriptor.MIN_SCALE)
-
-
-@dataclass(frozen=True)
-class Side:
-    """The keys or the values: their shape, and how the tensor outside the cache may be accessed."""
-
-    heads: int
-    dim: int
-    tile_dim: int
-    outside: Any
-    stored: Any
-    unit: bool  # whether head_dim has stride 1 outside
-    grain: int
-
 
 @inline
-def vectors_of(address, strides, row, vector, tokens, SIDE: tl.constexpr):
-    """Pointers to vectors of one row, numbered token by token, and which of them exist."""
-    dim = tl.arange(0, SIDE.tile_dim)
-    start = pointer(address, SIDE.outside, SIDE.grain) + int64(row) * multiple(strides[0], SIDE.grain)
-    offset = vector % SIDE.heads * multiple(strides[1], SIDE.grain)
-    offset += vector // SIDE.heads * multiple(strides[2], SIDE.grain)
-    step = dim if SIDE.unit else int64(dim) * strides[3]
-    return start + offset[:, None] + step[None, :], vector // SIDE.heads < tokens
-
-
-@inline
-def whole(live, SIDE: tl.constexpr):
-    """A mask for vectors as one for their elements."""
-    return live[:, None] & (tl.arange(0, SIDE.tile_dim) < SIDE.dim)[None, :]
-
-
-@inline
-def places(vector, first, capacity, row, batch, SIDE: tl.constexpr, RING: tl.constexpr):
+def places(vector, first, capacity, row, batch, CODEC: tl.constexpr, RING: tl.constexpr):
     """The offsets in the cache of those vectors and of their scales, from position `first` on."""
-    slot = (first + vector // SIDE.heads).to(tl.uint32)
+    slot = (first + vector // CODEC.heads).to(tl.uint32)
     if RING:
         slot = slot % tl.maximum(capacity, 1).to(tl.uint32)
-    lane, lanes = int64(row) * SIDE.heads + vector % SIDE.heads, int64(batch) * SIDE.heads
-    offset = ((int64(slot) * lanes + lane) * SIDE.dim)[:, None] + tl.arange(0, SIDE.tile_dim)[None, :]
+    lane, lanes = int64(row) * CODEC.heads + vector % CODEC.heads, int64(batch) * CODEC.heads
+    offset = ((int64(slot) * lanes + lane) * CODEC.dim)[:, None] + tl.arange(0, CODEC.tile_dim)[None, :]
     return offset, scale_offset(slot, lane, lanes)
-
-
-@inline
-def quantize(x, NATIVE_FP8: tl.constexpr):
-    """fp8 bytes, and a scale for each vector that puts its largest finite element at FP8_MAX."""
-    magnitude = tl.abs(x)
-    largest = tl.max(tl.where(magnitude < float("inf"), magnitude, 0.0), 1)
-    scale = tl.maximum(largest * (1 / FP8_MAX), MIN_SCALE)
-    return to_fp8(
-        x * tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)[:, None], tl.float8e4nv, NATIVE_FP8
-    ), scale
-
-
-@inline
-def put(x, live, target, target_scales, place, SIDE: tl.constexpr, NATIVE_FP8: tl.constexpr):
-    if SIDE.stored.is_fp8():
-        x, scale = quantize(convert(x, SIDE.outside, tl.float32), NATIVE_FP8)
-        tl.store(target_scales + place[1], scale, live)
-    else:
-        x = convert(x, SIDE.outside, SIDE.stored)
-    tl.store(target + place[0], x, whole(live, SIDE))
 
 
 @inline
@@ -153,16 +97,18 @@ def dequantize(
     tokens,
     parts,
     INDEX: tl.constexpr,
-    SIDE: tl.constexpr,
+    CODEC: tl.constexpr,
     VECTORS: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
 ):
     """A program widens one tile of a row's 8-bit keys (INDEX 0) or values (1), from position `first` on."""
     row = tl.program_id(0) // parts
     vector = int64(tl.program_id(0) % parts) * VECTORS + tl.arange(0, VECTORS)
-    target, live = vectors_of(out, strides, row, vector, tokens, SIDE)
-    mask = whole(live, SIDE)
-    offset, scale_at = places(vector, first, tl.load(field(cache, CAPACITY)), row, batch, SIDE, True)
-    x = convert(tl.load(data(cache, INDEX, SIDE.stored) + offset, mask), SIDE.stored, tl.float32, NATIVE_FP8)
+    target, live = vectors_of(out, strides, row, vector, tokens, CODEC)
+    mask = whole(live, CODEC)
+    offset, scale_at = places(vector, first, tl.load(field(cache, CAPACITY)), row, batch, CODEC, True)
+    x = convert(
+        tl.load(data(cache, INDEX, CODEC.stored) + offset, mask), CODEC.stored, tl.float32, NATIVE_FP8
+    )
     scale = tl.load(scales(cache, INDEX) + scale_at, live)
-    tl.store(target, convert(x * scale[:, None], tl.float32, SIDE.outside), mask)
+    tl.store(target, convert(x * scale[:, None], tl.float32, CODEC.outside), mask)

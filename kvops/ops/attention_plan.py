@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from kvops import kernels
-from kvops.descriptor import FP8, RING_GRANULE, SCALE_RUN
+from kvops.codec import FP8
+from kvops.descriptor import RING_GRANULE, SCALE_RUN
 from kvops.devices import Hardware, hardware
 from kvops.layout import Layout, cdiv, power_of_two
 

@@ -1,0 +1,23 @@
+"""How a cache stores a key or value vector: as a float type, or as fp8 with an fp32 scale."""
+
+from typing import NamedTuple
+
+import torch
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+MIN_SCALE = 2.0**-64  # keeps attention's weights, which carry 1 / scale, within fp32
+MAX_DIM = 8192  # an append holds a whole vector in one tile
+
+
+class Codec(NamedTuple):
+    """For one layer's keys, or its values."""
+
+    heads: int
+    dim: int
+    stored: torch.dtype
+    shown: torch.dtype  # what reading gives
+
+    @property
+    def quantized(self) -> bool:
+        return self.stored == FP8

@@ -1,0 +1,64 @@
+"""Vectors on their way into a cache, whichever it is: read from a tensor, encoded and stored."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton.language as tl
+
+from kvops import codec
+from kvops.kernels.elements import convert, multiple, pointer, to_fp8
+from kvops.kernels.interpreter import inline, int64
+
+FP8_MAX = tl.constexpr(codec.FP8_MAX)
+MIN_SCALE = tl.constexpr(codec.MIN_SCALE)
+
+
+@dataclass(frozen=True)
+class Codec:
+    """The keys or the values: their shape, and how the tensor outside the cache may be accessed."""
+
+    heads: int
+    dim: int
+    tile_dim: int
+    outside: Any
+    stored: Any
+    unit: bool  # whether head_dim has stride 1 outside
+    grain: int
+
+
+@inline
+def vectors_of(address, strides, row, vector, tokens, CODEC: tl.constexpr):
+    """Pointers to vectors of one row, numbered token by token, and which of them exist."""
+    dim = tl.arange(0, CODEC.tile_dim)
+    start = pointer(address, CODEC.outside, CODEC.grain) + int64(row) * multiple(strides[0], CODEC.grain)
+    offset = vector % CODEC.heads * multiple(strides[1], CODEC.grain)
+    offset += vector // CODEC.heads * multiple(strides[2], CODEC.grain)
+    step = dim if CODEC.unit else int64(dim) * strides[3]
+    return start + offset[:, None] + step[None, :], vector // CODEC.heads < tokens
+
+
+@inline
+def whole(live, CODEC: tl.constexpr):
+    """A mask for vectors as one for their elements."""
+    return live[:, None] & (tl.arange(0, CODEC.tile_dim) < CODEC.dim)[None, :]
+
+
+@inline
+def quantize(x, NATIVE_FP8: tl.constexpr):
+    """fp8 bytes, and a scale for each vector that puts its largest finite element at FP8_MAX."""
+    magnitude = tl.abs(x)
+    largest = tl.max(tl.where(magnitude < float("inf"), magnitude, 0.0), 1)
+    scale = tl.maximum(largest * (1 / FP8_MAX), MIN_SCALE)
+    return to_fp8(
+        x * tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)[:, None], tl.float8e4nv, NATIVE_FP8
+    ), scale
+
+
+@inline
+def put(x, live, target, target_scales, place, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr):
+    if CODEC.stored.is_fp8():
+        x, scale = quantize(convert(x, CODEC.outside, tl.float32), NATIVE_FP8)
+        tl.store(target_scales + place[1], scale, live)
+    else:
+        x = convert(x, CODEC.outside, CODEC.stored)
+    tl.store(target + place[0], x, whole(live, CODEC))
