@@ -1,1 +1,1 @@
-"""KVCache (tokens and lengths) over its storage (bytes and growth)."""
+"""KVCache: one layer's keys and values as a rectangle, [batch, heads, tokens, head_dim]."""

@@ -67,12 +67,12 @@ class KVCache:
         history = self._history
         as_stored = type(n_rep) is int and n_rep == 1 and history.dtype is not FP8
         if as_stored and not is_dynamo_compiling() and history.append_again(k, v):
-            keys, values = history.storage.views(0, history.length)  # type: ignore[union-attr]
+            keys, values = history.storage.views(0, history.positions.length)  # type: ignore[union-attr]
         else:
             n_rep = integer("n_rep", n_rep, 1)
             with self._host("update").undone_on_error():
                 self.append(k, v)
-                keys, values = history.read(history.visible_from(k.shape[2]))
+                keys, values = history.read(k.shape[2])
                 if n_rep != 1:
                     keys, values = repeat_kv(keys, n_rep), repeat_kv(values, n_rep)
         if self._tracked is None:
@@ -114,7 +114,7 @@ class KVCache:
     @property
     def length(self) -> int:
         """Tokens in a row, counted from the first even when a window has evicted it."""
-        return self._host("length").length
+        return self._host("length").positions.length
 
     @property
     def seq_lens(self) -> torch.Tensor | None:
@@ -166,8 +166,8 @@ class KVCache:
             "capacity": history.first_capacity,
             "window": history.window,
             "dtype": history.dtype,
-            "length": history.length,
-            "tokens": storage and saving.save_tokens(storage, history.oldest, history.length),
+            "length": history.positions.length,
+            "tokens": storage and saving.save_tokens(storage, history.oldest, history.positions.length),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -195,7 +195,7 @@ class KVCache:
         history = self._history
         if active_step.get() is not None or history.capturing():
             raise operators.needs_host_length(what)
-        if history.device_leads:
+        if history.user_graphs.append:
             history.catch_up()
         return history
 
@@ -203,9 +203,8 @@ class KVCache:
         history = self._host(what)
         if history.storage is None:
             return None
-        return forward_only(
-            tokens.read(history.storage, side, history.visible_from(1), history.length), self._tracked
-        )
+        start, stop = history.positions.visible_from(1), history.positions.length
+        return forward_only(tokens.read(history.storage, side, start, stop), self._tracked)
 
     def _take_outline(self) -> None:
         if self._history.storage is not None:
@@ -234,7 +233,9 @@ class KVCache:
     ) -> torch.Tensor:
         history = self._admitted()
         checks.check_four_axes("q", q)
-        return attend(history.ready_for(q.shape[2]), history.length, q, seq_starts, sinks, scale, softcap)
+        return attend(
+            history.ready_for(q.shape[2]), history.positions.length, q, seq_starts, sinks, scale, softcap
+        )
 
     def _seq_lens(self) -> torch.Tensor:
         return self._admitted().ready_for(0).descriptor[LENGTHS:].to(torch.int32)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kvops.cache import tokens
+from kvops.cache import growth, tokens
 from kvops.cache.storage import Storage
 from kvops.codec import FP8
 from kvops.descriptor import MAX_LENGTH, RING_GRANULE, Format, ring_slots
@@ -94,7 +94,7 @@ def load_tokens(
     format, held = _check_tokens(saved, dtype, window)
     if held > length or held < min(length, window or length):
         raise ValueError(f"it has {held} tokens for a length of {length}")
-    capacity = max(capacity, Storage.roomy(format, held))
+    capacity = max(capacity, growth.roomy(format, held))
     if window is not None:
         ring = ring_slots(window)
         capacity = round_up(max(held, ring if held < length else min(capacity, ring)), RING_GRANULE)

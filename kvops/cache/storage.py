@@ -7,16 +7,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from kvops.descriptor import CAPACITY, DROPPED, LENGTHS, MAX_LENGTH, SCALE_RUN, Format
+from kvops.descriptor import CAPACITY, DROPPED, LENGTHS, SCALE_RUN, Format
 from kvops.layout import cdiv
-from kvops.memory import virtual_memory
-from kvops.memory.buffer import SMALL_BYTES, Buffer, pieces, resize_all
+from kvops.memory.buffer import Buffer, pieces, resize_all
 from kvops.ops.move_rows import move_rows
 from kvops.torch_internals import bump_versions
-
-FIRST_CAPACITY = 256
-MAPPED_HEADROOM = 1 / 32
-COPIED_HEADROOM = 1 / 2
 
 
 class Storage:
@@ -38,17 +33,6 @@ class Storage:
         k, v = format.sides
         self._geometry = (format.batch, k.heads, k.dim, format.strides(k), v.heads, v.dim, format.strides(v))
         self.resize(capacity, 0, 0)
-
-    @staticmethod
-    def roomy(format: Format, tokens: int) -> int:
-        """The capacity to grow to when `tokens` no longer fit."""
-        token_bytes = max(format.strides(side)[2] * side.stored.itemsize for side in format.sides)
-        large = format.window is None and tokens * token_bytes > SMALL_BYTES
-        if large and (granule := virtual_memory.granule(format.device)):
-            spare = max(tokens * MAPPED_HEADROOM, granule // token_bytes)
-        else:
-            spare = max(tokens * COPIED_HEADROOM, min(FIRST_CAPACITY, SMALL_BYTES // token_bytes) - tokens)
-        return min(tokens + int(spare), MAX_LENGTH)
 
     @property
     def nbytes(self) -> int:

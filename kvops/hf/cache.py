@@ -79,7 +79,7 @@ class Layer(DynamicLayer):
         raise RuntimeError("a kvops cache stays on its device: it cannot be offloaded")
 
     def __setstate__(self, state: saving.State) -> None:
-        vars(self).update(saving.load_layer(state, sliding=isinstance(self, SlidingLayer)))
+        self.__dict__.update(saving.load_layer(state, sliding=isinstance(self, SlidingLayer)))
 
 
 class SlidingLayer(Layer):
@@ -113,7 +113,7 @@ class SlidingLayer(Layer):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        self.kv._history.pinned = self._last_crop if self.record_past else None
+        self.kv._history.positions.pinned = self._last_crop if self.record_past else None
         return super().update(key_states, value_states)
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -178,7 +178,7 @@ class Cache(DynamicCache):
             layer.reorder_cache(on_host if isinstance(layer, Layer) else beam_idx)
 
     def __setstate__(self, state: saving.State) -> None:
-        vars(self).update(saving.load_cache(state))
+        self.__dict__.update(saving.load_cache(state))
 
 
 torch.serialization.add_safe_globals([Cache, Layer, SlidingLayer])

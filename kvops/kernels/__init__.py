@@ -5,8 +5,9 @@ compiler may assume about alignment is spelled out in them, never guessed from a
 Run-time structures are NamedTuples; constexpr ones are frozen dataclasses, which Triton leaves whole.
 """
 
+# ruff: noqa: F401
 try:
-    import triton  # noqa: F401
+    import triton
 except ImportError:
     MODE = "torch"
 else:

@@ -1,6 +1,5 @@
 """Writing tokens into a KVCache, and reading 8-bit ones back."""
 
-
 import triton
 import triton.language as tl
 

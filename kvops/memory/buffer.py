@@ -13,6 +13,8 @@ from kvops.memory.virtual_memory import AddressRange
 from kvops.ops.transfer import copy_into
 
 SMALL_BYTES = 4 << 20  # up to here a copy is cheap, and a mapping's granule would be wasteful
+MAPPED_HEADROOM = 1 / 32
+COPIED_HEADROOM = 1 / 2
 
 
 def pieces(start: int, stop: int, *rings: int) -> Iterator[tuple[int, int]]:

@@ -181,7 +181,7 @@ def test_the_kernel_drops_an_append_that_does_not_fit(on_kernels, tokens):
     """As a replay would launch it, without the host making room."""
     cache, k, v = filled(3, capacity=4000), randn(3, 2, tokens, 16), randn(3, 2, tokens, 8)
     history = cache._history
-    history.storage.descriptor[CAPACITY], history.device_leads = 3, True
+    history.storage.descriptor[CAPACITY], history.user_graphs.append = 3, True
     launch = plan_append(history.storage.format, signature(k), signature(v)).launch
     with unchanged(*history.storage.views(0, 4000)):
         launch(history.storage.address, k.data_ptr(), v.data_ptr())
@@ -217,8 +217,8 @@ def test_offsets_past_32_bits(on_kernels):
     cache, x = kvops.KVCache(capacity=2**20), randn(3, 8, 2, 128, dtype=torch.float16)
     cache.append(x, x)
     history = cache._history  # as if a million tokens had come, without touching their memory
-    history.length = 2**20 - 2
-    history.storage.set_length(history.length)
+    history.positions.length = 2**20 - 2
+    history.storage.set_length(history.positions.length)
     assert torch.equal(cache.update(x, x)[0][:, :, -2:], x)
     starts = torch.full((3,), 2**20 - 2, device=DEVICE)
     check_attention(cache.attend(x, seq_starts=starts), x, x, x)

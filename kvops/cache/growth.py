@@ -1,0 +1,33 @@
+"""What capacity a KVCache takes. `longest` is the most tokens that a window must hold beyond itself."""
+
+from kvops.descriptor import MAX_LENGTH, RING_GRANULE, Format, ring_slots
+from kvops.layout import round_up
+from kvops.memory import virtual_memory
+from kvops.memory.buffer import COPIED_HEADROOM, MAPPED_HEADROOM, SMALL_BYTES
+
+FIRST_CAPACITY = 256
+
+
+def roomy(format: Format, tokens: int) -> int:
+    """`tokens`, and headroom that pays for the next growth."""
+    token_bytes = max(format.strides(side)[2] * side.stored.itemsize for side in format.sides)
+    large = format.window is None and tokens * token_bytes > SMALL_BYTES
+    if large and (granule := virtual_memory.granule(format.device)):
+        spare = max(tokens * MAPPED_HEADROOM, granule // token_bytes)
+    else:
+        spare = max(tokens * COPIED_HEADROOM, min(FIRST_CAPACITY, SMALL_BYTES // token_bytes) - tokens)
+    return min(tokens + int(spare), MAX_LENGTH)
+
+
+def fitted(capacity: int, window: int | None, longest: int = 1) -> int:
+    """A window needs no more than its ring, in whole granules."""
+    if window is None:
+        return capacity
+    return min(round_up(capacity, RING_GRANULE), ring_slots(window, longest))
+
+
+def grown(format: Format, length: int, longest: int) -> int:
+    """The capacity to grow to when `length` tokens no longer fit."""
+    if length > ring_slots(format.window):  # a long append's memory is for one step: no headroom
+        return fitted(length, format.window, longest)
+    return fitted(roomy(format, length), format.window)

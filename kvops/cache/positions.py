@@ -1,0 +1,49 @@
+"""Which positions a KVCache holds. Pure arithmetic: no tensors."""
+
+from collections.abc import Sequence
+
+from kvops.descriptor import ROLLBACK
+
+
+class Positions:
+    """Mirrors the length in the descriptor, so that the host never waits for it."""
+
+    def __init__(self, window: int | None) -> None:
+        self.window = window
+        self.length = 0
+        self.last_tokens = 0  # of the last append
+        self.pinned: int | None = None  # a length that a window must stay able to return to
+        self.evicted = 0  # `oldest` never goes below what it has been
+
+    def oldest(self, capacity: int) -> int:
+        """The first position that is still held.
+
+        A ring has a few more by rounding. They are never offered, so that no caller comes to rely on them.
+        """
+        if self.window is None:
+            return 0
+        back_to = self.length - max(ROLLBACK, self.last_tokens)
+        back_to = back_to if self.pinned is None else min(back_to, self.pinned)
+        return max(self.evicted, back_to - self.window, self.length - capacity)
+
+    def visible_from(self, queries: int) -> int:
+        """The first position that the last `queries` tokens see."""
+        return 0 if self.window is None else min(max(self.length - queries - self.window + 1, 0), self.length)
+
+    def advance(self, appends: Sequence[int], capacity: int) -> None:
+        self.evicted = self.oldest(capacity)
+        self.length += sum(appends)
+        self.last_tokens = appends[-1]
+
+    def truncate(self, length: int, capacity: int) -> None:
+        if length > self.length:
+            raise ValueError(f"length is {length}: expected at most the cache's {self.length}")
+        oldest = self.oldest(capacity)
+        if length and oldest and length - (self.window or 0) < oldest:
+            raise RuntimeError(
+                f"truncating to {length} needs tokens that the window has evicted: "
+                f"expected 0, or at least {oldest + (self.window or 0)}"
+            )
+        self.length, self.evicted = length, oldest if length else 0
+        if self.pinned is not None:
+            self.pinned = min(self.pinned, length)

@@ -1,0 +1,32 @@
+"""What a user's own CUDA graphs know of a KVCache. Their replays do not tell the host."""
+
+import torch
+
+from kvops.cache.positions import Positions
+from kvops.cache.storage import Storage
+
+
+class UserGraphs:
+    def __init__(self) -> None:
+        self.use_storage = False  # whether one has the descriptor's address
+        self.append = False  # whether one appends, so that the host's length may lag the device's
+        self._retired: list[torch.Tensor] = []
+
+    def detach(self, storage: Storage | None) -> None:
+        """The cache leaves `storage`. Its descriptor stays allocated, so that old graphs do no harm."""
+        if self.use_storage and storage is not None:
+            self._retired.append(storage.retire())
+        self.use_storage = self.append = False
+
+    def catch_up(self, positions: Positions, storage: Storage, tokens_per_append: int) -> None:
+        """Take the device's length. It waits for the device."""
+        length, dropped = storage.fetch_length()
+        if length != positions.length:
+            positions.length, positions.last_tokens = length, tokens_per_append
+        if dropped:
+            storage.set_length(length)
+            raise RuntimeError(
+                f"a CUDA graph appended past this KVCache's capacity of {storage.capacity} tokens. "
+                f"Those appends were dropped and their results are wrong; {length} tokens remain. "
+                "Reserve more first"
+            )
