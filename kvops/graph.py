@@ -6,23 +6,21 @@ import contextlib
 import functools
 import gc
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from kvops.cache.history import History
-from kvops.cache.kv_cache import KVCache
-from kvops.cache.step import StepRecord, active_step
 from kvops.devices import backend
 from kvops.memory import virtual_memory
 from kvops.ops.checks import check_device, check_tensor
 from kvops.ops.forward_only import forward_only
 from kvops.ops.library import wants_gradient
+from kvops.replay import Recording, Replayable, Uses, recording
 from kvops.torch_internals import abandon_capture, current_stream, version
 
 Result = torch.Tensor | tuple[torch.Tensor, ...]
-Appends = dict[int, list[int]]  # their sizes, by a cache's place in the list
+AllUses = dict[int, Uses]  # by a cache's place in the list
 
 MAX_GRAPHS = 32  # for one function; the least recently used is dropped
 
@@ -31,7 +29,7 @@ class CaptureError(RuntimeError):
     """A step that runs eagerly could not be captured. Nothing ran."""
 
 
-def graphed(fn: Callable[..., Result], caches: KVCache | Iterable[KVCache]) -> Callable[..., Any]:
+def graphed(fn: Callable[..., Result], caches: Any) -> Callable[..., Any]:
     """`fn(*tensors)`, replayed as a CUDA graph from its second call with each input shape.
 
     Every call is one real step, and the caches grow as they need to. `fn` may use `append`, `attend`
@@ -40,9 +38,9 @@ def graphed(fn: Callable[..., Result], caches: KVCache | Iterable[KVCache]) -> C
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}: expected a function")
-    listed = [caches] if isinstance(caches, KVCache) else list(caches)
+    listed = [caches] if hasattr(caches, "__replayable__") else list(caches)
     for i, cache in enumerate(listed):
-        if not isinstance(cache, KVCache):
+        if not hasattr(cache, "__replayable__"):
             raise TypeError(f"caches[{i}] is a {type(cache).__name__}: expected a kvops.KVCache")
     return functools.partial(Graphed(), fn, listed)
 
@@ -65,20 +63,19 @@ def circumstances(device: torch.device) -> tuple[Any, ...]:
 
 
 class Graphed:
-    """One function's graphs. They hold neither it nor the caches, and serve any with the same descriptors."""
+    """One function's graphs. They hold neither it nor the caches, and serve any with the same anchors."""
 
     def __init__(self) -> None:
-        self._steps: dict[Any, _Step] = {}
+        self._graphs: dict[Any, _Graph] = {}
 
-    def __call__(self, fn: Callable[..., Result], caches: list[KVCache], /, *inputs: torch.Tensor) -> Any:
+    def __call__(self, fn: Callable[..., Result], listed: Sequence[Any], /, *inputs: torch.Tensor) -> Any:
         for i, x in enumerate(inputs):
             check_tensor(f"inputs[{i}]", x)
-        if active_step.get() is not None or any(cache._history.capturing() for cache in caches[:1]):
-            return fn(*inputs)  # part of a larger step
+        caches: list[Replayable] = [cache.__replayable__() for cache in listed]
+        if recording.get() is not None or any(cache.capturing() for cache in caches[:1]):
+            return fn(*inputs)  # part of a larger graph
         run = functools.partial(_run, fn, caches)
-        histories = [cache._history for cache in caches]
-        devices = {each.storage.format.device for each in histories if each.storage}
-        devices = devices or {x.device for x in inputs}
+        devices = {device for cache in caches if (device := cache.device)} or {x.device for x in inputs}
         if len(devices) != 1 or backend(device := devices.pop()) != "triton":
             return run(inputs)[0]
         for i, x in enumerate(inputs):
@@ -87,75 +84,71 @@ class Graphed:
         if wants_gradient(inputs):  # a replay could not tie its results to them
             return run(inputs)[0]
 
-        key = (*((x.shape, x.dtype) for x in inputs), circumstances(device))
-        step = self._steps.pop(key, None)
-        if step is None or not step.serves(histories):
-            step = _Step(inputs, histories, device)
-        result = step(run, histories, inputs)
-        self._steps[key] = step
-        if len(self._steps) > MAX_GRAPHS:
-            del self._steps[next(iter(self._steps))]
+        variants = [cache.variant() for cache in caches]
+        key = (*((x.shape, x.dtype) for x in inputs), *variants, circumstances(device))
+        graph = self._graphs.pop(key, None)
+        if graph is None or not graph.serves(caches):
+            graph = _Graph(inputs, caches, device)
+        result = graph(run, caches, inputs)
+        self._graphs[key] = graph
+        if len(self._graphs) > MAX_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
         return result
 
 
 def _run(
-    fn: Callable[..., Result], caches: list[KVCache], inputs: Sequence[torch.Tensor]
-) -> tuple[Result, Appends]:
-    record = StepRecord(caches)
-    token = active_step.set(record)
+    fn: Callable[..., Result], caches: list[Replayable], inputs: Sequence[torch.Tensor]
+) -> tuple[Result, AllUses]:
+    record = Recording(caches)
+    token = recording.set(record)
     try:
         result = fn(*inputs)
     finally:
-        active_step.reset(token)
+        recording.reset(token)
     _as_tuple(result)
-    return result, {caches.index(cache): sizes for cache, sizes in record.appends.items() if sizes}
+    return result, {caches.index(cache): uses for cache, uses in record.uses.items() if uses}
 
 
-def _descriptors(histories: list[History]) -> list[torch.Tensor | None]:
-    return [each.storage.descriptor if each.storage else None for each in histories]
-
-
-class _Step:
+class _Graph:
     """One input shape: warmed up by a real call, then captured and replayed.
 
     The warm-up already reads the graph's own inputs, so whatever compiles on first use does so then.
     """
 
     def __init__(
-        self, inputs: Sequence[torch.Tensor], histories: list[History], device: torch.device
+        self, inputs: Sequence[torch.Tensor], caches: list[Replayable], device: torch.device
     ) -> None:
         with torch.inference_mode(False):  # inference tensors do not count their writes
             self._inputs = [torch.empty_like(x, requires_grad=False) for x in inputs]
-        # The graph holds descriptors' addresses. Holding the descriptors keeps those from being reused.
-        self._descriptors = _descriptors(histories)
+        self._anchors = [cache.anchor for cache in caches]
         self._device, self._thread = device, threading.get_ident()
-        self._appends: Appends | None = None
+        self._uses: AllUses | None = None
         self._graph: torch.cuda.CUDAGraph | None = None
 
-    def serves(self, histories: list[History]) -> bool:
-        same = all(now is then for now, then in zip(_descriptors(histories), self._descriptors, strict=True))
+    def serves(self, caches: list[Replayable]) -> bool:
+        same = all(cache.anchor is anchor for cache, anchor in zip(caches, self._anchors, strict=True))
         # A capture cannot set up a thread's cuBLAS, so it needs that thread's own warm-up.
         warm = self._graph is not None or self._thread == threading.get_ident()
-        return same and warm and not any(histories[i].fresh for i in self._appends or ())
+        return same and warm and all(caches[i].can_replay(uses) for i, uses in (self._uses or {}).items())
 
     def __call__(
-        self, run: Callable[..., Any], histories: list[History], inputs: Sequence[torch.Tensor]
+        self, run: Callable[..., Any], caches: list[Replayable], inputs: Sequence[torch.Tensor]
     ) -> Result:
         for own, x in zip(self._inputs, inputs, strict=True):
             own.copy_(x)
-        if self._appends is None:
+        if self._uses is None:
             result = _copied(self._warm_up(run))
         else:
             if self._graph is None:
                 self._capture(run)
-            result = self._replay(histories)
+            result = self._replay(caches)
         for i in self._mutated:
             inputs[i].copy_(self._inputs[i].detach())
         return result
 
     def _warm_up(self, run: Callable[..., Any]) -> Result:
         versions = [version(x) for x in self._inputs]
-        result, self._appends = run(self._inputs)
+        result, self._uses = run(self._inputs)
         self._mutated = [i for i, x in enumerate(self._inputs) if version(x) != versions[i]]
         return result
 
@@ -163,25 +156,25 @@ class _Step:
         graph = torch.cuda.CUDAGraph()
         try:
             with _capturing(graph, self._device) as self._lane:
-                result, appends = run(self._inputs)
+                result, uses = run(self._inputs)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise CaptureError(f"the step cannot be captured in a CUDA graph: {error}") from error
-        if appends != self._appends:
+        if uses != self._uses:
             raise CaptureError("fn appended other numbers of tokens than in its first call with these shapes")
         # What autograd saved is overwritten by each replay, so no gradient may be computed from it.
         sealed = tuple(forward_only(x.detach(), x) for x in _as_tuple(result))
         self._graph, self._result = graph, sealed if isinstance(result, tuple) else sealed[0]
 
-    def _replay(self, histories: list[History]) -> Result:
-        assert self._graph is not None and self._appends is not None
-        for i, sizes in self._appends.items():
-            histories[i].make_room(sizes)
+    def _replay(self, caches: list[Replayable]) -> Result:
+        assert self._graph is not None and self._uses is not None
+        for i, uses in self._uses.items():
+            caches[i].prepare_replay(uses)
         with self._lane.turn:
             self._graph.replay()
-            for i, sizes in self._appends.items():
-                histories[i].appended(sizes)
+            for i, uses in self._uses.items():
+                caches[i].commit_replay(uses)
             return _copied(self._result)
 
 

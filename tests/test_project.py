@@ -23,6 +23,7 @@ LAYERS = [
     "reference",
     "ops",
     "memory",
+    "replay",
     "cache",
     "graph",
     "hf",

@@ -11,13 +11,13 @@ from torch.cuda import is_current_stream_capturing
 
 from kvops.cache import growth, tokens
 from kvops.cache.positions import Positions
-from kvops.cache.step import active_step
 from kvops.cache.storage import Storage
 from kvops.cache.user_graphs import UserGraphs
 from kvops.descriptor import MAX_LENGTH, ROLLBACK, SCALE_RUN, ring_slots
 from kvops.layout import VECTOR_BYTES, round_up, signature
 from kvops.ops.library import direct
 from kvops.ops.transfer import staged
+from kvops.replay import recording
 from kvops.torch_internals import forward_ad_active, matcher
 
 
@@ -30,6 +30,8 @@ class _LastAppend(NamedTuple):
 
 
 class History:
+    """It is also the cache as `graphed` sees it. The uses that it notes are the sizes of its appends."""
+
     def __init__(self, first_capacity: int, window: int | None, dtype: torch.dtype | None) -> None:
         self.first_capacity, self.window, self.dtype = first_capacity, window, dtype
         self.positions = Positions(window)
@@ -58,13 +60,33 @@ class History:
             return storage.views(slot, stop - start)
         return tokens.read(storage, 0, start, stop), tokens.read(storage, 1, start, stop)
 
+    @property
+    def device(self) -> torch.device | None:
+        return None if self.storage is None else self.storage.format.device
+
+    @property
+    def anchor(self) -> torch.Tensor | None:
+        return None if self.storage is None else self.storage.descriptor
+
+    def variant(self) -> None:
+        """Kernels read lengths and capacities from the descriptor, so one graph serves them all."""
+
+    def can_replay(self, uses: Sequence[int]) -> bool:
+        return not self.fresh
+
+    def prepare_replay(self, uses: Sequence[int]) -> None:
+        self.make_room(uses)
+
+    def commit_replay(self, uses: Sequence[int]) -> None:
+        self.appended(uses)
+
     def capturing(self) -> bool:
         return self.storage is not None and self.storage.on_gpu and is_current_stream_capturing()
 
     def append_again(self, k: Any, v: Any) -> bool:
         """Append, if nothing but the launch is needed: the tensors are like the last ones, and they fit."""
         last, positions = self._last_append, self.positions
-        if last is None or not last.matches(k, v) or active_step.get() is not None or forward_ad_active():
+        if last is None or not last.matches(k, v) or recording.get() is not None or forward_ad_active():
             return False
         storage, end = last.storage, positions.length + positions.last_tokens
         k_address, v_address = k.data_ptr(), v.data_ptr()
@@ -193,7 +215,7 @@ class History:
         if self.storage is None:
             raise RuntimeError("this KVCache is empty, so it has no shape yet: append before you attend")
         if self.capturing():
-            self.user_graphs.use_storage |= active_step.get() is None
+            self.user_graphs.use_storage |= recording.get() is None
             # A replay may follow any append, so one made before the capture promises nothing.
             evicted = self.window is not None and queries > max(self._captured_tokens, ROLLBACK)
             expected = f"{ROLLBACK} in a graph, or as many as the graph itself appends"

@@ -11,7 +11,6 @@ from torch.compiler import is_dynamo_compiling
 from kvops.cache import operators, saving, tokens
 from kvops.cache.attend import attend
 from kvops.cache.history import History
-from kvops.cache.step import active_step
 from kvops.codec import FP8
 from kvops.descriptor import LENGTHS, MAX_LENGTH
 from kvops.ops import checks
@@ -21,6 +20,7 @@ from kvops.ops.codec import check_stored_dtype
 from kvops.ops.forward_only import forward_only
 from kvops.ops.library import check_inputs, direct, wants_gradient
 from kvops.ops.repeat_kv import repeat_kv
+from kvops.replay import Replayable, recorded_uses, recording
 
 
 class KVCache:
@@ -158,6 +158,9 @@ class KVCache:
         history = self._history
         return f"KVCache(capacity={history.capacity}, window={history.window}, dtype={history.dtype})"
 
+    def __replayable__(self) -> Replayable:
+        return self._history
+
     def __getstate__(self) -> dict[str, Any]:
         history = self._host("__getstate__")
         storage = None if history.fresh else history.storage
@@ -193,7 +196,7 @@ class KVCache:
         if is_dynamo_compiling():
             operators.refuse(self._handle, what)
         history = self._history
-        if active_step.get() is not None or history.capturing():
+        if recording.get() is not None or history.capturing():
             raise operators.needs_host_length(what)
         if history.user_graphs.append:
             history.catch_up()
@@ -212,20 +215,17 @@ class KVCache:
             self._outline = (format.batch, format.sides[1].dim, format.device)
 
     def _append(self, k: torch.Tensor, v: torch.Tensor) -> None:
-        history, step = self._history, active_step.get()
-        if step is not None:
-            step.admit(self)
+        history = self._history
+        uses = recorded_uses(history, "KVCache")
         fresh = history.fresh
-        history.append(k, v, followed=step is not None)
+        history.append(k, v, followed=uses is not None)
         if fresh:
             self._take_outline()
-        if step is not None:
-            step.appends[self].append(k.shape[2])
+        if uses is not None:
+            uses.append(k.shape[2])
 
     def _admitted(self) -> History:
-        step = active_step.get()
-        if step is not None:
-            step.admit(self)
+        recorded_uses(self._history, "KVCache")
         return self._history
 
     def _attend(

@@ -1,0 +1,57 @@
+"""All that `graphed` and a cache know of each other.
+
+A replay repeats a function's launches without its Python. So a cache notes each use in the `Recording`
+while the function runs, and is handed those notes back around every replay to do the host's part.
+"""
+
+from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+
+Uses = list[Any]  # only the cache that noted them knows what they mean
+
+
+class Replayable(Protocol):
+    """What a cache's `__replayable__()` returns."""
+
+    @property
+    def device(self) -> torch.device | None:
+        """None while the cache has not chosen one."""
+
+    @property
+    def anchor(self) -> object:
+        """Owns what a graph has the address of. A graph holds it, and serves while it is the cache's."""
+
+    def variant(self) -> Hashable:
+        """The state that launches depend on: each value has a graph of its own."""
+
+    def capturing(self) -> bool: ...
+
+    def can_replay(self, uses: Uses) -> bool:
+        """False if the function has to run, to set something up or to raise."""
+
+    def prepare_replay(self, uses: Uses) -> None:
+        """Make room. If this raises, nothing is replayed."""
+
+    def commit_replay(self, uses: Uses) -> None:
+        """Follow what the device has been given."""
+
+
+class Recording:
+    """The uses of each cache that a graphed function may touch."""
+
+    def __init__(self, caches: Sequence[Replayable]) -> None:
+        self.uses: dict[Replayable, Uses] = {cache: [] for cache in caches}
+
+
+recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+def recorded_uses(cache: Replayable, kind: str) -> Uses | None:
+    """The list to note a use of `cache` in, or None outside a graphed function."""
+    current = recording.get()
+    if current is not None and cache not in current.uses:
+        raise RuntimeError(f"a graphed function used a {kind} that is not in its `caches`: list every one")
+    return None if current is None else current.uses[cache]
