@@ -75,7 +75,7 @@ class Graphed:
         if recording.get() is not None or any(cache.capturing() for cache in caches[:1]):
             return fn(*inputs)  # part of a larger graph
         run = functools.partial(_run, fn, caches)
-        devices = {device for cache in caches if (device := cache.device)} or {x.device for x in inputs}
+        devices = {cache.device for cache in caches if cache.device} or {x.device for x in inputs}
         if len(devices) != 1 or backend(device := devices.pop()) != "triton":
             return run(inputs)[0]
         for i, x in enumerate(inputs):

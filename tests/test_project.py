@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -52,9 +53,48 @@ def imports_of(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
+def layer_of(path):
+    return path.relative_to(ROOT / "kvops").parts[0].removesuffix(".py")
+
+
+def underscored_names(source):
+    """The private names that a source defines, and those that it takes from any other object or module."""
+    defined, taken = set(), set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            (defined if ast.unparse(node.value) == "self" else taken).add(node.attr)
+        elif isinstance(node, ast.ImportFrom):
+            taken.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr"):
+            taken.add(str(getattr(node.args[1], "value", "")))
+    private = {name for name in defined | taken if re.match("_[^_]", name)} - {"_replace"}  # NamedTuple's
+    return defined & private, taken & private
+
+
+def trespasses(sources):
+    """Of (layer, source) pairs, the private names that one layer takes and only others define."""
+    defined, taken = defaultdict(set), defaultdict(set)
+    for layer, source in sources:
+        for found, names in zip((defined, taken), underscored_names(source), strict=True):
+            found[layer] |= names
+    ours = set().union(*defined.values())
+    return {(layer, name) for layer in taken for name in taken[layer] & ours - defined[layer]}
+
+
+def test_no_folder_reads_the_underscored_names_of_another():
+    assert not trespasses((layer_of(path), path.read_text()) for path in (ROOT / "kvops").rglob("*.py"))
+    owner = "cache", "def _plan(): self._history = 1"
+    for source in ("kv._history", "getattr(kv, '_history')", "from kvops.cache import _plan"):
+        assert trespasses([owner, ("hf", source)])
+
+
 def test_imports_point_down_the_layers():
     for path in (ROOT / "kvops").rglob("*.py"):
-        layer = path.relative_to(ROOT / "kvops").parts[0].removesuffix(".py")
+        layer = layer_of(path)
         for package, *rest in imports_of(path):
             assert layer == {"transformers": "hf", "triton": "kernels"}.get(package, layer), path
             if package == "kvops" and layer != "__init__":

@@ -8,6 +8,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from kvops.cache.access import pin
 from kvops.cache.kv_cache import KVCache
 from kvops.hf import saving
 
@@ -113,7 +114,7 @@ class SlidingLayer(Layer):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        self.kv._history.positions.pinned = self._last_crop if self.record_past else None
+        pin(self.kv, self._last_crop if self.record_past else None)
         return super().update(key_states, value_states)
 
     def crop(self, tokens_to_remove: int) -> None:

@@ -16,6 +16,7 @@ from transformers import (
 )
 from transformers.generation.configuration_utils import GenerationMode
 
+from kvops.cache.access import dtype_of
 from kvops.hf import internals
 from kvops.hf.cache import Cache, Layer
 from kvops.hf.decoding import decode
@@ -110,7 +111,7 @@ def _new_cache(model: Any, config: Any, kwargs: dict[str, Any], kv_dtype: torch.
 
 def _stores(cache: Any, kv_dtype: torch.dtype) -> bool:
     cache = getattr(cache, "self_attention_cache", cache)
-    return isinstance(cache, Cache) and all(kv._history.dtype == kv_dtype for kv in cache._kvs())
+    return isinstance(cache, Cache) and all(dtype_of(kv) == kv_dtype for kv in cache._kvs())
 
 
 def _obstacle(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from kvops.cache.access import storage_of
 from kvops.graph import Graphed, circumstances
 from kvops.hf.cache import Cache
 from kvops.hf.fingerprint import fingerprint
@@ -56,7 +57,7 @@ def model_step(
 ) -> Iterator[ModelStep]:
     """The step for inputs like these: an earlier call's, if it would be captured just so again."""
     tensors, constants = _split(inputs)
-    storages = [kv._history.storage for kv in cache._kvs()]
+    storages = [storage_of(kv) for kv in cache._kvs()]
     forward = _compiled_logits(model) if compile else _logits
     formats = tuple(storage and storage.format for storage in storages)
     key = (forward, _outline(tensors), formats, padding is None, circumstances(model.device))
@@ -104,8 +105,8 @@ class ModelStep:
     ) -> Iterator[None]:
         with contextlib.ExitStack() as loans:
             for kv, descriptor in zip(cache._kvs(), self._descriptors, strict=True):
-                if kv._history.storage is not None:
-                    loans.enter_context(kv._history.storage.described_through(descriptor))
+                if (storage := storage_of(kv)) is not None:
+                    loans.enter_context(storage.described_through(descriptor))
             if self._padding is not None and padding is not None:
                 self._padding.copy_(padding)
             self._served = model, cache, constants

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers.cache_utils import Cache as BaseCache
 
+from kvops.cache.access import storage_of, window_of
 from kvops.cache.kv_cache import KVCache
 from kvops.cache.saving import check_fields, loading
 from kvops.ops import checks
@@ -30,13 +31,13 @@ def load_layer(state: Any, *, sliding: bool) -> State:
             window = checks.integer("sliding_window", state["sliding_window"], 1)
             checks.integer("_last_crop", state["_last_crop"], 0)
             _check_flag("record_past", state)
-        if kv._history.window != window:
-            raise ValueError(f"a layer's window is {window}, but its tokens' is {kv._history.window}")
+        if window_of(kv) != window:
+            raise ValueError(f"a layer's window is {window}, but its tokens' is {window_of(kv)}")
         if not _check_flag("is_initialized", state):
             return state
         check_fields("a layer", state, ["dtype"])
         checks.check_dtype("a layer", state["dtype"], checks.FLOATS)
-    storage = kv._history.storage
+    storage = storage_of(kv)
     return state if storage is None else state | {"device": storage.format.device}  # after map_location
 
 

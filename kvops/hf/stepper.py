@@ -11,6 +11,7 @@ import torch
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from kvops.cache.access import dtype_of
 from kvops.hf import attention, internals
 from kvops.hf.cache import Cache
 from kvops.hf.internals import CACHE_KEY
@@ -57,7 +58,7 @@ class Stepper(contextlib.ExitStack):
             self.enter_context(internals.using_attention(self._model, attention.NAME))
             # A short prefill is bound by the host, so its first token does not wait for storage to be set up.
             short = 0 < input_ids.numel() <= SHORT_PROMPT and not any(self._before)
-            cache = DynamicCache() if short and self._kvs[0]._history.dtype is None else self._cache
+            cache = DynamicCache() if short and dtype_of(self._kvs[0]) is None else self._cache
             outputs = run(cache)
             if mask is not None and mask.shape[1] != cache.get_seq_length():
                 raise Unsupported("the attention mask does not match the cached tokens")
