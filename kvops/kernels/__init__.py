@@ -20,6 +20,7 @@ else:
         interleave,
         launch,
         reorder,
+        softmax,
         sum,
         tiles,
     )

@@ -1,4 +1,4 @@
-"""The planner for attention: tiles that fit in shared memory, and splits that fill the GPU."""
+"""The planner for attention over a rectangle: splits that fill the GPU."""
 
 from __future__ import annotations
 
@@ -8,14 +8,12 @@ from typing import NamedTuple
 import torch
 
 from kvops import kernels
-from kvops.codec import FP8
-from kvops.descriptor import RING_GRANULE, SCALE_RUN
-from kvops.devices import Hardware, hardware
+from kvops.devices import hardware
 from kvops.layout import Layout, cdiv, power_of_two
+from kvops.ops.attention_tiles import choose_shape, softmax_fields
 
 MAX_SPLITS = 128
 MERGE_TILE = 512  # partial results for one warp
-MIN_DOT = 16  # a matrix instruction's rows, and its depth
 
 
 class Call(NamedTuple):
@@ -33,64 +31,8 @@ class Call(NamedTuple):
     cached: bool = False  # whether k and v describe a cache, whose descriptor is then passed for k
 
 
-class Shape(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-    per_processor: int  # programs
-
-
 # Takes the addresses of the result, q, k, v, seq_lens, seq_starts and sinks.
 AttentionLaunch = Callable[[int, int, int, int, int, int, int], None]
-
-
-def _tile_dim(x: Layout) -> int:
-    return max(power_of_two(x.shape[3]), MIN_DOT)
-
-
-def _operand(x: Layout) -> kernels.attention.Operand:
-    element = kernels.elements.TYPES[x.dtype]
-    return kernels.attention.Operand(element, x.shape[3], _tile_dim(x), x.strides[3] == 1, x.vector_grain)
-
-
-def _dot_type(call: Call) -> torch.dtype:
-    if call.k.dtype == FP8:
-        return torch.float32 if call.q.dtype == torch.float32 else torch.float16
-    return call.q.dtype if call.q.dtype == call.k.dtype == call.v.dtype else torch.float32
-
-
-def _shape(call: Call, pairs: int, gpu: Hardware) -> Shape:
-    k_dim, v_dim, width = _tile_dim(call.k), _tile_dim(call.v), _dot_type(call).itemsize
-    quantized = call.k.dtype == FP8
-    # The accumulator bounds the rows. Without matrix units, fp32 unrolls every product.
-    tallest = 128 if gpu.capability == 90 and v_dim == 128 else 64  # halves a prefill's reads of L2
-    most_rows = MIN_DOT if width == 4 else min(tallest, 16384 // max(k_dim, v_dim))
-    if quantized:  # 64 rows take sm_90's wgmma, where Triton 3.6 gets paired values of head_dim 64 wrong
-        most_rows = min(most_rows, 32)
-    rows = max(min(power_of_two(pairs), gpu.tile(most_rows), 256), MIN_DOT)
-    keys, warps, per_processor = 32 if width == 4 else 64, 8 if rows * v_dim >= 16384 else 4, 2
-    if rows == 128:  # its registers leave no room for a second program
-        per_processor = 1
-    elif width == 2 and rows * v_dim <= 2048:  # decoding
-        least_rows = 8 if pairs <= 8 else rows
-        if quantized:
-            rows, warps = least_rows, 2
-        elif call.k.shape[0] * call.k.shape[1] * 8 <= gpu.processors:  # few heads: fewer splits to merge
-            rows, per_processor = 4 if pairs <= 4 else least_rows, 1
-        else:  # narrow programs keep the most reads in flight
-            keys, warps = 32, 2
-    keys = max(min(gpu.tile(keys), SCALE_RUN if quantized else RING_GRANULE), MIN_DOT)
-    stages = 3
-    # Half of shared memory leaves room for a second program; more is taken only by the widest heads.
-    while (stages * keys * (k_dim + v_dim) + rows * k_dim) * width > gpu.shared_bytes * 0.6:
-        if keys > 32 or (keys > MIN_DOT and stages < 3):
-            keys //= 2
-        elif stages > 1:
-            stages -= 1
-        else:
-            break
-    return Shape(rows, keys, warps, stages, per_processor)
 
 
 def plan_attention(call: Call) -> AttentionLaunch:
@@ -98,7 +40,8 @@ def plan_attention(call: Call) -> AttentionLaunch:
     batch, q_heads, queries, dim = call.q.shape
     _, kv_heads, keys, v_dim = call.v.shape
     group, window = q_heads // kv_heads, min(call.window or keys, keys) or 1
-    shape = _shape(call, queries * group, gpu)
+    few_heads = batch * kv_heads * 8 <= gpu.processors
+    shape = choose_shape(call.q, call.k, call.v, queries * group, gpu, few_heads=few_heads)
     query_tiles = cdiv(queries * group, shape.rows)
     tiles = batch * kv_heads * query_tiles
     most_splits = max(min(gpu.processors * shape.per_processor // tiles, MAX_SPLITS), 1)
@@ -123,26 +66,14 @@ def plan_attention(call: Call) -> AttentionLaunch:
         starts_stride=starts_stride,
         sinks_stride=sinks_stride,
     )
-    lens_type, starts_type, sinks_type = (types[x.dtype] if x else None for x in vectors)
     config = kernels.attention.Config(
-        q=_operand(call.q),
-        k=_operand(call.k),
-        v=_operand(call.v),
-        kv_heads=kv_heads,
-        group=group,
-        rows=shape.rows,
-        keys=shape.keys,
-        dot_type=types[_dot_type(call)],
+        **softmax_fields(call.q, call.k, call.v, call.sinks, call.softcap, shape, gpu),
+        prefill=query_tiles > 1,
         cached=call.cached,
         ring=call.cached and call.window is not None,
-        paired=call.v.dtype == FP8 and v_dim % 2 == 0 and v_dim > MIN_DOT,
-        capped=call.softcap is not None,
         split=splits > 1,
-        prefill=query_tiles > 1,
-        lens_type=lens_type,
-        starts_type=starts_type,
-        sinks_type=sinks_type,
-        native_fp8=gpu.native_fp8,
+        lens_type=types[call.seq_lens.dtype] if call.seq_lens else None,
+        starts_type=types[call.seq_starts.dtype] if call.seq_starts else None,
     )
     shared = {"p": problem, "C": config, "CHAINED": gpu.chains_launches}
     device = call.q.device

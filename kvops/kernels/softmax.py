@@ -1,0 +1,266 @@
+"""The online softmax behind all attention: one tile of rows against a run of key tiles.
+
+The rows of a tile are (query, head) pairs of one KV head, so one read of that head serves its
+whole group. Scores are in base 2. Dense tensors, rings and pages differ only in how a tile is found.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from kvops.kernels.elements import convert, from_fp8, from_fp8_pairs, multiple, pointer
+from kvops.kernels.interpreter import dot, inline, int64, loop, tanh
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+NOTHING = tl.constexpr(-1e38)  # the maximum of no scores; finite, so that differences are never NaN
+
+
+@dataclass(frozen=True)
+class Operand:
+    dtype: Any
+    dim: int
+    tile_dim: int
+    unit: bool  # whether head_dim has stride 1
+    grain: int
+
+
+@dataclass(frozen=True)
+class Config:
+    q: Operand
+    k: Operand
+    v: Operand
+    kv_heads: int
+    group: int
+    rows: int
+    keys: int
+    dot_type: Any
+    paired: bool  # whether 8-bit values are read two at a time
+    capped: bool
+    prefill: bool  # whether arithmetic is the bound, so that it pays to skip a mask that hides nothing
+    sinks_type: Any  # None where there are none
+    native_fp8: bool
+
+
+class Sight(NamedTuple):
+    """Each row sees the keys from `oldest` to `newest`; the tile as a whole, from `low` up to `high`."""
+
+    oldest: Any  # [rows]
+    newest: Any  # [rows]
+    low: Any
+    high: Any
+
+
+class Stored(NamedTuple):
+    """Pointers to keys or to values. Only 8-bit ones have scales."""
+
+    vectors: Any
+    scales: Any
+
+
+@inline
+def offset(index, stride, X: tl.constexpr):
+    return int64(index) * multiple(stride, X.grain)
+
+
+@inline
+def load_vectors(starts, live, strides, X: tl.constexpr):
+    """What is not live reads as 0, whatever the memory holds."""
+    dim = tl.arange(0, X.tile_dim)
+    step = dim if X.unit else int64(dim) * strides[3]
+    return tl.load(starts[:, None] + step[None, :], live[:, None] & (dim < X.dim)[None, :], other=0.0)
+
+
+@inline
+def for_dot(x, X: tl.constexpr, C: tl.constexpr):
+    if X.dtype.is_fp8():
+        return from_fp8(x, X.dtype, C.native_fp8).to(C.dot_type)
+    else:
+        return convert(x, X.dtype, C.dot_type)
+
+
+@inline
+def load_pairs(starts, live, X: tl.constexpr, C: tl.constexpr):
+    """The even and the odd elements of 8-bit vectors, as operands.
+
+    A GPU transposes 16-bit words on their way out of shared memory; bytes it would fetch one by one.
+    """
+    pair = tl.arange(0, X.tile_dim // 2)
+    ALIGNMENT: tl.constexpr = X.grain
+    words = tl.multiple_of(starts.to(tl.pointer_type(tl.uint16)), ALIGNMENT)
+    x = tl.load(words[:, None] + pair[None, :], live[:, None] & (pair < X.dim // 2)[None, :], other=0)
+    even, odd = from_fp8_pairs(x, C.native_fp8)
+    return even.to(C.dot_type), odd.to(C.dot_type)
+
+
+@inline
+def finite(scale):
+    """A scale as it is, and any other bits as some finite number."""
+    return tl.minimum(scale.to(tl.uint32, bitcast=True), 0x7F000000).to(tl.float32, bitcast=True)
+
+
+@inline
+def products(q, k, C: tl.constexpr):
+    """`q @ k.T`. In fp32 a dot is one chain of roundings, so it is cut into several, as cuBLAS would."""
+    CHAINS: tl.constexpr = min(C.k.tile_dim // 16, 8) if C.dot_type == tl.float32 else 1
+    if CHAINS == 1:
+        return dot(q, tl.trans(k), tl.full([C.rows, C.keys], 0, tl.float32))
+    else:
+        q = tl.permute(tl.reshape(q, [C.rows, CHAINS, C.k.tile_dim // CHAINS]), [1, 0, 2])
+        k = tl.permute(tl.reshape(k, [C.keys, CHAINS, C.k.tile_dim // CHAINS]), [1, 2, 0])
+        return tl.sum(dot(q, k, tl.full([CHAINS, C.rows, C.keys], 0, tl.float32)), 0)
+
+
+@inline
+def exponent(x):
+    """floor(log2(x)), as an integer."""
+    return (x.to(tl.int32, bitcast=True) >> 23) - 127
+
+
+@inline
+def prepare_queries(q, scale, C: tl.constexpr):
+    """The queries as operands, and each row's factor from a product to a score."""
+    if C.q.dtype == tl.bfloat16 and C.dot_type == tl.float16:
+        # 8-bit keys widen fastest to fp16. A power of two for each row brings bf16 into its range.
+        q = convert(q, tl.bfloat16, tl.float32)
+        shift = tl.minimum(13 - exponent(tl.max(tl.abs(q), 1)), 64)
+        up = ((127 + shift) << 23).to(tl.float32, bitcast=True)
+        down = ((127 - shift) << 23).to(tl.float32, bitcast=True)
+        return (q * up[:, None]).to(tl.float16), down * scale
+    else:
+        return convert(q, C.q.dtype, C.dot_type), tl.full([C.rows], 1, tl.float32) * scale
+
+
+@inline
+def rows_of(row_tile, kv_head, queries, C: tl.constexpr):
+    """Each row's query and head, and whether it exists."""
+    pair = int64(row_tile) * C.rows + tl.arange(0, C.rows)
+    query, head = (pair // C.group).to(tl.int32), kv_head * C.group + (pair % C.group).to(tl.int32)
+    return query, head, pair < int64(queries) * C.group
+
+
+@inline
+def causal_sight(row_tile, query, position, window, start, stop, C: tl.constexpr):
+    """What the rows see of the keys from `start` on. Query 0 stands at `position`, and none at `stop`."""
+    first_pair = int64(row_tile) * C.rows
+    first, last = (first_pair // C.group).to(tl.int32), ((first_pair + C.rows - 1) // C.group).to(tl.int32)
+    return Sight(
+        tl.maximum(tl.maximum(position + query, -1) - window + 1, start),
+        position + query,
+        tl.maximum(tl.maximum(position + first, -1) - window + 1, start),
+        tl.minimum(position + last + 1, stop),
+    )
+
+
+@inline
+def count_tiles(low, high, KEYS: tl.constexpr):
+    """Tiles start at multiples of their size, so that none straddles a ring's end or a run of scales."""
+    return tl.where(high > low, (high - 1) // KEYS + 1 - low // KEYS, 0)
+
+
+@inline
+def share(sight, begin, end, parts, C: tl.constexpr):
+    """The first tile and the one past the last, for `begin` up to `end` of `parts` equal parts."""
+    first, tiles = sight.low // C.keys, int64(count_tiles(sight.low, sight.high, C.keys))
+    return first + (tiles * begin // parts).to(tl.int32), first + (tiles * end // parts).to(tl.int32)
+
+
+@inline
+def online_softmax(q, sight, tiles, source, LOOK_UP: tl.constexpr, LOCATE: tl.constexpr, p, C: tl.constexpr):
+    """Each row's weighted values [rows, v_dim] and their weight, both relative to 2**peak; and that peak.
+
+    `LOCATE` gives pointers [keys] to a tile of `source.k` or `source.v`, from what `LOOK_UP` read about it.
+    That read is made one tile early: a load that waits for another in its own iteration is pipelined
+    less deeply.
+    """
+    K: tl.constexpr = C.k
+    V: tl.constexpr = C.v
+    SCALED_FP16: tl.constexpr = K.dtype.is_fp8() and C.dot_type == tl.float16
+    first_tile, last_tile = tiles
+    found = LOOK_UP(source, first_tile * C.keys, sight, C)
+    q, factor = prepare_queries(q, p.scale, C)
+    key = tl.arange(0, C.keys)
+    common_low, common_high = tl.max(sight.oldest, 0), tl.min(sight.newest, 0) + 1  # what every row sees
+
+    peak = tl.full([C.rows], NOTHING, tl.float32)
+    weight = tl.full([C.rows], 0, tl.float32)
+    total = tl.full([C.rows, V.tile_dim // 2 if C.paired else V.tile_dim], 0, tl.float32)
+    odd_total = total
+    for tile in loop(first_tile, last_tile):
+        first_key = tile * C.keys
+        here, found = found, LOOK_UP(source, first_key + C.keys, sight, C)
+        live = (first_key - sight.low + key).to(tl.uint32) < (sight.high - sight.low).to(tl.uint32)
+        k = LOCATE(source, source.k, first_key, here, p.k_strides, K, C)
+        score = products(q, for_dot(load_vectors(k.vectors, live, p.k_strides, K), K, C), C)
+        if K.dtype.is_fp8():
+            # What an unwritten scale holds is masked, or made finite.
+            score *= tl.load(k.scales)[None, :]
+            value_scale = finite(
+                tl.load(LOCATE(source, source.v, first_key, here, p.v_strides, V, C).scales)
+            )[None, :]
+        if C.capped:
+            score = tanh(score * (factor / p.softcap)[:, None]) * p.softcap * LOG2_E
+        else:
+            score *= (factor * LOG2_E)[:, None]
+        if not C.prefill or (first_key < common_low) | (first_key > common_high - C.keys):
+            since, until = (sight.oldest - first_key)[:, None], (sight.newest - first_key)[:, None]
+            score = tl.where((key[None, :] >= since) & (key[None, :] <= until), score, float("-inf"))
+
+        # The weights carry the values' scales. Counting those in the peak keeps them within fp16.
+        reach = score + exponent(value_scale).to(tl.float32) if SCALED_FP16 else score
+        new_peak = tl.maximum(peak, tl.max(reach, 1))
+        decay, weights = tl.exp2(peak - new_peak), tl.exp2(score - new_peak[:, None])
+        peak, weight = new_peak, weight * decay + tl.sum(weights, 1)
+        if K.dtype.is_fp8():
+            weights *= value_scale
+        weights = convert(weights, tl.float32, C.dot_type)
+        v = LOCATE(source, source.v, first_key, here, p.v_strides, V, C)
+        if C.paired:
+            even, odd = load_pairs(v.vectors, live, V, C)
+            total, odd_total = (
+                dot(weights, even, total * decay[:, None]),
+                dot(weights, odd, odd_total * decay[:, None]),
+            )
+        else:
+            value_tile = for_dot(load_vectors(v.vectors, live, p.v_strides, V), V, C)
+            total = dot(weights, value_tile, total * decay[:, None])
+    if C.paired:
+        total = tl.interleave(total, odd_total)
+    return total, weight, peak
+
+
+@inline
+def normalize(total, weight, peak, sinks, head, live, p, C: tl.constexpr):
+    """The result, from weighted values and their weight, both relative to 2**peak."""
+    if C.sinks_type is not None:
+        sink = tl.load(pointer(sinks, C.sinks_type) + int64(head) * p.sinks_stride, live, other=0.0)
+        weight += tl.exp2(convert(sink, C.sinks_type, tl.float32) * LOG2_E - peak)
+    return convert(tl.div_rn(total, tl.where(weight == 0, 1.0, weight)), tl.float32, C.q.dtype)
+
+
+@inline
+def result_at(out, index, C: tl.constexpr):
+    return pointer(out, C.q.dtype, 128 // C.q.dtype.primitive_bitwidth) + index * C.v.dim
+
+
+@inline
+def partial_at(partials, index, C: tl.constexpr):
+    """A partial result is fp32: weighted values, peak, weight, and padding that keeps the next aligned."""
+    return pointer(partials, tl.float32, 4) + index * (C.v.tile_dim + 4)
+
+
+@inline
+def store_results(out, index, state, sinks, head, live, p, C: tl.constexpr):
+    total, weight, peak = state
+    dim = tl.arange(0, C.v.tile_dim)[None, :]
+    x = normalize(total, weight[:, None], peak[:, None], sinks, head[:, None], live[:, None], p, C)
+    tl.store(result_at(out, index[:, None], C) + dim, x, live[:, None] & (dim < C.v.dim))
+
+
+@inline
+def store_partials(partials, index, state, live, C: tl.constexpr):
+    total, weight, peak = state
+    dim, partial = tl.arange(0, C.v.tile_dim)[None, :], partial_at(partials, index, C)
+    tl.store(partial[:, None] + dim, total, live[:, None] & (dim < C.v.dim))
+    tl.store(partial + C.v.tile_dim, peak, live)
+    tl.store(partial + C.v.tile_dim + 1, weight, live)
