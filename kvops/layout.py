@@ -78,6 +78,12 @@ class Layout(NamedTuple):
         shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
         return self._replace(shape=shape).shift(start * self.strides[dim])
 
+    def transpose(self, a: int, b: int) -> Layout:
+        order = [{a: b, b: a}.get(axis, axis) for axis in range(len(self.shape))]
+        return self._replace(
+            shape=tuple(self.shape[i] for i in order), strides=tuple(self.strides[i] for i in order)
+        )
+
     def expand(self, shape: Sequence[int]) -> Layout:
         strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return self._replace(shape=tuple(shape), strides=(0,) * (len(shape) - len(strides)) + tuple(strides))

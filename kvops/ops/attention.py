@@ -18,6 +18,7 @@ from kvops.ops.library import check_inputs, define, direct
 from kvops.ops.transfer import cached_plan
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+INDICES = checks.INTEGERS[:5]  # the signed ones, and uint8
 MAX_HEAD_DIM = 512
 
 Maybe = torch.Tensor | None
@@ -69,6 +70,15 @@ def check_factors(scale: Any, softcap: Any) -> tuple[float | None, float | None]
     return None if scale is None else float(scale), None if softcap is None else float(softcap)
 
 
+def check_vector(
+    name: str, vector: Shaped | None, size: int, dtypes: tuple[torch.dtype, ...], device: torch.device
+) -> None:
+    if vector is not None:
+        checks.check_device(name, vector, device)
+        checks.check_dtype(name, vector.dtype, dtypes)
+        checks.check_shape(name, vector, (size,))
+
+
 def check_operands(
     q: Shaped, k: Shaped, v: Shaped, seq_lens: Shaped | None, seq_starts: Shaped | None, sinks: Shaped | None
 ) -> tuple[int, ...]:
@@ -86,15 +96,9 @@ def check_operands(
     checks.check_shape("q", q, (k.shape[0], heads, queries, k.shape[3]))
     if k.shape[1] == 0 or heads % k.shape[1] != 0:
         raise ValueError(f"q has {heads} heads: expected a multiple of the keys' {k.shape[1]}")
-    for name, vector, size, dtypes in (
-        ("seq_lens", seq_lens, batch, checks.INTEGERS[:5]),
-        ("seq_starts", seq_starts, batch, checks.INTEGERS[:5]),
-        ("sinks", sinks, heads, checks.FLOATS),
-    ):
-        if vector is not None:
-            checks.check_device(name, vector, q.device)
-            checks.check_dtype(name, vector.dtype, dtypes)
-            checks.check_shape(name, vector, (size,))
+    check_vector("seq_lens", seq_lens, batch, INDICES, q.device)
+    check_vector("seq_starts", seq_starts, batch, INDICES, q.device)
+    check_vector("sinks", sinks, heads, checks.FLOATS, q.device)
     return batch, heads, queries, v.shape[3]
 
 
