@@ -18,6 +18,7 @@ from kvops.ops.attention import Maybe, check_factors, given
 from kvops.ops.checks import integer
 from kvops.ops.codec import check_stored_dtype
 from kvops.ops.forward_only import forward_only
+from kvops.ops.handles import new_handle
 from kvops.ops.library import check_inputs, direct, wants_gradient
 from kvops.ops.repeat_kv import repeat_kv
 from kvops.replay import Replayable, recorded_uses, recording
@@ -41,7 +42,7 @@ class KVCache:
         check_stored_dtype(dtype)
         window = None if window is None else integer("window", window, 1)
         self._history = History(0 if capacity is None else _check_capacity(capacity), window, dtype)
-        self._handle = operators.new_handle(self)
+        self._handle = new_handle(self)
         # What a trace needs of the format, which it cannot ask the storage for: batch, V's head_dim, device.
         self._outline: tuple[int, int, torch.device] | None = None
         # Stands in the autograd graph for every appended tensor that wanted a gradient.
