@@ -1,4 +1,4 @@
-"""One array of a cache: its keys, its values, or their scales."""
+"""One array of a cache: its keys, its values, their scales, or its pages."""
 
 from __future__ import annotations
 
@@ -26,11 +26,12 @@ def pieces(start: int, stop: int, *rings: int) -> Iterator[tuple[int, int]]:
 
 
 class Buffer(NamedTuple):
-    """`tensor` is [entries, batch, heads, width], and an entry holds `run` tokens."""
+    """`tensor` grows along its first axis, where an entry holds `run` positions."""
 
     tensor: torch.Tensor
     run: int
     addresses: AddressRange | None = None
+    share: float = 1 / 8  # of the device, that it can grow to in place
 
     @property
     def entry_bytes(self) -> int:
@@ -48,7 +49,11 @@ class Buffer(NamedTuple):
             return self
         addresses = self.addresses
         if addresses is None or nbytes > addresses.size:
-            addresses = AddressRange.reserve(old.device, nbytes) if may_map and nbytes > SMALL_BYTES else None
+            addresses = (
+                AddressRange.reserve(old.device, nbytes, self.share)
+                if may_map and nbytes > SMALL_BYTES
+                else None
+            )
         if addresses is None:
             new = Layout.dense(shape, old.dtype, old.device).empty()
         else:
@@ -59,7 +64,7 @@ class Buffer(NamedTuple):
             for entry, count in pieces(first // self.run, cdiv(length, self.run), len(old), entries):
                 copy_into(new.narrow(0, entry % entries, count), old.narrow(0, entry % len(old), count))
             self.hold_for_stream()
-        return Buffer(new, self.run, addresses)
+        return self._replace(tensor=new, addresses=addresses)
 
     def undo_growth(self) -> None:
         """Give back what `resized` mapped for a successor that was not used."""

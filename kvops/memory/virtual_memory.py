@@ -95,15 +95,15 @@ class AddressRange:
         weakref.finalize(self, _abandon, device, self.address, self.size, self._ends).atexit = False
 
     @classmethod
-    def reserve(cls, device: torch.device, nbytes: int) -> AddressRange | None:
-        """A range with room for `nbytes` to grow, or None if the device has none to give."""
+    def reserve(cls, device: torch.device, nbytes: int, share: float) -> AddressRange | None:
+        """A range with room for `nbytes` to grow to a share of the device, or None if there is none."""
         unit = granule(device)
         if unit is None:
             return None
         # The whole GPU for each layer of each cache would use up the address space.
         total = torch.cuda.get_device_properties(device).total_memory
         try:
-            return cls(device, max(min(max(total // 8, 16 * nbytes), total), nbytes), unit)
+            return cls(device, max(min(max(int(total * share), 16 * nbytes), total), nbytes), unit)
         except torch.OutOfMemoryError:
             return None
 
@@ -125,7 +125,7 @@ class AddressRange:
                     self._map(end)
                 except torch.OutOfMemoryError:
                     raise torch.OutOfMemoryError(
-                        f"CUDA out of memory: a KVCache needs {(end - self.mapped) >> 20} MiB more on "
+                        f"CUDA out of memory: a cache needs {(end - self.mapped) >> 20} MiB more on "
                         f"{self.device}, which has {torch.cuda.mem_get_info()[0] >> 20} MiB free"
                     ) from None
 

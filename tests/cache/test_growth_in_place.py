@@ -57,7 +57,7 @@ def test_past_its_reservation_it_grows_by_copying(monkeypatch):
     monkeypatch.setattr(
         virtual_memory.AddressRange,
         "reserve",
-        classmethod(lambda cls, device, nbytes: cls(device, nbytes, virtual_memory.granule(device))),
+        classmethod(lambda cls, device, nbytes, share: cls(device, nbytes, virtual_memory.granule(device))),
     )
     cache, chunks = kvops.KVCache(), [chunk(5000) for _ in range(3)]
     for x in chunks:
@@ -74,7 +74,7 @@ def test_running_out_of_memory_leaves_the_cache_usable():
     )
     cache.append(k, v)
     before = cache.nbytes, cache.capacity
-    with pytest.raises(torch.OutOfMemoryError, match="KVCache needs"):
+    with pytest.raises(torch.OutOfMemoryError, match="a cache needs"):
         cache.reserve(torch.cuda.get_device_properties(DEVICE).total_memory // (4096 * 4) + 1000)
     assert (cache.nbytes, cache.capacity) == before
     assert torch.equal(cache.update(k[:, :, :9000], v[:, :, :9000])[1][:, :, ::999], v[:, :, :110])
