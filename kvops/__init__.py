@@ -1,4 +1,4 @@
-"""Triton kernels for transformer KV caches, and a cache that appends in place."""
+"""Triton kernels for transformer KV caches, a cache that appends in place, and a paged one."""
 
 import importlib
 from typing import Any
@@ -10,6 +10,7 @@ from kvops.ops.attention import attention
 from kvops.ops.concat import concat
 from kvops.ops.copy import copy, copy2d, slice_set
 from kvops.ops.interleave import interleave
+from kvops.ops.paged_attention import paged_attention
 from kvops.ops.repeat_kv import repeat_kv
 from kvops.ops.sum import sum
 
@@ -22,6 +23,7 @@ __all__ = [
     "copy2d",
     "graphed",
     "interleave",
+    "paged_attention",
     "repeat_kv",
     "slice_set",
     "sum",

@@ -1,6 +1,7 @@
 """The operations in plain torch: the back end where Triton cannot run. Nothing here checks an argument."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 
@@ -92,4 +93,34 @@ def attention(
             out[:, :, first : first + count] = (weights.reshape(batch, kv_heads, -1, keys) @ v).view(
                 batch, heads, count, -1
             )
+    return out
+
+
+def paged_attention(
+    q: torch.Tensor,
+    k_pages: torch.Tensor,
+    v_pages: torch.Tensor,
+    page_table: torch.Tensor,
+    seq_lens: torch.Tensor,
+    cu_seqlens_q: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
+) -> torch.Tensor:
+    """Row by row, so it reads the lengths on the host."""
+    out = q.new_zeros(*q.shape[:2], v_pages.shape[3])
+    pages, page_size = k_pages.shape[:2]
+    if q.is_meta or not pages:
+        return out
+    firsts = range(len(q) + 1) if cu_seqlens_q is None else cu_seqlens_q.long().clamp(0, len(q)).tolist()
+    lengths = seq_lens.long().clamp(0, page_table.shape[1] * page_size).tolist()
+    for table, length, (first, last) in zip(page_table, lengths, pairwise(firsts), strict=True):
+        start = max(length - (last - first) - (window or length) + 1, 0)
+        key = torch.arange(min(start, length), length, device=q.device)
+        page, slot = (table[key // page_size].long() % 2**32).clamp(max=pages - 1), key % page_size
+        row = [x.transpose(0, 1)[None] for x in (q[first:last], k_pages[page, slot], v_pages[page, slot])]
+        out[first:last] = attention(row[0], row[1], row[2], None, None, sinks, window, scale, softcap)[
+            0
+        ].transpose(0, 1)
     return out

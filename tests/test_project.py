@@ -19,6 +19,7 @@ LAYERS = [
     "layout",
     "codec",
     "descriptor",
+    "pages",
     "kernels",
     "devices",
     "reference",
@@ -26,6 +27,7 @@ LAYERS = [
     "memory",
     "replay",
     "cache",
+    "paged",
     "graph",
     "hf",
 ]

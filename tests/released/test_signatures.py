@@ -16,6 +16,8 @@ copy(dst, src)
 copy2d(dst, src, rows, cols, *, dst_stride, src_stride, dst_offset=0, src_offset=0)
 graphed(fn, caches)
 interleave(a, b, *, dtype=None, out=None)
+paged_attention(q, k_pages, v_pages, page_table, seq_lens, *, cu_seqlens_q=None, window=None, scale=None, \
+softcap=None, sinks=None)
 repeat_kv(x, n_rep, *, out=None)
 slice_set(dst, src, dim, offset)
 sum(x, dim=None, keepdim=False, *, dtype=None, out=None, beta=0)

@@ -1,0 +1,289 @@
+"""Attention over pages: the programs that work through a schedule, and the merge of their results."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from kvops.kernels import softmax
+from kvops.kernels.elements import pointer
+from kvops.kernels.interpreter import inline, int64, loop
+from kvops.kernels.launch import chain
+from kvops.kernels.pages import ORDER, section, step_of
+from kvops.kernels.schedule import (
+    MERGE_END,
+    NARROW_END,
+    PARTIALS,
+    SPAN,
+    SPLITS,
+    WIDE_END,
+    column,
+    find,
+    is_whole,
+    read_header,
+    read_span,
+)
+from kvops.kernels.slots import data, scales
+from kvops.kernels.softmax import (
+    NOTHING,
+    Sight,
+    Stored,
+    causal_sight,
+    count_tiles,
+    load_vectors,
+    offset,
+    online_softmax,
+    partial_at,
+    rows_of,
+    share,
+    store_partials,
+    store_results,
+)
+
+
+@dataclass(frozen=True)
+class Pages(softmax.Operand):
+    """A pool's layout rarely changes. As constants, its strides save a tenth of the loop's instructions."""
+
+    page_stride: int
+    slot_stride: int
+
+
+@dataclass(frozen=True)
+class Config(softmax.Config):
+    page_size: int
+    cached: bool  # whether `k` is a layer's descriptor, which also leads to the values and the page table
+    table_type: Any
+    entry_stride: int
+    fan: int  # running totals that a search tries at once
+
+
+class Problem(NamedTuple):
+    tokens: int
+    pages: int
+    scale: float
+    softcap: float
+    q_strides: tuple[int, ...]  # as [1, heads, tokens, head_dim]
+    k_strides: tuple[int, ...]  # as [pages, heads, page_size, head_dim]
+    v_strides: tuple[int, ...]
+    table_stride: int
+    sinks_stride: int
+
+
+class Addresses(NamedTuple):
+    schedule: Any
+    stride: Any  # of the schedule's columns
+    partials: Any
+    out: Any
+    q: Any
+    k: Any
+    v: Any
+    table: Any
+    sinks: Any
+
+
+class Head(NamedTuple):
+    """One KV head of one span."""
+
+    k: Stored  # in page 0
+    v: Stored
+    table: Any  # the entry for key 0
+    last_page: Any
+
+
+@inline
+def head_of(at, span, kv_head, p, C: tl.constexpr):
+    K: tl.constexpr = C.k
+    V: tl.constexpr = C.v
+    if C.cached:
+        keys, values = data(at.k, 0, K.dtype), data(at.k, 1, V.dtype)
+        key_scales, value_scales = scales(at.k, 0), scales(at.k, 1)
+        table = step_of(at.k) + span.table
+    else:
+        keys, values = pointer(at.k, K.dtype, K.grain), pointer(at.v, V.dtype, V.grain)
+        key_scales, value_scales = keys, values  # never used
+        table = pointer(at.table, C.table_type) + int64(span.table) * p.table_stride
+    k = Stored(keys + offset(kv_head, p.k_strides[1], K), key_scales + kv_head * C.page_size)
+    v = Stored(values + offset(kv_head, p.v_strides[1], V), value_scales + kv_head * C.page_size)
+    return Head(k, v, table, tl.cast(p.pages - 1, tl.uint32))
+
+
+@inline
+def look_up(head, first_key, sight, C: tl.constexpr):
+    """The tile's entries in the page table, as scalars. One that no row sees is not read."""
+    low, first = sight.low // C.page_size, first_key // C.page_size
+    seen = tl.maximum(tl.cdiv(sight.high, C.page_size) - low, 0).to(tl.uint32)
+    entries, found = head.table + int64(first) * C.entry_stride, ()
+    for i in tl.static_range(max(C.keys // C.page_size, 1)):
+        live = (first - low + i).to(tl.uint32) < seen
+        found += (tl.load(entries + i * C.entry_stride, live, other=0).to(tl.uint32),)
+    return found
+
+
+@inline
+def slots_of(
+    first, head, first_key, found, PAGE_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, C: tl.constexpr
+):
+    """Pointers [keys] to the tile's slots. An entry that is no page's number stands for the last page."""
+    key = tl.arange(0, C.keys)
+    if C.keys < C.page_size:
+        first += int64(first_key % C.page_size // C.keys) * (C.keys * SLOT_STRIDE)
+    start = tl.full([C.keys], 0, tl.int64)
+    for i in tl.static_range(len(found)):
+        page = found[i] if C.cached else tl.minimum(found[i], head.last_page)
+        start = tl.where(key >= i * C.page_size, int64(page) * PAGE_STRIDE, start)
+    return first + int64(key % C.page_size) * SLOT_STRIDE + start
+
+
+@inline
+def locate(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.constexpr):
+    return Stored(
+        slots_of(stored.vectors, head, first_key, found, X.page_stride, X.slot_stride, C),
+        slots_of(stored.scales, head, first_key, found, X.page_stride // 4, 1, C),  # of bytes, to fp32
+    )
+
+
+@inline
+def token_of(at, rank, live, p, C: tl.constexpr):
+    """The place in `q` of the query that spans count as `rank`."""
+    if C.cached:
+        return tl.load(section(step_of(at.k), ORDER, p.tokens) + rank, live, other=0)
+    else:
+        return rank
+
+
+@inline
+def scheduled(at, index):
+    """A span, its splits, and where its partial results start."""
+    span = read_span(column(at.schedule, at.stride, SPAN) + index, int64(at.stride), index >= 0)
+    splits = tl.load(column(at.schedule, at.stride, SPLITS) + index).to(tl.int32)
+    return span, splits, tl.load(column(at.schedule, at.stride, PARTIALS) + index)
+
+
+@inline
+def attend_piece(at, entry, row_tile, kv_head, split, begin, end, parts, p, C: tl.constexpr):
+    """One tile of a span's rows, over `begin` up to `end` of `parts` equal parts of the keys they see."""
+    Q: tl.constexpr = C.q
+    span, splits, first_partial = entry
+    query, head, live = rows_of(row_tile, kv_head, span.queries, C)
+    token = token_of(at, span.first + query, live, p, C)
+    q = pointer(at.q, Q.dtype, Q.grain) + offset(head, p.q_strides[1], Q) + offset(token, p.q_strides[2], Q)
+    q = load_vectors(q, live, p.q_strides, Q)
+
+    sight = causal_sight(row_tile, query, span.position, span.window, span.start, span.stop, C)
+    # The queries of a span that is not their own stand past its keys.
+    sight = Sight(sight.oldest, tl.minimum(sight.newest, span.stop - 1), sight.low, sight.high)
+    tiles = share(sight, begin, end, parts, C)
+    state = online_softmax(q, sight, tiles, head_of(at, span, kv_head, p, C), look_up, locate, p, C)
+
+    HEADS: tl.constexpr = C.kv_heads * C.group
+    if is_whole(span, splits):
+        store_results(at.out, int64(token) * HEADS + head, state, at.sinks, head, live, p, C)
+    else:
+        partial = first_partial + int64(split) * span.queries + query
+        store_partials(at.partials, partial * HEADS + head, state, live, C)
+
+
+@triton.jit
+def attend_narrow(at, p, C: tl.constexpr, CHAINED: tl.constexpr):
+    """A program works through one stretch of the narrow spans, for one KV head."""
+    kv_head, worker = tl.program_id(0) % C.kv_heads, tl.program_id(0) // C.kv_heads
+    chain(CHAINED)
+    header, ends = read_header(at.schedule), column(at.schedule, at.stride, NARROW_END)
+    cursor = worker * header.stretch
+    limit = tl.minimum(cursor + header.stretch, header.narrow_cost)
+    while cursor < limit:
+        index = find(ends, header.spans, cursor, C.fan)
+        entry, span_end = scheduled(at, index), tl.load(ends + index)
+        # A span's tiles are the last of its cost. A stretch that ends before them leaves it to the next.
+        tiles = count_tiles(entry[0].start, entry[0].stop, C.keys)
+        origin = span_end - tiles
+        if origin < limit:
+            begin, end = tl.maximum(cursor - origin, 0), tl.minimum(limit, span_end) - origin
+            attend_piece(at, entry, 0, kv_head, worker - origin // header.stretch, begin, end, tiles, p, C)
+        cursor = span_end
+
+
+@triton.jit
+def attend_wide(at, p, C: tl.constexpr, CHAINED: tl.constexpr):
+    """A program takes one piece of a wide span for one KV head, and more if they outnumber the grid."""
+    kv_head, workers = tl.program_id(0) % C.kv_heads, tl.num_programs(0) // C.kv_heads
+    chain(CHAINED)
+    header, ends = read_header(at.schedule), column(at.schedule, at.stride, WIDE_END)
+    piece = int64(tl.program_id(0) // C.kv_heads)
+    while piece < header.wide_pieces:
+        index = find(ends, header.spans, piece, C.fan)
+        entry = scheduled(at, index)
+        # Counted from the end, so that the last queries, which see the most, start first.
+        # Pieces with the same keys run together, and find them in L2.
+        from_end = tl.load(ends + index) - 1 - piece
+        row_tiles = tl.cdiv(int64(entry[0].queries) * C.group, C.rows)
+        row_tile, split = from_end % row_tiles, from_end // row_tiles
+        attend_piece(at, entry, row_tile, kv_head, split, split, split + 1, entry[1], p, C)
+        piece += workers
+
+
+@inline
+def fold(state, partial, live, C: tl.constexpr):
+    """A query's state for some heads, with partial results [splits, heads] added."""
+    total, weight, peak = state
+    dim = tl.arange(0, C.v.tile_dim)[None, None, :]
+    totals = tl.load(partial[:, :, None] + dim, live[:, :, None] & (dim < C.v.dim), other=0.0)
+    peaks = tl.load(partial + C.v.tile_dim, live, other=NOTHING)
+    weights = tl.load(partial + C.v.tile_dim + 1, live, other=0.0)
+    new_peak = tl.maximum(peak, tl.max(peaks, 0))
+    decay, decays = tl.exp2(peak - new_peak), tl.exp2(peaks - new_peak[None, :])
+    total = total * decay[:, None] + tl.sum(totals * decays[:, :, None], 0)
+    return total, weight * decay + tl.sum(weights * decays, 0), new_peak
+
+
+@inline
+def merge_query(at, spans, job, head, live, state, p, C: tl.constexpr, AT_ONCE: tl.constexpr):
+    """The place in `q` of the `job`th query that needs merging, and its state with all its splits added."""
+    total, weight, peak = state
+    ends = column(at.schedule, at.stride, MERGE_END)
+    index = find(ends, spans, job, C.fan)
+    own = scheduled(at, index)[0]
+    rank = own.first + own.queries - (tl.load(ends + index) - job)
+    token = token_of(at, rank, rank >= 0, p, C)
+    while index >= 0:
+        span, splits, first_partial = scheduled(at, index)
+        for first in loop(0, splits, AT_ONCE):
+            split = (first + tl.arange(0, AT_ONCE))[:, None]
+            partial = first_partial + int64(split) * span.queries + rank - span.first
+            partial = partial_at(at.partials, partial * (C.kv_heads * C.group) + head[None, :], C)
+            total, weight, peak = fold((total, weight, peak), partial, (split < splits) & live[None, :], C)
+        index = span.parent
+    return int64(token), (total, weight, peak)
+
+
+@triton.jit
+def merge_spans(at, p, C: tl.constexpr, CHAINED: tl.constexpr, HEADS: tl.constexpr, AT_ONCE: tl.constexpr):
+    """A program finishes HEADS heads of a query, from the splits of its span and of that span's ancestors.
+
+    A query that sees no key has no split, and gets its 0 here.
+    """
+    ALL_HEADS: tl.constexpr = C.kv_heads * C.group
+    PARTS: tl.constexpr = (ALL_HEADS + HEADS - 1) // HEADS
+    head = tl.program_id(0) % PARTS * HEADS + tl.arange(0, HEADS)
+    first_job, workers, live = int64(tl.program_id(0) // PARTS), tl.num_programs(0) // PARTS, head < ALL_HEADS
+    total, weight = tl.full([HEADS, C.v.tile_dim], 0, tl.float32), tl.full([HEADS], 0, tl.float32)
+    peak = tl.full([HEADS], NOTHING, tl.float32)
+    chain(CHAINED)
+    header = read_header(at.schedule)
+    for job in loop(first_job, header.merged_queries, workers):
+        token, state = merge_query(at, header.spans, job, head, live, (total, weight, peak), p, C, AT_ONCE)
+        store_results(at.out, token * ALL_HEADS + head, state, at.sinks, head, live, p, C)
+    if C.cached and header.spans < 0:  # a graph replayed in the wrong step: no number would be right
+        for place in loop(first_job, int64(p.tokens), workers):
+            store_results(
+                at.out,
+                place * ALL_HEADS + head,
+                (total + float("nan"), weight, peak),
+                at.sinks,
+                head,
+                live,
+                p,
+                C,
+            )

@@ -1,0 +1,97 @@
+"""A PagedCache on the device: reading a step's description, appending, and copying pages."""
+
+import triton
+import triton.language as tl
+
+from kvops import pages
+from kvops.kernels.codec import put, vectors_of, whole
+from kvops.kernels.elements import multiple, pointer
+from kvops.kernels.interpreter import inline, int64, loop
+from kvops.kernels.launch import chain
+from kvops.kernels.slots import data, field, scales
+
+PAGE_SIZE = tl.constexpr(pages.PAGE_SIZE)
+STEP = tl.constexpr(pages.STEP)
+PAGE_BYTES = tl.constexpr(pages.PAGE_BYTES)
+DESCRIPTOR_FIELDS = tl.constexpr(pages.DESCRIPTOR_FIELDS)
+TOKENS = tl.constexpr(pages.TOKENS)
+SPAN_COUNT = tl.constexpr(pages.SPAN_COUNT)
+HEADER_FIELDS = tl.constexpr(pages.HEADER_FIELDS)
+POSITIONS = tl.constexpr(pages.POSITIONS)
+SLOTS = tl.constexpr(pages.SLOTS)
+ORDER = tl.constexpr(pages.ORDER)
+SPANS = tl.constexpr(pages.SPANS)
+
+
+@inline
+def step_of(descriptor):
+    return pointer(tl.load(field(descriptor, STEP)), tl.int32)
+
+
+@inline
+def section(step, SECTION: tl.constexpr, tokens):
+    return step + HEADER_FIELDS + SECTION * int64(tokens)
+
+
+@inline
+def write(
+    x, vector, live, descriptor, tokens, SIDE: tl.constexpr, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr
+):
+    """Keys (SIDE 0) or values (1), each to its token's slot. Padding has a slot of -1."""
+    slot = tl.load(section(step_of(descriptor), SLOTS, tokens) + vector // CODEC.heads, live, other=-1)
+    page_start = int64(slot // PAGE_SIZE) * multiple(tl.load(field(descriptor, PAGE_BYTES)), 16)
+    in_page = vector % CODEC.heads * PAGE_SIZE + slot % PAGE_SIZE
+    BYTES: tl.constexpr = CODEC.stored.primitive_bitwidth // 8
+    offset = multiple(page_start // BYTES, 16 // BYTES) + in_page * CODEC.dim
+    place = offset[:, None] + tl.arange(0, CODEC.tile_dim)[None, :], page_start // 4 + in_page
+    target = data(descriptor, SIDE, CODEC.stored)
+    put(x, slot >= 0, target, scales(descriptor, SIDE), place, CODEC, NATIVE_FP8)
+
+
+@triton.jit
+def append_to_pages(
+    descriptor,
+    k,
+    v,
+    k_strides,
+    v_strides,
+    tokens,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    VECTORS: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """A program writes one tile of the step's keys and one of its values."""
+    vector = int64(tl.program_id(0)) * VECTORS + tl.arange(0, VECTORS)
+    k_source, k_live = vectors_of(k, k_strides, 0, vector, tokens, K)
+    v_source, v_live = vectors_of(v, v_strides, 0, vector, tokens, V)
+    chain(CHAINED)
+    keys, values = (
+        tl.load(k_source, whole(k_live, K), other=0.0),
+        tl.load(v_source, whole(v_live, V), other=0.0),
+    )
+    write(keys, vector, k_live, descriptor, tokens, 0, K, NATIVE_FP8)
+    write(values, vector, v_live, descriptor, tokens, 1, V, NATIVE_FP8)
+
+
+@triton.jit
+def read_positions(out, descriptor, tokens, BLOCK: tl.constexpr):
+    """A program widens a block of the step's positions, wherever its description lies by now."""
+    step, token = step_of(descriptor), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    described = tl.minimum(tl.load(step + TOKENS), tokens)
+    position = tl.load(section(step, POSITIONS, tokens) + token, token < described, other=0)
+    tl.store(pointer(out, tl.int64) + token, position, token < tokens)
+
+
+@triton.jit
+def copy_pages(descriptors, moves, count, layers, WORDS: tl.constexpr):
+    """A program copies whole pages. `moves` is int32 [count, 2]: from and to, in every layer."""
+    for job in loop(int64(tl.program_id(0)), int64(count) * layers, tl.num_programs(0)):
+        descriptor, move = int64(descriptors) + job % layers * DESCRIPTOR_FIELDS * 8, job // layers
+        first, size = data(descriptor, 0, tl.int32), multiple(tl.load(field(descriptor, PAGE_BYTES)) // 4, 4)
+        source = first + tl.load(pointer(moves, tl.int32) + 2 * move) * size
+        target = first + tl.load(pointer(moves, tl.int32) + 2 * move + 1) * size
+        for start in loop(0, size, WORDS):
+            word = start + tl.arange(0, WORDS)
+            tl.store(target + word, tl.load(source + word, word < size), word < size)

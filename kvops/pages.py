@@ -1,0 +1,75 @@
+"""How a paged cache and its steps lie in memory: what the host and the kernels agree on.
+
+A layer is one array of pages. A page holds the keys, then the values, each `[heads, PAGE_SIZE, head_dim]`,
+and for fp8 the scales of each, `[heads, PAGE_SIZE]`. So growing only extends the end, and one copy
+moves a page. Kernels find the array through the layer's descriptor, so a graph outlives any move.
+"""
+
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from kvops.codec import Codec
+from kvops.descriptor import VALUE_SCALES
+from kvops.layout import Layout
+
+PAGE_SIZE = 32
+MAX_PAGES = 2**31 // PAGE_SIZE  # a slot, `page * PAGE_SIZE + offset`, is 32 bits
+NO_WINDOW = 2**31 - 1
+
+# A descriptor is int64. It begins as a KVCache's, with the addresses of the first page's four parts.
+# STEP is the address of the step's description. ZERO is never written, and describes no step.
+STEP, PAGE_BYTES, ZERO, DESCRIPTOR_FIELDS = range(VALUE_SCALES + 1, VALUE_SCALES + 5)
+
+# A step's description is int32: a header, three arrays of one entry a token, the spans, and the page table.
+TOKENS, SPAN_COUNT, HEADER_FIELDS = range(3)
+POSITIONS, SLOTS, ORDER, SPANS = range(4)  # each starts at HEADER_FIELDS + this * tokens
+
+
+class Span(NamedTuple):
+    """These queries attend to these keys. A query's result joins its own span with that span's ancestors.
+
+    Queries are counted in the step's ORDER, which puts those that share keys next to each other.
+    """
+
+    first: Any  # query
+    queries: Any
+    table: Any  # where the page table has the page of key 0
+    start: Any  # key
+    stop: Any
+    position: Any  # of the first query; the others follow it
+    window: Any
+    parent: Any  # another span with these queries among its own, or -1
+    own: Any  # 1 in the one span that each query starts from
+
+
+SPAN_FIELDS = len(Span._fields)
+
+
+class PageFormat(NamedTuple):
+    """One layer's."""
+
+    codecs: tuple[Codec, Codec]  # the keys' and the values'
+    device: torch.device
+
+    @property
+    def quantized(self) -> bool:
+        return self.codecs[0].quantized
+
+    @property
+    def offsets(self) -> list[int]:
+        """Bytes into a page of the keys, the values, the scales of each, and its end."""
+        sizes = [codec.heads * codec.dim * codec.stored.itemsize for codec in self.codecs]
+        sizes += [codec.heads * torch.float32.itemsize * codec.quantized for codec in self.codecs]
+        return list(accumulate((size * PAGE_SIZE for size in sizes), initial=0))
+
+    @property
+    def page_bytes(self) -> int:
+        return self.offsets[-1]
+
+    def layout(self, side: int) -> Layout:
+        """Of the keys (0) or the values (1), as [pages, heads, PAGE_SIZE, head_dim]."""
+        heads, dim, dtype, _ = self.codecs[side]
+        strides = self.page_bytes // dtype.itemsize, PAGE_SIZE * dim, dim, 1
+        return Layout((MAX_PAGES, heads, PAGE_SIZE, dim), strides, dtype, self.device)
