@@ -1,0 +1,134 @@
+"""Remembered prefixes: a trie of whole pages, keyed by their tokens. Pure Python, with no tensor in it."""
+
+from __future__ import annotations
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+
+from kvops.descriptor import ROLLBACK
+from kvops.layout import cdiv
+from kvops.paged.table import Moves, PageTable, Row
+from kvops.pages import PAGE_SIZE
+
+
+class Node:
+    """One page of tokens after its parent's. It has a page in each table, unless a window gave that back."""
+
+    __slots__ = ("children", "held", "pages", "parent", "tokens")
+
+    def __init__(self, parent: Node | None, tokens: bytes, tables: int) -> None:
+        self.parent, self.tokens = parent, tokens
+        self.children: dict[bytes, Node] = {}
+        self.pages, self.held = [0] * tables, [False] * tables
+
+
+def _path_from(node: Node) -> Iterator[Node]:
+    """The node and its ancestors, but for the root."""
+    while node.parent is not None:
+        yield node
+        node = node.parent
+
+
+def _pages_of(tokens: array[int]) -> Iterator[bytes]:
+    return (tokens[end - PAGE_SIZE : end].tobytes() for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE))
+
+
+class PrefixIndex:
+    def __init__(self, tables: Sequence[PageTable]) -> None:
+        self._tables = tables
+        self._root = Node(None, b"", 0)
+        # Least recently used first. A node comes before its parent, so the first is always a leaf.
+        self._nodes: OrderedDict[Node, None] = OrderedDict()
+
+    def remember(self, tokens: array[int], rows: Sequence[Row]) -> None:
+        node = self._root
+        for i, key in enumerate(_pages_of(tokens)):
+            if key not in node.children:
+                node.children[key] = Node(node, key, len(rows))
+            node = node.children[key]
+            for t, row in enumerate(rows):
+                if not node.held[t]:
+                    node.pages[t], node.held[t] = row.pages[i], i >= row.first
+                    if node.held[t]:
+                        self._tables[t].remember(row.pages[i])
+        self._touch(node)
+
+    def match(self, tokens: array[int]) -> list[Row]:
+        """New rows with the longest prefix of `tokens` that every table can go on from, short of them all."""
+        node, path, length = self._root, [], 0
+        held_from = [0] * len(self._tables)  # each table has the path's pages from here on
+        for key in _pages_of(tokens):
+            if key not in node.children:
+                break
+            node = node.children[key]
+            path.append(node)
+            held_from = [
+                first if held else len(path) for first, held in zip(held_from, node.held, strict=True)
+            ]
+            candidate = min(len(path) * PAGE_SIZE, len(tokens) - 1)
+            if all(
+                first <= table.first_page(candidate - ROLLBACK)
+                for first, table in zip(held_from, self._tables, strict=True)
+            ):
+                length = candidate
+        del path[cdiv(length, PAGE_SIZE) :]
+        self._touch(path[-1] if path else self._root)
+        return [
+            table.add_row([node.pages[t] for node in path], table.first_page(length - ROLLBACK), length)
+            for t, table in enumerate(self._tables)
+        ]
+
+    def evict(self, enough: Callable[[], bool]) -> None:
+        """Forget the least recently used until `enough()`. What sequences are using counts as recent."""
+        spared: set[Node] = set()
+        while self._nodes and not enough():
+            node = next(iter(self._nodes))
+            if node not in spared and self._in_use(node):
+                spared.update(_path_from(node))
+                self._touch(node)
+            else:
+                self._drop(node)
+
+    def forget(self) -> None:
+        for node in list(self._nodes):
+            self._drop(node)
+
+    def renumber(self, table: PageTable, moves: Moves) -> None:
+        t, moved = self._tables.index(table), dict(moves)
+        for node in self._nodes:
+            node.pages[t] = moved.get(node.pages[t], node.pages[t])
+
+    def check(self) -> None:
+        """The integrity of the index and of every table."""
+        seen: set[Node] = set()
+        for node in self._nodes:
+            assert node.parent is not None and node.parent.children[node.tokens] is node, (
+                "a prefix is cut off"
+            )
+            assert seen.issuperset(node.children.values()), "a prefix would be evicted before its extension"
+            seen.add(node)
+        assert seen.issuperset(self._root.children.values()), "a prefix would never be evicted"
+        for t, table in enumerate(self._tables):
+            table.check(node.pages[t] for node in self._nodes if node.held[t])
+
+    def _held(self, node: Node) -> Iterator[tuple[PageTable, int]]:
+        return (
+            (table, page)
+            for table, page, held in zip(self._tables, node.pages, node.held, strict=True)
+            if held
+        )
+
+    def _in_use(self, node: Node) -> bool:
+        return any(table.holders[page] for table, page in self._held(node))
+
+    def _touch(self, node: Node) -> None:
+        for each in _path_from(node):
+            self._nodes[each] = None
+            self._nodes.move_to_end(each)
+
+    def _drop(self, leaf: Node) -> None:
+        assert leaf.parent is not None
+        del leaf.parent.children[leaf.tokens], self._nodes[leaf]
+        for table, page in self._held(leaf):
+            table.forget(page)

@@ -1,0 +1,192 @@
+"""The page table: which pages each sequence holds. Pure Python, with no tensor in it.
+
+The layers with one window share a table, and a page's number is the same in each of them.
+A page that two rows hold, or that a prefix remembers, is never written: the writer takes a copy.
+"""
+
+from __future__ import annotations
+
+import heapq
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from kvops.descriptor import ROLLBACK
+from kvops.layout import cdiv
+from kvops.pages import PAGE_SIZE
+
+Moves = list[tuple[int, int]]  # pages to copy: from, to
+
+
+class Row:
+    """One sequence. Position `p` is in `pages[p // PAGE_SIZE]`.
+
+    A window has given back the pages before `first`. Their numbers stay, so that forks still begin alike.
+    """
+
+    __slots__ = ("first", "length", "pages")
+
+    def __init__(self, pages: Iterable[int], first: int, length: int) -> None:
+        self.pages, self.first, self.length = array("i", pages), first, length
+
+
+class Demand(NamedTuple):
+    """What a step needs of a table."""
+
+    copying: list[Row]  # these write into a last page that is not theirs alone
+    growing: list[tuple[Row, int]]  # and these go past it, by so many pages
+    pages: int
+    pages_if_forgotten: int  # if no prefix were remembered
+
+
+class PageTable:
+    def __init__(self, window: int | None) -> None:
+        self.window = window
+        self.holders: list[int] = []  # rows, for each page
+        self.used = 0  # pages that some row holds
+        self._memories: list[int] = []  # prefixes, for each page
+        self._free: list[int] = []  # a heap: the lowest go first, so that the pool can shrink
+        self._rows: set[Row] = set()
+
+    @property
+    def capacity(self) -> int:
+        return len(self.holders)
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def add_row(self, pages: Iterable[int], first: int, length: int) -> Row:
+        row = Row(pages, first, length)
+        for page in row.pages[first:]:
+            self.used += not self.holders[page]
+            self.holders[page] += 1
+        self._rows.add(row)
+        return row
+
+    def remove_row(self, row: Row) -> None:
+        self._rows.remove(row)
+        self.truncate(row, 0)
+
+    def first_page(self, length: int) -> int:
+        """The first that a row needs in order to go on from `length`."""
+        return 0 if self.window is None else max(length - self.window, 0) // PAGE_SIZE
+
+    def truncate(self, row: Row, length: int) -> None:
+        """`length` is 0, or its first page is still held."""
+        kept = cdiv(length, PAGE_SIZE)
+        self._let_go(row.pages[max(kept, row.first) :])
+        del row.pages[kept:]
+        row.first, row.length = min(row.first, kept), length
+
+    def remember(self, page: int) -> None:
+        self._memories[page] += 1
+
+    def forget(self, page: int) -> None:
+        self._memories[page] -= 1
+        self._free_if_unused(page)
+
+    def demand(self, rows: Sequence[Row], counts: Sequence[int]) -> Demand:
+        holders, memories = self.holders, self._memories
+        sharing, growing = [], []
+        for row, count in zip(rows, counts, strict=True):
+            length, pages = row.length, row.pages
+            if length % PAGE_SIZE and holders[pages[-1]] + memories[pages[-1]] > 1:
+                sharing.append(row)
+            if length + count > len(pages) * PAGE_SIZE:
+                growing.append((row, cdiv(length + count, PAGE_SIZE) - len(pages)))
+
+        # The last holder keeps the page. It is the longest, so that the others' tokens outlast a failed step.
+        copying, left, for_prefixes = [], Counter[int](), 0
+        for row in sorted(sharing, key=lambda row: row.length):
+            page = row.pages[-1]
+            left[page] += 1
+            if left[page] < holders[page] or memories[page]:
+                copying.append(row)
+                for_prefixes += left[page] == holders[page]
+        needed = len(copying) + sum(count for _, count in growing)
+        return Demand(copying, growing, needed, needed - for_prefixes)
+
+    def reserve(self, demand: Demand) -> Moves:
+        """Give the rows their pages. A copied page stays held until `commit` or `undo`."""
+        moves = []
+        for row in demand.copying:
+            moves.append((row.pages[-1], self._take()))
+            row.pages[-1] = moves[-1][1]
+        for row, count in demand.growing:
+            row.pages.extend([self._take() for _ in range(count)])
+        return moves
+
+    def undo(self, demand: Demand, moves: Moves) -> None:
+        for row, _ in demand.growing:
+            self.truncate(row, row.length)
+        for row, (original, copy) in zip(demand.copying, moves, strict=True):
+            row.pages[-1] = original
+            self._let_go([copy])
+
+    def commit(self, rows: Sequence[Row], counts: Sequence[int], moves: Moves) -> None:
+        self._let_go([original for original, _ in moves])
+        for row, count in zip(rows, counts, strict=True):
+            row.length += count
+        if self.window is not None:
+            for row, count in zip(rows, counts, strict=True):
+                # Counted from the last page's start, so that a prefix which ends there can roll back too.
+                reach = min((row.length - 1) // PAGE_SIZE * PAGE_SIZE - ROLLBACK, row.length - count)
+                if (first := (reach - self.window) // PAGE_SIZE) > row.first:
+                    self._let_go(row.pages[row.first : first])
+                    row.first = first
+
+    def grow(self, capacity: int) -> None:
+        added = range(self.capacity, capacity)
+        self._free += added  # above every page in the heap, so it stays one
+        self.holders += [0] * len(added)
+        self._memories += [0] * len(added)
+
+    def compaction(self, capacity: int) -> Moves:
+        """The moves that empty the pages from `capacity` on."""
+        taken = [
+            page for page in range(capacity, self.capacity) if self.holders[page] or self._memories[page]
+        ]
+        return list(zip(taken, heapq.nsmallest(len(taken), self._free), strict=True))
+
+    def shrink(self, capacity: int, moves: Moves) -> None:
+        moved = dict(moves)
+        for row in self._rows if moves else ():
+            row.pages = array("i", [moved.get(page, page) for page in row.pages])
+        for counts in (self.holders, self._memories):
+            for old, new in moves:
+                counts[new] = counts[old]
+            del counts[capacity:]
+        self._free = [page for page in range(capacity) if not (self.holders[page] or self._memories[page])]
+
+    def check(self, remembered: Iterable[int]) -> None:
+        """Count everything again, between steps. `remembered` is what the prefixes hold."""
+        for row in self._rows:
+            assert len(row.pages) == cdiv(row.length, PAGE_SIZE), "a row's pages do not fit its length"
+            assert row.first <= self.first_page(row.length), "a row gave back a page that it needs"
+        places = {(page, i) for row in self._rows for i, page in enumerate(row.pages) if i >= row.first}
+        held = Counter(page for row in self._rows for page in row.pages[row.first :])
+        memories = Counter(remembered)
+        assert len(places) == len(held) == self.used, "a page is at two positions, or miscounted"
+        assert held == Counter(dict(enumerate(self.holders))), "holders are miscounted"
+        assert memories == Counter(dict(enumerate(self._memories))), "prefixes are miscounted"
+        assert sorted([*self._free, *(held | memories)]) == list(range(self.capacity)), (
+            "a page is lost, or free and taken"
+        )
+
+    def _take(self) -> int:
+        page = heapq.heappop(self._free)
+        self.holders[page] = 1
+        self.used += 1
+        return page
+
+    def _let_go(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self.holders[page] -= 1
+            self.used -= not self.holders[page]
+            self._free_if_unused(page)
+
+    def _free_if_unused(self, page: int) -> None:
+        if not (self.holders[page] or self._memories[page]):
+            heapq.heappush(self._free, page)
