@@ -1,0 +1,104 @@
+"""Sharing `max_bytes` and the device among a cache's pools and its remembered prefixes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+import torch
+
+from kvops.paged.pool import Layer, Pool
+from kvops.paged.prefixes import PrefixIndex
+from kvops.paged.table import Demand
+from kvops.pages import MAX_PAGES, PageFormat
+
+IDLE = 1 / 4  # a pool with more than this share free gives it up before any prefix is forgotten
+
+
+class Budget:
+    """`needs` are always pages, one number for each pool."""
+
+    def __init__(self, pools: Sequence[Pool], prefixes: PrefixIndex, max_bytes: int | None) -> None:
+        self._pools, self._prefixes = pools, prefixes
+        self._max_bytes = 2**63 if max_bytes is None else max_bytes
+
+    def admit(self, pool: Pool, layer: Layer, format: PageFormat) -> None:
+        """Give a layer its format, in the first step."""
+        self._refuse_beyond_limit(self._capacity_bytes() + pool.table.capacity * format.page_bytes)
+        pool.set_format(layer, format)
+
+    def make_room(self, demands: Sequence[Demand], sequences: int) -> None:
+        """Afterwards each table has free pages for its demand as it then stands, which may be less."""
+        needs, least = [each.pages for each in demands], [each.pages_if_forgotten for each in demands]
+        live = [(pool, pool.table.used + need) for pool, need in zip(self._pools, least, strict=True)]
+        self._refuse_beyond_limit(sum(pages * pool.page_bytes for pool, pages in live))
+        if (most := max(pages for _, pages in live)) > MAX_PAGES:
+            raise torch.OutOfMemoryError(
+                f"this step needs {most} pages: a PagedCache has at most {MAX_PAGES}"
+            )
+
+        self._try_to_grow(needs, sequences)
+        if self._short(needs) and self._trim(needs, IDLE):
+            self._try_to_grow(needs, sequences)
+        self._prefixes.evict(lambda: not self._short(needs))
+        if self._short(needs):  # and nothing is remembered any more
+            self._trim(least, 0)
+            self._grow(least, None)
+
+    def release(self) -> None:
+        self._prefixes.forget()
+        for pool in self._pools:
+            self._shrink(pool, pool.table.used)
+
+    def _refuse_beyond_limit(self, nbytes: int) -> None:
+        if nbytes > self._max_bytes:
+            raise torch.OutOfMemoryError(
+                f"with this step, a PagedCache's live sequences need at least {nbytes} bytes of pages, "
+                f"but max_bytes is {self._max_bytes}: free some, or step fewer tokens"
+            )
+
+    def _capacity_bytes(self) -> int:
+        return sum(pool.table.capacity * pool.page_bytes for pool in self._pools)
+
+    def _short(self, needs: Sequence[int]) -> bool:
+        return any(pool.table.free < need for pool, need in zip(self._pools, needs, strict=True))
+
+    def _try_to_grow(self, needs: Sequence[int], sequences: int) -> None:
+        for spare in (sequences, None):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return self._grow(needs, spare)
+
+    def _grow(self, needs: Sequence[int], spare: int | None) -> None:
+        """As far as `max_bytes` allows. Unless `spare` is None, with at least that many pages of headroom."""
+        lacking = [max(need - pool.table.free, 0) for pool, need in zip(self._pools, needs, strict=True)]
+        left = self._max_bytes - self._capacity_bytes()
+        beyond_needs = left - sum(
+            pages * pool.page_bytes for pool, pages in zip(self._pools, lacking, strict=True)
+        )
+        for pool, pages in zip(self._pools, lacking, strict=True):
+            capacity = pool.table.capacity
+            if pages and pool.page_bytes:  # in the first step, pages have no size yet
+                # Each pool leaves the others their share of what remains.
+                affordable = max(beyond_needs, 0) // (len(self._pools) * pool.page_bytes)
+                headroom = (
+                    0 if spare is None else min(max(pool.headroom(capacity + pages), spare), affordable)
+                )
+                pages = min(pages + headroom, left // pool.page_bytes, MAX_PAGES - capacity)
+                left -= pages * pool.page_bytes
+            if pages:
+                pool.grow(capacity + pages)
+
+    def _trim(self, needs: Sequence[int], idle: float) -> bool:
+        """Shrink the pools that would have more than that share free. Whether there were any."""
+        spare = [(pool, pool.table.free - need) for pool, need in zip(self._pools, needs, strict=True)]
+        spare = [(pool, pages) for pool, pages in spare if pages > idle * pool.table.capacity]
+        for pool, pages in spare:
+            self._shrink(pool, pool.table.capacity - pages)
+        return bool(spare)
+
+    def _shrink(self, pool: Pool, capacity: int) -> None:
+        moves = pool.table.compaction(capacity)
+        pool.copy_pages(moves)
+        pool.table.shrink(capacity, moves)
+        self._prefixes.renumber(pool.table, moves)
+        pool.give_back()

@@ -1,0 +1,140 @@
+"""The memory behind one page table: for each of its layers, an array of pages and a descriptor."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvops import kernels
+from kvops.devices import backend, hardware
+from kvops.memory import virtual_memory
+from kvops.memory.buffer import COPIED_HEADROOM, MAPPED_HEADROOM, SMALL_BYTES, Buffer, resize_all
+from kvops.ops.transfer import cached_plan
+from kvops.paged.table import Moves, PageTable
+from kvops.pages import DESCRIPTOR_FIELDS, PAGE_BYTES, STEP, ZERO, PageFormat
+
+COPY_WORDS = 4096
+
+
+class Layer:
+    """Its format and its pages, uint8 [pages, page_bytes], come with its first append."""
+
+    def __init__(self, descriptor: int, window: int | None) -> None:
+        self.descriptor, self.window = descriptor, window
+        self.format: PageFormat | None = None
+        self.buffer: Buffer
+
+
+class Pool:
+    def __init__(self, table: PageTable, layers: int, device: torch.device) -> None:
+        self.table, self.device = table, device
+        with torch.inference_mode(False):
+            self.descriptors = torch.zeros(layers, DESCRIPTOR_FIELDS, dtype=torch.int64, device=device)
+        self.layers = [Layer(descriptor.data_ptr(), table.window) for descriptor in self.descriptors]
+        self.page_bytes = 0  # in all the layers that have a format
+        self._formatted: list[Layer] = []
+        self._step: Buffer | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.buffer.nbytes for layer in self._formatted)
+
+    def headroom(self, capacity: int) -> int:
+        """Pages beyond `capacity` that pay for the next growth."""
+        large = capacity * self.page_bytes > SMALL_BYTES * len(self.layers)
+        return int(
+            capacity * (MAPPED_HEADROOM if large and virtual_memory.granule(self.device) else COPIED_HEADROOM)
+        )
+
+    def set_format(self, layer: Layer, format: PageFormat) -> None:
+        # Addresses for four times an equal share of the device, since layers may differ in size.
+        empty = Buffer(
+            torch.empty(0, format.page_bytes, dtype=torch.uint8, device=self.device),
+            1,
+            share=4 / len(self.layers),
+        )
+        (layer.buffer,) = resize_all([empty], self.table.capacity, 0, 0, may_map=True)
+        layer.format = format
+        self._formatted.append(layer)
+        self.page_bytes += format.page_bytes
+        self._write_descriptors()
+
+    def grow(self, capacity: int) -> None:
+        """If it fails, nothing has changed."""
+        buffers = resize_all(
+            [layer.buffer for layer in self._formatted], capacity, 0, self.table.capacity, may_map=True
+        )
+        for layer, buffer in zip(self._formatted, buffers, strict=True):
+            layer.buffer = buffer
+        self._write_descriptors()
+        self.table.grow(capacity)
+
+    def give_back(self) -> None:
+        """Move to memory of the table's size, a layer at a time: a mapping cannot be cut short."""
+        self._drop_step()
+        capacity = self.table.capacity
+        try:
+            for layer in self._formatted:
+                if len(layer.buffer.tensor) > capacity:
+                    with contextlib.suppress(torch.OutOfMemoryError):  # the larger one still serves
+                        unmapped = layer.buffer._replace(addresses=None)
+                        (layer.buffer,) = resize_all([unmapped], capacity, 0, capacity, may_map=True)
+                        del unmapped
+        finally:
+            self._write_descriptors()
+
+    def upload_step(self, description: np.ndarray[Any, Any]) -> None:
+        if self._step is None or len(self._step.tensor) < len(description):
+            with torch.inference_mode(False):
+                larger = torch.empty(2 * len(description), dtype=torch.int32, device=self.device)
+            self._drop_step()
+            self._step = Buffer(larger, 1)
+            self._write_descriptors()
+        _upload(description, self._step.tensor[: len(description)])
+
+    def copy_pages(self, moves: Moves) -> None:
+        if not moves:
+            return
+        pairs = _upload(
+            np.array(moves, np.int32), torch.empty(len(moves), 2, dtype=torch.int32, device=self.device)
+        )
+        if backend(self.device) == "torch":
+            for layer in self.layers:
+                layer.buffer.tensor[pairs[:, 1]] = layer.buffer.tensor[pairs[:, 0]]
+        else:
+            _plan_copy(self.device, len(self.layers))(
+                self.descriptors.data_ptr(), pairs.data_ptr(), len(moves)
+            )
+
+    def _drop_step(self) -> None:
+        if self._step is not None:
+            self._step.hold_for_stream()
+        self._step = None
+
+    def _write_descriptors(self) -> None:
+        descriptors = np.zeros((len(self.layers), DESCRIPTOR_FIELDS), np.int64)
+        for fields, layer in zip(descriptors, self.layers, strict=True):
+            no_step = layer.descriptor + ZERO * fields.itemsize
+            fields[STEP] = no_step if self._step is None else self._step.tensor.data_ptr()
+            if layer.format is not None:
+                *offsets, fields[PAGE_BYTES] = layer.format.offsets
+                fields[: len(offsets)] = np.add(offsets, layer.buffer.tensor.data_ptr())
+        _upload(descriptors, self.descriptors)
+
+
+def _upload(array: np.ndarray[Any, Any], target: torch.Tensor) -> torch.Tensor:
+    """From pinned memory a copy is only queued, and torch keeps that memory until it has run."""
+    source = torch.from_numpy(array)
+    return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=target.is_cuda)
+
+
+@cached_plan
+def _plan_copy(device: torch.device, layers: int) -> kernels.launch.Launch:
+    gpu = hardware(device)
+    words = min(gpu.tile(COPY_WORDS), COPY_WORDS)
+    return kernels.launch.Launch(
+        kernels.pages.copy_pages, device, 4 * gpu.processors, layers=layers, WORDS=words
+    )
