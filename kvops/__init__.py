@@ -13,9 +13,11 @@ from kvops.ops.interleave import interleave
 from kvops.ops.paged_attention import paged_attention
 from kvops.ops.repeat_kv import repeat_kv
 from kvops.ops.sum import sum
+from kvops.paged.cache import PagedCache
 
 __all__ = [
     "KVCache",
+    "PagedCache",
     "attention",
     "backend",
     "concat",

@@ -41,7 +41,7 @@ def graphed(fn: Callable[..., Result], caches: Any) -> Callable[..., Any]:
     listed = [caches] if hasattr(caches, "__replayable__") else list(caches)
     for i, cache in enumerate(listed):
         if not hasattr(cache, "__replayable__"):
-            raise TypeError(f"caches[{i}] is a {type(cache).__name__}: expected a kvops.KVCache")
+            raise TypeError(f"caches[{i}] is a {type(cache).__name__}: expected a KVCache or a PagedCache")
     return functools.partial(Graphed(), fn, listed)
 
 

@@ -42,6 +42,26 @@ def cache_with(tokens, dim=128, dtype=torch.bfloat16, **options):
     return cache
 
 
+def paged_step(tokens, dim=128, **options):
+    """A forked sequence's step, on the schedule that a graph would take."""
+    cache, x = kvops.PagedCache(1, device="cpu", **options), empty(1, 8, tokens, dim)
+    sequence = cache.sequence()
+
+    def layer():
+        cache.append(0, x, x)
+        return cache.attend(0, empty(1, 32, tokens, dim)), cache.positions
+
+    for each in (sequence, None):
+        with cache.step([each or sequence.fork()], tokens):
+            kvops.graphed(layer, cache)()
+
+
+def over_pages(tokens, rows, dim=128, dtype=torch.bfloat16):
+    pages, table = empty(9, 16, 8, dim, dtype=dtype), torch.zeros(rows + 1, 4, dtype=torch.int32)
+    q = empty(tokens, 32, dim, dtype=dtype)
+    kvops.paged_attention(q, pages, pages, table[1:], table[1:, 0], cu_seqlens_q=table[:, 0], sinks=empty(32))
+
+
 def cases():
     x, starts = empty(2, 8, 256, 128), torch.zeros(2, dtype=torch.int32)
     aligned = {
@@ -72,7 +92,13 @@ def cases():
         "head_dim 512": lambda: kvops.attention(*[empty(1, 1, 99, 512)] * 3),
         "fp32": lambda: kvops.attention(*[empty(1, 1, 99, 80, dtype=torch.float32)] * 3),
     }
-    return {"aligned": aligned, "wide loads": wide_loads, "others": others}
+    paged = {
+        "cache": lambda: paged_step(9),
+        "fp8 cache": lambda: paged_step(9, dtype=FP8, window=99),
+        "prefill": lambda: over_pages(999, 2),
+    }
+    others["pages of head_dim 512"] = lambda: over_pages(9, 2, 512)
+    return {"aligned": aligned, "wide loads": wide_loads, "paged": paged, "others": others}
 
 
 def fp8_cache():
@@ -110,12 +136,15 @@ def main(name):
 
     cache, q = cache_with(100), empty(2, 32, 1, 128)
     cache.reserve(300)
+    paged_step(9)
     for step in range(301):
         cache.update(empty(2, 8, 1, 128), empty(2, 8, 1, 128), n_rep=4)
         cache.attend(q)
         kvops.attention(q, cache.keys, cache.values)
         if step == 0:
             warm = set(compiled)
+    for tokens in (10, 11, 33):
+        paged_step(tokens)
     report["compiled in 300 steps"] = sorted(kernel.name for kernel in set(compiled) - warm)
     print(json.dumps(report))
 

@@ -45,5 +45,7 @@ def test_compiles(target):
         assert kernel["fits"], case
         if group == "aligned" and kernel["kernel"] != "advance":
             assert kernel["wide loads"] and kernel["wide stores"], case
+        if group == "paged" and kernel["kernel"] not in ("plan", "read_positions"):
+            assert kernel["wide loads"], (case, kernel)
     for case, each in report["wide loads"].items():
         assert next(kernel for kernel in each if kernel["kernel"] != "append")["wide loads"], case

@@ -35,6 +35,16 @@ KVCache.length
 KVCache.nbytes
 KVCache.seq_lens
 KVCache.values
+PagedCache(layers, *, device=None, window=None, dtype=None, max_bytes=None)
+PagedCache.append(self, layer, k, v)
+PagedCache.attend(self, layer, q, *, scale=None, softcap=None, sinks=None)
+PagedCache.forget(self)
+PagedCache.release(self)
+PagedCache.sequence(self, tokens=None)
+PagedCache.step(self, sequences, counts=1, *, pad_to=None)
+PagedCache.nbytes
+PagedCache.positions
+PagedCache.used_bytes
 hf.generate(model, *args, kv_dtype=None, compile=False, **kwargs)
 hf.Cache(config, *, capacity=None, kv_dtype=None)
 hf.Cache.nbytes

@@ -1,0 +1,203 @@
+"""PagedCache: the public face of a whole model's cache."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from kvops.descriptor import MAX_LENGTH
+from kvops.layout import round_up
+from kvops.ops import checks
+from kvops.ops.attention import Maybe, check_factors, given
+from kvops.ops.checks import integer
+from kvops.ops.codec import check_stored_dtype
+from kvops.ops.forward_only import forward_only
+from kvops.ops.library import check_inputs, direct, wants_gradient
+from kvops.paged import operators
+from kvops.paged.sequence import PagedSequence, rows_of, token_ids
+from kvops.paged.state import State
+from kvops.paged.step import Step
+from kvops.replay import Replayable
+
+MAX_STEP_TOKENS = 2**24
+
+
+class PagedCache:
+    """The keys and values of every attention layer, for sequences that advance separately.
+
+    Each token is stored once, and read once a step, however many sequences share it. Shapes come from
+    each layer's first append. Memory is never cleared, and grows with use.
+
+    Args:
+        layers: how many there are.
+        device: by default, that of the first append.
+        window: one for all layers, or a list. A token sees itself and the `window - 1` before it.
+        dtype: the stored type. `torch.float8_e4m3fn` keeps a scale for each token of each head.
+        max_bytes: the most that its pages may take, remembered prefixes included.
+    """
+
+    def __init__(
+        self,
+        layers: int,
+        *,
+        device: torch.device | str | int | None = None,
+        window: int | Sequence[int | None] | None = None,
+        dtype: torch.dtype | None = None,
+        max_bytes: int | None = None,
+    ) -> None:
+        layers = integer("layers", layers, 1)
+        check_stored_dtype(dtype)
+        windows = _one_each("window", window, layers, "layers")
+        self._state = State(
+            [None if each is None else integer("window", each, 1) for each in windows],
+            None if device is None else torch.empty(0, device=device).device,  # with its index
+            dtype,
+            None if max_bytes is None else integer("max_bytes", max_bytes, 0),
+        )
+        self._v_dims = [0] * layers  # for a trace, which cannot ask the layers
+        # Stands in the autograd graph for appended tensors that wanted a gradient, and holds none.
+        with torch.inference_mode(False):
+            self._stand_in = torch.empty(0, device="cpu", requires_grad=True)
+        self._tracked = False
+
+    def sequence(self, tokens: Any = None) -> PagedSequence:
+        """A new sequence: empty, or with the longest remembered prefix of `tokens`, short of them all."""
+        state = self._state.on_host("PagedCache.sequence")
+        return PagedSequence(state, state.prefixes.match(token_ids(() if tokens is None else tokens)))
+
+    @contextlib.contextmanager
+    def step(
+        self,
+        sequences: Iterable[PagedSequence],
+        counts: int | Sequence[int] = 1,
+        *,
+        pad_to: int | None = None,
+    ) -> Iterator[None]:
+        """Add `counts` tokens to the sequences: append once to each layer inside the block.
+
+        The step counts when the block ends. After an exception, every sequence is as before.
+        `pad_to` rounds the tokens up to a multiple of it; the extra ones write nothing, and give 0.
+        """
+        state = self._state.on_host("PagedCache.step")
+        if state.step is not None:
+            raise RuntimeError("this PagedCache is in a step already: steps cannot be nested")
+        if not isinstance(sequences, Iterable):
+            raise TypeError(f"sequences is a {type(sequences).__name__}: expected a list of sequences")
+        listed = list(sequences)
+        rows, counts = rows_of(listed, state), _check_counts(counts, len(listed))
+        tokens = sum(counts)
+        if pad_to is not None:
+            tokens = round_up(max(tokens, 1), integer("pad_to", pad_to, 1))
+        if tokens > MAX_STEP_TOKENS:
+            raise ValueError(f"the step has {tokens} tokens: expected at most {MAX_STEP_TOKENS}")
+        if (
+            longest := max(
+                [each[0].length + count for each, count in zip(rows, counts, strict=True)], default=0
+            )
+        ) > MAX_LENGTH:
+            raise ValueError(
+                f"the step would make a sequence {longest} tokens long: the limit is {MAX_LENGTH}"
+            )
+        if not all(counts):
+            rows, counts = (
+                [each for each, count in zip(rows, counts, strict=True) if count],
+                list(filter(None, counts)),
+            )
+        by_table = [[each[t] for each in rows] for t in range(len(state.tables))]
+        with state.stepping(Step(state.tables, by_table, counts, tokens), listed):
+            yield
+
+    @property
+    def positions(self) -> torch.Tensor:
+        """Where each of the step's tokens stands in its sequence: int64 [tokens], on the device."""
+        state = self._state
+        if direct():
+            return state.positions()
+        return operators.positions(state.handle, state.open_step("positions").tokens, state.device)
+
+    def append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        """Write the step's keys and values: [1, heads, tokens, head_dim], sequence after sequence."""
+        layer = self._state.check_layer(layer)
+        if direct(k, v):
+            self._state.append(layer, k, v)
+        else:
+            check_inputs(k=k, v=v)
+            checks.check_four_axes("v", v)
+            operators.append(layer, k.detach(), v.detach(), self._state.handle)
+            self._tracked = self._tracked or wants_gradient((k, v))
+        self._v_dims[layer] = v.shape[3]
+
+    def attend(
+        self,
+        layer: int,
+        q: torch.Tensor,
+        *,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Maybe = None,
+    ) -> torch.Tensor:
+        """`kvops.attention` of the step's queries, [1, heads, tokens, head_dim], each over its sequence."""
+        state, (scale, softcap) = self._state, check_factors(scale, softcap)
+        layer, vectors = state.check_layer(layer), given(sinks=sinks)
+        if direct(q, *vectors.values()):
+            result = state.attend(layer, q, sinks, scale, softcap)
+        else:
+            check_inputs(q=q, **vectors)
+            checks.check_four_axes("q", q)
+            detached = None if sinks is None else sinks.detach()
+            result = operators.attend(
+                layer, q.detach(), detached, scale, softcap, self._v_dims[layer], state.handle
+            )
+            result = forward_only(result, q, sinks)
+        if self._tracked:
+            result = forward_only(result, self._stand_in)
+        return result.transpose(0, 1)[None]
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes held for pages: live, remembered or free."""
+        return sum(pool.nbytes for pool in self._state.pools)
+
+    @property
+    def used_bytes(self) -> int:
+        """Bytes in the pages of live sequences, each page once."""
+        state = self._state.on_host("PagedCache.used_bytes")
+        return sum(pool.table.used * pool.page_bytes for pool in state.pools)
+
+    def forget(self) -> None:
+        """Drop every remembered prefix. Live sequences keep their tokens."""
+        self._state.on_host("PagedCache.forget").prefixes.forget()
+
+    def release(self) -> None:
+        """Forget, and give back all the memory that live sequences do not need. Graphs stay valid."""
+        state = self._state.on_host("PagedCache.release")
+        if state.step is not None:
+            raise RuntimeError("a PagedCache cannot release its memory during a step")
+        state.budget.release()
+
+    def __replayable__(self) -> Replayable:
+        return self._state
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError("a PagedCache cannot be pickled or copied: save what its sequences' `read` gives")
+
+
+def _one_each(name: str, value: Any, count: int, of: str) -> list[Any]:
+    """A list of `count` values, from such a list or from one value for all."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, Sequence) or isinstance(value, str):
+        return [value] * count
+    if len(value) != count:
+        raise ValueError(f"{name} has {len(value)} entries: expected one, or one for each of {count} {of}")
+    return list(value)
+
+
+def _check_counts(counts: Any, sequences: int) -> list[int]:
+    listed = _one_each("counts", counts, sequences, "sequences")
+    return [
+        each if type(each) is int and each >= 0 else integer(f"counts[{i}]", each, 0)
+        for i, each in enumerate(listed)
+    ]

@@ -1,0 +1,177 @@
+"""Tokens into and out of one layer's pages, on whichever back end its device has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from kvops import kernels, reference
+from kvops.codec import FP8
+from kvops.devices import backend, hardware
+from kvops.layout import Layout, Signature, cdiv, signature
+from kvops.ops import checks
+from kvops.ops.attention import DTYPES, Maybe, check_operands
+from kvops.ops.codec import check_appended, choose_codec, encode_with_torch, kernel_codec, vectors_per_tile
+from kvops.ops.paged_plan import Call, PagedLaunch
+from kvops.ops.transfer import cached_plan
+from kvops.paged.description import Description
+from kvops.paged.pool import Layer
+from kvops.paged.table import Row
+from kvops.pages import PAGE_SIZE, PageFormat
+
+POSITIONS_BLOCK = 1024
+
+
+def format_of(
+    k: torch.Tensor, v: torch.Tensor, dtype: torch.dtype | None, device: torch.device
+) -> PageFormat:
+    """The format that a first append of these sets."""
+    k_layout, v_layout = Layout(*signature(k)), Layout(*signature(v))
+    return PageFormat((choose_codec("k", k_layout, dtype), choose_codec("v", v_layout, dtype)), device)
+
+
+def _check_tokens(name: str, x: Layout, tokens: int) -> None:
+    checks.check_four_axes(name, x)
+    if (x.shape[0], x.shape[2]) != (1, tokens):
+        raise ValueError(
+            f"{name} has shape {list(x.shape)}: "
+            f"expected [1, heads, {tokens}, head_dim], the step's tokens in one row"
+        )
+
+
+@cached_plan
+def plan_append(
+    format: PageFormat, k_signature: Signature, v_signature: Signature, tokens: int
+) -> kernels.launch.Launch | None:
+    """It takes the descriptor's address, k's and v's. None if torch writes them."""
+    k, v = Layout(*k_signature), Layout(*v_signature)
+    _check_tokens("k", k, tokens)
+    check_appended(k, v, format.codecs, 1, format.device)
+    if backend(format.device) == "torch" or not tokens:
+        return None
+    gpu, count = hardware(format.device), tokens * max(codec.heads for codec in format.codecs)
+    vectors = vectors_per_tile(format.codecs, count, gpu)
+    return kernels.launch.Launch(
+        kernels.pages.append_to_pages,
+        format.device,
+        cdiv(count, vectors),
+        k_strides=k.strides,
+        v_strides=v.strides,
+        tokens=tokens,
+        K=kernel_codec(k, format.codecs[0]),
+        V=kernel_codec(v, format.codecs[1]),
+        VECTORS=vectors,
+        NATIVE_FP8=gpu.native_fp8,
+        CHAINED=gpu.chains_launches,
+    )
+
+
+def _parts(pages: torch.Tensor, format: PageFormat, side: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of the keys (0) or the values (1) and of their scales, each [pages, heads, PAGE_SIZE, bytes]."""
+    edges, heads = format.offsets, format.codecs[side].heads
+    vectors, scales = (pages[:, edges[part] : edges[part + 1]] for part in (side, 2 + side))
+    return vectors.unflatten(1, (heads, PAGE_SIZE, -1)), scales.unflatten(1, (heads, PAGE_SIZE, -1))
+
+
+def _as_bytes(x: torch.Tensor) -> torch.Tensor:
+    """[1, heads, tokens, width] as [tokens, heads, bytes]."""
+    x = x[0].transpose(0, 1)
+    return x.new_empty(x.shape).copy_(x).view(torch.uint8)
+
+
+def append_with_torch(layer: Layer, step: Description, k: torch.Tensor, v: torch.Tensor) -> None:
+    assert layer.format is not None
+    slots = torch.from_numpy(step.slots[step.slots >= 0]).to(k.device)
+    place = slots // PAGE_SIZE, slice(None), slots % PAGE_SIZE
+    for side, (x, codec) in enumerate(zip((k, v), layer.format.codecs, strict=True)):
+        stored, scales = encode_with_torch(x[:, :, : len(slots)], codec)
+        all_vectors, all_scales = _parts(layer.buffer.tensor, layer.format, side)
+        all_vectors[place] = _as_bytes(stored.to(codec.stored))
+        if scales is not None:
+            all_scales[place] = _as_bytes(scales[..., None])
+
+
+def read(layer: Layer, row: Row, start: int, stop: int) -> list[torch.Tensor]:
+    """Copies of those positions' keys and values, [1, heads, tokens, head_dim]. 8-bit ones come as fp32."""
+    format = layer.format
+    assert format is not None
+    first, position = start // PAGE_SIZE, torch.arange(start, stop, device=format.device)
+    pages = torch.tensor(
+        row.pages[first : cdiv(stop, PAGE_SIZE)].tolist(), dtype=torch.int64, device=format.device
+    )
+    place = pages[position // PAGE_SIZE - first], slice(None), position % PAGE_SIZE
+    found = []
+    for side, codec in enumerate(format.codecs):
+        vectors, scales = _parts(layer.buffer.tensor, format, side)
+        x = vectors[place].view(codec.stored)
+        if codec.quantized:
+            x = reference.dequantize(x, scales[place].view(torch.float32)[..., 0])
+        found.append(x.transpose(0, 1)[None])
+    return found
+
+
+@cached_plan
+def plan_attend(
+    format: PageFormat,
+    q_signature: Signature,
+    sinks_signature: Signature | None,
+    scale: float | None,
+    softcap: float | None,
+    tokens: int,
+    mean_queries: int,
+) -> PagedLaunch | None:
+    """It depends on no length and no sharing, so a captured launch serves all of them."""
+    q, sinks = Layout(*q_signature), None if sinks_signature is None else Layout(*sinks_signature)
+    k, v = format.layout(0), format.layout(1)
+    _check_tokens("q", q, tokens)
+    check_operands(q, k.narrow(0, 0, 1), v.narrow(0, 0, 1), None, None, sinks)
+    for x in (k, v):
+        checks.check_dtype("the cache", x.dtype, (*DTYPES, FP8))
+    if backend(format.device) == "torch" or not q.numel:
+        return None
+    return PagedLaunch(Call(q, k, v, sinks, scale, softcap, mean_queries))
+
+
+def attend_with_torch(
+    layer: Layer,
+    rows: Sequence[Row],
+    counts: Sequence[int],
+    q: torch.Tensor,
+    sinks: Maybe,
+    scale: float | None,
+    softcap: float | None,
+) -> torch.Tensor:
+    """[tokens, heads, v_head_dim], as a `PagedLaunch` gives it."""
+    assert layer.format is not None
+    out, first = q.new_zeros(q.shape[2], q.shape[1], layer.format.codecs[1].dim), 0
+    for row, count in zip(rows, counts, strict=True):
+        start = 0 if layer.window is None else max(row.length - layer.window + 1, 0)
+        k, v = read(layer, row, start, row.length + count)
+        result = reference.attention(
+            q.narrow(2, first, count), k, v, None, None, sinks, layer.window, scale, softcap
+        )
+        out[first : first + count] = result[0].transpose(0, 1)
+        first += count
+    return out
+
+
+def positions(layer: Layer, step: Description, device: torch.device) -> torch.Tensor:
+    if backend(device) == "torch" or not step.tokens:
+        return torch.from_numpy(step.positions).to(device, torch.int64)
+    result, launch = _plan_positions(device, step.tokens)
+    out = result.empty()
+    launch(out.data_ptr(), layer.descriptor)
+    return out
+
+
+@cached_plan
+def _plan_positions(device: torch.device, tokens: int) -> tuple[Layout, kernels.launch.Launch]:
+    launch = kernels.launch.Launch(
+        kernels.pages.read_positions,
+        device,
+        cdiv(tokens, POSITIONS_BLOCK),
+        tokens=tokens,
+        BLOCK=POSITIONS_BLOCK,
+    )
+    return Layout.dense((tokens,), torch.int64, device), launch

@@ -1,0 +1,128 @@
+"""A sequence of a PagedCache, as its user holds it."""
+
+from __future__ import annotations
+
+from array import array
+from typing import Any, NoReturn
+
+import torch
+
+from kvops.ops.checks import integer
+from kvops.paged import layers
+from kvops.paged.state import State
+from kvops.paged.table import PageTable, Row
+from kvops.pages import PAGE_SIZE
+
+
+class PagedSequence:
+    """One request's tokens in every layer. `PagedCache.sequence` and `fork` make them."""
+
+    __slots__ = ("__weakref__", "_rows", "_state")
+
+    def __init__(self, state: State, rows: list[Row]) -> None:
+        self._state = state
+        self._rows = rows  # one for each table; none once it is freed
+
+    @property
+    def length(self) -> int:
+        """Its tokens, counted from the first even in a window. A step's count once its block has ended."""
+        return self._rows[0].length if self._rows else 0
+
+    def fork(self) -> PagedSequence:
+        """A new sequence with the same tokens. They share their pages until one writes into the last."""
+        rows = self._settled("fork")
+        return PagedSequence(
+            self._state, [table.add_row(row.pages, row.first, row.length) for table, row in rows]
+        )
+
+    def truncate(self, length: int) -> None:
+        """Keep the first `length` tokens. A window can go back 64 from its greatest length, or to 0."""
+        rows, length = self._settled("truncate"), integer("length", length, 0)
+        if length > self.length:
+            raise ValueError(f"length is {length}: expected at most the sequence's {self.length}")
+        least = max(row.first and row.first * PAGE_SIZE + (table.window or 0) for table, row in rows)
+        if 0 < length < least:
+            raise RuntimeError(
+                f"truncating to {length} needs tokens that the window has evicted: "
+                f"expected 0, or at least {least}"
+            )
+        for table, row in rows:
+            table.truncate(row, length)
+
+    def remember(self, tokens: Any) -> None:
+        """These were its first tokens: later sequences may start from them, even after this one is freed."""
+        self._settled("remember")
+        ids = token_ids(tokens)
+        if len(ids) > self.length:
+            raise ValueError(f"tokens has {len(ids)} ids: expected at most the sequence's {self.length}")
+        self._state.prefixes.remember(ids, self._rows)
+
+    def read(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Copies of its keys and values, [1, heads, tokens, head_dim]. Of a windowed layer, the window's."""
+        state, index = self._state, self._state.check_layer(layer)
+        table, row = self._live("read")[state.table_of[index]]
+        format = state.layers[index].format if state.layers else None
+        if format is None:
+            raise RuntimeError(f"layer {index} has no shape yet: it takes one from its first append")
+        start = max(row.length - (table.window or row.length), 0)
+        k, v = layers.read(state.layers[index], row, start, row.length)
+        return k.to(format.codecs[0].shown), v.to(format.codecs[1].shown)
+
+    def free(self) -> None:
+        """Give its pages back now, rather than when it is collected. Freeing it again does nothing."""
+        if self._rows:
+            self._settled("free")
+            self.__del__()
+            self._state.collect()
+
+    def __del__(self) -> None:
+        rows, self._rows = self._rows, []
+        if rows:
+            self._state.abandoned.append(rows)
+
+    def __repr__(self) -> str:
+        return f"<PagedSequence of {self.length} tokens>" if self._rows else "<freed PagedSequence>"
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            "a PagedCache's sequence cannot be pickled or copied: fork it, or save what `read` gives"
+        )
+
+    def _live(self, what: str) -> list[tuple[PageTable, Row]]:
+        self._state.on_host(f"a sequence's {what}")
+        if not self._rows:
+            raise ValueError(f"cannot {what} a sequence that has been freed")
+        return list(zip(self._state.tables, self._rows, strict=True))
+
+    def _settled(self, what: str) -> list[tuple[PageTable, Row]]:
+        rows = self._live(what)
+        if self in self._state.stepping_sequences:
+            raise RuntimeError(f"cannot {what} a sequence during its step: do it after the `with` block")
+        return rows
+
+
+def rows_of(sequences: list[Any], state: State) -> list[list[Row]]:
+    """Each one's rows, once they are known to be distinct, live sequences of this cache."""
+    places: dict[PagedSequence, int] = {}
+    for i, each in enumerate(sequences):
+        if not isinstance(each, PagedSequence):
+            raise TypeError(f"sequences[{i}] is a {type(each).__name__}: expected a sequence of this cache")
+        if each._state is not state:
+            raise ValueError(f"sequences[{i}] belongs to another cache")
+        if not each._rows:
+            raise ValueError(f"sequences[{i}] has been freed")
+        if places.setdefault(each, i) != i:
+            raise ValueError(
+                f"sequences[{i}] is also sequences[{places[each]}]: expected none to be named twice"
+            )
+    return [each._rows for each in sequences]
+
+
+def token_ids(tokens: Any) -> array[int]:
+    listed = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    try:
+        if isinstance(listed, str | set | dict):
+            raise TypeError(f"it is a {type(listed).__name__}")
+        return array("q", iter(listed))
+    except (TypeError, OverflowError) as error:
+        raise TypeError(f"tokens is not a flat list or 1-D tensor of integer ids: {error}") from None

@@ -1,0 +1,204 @@
+"""What a PagedCache and its sequences share: the tables, the pools, and the step that is open."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from kvops.layout import signature
+from kvops.ops.attention import Maybe
+from kvops.ops.checks import integer
+from kvops.ops.handles import new_handle
+from kvops.paged import layers, operators
+from kvops.paged.budget import Budget
+from kvops.paged.description import any_bounds
+from kvops.paged.pool import Layer, Pool
+from kvops.paged.prefixes import PrefixIndex
+from kvops.paged.step import Step
+from kvops.paged.table import PageTable, Row
+from kvops.replay import Uses, recorded_uses, recording
+
+APPEND, ATTEND, POSITIONS = "append", "attend", "positions"
+
+
+class State:
+    """It is also the cache as `graphed` sees it. The uses that it notes are (what, layer)."""
+
+    def __init__(
+        self,
+        windows: Sequence[int | None],
+        device: torch.device | None,
+        dtype: torch.dtype | None,
+        max_bytes: int | None,
+    ) -> None:
+        distinct = list(dict.fromkeys(windows))
+        self.tables = [PageTable(window) for window in distinct]
+        self.table_of = [distinct.index(window) for window in windows]  # for each layer
+        self.prefixes = PrefixIndex(self.tables)
+        self.handle = new_handle(self)
+        self.step: Step | None = None
+        self.stepping_sequences: set[object] = set()  # which the step also keeps from being collected
+        # The garbage collector may run in the middle of any change, so it only leaves rows here.
+        self.abandoned: deque[list[Row]] = deque()
+        self._given_device, self._dtype, self._max_bytes = device, dtype, max_bytes
+        self._formatted = False  # whether a step has been committed, so that every layer has its format
+        self._set_pools(None)
+
+    def _set_pools(self, device: torch.device | None) -> None:
+        """Start over on `device`, with no memory and no formats."""
+        pools = [Pool(table, self.table_of.count(t), device) for t, table in enumerate(self.tables) if device]
+        in_order = [iter(pool.layers) for pool in pools]
+        self.layers: list[Layer] = [next(in_order[t]) for t in self.table_of if pools]
+        self.device, self.pools, self.budget = device, pools, Budget(pools, self.prefixes, self._max_bytes)
+        self.anchor = [pool.descriptors for pool in pools]
+
+    def on_host(self, what: str) -> State:
+        """Itself, with collected sequences freed; an error where the host's work would not be replayed."""
+        if torch.compiler.is_dynamo_compiling():
+            operators.refuse(self.handle, what)
+        if recording.get() is not None or self.capturing():
+            raise operators.outside_graphs_only(what)
+        self.collect()
+        return self
+
+    def check_layer(self, layer: int) -> int:
+        layer = integer("layer", layer)
+        if not 0 <= layer < len(self.table_of):
+            raise IndexError(f"layer is {layer}: expected 0 to {len(self.table_of) - 1}")
+        return layer
+
+    def collect(self) -> None:
+        while self.abandoned:
+            for table, row in zip(self.tables, self.abandoned.popleft(), strict=True):
+                table.remove_row(row)
+
+    @contextlib.contextmanager
+    def stepping(self, step: Step, sequences: Sequence[object]) -> Iterator[None]:
+        try:
+            if self.device is None:
+                self._set_pools(self._given_device or _likely_device())
+            step.begin(self.pools, self.budget)
+            self.step, self.stepping_sequences = step, set(sequences)
+            yield
+            if len(step.appended) < len(self.layers):
+                missing = sorted(set(range(len(self.layers))) - step.appended)
+                raise RuntimeError(f"the step ended with no append to layers {missing}, and is taken back")
+        except BaseException:
+            step.undo()
+            if not self._formatted:
+                for table in self.tables:
+                    table.shrink(0, [])
+                self._set_pools(None)
+            raise
+        else:
+            step.commit()
+            self._formatted = True
+        finally:
+            self.step, self.stepping_sequences = None, set()
+
+    def positions(self) -> torch.Tensor:
+        step, uses = self.open_step(POSITIONS), recorded_uses(self, "PagedCache")
+        assert self.device is not None
+        if uses is not None:
+            uses.append((POSITIONS, 0))
+        return layers.positions(self.layers[0], step.descriptions[0], self.device)
+
+    def append(self, index: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        step, uses = self.open_step(APPEND), recorded_uses(self, "PagedCache")
+        capturing = self.capturing()
+        if capturing and uses is None:
+            raise RuntimeError(
+                "a PagedCache cannot follow an append in your own CUDA graph: use kvops.graphed"
+            )
+        if self._has_append(step, index, uses):
+            raise RuntimeError(f"layer {index} has had its append in this step: expected exactly one")
+        if self.layers[index].format is None:
+            self._format_layer(step, index, k, v)
+        layer = self.layers[index]
+        launch = layers.plan_append(layer.format, signature(k), signature(v), step.tokens)
+        if launch is not None:
+            launch(layer.descriptor, k.data_ptr(), v.data_ptr())
+        elif step.counts:
+            layers.append_with_torch(layer, step.descriptions[self.table_of[index]], k, v)
+        if uses is not None:
+            uses.append((APPEND, index))
+        if not capturing:
+            step.appended.add(index)
+
+    def attend(
+        self, index: int, q: torch.Tensor, sinks: Maybe, scale: float | None, softcap: float | None
+    ) -> torch.Tensor:
+        """[tokens, heads, v_head_dim]."""
+        step, uses = self.open_step(ATTEND), recorded_uses(self, "PagedCache")
+        if not self._has_append(step, index, uses):
+            raise RuntimeError(f"layer {index} has had no append in this step: append before you attend")
+        layer, table = self.layers[index], self.table_of[index]
+        sinks_signature, sinks_address = (None, 0) if sinks is None else (signature(sinks), sinks.data_ptr())
+        launch = layers.plan_attend(
+            layer.format, signature(q), sinks_signature, scale, softcap, step.tokens, step.mean_count
+        )
+        if uses is not None:
+            uses.append((ATTEND, index))
+        if launch is None:
+            if self.capturing() and step.tokens:
+                raise RuntimeError("a PagedCache cannot be captured in a CUDA graph without Triton")
+            return layers.attend_with_torch(layer, step.rows[table], step.counts, q, sinks, scale, softcap)
+        replayed = uses is not None or self.capturing()
+        bounds = any_bounds(step.tokens) if replayed else step.descriptions[table].bounds
+        return launch(bounds, q.data_ptr(), layer.descriptor, 0, sinks_address, seq_lens=layer.descriptor)
+
+    def open_step(self, what: str) -> Step:
+        if self.step is None:
+            raise RuntimeError(f"PagedCache.{what} needs a step: use it inside `with cache.step(...)`")
+        return self.step
+
+    def _has_append(self, step: Step, index: int, uses: Uses | None) -> bool:
+        """A captured append has not run, so only the recording knows of it."""
+        return index in step.appended or (uses is not None and (APPEND, index) in uses)
+
+    def _format_layer(self, step: Step, index: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        assert self.device is not None
+        device = self.device if self._given_device or step.appended else k.device
+        format = layers.format_of(k, v, self._dtype, device)
+        layers.plan_append(format, signature(k), signature(v), step.tokens)  # a bad append sets nothing
+        if device != self.device:
+            self._set_pools(device)
+            step.upload(self.pools)
+        self.budget.admit(self.pools[self.table_of[index]], self.layers[index], format)
+
+    def capturing(self) -> bool:
+        return (
+            self.device is not None
+            and self.device.type == "cuda"
+            and torch.cuda.is_current_stream_capturing()
+        )
+
+    def variant(self) -> int | None:
+        return None if self.step is None else self.step.tokens
+
+    def can_replay(self, uses: Uses) -> bool:
+        appended = set(self.open_step("graphed").appended)
+        for what, index in uses:
+            if what != POSITIONS and (index in appended) != (what == ATTEND):
+                return False
+            if what == APPEND:
+                appended.add(index)
+        return True
+
+    def prepare_replay(self, uses: Uses) -> None:
+        """Entering the step has done it all."""
+
+    def commit_replay(self, uses: Uses) -> None:
+        self.open_step("graphed").appended.update(index for what, index in uses if what == APPEND)
+
+
+def _likely_device() -> torch.device:
+    """For `positions`, until the first append shows the real one."""
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )

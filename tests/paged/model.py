@@ -1,0 +1,145 @@
+"""A PagedCache beside plain lists of tokens, whose keys and values follow from the tokens before them."""
+
+from itertools import accumulate, pairwise
+
+import torch
+
+import kvops
+from tests.attention_model import Errors
+from tests.helpers import DEVICE, FP8, assert_same_bits, probe, randn, through_fp8
+
+PAGE = kvops.pages.PAGE_SIZE
+STATES = 2003
+
+
+def check_integrity(cache):
+    """Also fills the free pages with NaN."""
+    state = cache._state.on_host("a test")
+    state.prefixes.check()
+    for pool in state.pools:
+        for layer in pool.layers:
+            assert len(layer.buffer.tensor) >= pool.table.capacity
+            layer.buffer.tensor[pool.table._free] = 0xFF
+
+
+def probe_step(cache, sequences, counts, **options):
+    """For each query of layer 0, the mean of the positions that it sees."""
+    with cache.step(sequences, counts, **options):
+        k = probe(0, len(cache.positions))[0]
+        for layer in range(len(cache._v_dims)):
+            cache.append(layer, k, cache.positions.view(1, 1, -1, 1).float().expand_as(k))
+        result = cache.attend(0, k)
+    check_integrity(cache)
+    return result[0, 0, :, 0].tolist()
+
+
+class Model:
+    """`layers` are (window, query heads, KV heads, K's head_dim, V's)."""
+
+    def __init__(
+        self, layers=((None, 4, 2, 16, 16),), dtype=None, given=torch.float32, graphs=False, **options
+    ):
+        self.layers, self.dtype, self.given = layers, dtype, given
+        self.cache = kvops.PagedCache(
+            len(layers), window=[layer[0] for layer in layers], dtype=dtype, **options
+        )
+        self.vectors = [
+            [randn(1, heads, STATES, dim, dtype=given) for dim in dims] for _, _, heads, *dims in layers
+        ]
+        self.tokens, self.errors = {}, Errors()
+        self.forward = kvops.graphed(self._forward, self.cache) if graphs else self._forward
+
+    def sequence(self, tokens=None):
+        sequence = self.cache.sequence(tokens)
+        assert sequence.length < max(len(tokens or ()), 1)
+        self.tokens[sequence] = list(tokens or ())[: sequence.length]
+        return sequence
+
+    def filled(self, tokens):
+        sequence = self.sequence(tokens)
+        self.step({sequence: tokens[sequence.length :]}, attend=False)
+        return sequence
+
+    def fork(self, sequence):
+        child = sequence.fork()
+        self.tokens[child] = list(self.tokens[sequence])
+        return child
+
+    def truncate(self, sequence, length):
+        sequence.truncate(length)
+        del self.tokens[sequence][length:]
+
+    def free(self, sequence):
+        sequence.free()
+        del self.tokens[sequence]
+
+    def inputs(self, tokens, layer):
+        states = list(accumulate(tokens, lambda state, token: (state * 31 + token + 1) % STATES, initial=0))
+        return [x[:, :, states[1:]] for x in self.vectors[layer]]
+
+    def stored(self, tokens, layer):
+        convert = through_fp8 if self.dtype == FP8 else lambda x: x.to(self.dtype or x.dtype)
+        return [convert(x) for x in self.inputs(tokens, layer)]
+
+    def _forward(self, *qkv):
+        results = []
+        for layer in range(len(self.layers)):
+            self.cache.append(layer, *qkv[3 * layer + 1 : 3 * layer + 3])
+            results.append(self.cache.attend(layer, qkv[3 * layer]))
+        return self.cache.positions, *results
+
+    def step(self, new, pad_to=None, attend=True, fail=None):
+        """`new` has each sequence's new tokens. `fail` is raised once the layers have run."""
+        counts = [len(tokens) for tokens in new.values()]
+        after = [self.tokens[sequence] + list(tokens) for sequence, tokens in new.items()]
+        with self.cache.step(new, counts, pad_to=pad_to):
+            total, qkv = len(self.cache.positions), []
+            for layer, (_, q_heads, _, k_dim, _) in enumerate(self.layers):
+                qkv.append(randn(1, q_heads, total, k_dim, dtype=self.given))
+                pieces = [self.inputs(tokens, layer) for tokens in after]
+                for side, x in enumerate(self.vectors[layer]):
+                    padding = x[:, :, :1].expand(-1, -1, total - sum(counts), -1) * torch.nan
+                    qkv.append(
+                        torch.cat(
+                            [each[side][:, :, s.length :] for each, s in zip(pieces, new, strict=True)]
+                            + [padding],
+                            2,
+                        )
+                    )
+            if attend:
+                positions, *results = self.forward(*qkv)
+            else:
+                for layer in range(len(self.layers)):
+                    self.cache.append(layer, *qkv[3 * layer + 1 : 3 * layer + 3])
+            if fail:
+                raise fail
+        self.tokens.update(zip(new, after, strict=True))
+        if attend:
+            expected = [
+                p
+                for tokens, count in zip(after, counts, strict=True)
+                for p in range(len(tokens) - count, len(tokens))
+            ]
+            assert (positions.dtype, positions.device) == (torch.int64, DEVICE)
+            assert positions.tolist() == expected + [0] * (total - len(expected))
+            self._check_results(results, qkv[::3], after, counts)
+
+    def _check_results(self, results, queries, after, counts):
+        for layer, (result, q) in enumerate(zip(results, queries, strict=True)):
+            assert not result[:, :, sum(counts) :].any()
+            for tokens, (first, last) in zip(after, pairwise(accumulate(counts, initial=0)), strict=True):
+                if first < last:
+                    own = result[:, :, first:last], q[:, :, first:last]
+                    self.errors.add(*own, *self.stored(tokens, layer), window=self.layers[layer][0])
+
+    def check(self):
+        """Every sequence holds its tokens, bit for bit."""
+        check_integrity(self.cache)
+        for sequence, tokens in self.tokens.items():
+            assert sequence.length == len(tokens)
+            for layer, (window, *_) in enumerate(self.layers if tokens else ()):
+                for actual, whole in zip(sequence.read(layer), self.stored(tokens, layer), strict=True):
+                    shown = whole.to(self.given) if self.dtype == FP8 else whole
+                    assert_same_bits(actual, shown[:, :, -(window or 2**30) :])
+        if self.errors.ours:
+            self.errors.check()
