@@ -78,6 +78,7 @@ REPORTS = "--filter --json --plot"
         ("bench_cache", REPORTS),
         ("bench_decode", REPORTS),
         ("bench_ops", REPORTS),
+        ("bench_paged", REPORTS),
         ("eval_quality", f"{REPORTS} --model --dtype --text --tokens"),
         ("generate", "--model --prompt --max-new-tokens --check"),
         ("profile_decode", REPORTS),

@@ -1,0 +1,169 @@
+"""Attention over pages beside the floor, and FlashInfer and its cascade where that is installed.
+
+32 query heads, 8 KV heads, head_dim 128 and bf16, unless a case says otherwise. The floor reads each
+distinct token once at 3.0 TB/s. Also: prefill beside `kvops.attention`, and the host's time for a step.
+"""
+
+import importlib.util
+import random
+import statistics
+import time
+from functools import partial
+from typing import Any
+
+import torch
+from harness import GPU, Row, bars, chosen, device_time, parser, randn, report, rotation, synchronize
+from paged_peers import DECODE_PEERS, FLASHINFER_PEERS, PREFILL_PEERS, Batch, Request, Work
+
+import kvops
+
+FP8 = torch.float8_e4m3fn
+FLOOR = 3.0e6  # bytes a microsecond
+HOST_LAYERS, HOST_STEPS = 32, 128
+
+
+def ragged(count: int, low: int, high: int) -> list[int]:
+    draw = random.Random(0)
+    return [draw.randint(low, high) for _ in range(count)]
+
+
+def alone(lengths: list[int], **options: Any) -> Work:
+    return Work([], [Request((), length) for length in lengths], **options)
+
+
+def groups(count: int, size: int, shared: int, low: int, high: int, **options: Any) -> Work:
+    """The groups' members are listed in turn, never next to each other."""
+    own = ragged(count * size, low, high)
+    return Work([shared] * count, [Request((i % count,), length) for i, length in enumerate(own)], **options)
+
+
+def prompts(lengths: list[int], cached: int = 0) -> Work:
+    return Work([], [Request((), cached + length, length) for length in lengths])
+
+
+NESTED = Work(
+    [2048] + [1024] * 16, [Request((0, 1 + i % 16), own) for i, own in enumerate(ragged(128, 64, 400))]
+)
+DECODE = {
+    "64 x 2048": alone([2048] * 64),
+    "256 of 100 to 2048": alone(ragged(256, 100, 2048)),
+    "one of 32768, 63 of 512": alone([512] * 40 + [32768] + [512] * 23),
+    "32 groups of 8, 1024 shared, 64 to 400 own": groups(32, 8, 1024, 64, 400),
+    "1 group of 256, 2048 shared, 32 to 200 own": groups(1, 256, 2048, 32, 200),
+    "4 groups of 16, 16384 shared, 64 to 400 own": groups(4, 16, 16384, 64, 400),
+    "64 groups of 3, 2048 shared, 64 to 400 own": groups(64, 3, 2048, 64, 400),
+    "5 groups of 24, 8192 shared, 64 to 400 own": groups(5, 24, 8192, 64, 400),
+    "2048 shared, then 16 groups of 8 with 1024": NESTED,
+    "8 x 16384": alone([16384] * 8),
+    "1024 of 16 to 256": alone(ragged(1024, 16, 256)),
+    "8 x 1024": alone([1024] * 8),
+    "28/4 heads, 256 of 100 to 2048": alone(ragged(256, 100, 2048), heads=(28, 4)),
+    "32/32 heads x 64, 64 of 100 to 2048": alone(ragged(64, 100, 2048), heads=(32, 32), dim=64),
+    "fp8, 64 x 2048": alone([2048] * 64, dtype=FP8),
+    "fp8, 256 of 100 to 2048": alone(ragged(256, 100, 2048), dtype=FP8),
+}
+PREFILL = {
+    "prefill 4 x 4096": prompts([4096] * 4),
+    "prefill 16 of 100 to 2048": prompts(ragged(16, 100, 2048)),
+    "prefill 64 of 32 to 512": prompts(ragged(64, 32, 512)),
+    "prefill 16 of 100 to 1024, after 2048": prompts(ragged(16, 100, 1024), 2048),
+    "prefill 8 x 512, after 8192": prompts([512] * 8, 8192),
+}
+# Sequences, how many share each prompt, and the layers' windows in turn.
+HOST: dict[str, tuple[int, int, list[int | None]]] = {
+    "step of 256": (256, 1, [None]),
+    "step of 2560": (2560, 1, [None]),
+    "step of 256 in groups of 8": (256, 8, [None]),
+    "step of 2560 in groups of 8": (2560, 8, [None]),
+    "step of 256 in groups of 8, every other layer windowed": (256, 8, [None, 512]),
+}
+
+
+def time_peers(name: str, work: Work, peers: dict[str, Any]) -> Row:
+    batch = Batch(work if GPU else work.small())
+    row: Row = {"case": name}
+    for peer, prepare in peers.items():
+        if (first := prepare(batch)) is None:
+            continue
+        error = batch.error(first())
+        assert error < (0.06 if work.dtype == FP8 else 0.01), f"{peer} is wrong on {name}: {error}"
+        calls = [first, *rotation(partial(prepare, batch), work.nbytes)[1:]]
+        microseconds = device_time(lambda call: call(), [[call] for call in calls])
+        column = peer.partition(":")[0]  # a peer's variants share one, which shows the best
+        row[column] = min(microseconds, row.get(column, microseconds))
+        del first, calls
+        batch.steps.close()
+    return row
+
+
+def time_decode(name: str, work: Work) -> Row:
+    peers = DECODE_PEERS | (FLASHINFER_PEERS if GPU and importlib.util.find_spec("flashinfer") else {})
+    row: Row = {"case": name, "floor": work.nbytes / FLOOR} | time_peers(name, work, peers)
+    return row | {"x floor": row["PagedCache"] / row["floor"], "TB/s": work.nbytes / row["PagedCache"] / 1e6}
+
+
+def time_prefill(name: str, work: Work) -> Row:
+    row = time_peers(name, work, PREFILL_PEERS)
+    return row | {"x attention": max(row["PagedCache"], row["paged_attention"]) / row["attention"]}
+
+
+def time_host(name: str, count: int, group: int, windows: list[int | None]) -> Row:
+    """Entering and leaving steps while the cache grows. The appends between are the model's time."""
+    count, layers, steps = (count, HOST_LAYERS, HOST_STEPS) if GPU else (2 * group, 2, 2)
+    cache = kvops.PagedCache(layers, window=windows * (layers // len(windows)))
+
+    def step(sequences: list[Any], counts: Any) -> float:
+        start = time.perf_counter()
+        with cache.step(sequences, counts):
+            entered = time.perf_counter()
+            x = randn(1, 1, len(cache.positions), 128)
+            for layer in range(layers):
+                cache.append(layer, x, x)
+            appended = time.perf_counter()
+        return (entered - start + time.perf_counter() - appended) * 1e3
+
+    parents = [cache.sequence() for _ in range(count // group)]
+    step(parents, ragged(len(parents), *((100, 1024) if GPU else (10, 70))))
+    sequences = [parent.fork() for _ in range(group) for parent in parents]
+    del parents
+    step(sequences, 1)
+    synchronize()
+    times = [step(sequences, 1) for _ in range(steps)]
+    return {
+        "case": name,
+        "median": statistics.median(times),
+        "mean": statistics.mean(times),
+        "worst": max(times),
+    }
+
+
+def main() -> None:
+    args = parser(__doc__).parse_args()
+    decode: list[Row] = []
+    prefill: list[Row] = []
+    host: list[Row] = []
+    cases = {name: (decode, partial(time_decode, name, work)) for name, work in DECODE.items()}
+    cases |= {name: (prefill, partial(time_prefill, name, work)) for name, work in PREFILL.items()}
+    cases |= {name: (host, partial(time_host, name, *case)) for name, case in HOST.items()}
+    for _, (rows, measure) in chosen(cases, args.filter):
+        rows.append(measure())
+
+    def plot(figure: Any) -> None:
+        peers = ["PagedCache", "paged_attention", "FlashInfer", "cascade"]
+        bars(
+            figure,
+            decode,
+            peers,
+            "time, as a multiple of the floor",
+            lambda row, peer: row[peer] / row["floor"],
+        )
+
+    report(
+        args,
+        {"decode, microseconds": decode, "prefill, microseconds": prefill, "host, milliseconds": host},
+        plot,
+    )
+
+
+if __name__ == "__main__":
+    main()
