@@ -140,9 +140,7 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINE
     source = head_of(k, v, row, kv_head, p, C)
     start, length = bounds(seq_lens, seq_starts, row, p, C)
     sight = causal_sight(query_tile, query, length - p.queries, p.window, start, length, C)
-    state = online_softmax(
-        q, sight, share(sight, split, split + 1, p.splits, C), source, look_up, locate, p, C
-    )
+    state = online_softmax(q, sight, share(sight, split, p.splits, C), source, look_up, locate, p, C)
 
     result = (int64(row) * (C.kv_heads * C.group) + head) * p.queries + query
     if C.split:

@@ -63,6 +63,7 @@ def _interpreted_range(start, stop, step=1):
 
 
 loop = _interpreted_range if INTERPRETED else tl.range
+condition = (lambda holds, disable_licm: holds) if INTERPRETED else tl.condition
 
 
 @inline

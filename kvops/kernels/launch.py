@@ -18,14 +18,24 @@ _RUN_IS_KNOWN = _RELEASE in ("3.6", "3.7", "3.8", "3.9")
 
 
 @inline
-def chain(CHAINED: tl.constexpr):
-    """Wait for the launch ahead, and let the next one take its place on the GPU meanwhile.
-
-    A CHAINED kernel is launched before the one ahead has drained, so it calls this before it touches memory.
-    """
+def wait_for_previous(CHAINED: tl.constexpr):
+    """A CHAINED kernel starts before the one ahead has drained. After this, it may touch its memory."""
     if CHAINED:
         gdc_wait()
+
+
+@inline
+def let_next_launch(CHAINED: tl.constexpr):
+    """The next kernel takes its place on the GPU while this one runs."""
+    if CHAINED:
         gdc_launch_dependents()
+
+
+@inline
+def chain(CHAINED: tl.constexpr):
+    """What most kernels do before they touch memory."""
+    wait_for_previous(CHAINED)
+    let_next_launch(CHAINED)
 
 
 def _stand_in(value: Any, wide: bool = False) -> Any:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from kvops.kernels import softmax
 from kvops.kernels.elements import pointer
-from kvops.kernels.interpreter import inline, int64, loop
+from kvops.kernels.interpreter import condition, inline, int64, loop
 from kvops.kernels.launch import chain
 from kvops.kernels.pages import ORDER, section, step_of
 from kvops.kernels.schedule import (
@@ -157,13 +157,13 @@ def token_of(at, rank, live, p, C: tl.constexpr):
 def scheduled(at, index):
     """A span, its splits, and where its partial results start."""
     span = read_span(column(at.schedule, at.stride, SPAN) + index, int64(at.stride), index >= 0)
-    splits = tl.load(column(at.schedule, at.stride, SPLITS) + index).to(tl.int32)
+    splits = tl.load(column(at.schedule, at.stride, SPLITS) + index)
     return span, splits, tl.load(column(at.schedule, at.stride, PARTIALS) + index)
 
 
 @inline
-def attend_piece(at, entry, row_tile, kv_head, split, begin, end, parts, p, C: tl.constexpr):
-    """One tile of a span's rows, over `begin` up to `end` of `parts` equal parts of the keys they see."""
+def attend_piece(at, entry, row_tile, kv_head, split, stretch, p, C: tl.constexpr):
+    """One tile of a span's rows over a part of their keys: a narrow span's tiles in `stretch`, or a split."""
     Q: tl.constexpr = C.q
     span, splits, first_partial = entry
     query, head, live = rows_of(row_tile, kv_head, span.queries, C)
@@ -174,14 +174,14 @@ def attend_piece(at, entry, row_tile, kv_head, split, begin, end, parts, p, C: t
     sight = causal_sight(row_tile, query, span.position, span.window, span.start, span.stop, C)
     # The queries of a span that is not their own stand past its keys.
     sight = Sight(sight.oldest, tl.minimum(sight.newest, span.stop - 1), sight.low, sight.high)
-    tiles = share(sight, begin, end, parts, C)
+    tiles = share(sight, split, splits, C) if stretch is None else stretch
     state = online_softmax(q, sight, tiles, head_of(at, span, kv_head, p, C), look_up, locate, p, C)
 
     HEADS: tl.constexpr = C.kv_heads * C.group
     if is_whole(span, splits):
         store_results(at.out, int64(token) * HEADS + head, state, at.sinks, head, live, p, C)
     else:
-        partial = first_partial + int64(split) * span.queries + query
+        partial = int64(first_partial + split * span.queries + query)
         store_partials(at.partials, partial * HEADS + head, state, live, C)
 
 
@@ -193,15 +193,16 @@ def attend_narrow(at, p, C: tl.constexpr, CHAINED: tl.constexpr):
     header, ends = read_header(at.schedule), column(at.schedule, at.stride, NARROW_END)
     cursor = worker * header.stretch
     limit = tl.minimum(cursor + header.stretch, header.narrow_cost)
-    while cursor < limit:
+    # Hoisted out of this loop, addresses would hold the registers that the softmax's loop needs.
+    while condition(cursor < limit, disable_licm=True):
         index = find(ends, header.spans, cursor, C.fan)
         entry, span_end = scheduled(at, index), tl.load(ends + index)
         # A span's tiles are the last of its cost. A stretch that ends before them leaves it to the next.
-        tiles = count_tiles(entry[0].start, entry[0].stop, C.keys)
-        origin = span_end - tiles
+        origin = span_end - count_tiles(entry[0].start, entry[0].stop, C.keys)
         if origin < limit:
-            begin, end = tl.maximum(cursor - origin, 0), tl.minimum(limit, span_end) - origin
-            attend_piece(at, entry, 0, kv_head, worker - origin // header.stretch, begin, end, tiles, p, C)
+            shift = entry[0].start // C.keys - origin  # from a cost to a tile
+            stretch = tl.maximum(cursor, origin) + shift, tl.minimum(limit, span_end) + shift
+            attend_piece(at, entry, 0, kv_head, worker - origin // header.stretch, stretch, p, C)
         cursor = span_end
 
 
@@ -211,16 +212,16 @@ def attend_wide(at, p, C: tl.constexpr, CHAINED: tl.constexpr):
     kv_head, workers = tl.program_id(0) % C.kv_heads, tl.num_programs(0) // C.kv_heads
     chain(CHAINED)
     header, ends = read_header(at.schedule), column(at.schedule, at.stride, WIDE_END)
-    piece = int64(tl.program_id(0) // C.kv_heads)
-    while piece < header.wide_pieces:
+    piece = tl.program_id(0) // C.kv_heads
+    while condition(piece < header.wide_pieces, disable_licm=True):
         index = find(ends, header.spans, piece, C.fan)
         entry = scheduled(at, index)
         # Counted from the end, so that the last queries, which see the most, start first.
         # Pieces with the same keys run together, and find them in L2.
         from_end = tl.load(ends + index) - 1 - piece
-        row_tiles = tl.cdiv(int64(entry[0].queries) * C.group, C.rows)
+        row_tiles = tl.cdiv(entry[0].queries * C.group, C.rows)
         row_tile, split = from_end % row_tiles, from_end // row_tiles
-        attend_piece(at, entry, row_tile, kv_head, split, split, split + 1, entry[1], p, C)
+        attend_piece(at, entry, row_tile, kv_head, split, None, p, C)
         piece += workers
 
 
@@ -251,7 +252,7 @@ def merge_query(at, spans, job, head, live, state, p, C: tl.constexpr, AT_ONCE: 
         span, splits, first_partial = scheduled(at, index)
         for first in loop(0, splits, AT_ONCE):
             split = (first + tl.arange(0, AT_ONCE))[:, None]
-            partial = first_partial + int64(split) * span.queries + rank - span.first
+            partial = int64(first_partial + split * span.queries + rank - span.first)
             partial = partial_at(at.partials, partial * (C.kv_heads * C.group) + head[None, :], C)
             total, weight, peak = fold((total, weight, peak), partial, (split < splits) & live[None, :], C)
         index = span.parent
@@ -267,7 +268,7 @@ def merge_spans(at, p, C: tl.constexpr, CHAINED: tl.constexpr, HEADS: tl.constex
     ALL_HEADS: tl.constexpr = C.kv_heads * C.group
     PARTS: tl.constexpr = (ALL_HEADS + HEADS - 1) // HEADS
     head = tl.program_id(0) % PARTS * HEADS + tl.arange(0, HEADS)
-    first_job, workers, live = int64(tl.program_id(0) // PARTS), tl.num_programs(0) // PARTS, head < ALL_HEADS
+    first_job, workers, live = tl.program_id(0) // PARTS, tl.num_programs(0) // PARTS, head < ALL_HEADS
     total, weight = tl.full([HEADS, C.v.tile_dim], 0, tl.float32), tl.full([HEADS], 0, tl.float32)
     peak = tl.full([HEADS], NOTHING, tl.float32)
     chain(CHAINED)
@@ -276,10 +277,10 @@ def merge_spans(at, p, C: tl.constexpr, CHAINED: tl.constexpr, HEADS: tl.constex
         token, state = merge_query(at, header.spans, job, head, live, (total, weight, peak), p, C, AT_ONCE)
         store_results(at.out, token * ALL_HEADS + head, state, at.sinks, head, live, p, C)
     if C.cached and header.spans < 0:  # a graph replayed in the wrong step: no number would be right
-        for place in loop(first_job, int64(p.tokens), workers):
+        for place in loop(first_job, p.tokens, workers):
             store_results(
                 at.out,
-                place * ALL_HEADS + head,
+                int64(place) * ALL_HEADS + head,
                 (total + float("nan"), weight, peak),
                 at.sinks,
                 head,

@@ -4,7 +4,7 @@ A span whose rows fit one small tile is narrow, and bound by memory. The narrow 
 end to end, and each worker takes an equal stretch, wherever that cuts them (stream-K). The others are
 wide: a piece is one tile of rows, and of a long span only a part of the keys.
 
-The schedule is int64 [COLUMNS, stride]: a header, then for each span its fields and what is below.
+The schedule is int32 [COLUMNS, stride]: a header, then for each span its fields and what is below.
 Running totals stand in for lists of pieces: a program finds its span by searching one.
 """
 
@@ -17,7 +17,7 @@ import triton.language as tl
 from kvops import pages
 from kvops.kernels.elements import pointer
 from kvops.kernels.interpreter import inline, int64, loop
-from kvops.kernels.launch import chain
+from kvops.kernels.launch import let_next_launch, wait_for_previous
 from kvops.kernels.pages import SPAN_COUNT, SPANS, TOKENS, section, step_of
 from kvops.kernels.softmax import count_tiles
 from kvops.pages import Span
@@ -54,6 +54,8 @@ class Config:
     wide_keys: int
     span_cost: int  # what it takes a worker to start on a span, in key tiles
     least_stretch: int
+    keep: str
+    evenness: float  # the dearest span over the mean, up to which spans count as of one size
     least_piece: int  # key tiles in a wide piece that is part of a span
     wave_piece: int  # and in one that is worth a wave of its own
     most_waves: int
@@ -65,7 +67,8 @@ class Config:
 
 class Problem(NamedTuple):
     tokens: int
-    narrow_workers: int  # these two are for each KV head
+    narrow_workers: int  # these three are for each KV head
+    busy_workers: int  # as many narrow ones as keep memory busy
     wide_workers: int
     rows: int  # the rest is for someone else's pages
     longest: int
@@ -76,15 +79,13 @@ class Problem(NamedTuple):
 
 @inline
 def column(schedule, stride, COLUMN: tl.constexpr):
-    return pointer(schedule, tl.int64) + COLUMN * int64(stride)
+    return pointer(schedule, tl.int32) + COLUMN * int64(stride)
 
 
 @inline
 def read_header(schedule):
-    at = pointer(schedule, tl.int64)
-    return Header(
-        tl.load(at).to(tl.int32), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4)
-    )
+    at = pointer(schedule, tl.int32)
+    return Header(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4))
 
 
 @inline
@@ -92,7 +93,7 @@ def read_span(at, step, live):
     """The span whose fields lie `step` apart. One that is not live has no queries."""
     fields = ()
     for i in tl.static_range(SPAN_FIELDS):
-        fields += (tl.load(at + i * step, live, other=0).to(tl.int32),)
+        fields += (tl.load(at + i * step, live, other=0),)
     return Span(*fields)
 
 
@@ -105,7 +106,7 @@ def find(ends, count, value, FAN: tl.constexpr):
         probe = low + (tl.arange(0, FAN) + 1) * size - 1
         passed = (probe < count) & (tl.load(ends + probe, probe < count) <= value)
         low += tl.sum(passed.to(tl.int32), 0) * size
-    return low
+    return tl.minimum(low, count - 1)
 
 
 @inline
@@ -147,12 +148,12 @@ def sized_spans(index, count, source, cu_seqlens_q, p, C: tl.constexpr):
         )
     else:
         span = span_of_row(index - 1, source, cu_seqlens_q, p, C)
-    pairs = int64(span.queries) * C.group
+    pairs = span.queries * C.group
     narrow = tl.where(
         (pairs > 0) & (pairs <= C.narrow_rows), count_tiles(span.start, span.stop, C.narrow_keys), 0
     )
     wide = tl.where(pairs > C.narrow_rows, count_tiles(span.start, span.stop, C.wide_keys), 0)
-    return span, int64(narrow), int64(wide), tl.cdiv(pairs, C.wide_rows)
+    return span, narrow, wide, tl.cdiv(pairs, C.wide_rows)
 
 
 @inline
@@ -160,48 +161,73 @@ def running_total(x, before):
     return before + tl.cumsum(x, 0), before + tl.sum(x, 0)
 
 
+@inline
+def choose_sizes(count, source, cu_seqlens_q, p, C: tl.constexpr):
+    """A narrow worker's stretch, the least cost of a narrow span, and the key tiles of a wide piece."""
+    zero = tl.full([], 0, tl.int32)
+    narrow_spans, narrow_cost, dearest = zero, zero, zero
+    wide_cost = tl.full([], 0, tl.float32)  # a long prefill's would overflow an integer
+    for first in loop(0, count, C.block):
+        _, narrow, wide, row_tiles = sized_spans(
+            first + tl.arange(0, C.block), count, source, cu_seqlens_q, p, C
+        )
+        narrow_spans += tl.sum((narrow > 0).to(tl.int32), 0)
+        narrow_cost += tl.sum(narrow, 0)
+        dearest = tl.maximum(dearest, tl.max(narrow, 0) + C.span_cost)
+        wide_cost += tl.sum(wide.to(tl.float32) * row_tiles, 0)
+    narrow_cost += narrow_spans * C.span_cost
+
+    # Spans of about one size go to the workers whole, if that keeps enough of them busy: nothing is merged.
+    each = tl.maximum(tl.cdiv(narrow_spans, p.narrow_workers), 1)
+    even = dearest.to(tl.float32) * narrow_spans <= narrow_cost * C.evenness
+    whole = even & (narrow_spans >= each * p.busy_workers)
+    stretch = tl.where(
+        whole, each * dearest, tl.maximum(tl.cdiv(narrow_cost, p.narrow_workers), C.least_stretch)
+    )
+
+    # More waves of smaller pieces even out better. Whole waves leave no processor idle in the last.
+    waves = tl.minimum(tl.maximum(tl.floor(wide_cost / (p.wide_workers * C.wave_piece)), 1), C.most_waves)
+    piece = tl.minimum(tl.maximum(tl.ceil(wide_cost / (p.wide_workers * waves)), C.least_piece), 2**30)
+    return stretch, tl.where(whole, dearest, 0), piece.to(tl.int32)
+
+
 @triton.jit
 def plan(schedule, stride, source, cu_seqlens_q, p, C: tl.constexpr, CHAINED: tl.constexpr):
     """The one program writes the schedule. `source` is a layer's descriptor, or `seq_lens`."""
-    chain(CHAINED)
+    let_next_launch(CHAINED)
+    # No kernel writes a cache's step, so most of its planning overlaps the launch ahead.
+    wait_for_previous(CHAINED and not C.cached)
     if C.cached:  # a user's graph may be replayed in any step, or in none
         step = step_of(source)
         count = tl.where(tl.load(step + TOKENS) == p.tokens, tl.load(step + SPAN_COUNT), -1)
     else:
         count = p.rows + 2
+    stretch, least_cost, piece = choose_sizes(count, source, cu_seqlens_q, p, C)
 
-    zero = tl.full([], 0, tl.int64)
-    narrow_cost, wide_cost = zero, zero
-    for first in loop(0, count, C.block):
-        _, narrow, wide, row_tiles = sized_spans(
-            first + tl.arange(0, C.block), count, source, cu_seqlens_q, p, C
-        )
-        narrow_cost += tl.sum(tl.where(narrow > 0, narrow + C.span_cost, 0), 0)
-        wide_cost += tl.sum(wide * row_tiles, 0)
-    stretch = tl.maximum(tl.cdiv(narrow_cost, p.narrow_workers), C.least_stretch)
-    # More waves of smaller pieces even out better. Whole waves leave no processor idle in the last.
-    waves = tl.minimum(tl.maximum(wide_cost // (p.wide_workers * C.wave_piece), 1), C.most_waves)
-    piece = tl.maximum(tl.cdiv(wide_cost, p.wide_workers * waves), C.least_piece)
-
+    zero = tl.full([], 0, tl.int32)
     cost, pieces, partials, merged = zero, zero, zero, zero
     for first in loop(0, count, C.block):
         index = first + tl.arange(0, C.block)
         span, narrow, wide, row_tiles = sized_spans(index, count, source, cu_seqlens_q, p, C)
-        narrow_end, cost = running_total(tl.where(narrow > 0, narrow + C.span_cost, 0), cost)
-        stretches = tl.where(
-            narrow > 0, (narrow_end - 1) // stretch - (narrow_end - narrow) // stretch + 1, 0
+        narrow_end, cost = running_total(
+            tl.where(narrow > 0, tl.maximum(narrow + C.span_cost, least_cost), 0), cost
         )
+        stretches = (narrow_end - 1) // stretch - (narrow_end - narrow) // stretch + 1
         parts = tl.where(wide > 0, tl.maximum(wide // piece, 1), 0)
-        splits = stretches + parts
+        splits = tl.where(narrow > 0, stretches, parts)
         wide_end, pieces = running_total(parts * row_tiles, pieces)
-        unfinished = int64(tl.where(is_whole(span, splits), 0, span.queries))
+        unfinished = tl.where(is_whole(span, splits), 0, span.queries)
         partials_end, partials = running_total(unfinished * splits, partials)
         merge_end, merged = running_total(unfinished * span.own, merged)
 
         entries = span + (splits, partials_end - unfinished * splits, narrow_end, wide_end, merge_end)
+        wait_for_previous(CHAINED)
         for i in tl.static_range(len(entries)):
-            tl.store(column(schedule, stride, SPAN + i) + index, entries[i], index < count)
+            tl.store(
+                column(schedule, stride, SPAN + i) + index, entries[i], index < count, eviction_policy=C.keep
+            )
 
     header = Header(count, stretch, cost, pieces, merged)
+    wait_for_previous(CHAINED)
     for i in tl.static_range(HEADER_FIELDS):
-        tl.store(column(schedule, stride, HEADER) + i, header[i])
+        tl.store(column(schedule, stride, HEADER) + i, header[i], eviction_policy=C.keep)

@@ -40,6 +40,7 @@ class Config:
     prefill: bool  # whether arithmetic is the bound, so that it pays to skip a mask that hides nothing
     sinks_type: Any  # None where there are none
     native_fp8: bool
+    reciprocal: bool  # whether a row divides once and multiplies, which a short piece of work notices
 
 
 class Sight(NamedTuple):
@@ -159,10 +160,12 @@ def count_tiles(low, high, KEYS: tl.constexpr):
 
 
 @inline
-def share(sight, begin, end, parts, C: tl.constexpr):
-    """The first tile and the one past the last, for `begin` up to `end` of `parts` equal parts."""
+def share(sight, split, splits, C: tl.constexpr):
+    """The first tile and the one past the last, for one of `splits` equal parts."""
     first, tiles = sight.low // C.keys, int64(count_tiles(sight.low, sight.high, C.keys))
-    return first + (tiles * begin // parts).to(tl.int32), first + (tiles * end // parts).to(tl.int32)
+    return first + (tiles * split // splits).to(tl.int32), first + (tiles * (split + 1) // splits).to(
+        tl.int32
+    )
 
 
 @inline
@@ -235,7 +238,12 @@ def normalize(total, weight, peak, sinks, head, live, p, C: tl.constexpr):
     if C.sinks_type is not None:
         sink = tl.load(pointer(sinks, C.sinks_type) + int64(head) * p.sinks_stride, live, other=0.0)
         weight += tl.exp2(convert(sink, C.sinks_type, tl.float32) * LOG2_E - peak)
-    return convert(tl.div_rn(total, tl.where(weight == 0, 1.0, weight)), tl.float32, C.q.dtype)
+    weight = tl.where(weight == 0, 1.0, weight)
+    if C.reciprocal:
+        x = total * tl.div_rn(tl.full(weight.shape, 1, tl.float32), weight)
+    else:
+        x = tl.div_rn(total, weight)
+    return convert(x, tl.float32, C.q.dtype)
 
 
 @inline

@@ -69,6 +69,7 @@ def plan_attention(call: Call) -> AttentionLaunch:
     config = kernels.attention.Config(
         **softmax_fields(call.q, call.k, call.v, call.sinks, call.softcap, shape, gpu),
         prefill=query_tiles > 1,
+        reciprocal=False,
         cached=call.cached,
         ring=call.cached and call.window is not None,
         split=splits > 1,

@@ -77,7 +77,7 @@ def choose_shape(
 def softmax_fields(
     q: Layout, k: Layout, v: Layout, sinks: Layout | None, softcap: float | None, shape: Shape, gpu: Hardware
 ) -> dict[str, Any]:
-    """`kernels.softmax.Config`'s fields but `prefill`. The layouts are [any, heads, tokens, head_dim]."""
+    """`kernels.softmax.Config`'s fields, but for two. The layouts are [any, heads, tokens, head_dim]."""
     types = kernels.elements.TYPES
     return {
         "q": _operand(q),

@@ -13,7 +13,7 @@ from kvops.ops.attention import DTYPES, INDICES, MAX_HEAD_DIM, Maybe, check_fact
 from kvops.ops.checks import Shaped, integer
 from kvops.ops.forward_only import forward_only
 from kvops.ops.library import check_inputs, define, direct
-from kvops.ops.paged_plan import Bounds, Call, PagedLaunch, Table
+from kvops.ops.paged_plan import LONG_KEYS, Bounds, Call, PagedLaunch, Table
 from kvops.ops.transfer import cached_plan
 
 MIN_PAGE_SIZE = 16
@@ -108,10 +108,10 @@ def _plan(
         return None
     tokens, rows = q.shape[0], seq_lens.shape[0]
     q = q._replace(shape=(1, *q.shape), strides=(0, *q.strides))
-    mean_queries = tokens // max(rows, 1)
+    long_keys = page_table.shape[1] * k.shape[1] >= LONG_KEYS
     table = Table(page_table, seq_lens, cu_seqlens_q, window)
     call = Call(
-        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), sinks, scale, softcap, mean_queries, table
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), sinks, scale, softcap, rows, long_keys, table
     )
     return PagedLaunch(call), Bounds(spans=rows + 2, queries=tokens if cu_seqlens_q else 1, chained=0)
 

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import torch
 
 from kvops import kernels
+from kvops.descriptor import MAX_LENGTH
 from kvops.devices import Hardware, hardware
 from kvops.layout import Layout, cdiv, power_of_two, round_up
-from kvops.ops.attention_tiles import MIN_DOT, Shape, choose_shape, softmax_fields
+from kvops.ops.attention_tiles import Shape, choose_shape, softmax_fields
 from kvops.pages import NO_WINDOW
 
-NARROW_PER_PROCESSOR = 4  # programs
-SPAN_COST = 2  # these four are in tiles of keys; `kernels.schedule.Config` says what they are
-LEAST_STRETCH = 4
-LEAST_PIECE = 4
-WAVE_PIECE = 16
-MOST_WAVES = 4
-WIDE_ROWS, PREFILL_ROWS = 64, 128
-PREFILL_PAIRS = 256  # (query, head) pairs from which a sequence fills the taller tiles
-PLAN_BLOCK = 256
-FAN = 512
-MERGE_HEADS, MERGE_SPLITS, MERGE_PER_PROCESSOR = 4, 8, 5
+NARROW_ROWS, WIDE_ROWS, PREFILL_ROWS = 8, 64, 128
+PREFILL_PAIRS, LONG_KEYS = 256, 2048  # of a sequence, from which the taller tiles pay
+NARROW_PER_PROCESSOR, BUSY_PER_PROCESSOR = 5, 3.5  # programs
+# `kernels.schedule.Config` says what these are.
+SPAN_COST, LEAST_STRETCH, EVENNESS = 2, 4, 1.1
+LEAST_PIECE, WAVE_PIECE, MOST_WAVES = 4, 32, 4
+FEW_SPANS, MANY_SPANS = 128, 512  # that the plan takes at a time
+FAN = 128
+KEEP = ""
+MERGE_PER_PROCESSOR = 16  # programs of one warp
+MERGE_HEADS, MERGE_PARTIALS = 4, 16  # a program's heads when queries are many, and what it loads at once
 
 
 class Table(NamedTuple):
@@ -44,8 +44,26 @@ class Call(NamedTuple):
     sinks: Layout | None
     scale: float | None
     softcap: float | None
-    mean_queries: int  # of a sequence; it only chooses a tile
+    sequences: int  # these two only choose tiles and grids: any spans get the right result
+    long_keys: bool
     table: Table | None = None  # None for a cache, whose descriptor is then passed for k
+
+    @property
+    def tokens(self) -> int:
+        return self.q.shape[2]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.shape[1]
+
+    @property
+    def group(self) -> int:
+        return self.q.shape[1] // self.k.shape[1]
+
+    @property
+    def mean_pairs(self) -> int:
+        """(query, head) pairs of a sequence, for one KV head."""
+        return self.tokens * self.group // max(self.sequences, 1)
 
 
 class Bounds(NamedTuple):
@@ -56,125 +74,32 @@ class Bounds(NamedTuple):
     chained: int  # queries, summed over the spans that have a parent or are one
 
 
-def _config(call: Call, shape: Shape, gpu: Hardware, prefill: bool) -> kernels.paged_attention.Config:
-    fields = softmax_fields(call.q, call.k, call.v, call.sinks, call.softcap, shape, gpu)
-    for name, pages in (("k", call.k), ("v", call.v)):
-        fields[name] = kernels.paged_attention.Pages(
-            **vars(fields[name]), page_stride=pages.strides[0], slot_stride=pages.strides[2]
-        )
-    return kernels.paged_attention.Config(
-        **fields,
-        prefill=prefill,
-        page_size=call.k.shape[2],
-        cached=call.table is None,
-        table_type=kernels.elements.TYPES[call.table.page_table.dtype] if call.table else None,
-        entry_stride=call.table.page_table.strides[1] if call.table else 1,
-        fan=min(gpu.tile(FAN), FAN),
-    )
-
-
 class PagedLaunch:
     def __init__(self, call: Call) -> None:
-        q, k, v = call.q, call.k, call.v
-        gpu, device, types = hardware(q.device), q.device, kernels.elements.TYPES
-        (_, heads, tokens, dim), kv_heads, table = q.shape, k.shape[1], call.table
-        group = heads // kv_heads
-        self._device, self._group = device, group
-        self.result = Layout.dense((tokens, heads, v.shape[3]), q.dtype, device)
-
-        # 8-bit keys take fewer rows, to leave registers for widening them.
-        narrow = choose_shape(q, k, v, max(group, MIN_DOT // (2 if k.dtype.itemsize == 1 else 1)), gpu)
-        wide = choose_shape(
-            q, k, v, PREFILL_ROWS if call.mean_queries * group >= PREFILL_PAIRS else WIDE_ROWS, gpu
+        gpu, heads, group = hardware(call.q.device), call.q.shape[1], call.group
+        if call.tokens * group > MAX_LENGTH:  # the schedule counts in 32 bits
+            raise ValueError(f"q has {call.tokens * group} vectors a KV head: expected at most {MAX_LENGTH}")
+        tall = call.long_keys and call.mean_pairs >= PREFILL_PAIRS
+        narrow, wide = (
+            _narrow_shape(call, gpu),
+            choose_shape(call.q, call.k, call.v, PREFILL_ROWS if tall else WIDE_ROWS, gpu),
         )
-        narrow_workers = max(gpu.processors * NARROW_PER_PROCESSOR // kv_heads, 1)
-        wide_workers = max(gpu.processors * wide.per_processor // kv_heads, 1)
-        self._narrow_rows = narrow.rows
-        # Each cut between stretches or pieces adds at most two partial results for a tile's queries.
-        self._cut_partials = 2 * narrow_workers * (narrow.rows // group)
-        self._cut_partials += MOST_WAVES * wide_workers * cdiv(wide.rows, group)
-
-        launch = functools.partial(kernels.launch.Launch, CHAINED=gpu.chains_launches)
-        cu_seqlens_q = table.cu_seqlens_q if table else None
-        self._plan = launch(
-            kernels.schedule.plan,
-            device,
-            1,
-            p=kernels.schedule.Problem(
-                tokens=tokens,
-                narrow_workers=narrow_workers,
-                wide_workers=wide_workers,
-                rows=table.seq_lens.shape[0] if table else 0,
-                longest=table.page_table.shape[1] * k.shape[2] if table and k.shape[0] else 0,
-                window=min(table.window or NO_WINDOW, NO_WINDOW) if table else 0,
-                lens_stride=table.seq_lens.strides[0] if table else 0,
-                cu_seqlens_stride=cu_seqlens_q.strides[0] if cu_seqlens_q else 0,
-            ),
-            C=kernels.schedule.Config(
-                group=group,
-                narrow_rows=narrow.rows,
-                narrow_keys=narrow.keys,
-                wide_rows=wide.rows,
-                wide_keys=wide.keys,
-                span_cost=SPAN_COST,
-                least_stretch=gpu.tile(LEAST_STRETCH) if gpu.tile_scale < 1 else LEAST_STRETCH,
-                least_piece=gpu.tile(LEAST_PIECE) if gpu.tile_scale < 1 else LEAST_PIECE,
-                wave_piece=WAVE_PIECE,
-                most_waves=MOST_WAVES,
-                block=min(gpu.tile(PLAN_BLOCK), PLAN_BLOCK),
-                cached=table is None,
-                lens_type=types[table.seq_lens.dtype] if table else None,
-                cu_seqlens_type=types[cu_seqlens_q.dtype] if cu_seqlens_q else None,
-            ),
-            num_warps=8,
-            num_stages=1,
-        )
-
-        problem = kernels.paged_attention.Problem(
-            tokens=tokens,
-            pages=k.shape[0],
-            scale=dim**-0.5 if call.scale is None else call.scale,
-            softcap=call.softcap or 0.0,
-            q_strides=q.strides,
-            k_strides=k.strides,
-            v_strides=v.strides,
-            table_stride=table.page_table.strides[0] if table else 0,
-            sinks_stride=call.sinks.strides[0] if call.sinks else 0,
-        )
-        narrow_config, wide_config = _config(call, narrow, gpu, False), _config(call, wide, gpu, True)
-        self._narrow = launch(
-            kernels.paged_attention.attend_narrow,
-            device,
-            narrow_workers * kv_heads,
-            p=problem,
-            C=narrow_config,
-            num_warps=narrow.warps,
-            num_stages=narrow.stages,
-        )
+        narrow_workers, wide_workers = (_workers(call, shape.per_processor, gpu) for shape in (narrow, wide))
         # A prefill has a program for each piece, and the GPU balances them. Decoding pays for one empty wave.
-        self._wide = launch(
-            kernels.paged_attention.attend_wide,
-            device,
-            max(wide_workers, 2 * cdiv(tokens * group, wide.rows)) * kv_heads,
-            p=problem,
-            C=wide_config,
-            num_warps=wide.warps,
-            num_stages=wide.stages,
-        )
-        merged_heads = min(gpu.tile(MERGE_HEADS), power_of_two(heads))
-        parts = cdiv(heads, merged_heads)
-        self._merge = launch(
-            kernels.paged_attention.merge_spans,
-            device,
-            min(tokens, cdiv(gpu.processors * MERGE_PER_PROCESSOR, parts)) * parts,
-            p=problem,
-            C=narrow_config,
-            HEADS=merged_heads,
-            AT_ONCE=min(gpu.tile(MERGE_SPLITS), MERGE_SPLITS),
-            num_warps=min(merged_heads, 4),
-            num_stages=1,
-        )
-        self._partial_floats = heads * (narrow_config.v.tile_dim + 4)
+        wide_pieces = cdiv(call.tokens * group, wide.rows) + call.sequences * (call.mean_pairs > narrow.rows)
+
+        attention = kernels.paged_attention
+        self._plan = _plan_schedule(call, narrow, wide, gpu)
+        self._narrow = _plan_attend(attention.attend_narrow, call, narrow, narrow_workers, gpu)
+        self._wide = _plan_attend(attention.attend_wide, call, wide, max(wide_workers, wide_pieces), gpu)
+        self._merge = _plan_merge(call, narrow, gpu)
+
+        self._result = Layout.dense((call.tokens, heads, call.v.shape[3]), call.q.dtype, call.q.device)
+        self._narrow_queries = narrow.rows // group
+        # What cutting can add to the partial results: two at the end of a stretch, and one for each piece.
+        self._cut_partials = 2 * narrow_workers * self._narrow_queries
+        self._cut_partials += (MOST_WAVES * wide_workers + 1) * cdiv(wide.rows, group)
+        self._partial_floats = heads * (_config(call, narrow, gpu).v.tile_dim + 4)
 
     def __call__(
         self,
@@ -188,17 +113,151 @@ class PagedLaunch:
         cu_seqlens_q: int = 0,
     ) -> torch.Tensor:
         """The result, [tokens, heads, v_head_dim]. For a cache, `k` and `seq_lens` are its descriptor."""
-        stride = round_up(bounds.spans + 1, 16)
-        schedule = Layout((kernels.schedule.COLUMNS * stride,), (1,), torch.int64, self._device).empty()
+        stride, device = round_up(bounds.spans + 1, 32), self._result.device
         floats = (bounds.chained + self._cut_partials) * self._partial_floats
-        partials, out = Layout((floats,), (1,), torch.float32, self._device).empty(), self.result.empty()
+        schedule = Layout((kernels.schedule.COLUMNS * stride,), (1,), torch.int32, device).empty()
+        partials, out = Layout((floats,), (1,), torch.float32, device).empty(), self._result.empty()
         at = kernels.paged_attention.Addresses(
             schedule.data_ptr(), stride, partials.data_ptr(), out.data_ptr(), q, k, v, page_table, sinks
         )
         self._plan(at.schedule, stride, seq_lens, cu_seqlens_q)
-        if bounds.queries * self._group > self._narrow_rows:
+        if bounds.queries > self._narrow_queries:
             self._wide(at)
-        if self._group <= self._narrow_rows:
+        if self._narrow_queries:
             self._narrow(at)
         self._merge(at)
         return out
+
+
+def _at_most(size: int, gpu: Hardware) -> int:
+    """A size that tests may scale down, and that the interpreter would gain nothing from scaling up."""
+    return min(gpu.tile(size), size)
+
+
+def _workers(call: Call, per_processor: float, gpu: Hardware) -> int:
+    """Programs for each KV head that run at once."""
+    return max(int(gpu.processors * per_processor) // call.kv_heads, 1)
+
+
+def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
+    """More and smaller programs than dense decoding takes: they hide each other's starts on new spans."""
+    shape = choose_shape(call.q, call.k, call.v, max(call.group, NARROW_ROWS), gpu)
+    if shape.warps > 2:
+        return shape
+    rows = min(shape.rows, max(power_of_two(call.group), NARROW_ROWS))
+    dims = call.k.shape[3] + call.v.shape[3]
+    light = call.k.dtype.itemsize == 2 and rows * dims <= 2048  # on registers; four fit whatever they take
+    return shape._replace(
+        rows=rows, stages=2 if dims > 128 else 3, per_processor=NARROW_PER_PROCESSOR if light else 4
+    )
+
+
+def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> kernels.launch.Launch:
+    table, types = call.table, kernels.elements.TYPES
+    cu_seqlens_q = table.cu_seqlens_q if table else None
+    block = _at_most(FEW_SPANS if call.sequences < FEW_SPANS * 3 // 4 else MANY_SPANS, gpu)
+    problem = kernels.schedule.Problem(
+        tokens=call.tokens,
+        narrow_workers=_workers(call, narrow.per_processor, gpu),
+        busy_workers=_workers(call, min(BUSY_PER_PROCESSOR, narrow.per_processor * 7 / 8), gpu),
+        wide_workers=_workers(call, wide.per_processor, gpu),
+        rows=table.seq_lens.shape[0] if table else 0,
+        longest=table.page_table.shape[1] * call.k.shape[2] if table and call.k.shape[0] else 0,
+        window=min(table.window or NO_WINDOW, NO_WINDOW) if table else 0,
+        lens_stride=table.seq_lens.strides[0] if table else 0,
+        cu_seqlens_stride=cu_seqlens_q.strides[0] if cu_seqlens_q else 0,
+    )
+    config = kernels.schedule.Config(
+        group=call.group,
+        narrow_rows=narrow.rows,
+        narrow_keys=narrow.keys,
+        wide_rows=wide.rows,
+        wide_keys=wide.keys,
+        span_cost=SPAN_COST,
+        least_stretch=_at_most(LEAST_STRETCH, gpu),
+        keep=KEEP,
+        evenness=EVENNESS,
+        least_piece=_at_most(LEAST_PIECE, gpu),
+        wave_piece=WAVE_PIECE,
+        most_waves=MOST_WAVES,
+        block=block,
+        cached=table is None,
+        lens_type=types[table.seq_lens.dtype] if table else None,
+        cu_seqlens_type=types[cu_seqlens_q.dtype] if cu_seqlens_q else None,
+    )
+    return kernels.launch.Launch(
+        kernels.schedule.plan,
+        call.q.device,
+        1,
+        p=problem,
+        C=config,
+        CHAINED=gpu.chains_launches,
+        num_warps=4 if block <= FEW_SPANS else 8,
+        num_stages=1,
+    )
+
+
+def _problem(call: Call) -> kernels.paged_attention.Problem:
+    return kernels.paged_attention.Problem(
+        tokens=call.tokens,
+        pages=call.k.shape[0],
+        scale=call.q.shape[3] ** -0.5 if call.scale is None else call.scale,
+        softcap=call.softcap or 0.0,
+        q_strides=call.q.strides,
+        k_strides=call.k.strides,
+        v_strides=call.v.strides,
+        table_stride=call.table.page_table.strides[0] if call.table else 0,
+        sinks_stride=call.sinks.strides[0] if call.sinks else 0,
+    )
+
+
+def _config(call: Call, shape: Shape, gpu: Hardware, *, wide: bool = False) -> kernels.paged_attention.Config:
+    fields = softmax_fields(call.q, call.k, call.v, call.sinks, call.softcap, shape, gpu)
+    for name, x in (("k", call.k), ("v", call.v)):
+        fields[name] = kernels.paged_attention.Pages(
+            **vars(fields[name]), page_stride=x.strides[0], slot_stride=x.strides[2]
+        )
+    return kernels.paged_attention.Config(
+        **fields,
+        prefill=wide,
+        reciprocal=call.q.dtype != torch.float32,  # its extra rounding is lost in 16 bits
+        page_size=call.k.shape[2],
+        cached=call.table is None,
+        table_type=kernels.elements.TYPES[call.table.page_table.dtype] if call.table else None,
+        entry_stride=call.table.page_table.strides[1] if call.table else 1,
+        fan=_at_most(FAN, gpu),
+    )
+
+
+def _plan_attend(
+    kernel: object, call: Call, shape: Shape, workers: int, gpu: Hardware
+) -> kernels.launch.Launch:
+    return kernels.launch.Launch(
+        kernel,
+        call.q.device,
+        workers * call.kv_heads,
+        p=_problem(call),
+        C=_config(call, shape, gpu, wide=kernel is kernels.paged_attention.attend_wide),
+        CHAINED=gpu.chains_launches,
+        num_warps=shape.warps,
+        num_stages=shape.stages,
+    )
+
+
+def _plan_merge(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Launch:
+    """A merge is a few round trips to memory. So all of a decode step's run at once, one to a program."""
+    all_heads, programs = call.q.shape[1], gpu.processors * MERGE_PER_PROCESSOR
+    heads = 1 if call.tokens * all_heads <= programs else min(gpu.tile(MERGE_HEADS), power_of_two(all_heads))
+    parts = cdiv(all_heads, heads)
+    return kernels.launch.Launch(
+        kernels.paged_attention.merge_spans,
+        call.q.device,
+        min(call.tokens, max(programs // parts, 1)) * parts,
+        p=_problem(call),
+        C=_config(call, shape, gpu),
+        CHAINED=gpu.chains_launches,
+        HEADS=heads,
+        AT_ONCE=max(_at_most(MERGE_PARTIALS, gpu) // heads, 1),
+        num_warps=1,
+        num_stages=1,
+    )

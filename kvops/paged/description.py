@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvops.ops.paged_plan import Bounds
+from kvops.ops.paged_plan import LONG_KEYS, Bounds
 from kvops.paged.sharing import MAX_DEPTH, Shared, find_shared
 from kvops.paged.table import PageTable, Row
 from kvops.pages import HEADER_FIELDS, NO_WINDOW, PAGE_SIZE, POSITIONS, SLOTS, SPAN_FIELDS, SPANS, Span
@@ -19,6 +19,10 @@ class Description(NamedTuple):
     data: Array  # int32
     tokens: int
     bounds: Bounds
+    sequences: (
+        int  # each token of padding counts as one, so that a decode step's plan depends on its size alone
+    )
+    long_keys: bool
 
     @property
     def positions(self) -> Array:
@@ -66,8 +70,12 @@ def describe(table: PageTable, rows: Sequence[Row], counts: Array, tokens: int) 
     parts: list[Any] = [(tokens, len(spans)), positions, slots, order, spans.ravel(), pages]
     chained = columns.queries[(columns.parent >= 0) | (columns.own == 0)].sum()
     most = columns.queries[columns.stop > columns.start].max(initial=0)
+    bounds, long_keys = (
+        Bounds(len(spans), int(most), int(chained)),
+        len(pages) * PAGE_SIZE >= LONG_KEYS * len(rows),
+    )
     return Description(
-        np.concatenate(parts, dtype=np.int32), tokens, Bounds(len(spans), int(most), int(chained))
+        np.concatenate(parts, dtype=np.int32), tokens, bounds, len(rows) + tokens - real, long_keys
     )
 
 

@@ -119,7 +119,8 @@ def plan_attend(
     scale: float | None,
     softcap: float | None,
     tokens: int,
-    mean_queries: int,
+    sequences: int,
+    long_keys: bool,
 ) -> PagedLaunch | None:
     """It depends on no length and no sharing, so a captured launch serves all of them."""
     q, sinks = Layout(*q_signature), None if sinks_signature is None else Layout(*sinks_signature)
@@ -130,7 +131,7 @@ def plan_attend(
         checks.check_dtype("the cache", x.dtype, (*DTYPES, FP8))
     if backend(format.device) == "torch" or not q.numel:
         return None
-    return PagedLaunch(Call(q, k, v, sinks, scale, softcap, mean_queries))
+    return PagedLaunch(Call(q, k, v, sinks, scale, softcap, sequences, long_keys))
 
 
 def attend_with_torch(

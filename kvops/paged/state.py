@@ -136,9 +136,17 @@ class State:
         if not self._has_append(step, index, uses):
             raise RuntimeError(f"layer {index} has had no append in this step: append before you attend")
         layer, table = self.layers[index], self.table_of[index]
+        description = step.descriptions[table]
         sinks_signature, sinks_address = (None, 0) if sinks is None else (signature(sinks), sinks.data_ptr())
         launch = layers.plan_attend(
-            layer.format, signature(q), sinks_signature, scale, softcap, step.tokens, step.mean_count
+            layer.format,
+            signature(q),
+            sinks_signature,
+            scale,
+            softcap,
+            step.tokens,
+            description.sequences,
+            description.long_keys,
         )
         if uses is not None:
             uses.append((ATTEND, index))
@@ -147,7 +155,7 @@ class State:
                 raise RuntimeError("a PagedCache cannot be captured in a CUDA graph without Triton")
             return layers.attend_with_torch(layer, step.rows[table], step.counts, q, sinks, scale, softcap)
         replayed = uses is not None or self.capturing()
-        bounds = any_bounds(step.tokens) if replayed else step.descriptions[table].bounds
+        bounds = any_bounds(step.tokens) if replayed else description.bounds
         return launch(bounds, q.data_ptr(), layer.descriptor, 0, sinks_address, seq_lens=layer.descriptor)
 
     def open_step(self, what: str) -> Step:

@@ -19,7 +19,6 @@ class Step:
         self, tables: Sequence[PageTable], rows: Sequence[Sequence[Row]], counts: list[int], tokens: int
     ) -> None:
         self.rows, self.counts, self.tokens = rows, counts, tokens
-        self.mean_count = sum(counts) // max(len(counts), 1)
         self.descriptions: list[Description] = []
         self.appended: set[int] = set()  # layers
         self._tables = tables

@@ -34,10 +34,10 @@ class Batch:
             ]
             for pages, x in zip((self.k, self.v), tokens, strict=True):
                 pages[table[key // page_size], key % page_size] = x[key]
-        self.lens = ints([length for length, _ in rows])
+        self.lens, self.cu_seqlens_q = ints([length for length, _ in rows]), ints(self.firsts)
 
     def attend(self, function=kvops.paged_attention, **options):
-        options.setdefault("cu_seqlens_q", ints(self.firsts))
+        options.setdefault("cu_seqlens_q", self.cu_seqlens_q)
         return function(self.q, self.k, self.v, self.table, self.lens, window=self.window, **options)
 
     def check(self, result, **options):
@@ -90,6 +90,7 @@ def test_unusual_heads(on_kernels, dtype, heads, dims):
     "rows",
     [
         pytest.param([(20, 1), (2500, 1), (1, 1), (300, 1)], id="one long among short"),
+        pytest.param([(400 + n % 20, 1) for n in range(1200 if GPU else 14)], id="even"),
         pytest.param([(2500, 12), (40, 1)], id="a few queries on many keys"),
         pytest.param([(n % 40, 1) for n in range(1100 if GPU else 70)], id="more rows than the plan's block"),
         pytest.param([(150, 150), (230, 130)], id="prefill"),

@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 import torch
 
 import kvops
-from tests.attention_model import Errors
+from tests.attention_model import Errors, definition
 from tests.helpers import DEVICE, FP8, assert_same_bits, probe, randn, through_fp8
 
 PAGE = kvops.pages.PAGE_SIZE
@@ -130,7 +130,11 @@ class Model:
             for tokens, (first, last) in zip(after, pairwise(accumulate(counts, initial=0)), strict=True):
                 if first < last:
                     own = result[:, :, first:last], q[:, :, first:last]
-                    self.errors.add(*own, *self.stored(tokens, layer), window=self.layers[layer][0])
+                    stored, window = self.stored(tokens, layer), self.layers[layer][0]
+                    self.errors.add(*own, *stored, window=window)
+                    # On one query torch's own error is mostly luck, so it is also taken on a few more.
+                    more = randn(1, q.shape[1], min(len(tokens), 8), q.shape[3], dtype=q.dtype)
+                    self.errors.add(definition(more, *stored, window=window), more, *stored, window=window)
 
     def check(self):
         """Every sequence holds its tokens, bit for bit."""
