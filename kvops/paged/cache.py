@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from kvops.descriptor import MAX_LENGTH
 from kvops.layout import round_up
 from kvops.ops import checks
 from kvops.ops.attention import Maybe, check_factors, given
@@ -93,14 +92,6 @@ class PagedCache:
             tokens = round_up(max(tokens, 1), integer("pad_to", pad_to, 1))
         if tokens > MAX_STEP_TOKENS:
             raise ValueError(f"the step has {tokens} tokens: expected at most {MAX_STEP_TOKENS}")
-        if (
-            longest := max(
-                [each[0].length + count for each, count in zip(rows, counts, strict=True)], default=0
-            )
-        ) > MAX_LENGTH:
-            raise ValueError(
-                f"the step would make a sequence {longest} tokens long: the limit is {MAX_LENGTH}"
-            )
         if not all(counts):
             rows, counts = (
                 [each for each, count in zip(rows, counts, strict=True) if count],

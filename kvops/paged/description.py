@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kvops.descriptor import MAX_LENGTH
 from kvops.ops.paged_plan import LONG_KEYS, Bounds
-from kvops.paged.sharing import MAX_DEPTH, Shared, find_shared
+from kvops.paged.sharing import MAX_DEPTH, Array, Tree, find_shared
 from kvops.paged.table import PageTable, Row
 from kvops.pages import HEADER_FIELDS, NO_WINDOW, PAGE_SIZE, POSITIONS, SLOTS, SPAN_FIELDS, SPANS, Span
 
 MAX_SHARING_QUERIES = 16  # a sequence with more fills tiles by itself
-
-Array = np.ndarray[Any, Any]
 
 
 class Description(NamedTuple):
@@ -44,16 +43,36 @@ def describe(table: PageTable, rows: Sequence[Row], counts: Array, tokens: int) 
     lengths = np.array([row.length for row in rows], np.int64)
     starts, stops = np.maximum(lengths - window + 1, 0), lengths + counts  # of the keys that a row reads
 
+    if stops.max(initial=0) > MAX_LENGTH:
+        raise ValueError(
+            f"the step would make a sequence {stops.max()} tokens long: the limit is {MAX_LENGTH}"
+        )
+
     skipped = starts // PAGE_SIZE
-    listed = [row.pages[first:] for row, first in zip(rows, skipped.tolist(), strict=True)]
+    if table.window is None:
+        listed = [row.pages for row in rows]
+    else:
+        listed = [row.pages[first:] for row, first in zip(rows, skipped.tolist(), strict=True)]
     pages = np.frombuffer(b"".join(listed), np.int32)
     entry_0 = _starts((stops - 1) // PAGE_SIZE + 1 - skipped) - skipped  # where a row's page 0 would be
 
-    ranked, shared = _rank(table, rows, counts, stops, window)
+    # Rows that may share come first, in the tree's order. The others follow longest first, to start first.
+    oldest = np.maximum(stops - window, 0)
+    holders = np.frombuffer(table.holders, np.int32)[pages[entry_0 + oldest // PAGE_SIZE]]
+    sharers = ((holders > 1) & (counts <= MAX_SHARING_QUERIES)).nonzero()[0]
+    rank, tree = len(rows) + MAX_LENGTH - stops, None
+    if len(sharers) > 1:
+        tables = [rows[i].pages.tobytes() for i in sharers.tolist()]
+        order, tree = find_shared(tables, lengths[sharers], oldest[sharers])
+        rank[sharers[order]] = np.arange(len(order))
+    ranked = rank.argsort()
+
     first_token, first_query = _starts(counts), np.empty_like(counts)
     first_query[ranked] = _starts(counts[ranked])
     own = Span(first_query, counts, entry_0, starts, stops, lengths, window, -1, 1)
-    spans = _spans(_table_of(own, len(rows))[ranked], shared)
+    spans = _table_of(own, len(rows))[ranked]
+    if tree is not None and len(tree.first):
+        spans = _cut_at_prefixes(spans, tree)
     if tokens > real:
         spans = np.concatenate([spans, [Span(real, tokens - real, 0, 0, 0, 0, window, -1, 1)]])
     columns = Span(*spans.T)
@@ -91,37 +110,29 @@ def _table_of(span: Span, count: int) -> Array:
     return spans.T
 
 
-def _rank(
-    table: PageTable, rows: Sequence[Row], counts: Array, stops: Array, window: int
-) -> tuple[Array, list[Shared]]:
-    """The rows' order, and what the first ones share. The others come longest first, to start first."""
-    oldest, holders = np.maximum(stops - window, 0).tolist(), table.holders
-    few = np.flatnonzero(counts <= MAX_SHARING_QUERIES).tolist()
-    sharers = [i for i in few if holders[rows[i].pages[oldest[i] // PAGE_SIZE]] > 1]
-    order, shared = find_shared([rows[i] for i in sharers], [oldest[i] for i in sharers])
-    rank = len(rows) + stops.max(initial=0) - stops
-    rank[np.array(sharers, np.int64)[order]] = np.arange(len(order))
-    return rank.argsort(), shared
-
-
-def _spans(own_spans: Array, shared: Sequence[Shared]) -> Array:
-    """All the spans, from one for each ranked row that has all of its keys."""
-    if not shared:
-        return own_spans
-    before = own_spans.copy()
-    own, early = Span(*own_spans.T), Span(*before.T)
-    early.stop[:] = early.own[:] = 0
-    for index, (first, last, start, stop, parent) in enumerate(shared):  # parents come first
-        own.start[first:last], own.parent[first:last] = stop, index
-        if parent < 0:
-            early.stop[first:last] = start
-
-    first, last, start, stop, parent = np.array(shared).T
-    queries = own.first[last - 1] + own.queries[last - 1] - own.first[first]
-    common = Span(own.first[first], queries, own.table[first], start, stop, stop, NO_WINDOW, parent, 0)
+def _cut_at_prefixes(spans: Array, tree: Tree) -> Array:
+    """The shared spans, then what is left of the rows' own. `spans` has all their keys, in their order."""
+    own = Span(*spans[: len(tree.deepest)].T)
+    first, last = own.first[tree.first], (own.first + own.queries)[tree.last - 1]
+    shared = Span(
+        first,
+        last - first,
+        own.table[tree.first],
+        tree.start,
+        tree.stop,
+        tree.stop,
+        NO_WINDOW,
+        tree.parent,
+        0,
+    )
 
     # With a window, a row may see keys before those that all of its group see.
-    lagging = np.flatnonzero(early.start < early.stop)
-    early.parent[:] = own.parent
-    own.parent[lagging] = len(shared) + np.arange(len(lagging))
-    return np.concatenate([_table_of(common, len(shared)), before[lagging], own_spans])
+    lagging = (own.start < tree.shared_from).nonzero()[0]
+    early = _table_of(own._replace(stop=tree.shared_from, parent=tree.deepest, own=0), len(tree.deepest))[
+        lagging
+    ]
+
+    own.start[:] = np.where(tree.deepest < 0, own.start, tree.stop[tree.deepest])
+    own.parent[:] = tree.deepest
+    own.parent[lagging] = len(first) + np.arange(len(lagging))
+    return np.concatenate([_table_of(shared, len(first)), early, spans])

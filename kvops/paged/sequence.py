@@ -103,18 +103,17 @@ class PagedSequence:
 
 def rows_of(sequences: list[Any], state: State) -> list[list[Row]]:
     """Each one's rows, once they are known to be distinct, live sequences of this cache."""
-    places: dict[PagedSequence, int] = {}
     for i, each in enumerate(sequences):
-        if not isinstance(each, PagedSequence):
+        if type(each) is not PagedSequence:
             raise TypeError(f"sequences[{i}] is a {type(each).__name__}: expected a sequence of this cache")
         if each._state is not state:
             raise ValueError(f"sequences[{i}] belongs to another cache")
         if not each._rows:
             raise ValueError(f"sequences[{i}] has been freed")
-        if places.setdefault(each, i) != i:
-            raise ValueError(
-                f"sequences[{i}] is also sequences[{places[each]}]: expected none to be named twice"
-            )
+    if len(set(sequences)) < len(sequences):
+        last = {each: i for i, each in enumerate(sequences)}
+        i, again = next((i, last[each]) for i, each in enumerate(sequences) if last[each] != i)
+        raise ValueError(f"sequences[{again}] is also sequences[{i}]: expected none to be named twice")
     return [each._rows for each in sequences]
 
 

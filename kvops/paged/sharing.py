@@ -4,72 +4,70 @@ Sorted by their page numbers, the sequences below any prefix are neighbours. So 
 neighbours have in common give the whole tree, in whatever order the sequences came.
 """
 
-from bisect import bisect_left
-from collections.abc import Sequence
-from itertools import count, groupby, pairwise
-from typing import NamedTuple
+from itertools import count
+from typing import Any, NamedTuple
 
-from kvops.paged.table import Row
+import numpy as np
+
 from kvops.pages import PAGE_SIZE
 
 LEAST_SHARED = 64  # keys; fewer are cheaper to read again than to merge
 MAX_DEPTH = 6  # shared spans above a query; the merge visits them one after another
-ENTRY_BYTES = 4
+
+Array = np.ndarray[Any, Any]
 
 
-class Shared(NamedTuple):
-    """The sorted sequences from `first` up to `last` all see the keys from `start` up to `stop`."""
+class Tree(NamedTuple):
+    """The sorted rows from `first` up to `last` all see the keys from `start` up to `stop`."""
 
-    first: int
-    last: int
-    start: int
-    stop: int
-    parent: int  # an earlier one, which stops where this starts; or -1
+    first: Array  # these five are [prefixes]
+    last: Array
+    start: Array
+    stop: Array
+    parent: Array  # the prefix that stops where this one starts, or -1
+    deepest: Array  # [rows]: each row's last prefix, or -1
+    shared_from: Array  # [rows]: the start of its first
 
 
-def find_shared(rows: Sequence[Row], oldest: Sequence[int]) -> tuple[list[int], list[Shared]]:
-    """The rows' sorted order, and what they share. All of a row's queries see from its `oldest` key on."""
-    pages = [row.pages.tobytes() for row in rows]
-    order = sorted(range(len(rows)), key=pages.__getitem__)
-    common = [PAGE_SIZE * each for each in _common_pages([pages[i] for i in order])]
-    oldest = [oldest[i] for i in order]
-    gains = [keys - max(pair) for keys, pair in zip(common, pairwise(oldest), strict=True)]
-    trees = (_tree(common, gains, oldest, LEAST_SHARED << doublings) for doublings in count())
+def find_shared(tables: list[bytes], lengths: Array, oldest: Array) -> tuple[Array, Tree]:
+    """The sorted order of two or more rows, and what they share.
+
+    `tables` has their int32 page numbers. All of a row's queries see its keys from `oldest` up to its length.
+    """
+    padded = np.array(tables)
+    order = padded.argsort()
+    pages = padded[order].view(np.int32).reshape(len(order), -1)
+    whole_pages = lengths[order] // PAGE_SIZE
+    # Each row writes into a page of its own, so it differs somewhere from the next.
+    common = np.minimum((pages[:-1] != pages[1:]).argmax(1), np.minimum(whole_pages[:-1], whole_pages[1:]))
+    trees = (_tree(common * PAGE_SIZE, oldest[order], LEAST_SHARED << doublings) for doublings in count())
     return order, next(tree for tree in trees if tree is not None)
 
 
-def _common_pages(tables: Sequence[bytes]) -> list[int]:
-    """How many pages each has in common with the next."""
-    found, pages = [], 0
-    for a, b in pairwise(tables):
-        end = pages * ENTRY_BYTES  # siblings part at one page, so the last answer is a good guess
-        if a[end : end + ENTRY_BYTES] == b[end : end + ENTRY_BYTES] or not b.startswith(a[:end]):
-            ends = range(ENTRY_BYTES, len(a) + 1, ENTRY_BYTES)
-            pages = bisect_left(ends, True, key=lambda end: not b.startswith(a[:end]))
-        found.append(pages)
-    return found
-
-
-def _tree(common: list[int], gains: list[int], oldest: list[int], least: int) -> list[Shared] | None:
+def _tree(common: Array, oldest: Array, least: int) -> Tree | None:
     """Level by level, the prefixes that add at least `least` keys to their parent. None if it is too deep.
 
-    `common` and `gains` are for each row and the next: the keys that they share, and those that both see.
+    `common` is the number of keys that each row has in common with the next.
     """
-    found: list[Shared] = []
-    level = [(0, len(oldest), 0, -1)]  # rows from and up to, the keys that are dealt with, their span
+    floor = oldest.copy()  # for each row, the first key that is still to be shared
+    deepest, shared_from = np.full(len(oldest), -1), np.zeros_like(oldest)
+    prefixes = np.empty((5, 0), np.int64)
+    joined = np.zeros(len(oldest) + 1, bool)  # whether a row goes with the one before it
     for _ in range(MAX_DEPTH + 1):
-        below = []
-        for first, last, covered, parent in level:
-            pairs = zip(common[first : last - 1], gains[first : last - 1], strict=True)
-            for joined, run in groupby([keys - covered >= least <= gain for keys, gain in pairs]):
-                end = first + len(list(run))
-                if joined:
-                    start, stop = max(covered, *oldest[first : end + 1]), min(common[first:end])
-                    if start < stop:  # or some window has passed it, and only smaller groups can share
-                        found.append(Shared(first, end + 1, start, stop, parent))
-                    below.append((first, end + 1, stop, len(found) - 1 if start < stop else parent))
-                first = end
-        if not below:
-            return found
-        level = below
+        joined[1:-1] = common - np.maximum(floor[:-1], floor[1:]) >= least
+        if not joined.any():
+            return Tree(*prefixes, deepest, shared_from)  # type: ignore[call-arg]
+        # Runs of joined rows. A row that is alone is a run too, which stops at 0.
+        first = (~joined[:-1]).nonzero()[0]
+        last = np.append(first[1:], len(oldest))
+        start = np.maximum.reduceat(floor, first)
+        stop = np.minimum.reduceat(np.where(joined[1:], np.append(common, 0), common.max()), first) * (
+            last - first > 1
+        )
+        # A run has nothing to share if one row's window has passed its keys. Smaller runs may, further on.
+        useful = start < stop
+        number = np.where(useful, prefixes.shape[1] + useful.cumsum() - 1, -1).repeat(last - first)
+        prefixes = np.hstack([prefixes, np.array([first, last, start, stop, deepest[first]])[:, useful]])
+        shared_from = np.where((number >= 0) & (deepest < 0), start.repeat(last - first), shared_from)
+        deepest, floor = np.maximum(deepest, number), np.maximum(floor, stop.repeat(last - first))
     return None

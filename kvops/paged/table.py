@@ -43,7 +43,7 @@ class Demand(NamedTuple):
 class PageTable:
     def __init__(self, window: int | None) -> None:
         self.window = window
-        self.holders: list[int] = []  # rows, for each page
+        self.holders = array("i")  # rows, for each page
         self.used = 0  # pages that some row holds
         self._memories: list[int] = []  # prefixes, for each page
         self._free: list[int] = []  # a heap: the lowest go first, so that the pool can shrink
@@ -91,11 +91,11 @@ class PageTable:
         holders, memories = self.holders, self._memories
         sharing, growing = [], []
         for row, count in zip(rows, counts, strict=True):
-            length, pages = row.length, row.pages
-            if length % PAGE_SIZE and holders[pages[-1]] + memories[pages[-1]] > 1:
+            room = -row.length % PAGE_SIZE
+            if room and holders[last := row.pages[-1]] + memories[last] > 1:
                 sharing.append(row)
-            if length + count > len(pages) * PAGE_SIZE:
-                growing.append((row, cdiv(length + count, PAGE_SIZE) - len(pages)))
+            if count > room:
+                growing.append((row, cdiv(count - room, PAGE_SIZE)))
 
         # The last holder keeps the page. It is the longest, so that the others' tokens outlast a failed step.
         copying, left, for_prefixes = [], Counter[int](), 0
@@ -130,17 +130,18 @@ class PageTable:
         for row, count in zip(rows, counts, strict=True):
             row.length += count
         if self.window is not None:
+            # Counted from the last page's start, so that a prefix which ends there can roll back too.
+            behind = cdiv(self.window + ROLLBACK, PAGE_SIZE) + 1
             for row, count in zip(rows, counts, strict=True):
-                # Counted from the last page's start, so that a prefix which ends there can roll back too.
-                reach = min((row.length - 1) // PAGE_SIZE * PAGE_SIZE - ROLLBACK, row.length - count)
-                if (first := (reach - self.window) // PAGE_SIZE) > row.first:
+                if len(row.pages) - behind > row.first:
+                    first = min(len(row.pages) - behind, self.first_page(row.length - count))
                     self._let_go(row.pages[row.first : first])
                     row.first = first
 
     def grow(self, capacity: int) -> None:
         added = range(self.capacity, capacity)
         self._free += added  # above every page in the heap, so it stays one
-        self.holders += [0] * len(added)
+        self.holders.extend([0] * len(added))
         self._memories += [0] * len(added)
 
     def compaction(self, capacity: int) -> Moves:
