@@ -127,8 +127,9 @@ class Pool:
 
 def _upload(array: np.ndarray[Any, Any], target: torch.Tensor) -> torch.Tensor:
     """From pinned memory a copy is only queued, and torch keeps that memory until it has run."""
-    source = torch.from_numpy(array)
-    return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=target.is_cuda)
+    source = torch.empty(target.shape, dtype=target.dtype, device="cpu", pin_memory=target.is_cuda)
+    source.numpy()[:] = array  # torch's own copy would wake its threads
+    return target.copy_(source, non_blocking=target.is_cuda)
 
 
 @cached_plan
