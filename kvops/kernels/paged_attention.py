@@ -83,6 +83,12 @@ class Addresses(NamedTuple):
     sinks: Any
 
 
+class Scheduled(NamedTuple):
+    span: Any
+    splits: Any
+    first_partial: Any
+
+
 class Head(NamedTuple):
     """One KV head of one span."""
 
@@ -123,7 +129,14 @@ def look_up(head, first_key, sight, C: tl.constexpr):
 
 @inline
 def slots_of(
-    first, head, first_key, found, PAGE_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, C: tl.constexpr
+    first,
+    head,
+    first_key,
+    found,
+    PAGE_STRIDE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    GRAIN: tl.constexpr,
+    C: tl.constexpr,
 ):
     """Pointers [keys] to the tile's slots. An entry that is no page's number stands for the last page."""
     key = tl.arange(0, C.keys)
@@ -133,14 +146,15 @@ def slots_of(
     for i in tl.static_range(len(found)):
         page = found[i] if C.cached else tl.minimum(found[i], head.last_page)
         start = tl.where(key >= i * C.page_size, int64(page) * PAGE_STRIDE, start)
-    return first + int64(key % C.page_size) * SLOT_STRIDE + start
+    # Triton 3.8 forgets alignment in a `where`.
+    return first + int64(key % C.page_size) * SLOT_STRIDE + tl.multiple_of(start, GRAIN)
 
 
 @inline
 def locate(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.constexpr):
     return Stored(
-        slots_of(stored.vectors, head, first_key, found, X.page_stride, X.slot_stride, C),
-        slots_of(stored.scales, head, first_key, found, X.page_stride // 4, 1, C),  # of bytes, to fp32
+        slots_of(stored.vectors, head, first_key, found, X.page_stride, X.slot_stride, X.grain, C),
+        slots_of(stored.scales, head, first_key, found, X.page_stride // 4, 1, 4, C),  # of bytes, to fp32
     )
 
 
@@ -155,17 +169,16 @@ def token_of(at, rank, live, p, C: tl.constexpr):
 
 @inline
 def scheduled(at, index):
-    """A span, its splits, and where its partial results start."""
     span = read_span(column(at.schedule, at.stride, SPAN) + index, int64(at.stride), index >= 0)
     splits = tl.load(column(at.schedule, at.stride, SPLITS) + index)
-    return span, splits, tl.load(column(at.schedule, at.stride, PARTIALS) + index)
+    return Scheduled(span, splits, tl.load(column(at.schedule, at.stride, PARTIALS) + index))
 
 
 @inline
-def attend_piece(at, entry, row_tile, kv_head, split, stretch, p, C: tl.constexpr):
-    """One tile of a span's rows over a part of their keys: a narrow span's tiles in `stretch`, or a split."""
+def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr):
+    """One tile of a span's rows over a part of their keys: those `tiles`, or else an equal share."""
     Q: tl.constexpr = C.q
-    span, splits, first_partial = entry
+    span, splits, first_partial = work
     query, head, live = rows_of(row_tile, kv_head, span.queries, C)
     token = token_of(at, span.first + query, live, p, C)
     q = pointer(at.q, Q.dtype, Q.grain) + offset(head, p.q_strides[1], Q) + offset(token, p.q_strides[2], Q)
@@ -174,8 +187,8 @@ def attend_piece(at, entry, row_tile, kv_head, split, stretch, p, C: tl.constexp
     sight = causal_sight(row_tile, query, span.position, span.window, span.start, span.stop, C)
     # The queries of a span that is not their own stand past its keys.
     sight = Sight(sight.oldest, tl.minimum(sight.newest, span.stop - 1), sight.low, sight.high)
-    tiles = share(sight, split, splits, C) if stretch is None else stretch
-    state = online_softmax(q, sight, tiles, head_of(at, span, kv_head, p, C), look_up, locate, p, C)
+    part = share(sight, split, splits, C) if tiles is None else tiles
+    state = online_softmax(q, sight, part, head_of(at, span, kv_head, p, C), look_up, locate, p, C)
 
     HEADS: tl.constexpr = C.kv_heads * C.group
     if is_whole(span, splits):
@@ -196,13 +209,13 @@ def attend_narrow(at, p, C: tl.constexpr, CHAINED: tl.constexpr):
     # Hoisted out of this loop, addresses would hold the registers that the softmax's loop needs.
     while condition(cursor < limit, disable_licm=True):
         index = find(ends, header.spans, cursor, C.fan)
-        entry, span_end = scheduled(at, index), tl.load(ends + index)
+        work, span_end = scheduled(at, index), tl.load(ends + index)
         # A span's tiles are the last of its cost. A stretch that ends before them leaves it to the next.
-        origin = span_end - count_tiles(entry[0].start, entry[0].stop, C.keys)
+        origin = span_end - count_tiles(work.span.start, work.span.stop, C.keys)
         if origin < limit:
-            shift = entry[0].start // C.keys - origin  # from a cost to a tile
-            stretch = tl.maximum(cursor, origin) + shift, tl.minimum(limit, span_end) + shift
-            attend_piece(at, entry, 0, kv_head, worker - origin // header.stretch, stretch, p, C)
+            shift = work.span.start // C.keys - origin  # from a cost to a tile
+            tiles = tl.maximum(cursor, origin) + shift, tl.minimum(limit, span_end) + shift
+            attend_piece(at, work, 0, kv_head, worker - origin // header.stretch, tiles, p, C)
         cursor = span_end
 
 
@@ -215,13 +228,13 @@ def attend_wide(at, p, C: tl.constexpr, CHAINED: tl.constexpr):
     piece = tl.program_id(0) // C.kv_heads
     while condition(piece < header.wide_pieces, disable_licm=True):
         index = find(ends, header.spans, piece, C.fan)
-        entry = scheduled(at, index)
+        work = scheduled(at, index)
         # Counted from the end, so that the last queries, which see the most, start first.
         # Pieces with the same keys run together, and find them in L2.
         from_end = tl.load(ends + index) - 1 - piece
-        row_tiles = tl.cdiv(entry[0].queries * C.group, C.rows)
+        row_tiles = tl.cdiv(work.span.queries * C.group, C.rows)
         row_tile, split = from_end % row_tiles, from_end // row_tiles
-        attend_piece(at, entry, row_tile, kv_head, split, None, p, C)
+        attend_piece(at, work, row_tile, kv_head, split, None, p, C)
         piece += workers
 
 
@@ -245,7 +258,7 @@ def merge_query(at, spans, job, head, live, state, p, C: tl.constexpr, AT_ONCE: 
     total, weight, peak = state
     ends = column(at.schedule, at.stride, MERGE_END)
     index = find(ends, spans, job, C.fan)
-    own = scheduled(at, index)[0]
+    own = scheduled(at, index).span
     rank = own.first + own.queries - (tl.load(ends + index) - job)
     token = token_of(at, rank, rank >= 0, p, C)
     while index >= 0:
@@ -277,14 +290,6 @@ def merge_spans(at, p, C: tl.constexpr, CHAINED: tl.constexpr, HEADS: tl.constex
         token, state = merge_query(at, header.spans, job, head, live, (total, weight, peak), p, C, AT_ONCE)
         store_results(at.out, token * ALL_HEADS + head, state, at.sinks, head, live, p, C)
     if C.cached and header.spans < 0:  # a graph replayed in the wrong step: no number would be right
+        unknown = total + float("nan"), weight, peak
         for place in loop(first_job, p.tokens, workers):
-            store_results(
-                at.out,
-                int64(place) * ALL_HEADS + head,
-                (total + float("nan"), weight, peak),
-                at.sinks,
-                head,
-                live,
-                p,
-                C,
-            )
+            store_results(at.out, int64(place) * ALL_HEADS + head, unknown, at.sinks, head, live, p, C)

@@ -21,6 +21,7 @@ TARGETS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), devices.Hardware(304, 0, 64 << 10, warp_size=64)),
 }
 WIDE_LOAD = r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg|(global|buffer)_load_dwordx4"
+NARROW_LOAD = r"ld\.global\S*\.[bu](8|16)\b|(global|buffer)_load_u(byte|short)"
 WIDE_STORE = r"st\.global\S*\.(v4\.b32|v2\.b64)|(global|buffer)_store_dwordx4"
 FP8 = torch.float8_e4m3fn
 
@@ -59,7 +60,7 @@ def paged_step(tokens, dim=128, **options):
 def over_pages(tokens, rows, dim=128, dtype=torch.bfloat16):
     pages, table = empty(9, 16, 8, dim, dtype=dtype), torch.zeros(rows + 1, 4, dtype=torch.int32)
     q = empty(tokens, 32, dim, dtype=dtype)
-    kvops.paged_attention(q, pages, pages, table[1:], table[1:, 0], cu_seqlens_q=table[:, 0], sinks=empty(32))
+    kvops.paged_attention(q, pages, pages, table[1:], table[1:, 0], cu_seqlens_q=table[:, 0], window=999)
 
 
 def cases():
@@ -122,6 +123,8 @@ def describe(kernel):
         "kernel": kernel.name,
         "wide loads": bool(re.search(WIDE_LOAD, assembly)),
         "wide stores": bool(re.search(WIDE_STORE, assembly)),
+        "narrow loads": bool(re.search(NARROW_LOAD, assembly)),
+        "pipelined": "cp.async.cg" in assembly,
         "fits": kernel.metadata.shared <= devices.INTERPRETER.shared_bytes,
     }
 

@@ -46,6 +46,10 @@ def test_compiles(target):
         if group == "aligned" and kernel["kernel"] != "advance":
             assert kernel["wide loads"] and kernel["wide stores"], case
         if group == "paged" and kernel["kernel"] not in ("plan", "read_positions"):
-            assert kernel["wide loads"], (case, kernel)
+            assert kernel["wide loads"] and not kernel["narrow loads"], (case, kernel)
+            assert kernel["pipelined"] or "attend" not in kernel["kernel"] or target == "gfx942", (
+                case,
+                kernel,
+            )
     for case, each in report["wide loads"].items():
         assert next(kernel for kernel in each if kernel["kernel"] != "append")["wide loads"], case
