@@ -54,7 +54,6 @@ class Config:
     wide_keys: int
     span_cost: int  # what it takes a worker to start on a span, in key tiles
     least_stretch: int
-    keep: str
     evenness: float  # the dearest span over the mean, up to which spans count as of one size
     least_piece: int  # key tiles in a wide piece that is part of a span
     wave_piece: int  # and in one that is worth a wave of its own
@@ -223,11 +222,9 @@ def plan(schedule, stride, source, cu_seqlens_q, p, C: tl.constexpr, CHAINED: tl
         entries = span + (splits, partials_end - unfinished * splits, narrow_end, wide_end, merge_end)
         wait_for_previous(CHAINED)
         for i in tl.static_range(len(entries)):
-            tl.store(
-                column(schedule, stride, SPAN + i) + index, entries[i], index < count, eviction_policy=C.keep
-            )
+            tl.store(column(schedule, stride, SPAN + i) + index, entries[i], index < count)
 
     header = Header(count, stretch, cost, pieces, merged)
     wait_for_previous(CHAINED)
     for i in tl.static_range(HEADER_FIELDS):
-        tl.store(column(schedule, stride, HEADER) + i, header[i], eviction_policy=C.keep)
+        tl.store(column(schedule, stride, HEADER) + i, header[i])

@@ -7,21 +7,21 @@ from typing import NamedTuple
 import torch
 
 from kvops import kernels
+from kvops.codec import FP8
 from kvops.descriptor import MAX_LENGTH
 from kvops.devices import Hardware, hardware
 from kvops.layout import Layout, cdiv, power_of_two, round_up
-from kvops.ops.attention_tiles import Shape, choose_shape, softmax_fields
+from kvops.ops.attention_tiles import MIN_DOT, Shape, choose_shape, softmax_fields
 from kvops.pages import NO_WINDOW
 
 NARROW_ROWS, WIDE_ROWS, PREFILL_ROWS = 8, 64, 128
 PREFILL_PAIRS, LONG_KEYS = 256, 2048  # of a sequence, from which the taller tiles pay
-NARROW_PER_PROCESSOR, BUSY_PER_PROCESSOR = 5, 3.5  # programs
+BUSY_WARPS = 7  # narrow ones on each processor that keep memory busy
 # `kernels.schedule.Config` says what these are.
-SPAN_COST, LEAST_STRETCH, EVENNESS = 2, 4, 1.1
+SPAN_COST, LEAST_STRETCH, EVENNESS = 1, 2, 1.1
 LEAST_PIECE, WAVE_PIECE, MOST_WAVES = 4, 32, 4
 FEW_SPANS, MANY_SPANS = 128, 512  # that the plan takes at a time
-FAN = 128
-KEEP = ""
+FAN = 128  # running totals that a program searches at a time
 MERGE_PER_PROCESSOR = 16  # programs of one warp
 MERGE_HEADS, MERGE_PARTIALS = 4, 16  # a program's heads when queries are many, and what it loads at once
 
@@ -140,16 +140,15 @@ def _workers(call: Call, per_processor: float, gpu: Hardware) -> int:
 
 
 def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
-    """More and smaller programs than dense decoding takes: they hide each other's starts on new spans."""
+    """Dense decoding's, with more programs on a processor: they hide each other's starts on new spans."""
     shape = choose_shape(call.q, call.k, call.v, max(call.group, NARROW_ROWS), gpu)
     if shape.warps > 2:
         return shape
     rows = min(shape.rows, max(power_of_two(call.group), NARROW_ROWS))
-    dims = call.k.shape[3] + call.v.shape[3]
-    light = call.k.dtype.itemsize == 2 and rows * dims <= 2048  # on registers; four fit whatever they take
-    return shape._replace(
-        rows=rows, stages=2 if dims > 128 else 3, per_processor=NARROW_PER_PROCESSOR if light else 4
-    )
+    stages = 2 if call.k.shape[3] + call.v.shape[3] > 128 else 3
+    if call.k.dtype == FP8:
+        return shape._replace(rows=rows, stages=stages, per_processor=4)
+    return Shape(rows, max(_at_most(64, gpu), MIN_DOT), warps=4, stages=stages, per_processor=3)
 
 
 def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> kernels.launch.Launch:
@@ -159,7 +158,7 @@ def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> ker
     problem = kernels.schedule.Problem(
         tokens=call.tokens,
         narrow_workers=_workers(call, narrow.per_processor, gpu),
-        busy_workers=_workers(call, min(BUSY_PER_PROCESSOR, narrow.per_processor * 7 / 8), gpu),
+        busy_workers=_workers(call, BUSY_WARPS / narrow.warps, gpu),
         wide_workers=_workers(call, wide.per_processor, gpu),
         rows=table.seq_lens.shape[0] if table else 0,
         longest=table.page_table.shape[1] * call.k.shape[2] if table and call.k.shape[0] else 0,
@@ -175,7 +174,6 @@ def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> ker
         wide_keys=wide.keys,
         span_cost=SPAN_COST,
         least_stretch=_at_most(LEAST_STRETCH, gpu),
-        keep=KEEP,
         evenness=EVENNESS,
         least_piece=_at_most(LEAST_PIECE, gpu),
         wave_piece=WAVE_PIECE,
