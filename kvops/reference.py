@@ -111,7 +111,7 @@ def paged_attention(
     """Row by row, so it reads the lengths on the host."""
     out = q.new_zeros(*q.shape[:2], v_pages.shape[3])
     pages, page_size = k_pages.shape[:2]
-    if q.is_meta or not pages:
+    if q.is_meta or not (pages and out.numel()):
         return out
     firsts = range(len(q) + 1) if cu_seqlens_q is None else cu_seqlens_q.long().clamp(0, len(q)).tolist()
     lengths = seq_lens.long().clamp(0, page_table.shape[1] * page_size).tolist()
