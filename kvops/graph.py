@@ -32,9 +32,10 @@ class CaptureError(RuntimeError):
 def graphed(fn: Callable[..., Result], caches: Any) -> Callable[..., Any]:
     """`fn(*tensors)`, replayed as a CUDA graph from its second call with each input shape.
 
-    Every call is one real step, and the caches grow as they need to. `fn` may use `append`, `attend`
-    and `seq_lens` of the listed caches, and must append a fixed number of tokens for each input
-    shape. Its Python side effects are not replayed. With no GPU it is simply called.
+    Every call is one real step, and the caches grow as they need to. `fn` may use `append` and `attend`
+    of the listed caches, a KVCache's `seq_lens` and a PagedCache's `positions`. It must append a fixed
+    number of tokens to a KVCache for each input shape, and is called inside a PagedCache's step.
+    Its Python side effects are not replayed. With no GPU it is simply called.
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}: expected a function")
@@ -162,7 +163,10 @@ class _Graph:
         except RuntimeError as error:
             raise CaptureError(f"the step cannot be captured in a CUDA graph: {error}") from error
         if uses != self._uses:
-            raise CaptureError("fn appended other numbers of tokens than in its first call with these shapes")
+            raise CaptureError(
+                "fn appended other numbers of tokens, or used other layers, "
+                "than in its first call with these shapes"
+            )
         # What autograd saved is overwritten by each replay, so no gradient may be computed from it.
         sealed = tuple(forward_only(x.detach(), x) for x in _as_tuple(result))
         self._graph, self._result = graph, sealed if isinstance(result, tuple) else sealed[0]
