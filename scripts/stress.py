@@ -6,6 +6,7 @@ It is meant for a GPU; without one it runs small. One check launches every kerne
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python scripts/stress.py --filter kernels
 """
 
+import functools
 import itertools
 import math
 import multiprocessing
@@ -96,6 +97,29 @@ def probe(positions: torch.Tensor, heads: int = 1, dim: int = 16) -> tuple[torch
     return torch.zeros_like(values), values
 
 
+def pages_and_forks(window: int | None, dtype: torch.dtype | None) -> None:
+    """A prefill, then its forks in one step, as they are and through `paged_attention`."""
+    cache = kvops.PagedCache(1, window=window, dtype=dtype)
+    sequences = [cache.sequence()]
+    for counts in ([300], [1, 2, 1, 1, 1, 20, 1]):
+        sequences += [sequences[0].fork() for _ in counts[1:]]
+        with cache.step(sequences, counts, pad_to=8):
+            positions = cache.positions
+            k, v = probe(positions[None], 2, 72)
+            cache.append(0, k, v)
+            means = cache.attend(0, k.repeat(1, 2, 1, 1))[0, 3, :, 71]
+        oldest = (positions - (window or 2**30) + 1).clamp(min=0)
+        torch.testing.assert_close(means, (oldest + positions) / 2, rtol=1e-5, atol=0)
+    pages = probe(torch.arange(320, device=DEVICE).view(20, 16), 2, 72)[1].transpose(1, 2).half()
+    table, ints = (
+        torch.arange(20, device=DEVICE).expand(2, -1),
+        functools.partial(torch.tensor, device=DEVICE),
+    )
+    q = pages.new_zeros(41, 4, 72)
+    result = kvops.paged_attention(q, pages, pages, table, ints([320, 99]), cu_seqlens_q=ints([0, 1, 41]))
+    torch.testing.assert_close(result[:, 0, 0], (ints([319, *range(59, 99)]) / 2).half())
+
+
 def every_kernel(args: Any) -> None:
     for seed in range(40 if GPU else 4):
         random_case(seed)
@@ -109,6 +133,7 @@ def every_kernel(args: Any) -> None:
     x = randn(3, 67, 72)
     same(kvops.copy(x.new_empty(3, 72, 67), x.mT), x.mT)
     for window, dtype in itertools.product((None, 70), (None, FP8)):
+        pages_and_forks(window, dtype)
         cache, twin = kvops.KVCache(capacity=1, window=window, dtype=dtype), kvops.KVCache(dtype=dtype)
         for count in (1, 3, 290, 1):
             q, k, v = randn(3, 4, count, 72), randn(3, 2, count, 72), randn(3, 2, count, 40)
