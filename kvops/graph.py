@@ -1,23 +1,20 @@
-"""Capture and replay of a decode step."""
+"""Replaying a step on its caches: when to warm up, to capture and to replay."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from kvops.devices import backend
-from kvops.memory import virtual_memory
+from kvops import capture
 from kvops.ops.checks import check_device, check_tensor
 from kvops.ops.forward_only import forward_only
 from kvops.ops.library import wants_gradient
 from kvops.replay import Recording, Replayable, Uses, recording
-from kvops.torch_internals import abandon_capture, current_stream, version
+from kvops.torch_internals import current_stream, version
 
 Result = torch.Tensor | tuple[torch.Tensor, ...]
 AllUses = dict[int, Uses]  # by a cache's place in the list
@@ -77,7 +74,7 @@ class Graphed:
             return fn(*inputs)  # part of a larger graph
         run = functools.partial(_run, fn, caches)
         devices = {cache.device for cache in caches if cache.device} or {x.device for x in inputs}
-        if len(devices) != 1 or backend(device := devices.pop()) != "triton":
+        if len(devices) != 1 or not capture.supported(device := devices.pop()):
             return run(inputs)[0]
         for i, x in enumerate(inputs):
             check_device(f"inputs[{i}]", x, device)
@@ -124,7 +121,7 @@ class _Graph:
         self._anchors = [cache.anchor for cache in caches]
         self._device, self._thread = device, threading.get_ident()
         self._uses: AllUses | None = None
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph: capture.Captured | None = None
 
     def serves(self, caches: list[Replayable]) -> bool:
         same = all(cache.anchor is anchor for cache, anchor in zip(caches, self._anchors, strict=True))
@@ -154,14 +151,13 @@ class _Graph:
         return result
 
     def _capture(self, run: Callable[..., Any]) -> None:
-        graph = torch.cuda.CUDAGraph()
         try:
-            with _capturing(graph, self._device) as self._lane:
-                result, uses = run(self._inputs)
+            graph = capture.capture(lambda: run(self._inputs), self._device)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise CaptureError(f"the step cannot be captured in a CUDA graph: {error}") from error
+        result, uses = graph.result
         if uses != self._uses:
             raise CaptureError(
                 "fn appended other numbers of tokens, or used other layers, "
@@ -175,7 +171,7 @@ class _Graph:
         assert self._graph is not None and self._uses is not None
         for i, uses in self._uses.items():
             caches[i].prepare_replay(uses)
-        with self._lane.turn:
+        with self._graph.turn:
             self._graph.replay()
             for i, uses in self._uses.items():
                 caches[i].commit_replay(uses)
@@ -184,53 +180,3 @@ class _Graph:
 
 def _copied(result: Result) -> Result:
     return tuple(x.clone() for x in result) if isinstance(result, tuple) else result.clone()
-
-
-class _Lane:
-    """A stream to capture on and a memory pool, for the graphs that are replayed on one stream.
-
-    They run one after another and their results are copied out at once, so they can share scratch,
-    and a graph that is dropped leaves no memory stranded in a pool of its own.
-    """
-
-    def __init__(self) -> None:
-        self.stream = torch.cuda.Stream()
-        self.turn = threading.Lock()  # from a replay until its results are copied out
-        self.latest: torch.cuda.CUDAGraph | None = None  # keeps the pool alive; never replayed from here
-
-
-# Lanes last: cuBLAS's workspace lies in a lane's pool, and every graph captured on its stream points to it.
-_lanes: dict[tuple[int, int], _Lane] = {}
-
-
-@contextlib.contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[_Lane]:
-    """`torch.cuda.graph`, without its wait for the device and its emptying of the allocator's cache."""
-    with torch.cuda.device(device), virtual_memory.capture_lock, _no_collection():
-        key = device.index, current_stream(device.index)
-        lane = _lanes.pop(key, None) or _Lane()
-        pool = torch.cuda.graph_pool_handle() if lane.latest is None else lane.latest.pool()
-        # Weights that autocast cached are freed when its block ends, and a graph would keep their addresses.
-        autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
-        with torch.cuda.stream(lane.stream), autocast:
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                yield lane
-                graph.capture_end()
-            except BaseException:
-                abandon_capture(graph, device.index, pool)
-                raise
-        lane.latest, _lanes[key] = graph, lane
-    virtual_memory.release_abandoned()
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """The garbage collector might destroy another graph, which spoils a capture."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

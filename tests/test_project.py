@@ -28,6 +28,7 @@ LAYERS = [
     "replay",
     "cache",
     "paged",
+    "capture",
     "graph",
     "hf",
 ]
