@@ -1,5 +1,6 @@
 """The operations in plain torch: the back end where Triton cannot run. Nothing here checks an argument."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -124,3 +125,22 @@ def paged_attention(
             0
         ].transpose(0, 1)
     return out
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float) -> torch.Tensor:
+    """In fp32, as are the next two: the caller rounds."""
+    x = x.float()
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * (weight.float() + offset)
+
+
+def rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """x is [batch, heads, tokens, head_dim], and the angles [batch or 1, tokens, rotary_dim]."""
+    half = cos.shape[2] // 2
+    a, b, rest = x.float().split([half, half, x.shape[3] - 2 * half], 3)
+    rotated = torch.cat([a, b], 3) * cos[:, None] + torch.cat([-b, a], 3) * sin[:, None]
+    return torch.cat([rotated, rest], 3)
+
+
+def gated(gate: torch.Tensor, up: torch.Tensor, gelu: bool) -> torch.Tensor:
+    x = gate.float()
+    return x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x**3) if gelu else x).sigmoid() * up

@@ -17,6 +17,7 @@ else:
         codec,
         copy,
         elements,
+        fused,
         interleave,
         launch,
         paged_attention,

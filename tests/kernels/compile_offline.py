@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 import kvops
 from kvops import devices, kernels
+from kvops.ops import fused
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), devices.Hardware(108, 80, 163 << 10)),
@@ -63,6 +64,15 @@ def over_pages(tokens, rows, dim=128, dtype=torch.bfloat16):
     kvops.paged_attention(q, pages, pages, table[1:], table[1:, 0], cu_seqlens_q=table[:, 0], window=999)
 
 
+def small_layers():
+    x, norm = empty(2, 9, 4096), fused.Norm(empty(4096), 1e-6, 0.0)
+    heads, head_norm = x.view(2, 9, 32, 128).transpose(1, 2), fused.Norm(empty(128), 1e-6, 1.0)
+    fused.rms_norm(x, norm, x)
+    fused.rope(heads, heads[:, :8], *empty(2, 1, 9, 128), (head_norm, head_norm))
+    fused.rope(heads, heads[:, :8], *empty(2, 2, 9, 32))
+    fused.gated(*x.chunk(2, 2), gelu=True)
+
+
 def cases():
     x, starts = empty(2, 8, 256, 128), torch.zeros(2, dtype=torch.int32)
     aligned = {
@@ -76,6 +86,7 @@ def cases():
         "append": lambda: cache_with(100),
         "append 72": lambda: cache_with(1, 72, window=16),
         "reorder": lambda: cache_with(1).reorder([1, 0]),
+        "small layers": small_layers,
     }
     wide_loads = {
         "to fp8": lambda: kvops.copy(empty(2, 8, 256, 128, dtype=FP8), x),

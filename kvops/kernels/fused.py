@@ -1,0 +1,167 @@
+"""A decoder layer's small operations. Each computes in fp32, and rounds only what it stores."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from kvops.kernels.elements import convert, multiple, pointer
+from kvops.kernels.interpreter import inline, int64
+from kvops.kernels.launch import chain
+
+
+@dataclass(frozen=True)
+class Tile:
+    """What a program holds: `rows` vectors of `width` elements, in `columns` lanes each."""
+
+    dtype: Any
+    grain: int  # elements in the widest load that every tensor allows
+    rows: int
+    width: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Element `i` of a head pairs with `i + half`. Those from `2 * half` on stay as they are."""
+
+    half: int
+    rest_columns: int  # 0 where the whole head rotates
+    normed: bool
+    offset: float  # added to the norms' weights
+
+
+class Heads(NamedTuple):
+    """Queries or keys, [batch, tokens, heads, head_dim]."""
+
+    heads: int
+    strides: tuple[int, int, int]
+    eps: float
+
+
+@inline
+def rows_at(address, first, T: tl.constexpr):
+    """Pointers [rows, 1] to vectors that start at those elements."""
+    return (pointer(address, T.dtype, T.grain) + multiple(first, T.grain))[:, None]
+
+
+@inline
+def load(at, mask, T: tl.constexpr):
+    return convert(tl.load(at, mask, other=0.0), T.dtype, tl.float32)
+
+
+@inline
+def store(at, x, mask, T: tl.constexpr):
+    tl.store(at, convert(x, tl.float32, T.dtype), mask)
+
+
+@inline
+def tile_rows(tile, count, T: tl.constexpr):
+    """A tile's row numbers [rows], and which of them exist [rows, 1]."""
+    row = int64(tile) * T.rows + tl.arange(0, T.rows)
+    return row, (row < count)[:, None]
+
+
+@triton.jit
+def rms_norm(
+    out,
+    total,
+    x,
+    residual,
+    weight,
+    count,
+    eps,
+    T: tl.constexpr,
+    OFFSET: tl.constexpr,
+    ADD: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """A program normalizes a tile of rows. With ADD they are `x + residual`, which goes to `total`."""
+    row, live = tile_rows(tl.program_id(0), count, T)
+    column = tl.arange(0, T.columns)[None, :]
+    first, mask = row * T.width, live & (column < T.width)
+    chain(CHAINED)
+
+    gain = load(pointer(weight, T.dtype, T.grain) + column, column < T.width, T) + OFFSET
+    y = load(rows_at(x, first, T) + column, mask, T)
+    if ADD:
+        y = convert(y + load(rows_at(residual, first, T) + column, mask, T), tl.float32, T.dtype)
+        tl.store(rows_at(total, first, T) + column, y, mask)
+        y = convert(y, T.dtype, tl.float32)
+    scale = tl.rsqrt(tl.sum(y * y, 1) / T.width + eps)[:, None]
+    store(rows_at(out, first, T) + column, y * scale * gain, mask, T)
+
+
+@inline
+def rotate(out, x, weight, cos, sin, angle_strides, tile, batch, tokens, p, T: tl.constexpr, R: tl.constexpr):
+    vector, live = tile_rows(tile, int64(batch) * tokens * p.heads, T)
+    head, token, row = vector % p.heads, vector // p.heads % tokens, vector // p.heads // tokens
+    x = rows_at(x, row * p.strides[0] + token * p.strides[1] + head * p.strides[2], T)
+    angle = row * angle_strides[0] + token * angle_strides[1]
+    out, cos, sin = rows_at(out, vector * T.width, T), rows_at(cos, angle, T), rows_at(sin, angle, T)
+    low = tl.arange(0, T.columns)[None, :]
+    high, mask = low + R.half, live & (low < R.half)
+
+    a, b = load(x + low, mask, T), load(x + high, mask, T)
+    if R.normed:
+        weight = pointer(weight, T.dtype, T.grain)
+        scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / T.width + p.eps)[:, None]
+        a *= scale * (load(weight + low, low < R.half, T) + R.offset)
+        b *= scale * (load(weight + high, low < R.half, T) + R.offset)
+    # Both results come before the first store, or its loads would wait for it.
+    new_a = a * load(cos + low, mask, T) - b * load(sin + low, mask, T)
+    new_b = b * load(cos + high, mask, T) + a * load(sin + high, mask, T)
+    store(out + low, new_a, mask, T)
+    store(out + high, new_b, mask, T)
+    if R.rest_columns > 0:
+        rest = 2 * R.half + tl.arange(0, R.rest_columns)[None, :]
+        tl.store(out + rest, tl.load(x + rest, live & (rest < T.width)), live & (rest < T.width))
+
+
+@triton.jit
+def rope(
+    q_out,
+    k_out,
+    q,
+    k,
+    q_weight,
+    k_weight,
+    cos,
+    sin,
+    angle_strides,
+    batch,
+    tokens,
+    q_tiles,
+    queries,
+    keys,
+    T: tl.constexpr,
+    R: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """A program rotates a tile of the queries' heads or of the keys', after their RMSNorm if any."""
+    tile = tl.program_id(0)
+    chain(CHAINED)
+    if tile < q_tiles:
+        rotate(q_out, q, q_weight, cos, sin, angle_strides, tile, batch, tokens, queries, T, R)
+    else:
+        rotate(k_out, k, k_weight, cos, sin, angle_strides, tile - q_tiles, batch, tokens, keys, T, R)
+
+
+@triton.jit
+def gated(
+    out, gate, up, gate_stride, up_stride, count, T: tl.constexpr, GELU: tl.constexpr, CHAINED: tl.constexpr
+):
+    """A program computes one tile of `activation(gate) * up`: SiLU, or GELU in its tanh form."""
+    PARTS: tl.constexpr = (T.width + T.columns - 1) // T.columns
+    row, live = tile_rows(tl.program_id(0) // PARTS, count, T)
+    column = (tl.program_id(0) % PARTS * T.columns + tl.arange(0, T.columns))[None, :]
+    mask = live & (column < T.width)
+    chain(CHAINED)
+
+    x = load(rows_at(gate, row * gate_stride, T) + column, mask, T)
+    y = load(rows_at(up, row * up_stride, T) + column, mask, T)
+    z = x
+    if GELU:  # (1 + tanh(u)) / 2 is sigmoid(2u), and the constant is 2 * sqrt(2 / pi)
+        z = 1.5957691216057308 * (x + 0.044715 * x * x * x)
+    store(rows_at(out, row * T.width, T) + column, x / (1 + tl.exp(-z)) * y, mask, T)

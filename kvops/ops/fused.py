@@ -1,0 +1,168 @@
+"""RMSNorm, RoPE and the gated activation, each as one launch. They are private to kvops.
+
+Nothing here raises for an argument: the caller asks `can_fuse` first, and otherwise runs its own code.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from kvops import kernels, reference
+from kvops.devices import backend, hardware
+from kvops.layout import Layout, Signature, cdiv, power_of_two, signature
+from kvops.ops.attention import DTYPES
+from kvops.ops.library import direct
+from kvops.ops.transfer import cached_plan
+
+MAX_WIDTH = 32768  # of a norm: a row stays in registers
+TILE = 1024  # elements, at least
+PER_WARP = 256  # elements: one 128-bit load of bf16 for each thread
+
+
+class Norm(NamedTuple):
+    """`x / sqrt(mean(x ** 2) + eps) * (offset + weight)`, along the last axis."""
+
+    weight: torch.Tensor
+    eps: float
+    offset: float
+
+
+def can_fuse(x: torch.Tensor, *others: torch.Tensor) -> bool:
+    """Plain tensors of one float type and device, whose last axis is dense."""
+    return (
+        direct(x, *others)
+        and x.dtype in DTYPES
+        and all(
+            y.dtype == x.dtype and y.device == x.device and y.numel() and y.stride()[-1:] == (1,)
+            for y in (x, *others)
+        )
+    )
+
+
+def rms_norm(
+    x: torch.Tensor, norm: Norm, residual: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`x + residual`, and its norm. Both have one shape, and the weight has their width."""
+    x, other = x.contiguous(), x if residual is None else residual.contiguous()
+    result, launch = _plan_norm(
+        signature(x), residual is not None and signature(other), signature(norm.weight), *norm[1:]
+    )
+    if launch is None:
+        total = x if residual is None else x + other
+        return total, reference.rms_norm(total, *norm).to(x.dtype)
+    out, total = result.empty(), x if residual is None else result.empty()
+    launch(out.data_ptr(), total.data_ptr(), x.data_ptr(), other.data_ptr(), norm.weight.data_ptr())
+    return total, out
+
+
+def rope(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    norms: tuple[Norm, Norm] | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rotates q and k, [batch, heads, tokens, head_dim], by angles of [batch or 1, tokens, rotary_dim].
+
+    `cos` and `sin` have the same strides. `norms` come first, with one offset, where whole heads rotate.
+    """
+    tensors = (q, k, *((norms[0].weight, norms[1].weight) if norms else (q, k)), cos, sin)
+    settings = norms and (norms[0].eps, norms[1].eps, norms[0].offset)
+    results, launch = _plan_rope(tuple(map(signature, tensors)), settings)
+    if launch is None:
+        wide = (
+            [reference.rms_norm(x, *norm) for x, norm in zip((q, k), norms, strict=True)] if norms else (q, k)
+        )
+        return reference.rope(wide[0], cos, sin).to(q.dtype), reference.rope(wide[1], cos, sin).to(q.dtype)
+    q_out, k_out = results[0].empty(), results[1].empty()
+    launch(q_out.data_ptr(), k_out.data_ptr(), *[x.data_ptr() for x in tensors])
+    return q_out.transpose(1, 2), k_out.transpose(1, 2)
+
+
+def gated(gate: torch.Tensor, up: torch.Tensor, gelu: bool) -> torch.Tensor:
+    """`activation(gate) * up`, for tensors of one shape: SiLU, or GELU in its tanh form."""
+    shape = gate.shape
+    gate, up = gate.reshape(-1, shape[-1]), up.reshape(-1, shape[-1])
+    result, launch = _plan_gated(signature(gate), signature(up), gelu)
+    if launch is None:
+        return reference.gated(gate, up, gelu).to(gate.dtype).view(shape)
+    out = result.empty()
+    launch(out.data_ptr(), gate.data_ptr(), up.data_ptr())
+    return out.view(shape)
+
+
+def _tile(layouts: list[Layout], count: int, part: int) -> kernels.fused.Tile:
+    """For `count` rows, of which a program holds `part` elements each. A GPU's does not depend on `count`."""
+    x, columns = layouts[0], power_of_two(part)
+    gpu = hardware(x.device)
+    grain = math.gcd(part, *(each.vector_grain for each in layouts))
+    rows = gpu.clip(max(gpu.tile(TILE) // columns, 1), count)
+    return kernels.fused.Tile(kernels.elements.TYPES[x.dtype], grain, rows, x.shape[-1], columns)
+
+
+def _launch(
+    kernel: Any, device: torch.device, programs: int, tile: Any, **bound: Any
+) -> kernels.launch.Launch:
+    warps = min(max(tile.rows * tile.columns // PER_WARP, 1), 16)
+    chained = hardware(device).chains_launches
+    return kernels.launch.Launch(kernel, device, programs, T=tile, CHAINED=chained, num_warps=warps, **bound)
+
+
+@cached_plan
+def _plan_norm(
+    x_signature: Signature, residual: Signature | bool, weight: Signature, eps: float, offset: float
+) -> tuple[Layout, kernels.launch.Launch | None]:
+    layouts = [Layout(*each) for each in (x_signature, residual, weight) if isinstance(each, tuple)]
+    x = layouts[0]
+    result, count = Layout.dense(x.shape, x.dtype, x.device), math.prod(x.shape[:-1])
+    if backend(x.device) == "torch":
+        return result, None
+    tile = _tile(layouts, count, x.shape[-1])
+    bound = {"count": count, "eps": eps, "OFFSET": offset, "ADD": bool(residual)}
+    return result, _launch(kernels.fused.rms_norm, x.device, cdiv(count, tile.rows), tile, **bound)
+
+
+@cached_plan
+def _plan_rope(
+    signatures: tuple[Signature, ...], settings: tuple[float, float, float] | None
+) -> tuple[list[Layout], kernels.launch.Launch | None]:
+    layouts = [Layout(*each) for each in signatures]
+    q, k, cos = layouts[0].transpose(1, 2), layouts[1].transpose(1, 2), layouts[-1]
+    results = [Layout.dense(x.shape, x.dtype, x.device) for x in (q, k)]
+    if backend(q.device) == "torch":
+        return results, None
+    (batch, tokens, heads, dim), half = q.shape, cos.shape[2] // 2
+    q_eps, k_eps, offset = settings or (0.0, 0.0, 0.0)
+    tile = _tile(layouts, batch * tokens * heads, half)
+    q_tiles, k_tiles = (cdiv(batch * tokens * x.shape[2], tile.rows) for x in (q, k))
+    rest_columns = power_of_two(dim - 2 * half) if dim > 2 * half else 0
+    return results, _launch(
+        kernels.fused.rope,
+        q.device,
+        q_tiles + k_tiles,
+        tile,
+        angle_strides=cos.expand(cos.shape).strides[:2],
+        batch=batch,
+        tokens=tokens,
+        q_tiles=q_tiles,
+        queries=kernels.fused.Heads(heads, q.strides[:3], q_eps),
+        keys=kernels.fused.Heads(k.shape[2], k.strides[:3], k_eps),
+        R=kernels.fused.Rotation(half, rest_columns, settings is not None, offset),
+    )
+
+
+@cached_plan
+def _plan_gated(
+    gate_signature: Signature, up_signature: Signature, gelu: bool
+) -> tuple[Layout, kernels.launch.Launch | None]:
+    gate, up = Layout(*gate_signature), Layout(*up_signature)
+    result, (count, width) = Layout.dense(gate.shape, gate.dtype, gate.device), gate.shape
+    if backend(gate.device) == "torch":
+        return result, None
+    tile = _tile([gate, up], count, min(width, hardware(gate.device).tile(TILE)))
+    programs = cdiv(count, tile.rows) * cdiv(width, tile.columns)
+    bound = {"gate_stride": gate.strides[0], "up_stride": up.strides[0], "count": count, "GELU": gelu}
+    return result, _launch(kernels.fused.gated, gate.device, programs, tile, **bound)
