@@ -66,11 +66,13 @@ def plan_append(format: Format, k_signature: Signature, v_signature: Signature) 
         CHAINED=gpu.chains_launches,
         **lengths,
     )
-    if parts == 1:
-        return Append(tokens, write)
     advance = kernels.launch.Launch(
         kernels.append.advance, format.device, format.batch, num_warps=1, **lengths
     )
+    if parts == 1:
+        if tokens > 1:
+            advance.precompile()
+        return Append(tokens, write)
 
     def write_then_advance(descriptor: int, k: int, v: int) -> None:
         write(descriptor, k, v)

@@ -84,6 +84,12 @@ class Launch:
         bound = {name: value if name.isupper() else _stand_in(value) for name, value in self.bound.items()}
         return self.kernel.warmup(*_stand_in(leading, wide=True), grid=(1,), **bound, **self.options)
 
+    def precompile(self) -> None:
+        """For a kernel that only other lengths launch, so that none of them has to wait for it."""
+        if self._device is not None and not INTERPRETED:
+            with torch.cuda.device(self._device):
+                self.compile(*[0] * (len(self.kernel.arg_names) - len(self.bound)))
+
     def _load(self, compiled: Any) -> Callable[..., None]:
         self._compiled = compiled  # owns the loaded module
         self._tail = tuple(self.bound.values())

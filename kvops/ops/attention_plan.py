@@ -8,12 +8,15 @@ from typing import NamedTuple
 import torch
 
 from kvops import kernels
+from kvops.descriptor import MAX_LENGTH
 from kvops.devices import hardware
 from kvops.layout import Layout, cdiv, power_of_two
 from kvops.ops.attention_tiles import choose_shape, softmax_fields
 
 MAX_SPLITS = 128
 MERGE_TILE = 512  # partial results for one warp
+FEW_QUERIES = 16  # More make a prefill, whose kernels are the same for every length.
+PREFILL_SPLITS, PREFILL_DIMS = 32, 64  # its merge's tile
 
 
 class Call(NamedTuple):
@@ -41,11 +44,14 @@ def plan_attention(call: Call) -> AttentionLaunch:
     _, kv_heads, keys, v_dim = call.v.shape
     group, window = q_heads // kv_heads, min(call.window or keys, keys) or 1
     few_heads = batch * kv_heads * 8 <= gpu.processors
-    shape = choose_shape(call.q, call.k, call.v, queries * group, gpu, few_heads=few_heads)
+    prefill = queries > FEW_QUERIES
+    # The interpreter compiles nothing, and pays for unused rows.
+    pairs = MAX_LENGTH if prefill and gpu.tile_scale == 1 else queries * group
+    shape = choose_shape(call.q, call.k, call.v, pairs, gpu, few_heads=few_heads)
     query_tiles = cdiv(queries * group, shape.rows)
     tiles = batch * kv_heads * query_tiles
     most_splits = max(min(gpu.processors * shape.per_processor // tiles, MAX_SPLITS), 1)
-    splits = min(most_splits, cdiv(window, shape.keys))
+    splits = min(most_splits, cdiv(window, shape.keys), PREFILL_SPLITS if prefill else MAX_SPLITS)
 
     types = kernels.elements.TYPES
     vectors = (call.seq_lens, call.seq_starts, call.sinks)
@@ -68,11 +74,11 @@ def plan_attention(call: Call) -> AttentionLaunch:
     )
     config = kernels.attention.Config(
         **softmax_fields(call.q, call.k, call.v, call.sinks, call.softcap, shape, gpu),
-        prefill=query_tiles > 1,
+        prefill=prefill or query_tiles > 1,
         reciprocal=False,
         cached=call.cached,
         ring=call.cached and call.window is not None,
-        split=splits > 1,
+        split=prefill or splits > 1,
         lens_type=types[call.seq_lens.dtype] if call.seq_lens else None,
         starts_type=types[call.seq_starts.dtype] if call.seq_starts else None,
     )
@@ -86,24 +92,26 @@ def plan_attention(call: Call) -> AttentionLaunch:
         num_stages=shape.stages,
         **shared,
     )
-    if splits == 1:
+    if not config.split:
         return attend
 
-    results, dims = (
-        batch * q_heads * queries,
-        min(config.v.tile_dim, gpu.tile(max(MERGE_TILE // power_of_two(most_splits), 16))),
-    )
-    scratch = Layout.dense((results, splits, config.v.tile_dim + 4), torch.float32, device)
+    # One tile for a range of splits, so that a growing tensor compiles nothing.
+    merged = PREFILL_SPLITS if prefill else power_of_two(most_splits)
+    dims = min(config.v.tile_dim, gpu.tile(PREFILL_DIMS if prefill else max(MERGE_TILE // merged, 16)))
+    results = batch * q_heads * queries
     merge = kernels.launch.Launch(
         kernels.attention.merge,
         device,
         results * cdiv(v_dim, dims),
-        # One size for a range of splits, so that a growing tensor compiles nothing.
-        SPLITS=power_of_two(most_splits),
+        SPLITS=merged,
         DIMS=dims,
         num_warps=1,
         **shared,
     )
+    if splits == 1:
+        merge.precompile()
+        return attend
+    scratch = Layout.dense((results, splits, config.v.tile_dim + 4), torch.float32, device)
 
     def run(out: int, q: int, k: int, v: int, seq_lens: int, seq_starts: int, sinks: int) -> None:
         partials = scratch.empty()

@@ -64,12 +64,12 @@ def over_pages(tokens, rows, dim=128, dtype=torch.bfloat16):
     kvops.paged_attention(q, pages, pages, table[1:], table[1:, 0], cu_seqlens_q=table[:, 0], window=999)
 
 
-def small_layers():
-    x, norm = empty(2, 9, 4096), fused.Norm(empty(4096), 1e-6, 0.0)
-    heads, head_norm = x.view(2, 9, 32, 128).transpose(1, 2), fused.Norm(empty(128), 1e-6, 1.0)
+def small_layers(tokens=9):
+    x, norm = empty(2, tokens, 4096), fused.Norm(empty(4096), 1e-6, 0.0)
+    heads, head_norm = x.view(2, tokens, 32, 128).transpose(1, 2), fused.Norm(empty(128), 1e-6, 1.0)
     fused.rms_norm(x, norm, x)
-    fused.rope(heads, heads[:, :8], *empty(2, 1, 9, 128), (head_norm, head_norm))
-    fused.rope(heads, heads[:, :8], *empty(2, 2, 9, 32))
+    fused.rope(heads, heads[:, :8], *empty(2, 1, tokens, 128), (head_norm, head_norm))
+    fused.rope(heads, heads[:, :8], *empty(2, 2, tokens, 32))
     fused.gated(*x.chunk(2, 2), gelu=True)
 
 
@@ -125,6 +125,9 @@ def pretend(name):
     triton.runtime.driver.set_active(AbsentDriver(target))
     kernels.MODE, compiled = "interpreter", []
     kernels.launch.Launch.__call__ = lambda launch, *leading: compiled.append(launch.compile(*leading))
+    kernels.launch.Launch.precompile = lambda launch: launch(
+        *[0] * (len(launch.kernel.arg_names) - len(launch.bound))
+    )
     return compiled
 
 
@@ -140,6 +143,13 @@ def describe(kernel):
     }
 
 
+def continue_with(tokens):
+    cache = cache_with(tokens)
+    cache.attend(empty(2, 8, tokens, 128))
+    kvops.attention(empty(2, 32, tokens, 128), cache.keys, cache.values)
+    small_layers(tokens)
+
+
 def main(name):
     compiled, report = pretend(name), {}
     for group, calls in cases().items():
@@ -151,6 +161,7 @@ def main(name):
     cache, q = cache_with(100), empty(2, 32, 1, 128)
     cache.reserve(300)
     paged_step(9)
+    continue_with(17)
     for step in range(301):
         cache.update(empty(2, 8, 1, 128), empty(2, 8, 1, 128), n_rep=4)
         cache.attend(q)
@@ -159,6 +170,8 @@ def main(name):
             warm = set(compiled)
     for tokens in (10, 11, 33):
         paged_step(tokens)
+    for tokens in (47, 77, 107, 3000):
+        continue_with(tokens)
     report["compiled in 300 steps"] = sorted(kernel.name for kernel in set(compiled) - warm)
     print(json.dumps(report))
 
