@@ -32,7 +32,7 @@ from kvops.kernels.softmax import (
 class Config(softmax.Config):
     cached: bool  # whether `k` is a cache's descriptor
     ring: bool
-    split: bool  # whether there may be several shares of the keys
+    split: bool
     lens_type: Any  # these two are None where the argument is absent
     starts_type: Any
 
@@ -143,7 +143,7 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINE
     state = online_softmax(q, sight, share(sight, split, p.splits, C), source, look_up, locate, p, C)
 
     result = (int64(row) * (C.kv_heads * C.group) + head) * p.queries + query
-    if C.split and (not C.prefill or p.splits > 1):  # a prefill decides as it runs
+    if C.split:
         store_partials(out, result * p.splits + split, state, live, C)
     else:
         store_results(out, result, state, sinks, head, live, p, C)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -78,21 +79,20 @@ def plan_attention(call: Call) -> AttentionLaunch:
         reciprocal=False,
         cached=call.cached,
         ring=call.cached and call.window is not None,
-        split=prefill or splits > 1,
+        split=splits > 1,
         lens_type=types[call.seq_lens.dtype] if call.seq_lens else None,
         starts_type=types[call.seq_starts.dtype] if call.seq_starts else None,
     )
-    shared = {"p": problem, "C": config, "CHAINED": gpu.chains_launches}
-    device = call.q.device
-    attend = kernels.launch.Launch(
-        kernels.attention.attend,
-        device,
-        tiles * splits,
-        num_warps=shape.warps,
-        num_stages=shape.stages,
-        **shared,
-    )
-    if not config.split:
+    device, shared = call.q.device, {"p": problem, "CHAINED": gpu.chains_launches}
+
+    def attend_with(config: kernels.attention.Config) -> kernels.launch.Launch:
+        options = {"num_warps": shape.warps, "num_stages": shape.stages}
+        return kernels.launch.Launch(
+            kernels.attention.attend, device, tiles * splits, C=config, **options, **shared
+        )
+
+    attend = attend_with(config)
+    if splits == 1 and not prefill:
         return attend
 
     # One tile for a range of splits, so that a growing tensor compiles nothing.
@@ -106,10 +106,13 @@ def plan_attention(call: Call) -> AttentionLaunch:
         SPLITS=merged,
         DIMS=dims,
         num_warps=1,
+        C=dataclasses.replace(config, split=True),
         **shared,
     )
-    if splits == 1:
+    if prefill:  # another length may fall on the other side
+        attend_with(dataclasses.replace(config, split=splits == 1)).precompile()
         merge.precompile()
+    if splits == 1:
         return attend
     scratch = Layout.dense((results, splits, config.v.tile_dim + 4), torch.float32, device)
 
