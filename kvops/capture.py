@@ -14,6 +14,8 @@ from kvops.devices import backend
 from kvops.memory import virtual_memory
 from kvops.torch_internals import abandon_capture, current_stream
 
+DRIVER_BYTES = 512 << 20
+
 
 class Captured(NamedTuple):
     result: Any  # the function's; each replay writes its tensors again
@@ -25,12 +27,29 @@ def supported(device: torch.device) -> bool:
     return backend(device) == "triton"
 
 
+def make_room(device: torch.device) -> None:
+    """The driver needs memory to load a kernel or build a graph, and cannot take torch's idle blocks."""
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < DRIVER_BYTES:
+        with virtual_memory.capture_lock:
+            torch.cuda.empty_cache()
+
+
 def capture(fn: Callable[[], Any], device: torch.device) -> Captured:
     """Calls `fn`, whose launches are recorded and do not run."""
-    graph = torch.cuda.CUDAGraph()
-    with _capturing(graph, device) as lane:
-        result = fn()
-    return Captured(result, graph.replay, lane.turn)
+    with torch.cuda.device(device), virtual_memory.capture_lock:
+        key = device.index, current_stream(device.index)
+        if key not in _lanes:
+            _lanes[key] = _Lane(device)
+        make_room(device)
+        try:
+            captured = _lanes[key].capture(fn)
+        except torch.OutOfMemoryError:
+            captured = None  # leaving this block frees what `fn` had allocated
+        if captured is None:
+            torch.cuda.empty_cache()  # during a capture the allocator keeps its idle blocks
+            captured = _lanes[key].capture(fn)
+    virtual_memory.release_abandoned()
+    return captured
 
 
 class _Lane:
@@ -40,35 +59,36 @@ class _Lane:
     and a graph that is dropped leaves no memory stranded in a pool of its own.
     """
 
-    def __init__(self) -> None:
-        self.stream = torch.cuda.Stream()
-        self.turn = threading.Lock()
-        self.latest: torch.cuda.CUDAGraph | None = None  # keeps the pool alive; never replayed from here
+    def __init__(self, device: torch.device) -> None:
+        # cuBLAS keeps a workspace for each stream. On a stream that others use, it would lie outside the
+        # pool, and could be freed under the graphs that point to it.
+        self._device, self._stream = device, virtual_memory.unshared_stream(device)
+        self._turn = threading.Lock()
+        self._latest: torch.cuda.CUDAGraph | None = None  # keeps the pool alive; never replayed from here
 
-
-# Lanes last: cuBLAS's workspace lies in a lane's pool, and every graph captured on its stream points to it.
-_lanes: dict[tuple[int, int], _Lane] = {}
-
-
-@contextlib.contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[_Lane]:
-    """`torch.cuda.graph`, without its wait for the device and its emptying of the allocator's cache."""
-    with torch.cuda.device(device), virtual_memory.capture_lock, _no_collection():
-        key = device.index, current_stream(device.index)
-        lane = _lanes.pop(key, None) or _Lane()
-        pool = torch.cuda.graph_pool_handle() if lane.latest is None else lane.latest.pool()
-        # Weights that autocast cached are freed when its block ends, and a graph would keep their addresses.
-        autocast = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
-        with torch.cuda.stream(lane.stream), autocast:
+    def capture(self, fn: Callable[[], Any]) -> Captured:
+        """`torch.cuda.graph`, without its wait for the device and its emptying of the allocator's cache."""
+        graph = torch.cuda.CUDAGraph()
+        pool = torch.cuda.graph_pool_handle() if self._latest is None else self._latest.pool()
+        with _no_collection(), torch.cuda.stream(self._stream), no_cached_casts(self._device):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                yield lane
+                result = fn()
                 graph.capture_end()
             except BaseException:
-                abandon_capture(graph, device.index, pool)
+                abandon_capture(graph, self._device.index, pool)
+                self._latest = None  # torch may still take that pool to be recording
                 raise
-        lane.latest, _lanes[key] = graph, lane
-    virtual_memory.release_abandoned()
+        self._latest = graph
+        return Captured(result, graph.replay, self._turn)
+
+
+_lanes: dict[tuple[int, int], _Lane] = {}  # by device and replaying stream
+
+
+def no_cached_casts(device: torch.device) -> torch.autocast:
+    """Weights that autocast cached are freed when its block ends, and a graph would keep their addresses."""
+    return torch.autocast(device.type, enabled=torch.is_autocast_enabled(device.type), cache_enabled=False)
 
 
 @contextlib.contextmanager

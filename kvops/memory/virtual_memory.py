@@ -57,6 +57,15 @@ def granule(device: torch.device) -> int | None:
     return None
 
 
+def unshared_stream(device: torch.device) -> torch.cuda.Stream:
+    """One that is never destroyed. `torch.cuda.Stream` hands out the same 32 in turn, and is the fallback."""
+    if granule(device) is None:
+        return torch.cuda.Stream(device)
+    with torch.cuda.device(device):
+        stream = _call("cuStreamCreate", int(_driver().CUstream_flags.CU_STREAM_NON_BLOCKING))
+    return torch.cuda.ExternalStream(int(stream), device)
+
+
 def _unmap(address: int, ends: list[int], keep: int) -> None:
     while ends and ends[-1] > keep:
         end = ends.pop()
