@@ -2,8 +2,10 @@
 
 import torch
 
+from kvops.cache import tokens
 from kvops.cache.kv_cache import KVCache
 from kvops.cache.storage import Storage
+from kvops.ops.codec import encode_with_torch
 
 
 def dtype_of(cache: KVCache) -> torch.dtype | None:
@@ -21,3 +23,17 @@ def storage_of(cache: KVCache) -> Storage | None:
 def pin(cache: KVCache, length: int | None) -> None:
     """Keep a window able to return to `length`, however far it moves on. None lets go."""
     cache._history.positions.pinned = length
+
+
+def is_view_of(x: torch.Tensor, cache: KVCache) -> bool:
+    """Whether writing to `x`, which `keys` or `values` gave, writes to the cache."""
+    storage = cache._history.storage
+    return not x.numel() or (storage is not None and storage.holds(x.data_ptr(), x.data_ptr()))
+
+
+def overwrite(cache: KVCache, side: int, x: torch.Tensor) -> None:
+    """Replace the last keys (0) or values (1) that the cache holds."""
+    storage = cache._history.storage
+    assert storage is not None
+    stored = encode_with_torch(x.detach(), storage.format.sides[side])
+    tokens.write_stored(storage, side, cache.length - x.shape[2], *stored)

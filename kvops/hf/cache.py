@@ -8,13 +8,16 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from kvops.cache.access import pin
+from kvops.cache.access import is_view_of, pin
 from kvops.cache.kv_cache import KVCache
 from kvops.hf import saving
+from kvops.hf.edits import Edits
 
 
 class Layer(DynamicLayer):
     """Stands in for a `DynamicLayer`. Saved caches name this class."""
+
+    _edits: Edits | None = None  # until the layer is next used
 
     def __init__(self, kv: KVCache) -> None:  # the base class would assign to `keys`
         self.kv = kv
@@ -22,14 +25,54 @@ class Layer(DynamicLayer):
 
     @property
     def keys(self) -> torch.Tensor | None:
-        return self._shown(self.kv.keys)
+        return self._hand_out(0)
+
+    @keys.setter
+    def keys(self, x: torch.Tensor | None) -> None:
+        self._open_edits().assign(0, x)
 
     @property
     def values(self) -> torch.Tensor | None:
-        return self._shown(self.kv.values)
+        return self._hand_out(1)
 
-    def _shown(self, x: torch.Tensor | None) -> torch.Tensor | None:
+    @values.setter
+    def values(self, x: torch.Tensor | None) -> None:
+        self._open_edits().assign(1, x)
+
+    def settled(self) -> KVCache:
+        """`kv` with every edit in it, ready to change. Tensors that were handed out no longer count."""
+        if self._edits is not None:
+            self._apply_edits()
+            self._edits = None
+        return self.kv
+
+    def restore(self, kv: KVCache, length: int) -> None:
+        """Go back to an earlier `kv` and length, dropping the edits since."""
+        self.kv, self._edits = kv, None
+        kv.truncate(length)
+
+    def _stored(self, side: int) -> torch.Tensor | None:
+        x = self.kv.values if side else self.kv.keys
         return x if self.is_initialized else None
+
+    def _open_edits(self) -> Edits:
+        self._edits = self._edits or Edits()
+        return self._edits
+
+    def _hand_out(self, side: int) -> torch.Tensor | None:
+        if self._edits is not None and side in self._edits.tensors:
+            return self._edits.tensors[side]
+        x = self._stored(side)
+        if x is not None and not is_view_of(x, self.kv):
+            self._open_edits().lend(side, x)
+        return x
+
+    def _apply_edits(self) -> None:
+        """They stay open: the user may still write to the tensors."""
+        if self._edits is not None and (kv := self._edits.applied_to(self.kv, self._stored)) is not self.kv:
+            self.kv, self.is_initialized = kv, False
+            if (keys := kv.keys) is not None:
+                self.lazy_initialization(keys, keys)
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
@@ -39,7 +82,7 @@ class Layer(DynamicLayer):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         if is_dynamo_compiling():
             return _between_graphs(self.update, key_states, value_states)
-        keys, values = self.kv.update(key_states, value_states)
+        keys, values = self.settled().update(key_states, value_states)
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         if keys.dtype is key_states.dtype and values.dtype is value_states.dtype:
@@ -47,10 +90,13 @@ class Layer(DynamicLayer):
         return keys.to(key_states.dtype), values.to(value_states.dtype)
 
     def get_seq_length(self) -> int:
-        return _between_graphs(self.get_seq_length) if is_dynamo_compiling() else self.kv.length
+        if is_dynamo_compiling():
+            return _between_graphs(self.get_seq_length)
+        self._apply_edits()
+        return self.kv.length
 
     def crop(self, tokens_to_remove: int) -> None:
-        count, length = int(tokens_to_remove), self.kv.length
+        count, length = int(tokens_to_remove), self.settled().length
         if count > 0:
             DynamicLayer().crop(count)  # 5.17 warns and takes it for a length; later releases refuse it
             self.kv.truncate(min(count, length))
@@ -59,25 +105,29 @@ class Layer(DynamicLayer):
 
     def reset(self) -> None:
         self.kv.reset()
-        self.is_initialized = False
+        self.is_initialized, self._edits = False, None
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        if self.kv.length:
+        if self.settled().length:
             self.kv.reorder(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.reorder_cache(self._rows().repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        if self.kv.length:
+        if self.settled().length:
             self.kv.reorder(self._rows()[torch.as_tensor(indices, device="cpu")])
 
     def _rows(self) -> torch.Tensor:
-        lengths = self.kv.seq_lens
+        lengths = self.settled().seq_lens
         return torch.arange(0 if lengths is None else len(lengths), device="cpu")
 
     def offload(self) -> None:
         raise RuntimeError("a kvops cache stays on its device: it cannot be offloaded")
+
+    def __getstate__(self) -> saving.State:
+        self._apply_edits()
+        return {name: value for name, value in vars(self).items() if name != "_edits"}
 
     def __setstate__(self, state: saving.State) -> None:
         self.__dict__.update(saving.load_layer(state, sliding=isinstance(self, SlidingLayer)))
@@ -102,19 +152,19 @@ class SlidingLayer(Layer):
     def _sliding_window_tensor(self) -> torch.Tensor:  # iterating over the cache yields it
         return torch.tensor(self.sliding_window)
 
-    def _shown(self, x: torch.Tensor | None) -> torch.Tensor | None:
-        x = super()._shown(x)
+    def _stored(self, side: int) -> torch.Tensor | None:
+        x = super()._stored(side)
         return x[:, :, 1:] if x is not None and x.shape[2] == self.sliding_window else x
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         """A crop may follow that goes back as far as the last one."""
         if not self.record_past:
-            self.record_past, self._last_crop = True, self.kv.length
+            self.record_past, self._last_crop = True, self.settled().length
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        pin(self.kv, self._last_crop if self.record_past else None)
+        pin(self.settled(), self._last_crop if self.record_past else None)
         return super().update(key_states, value_states)
 
     def crop(self, tokens_to_remove: int) -> None:

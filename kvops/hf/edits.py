@@ -1,0 +1,75 @@
+"""A user's edits to a layer's `keys` and `values`, which wait until the layer is next used.
+
+They wait because the two are assigned one after the other, and a tensor may be written to after that.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kvops.cache.access import dtype_of, is_view_of, overwrite, window_of
+from kvops.cache.kv_cache import KVCache
+from kvops.ops import checks
+
+NAMES = ("keys", "values")
+
+
+class Edits:
+    def __init__(self) -> None:
+        self.tensors: dict[int, Any] = {}  # by side: 0 for the keys, 1 for the values
+
+    def assign(self, side: int, x: torch.Tensor | None) -> None:
+        if x is not None:
+            checks.check_tensor(NAMES[side], x)
+            checks.check_four_axes(NAMES[side], x)
+            checks.check_dtype(NAMES[side], x.dtype, checks.FLOATS)
+        self.tensors[side] = x
+
+    def lend(self, side: int, copy: torch.Tensor) -> None:
+        """An fp8 layer or a wrapped window hands out copies, and what is written to one must come back."""
+        self.tensors[side] = copy
+
+    def applied_to(self, kv: KVCache, stored: Callable[[int], Any]) -> KVCache:
+        """`kv` itself if the shapes stay, else a new cache. If it raises, `kv` is as it was."""
+        old = [stored(side) for side in (0, 1)]
+        k, v = new = [self.tensors.get(side, old[side]) for side in (0, 1)]
+        if list(map(_form, new)) == list(map(_form, old)):
+            # Both are read before either is written: they may be views of each other's storage.
+            changed = {
+                i: x.clone() for i, x in self.tensors.items() if x is not None and not _same(x, old[i])
+            }
+            for side, x in changed.items():
+                overwrite(kv, side, x)
+                if is_view_of(self.tensors[side], kv):  # it may have been overwritten itself
+                    del self.tensors[side]
+            return kv
+
+        fresh = KVCache(window=window_of(kv), dtype=dtype_of(kv))
+        if k is None and v is None:
+            return fresh
+        if k is None or v is None or (len(k), k.shape[2]) != (len(v), v.shape[2]):
+            raise ValueError(
+                f"this layer was given keys of {_shape(k)} and values of {_shape(v)}: "
+                "expected the same rows and tokens in both. Assign the other one too"
+            )
+        if window_of(kv) is not None and (k.shape[2] != kv.length > 0 or k.shape[2] >= (window_of(kv) or 0)):
+            raise ValueError(
+                f"a sliding layer at position {kv.length} was given keys of {_shape(k)}: it cannot tell "
+                f"their positions, so expected {_shape(old[0])}"
+            )
+        fresh.append(k, v)
+        return fresh
+
+
+def _form(x: torch.Tensor | None) -> Any:
+    return None if x is None else (x.shape, x.device)
+
+
+def _shape(x: torch.Tensor | None) -> list[int] | None:
+    return None if x is None else list(x.shape)
+
+
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Rounding an fp8 layer's tokens a second time would change them."""
+    return bool(((a == b) | (a.isnan() & b.isnan())).all())
