@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 # A launch needs these two at every call. The public route builds a Stream object, which takes
 # longer than the launch's own Python. CPU builds of torch lack them, and never call them.
@@ -18,6 +19,16 @@ current_stream = getattr(
 
 # Takes a tuple. A kernel's write is invisible to autograd unless the version is bumped.
 bump_versions = torch._C._increment_version
+
+# Takes a type, a function for its instances, and nested containers.
+map_instances = _pytree.tree_map_only
+# Inside it, a tensor subclass acts as a plain tensor.
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+
+# What every module has in its `__dict__` for torch's own use, and the part that acts on a forward pass.
+MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"training"}
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+MODULE_TABLES = ("_modules", "_parameters", "_buffers", *HOOK_TABLES)
 
 _guards: Any = torch._C._dynamo.guards
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -39,6 +50,31 @@ def ambient_hooks() -> list[Any]:
     modules = torch.nn.modules.module
     modes = torch.overrides._get_current_function_mode_stack()
     return [modules._global_forward_pre_hooks, modules._global_forward_hooks, modes]
+
+
+def hooks_of(module: torch.nn.Module, *, before: bool = True) -> list[Any]:
+    """Those that run after its forward pass, and unless told otherwise those that run before it."""
+    return [*module._forward_hooks.values(), *(module._forward_pre_hooks.values() if before else ())]
+
+
+def tensor_without_data(cls: type, like: torch.Tensor) -> Any:
+    """An instance of a tensor subclass that has a shape, a type and a device, but no memory."""
+    return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+
+def uncompiled(x: Any) -> Any:
+    """The module or function inside `torch.compile`'s wrapper; anything else as it is."""
+    if isinstance(x, torch.nn.Module):
+        return x._modules.get("_orig_mod", x)
+    while isinstance(x, types.FunctionType) and x.__globals__.get("__name__", "").startswith("torch._dynamo"):
+        if (inner := getattr(x, "_torchdynamo_orig_callable", x)) is x:
+            break
+        x = inner
+    return x
+
+
+def is_compile_error(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
 
 
 def has_compiled(code: types.CodeType) -> bool:

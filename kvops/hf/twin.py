@@ -1,0 +1,177 @@
+"""A second module tree over the user's model, with another config and some other forwards.
+
+A twin has no state of its own: it reads and writes its module's. Whatever needs no twin is shared as it is.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.nn import Module
+
+from kvops.torch_internals import MODULE_STATE, hooks_of, uncompiled
+
+Forward = Callable[..., Any]  # takes the twin first, as a method does
+
+PATCH_DEPTH = 12  # wrappers around wrappers
+
+
+class _Twin:
+    """Comes before the module's own class."""
+
+    _original: Module
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A module that builds one of its own class, as a sliced ModuleList does, gets an ordinary one."""
+        return cls.__bases__[1](*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        modules = self.__dict__["_modules"]
+        return modules[name] if name in modules else getattr(self.__dict__["_original"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._original, name, value)
+        if name in self.__dict__ or hasattr(type(self), name):
+            self.__dict__[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._original, name)
+        self.__dict__.pop(name, None)
+
+    def register_forward_hook(self, *args: Any, **kwargs: Any) -> Any:
+        return self._original.register_forward_hook(*args, **kwargs)
+
+    def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
+        return self._original.register_forward_pre_hook(*args, **kwargs)
+
+    @property
+    def _forward_hooks(self) -> Any:
+        return _given(self._original, self._original._forward_hooks)
+
+    @property
+    def _forward_pre_hooks(self) -> Any:
+        return _given(self._original, self._original._forward_pre_hooks)
+
+
+def _given(module: Module, hooks: Mapping[int, Any]) -> Mapping[int, Any]:
+    """Hooks that are called with `module`, whoever calls them."""
+    return hooks and {key: functools.partial(_call_with, module, hook) for key, hook in hooks.items()}
+
+
+def _call_with(module: Module, hook: Any, twin: Module, *args: Any) -> Any:
+    return hook(module, *args)
+
+
+@functools.lru_cache(maxsize=1024)
+def _twin_class(cls: Any) -> Any:
+    # transformers finds what it has registered for a class by these names.
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return types.new_class(cls.__name__, (_Twin, cls), exec_body=lambda namespace: namespace.update(names))
+
+
+class Twins:
+    """`root` runs as `model` would if its configs had these values, and its modules these forwards."""
+
+    def __init__(
+        self, model: Any, settings: Mapping[str, Any], forwards: Mapping[Module, Forward] | None = None
+    ) -> None:
+        text_config = model.config.get_text_config(decoder=True)
+        self.config = copy.copy(text_config)
+        vars(self.config).update(settings)
+        self._replaced: dict[int, Any] = {id(text_config): self.config}
+        if model.config is not text_config:
+            outer = self._replaced[id(model.config)] = copy.copy(model.config)
+            vars(outer).update({name: self.config for name, x in vars(outer).items() if x is text_config})
+        self._forwards, self._twins = forwards or {}, list[Module]()
+        self.root = self._twin(model)
+        for twin in self._twins:
+            self._rebind_patches(twin)
+
+    def close(self) -> None:
+        """A twin's bound methods refer to it, and would keep the weights until the next collection."""
+        for twin in self._twins:
+            vars(twin).clear()
+
+    def _twin(self, module: Any) -> Any:
+        if id(module) in self._replaced or module is None:
+            return self._replaced.get(id(module))
+        state = vars(module)
+        if not (state["_modules"] or "config" in state or module in self._forwards):
+            return module
+        self._replaced[id(module)] = module  # until it is known, should the tree lead back here
+        children = {name: self._twin(child) for name, child in module._modules.items()}
+        config = self._replaced.get(id(state.get("config")))
+        if config is None and module not in self._forwards and children == module._modules:
+            return module
+
+        if uncompiled(module) is not module and not hooks_of(module):  # its compiled code runs the original
+            self._replaced[id(module)] = self._twin(uncompiled(module))
+            return self._replaced[id(module)]
+
+        cls = _twin_class(module.__class__)
+        twin = self._replaced[id(module)] = object.__new__(cls)
+        # Neither what torch looks up in `__dict__`, nor what the class has too, would reach `__getattr__`.
+        vars(twin).update({name: x for name, x in state.items() if name in _names(cls)})
+        vars(twin).update(
+            _original=module,
+            _compiled_call_impl=None,
+            _modules=children,
+            **{} if config is None else {"config": config},
+        )
+        if module in self._forwards:
+            vars(twin)["forward"] = types.MethodType(self._forwards[module], twin)
+        self._twins.append(twin)
+        return twin
+
+    def _rebind_patches(self, twin: Module) -> None:
+        for name, x in vars(twin._original).items():
+            if callable(x) and name != "_compiled_call_impl" and (rebound := self.rebound(x)) is not x:
+                vars(twin)[name] = rebound
+
+    def rebound(self, x: Any, depth: int = PATCH_DEPTH) -> Any:
+        """A patch that is tied to a module, tied to its twin. It may wrap the patch before it.
+
+        One that is missed runs the user's own modules, whose attention then refuses kvops' stand-ins.
+        """
+        if not (depth and callable(x)) or isinstance(x, Module | type):
+            return x
+        inner = functools.partial(self.rebound, depth=depth - 1)
+        if isinstance(x, types.MethodType):
+            function, owner = inner(x.__func__), self._replaced.get(id(x.__self__), x.__self__)
+            return x if function is x.__func__ and owner is x.__self__ else types.MethodType(function, owner)
+        if isinstance(x, functools.partial):
+            args = [self._replaced.get(id(arg), arg) for arg in x.args]
+            return functools.update_wrapper(functools.partial(inner(x.func), *args, **x.keywords), x)
+        if isinstance(x, types.FunctionType):
+            return rebuilt(x, inner) if uncompiled(x) is x else inner(uncompiled(x))
+        if hasattr(x, "__wrapped__") and type(x).__module__.startswith("accelerate."):  # mixed precision
+            wrapper = object.__new__(type(x))
+            vars(wrapper).update({name: inner(value) for name, value in vars(x).items()})
+            return wrapper
+        return x
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(cls: type) -> frozenset[str]:
+    return MODULE_STATE.union(dir(cls))
+
+
+def rebuilt(
+    function: types.FunctionType, swap: Callable[[Any], Any], namespace: dict[str, Any] | None = None
+) -> types.FunctionType:
+    """`function`, with `swap` applied to what it encloses, and other globals. Other cells stay shared."""
+    cells = list(function.__closure__ or ())
+    for i, cell in enumerate(cells):
+        if cell != types.CellType() and (swapped := swap(cell.cell_contents)) is not cell.cell_contents:
+            cells[i] = types.CellType(swapped)
+    if namespace is None and all(a is b for a, b in zip(cells, function.__closure__ or (), strict=True)):
+        return function
+    globals_ = namespace or function.__globals__
+    result = types.FunctionType(function.__code__, globals_, None, function.__defaults__, tuple(cells))
+    result.__kwdefaults__ = function.__kwdefaults__
+    vars(result).update(vars(function))
+    return result
