@@ -6,8 +6,12 @@ from kvops.ops.handles import TAGS, cache_of
 from kvops.ops.library import define
 
 
-def needs_host_length(what: str) -> RuntimeError:
-    return RuntimeError(
+class NeedsHostLength(RuntimeError):
+    """A captured or compiled step used the cache in a way that it could not repeat."""
+
+
+def needs_host_length(what: str) -> NeedsHostLength:
+    return NeedsHostLength(
         f"KVCache.{what} depends on the length as the host knows it, which a captured or compiled step "
         "cannot follow: use append, attend and seq_lens there"
     )
