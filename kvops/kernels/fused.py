@@ -36,7 +36,7 @@ class Heads(NamedTuple):
     """Queries or keys, [batch, tokens, heads, head_dim]."""
 
     heads: int
-    strides: tuple[int, int, int]
+    strides: tuple[int, ...]
     eps: float
 
 

@@ -1,0 +1,117 @@
+"""Results that wait for their next operation, so that one kernel can do both.
+
+The model's own forward still runs, and decides what is computed. Whatever else it does with one of
+these gets the ordinary tensor.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from kvops.ops import fused
+from kvops.torch_internals import map_instances, tensor_without_data
+
+
+class Deferred(torch.Tensor):
+    """An operation on `x` that keeps its shape and type."""
+
+    x: torch.Tensor
+    result: torch.Tensor | None
+
+    def __new__(cls, x: torch.Tensor, *args: Any) -> Any:
+        self = tensor_without_data(cls, x)
+        self.x, self.result = x, None
+        return self
+
+    def compute(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
+        """The result of `self.operation(*args)`, if there is a better way to it."""
+        raise NotImplementedError
+
+    def settle(self, result: torch.Tensor) -> None:
+        vars(self).clear()  # a prefill's operands are large
+        self.result = result
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = args
+        if func.__name__ in ("add", "mul") and len(args) == 2 and not isinstance(args[0], Deferred):
+            operands = args[::-1]
+        if operands and isinstance(operands[0], Deferred) and not kwargs:
+            result = operands[0].fuse(func.__name__, *operands[1:])
+            if result is not None:
+                return result
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = map_instances(Deferred, computed, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def computed(x: Any) -> Any:
+    if not isinstance(x, Deferred):
+        return x
+    if x.result is None:
+        x.settle(x.compute())
+    return x.result
+
+
+def waiting(x: Any, kind: type[Deferred]) -> bool:
+    return isinstance(x, kind) and x.result is None
+
+
+def _alike(x: torch.Tensor, y: Any) -> bool:
+    return fused.can_fuse(x, y) and x.shape == y.shape
+
+
+class Residual(Deferred):
+    """`x + branch`, which the next norm adds. Every sum with a Residual is one too."""
+
+    def __init__(self, x: torch.Tensor, branch: torch.Tensor | None = None) -> None:
+        self.branch = branch
+        if branch is None:
+            self.settle(x)
+
+    def compute(self) -> torch.Tensor:
+        return self.x.add(self.branch)  # type: ignore[arg-type]
+
+    def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
+        if operation == "add" and len(args) == 1 and _alike(computed(self), args[0]):
+            return Residual(computed(self), args[0])
+        return None
+
+
+class Activated(Deferred):
+    """`activation(x)`, which the product with `up` applies."""
+
+    def __init__(self, x: torch.Tensor, activation: Module, gelu: bool) -> None:
+        self.activation, self.gelu = activation, gelu
+
+    def compute(self) -> torch.Tensor:
+        return self.activation(self.x)
+
+    def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
+        if operation == "mul" and self.result is None and len(args) == 1 and _alike(self.x, args[0]):
+            return fused.gated(self.x, args[0], self.gelu)
+        return None
+
+
+class Normed(Deferred):
+    """The norm of each head of `x`, which RoPE applies."""
+
+    def __init__(self, x: torch.Tensor, norm: fused.Norm) -> None:
+        self.head_norm = norm
+
+    def compute(self) -> torch.Tensor:
+        return fused.rms_norm(self.x, self.head_norm)[1]
+
+    def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
+        if operation == "transpose" and self.result is None and args == (1, 2):
+            return Normed(self.x.transpose(1, 2), self.head_norm)
+        return None

@@ -1,0 +1,79 @@
+"""Whether a module computes what a fused kernel does, found by running its own code on small CPU tensors.
+
+Rows range from 1e-4 to 1e3 in size, so that another epsilon or a clamp shows.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from kvops import reference
+
+ROWS = 8
+
+
+@functools.cache
+def _sample(*shape: int, seed: int = 0, spread: bool = False) -> torch.Tensor:
+    """From a generator of its own: the user's seeded draws must not notice."""
+    options: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(seed), **options)
+    return x * torch.logspace(-4, 3, shape[0], **options).view(-1, *[1] * (len(shape) - 1)) if spread else x
+
+
+def _gives(function: Callable[..., Any], inputs: list[torch.Tensor], *expected: torch.Tensor) -> bool:
+    copies = [x.clone() for x in inputs]
+    try:
+        result = function(*copies)
+    except (TypeError, RuntimeError, ValueError, IndexError):  # it takes other arguments, or other shapes
+        return False
+    results = result if isinstance(result, tuple) else (result,)
+    return (
+        all(map(torch.equal, copies, inputs))
+        and len(results) == len(expected)
+        and all(map(_close, results, expected))
+    )
+
+
+def _close(actual: Any, expected: torch.Tensor) -> bool:
+    """To fp32's precision, measured against each row's largest element."""
+    alike = isinstance(actual, torch.Tensor) and (actual.shape, actual.dtype) == (
+        expected.shape,
+        expected.dtype,
+    )
+    return alike and bool(((actual - expected).abs() <= 2e-6 * expected.abs().amax(-1, keepdim=True)).all())
+
+
+def norm_settings(module: Module) -> tuple[float, float] | None:
+    """The epsilon of an RMSNorm, and what it adds to its weight."""
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if not isinstance(eps, float) or len(inspect.signature(module.forward).parameters) != 1:
+        return None
+    width = len(module.get_parameter("weight"))
+    x, weight = _sample(ROWS, 1, width, spread=True), _sample(width)
+    on_cpu = copy.copy(module)
+    vars(on_cpu)["_parameters"] = {"weight": weight}
+    for offset in (0.0, 1.0):
+        if _gives(on_cpu.forward, [x], reference.rms_norm(x, weight, eps, offset)):
+            return eps, offset
+    return None
+
+
+def is_gelu(activation: Module) -> bool | None:
+    """False for SiLU, True for GELU in its tanh form, and None for anything else."""
+    x = _sample(ROWS, 64, spread=True)
+    for gelu in (False, True):
+        if _gives(activation.forward, [x], reference.gated(x, torch.ones_like(x), gelu)):
+            return gelu
+    return None
+
+
+def rotates_halves(apply_rope: Callable[..., Any], *, partly: bool) -> bool:
+    """Whether it pairs each element with the one half the angles' width away, on whole heads or on a part."""
+    q, k = (_sample(ROWS, heads, 3, 16, seed=heads, spread=True) for heads in (4, 2))
+    cos, sin = _sample(2, ROWS, 3, 8 if partly else 16)
+    return _gives(apply_rope, [q, k, cos, sin], reference.rope(q, cos, sin), reference.rope(k, cos, sin))
