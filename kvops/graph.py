@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from kvops.torch_internals import current_stream, version
 Result = torch.Tensor | tuple[torch.Tensor, ...]
 AllUses = dict[int, Uses]  # by a cache's place in the list
 
-MAX_GRAPHS = 32  # for one function; the least recently used is dropped
+MAX_GRAPHS = 32  # in one GraphCache; the least recently used is dropped
 
 
 class CaptureError(RuntimeError):
@@ -40,7 +40,7 @@ def graphed(fn: Callable[..., Result], caches: Any) -> Callable[..., Any]:
     for i, cache in enumerate(listed):
         if not hasattr(cache, "__replayable__"):
             raise TypeError(f"caches[{i}] is a {type(cache).__name__}: expected a KVCache or a PagedCache")
-    return functools.partial(Graphed(), fn, listed)
+    return functools.partial(GraphCache(), fn, listed)
 
 
 def _as_tuple(result: Any) -> tuple[torch.Tensor, ...]:
@@ -50,7 +50,7 @@ def _as_tuple(result: Any) -> tuple[torch.Tensor, ...]:
     return results
 
 
-def circumstances(device: torch.device) -> tuple[Any, ...]:
+def _circumstances(device: torch.device) -> tuple[Any, ...]:
     """What a graph is made for, beside its inputs' shapes."""
     return (
         current_stream(device.index) if device.type == "cuda" else None,
@@ -60,13 +60,19 @@ def circumstances(device: torch.device) -> tuple[Any, ...]:
     )
 
 
-class Graphed:
-    """One function's graphs. They hold neither it nor the caches, and serve any with the same anchors."""
+class GraphCache:
+    """The latest graphs. They hold neither function nor caches, and serve any with the same anchors."""
 
     def __init__(self) -> None:
         self._graphs: dict[Any, _Graph] = {}
 
-    def __call__(self, fn: Callable[..., Result], listed: Sequence[Any], /, *inputs: torch.Tensor) -> Any:
+    def knows(self, key: Hashable) -> bool:
+        return any(each[0] == key for each in self._graphs)
+
+    def __call__(
+        self, fn: Callable[..., Result], listed: Sequence[Any], /, *inputs: torch.Tensor, key: Hashable = None
+    ) -> Any:
+        """Functions with one `key` have to launch the same work."""
         for i, x in enumerate(inputs):
             check_tensor(f"inputs[{i}]", x)
         caches: list[Replayable] = [cache.__replayable__() for cache in listed]
@@ -83,7 +89,7 @@ class Graphed:
             return run(inputs)[0]
 
         variants = [cache.variant() for cache in caches]
-        key = (*((x.shape, x.dtype) for x in inputs), *variants, circumstances(device))
+        key = (key, *((x.shape, x.dtype) for x in inputs), *variants, _circumstances(device))
         graph = self._graphs.pop(key, None)
         if graph is None or not graph.serves(caches):
             graph = _Graph(inputs, caches, device)

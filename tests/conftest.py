@@ -13,6 +13,8 @@ from hypothesis import HealthCheck, Phase, settings
 
 from kvops import devices, kernels
 from kvops.layout import Layout
+from tests import graph_stand_in
+from tests.helpers import GPU
 
 torch.set_num_threads(1)  # the tensors are tiny, and xdist has the cores
 # Shrinking a failure would take many minutes in the interpreter.
@@ -29,12 +31,19 @@ settings.load_profile("kvops")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "whole_gpu: fills a GPU, so it does not run beside other tests")
+    config.addinivalue_line(
+        "markers", "compiled_step: graphs Inductor's kernels, which the stand-in cannot record"
+    )
+    config.addinivalue_line("markers", "callers: runs pipeline, TRL or lm-eval on an enabled model")
     config.addinivalue_line("markers", "hub: downloads a pretrained model, unless HF_HUB_OFFLINE is set")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("whole_gpu") and (not GPU or "PYTEST_XDIST_WORKER" in os.environ):
+        pytest.skip("needs a GPU to itself: run pytest -m whole_gpu, without -n")
     if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE"):
         pytest.skip("needs the model hub")
 
@@ -54,9 +63,15 @@ def seeded_and_poisoned(monkeypatch):
     monkeypatch.setattr(Layout, "empty", poisoned)
 
 
+@pytest.fixture(autouse=True)
+def graphs_without_a_gpu(request, monkeypatch):
+    if not GPU and not request.node.get_closest_marker("compiled_step"):
+        graph_stand_in.install(monkeypatch)
+
+
 @pytest.fixture
 def launches(monkeypatch):
-    """The name of each kernel that has been launched."""
+    """The name of each kernel that has been launched or captured. A replay adds none."""
     names, call = [], kernels.launch.Launch.__call__
 
     def recording(launch, *leading):
@@ -85,14 +100,14 @@ def use_backend(monkeypatch, launches):
         if name == "torch":
             monkeypatch.setattr(kernels, "MODE", "torch")
         elif name == "small tiles":  # or the interpreter's would leave edges and splits unused
-            if torch.cuda.is_available():
+            if GPU:
                 pytest.skip("a GPU's tiles are small already")
             monkeypatch.setattr(devices, "INTERPRETER", devices.Hardware(3, 0, 2**30, tile_scale=1 / 4))
         forget_plans()
 
     yield use
     forget_plans()
-    if chosen and not (chosen == ["small tiles"] and torch.cuda.is_available()):
+    if chosen and not (chosen == ["small tiles"] and GPU):
         assert bool(launches) == (chosen != ["torch"])
 
 

@@ -38,7 +38,7 @@ def test_the_nth_call_is_the_nth_eager_call(on_kernels, options):
     step, results = kvops.graphed(replayed, replayed.caches), []
 
     def steps(count, batch=3, tokens=1):
-        for _ in range(count if GPU else min(count, 2)):
+        for _ in range(count if GPU else min(count, 3)):
             x = randn(batch, 4, tokens, 16)
             results.append((step(x), eager(x)))
 
@@ -64,7 +64,7 @@ def test_the_nth_call_is_the_nth_eager_call(on_kernels, options):
     for pair in results:  # only now, so that a result overwritten by a later call shows
         assert_same(*pair)
     assert_same(replayed.caches[1].keys, eager.caches[1].keys)
-    assert replayed.calls <= 16 if GPU else replayed.calls == eager.calls
+    assert replayed.calls <= 16 < eager.calls
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,6 @@ def test_a_graph_keeps_no_freed_scratch():
         torch.cuda.empty_cache()
 
 
-@pytest.mark.gpu
 def test_a_step_that_cannot_be_captured_leaves_everything_usable():
     decoder = Decoder()
     step = kvops.graphed(lambda x: decoder(x)[0] * x.sum().item(), decoder.caches)
@@ -223,3 +222,17 @@ def test_a_graph_cannot_count_on_a_long_append_made_before_it():
         cache.attend(k[:, :, :1])
         with pytest.raises(RuntimeError, match="at most 64 in a graph"):
             cache.attend(k)
+
+
+def test_a_replay_has_the_python_values_and_the_addresses_of_its_capture():
+    """So the stand-in fails wherever a GPU would replay something stale."""
+    state = {"factor": 2, "weight": torch.ones(3, device=DEVICE)}
+    step, x = kvops.graphed(lambda x: x * state["factor"] * state["weight"], []), randn(3)
+    step(x), step(x)
+    state["factor"] = 5
+    state["weight"].add_(1)
+    assert_same(step(-x), x * -4)
+    if not GPU:
+        del state["weight"]
+        with pytest.raises(AssertionError, match="memory that was freed"):
+            step(x)

@@ -9,8 +9,9 @@ except ImportError as error:
 
 from kvops.hf.attention import register
 from kvops.hf.cache import Cache
+from kvops.hf.fallback import FallbackWarning
 from kvops.hf.generation import generate
 
-__all__ = ["Cache", "generate"]
+__all__ = ["Cache", "FallbackWarning", "generate"]
 
 register()

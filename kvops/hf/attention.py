@@ -7,8 +7,10 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from kvops.hf.masks import Bounds, make_mask
-from kvops.hf.step_cache import Resident, Unsupported
+from kvops.hf.adapters.deferred import computed
+from kvops.hf.fallback import Unsupported
+from kvops.hf.masks import make_mask
+from kvops.hf.stand_ins import Bounds, CachedKV
 from kvops.ops.attention import DTYPES, MAX_HEAD_DIM, attention
 from kvops.ops.library import wants_gradient
 
@@ -37,19 +39,26 @@ def kvops_attention(
     key: Any,
     value: Any,
     attention_mask: Bounds | torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    options = {"scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
+    query, key = computed(query), computed(key)  # a layer with no RoPE leaves their norms waiting
+    kwargs |= {"dropout": dropout, "scaling": scaling}
+    options: Any = {"scale": scaling, "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
     extras = [name for name, x in kwargs.items() if isinstance(x, torch.Tensor) and name not in _UNDERSTOOD]
     bounds = attention_mask if isinstance(attention_mask, Bounds) else None
-    expressible = not (extras or kwargs.get("dropout") or kwargs.get("output_attentions"))
+    expressible = not (extras or dropout or kwargs.get("output_attentions"))
     if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
         query = query.to(torch.get_autocast_dtype(query.device.type))
 
-    if isinstance(key, Resident):
+    if isinstance(key, CachedKV):
         if bounds is None or not expressible or value is not key or bounds.window != key.window:
             raise Unsupported("its attention takes more than a causal mask, a window, a softcap and sinks")
-        return key.kv.attend(query, seq_starts=key.seq_starts, **options).transpose(1, 2).contiguous(), None
+        if not _kernel_takes(query, key.last_keys, key.last_values):
+            raise Unsupported("its heads are wider, or of another type, than kvops' attention takes")
+        padding = {} if bounds.seq_starts is None else {"seq_starts": bounds.seq_starts}
+        return key.attend(query, **padding, **options).transpose(1, 2).contiguous(), None
 
     if bounds is not None and bounds.keys != key.shape[2]:
         raise Unsupported(

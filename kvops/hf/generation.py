@@ -1,9 +1,11 @@
-"""`kvops.hf.generate`: gives a call its cache, and chooses between the graphed loop and the stock one."""
+"""`kvops.hf.generate`: gives a call its cache, and chooses between kvops' loop and the stock one."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,14 +16,19 @@ from transformers import (
     StoppingCriteriaList,
     StopStringCriteria,
 )
-from transformers.generation.configuration_utils import GenerationMode
 
+from kvops import capture
 from kvops.cache.access import dtype_of
-from kvops.hf import internals
-from kvops.hf.cache import Cache, Layer
+from kvops.hf import internals, obstacles
+from kvops.hf.adapters.wrappers import inner_model, learns_prompts
+from kvops.hf.cache import Cache
 from kvops.hf.decoding import decode
+from kvops.hf.fallback import warn_of_fallback
 from kvops.hf.internals import CACHE_KEY
-from kvops.hf.stepper import warn_of_fallback
+from kvops.hf.patches import is_ours, next_generate, owner_of_generate
+from kvops.hf.runner import Runner
+from kvops.hf.twin import Twins
+from kvops.ops.codec import check_stored_dtype
 
 _ARGUMENTS = [
     name
@@ -31,38 +38,53 @@ _ARGUMENTS = [
 
 
 def generate(
-    model: Any, *args: Any, kv_dtype: torch.dtype | None = None, compile: bool = False, **kwargs: Any
+    model: Any,
+    *args: Any,
+    kv_dtype: torch.dtype | None = None,
+    compile: bool = False,
+    fuse: bool = True,
+    **kwargs: Any,
 ) -> Any:
     """`model.generate(*args, **kwargs)`, with the decode step replayed as a CUDA graph on a kvops cache.
 
-    What cannot be captured runs at stock speed, with one warning that says why.
+    What kvops cannot run as the model would goes to the model's own code, with one `FallbackWarning`.
 
     Args:
         kv_dtype: the cache's stored type, such as `torch.float8_e4m3fn`.
         compile: also compile the model's step, once for all lengths.
+        fuse: run its norms, residual adds, RoPE and gated activation on kvops' kernels.
     """
-    if not hasattr(model, "generate"):
-        raise TypeError(f"model is a {type(model).__name__}: expected a transformers model that can generate")
-    kwargs = dict(**dict(zip(_ARGUMENTS[: len(args)], args, strict=True)), **kwargs)
+    check_call(model, kv_dtype)
+    model = owner_of_generate(model)
+    inner, stock = inner_model(model), next_generate(model)
+    if inner is not model and is_ours(vars(inner).get("generate")):  # the wrapper's call comes back here
+        return stock(*args, **kwargs, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
+
     passed = [cache for key in ("past_key_values", "cache") if (cache := kwargs.pop(key, None)) is not None]
     if len(passed) > 1:
         raise ValueError("both past_key_values and cache were given: expected one")
-    config = _resolve_config(model, kwargs)
+    if passed:
+        _check_stores(passed[0], kv_dtype)
+        kwargs[CACHE_KEY] = passed[0]
+    named = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+    if reason := next(obstacles.own_generation(model, inner, next_generate(inner), named), None):
+        with _storing(inner, None if passed else kv_dtype, possible=inner is model) as twin:
+            warn_of_fallback(reason)
+            return (stock if twin is None else twin.rebound(stock))(*args, **kwargs)
 
-    cache = passed[0] if passed else _new_cache(model, config, kwargs, kv_dtype)
-    if kv_dtype is not None and not _stores(cache, kv_dtype):
-        raise ValueError(
-            f"kv_dtype is {kv_dtype}, but this call's cache is not a kvops.hf.Cache of that kv_dtype"
-        )
+    # Only the inputs stay positional: a wrapper may look for them there.
+    args, kwargs = args[:1], dict(**dict(zip(_ARGUMENTS[1 : len(args)], args[1:], strict=True)), **kwargs)
+    config = _resolve_config(model, kwargs)
+    cache = passed[0] if passed else _new_cache(inner, config, kv_dtype)
+    _check_stores(cache, kv_dtype)
     if cache is not None:
         kwargs[CACHE_KEY] = cache
-        if config.cache_implementation is not None:
-            kwargs.setdefault("cache_implementation", None)  # the model's default gives way
+        if model.generation_config.cache_implementation is not None and config.cache_implementation is None:
+            kwargs["cache_implementation"] = None
 
-    reason = _obstacle(model, config, kwargs, cache)
-    if reason is not None:
+    if reason := next(_obstacles(inner, config, kwargs, cache), None):
         warn_of_fallback(reason)
-        return model.generate(**kwargs)
+        return stock(*args, **kwargs)
 
     # generate hands a custom loop neither the tokenizer nor the streamer.
     if config.stop_strings is not None and kwargs.get("tokenizer") is not None:
@@ -82,26 +104,44 @@ def generate(
         **model_kwargs: Any,
     ) -> Any:
         prepared = (logits_processor, stopping_criteria, generation_config, model_kwargs)
-        return decode(model, input_ids, *prepared, streamer=streamer, compile=compile)
+        with Runner(model, cache, compile=compile, fuse=fuse) as runner:
+            return decode(runner, input_ids, *prepared, streamer=streamer, users_cache=bool(passed))
 
-    return model.generate(**kwargs | {"custom_generate": loop})
+    capture.make_room(inner.device)  # before generate's first kernel has to be loaded
+    return stock(*args, **kwargs | {"custom_generate": loop})
+
+
+generate.__module__ = "kvops.hf"  # a pickle of an enabled model names it
+
+
+def check_call(model: Any, kv_dtype: torch.dtype | None) -> None:
+    if not hasattr(model, "generate"):
+        raise TypeError(f"model is a {type(model).__name__}: expected a transformers model that can generate")
+    check_stored_dtype(kv_dtype)
+
+
+def _obstacles(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> Iterator[str]:
+    yield from obstacles.in_call(config, kwargs)
+    if model.config.is_encoder_decoder:
+        yield "the model has an encoder"
+    yield from obstacles.in_cache(cache, config)
+    yield from obstacles.in_model(model)
 
 
 def _resolve_config(model: Any, kwargs: dict[str, Any]) -> Any:
     """The call's settings over the model's; None is unset. generate's own merging takes milliseconds."""
     config = copy.copy(model.generation_config)
+    config.cache_implementation = None  # the model's default gives way to kvops' cache
     if (given := kwargs.get("generation_config")) is not None:
         vars(config).update({name: value for name, value in vars(given).items() if value is not None})
     vars(config).update(kwargs)
+    if config.cache_implementation == "hybrid":  # old checkpoints have it, and generate ignores it
+        config.cache_implementation = None
     return config
 
 
-def _new_cache(model: Any, config: Any, kwargs: dict[str, Any], kv_dtype: torch.dtype | None) -> Any:
-    if (
-        config.use_cache is False
-        or kwargs.get("cache_implementation")
-        or not internals.takes_dynamic_cache(model)
-    ):
+def _new_cache(model: Any, config: Any, kv_dtype: torch.dtype | None) -> Any:
+    if config.use_cache is False or config.cache_implementation or not internals.takes_dynamic_cache(model):
         return None
     cache = Cache(model.config, kv_dtype=kv_dtype)
     if model.config.is_encoder_decoder:
@@ -109,37 +149,30 @@ def _new_cache(model: Any, config: Any, kwargs: dict[str, Any], kv_dtype: torch.
     return cache
 
 
-def _stores(cache: Any, kv_dtype: torch.dtype) -> bool:
+def _check_stores(cache: Any, kv_dtype: torch.dtype | None) -> None:
     cache = getattr(cache, "self_attention_cache", cache)
-    return isinstance(cache, Cache) and all(dtype_of(kv) == kv_dtype for kv in cache._kvs())
+    stores = isinstance(cache, Cache) and all(dtype_of(kv) == kv_dtype for kv in cache._kvs())
+    if kv_dtype is not None and not stores:
+        raise ValueError(
+            f"kv_dtype is {kv_dtype}, but this call's cache is not a kvops.hf.Cache of that kv_dtype"
+        )
 
 
-def _obstacle(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> str | None:
-    """Why this call needs the stock loop, as far as can be told before running it."""
-    mode = config.get_generation_mode(kwargs.get("assistant_model"))
-    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
-        return f"it uses {mode.value.replace('_', ' ')}"
-    for name in ("custom_generate", "synced_gpus"):
-        if kwargs.get(name):
-            return f"{name} is set"
-    for name in ("token_healing", "penalty_alpha", "output_attentions", "output_hidden_states"):
-        if getattr(config, name):
-            return f"{name} is set"
-    if model.config.is_encoder_decoder:
-        return "the model has an encoder"
-    if not isinstance(cache, Cache) or config.use_cache is False:
-        return "this call does not use a kvops.hf.Cache"
-    if foreign := [x for x in cache.layers if not isinstance(x, Layer) and type(x).__name__ != "DummyLayer"]:
-        return f"the model keeps state in a {type(foreign[0]).__name__}"
-    if getattr(model.generate, "__func__", None) is not GenerationMixin.generate:
-        return "the model has a generate method of its own"
-    if not internals.takes_attention_function(model):
-        return "the model's attention cannot be replaced"
-    if not internals.advances_as_usual(model):
-        return "the model passes inputs of its own from step to step"
-    if (
-        len(set(getattr(model, "hf_device_map", {}).values())) > 1
-        or (getattr(model, "tp_size", None) or 1) > 1
-    ):
-        return "the model is spread over several devices"
-    return None
+@contextlib.contextmanager
+def _storing(model: Any, kv_dtype: torch.dtype | None, *, possible: bool) -> Iterator[Twins | None]:
+    """For `kv_dtype` under a model's own `generate`: a twin whose every new cache is a kvops one."""
+    if kv_dtype is None:
+        yield None
+        return
+    if not (possible and isinstance(model, GenerationMixin)) or learns_prompts(model):
+        _check_stores(None, kv_dtype)
+
+    def prepare_cache(config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if model_kwargs.get(CACHE_KEY) is None:
+            model_kwargs[CACHE_KEY] = _new_cache(model, config, kv_dtype)
+        _check_stores(model_kwargs[CACHE_KEY], kv_dtype)
+        return getattr(model, internals.PREPARE_CACHE)(config, model_kwargs, *args, **kwargs)
+
+    with contextlib.closing(Twins(model, {})) as twins:
+        vars(twins.root)[internals.PREPARE_CACHE] = prepare_cache
+        yield twins

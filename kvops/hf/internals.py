@@ -1,22 +1,30 @@
 """Every private name of transformers that kvops uses, and what differs between its releases."""
 
-import contextlib
 import inspect
-import threading
-from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
+import torch
+from transformers.distributed.fsdp import is_fsdp_managed_module
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMixin
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+
+from kvops.hf.origins import from_library
 
 # What generate, forward and their outputs call the cache: `past_key_values` at 5.17, `cache` later.
 CACHE_KEY = (
     "cache" if "cache" in inspect.signature(GenerateDecoderOnlyOutput).parameters else "past_key_values"
 )
-
-_switch_lock = threading.Lock()
-_switched: Counter[int] = Counter()
-_stock_attention: dict[int, str] = {}
+PREPARE_CACHE = "_prepare_cache_for_generation"
+# A model's attributes that only loading, training and `generate` read.
+NOT_FOR_FORWARD = {
+    "_weight_conversions",
+    "_compiled_call",
+    "generate",
+    "generation_config",
+    "_require_grads_hook",
+    "_require_grads_hooks",
+    "_output_capturing_hooks_installed",
+}
 
 
 def takes_dynamic_cache(model: Any) -> bool:
@@ -31,26 +39,64 @@ def takes_attention_function(model: Any) -> bool:
     return bool(fused) and model._can_set_attn_implementation()
 
 
+def attention_name(model: Any) -> str:
+    return model.config.get_text_config(decoder=True)._attn_implementation or "eager"
+
+
+def _inherits(model: Any, name: str) -> bool:
+    """Whether that method is `GenerationMixin`'s, as transformers wrote it."""
+    function = getattr(getattr(model, name), "__func__", None)
+    return function is getattr(GenerationMixin, name) and from_library(function)
+
+
 def advances_as_usual(model: Any) -> bool:
     """Whether nothing but the cache, the mask and the positions passes from one step to the next."""
-    name = "_update_model_kwargs_for_generation"
-    return getattr(type(model), name) is getattr(GenerationMixin, name)
+    return _inherits(model, "_update_model_kwargs_for_generation")
 
 
-def attributes(x: Any) -> dict[str, Any]:
-    """`vars(x)`, less what loading and a StaticCache's generate leave on a model. forward reads neither."""
-    if not isinstance(x, GenerationMixin):
-        return vars(x)
-    return vars(x) | {"_weight_conversions": None, "_compiled_call": None}
+def samples_as_usual(model: Any) -> bool:
+    return _inherits(model, "_sample") and _inherits(model, "_prefill")
+
+
+def prepares_cache_as_usual(model: Any) -> bool:
+    """transformers' own overrides accept the cache that they are given."""
+    function = getattr(getattr(model, PREPARE_CACHE), "__func__", None)
+    return function is not None and from_library(function)
+
+
+def is_spread(model: Any) -> bool:
+    """Over devices or ranks. Ranks that share weights must stop together, as in the stock loop."""
+    if (
+        len(set(getattr(model, "hf_device_map", {}).values())) > 1
+        or (getattr(model, "tp_size", None) or 1) > 1
+    ):
+        return True
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return distributed and (is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules())))
+
+
+def holds_nothing(cache_layer: Any) -> bool:
+    """That of a layer which reads another's keys and values."""
+    return type(cache_layer).__name__ == "DummyLayer"
+
+
+def is_inert(hook: Any) -> bool:
+    """transformers leaves these behind: one for each time that activation checkpointing is turned on, as TRL
+    does after every rollout, and one on every layer once hidden states were asked for. They change no result.
+    """
+    names = ("make_inputs_require_grads", "output_capturing_hook")
+    return getattr(hook, "__name__", "") in names and from_library(hook)
 
 
 def pad_token(generation_config: Any) -> Any:
     return generation_config._pad_token_tensor
 
 
-def prefill(model: Any, input_ids: Any, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
+def prefill(runner: Any, input_ids: Any, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
     """The first forward pass, in chunks if asked, over the tokens that the cache lacks."""
-    return model._prefill(input_ids, generation_config, model_kwargs, is_first_iteration=True)
+    return GenerationMixin._prefill(
+        runner, input_ids, generation_config, model_kwargs, is_first_iteration=True
+    )
 
 
 def advance(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -58,27 +104,11 @@ def advance(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str,
     return model._update_model_kwargs_for_generation(outputs, model_kwargs)
 
 
-def decoding(model: Any) -> contextlib.AbstractContextManager[Any]:
-    """5.17's loop switches mixture-of-experts layers to another kernel. Later they choose for themselves."""
-    return getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)()
-
-
-@contextlib.contextmanager
-def using_attention(model: Any, name: str) -> Iterator[None]:
-    """Switch the text decoder's attention, until the last thread that did so is done.
-
-    `set_attn_implementation` also changes vision towers, and cannot put back a mix of implementations.
-    """
-    config = model.config.get_text_config(decoder=True)
-    with _switch_lock:
-        _stock_attention.setdefault(id(config), config._attn_implementation)
-        _switched[id(config)] += 1
-    try:
-        config._attn_implementation_internal = name
-        yield
-    finally:
-        with _switch_lock:
-            _switched[id(config)] -= 1
-            if not _switched[id(config)]:
-                config._attn_implementation_internal = _stock_attention.pop(id(config))
-                del _switched[id(config)]
+def twin_settings(model: Any, attention: str, *, decoding: bool) -> dict[str, Any]:
+    """What a twin's config has in place of the model's."""
+    settings = {"_attn_implementation_internal": attention}
+    # 5.17's loop switches mixture-of-experts layers to another kernel. Later they choose for themselves.
+    switches = decoding and hasattr(model, "_optimize_model_for_decode") and model.device.type != "cpu"
+    if switches and model.config.get_text_config(decoder=True)._experts_implementation == "grouped_mm":
+        settings["_experts_implementation_internal"] = "batched_mm"
+    return settings

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,28 +9,8 @@ from typing import Any
 import torch
 from transformers import masking_utils
 
-from kvops.hf.step_cache import OnDevice, Unsupported
-
-
-@dataclasses.dataclass
-class Bounds:
-    """A causal mask for `kvops.attention`. It is no tensor, so a model that edits its mask fails loudly."""
-
-    window: int | None
-    keys: int | None = None  # how many it was made for; None in a graphed step
-    seq_lens: torch.Tensor | None = None
-    seq_starts: torch.Tensor | None = None
-    ndim = 4  # with a StaticCache it goes through mask creation again, which leaves alone what is not 2-D
-
-    def dense(self, q: torch.Tensor, keys: int) -> torch.Tensor:
-        """As eager attention adds it to the scores."""
-        key, queries = torch.arange(keys, device=q.device), q.shape[2]
-        length = keys if self.seq_lens is None else self.seq_lens.to(q.device).view(-1, 1, 1, 1)
-        position = length - queries + torch.arange(queries, device=q.device).view(1, 1, -1, 1)
-        seen = (key <= position) & (key > position - (self.window or keys))
-        if self.seq_starts is not None:
-            seen = seen & (key >= self.seq_starts.to(q.device).view(-1, 1, 1, 1))
-        return q.new_zeros(seen.shape).masked_fill(~seen, torch.finfo(q.dtype).min).expand(len(q), -1, -1, -1)
+from kvops.hf.fallback import Unsupported
+from kvops.hf.stand_ins import Bounds, KeyCount, PaddingMask
 
 
 def left_padding(attention_mask: torch.Tensor) -> torch.Tensor | None:
@@ -69,7 +48,7 @@ def make_mask(
     *,
     batch_size: int,
     q_length: int,
-    kv_length: int | OnDevice,
+    kv_length: int | KeyCount,
     q_offset: int | torch.Tensor = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
@@ -79,10 +58,11 @@ def make_mask(
 ) -> Bounds | torch.Tensor | None:
     if isinstance(attention_mask, Bounds):
         return attention_mask
-    if isinstance(kv_length, OnDevice):
-        if attention_mask is not None or not (kv_length.checked or _is_plain(mask_function, local_size)):
+    if isinstance(kv_length, KeyCount):
+        as_given = attention_mask is None or isinstance(attention_mask, PaddingMask)
+        if not (kv_length.compiled or (as_given and _is_plain(mask_function, local_size))):
             raise Unsupported("its mask is not a plain causal or sliding one")
-        return Bounds(local_size)
+        return Bounds(local_size, seq_starts=None if attention_mask is None else kv_length.seq_starts)
 
     if _is_plain(mask_function, local_size):
         end = q_offset + q_length

@@ -42,6 +42,7 @@ CONFIGS = {
     "phi3": GQA,
     "olmo2": GQA,
     "granite": GQA | {"attention_multiplier": 0.6},
+    "exaone4": GQA | MIXED,  # its full layers have norms of q and k, but no RoPE
     "cohere2": GQA | MIXED,
     "starcoder2": GQA | SLIDING,
     "phimoe": GQA | SLIDING | EXPERTS,
@@ -65,13 +66,15 @@ FALL_BACK = ["deepseek_v3", "lfm2", "llama4_text", "bloom"]
 NO_GRAPH = [*FALL_BACK, "openai-gpt", "phimoe"]
 
 
-def randomized(model):
-    generator = torch.Generator().manual_seed(0)
+def randomized(model, norms=True):
+    generator, for_norms = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
     for name, parameter in model.named_parameters():
         if "norm" not in name and "ln_" not in name:
             parameter.data = torch.randn(parameter.shape, generator=generator) * (
                 0.15 if "sinks" not in name else 1
             )
+        elif norms:
+            parameter.data += torch.randn(parameter.shape, generator=for_norms) * 0.15
     return model.eval().requires_grad_(False).to(DEVICE)
 
 

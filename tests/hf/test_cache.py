@@ -115,7 +115,8 @@ def test_a_copied_prompt_cache_and_a_second_turn(on_kernels, duplicate):
 
 def test_format_1_opens_whole():
     """The file holds tiny gemma2's cache of the prompt less its last token. It is never written again."""
-    model, ids = tiny("gemma2"), prompt()["input_ids"]
+    model = randomized(AutoModelForCausalLM.from_config(tiny("gemma2").config), norms=False)
+    ids = prompt()["input_ids"]
     cache = torch.load(Path(__file__).with_name("format_1.pt"), map_location=DEVICE)
     torch.testing.assert_close(model(ids[:, -1:], **{CACHE_KEY: cache}).logits, model(ids).logits[:, -1:])
 

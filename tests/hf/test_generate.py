@@ -1,6 +1,5 @@
 """kvops.hf.generate, against the stock generate with eager attention."""
 
-import copy
 import gc
 import warnings
 
@@ -9,54 +8,21 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, StoppingCriteriaList
 
 import kvops.hf
-from kvops.hf import model_step
-from kvops.hf.fingerprint import fingerprint
+from kvops.hf import kept, snapshot
 from kvops.hf.internals import CACHE_KEY
 from kvops.memory import virtual_memory
 from tests.helpers import DEVICE, FP8, GPU
+from tests.hf.checks import check_as_stock, falls_back, fresh, no_fallback
 from tests.hf.models import CONFIGS, FALL_BACK, NO_GRAPH, prompt, tiny
 
-pytestmark = pytest.mark.filterwarnings("error:kvops.hf.generate")
-
-WHOLE = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
-
-
-class Recorder:
-    def __init__(self):
-        self.seen = []
-
-    def put(self, tokens):
-        self.seen.append(tokens.tolist())
-
-    def end(self):
-        self.seen.append("end")
-
-
-def check_as_stock(model, inputs, *, own=None, **options):
-    """The result, what was streamed, and the random generator afterwards."""
-    results = []
-    for generate in (lambda **kwargs: kvops.hf.generate(model, **kwargs, **own or {}), model.generate):
-        torch.manual_seed(1)
-        streamer = None if options.get("num_beams") else Recorder()
-        result = generate(**inputs, **{"max_new_tokens": 8, **WHOLE, **options}, streamer=streamer)
-        results.append((result, streamer and streamer.seen, torch.rand(1, device=DEVICE)))
-    (ours, *our_effects), (theirs, *their_effects) = results
-    assert type(ours) is type(theirs) and torch.equal(ours.sequences, theirs.sequences)
-    torch.testing.assert_close(
-        (ours.logits, ours.scores), (theirs.logits, theirs.scores), rtol=1e-4, atol=2e-4
-    )
-    assert our_effects == their_effects and model.config._attn_implementation == "eager"
-    assert ours[CACHE_KEY].get_seq_length() == theirs[CACHE_KEY].get_seq_length()
-    return ours
+pytestmark = no_fallback
 
 
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name not in NO_GRAPH])
-def test_greedy_takes_the_graph_path(launches, name, padded):
-    check_as_stock(tiny(name), prompt(padded))
-    assert launches.count("append") == 2 * (
-        3 if GPU else 8
-    )  # a prefill, a warm-up and a capture; replays launch nothing
+def test_architectures_on_the_graph_path(launches, name, padded):
+    check_as_stock(tiny(name), prompt(padded), max_new_tokens=6, do_sample=padded)
+    assert launches.count("append") == 2 * 3  # a prefill, a warm-up and a capture
 
 
 @pytest.mark.parametrize(
@@ -64,15 +30,14 @@ def test_greedy_takes_the_graph_path(launches, name, padded):
     list(
         zip(
             FALL_BACK,
-            ["works on its cached keys", "keeps state", "mask is not a plain", "cannot be replaced"],
+            ["works on its cached keys", "keeps state", "reads its attention mask", "cannot be replaced"],
             strict=True,
         )
     ),
 )
 def test_other_models_fall_back_with_one_warning(on_kernels, name, reason):
-    with pytest.warns(UserWarning, match=reason) as caught:
+    with falls_back(reason):
         result = check_as_stock(tiny(name), prompt(padded=True))
-    assert sum("kvops" in str(warning.message) for warning in caught) == 1
     assert isinstance(result[CACHE_KEY], kvops.hf.Cache)
 
 
@@ -87,13 +52,13 @@ def test_other_models_fall_back_with_one_warning(on_kernels, name, reason):
     ids=str,
 )
 def test_other_calls_fall_back(options, reason):
-    with pytest.warns(UserWarning, match=reason):
+    with falls_back(reason):
         check_as_stock(tiny("llama"), prompt(batch=1), **options)
 
 
 def test_a_model_without_a_cache_is_given_none():
     model = tiny("openai-gpt")
-    with pytest.warns(UserWarning, match="does not use a kvops"):
+    with falls_back("does not use a kvops"):
         ours = kvops.hf.generate(model, **prompt(), max_new_tokens=3)
     assert torch.equal(ours, model.generate(**prompt(), max_new_tokens=3))
 
@@ -104,28 +69,31 @@ def test_a_model_that_reads_its_own_outputs_between_steps_falls_back():
             assert outputs[CACHE_KEY] is not None
             return super()._update_model_kwargs_for_generation(outputs, model_kwargs, **options)
 
-    model = copy.deepcopy(tiny("llama"))
+    model = fresh()
     model.__class__ = Reader
-    with pytest.warns(UserWarning, match="from step to step|cannot be replaced"):
+    with falls_back("from step to step"):
         check_as_stock(model, prompt())
 
 
 def test_a_mask_with_holes_falls_back():
     inputs = prompt()
     inputs["attention_mask"][0, 3] = 0
-    with pytest.warns(UserWarning, match="holes"):
+    with falls_back("holes"):
         check_as_stock(tiny("llama"), inputs)
 
 
 @pytest.mark.gpu
-def test_a_model_that_syncs_falls_back():
-    with pytest.warns(UserWarning, match="cannot be captured"):  # its router copies from the host
+def test_a_model_that_copies_from_the_host_falls_back():
+    with falls_back("cannot be captured"):
         check_as_stock(tiny("phimoe"), prompt())
-    model = copy.deepcopy(tiny("llama"))
+
+
+def test_a_model_that_syncs_falls_back():
+    model = fresh()
     model.model.layers[1].register_forward_pre_hook(
         lambda module, args: (args[0] + 0 * args[0].sum().item(),)
     )
-    with pytest.warns(UserWarning, match="cannot be captured"):
+    with falls_back("cannot be captured"):
         check_as_stock(model, prompt(), do_sample=True)
 
 
@@ -190,22 +158,25 @@ def test_kv_dtype(on_kernels):
         kvops.hf.generate(model, **prompt(), kv_dtype=FP8, cache=DynamicCache(config=model.config))
 
 
+@pytest.mark.compiled_step
 def test_compile_once_for_all_lengths(on_kernels):
     check_as_stock(tiny("gemma2"), prompt(padded=True), own={"compile": True})
     with torch.compiler.set_stance("fail_on_recompile"):
         check_as_stock(tiny("gemma2"), prompt(padded=True, tokens=12), own={"compile": True})
-        assert len(model_step._kept.pop(tiny("gemma2"))) == 1  # without it too, nothing compiles
+        assert (
+            len(kept._idle.pop(tiny("gemma2"))[0].graphs._graphs) == GPU
+        )  # without it too, nothing compiles
         check_as_stock(tiny("gemma2"), prompt(tokens=5), own={"compile": True})
 
-    compiled = model_step._compiled_logits(tiny("gemma2"))
+    compiled = kept.compiled_logits_of(tiny("gemma2"))
     torch.compiler.reset()  # which may unload the kernels that a kept graph launches
-    assert model_step._compiled_logits(tiny("gemma2")) is not compiled
+    assert kept.compiled_logits_of(tiny("gemma2")) is not compiled
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
 @pytest.mark.parametrize("passes", [0, 1, 2])
 def test_the_model_is_left_as_it_was_after_an_error(error, passes):
-    model, left = copy.deepcopy(tiny("llama", "sdpa")), iter(range(passes))
+    model, left = fresh("llama", "sdpa"), iter(range(passes))
     cache = kvops.hf.Cache(model.config)
 
     def fail(module, args):
@@ -232,7 +203,7 @@ def test_pretrained_models_and_stop_strings(on_kernels, name):
     inputs = tokenizer("The capital of France is", return_tensors="pt").to(DEVICE)
     options = {"max_new_tokens": 12, "stop_strings": ["."], "tokenizer": tokenizer}
     assert torch.equal(kvops.hf.generate(model, **inputs, **options), model.generate(**inputs, **options))
-    assert fingerprint(model, None, model.device) is not None  # loading leaves attributes of its own
+    assert snapshot.of_model(model, model.device).complete  # loading leaves attributes of its own
 
 
 @pytest.mark.gpu

@@ -113,9 +113,7 @@ def test_random_histories_on_torch(use_backend, setup):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.parametrize(
-    "graphs", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["eager", "graphs"]
-)
+@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphs"])
 def test_random_histories_on_kernels(on_kernels, setup, graphs):
     assert run_history(setup, 400 if GPU else 60, seed=1, graphs=graphs)
 

@@ -210,9 +210,10 @@ def serve(cache, forward):
 def test_one_graph_serves_any_sequences_lengths_and_sharing(on_kernels):
     cache, calls = kvops.PagedCache(1), []
     serve(cache, kvops.graphed(probing(cache, calls), cache))
-    assert len(calls) == (2 if GPU else 5)
+    assert len(calls) == 2
 
 
+@pytest.mark.compiled_step
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_under_torch_compile(on_kernels, backend):
     cache = kvops.PagedCache(1)

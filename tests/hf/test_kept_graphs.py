@@ -2,47 +2,37 @@
 
 import copy
 import functools
-import gc
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from accelerate.utils import convert_outputs_to_fp32
 from transformers import CompileConfig
 from transformers.masking_utils import and_masks
 from transformers.models.llama import modeling_llama
 
 import kvops.hf
-from kvops.hf import model_step
-from kvops.hf.fingerprint import fingerprint
+from kvops import graph
+from kvops.hf import kept, snapshot
 from kvops.hf.internals import CACHE_KEY
-from tests.helpers import DEVICE, FP8, GPU
+from tests.helpers import DEVICE, FP8
+from tests.hf.checks import WHOLE, check_as_stock, fresh, no_fallback
 from tests.hf.models import CONFIGS, prompt, tiny
-from tests.hf.test_generate import check_as_stock
 
-pytestmark = pytest.mark.filterwarnings("error:kvops.hf.generate")
+pytestmark = no_fallback
 
-check = functools.partial(check_as_stock, max_new_tokens=4)
-
-
-@pytest.fixture
-def made(monkeypatch):
-    """Has an entry for each step that was not taken over from an earlier call."""
-    steps, init = [], model_step.ModelStep.__init__
-    monkeypatch.setattr(model_step.ModelStep, "__init__", lambda *args: steps.append(init(*args)))
-    return steps
+check = functools.partial(check_as_stock, max_new_tokens=3)
 
 
 @pytest.fixture
-def model(use_backend):
-    if not GPU:  # which step is taken does not depend on the kernels, and the interpreter is slow
-        use_backend("torch")
-    return copy.deepcopy(tiny("llama"))
+def model():
+    return fresh()
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_later_calls_take_the_step_over_and_leave_earlier_caches_whole(launches, made, name):
+def test_later_calls_take_the_step_over_and_leave_earlier_caches_whole(launches, captures, name):
     model = tiny(name)
     cache = check(model, prompt(padded=True))[CACHE_KEY]
     before = copy.deepcopy(cache)
@@ -50,13 +40,13 @@ def test_later_calls_take_the_step_over_and_leave_earlier_caches_whole(launches,
     inputs["attention_mask"][0, :5] = 0
     launches.clear()
     check(model, inputs)
-    assert len(made) == 1
-    assert launches.count("append") == 2 * (1 if GPU else 4)  # with a graph, the prompt's alone
+    assert len(captures) == 1
+    assert launches.count("append") == 2  # the prompt's alone
     for now, then in zip(cache.layers, before.layers, strict=True):
         assert torch.equal(now.keys, then.keys) and torch.equal(now.kv.seq_lens, then.kv.seq_lens)
 
 
-def test_each_kind_of_call_has_its_own_step(model, made):
+def test_each_kind_of_call_has_its_own_step(model, captures):
     for _ in range(2):
         check(model, prompt())
         check(model, prompt(padded=True))
@@ -64,21 +54,27 @@ def test_each_kind_of_call_has_its_own_step(model, made):
         with torch.inference_mode():
             check(model, prompt())
         kvops.hf.generate(model, **prompt(), max_new_tokens=3, kv_dtype=FP8)
-        assert len(made) == 5
+        assert len(captures) == 5
 
 
-def test_only_the_latest_steps_are_kept(monkeypatch, model, made):
-    monkeypatch.setattr(model_step, "MAX_KEPT", 2)
+def test_only_the_latest_steps_are_kept(monkeypatch, model, captures):
+    monkeypatch.setattr(graph, "MAX_GRAPHS", 2)
     for batch in (1, 2, 1, 3, 1, 2):
         kvops.hf.generate(model, **prompt(batch=batch), max_new_tokens=3)
-    assert len(made) == 4
+    assert len(captures) == 4
 
 
-def test_weights_that_change_in_place_need_no_new_step(model, made):
+def test_one_call_may_warm_up_and_the_next_capture(model, captures):
+    for graphs in (0, 1, 1):
+        check(model, prompt(), max_new_tokens=2)
+        assert len(captures) == graphs
+
+
+def test_weights_that_change_in_place_need_no_new_step(model, captures):
     check(model, prompt())
     model.model.layers[0].mlp.up_proj.weight.mul_(-2)
     check(model, prompt())
-    assert len(made) == 1
+    assert len(captures) == 1
 
 
 def layer(model):
@@ -105,24 +101,51 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_model_gets_a_new_step(monkeypatch, model, made, change):
+def test_a_changed_model_gets_a_new_step(monkeypatch, model, captures, change):
     before = check(model, prompt())
     CHANGES[change](model, monkeypatch.setattr)
     assert not torch.allclose(check(model, prompt()).logits[-1], before.logits[-1])
-    assert len(made) == 2
+    assert len(captures) == 2
 
 
-def test_a_step_is_not_kept_with_code_that_may_read_anything(model, made):
+@pytest.mark.parametrize("name", ["kernels", "peft.mine", "random"])
+def test_a_users_module_may_have_a_librarys_name(tmp_path, model, captures, name):
+    namespace = {"__name__": name, "__file__": str(tmp_path / f"{name}.py")}
+    exec("def hook(module, args, y): return y + shift", namespace)
+    layer(model).mlp.register_forward_hook(namespace["hook"])
+    for namespace["shift"] in (1, -3):
+        check(model, prompt())
+    assert len(captures) == 2
+
+
+def test_a_step_is_not_kept_with_code_that_may_read_anything(model, captures):
     hook = layer(model).mlp.register_forward_hook(lambda module, args, y: y * strength)
     for strength in (2, -3):  # noqa: B007
         check(model, prompt())
     hook.remove()
-    assert len(made) == 2
+    assert len(captures) == 2
 
 
-def test_fingerprints(model):
+def test_under_accelerates_mixed_precision(model, captures):
+    """As a Trainer leaves a model. With an optimizer step between, the graph has to cast the weights anew."""
+    bound = model.requires_grad_().forward
+    autocast = torch.autocast(DEVICE.type, torch.bfloat16)
+    model.forward = convert_outputs_to_fp32(autocast(bound))
+    for _ in range(2):
+        ours, theirs = (
+            generate(model, **prompt(), max_new_tokens=4, logits_processor=[lambda ids, x: x * 0], **WHOLE)
+            for generate in (kvops.hf.generate, type(model).generate)
+        )
+        assert (ours.logits[-1] - theirs.logits[-1]).norm() < 0.03 * theirs.logits[-1].norm()
+        model.lm_head.weight.data.neg_()
+    assert len(captures) == 1
+
+
+def test_snapshots(model):
     def taken(arguments=None):
-        return fingerprint(model, arguments, model.device)
+        vars(model)["extra"] = arguments
+        result = snapshot.of_model(model, model.device)
+        return result.facts if result.complete else None
 
     first = taken()
     assert first is not None and taken() == first and taken({"flag": 1}) != first
@@ -140,8 +163,6 @@ def test_fingerprints(model):
     model.get_compiled_call(CompileConfig())
     assert taken() is not None
 
-    endless = []
-    endless.append(endless)
     own_layer = type("Own", (torch.nn.Module,), {})()
     elsewhere, subclass = torch.ones(1, device="meta"), model.lm_head.weight.as_subclass(Subclass)
     compiled = torch.compile(torch.nn.Tanh())
@@ -154,7 +175,7 @@ def test_fingerprints(model):
         subclass,
         sys.stdout,
         torch.Generator(),
-        endless,
+        [None] * snapshot.MAX_FACTS,
     ):
         assert taken(unknown) is None
     with torch.nn.modules.module.register_module_forward_hook(lambda *args: None):
@@ -172,20 +193,19 @@ class Mode(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def test_stock_models_have_fingerprints():
-    assert [name for name in CONFIGS if fingerprint(tiny(name), None, tiny(name).device) is None] == []
+def test_stock_models_have_complete_snapshots():
+    assert [name for name in CONFIGS if not snapshot.of_model(tiny(name), DEVICE).complete] == []
 
 
 def test_a_kept_step_holds_neither_the_cache_nor_the_model():
     model = copy.deepcopy(tiny("gpt_neox"))
     cache = kvops.hf.Cache(model.config)
     kvops.hf.generate(model, **prompt(), cache=cache, max_new_tokens=4)
-    assert len(model_step._kept[model]) == 1
+    assert len(kept._idle[model][0].graphs._graphs) == 1
     storage, weight = weakref.ref(cache.layers[0].kv._history.storage), weakref.ref(next(model.parameters()))
     del cache
     assert storage() is None
     del model
-    gc.collect()
     assert weight() is None
 
 
@@ -202,7 +222,7 @@ def test_a_call_inside_a_call_does_not_share_its_step(model):
 
 
 @pytest.mark.gpu
-def test_threads_share_steps_while_their_caches_grow(model, made):
+def test_threads_share_steps_while_their_caches_grow(model, captures):
     def call(tokens):
         return kvops.hf.generate(model, **prompt(tokens=tokens), max_new_tokens=tokens)
 
@@ -211,5 +231,5 @@ def test_threads_share_steps_while_their_caches_grow(model, made):
     for threads in (1, 1, 4, 4, 4):
         with ThreadPoolExecutor(threads) as pool:
             assert all(map(torch.equal, pool.map(call, lengths), expected))
-        assert len(made) == 1 or threads > 1
+        assert len(captures) == 1 or threads > 1
         torch.cuda.empty_cache()

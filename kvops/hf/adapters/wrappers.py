@@ -1,0 +1,31 @@
+"""Models inside a PEFT wrapper, whose `generate` ends in the inner model's."""
+
+import sys
+from typing import Any
+
+
+def inner_model(model: Any) -> Any:
+    peft = sys.modules.get("peft")  # nothing is wrapped by a package that was never imported
+    if peft is not None and isinstance(model, peft.PeftModel):
+        return model.get_base_model()
+    if peft is not None and isinstance(model, peft.PeftMixedModel):
+        return model.base_model.model
+    return model
+
+
+def learns_prompts(model: Any) -> bool:
+    """Prompt and prefix tuning add tokens as they prepare each step, and bring a cache of their own.
+
+    Asked of the inner model, it is true during the wrapper's `generate`.
+    """
+    wrapper = getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", model)
+    configs = getattr(wrapper, "peft_config", {})
+    return wrapper is not inner_model(model) and any(each.is_prompt_learning for each in configs.values())
+
+
+def with_adapters_listed(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A PEFT layer names its adapter by a string until `set_adapter`, and by a list after. It acts alike."""
+    names = attributes.get("_active_adapter")
+    if not isinstance(names, str | list):
+        return attributes
+    return attributes | {"_active_adapter": (names,) if isinstance(names, str) else tuple(names)}

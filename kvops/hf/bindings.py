@@ -1,0 +1,139 @@
+"""What the runner needs of each kind of cache: a pass's inputs, and a way to take the pass back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, MutableMapping
+from typing import Any, Protocol
+
+import torch
+from transformers import DynamicCache
+
+from kvops.cache.access import storage_of
+from kvops.hf.cache import Cache, Layer
+from kvops.hf.cache_views import PagedView, RectangleView
+from kvops.hf.fallback import Unsupported
+from kvops.hf.internals import CACHE_KEY
+from kvops.hf.masks import left_padding
+from kvops.hf.stand_ins import KeyCount, PaddingMask
+from kvops.paged.cache import PagedCache
+
+Inputs = dict[str, Any]
+
+SEQ_STARTS = "seq_starts"  # an input of the graph, which the model never sees
+
+
+class Binding(Protocol):
+    stock_can_read: bool  # whether the user's own model can take over on this cache
+    formats: Hashable  # caches of other formats need other graphs
+
+    def begin(self) -> Callable[[], None]:
+        """Called before each pass. Returns what takes that pass back, or as much of it as ran."""
+
+    def eager_inputs(self, inputs: Inputs) -> Inputs:
+        """The model's, for a pass that is not replayed."""
+
+    def graph_inputs(self, inputs: Inputs) -> tuple[list[Any], Inputs]:
+        """The caches that a graph uses, and those inputs which do not grow with the history."""
+
+    def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:
+        """The model's, inside the graph."""
+
+
+class Rectangle(contextlib.ExitStack):
+    """A `kvops.hf.Cache`, whose rows advance together.
+
+    While it is open its layers are described by `descriptors`, so a graph of an earlier call serves them.
+    """
+
+    stock_can_read = True
+
+    def __init__(
+        self, cache: Cache, descriptors: MutableMapping[Any, torch.Tensor], always_padded: bool
+    ) -> None:
+        super().__init__()
+        self._cache, self._descriptors, self._always_padded = cache, descriptors, always_padded
+        self._layers = [layer for layer in cache.layers if isinstance(layer, Layer)]
+        self._shapes: list[Any] | None = None  # of the first step's inputs
+        self._seq_starts: torch.Tensor | None = None
+        self._masked = False
+        self.formats: Hashable = None
+
+    def begin(self) -> Callable[[], None]:
+        before = [(layer, kv := layer.settled(), kv.length) for layer in self._layers]
+
+        def take_back() -> None:
+            for layer, kv, length in before:
+                layer.restore(kv, length)
+
+        return take_back
+
+    def eager_inputs(self, inputs: Inputs) -> Inputs:
+        return inputs
+
+    def graph_inputs(self, inputs: Inputs) -> tuple[list[Any], Inputs]:
+        inputs = dict(inputs)
+        if inputs.pop(CACHE_KEY, None) is not self._cache:
+            raise Unsupported("the model replaces its cache")
+        mask = inputs.pop("attention_mask", None)
+        if mask is not None and mask.shape[1:] != (self._cache.get_seq_length() + 1,):
+            raise Unsupported("the attention mask does not match the cached tokens")
+        shapes = [(name, x.shape) for name, x in inputs.items() if isinstance(x, torch.Tensor)]
+        if self._shapes is None:
+            self._start(mask, _tokens(inputs))
+            self._shapes = shapes
+        if shapes != self._shapes:
+            raise Unsupported("the model's inputs change shape from step to step")
+        # Whether there is a mask is one more constant of the graph.
+        inputs |= {"attention_mask": self._masked, SEQ_STARTS: self._seq_starts}
+        return [layer.kv for layer in self._layers], inputs
+
+    def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:
+        inputs = dict(graph_inputs)
+        inputs[CACHE_KEY] = RectangleView(self._cache.layers, KeyCount(inputs.pop(SEQ_STARTS), compiled))
+        if inputs.pop("attention_mask"):
+            tokens = _tokens(inputs)
+            mask = tokens.new_empty((len(tokens), 1), dtype=torch.int64)  # nothing reads it
+            inputs["attention_mask"] = mask if compiled else mask.as_subclass(PaddingMask)
+        return inputs
+
+    def _start(self, mask: torch.Tensor | None, tokens: torch.Tensor) -> None:
+        self._masked = mask is not None or self._always_padded
+        self._seq_starts = None if mask is None else left_padding(mask)
+        if self._seq_starts is None and self._always_padded:
+            self._seq_starts = tokens.new_zeros(len(tokens), dtype=torch.int64)
+        storages = [storage_of(layer.kv) for layer in self._layers]
+        self.formats = tuple(storage and storage.format for storage in storages)
+        for i, storage in enumerate(storages):
+            if storage is not None:
+                with torch.inference_mode(False):
+                    unused = torch.empty_like(storage.descriptor)
+                descriptor = self._descriptors.setdefault((i, storage.format), unused)
+                self.enter_context(storage.described_through(descriptor))
+
+
+def _tokens(inputs: Inputs) -> torch.Tensor:
+    return inputs["inputs_embeds" if inputs.get("input_ids") is None else "input_ids"]
+
+
+class Pages:
+    """A `PagedCache` inside its step. Tokens are packed, [1, tokens], and their positions are the cache's."""
+
+    stock_can_read = False
+    formats: Hashable = None  # its graphs serve this one cache
+
+    def __init__(self, cache: PagedCache, config: Any) -> None:
+        self._cache, self._layers = cache, DynamicCache(config=config).layers
+
+    def begin(self) -> Callable[[], None]:
+        return lambda: None  # leaving the cache's step on an error takes it back
+
+    def eager_inputs(self, inputs: Inputs) -> Inputs:
+        return self.model_inputs(inputs, compiled=False)
+
+    def graph_inputs(self, inputs: Inputs) -> tuple[list[Any], Inputs]:
+        return [self._cache], inputs
+
+    def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:
+        view = PagedView(self._layers, KeyCount(None, compiled), self._cache)
+        return graph_inputs | {CACHE_KEY: view, "position_ids": self._cache.positions[None]}

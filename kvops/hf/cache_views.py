@@ -1,0 +1,61 @@
+"""The cache as a model sees it when attention reads it in place. Nothing here needs a length on the host."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+from transformers.cache_utils import Cache as BaseCache
+
+from kvops.hf.adapters.deferred import computed
+from kvops.hf.stand_ins import CachedKV, KeyCount
+from kvops.paged.cache import PagedCache
+
+
+class CacheView(DynamicCache):
+    def __init__(self, layers: list[Any], key_count: KeyCount) -> None:
+        BaseCache.__init__(self, layers=layers)
+        self.key_count = key_count
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[CachedKV, CachedKV]:
+        layer, k, v = self.layers[layer_idx], computed(key_states), computed(value_states)
+        cached = CachedKV(
+            self._append(layer_idx, k, v), layer.sliding_window if layer.is_sliding else None, k, v
+        )
+        return cached, cached
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[KeyCount, int]:
+        return self.key_count, 0
+
+    def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
+        """Returns that layer's `attend`."""
+        raise NotImplementedError
+
+
+class RectangleView(CacheView):
+    def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
+        return self.layers[layer_idx].kv.seq_lens[0].long()
+
+    def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
+        kv = self.layers[layer].kv
+        kv.append(k, v)
+        return kv.attend
+
+
+class PagedView(CacheView):
+    """`layers` only tell the model which of them slide."""
+
+    def __init__(self, layers: list[Any], key_count: KeyCount, cache: PagedCache) -> None:
+        super().__init__(layers, key_count)
+        self.cache = cache
+
+    def get_seq_length(self, layer_idx: int = 0) -> KeyCount:
+        return self.key_count  # each sequence has its own
+
+    def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
+        self.cache.append(layer, k, v)
+        return functools.partial(self.cache.attend, layer)

@@ -1,0 +1,51 @@
+"""What a model keeps from one call to the next. None of it holds the model, its weights or a cache."""
+
+import contextlib
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from kvops.graph import GraphCache
+from kvops.torch_internals import has_compiled
+
+
+class Kept:
+    """Graphs, and the descriptors that they point to. One call uses them at a time."""
+
+    def __init__(self) -> None:
+        self.graphs = GraphCache()
+        self.descriptors: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+_idle: weakref.WeakKeyDictionary[Any, list[Kept]] = weakref.WeakKeyDictionary()
+_compiled: weakref.WeakKeyDictionary[Any, tuple[types.CodeType, Any]] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def borrowed(model: Any) -> Iterator[Kept]:
+    """A second thread, or a call inside a call, gets a set of its own."""
+    idle = _idle.setdefault(model, [])
+    try:
+        kept = idle.pop()
+    except IndexError:
+        kept = Kept()
+    try:
+        yield kept
+    finally:
+        idle.append(kept)
+
+
+def logits_of(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    return model(**inputs).logits
+
+
+def compiled_logits_of(model: Any) -> Callable[[Any, dict[str, Any]], torch.Tensor]:
+    """A new function after `torch.compiler.reset`, so that no graph of the old one's kernels is used."""
+    if model not in _compiled or not has_compiled(_compiled[model][0]):
+        # torch.compile allows a code object only a few variants, so each model gets its own.
+        own = types.FunctionType(logits_of.__code__.replace(), logits_of.__globals__)
+        _compiled[model] = own.__code__, torch.compile(own, fullgraph=True)
+    return _compiled[model][1]

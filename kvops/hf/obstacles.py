@@ -1,0 +1,104 @@
+"""The reasons to leave a call to transformers that can be told before anything runs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import GenerationMixin
+from transformers.generation.configuration_utils import GenerationMode
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from kvops.hf import attention, internals
+from kvops.hf.adapters.wrappers import learns_prompts
+from kvops.hf.cache import Cache, Layer
+from kvops.hf.snapshot import is_stock
+from kvops.torch_internals import hooks_of
+
+EAGER = "eager_attention_forward"
+
+
+def own_generation(model: Any, inner: Any, generate: Any, kwargs: dict[str, Any]) -> Iterator[str]:
+    """Code that decides for itself how to use a cache, and so is given none that it did not ask for."""
+    if getattr(generate, "__func__", None) is not GenerationMixin.generate:
+        yield "the model has a generate method of its own"
+    if not is_stock(GenerationMixin.generate) or not internals.prepares_cache_as_usual(inner):
+        yield "the model has a generate method of its own"
+    if kwargs.get("custom_generate"):
+        yield "custom_generate is set"
+    if learns_prompts(model):
+        yield "the model's adapter adds tokens to its prompt"
+
+
+def in_call(config: Any, kwargs: dict[str, Any]) -> Iterator[str]:
+    mode = config.get_generation_mode(kwargs.get("assistant_model"))
+    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        yield f"it uses {mode.value.replace('_', ' ')}"
+    for name in (
+        "synced_gpus",
+        "token_healing",
+        "penalty_alpha",
+        "output_attentions",
+        "output_hidden_states",
+    ):
+        if getattr(config, name, None):
+            yield f"{name} is set"
+
+
+def in_cache(cache: Any, config: Any) -> Iterator[str]:
+    if not isinstance(cache, Cache) or config.use_cache is False:
+        yield "this call does not use a kvops.hf.Cache"
+        return
+    for layer in cache.layers:
+        if not isinstance(layer, Layer) and not internals.holds_nothing(layer):
+            yield f"the model keeps state in a {type(layer).__name__}"
+    for x in (cache, *cache.layers):  # a step appends without calling it
+        if getattr(x.update, "__func__", None) is not type(x).update or not is_stock(type(x).update):
+            yield "the cache has an update method of its own"
+
+
+def in_model(model: Any) -> Iterator[str]:
+    if not internals.takes_attention_function(model):
+        yield "the model's attention cannot be replaced"
+    if not internals.advances_as_usual(model):
+        yield "the model passes inputs of its own from step to step"
+    if not internals.samples_as_usual(model):
+        yield "the model has a decoding loop of its own"
+    if internals.is_spread(model):
+        yield "the model is spread over several devices"
+    yield from _in_attention(model, internals.attention_name(model))
+
+
+def _in_attention(model: Any, name: str) -> Iterator[str]:
+    """kvops' attention runs in place of the model's, so that has to be one whose result is known."""
+    known = name in ("eager", "sdpa", "flex_attention", attention.NAME) or "flash" in name
+    names = (name, attention.NAME) if name.isidentifier() else (attention.NAME,)  # else a kernel from the hub
+    replaced = [registry.get(each) for each in names for registry in _REGISTRIES]
+    if name == "sdpa":
+        replaced.append(torch.nn.functional.scaled_dot_product_attention)
+    if name == "eager":
+        replaced += [torch.nn.functional.softmax, torch.matmul]
+        modules = list(model.modules())
+        calls_eager = {kind: _eager_function(kind) for kind in set(map(type, modules))}
+        replaced += calls_eager.values()
+        if not is_stock(
+            *(hook for x in modules if calls_eager[type(x)] for hook in hooks_of(x, before=False))
+        ):
+            yield "a hook may read the attention weights"
+    if not known or not is_stock(*replaced):
+        yield "the model has an attention function of its own"
+
+
+_REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
+
+
+def _eager_function(kind: type[torch.nn.Module]) -> Any:
+    """That of an attention module's class, or None for any other module."""
+    for base in kind.__mro__:
+        forward = inspect.unwrap(vars(base).get("forward", len))
+        if inspect.isfunction(forward) and EAGER in forward.__code__.co_names:
+            return forward.__globals__.get(EAGER)
+    return None

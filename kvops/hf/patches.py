@@ -1,0 +1,62 @@
+"""`model.generate` as a chain: kvops' patch, anyone else's, the class's method, and that of its bases."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from kvops.hf.origins import from_library
+
+
+def is_ours(patch: Any) -> bool:
+    """`enable`'s, or one like it that the user wrote."""
+    function = patch.func if isinstance(patch, functools.partial) else getattr(patch, "__func__", patch)
+    return function is sys.modules["kvops.hf"].generate
+
+
+def owner_of_generate(model: Any) -> Any:
+    """A wrapper such as `torch.compile`'s only hands out its inner model's `generate`."""
+    if "generate" in vars(model) or hasattr(type(model), "generate"):
+        return model
+    method = model.generate
+    owner = method.args[0] if isinstance(method, functools.partial) and method.args else None
+    return getattr(method, "__self__", model) if owner is None else owner
+
+
+def next_generate(model: Any) -> Any:
+    """What `model.generate` would be without the links that lead to kvops, or that have led here."""
+    patch = vars(model).get("generate")
+    if is_ours(patch):
+        patch = getattr(patch, "replaced", None)
+    if patch is not None and not _is_running(patch, None):
+        return patch
+    for base in type(model).__mro__:
+        method = vars(base).get("generate")
+        if method is not None and not is_ours(method) and not _is_running(method, model):
+            return method.__get__(model, type(model))
+    return model.generate
+
+
+def _is_running(patch: Any, model: Any) -> bool:
+    """Whether this thread is inside it; for a class's method, with `model` as an argument."""
+    codes = {function.__code__ for function in _functions(patch) if not from_library(function)}
+    frame = inspect.currentframe() if codes else None
+    while frame is not None:
+        if frame.f_code in codes and (model is None or any(x is model for x in frame.f_locals.values())):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _functions(x: Any) -> Iterator[types.FunctionType]:
+    while x is not None:
+        if isinstance(x, functools.partial | types.MethodType):
+            x = x.func if isinstance(x, functools.partial) else x.__func__
+            continue
+        if isinstance(function := x if inspect.isroutine(x) else type(x).__call__, types.FunctionType):
+            yield function
+        x = getattr(x, "__wrapped__", None)

@@ -1,0 +1,175 @@
+"""A model's forward passes, for any loop and on either cache. The user's model is never changed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from kvops import capture
+from kvops.cache.operators import NeedsHostLength
+from kvops.graph import CaptureError, GraphCache
+from kvops.hf import attention, internals, kept, snapshot
+from kvops.hf.adapters.fusing import fused_forwards
+from kvops.hf.bindings import Binding, Inputs, Pages, Rectangle
+from kvops.hf.cache import Cache
+from kvops.hf.fallback import Unsupported, warn_of_fallback
+from kvops.hf.stand_ins import misused
+from kvops.hf.twin import Twins
+from kvops.paged.cache import PagedCache
+from kvops.torch_internals import is_compile_error
+
+MAX_CHANGES = 2  # between two replays. A first step may set something up; a graph cannot follow more.
+
+
+class Runner(contextlib.ExitStack):
+    """Stands for `model` in a generation loop: calling it is a forward pass, and `step` is a replayed one.
+
+    Passes run on a twin of the model, with kvops' attention. One that fails is taken back. If the cause
+    is a declared one and stock attention can read the cache, the user's model takes over, with a warning.
+    """
+
+    def __init__(self, model: Any, cache: Cache | PagedCache, *, compile: bool, fuse: bool) -> None:
+        super().__init__()
+        self.model, self._device, self._fuse = model, model.device, fuse
+        self.replaying = False  # whether the last step ran no Python, so that the next costs the host little
+        self.take_back: Callable[[], None] = lambda: None  # undoes the last pass
+        self._kept = self.enter_context(kept.borrowed(model))
+        self._binding: Binding = (
+            Pages(cache, model.config)
+            if isinstance(cache, PagedCache)
+            else self.enter_context(Rectangle(cache, self._kept.descriptors, always_padded=compile))
+        )
+        self._compiled = kept.compiled_logits_of(model) if compile else None
+        self._twins: dict[bool, Twins] = {}  # by whether they are for steps
+        self.callback(self._drop_twins)
+        self._reason: str | None = None  # for falling back
+        self._warned, self._changes = False, 0
+        self._snapshot: snapshot.Snapshot | None = None  # the first token does not wait for it
+        self._constants = snapshot.Snapshot([])
+        self._key: Any = None
+        self._graphs = self._kept.graphs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["model"], name)
+
+    def __call__(self, **inputs: Any) -> Any:
+        return self._attempt(self._run_eagerly, inputs)
+
+    def step(self, **inputs: Any) -> Any:
+        """Only `logits` are returned. From the second pass with these shapes on, it is a graph."""
+        return self._attempt(self._run_graphed, inputs)
+
+    def fall_back(self, reason: str) -> None:
+        """From the next pass on."""
+        if not self._binding.stock_can_read:
+            raise Unsupported(reason)
+        self._reason, self.replaying = self._reason or reason, False
+
+    def follow_changes(self, *, thoroughly: bool = False) -> bool:
+        """Whether the model has changed since the last look. Call it after code of the user's has run."""
+        if self._snapshot is None:
+            self._drop_twins()
+            return False
+        if self._reason is not None or (not thoroughly and self._snapshot.untouched()):
+            return False
+        before, self._snapshot = self._snapshot, snapshot.of_model(self.model, self._device)
+        if self._snapshot.facts == before.facts:
+            return False
+        self._drop_twins()
+        self._count_change("the model, or a hook on it, changes in Python from step to step")
+        return True
+
+    def _attempt(self, run: Callable[[Inputs], Any], inputs: Inputs) -> Any:
+        if self._reason is None:
+            self.take_back = self._binding.begin()
+            try:
+                return run(inputs)
+            except BaseException as error:
+                self.take_back()
+                if (reason := _declared_reason(error)) is None:
+                    raise
+                self.fall_back(reason)
+        outputs = self.model(**inputs)  # if the fault is the call's own, this raises it and no warning is due
+        if not self._warned and self._reason is not None:
+            self._warned = True
+            warn_of_fallback(self._reason)
+        return outputs
+
+    def _run_eagerly(self, inputs: Inputs) -> Any:
+        return self._twin(for_steps=False)(**self._binding.eager_inputs(inputs))
+
+    def _run_graphed(self, inputs: Inputs) -> Any:
+        caches, inputs = self._binding.graph_inputs(inputs)
+        tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
+        constants = {name: x for name, x in inputs.items() if name not in tensors}
+        model = self._snapshot = self._snapshot or snapshot.of_model(self.model, self._device)
+        is_new = self._update_key(model, tensors, constants)
+        # A compiled pass cannot check what the model does with its stand-ins, so an eager one comes first.
+        checking = self._compiled is not None and is_new and not self._graphs.knows(self._key)
+        logits_of = kept.logits_of if checking or self._compiled is None else self._compiled
+
+        def forward(*values: torch.Tensor) -> torch.Tensor:
+            self.replaying = False
+            graph_inputs = constants | dict(zip(tensors, values, strict=True))
+            model_inputs = self._binding.model_inputs(graph_inputs, compiled=logits_of is self._compiled)
+            return logits_of(self._twin(for_steps=True), model_inputs)
+
+        self.replaying = True
+        logits = (GraphCache() if checking else self._graphs)(
+            forward, caches, *tensors.values(), key=self._key
+        )
+        if self.replaying:
+            self._changes = 0
+        else:  # only a new snapshot sees all that code from elsewhere may have done
+            self.follow_changes(thoroughly=not model.complete and capture.supported(self._device))
+        return CausalLMOutputWithPast(logits=logits)
+
+    def _update_key(self, model: snapshot.Snapshot, tensors: Inputs, constants: Inputs) -> bool:
+        """What a graph depends on, beside its inputs' shapes. Returns whether it is new."""
+        before, self._constants = self._constants, snapshot.Snapshot([list(tensors), constants], self._device)
+        if self._key is not None and self._constants.facts != before.facts:
+            self._count_change("the model's inputs change from step to step")
+        if self._key is not None:
+            return False
+        facts = (
+            model.facts,
+            self._constants.facts,
+            self._binding.formats,
+            self._compiled or self._fuse,
+        )
+        self._key = frozenset([facts])  # which hashes its thousands of facts only once
+        self._graphs = self._kept.graphs if model.complete and self._constants.complete else GraphCache()
+        return True
+
+    def _count_change(self, reason: str) -> None:
+        self._key, self.replaying = None, False
+        self._changes += 1
+        if self._changes > MAX_CHANGES and capture.supported(self._device):
+            self.fall_back(reason)
+
+    def _twin(self, *, for_steps: bool) -> Any:
+        if for_steps not in self._twins:
+            settings = internals.twin_settings(self.model, attention.NAME, decoding=for_steps)
+            fuse = self._fuse and not (for_steps and self._compiled)  # Inductor fuses for itself
+            self._twins[for_steps] = Twins(self.model, settings, fused_forwards(self.model) if fuse else None)
+        return self._twins[for_steps].root
+
+    def _drop_twins(self) -> None:
+        while self._twins:
+            self._twins.popitem()[1].close()
+
+
+def _declared_reason(error: BaseException) -> str | None:
+    """None for any other error: the user's own, a lack of memory, or a fault in kvops."""
+    first_line = str(error).strip().partition("\n")[0]
+    if isinstance(error, Unsupported | CaptureError):
+        return first_line
+    if isinstance(error, NeedsHostLength):
+        return "the model works on its cache during a step"
+    if is_compile_error(error):
+        return f"the model's step cannot be compiled ({first_line})"
+    return misused(error)

@@ -1,0 +1,135 @@
+"""A CUDA graph for the CPU: it records torch's operations and kvops' launches once, and replays only those.
+
+As on a GPU, a capture changes nothing that existed before it and cannot read a value on the host, and a
+replay has every address and Python value as they were. It also fails if it would read memory that was freed.
+"""
+
+import contextvars
+import threading
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kvops import capture, devices, kernels, torch_internals
+from kvops.cache import operators as rectangle_operators
+from kvops.cache.history import History
+from kvops.hf import runner
+from kvops.paged import operators as paged_operators
+from kvops.paged.state import State
+
+active = contextvars.ContextVar("active", default=None)
+READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Address:
+    """Where a tensor lay. It does not keep the memory."""
+
+    def __init__(self, x):
+        self.storage, self.dtype = weakref.ref(x.untyped_storage()), x.dtype
+        self.layout = x.storage_offset(), x.shape, x.stride()
+
+    def tensor(self):
+        assert self.storage() is not None, "the graph reads memory that was freed"
+        return torch.empty(0, dtype=self.dtype).set_(self.storage(), *self.layout)
+
+
+class Graph(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.nodes, self.pool = [], {}
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented
+        with self:  # a graph holds what these are made of
+            if operation.namespace == "kvops":
+                return operation.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+            if (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        if operation.is_view:
+            if operation is torch.ops.aten.lift_fresh.default:  # `torch.tensor(...)`
+                self.pool[id(args[0].untyped_storage())] = args[0].untyped_storage()
+            return operation(*args, **kwargs)
+        indexes_by_number = operation is torch.ops.aten.index.Tensor and all(
+            x is None or x.dtype != torch.bool for x in args[1]
+        )
+        if READS_VALUES & set(operation.tags) and not indexes_by_number:
+            raise RuntimeError(f"{operation} is not permitted when the stream is capturing")
+
+        recorded = tree_map_only(torch.Tensor, Address, (args, kwargs))
+        if operation._schema.is_mutable:
+            self.nodes.append(lambda: self.run(operation, recorded))
+            target = kwargs.get("out", args[0])
+            own = isinstance(target, torch.Tensor) and id(target.untyped_storage()) in self.pool
+            return operation(*args, **kwargs) if own else target
+        result = operation(*args, **kwargs)
+        given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+        outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        if any(id(x.untyped_storage()) not in given for x in outputs):
+            self.pool |= {id(x.untyped_storage()): x.untyped_storage() for x in outputs}
+            if "empty" not in operation.__name__:
+                targets = list(map(Address, outputs))
+                self.nodes.append(lambda: self.run(operation, recorded, targets))
+        return result
+
+    def run(self, operation, recorded, targets=()):
+        args, kwargs = tree_map_only(Address, Address.tensor, recorded)
+        results = [x for x in tree_leaves(operation(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+        for target, x in zip(targets, results, strict=False):
+            target.tensor().copy_(x)
+
+    def replay(self):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for node in self.nodes:
+                node()
+
+
+def record(fn, device):
+    graph = Graph()
+    token = active.set(graph)
+    try:
+        with torch.random.fork_rng([]), capture.no_cached_casts(device), graph:
+            result = fn()
+    finally:
+        active.reset(token)
+    return capture.Captured(result, graph.replay, threading.Lock())
+
+
+def on_the_host(function):
+    """For one that works on CPU tensors with a GPU too, where no capture sees it."""
+
+    def unrecorded(*args):
+        with _disable_current_modes():
+            return function(*args)
+
+    return unrecorded
+
+
+def install(monkeypatch):
+    """From now on `graphed` captures wherever the interpreter runs the kernels."""
+    launch, modes = kernels.launch.Launch.__call__, torch_internals._dispatch_modes
+
+    def launch_or_record(self, *leading):
+        if (graph := active.get()) is None:
+            return launch(self, *leading)
+        graph.nodes.append(lambda: launch(self, *leading))
+
+    def capturing(*args):
+        return active.get() is not None
+
+    monkeypatch.setattr(capture, "supported", lambda device: devices.backend(device) == "interpreter")
+    monkeypatch.setattr(capture, "capture", record)
+    monkeypatch.setattr(kernels.launch.Launch, "__call__", launch_or_record)
+    monkeypatch.setattr(torch_internals, "_dispatch_modes", lambda: modes() and not capturing())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", capturing)  # transformers asks
+    for owner, name in (
+        (rectangle_operators, "cache_of"),
+        (paged_operators, "cache_of"),
+        (runner, "fused_forwards"),
+    ):
+        monkeypatch.setattr(owner, name, on_the_host(getattr(owner, name)))
+    monkeypatch.setattr(History, "capturing", capturing)
+    monkeypatch.setattr(State, "capturing", capturing)
