@@ -9,9 +9,10 @@ except ImportError as error:
 
 from kvops.hf.attention import register
 from kvops.hf.cache import Cache
+from kvops.hf.enabling import disable, enable
 from kvops.hf.fallback import FallbackWarning
 from kvops.hf.generation import generate
 
-__all__ = ["Cache", "FallbackWarning", "generate"]
+__all__ = ["Cache", "FallbackWarning", "disable", "enable", "generate"]
 
 register()

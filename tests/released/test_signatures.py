@@ -45,7 +45,10 @@ PagedCache.step(self, sequences, counts=1, *, pad_to=None)
 PagedCache.nbytes
 PagedCache.positions
 PagedCache.used_bytes
-hf.generate(model, *args, kv_dtype=None, compile=False, **kwargs)
+hf.generate(model, *args, kv_dtype=None, compile=False, fuse=True, **kwargs)
+hf.enable(model, *, kv_dtype=None, compile=False, fuse=True)
+hf.disable(model)
+hf.FallbackWarning
 hf.Cache(config, *, capacity=None, kv_dtype=None)
 hf.Cache.nbytes
 """.strip().splitlines()
@@ -60,7 +63,9 @@ def unannotated(function):
 def test_a_released_name_is_called_as_it_was(line):
     name = line.partition("(")[0]
     member = operator.attrgetter(name)(kvops)
-    assert line == (name if isinstance(member, property) else f"{name}{unannotated(member)}")
+    assert line == (
+        name if isinstance(member, property) or name.endswith("Warning") else f"{name}{unannotated(member)}"
+    )
 
 
 def test_nothing_is_exported_that_is_not_pinned():
