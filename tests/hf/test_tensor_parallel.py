@@ -36,7 +36,9 @@ def test_two_gloo_ranks_give_the_same_tokens(tmp_path):
 
 
 def rank_main(folder):
+    import pytest
     import torch
+    from torch.distributed.fsdp import fully_shard
     from transformers import AutoModelForCausalLM
 
     import kvops.hf
@@ -50,6 +52,14 @@ def rank_main(folder):
         sharded.generate(**prompt(padded=True), max_new_tokens=6, **{CACHE_KEY: cache}), expected
     )
     assert cache.layers[0].keys.shape[1] == sharded.config.num_key_value_heads // 2
+
+    # Each rank holds a part of every weight, so one that stops early must go on taking part.
+    model, inputs = AutoModelForCausalLM.from_pretrained(folder), prompt(padded=True)
+    for module in (*model.model.layers, model):
+        fully_shard(module)
+    length = 9 + 4 * torch.distributed.get_rank()
+    with pytest.warns(kvops.hf.FallbackWarning, match="spread over several devices"):
+        assert torch.equal(kvops.hf.generate(model, **inputs, max_length=length), expected[:, :length])
     print("same tokens", flush=True)
     torch.distributed.barrier()
     os._exit(0)  # gloo's threads can abort a process whose interpreter is shutting down

@@ -1,0 +1,137 @@
+"""The runner: what it leaves alone, what it does on an error, and its passes over pages."""
+
+import pytest
+import torch
+
+import kvops.hf
+from kvops import capture
+from kvops.cache.history import History
+from kvops.hf.fallback import Unsupported
+from kvops.hf.runner import Runner
+from kvops.hf.snapshot import of_model
+from kvops.ops import fused
+from tests.helpers import DEVICE
+from tests.hf.checks import check_as_stock, falls_back, fresh, no_fallback
+from tests.hf.models import prompt, tiny
+
+pytestmark = no_fallback
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mixtral"])
+def test_the_model_is_not_changed_even_during_a_call(quick, name):
+    model = fresh(name, "sdpa")
+    model.generate(**prompt(), max_new_tokens=1)
+    before, looks = of_model(model, model.device).facts, []
+
+    def look(ids, scores):
+        looks.append(of_model(model, model.device).facts == before)
+        return scores
+
+    kvops.hf.generate(model, **prompt(), max_new_tokens=4, logits_processor=[look])
+    assert looks == [True] * 4 and of_model(model, model.device).facts == before
+
+
+@pytest.mark.parametrize("error", [AssertionError, TypeError, RuntimeError, ValueError])
+@pytest.mark.parametrize("owner, name", [(kvops.KVCache, "attend"), (fused, "gated"), (fused, "rope")])
+def test_a_fault_in_kvops_is_raised(monkeypatch, quick, owner, name, error):
+    def broken(*args, **kwargs):
+        raise error("a fault")
+
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(error, match=r"a fault|unsupported operand"):  # Python rewords a TypeError inside `*`
+        kvops.hf.generate(tiny("llama"), **prompt(), max_new_tokens=3)
+
+
+def test_a_fault_that_shows_only_under_capture_is_raised(monkeypatch):
+    monkeypatch.setattr(History, "_capture_append", lambda *args: [][0])
+    with pytest.raises(IndexError):
+        kvops.hf.generate(tiny("llama"), **prompt(), max_new_tokens=4)
+
+
+@pytest.mark.parametrize("dtype, changes", [(torch.float64, {}), (torch.float32, {"head_dim": 520})])
+def test_heads_that_the_kernel_does_not_take(quick, dtype, changes):
+    with falls_back("than kvops' attention takes"):
+        check_as_stock(fresh("llama", **changes).to(dtype), prompt(), max_new_tokens=3)
+
+
+def test_a_late_chunk_that_runs_out_of_memory_leaves_a_consistent_cache(quick):
+    model, ids = fresh("mistral"), prompt(tokens=400)["input_ids"]
+    cache, passes = kvops.hf.Cache(model.config), iter(range(3))
+    model(ids[:, :100], **{kvops.hf.internals.CACHE_KEY: cache})
+
+    def fail(module, args):
+        if next(passes, None) is None:
+            raise torch.OutOfMemoryError("in the fourth chunk")
+
+    hook = model.model.layers[1].register_forward_pre_hook(fail)
+    with pytest.raises(torch.OutOfMemoryError, match="fourth chunk"):
+        kvops.hf.generate(model, ids[:, 100:], cache=cache, prefill_chunk_size=40, max_new_tokens=1)
+    hook.remove()
+    assert [layer.get_seq_length() for layer in cache.layers] == [220, 220]
+    assert all(layer.keys.isfinite().all() for layer in cache.layers)
+
+
+@pytest.mark.parametrize("name, windows", [("qwen3", None), ("gemma2", [4, None])])
+def test_packed_passes_over_pages(on_kernels, captures, name, windows):
+    model, cache = tiny(name), kvops.PagedCache(2, window=windows, device=DEVICE)
+    texts = [prompt(batch=1, tokens=tokens)["input_ids"][0] for tokens in (8, 39)]
+    expected, sequences = (
+        [model(text[None]).logits[0] for text in texts],
+        [cache.sequence(), cache.sequence()],
+    )
+    with Runner(model, cache, compile=False, fuse=True) as runner, torch.no_grad():
+        for run, part in [
+            (runner, slice(-4)),
+            *((runner.step, slice(i, i + 1 or None)) for i in range(-4, 0)),
+        ]:
+            with cache.step(sequences, [len(text[part]) for text in texts]):
+                logits = run(input_ids=torch.cat([text[part] for text in texts])[None]).logits[0]
+            torch.testing.assert_close(logits, torch.cat([x[part] for x in expected]), rtol=1e-4, atol=2e-4)
+        assert runner.replaying and len(captures) == 1
+
+
+def test_on_pages_there_is_nothing_to_fall_back_to(quick):
+    model, cache = tiny("deepseek_v3"), kvops.PagedCache(2, device=DEVICE)
+    sequence = cache.sequence()
+    with (
+        pytest.raises(Unsupported, match="cached keys"),
+        Runner(model, cache, compile=False, fuse=True) as runner,
+        cache.step([sequence], 7),
+    ):
+        runner(input_ids=prompt(batch=1)["input_ids"])
+    assert sequence.length == 0
+
+
+@pytest.mark.gpu
+def test_failed_captures_take_no_new_stream():
+    model = fresh()
+    hook = model.lm_head.register_forward_hook(lambda module, args, y: y + 0 * y.sum().item())
+    check_as_stock(tiny("llama"), prompt())
+    streams = [lane._stream for lane in capture._lanes.values()]
+    for _ in range(3):
+        with falls_back("cannot be captured"):
+            check_as_stock(model, prompt())
+    hook.remove()
+    torch.cuda.empty_cache()
+    check_as_stock(model, prompt())
+    check_as_stock(tiny("llama"), prompt())
+    assert streams == [lane._stream for lane in capture._lanes.values()]
+    assert not {torch.cuda.Stream().cuda_stream for _ in range(64)} & {each.cuda_stream for each in streams}
+
+
+@pytest.mark.whole_gpu
+@pytest.mark.parametrize("left", [0, 1 << 30])
+def test_a_capture_takes_torchs_idle_memory(captures, left):
+    model, blocks = fresh(), []
+    model.lm_head.register_forward_hook(lambda module, args, y: y + y.new_zeros(2**29)[0])  # 2 GiB of scratch
+    inputs, expected = prompt() | {"max_new_tokens": 6}, model.generate(**prompt(), max_new_tokens=6)
+    torch.cuda.empty_cache()
+    for size in (4 << 30, 64 << 20):
+        while torch.cuda.mem_get_info()[0] > left + size + (32 << 20):
+            blocks.append(torch.empty(size, dtype=torch.uint8, device=DEVICE))
+    blocks.clear()
+    try:
+        assert torch.equal(kvops.hf.generate(model, **inputs), expected) and len(captures) == 1
+    finally:
+        capture._lanes.clear()  # or the next case would find the scratch in the pool
+        torch.cuda.empty_cache()
