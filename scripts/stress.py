@@ -19,6 +19,8 @@ import torch
 from harness import DEVICE, GPU, chosen, console, parser, randn
 
 import kvops
+from kvops import reference
+from kvops.ops import fused
 
 FP8 = torch.float8_e4m3fn
 DTYPES = [
@@ -120,6 +122,20 @@ def pages_and_forks(window: int | None, dtype: torch.dtype | None) -> None:
     torch.testing.assert_close(result[:, 0, 0], (ints([319, *range(59, 99)]) / 2).half())
 
 
+def small_layers() -> None:
+    """Widths that fill no tile."""
+    x, heads, norm = randn(3, 7, 1000), randn(3, 7, 5, 72).transpose(1, 2), fused.Norm(randn(72), 1e-6, 1.0)
+    cos, sin = randn(2, 3, 7, 72)
+    close = functools.partial(torch.testing.assert_close, rtol=0.02, atol=0.02, check_dtype=False)
+    close(fused.rms_norm(heads, norm, heads)[1], reference.rms_norm(heads * 2, *norm))
+    gate, up = x.chunk(2, 2)
+    close(fused.gated(gate, up, gelu=False), reference.gated(gate, up, gelu=False))
+    normed = fused.rope(heads, heads[:, :2], cos, sin, (norm, norm))[0]
+    close(normed, reference.rope(reference.rms_norm(heads, *norm), cos, sin))
+    cos, sin = cos[..., :20], sin[..., :20]
+    close(fused.rope(heads, heads[:, :2], cos, sin)[1], reference.rope(heads[:, :2], cos, sin))
+
+
 def every_kernel(args: Any) -> None:
     for seed in range(40 if GPU else 4):
         random_case(seed)
@@ -130,6 +146,7 @@ def every_kernel(args: Any) -> None:
     torch.testing.assert_close(
         kvops.attention(q, kv, kv)[:, :, -1:], kvops.attention(q[:, :, -1:], kv, kv), rtol=0.02, atol=0.02
     )
+    small_layers()
     x = randn(3, 67, 72)
     same(kvops.copy(x.new_empty(3, 72, 67), x.mT), x.mT)
     for window, dtype in itertools.product((None, 70), (None, FP8)):
