@@ -1,0 +1,122 @@
+"""Libraries that call `model.generate` themselves, on an enabled SmolLM2."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+
+import kvops.hf
+from kvops.hf.runner import Runner
+from tests.helpers import DEVICE
+from tests.hf.checks import no_fallback
+
+pytestmark = [no_fallback, pytest.mark.hub, pytest.mark.callers, pytest.mark.usefixtures("quick")]
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTIONS = [
+    "The capital of France is",
+    "Two and two make",
+    "On a clear day, the colour of the sky is",
+    "Ice is",
+]
+
+
+@pytest.fixture
+def model():
+    return AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(DEVICE)
+
+
+@pytest.fixture
+def tokenizer():
+    return AutoTokenizer.from_pretrained(NAME, padding_side="left")
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """For each step of kvops' loop, what its graph would be kept under; None if it would not be kept."""
+    taken, step = [], Runner.step
+
+    def counted(runner, **inputs):
+        outputs = step(runner, **inputs)
+        taken.append(runner._snapshot.facts if runner._snapshot.complete else None)
+        return outputs
+
+    monkeypatch.setattr(Runner, "step", counted)
+    return taken
+
+
+def test_pipeline(model, tokenizer, steps):
+    def answers():
+        writer = pipeline("text-generation", model=model, tokenizer=tokenizer)
+        return writer(QUESTIONS, batch_size=4, max_new_tokens=5, do_sample=False)
+
+    expected = answers()
+    kvops.hf.enable(model)
+    assert answers() == expected and len(steps) >= 4
+
+
+def test_lm_eval(model, tokenizer, steps, tmp_path):
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    records = tmp_path / "questions.jsonl"
+    records.write_text(
+        "".join(json.dumps({"question": each, "answer": "Paris"}) + "\n" for each in QUESTIONS)
+    )
+    task = {
+        "task": "questions",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(records)}, "cache_dir": str(tmp_path)},
+        "test_split": "test",
+        "output_type": "generate_until",
+        "doc_to_text": "question",
+        "doc_to_target": "answer",
+        "generation_kwargs": {"until": [".", "\n"], "max_gen_toks": 8, "do_sample": False},
+        "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
+    }
+
+    def answers():
+        harness = HFLM(model, tokenizer=tokenizer, batch_size=4)
+        manager = TaskManager(include_defaults=False)
+        results = simple_evaluate(harness, tasks=[dict(task)], task_manager=manager, bootstrap_iters=0)
+        return [sample["resps"][0][0] for sample in results["samples"]["questions"]]
+
+    expected = answers()
+    kvops.hf.enable(model)
+    assert answers() == expected and "Paris" in expected[0] and steps
+
+
+@pytest.mark.parametrize("adapter", [False, True], ids=["all weights", "LoRA"])
+def test_grpo(model, tokenizer, steps, tmp_path, adapter):
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import GRPOConfig, GRPOTrainer
+
+    config = GRPOConfig(
+        tmp_path,
+        max_steps=3,
+        per_device_train_batch_size=4,
+        num_generations=2,
+        max_completion_length=5,
+        learning_rate=1e-4,
+        optim="sgd",
+        bf16=DEVICE.type == "cuda",
+        use_cpu=DEVICE.type == "cpu",
+        save_strategy="no",
+        report_to=[],
+    )
+    trainer = GRPOTrainer(
+        kvops.hf.enable(model),
+        lambda completions, **kwargs: [float(len(text)) for text in completions],
+        config,
+        train_dataset=Dataset.from_dict({"prompt": QUESTIONS}),
+        processing_class=tokenizer,
+        peft_config=LoraConfig(r=4, task_type="CAUSAL_LM") if adapter else None,
+    )
+    trained = [x for x in trainer.model.parameters() if x.requires_grad][-1]
+    before = trained.detach().clone()
+    trainer.train()
+    assert len(steps) == 12 and None not in steps and steps[-1] == steps[4]
+    assert not torch.equal(trained, before)
