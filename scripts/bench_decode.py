@@ -1,4 +1,4 @@
-"""Real generate calls on a Llama-3.1-8B shape with random weights.
+"""Real generate calls on real models' shapes, with random weights.
 
 DynamicCache and the compiled StaticCache run beside kvops.
 The floor is the weights (without the embedding table) and the live cache, read once at 3.0 TB/s.
@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 import torch
 from harness import DEVICE, GPU, Row, bars, chosen, parser, report, synchronize
-from transformers import AutoModelForCausalLM, LlamaConfig
+from models import LLAMA_8B, LORA_1B, QWEN_06B, make_model
 
 import kvops.hf
 
 FLOOR_BYTES_PER_MS = 3.0e9
 NEW_TOKENS = 64 if GPU else 6
-LLAMA_8B = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1}
+FIRST_CALL = "the first call of a process"
 
 METHODS: dict[str, Callable[..., Any]] = {
     "kvops": kvops.hf.generate,
+    "kvops, not fused": partial(kvops.hf.generate, fuse=False),
     "kvops, compile": partial(kvops.hf.generate, compile=True),
     "DynamicCache": lambda model, **kwargs: model.generate(**kwargs),
     "StaticCache, compiled": lambda model, **kwargs: model.generate(**kwargs, cache_implementation="static"),
@@ -35,10 +35,12 @@ class Case(NamedTuple):
     context: int
     padded: bool
     method: str
+    model: str = LLAMA_8B
 
     @property
     def shape(self) -> str:
-        return f"{self.batch} x {self.context}{', padded' * self.padded}"
+        model = "" if self.model == LLAMA_8B else f"{self.model}, "
+        return f"{model}{self.batch} x {self.context}{', padded' * self.padded}"
 
 
 def all_cases() -> dict[str, Case]:
@@ -47,8 +49,11 @@ def all_cases() -> dict[str, Case]:
         for batch, context in ((1, 1024), (1, 32768), (8, 8192), (32, 4096))
         for padded in (False, True)
         for method in METHODS
-        if "compile" not in method or (GPU and context in (1024, 8192) and not padded)
+        if "," not in method or (GPU and context in (1024, 8192) and not padded)
     ]
+    eager = [method for method in METHODS if "compile" not in method]
+    cases += [Case(1, 1024, False, method, QWEN_06B) for method in eager]
+    cases += [Case(8, 256, True, method, LORA_1B) for method in eager]
     return {f"{case.shape}: {case.method}": case for case in cases}
 
 
@@ -82,9 +87,28 @@ def make_inputs(model: Any, case: Case) -> dict[str, torch.Tensor]:
     }
 
 
-def measure(model: Any, case: Case, first_logits: dict[str, torch.Tensor]) -> Row:
-    inputs = make_inputs(model, case)
-    call = partial(METHODS[case.method], model, **inputs, do_sample=False, pad_token_id=0)
+def make_call(case: Case) -> Callable[..., Any]:
+    model = make_model(case.model)
+    return partial(METHODS[case.method], model, **make_inputs(model, case), do_sample=False, pad_token_id=0)
+
+
+def timed(call: Callable[..., Any]) -> Clock:
+    call(max_new_tokens=NEW_TOKENS, streamer=(clock := Clock()))
+    synchronize()
+    clock.total = time.perf_counter() - clock.times[0]
+    return clock
+
+
+def measure_first_call() -> Row:
+    """Run the script twice: the first run also fills Triton's cache on disk."""
+    call = make_call(Case(1, 1024, False, "kvops"))
+    first, *later = (timed(call).total for _ in range(4))
+    return {"case": FIRST_CALL, "first, s": first, "later, s": statistics.median(later)}
+
+
+def measure(case: Case, first_logits: dict[str, torch.Tensor]) -> Row:
+    model, call = make_model(case.model), make_call(case)
+    tokens = make_inputs(model, case)["input_ids"].numel()
     torch.compiler.reset()  # or a second batch size would be compiled for all sizes
     gc.collect()
     if GPU:
@@ -103,29 +127,16 @@ def measure(model: Any, case: Case, first_logits: dict[str, torch.Tensor]) -> Ro
     expected = first_logits.setdefault(case.shape, logits)
     assert (logits - expected).norm() < 0.15 * expected.norm(), f"{case.method} disagrees on {case.shape}"
 
-    def timed() -> Clock:
-        call(max_new_tokens=NEW_TOKENS, streamer=(clock := Clock()))
-        synchronize()
-        clock.total = time.perf_counter() - clock.times[0]
-        return clock
-
-    rounds = 5 if inputs["input_ids"].numel() <= 1024 and GPU else 1
+    rounds = 3 if tokens <= 2048 and GPU else 1
     capturing = []
     for _ in range(rounds if rounds > 1 and "kvops" in case.method else 0):
-        model.revision = time.perf_counter()  # any change to the model makes kvops capture its step again
-        capturing.append(timed().total)
-    clocks = [timed() for _ in range(rounds)]
+        model.config.revision = time.perf_counter()  # any change to the model makes kvops capture again
+        capturing.append(timed(call).total)
+    clocks = [timed(call) for _ in range(rounds)]
 
     config = model.config
     weights = sum(p.nbytes for p in model.parameters()) - model.get_input_embeddings().weight.nbytes
-    cache = (
-        inputs["input_ids"].numel()
-        * config.num_hidden_layers
-        * 2
-        * config.num_key_value_heads
-        * config.head_dim
-        * 2
-    )
+    cache = tokens * config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 2
     per_token = 1000 * statistics.median(
         b - a for c in clocks for a, b in zip(c.times[1:], c.times[2:], strict=False)
     )
@@ -143,33 +154,25 @@ def measure(model: Any, case: Case, first_logits: dict[str, torch.Tensor]) -> Ro
     }
 
 
-def make_model() -> Any:
-    config = LlamaConfig(
-        **LLAMA_8B if GPU else TINY,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=131072,
-        eos_token_id=None,
-    )
-    torch.manual_seed(0)
-    with DEVICE:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-
-
 def main() -> None:
     args = parser(__doc__).parse_args()
-    cases, model = chosen(all_cases(), args.filter), make_model()
     first_logits: dict[str, torch.Tensor] = {}
-    rows = [measure(model, case, first_logits) for _, case in cases]
+    first: list[Row] = []
+    rows: list[Row] = []
+    for _, case in chosen({FIRST_CALL: None} | all_cases(), args.filter):
+        if case is None:
+            first.append(measure_first_call())
+        else:
+            rows.append(measure(case, first_logits))
 
     def plot(figure: Any) -> None:
         by_shape: dict[str, Row] = {}
         for row in rows:
             by_shape.setdefault(row["case"], {"case": row["case"]})[row["method"]] = row["ms a token"]
-        label = "ms a token, Llama-3.1-8B shape (batch x context)"
+        label = f"ms a token (batch x context; {LLAMA_8B} unless named)"
         bars(figure, list(by_shape.values()), list(METHODS), label, lambda row, method: row[method])
 
-    report(args, {f"generate, {NEW_TOKENS} new tokens": rows}, plot)
+    report(args, {f"generate, {NEW_TOKENS} new tokens": rows, "1 x 1024": first}, plot)
 
 
 if __name__ == "__main__":

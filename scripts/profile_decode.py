@@ -1,4 +1,4 @@
-"""Where the GPU's time goes in a step of kvops.hf.generate, on bench_decode's model. It needs a GPU.
+"""Where the GPU's time goes in a step of kvops.hf.generate, on bench_decode's models. It needs a GPU.
 
 A kernel is charged from the end of the one before to its own end, so the parts add up to the step.
 """
@@ -6,10 +6,11 @@ A kernel is charged from the end of the one before to its own end, so the parts 
 import itertools
 import re
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
-from bench_decode import METHODS, Case, all_cases, make_inputs, make_model
+from bench_decode import Case, all_cases, make_call
 from harness import GPU, Row, bars, chosen, parser, report
 
 PARTS = {
@@ -17,16 +18,15 @@ PARTS = {
     "append": "^append$",
     "attend": "^attend$",
     "merge": "^merge$",
+    "fused layers": "^(rms_norm|rope|gated)$",
     "other kernels": "",
 }
 LOOP = "between replays"
 NEW_TOKENS = 12
 
 
-def measure(model: Any, name: str, case: Case) -> Row:
-    def generate() -> None:
-        METHODS[case.method](model, **make_inputs(model, case), max_new_tokens=NEW_TOKENS, pad_token_id=0)
-
+def measure(name: str, case: Case) -> Row:
+    generate = partial(make_call(case), max_new_tokens=NEW_TOKENS)
     generate()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         generate()
@@ -49,8 +49,7 @@ def main() -> None:
     if not GPU:
         raise SystemExit("There is no GPU to profile.")
     ours = {name: case for name, case in all_cases().items() if "kvops" in case.method and not case.padded}
-    cases, model = chosen(ours, args.filter), make_model()
-    rows = [measure(model, name, case) for name, case in cases]
+    rows = [measure(name, case) for name, case in chosen(ours, args.filter)]
 
     def plot(figure: Any) -> None:
         bars(figure, rows, [*PARTS, LOOP], "ms a step", lambda row, part: row[part])

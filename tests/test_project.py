@@ -154,7 +154,7 @@ def test_the_docs_examples_run(page):
         ("bench_ops", ""),
         ("bench_cache", ""),
         ("bench_attention", ""),
-        ("bench_decode", "8 x 8192"),
+        ("bench_decode", "8 x 8192|first|LoRA|Qwen"),
         ("bench_paged", ""),
         ("eval_quality", "outliers"),
     ],
