@@ -21,14 +21,19 @@ from kvops.paged.cache import PagedCache
 Inputs = dict[str, Any]
 
 SEQ_STARTS = "seq_starts"  # an input of the graph, which the model never sees
+# Models with layers that share keys set "shared_layers" anew in every pass.
+_CACHE_ATTRIBUTES = {*vars(DynamicCache()), "shared_layers"}
 
 
 class Binding(Protocol):
     stock_can_read: bool  # whether the user's own model can take over on this cache
     formats: Hashable  # caches of other formats need other graphs
 
-    def begin(self) -> Callable[[], None]:
+    def begin(self, inputs: Inputs) -> Callable[[], None]:
         """Called before each pass. Returns what takes that pass back, or as much of it as ran."""
+
+    def has_extras(self) -> bool:
+        """Whether someone has set attributes on the cache, which a graph's view of it would lack."""
 
     def eager_inputs(self, inputs: Inputs) -> Inputs:
         """The model's, for a pass that is not replayed."""
@@ -59,14 +64,21 @@ class Rectangle(contextlib.ExitStack):
         self._masked = False
         self.formats: Hashable = None
 
-    def begin(self) -> Callable[[], None]:
+    def begin(self, inputs: Inputs) -> Callable[[], None]:
         before = [(layer, kv := layer.settled(), kv.length) for layer in self._layers]
+        given: Any = inputs.get(CACHE_KEY)  # for a short prompt a DynamicCache, which replaces its tensors
+        staged = [(layer, dict(vars(layer))) for layer in given.layers] if type(given) is DynamicCache else []
 
         def take_back() -> None:
             for layer, kv, length in before:
                 layer.restore(kv, length)
+            for layer, state in staged:
+                vars(layer).update(state)
 
         return take_back
+
+    def has_extras(self) -> bool:
+        return any(not name.startswith("_") for name in vars(self._cache).keys() - _CACHE_ATTRIBUTES)
 
     def eager_inputs(self, inputs: Inputs) -> Inputs:
         return inputs
@@ -125,8 +137,11 @@ class Pages:
     def __init__(self, cache: PagedCache, config: Any) -> None:
         self._cache, self._layers = cache, DynamicCache(config=config).layers
 
-    def begin(self) -> Callable[[], None]:
+    def begin(self, inputs: Inputs) -> Callable[[], None]:
         return lambda: None  # leaving the cache's step on an error takes it back
+
+    def has_extras(self) -> bool:
+        return False
 
     def eager_inputs(self, inputs: Inputs) -> Inputs:
         return self.model_inputs(inputs, compiled=False)

@@ -63,6 +63,8 @@ def _move(staging: DynamicCache, cache: Cache) -> None:
         if source.is_initialized:
             target.update(source.keys, source.values)
             source.keys = source.values = None
+    for name in vars(staging).keys() - vars(cache).keys():  # whatever the model has set on it
+        setattr(cache, name, getattr(staging, name))
 
 
 def decode(
@@ -96,7 +98,10 @@ def decode(
     outputs = internals.prefill(
         runner, input_ids, config, model_kwargs | {CACHE_KEY: cache if staging is None else staging}
     )
-    outputs = outputs if staging is None else CausalLMOutputWithPast(logits=outputs.logits)
+    if staging is not None and outputs.get(CACHE_KEY, staging) is staging:
+        outputs = CausalLMOutputWithPast(logits=outputs.logits)
+    else:  # the model has made a cache of its own, which goes on as in the stock loop
+        staging = None
     while True:
         model_kwargs = internals.advance(model, outputs, model_kwargs)
         logits = outputs.logits[:, -1].to(input_ids.device, torch.float32, copy=True)

@@ -84,8 +84,8 @@ class Runner(contextlib.ExitStack):
         return True
 
     def _attempt(self, run: Callable[[Inputs], Any], inputs: Inputs) -> Any:
+        self.take_back = self._binding.begin(inputs)
         if self._reason is None:
-            self.take_back = self._binding.begin()
             try:
                 return run(inputs)
             except BaseException as error:
@@ -93,7 +93,11 @@ class Runner(contextlib.ExitStack):
                 if (reason := _declared_reason(error)) is None:
                     raise
                 self.fall_back(reason)
-        outputs = self.model(**inputs)  # if the fault is the call's own, this raises it and no warning is due
+        try:
+            outputs = self.model(**inputs)  # if the fault is the call's own, this raises it, with no warning
+        except BaseException:
+            self.take_back()
+            raise
         if not self._warned and self._reason is not None:
             self._warned = True
             warn_of_fallback(self._reason)
@@ -107,6 +111,8 @@ class Runner(contextlib.ExitStack):
         tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
         constants = {name: x for name, x in inputs.items() if name not in tensors}
         model = self._snapshot = self._snapshot or snapshot.of_model(self.model, self._device)
+        if not model.complete and self._binding.has_extras():  # transformers' models set none that last
+            raise Unsupported("the model keeps state of its own on its cache")
         is_new = self._update_key(model, tensors, constants)
         # A compiled pass cannot check what the model does with its stand-ins, so an eager one comes first.
         checking = self._compiled is not None and is_new and not self._graphs.knows(self._key)

@@ -41,7 +41,7 @@ _ROOTS = (torch.nn.Module, PreTrainedModel)
 _WRAPPERS = (staticmethod, type(functools.cache(len)))
 # People change a model by patching these files' functions, as well as its layers' methods.
 _PATCHED_FILES = ("transformers.models.", "transformers.integrations.sdpa_attention")
-MAX_FACTS = 400_000  # 80 times Llama 8B's
+MAX_FACTS = 400_000  # a hundred times Llama 8B's
 
 
 class Snapshot:

@@ -350,6 +350,36 @@ def test_a_hook_that_reads_the_cache(quick):
         check_as_stock(model, prompt())
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_a_prompt_that_falls_back_half_way_is_cached_once(quick, name):
+    model = fresh(name)
+    model.model.layers[1].register_forward_hook(
+        lambda module, args, kwargs, y: y + kwargs["attention_mask"].exp().mean(), with_kwargs=True
+    )
+    with falls_back("works on its causal mask"):
+        check_as_stock(model, prompt(padded=True))
+
+
+def test_a_model_that_makes_its_own_cache(quick):
+    def dropping_an_empty_one(module, args, kwargs):
+        return args, kwargs | ({} if kwargs[CACHE_KEY].get_seq_length() else {CACHE_KEY: None})
+
+    model = fresh()
+    model.register_forward_pre_hook(dropping_an_empty_one, with_kwargs=True)
+    with falls_back("replaces its cache"):
+        check_as_stock(model, prompt())
+
+
+def test_state_that_a_model_keeps_on_its_cache(quick):
+    def remembering(module, args, kwargs, y):
+        return y + vars(kwargs[CACHE_KEY]).setdefault("first", y[:, :1])
+
+    model = fresh()
+    model.model.layers[0].register_forward_hook(remembering, with_kwargs=True)
+    with falls_back("state of its own on its cache"):
+        check_as_stock(model, prompt())
+
+
 def test_another_thread_never_sees_the_model_changed(quick):
     model, inputs = tiny("llama", "sdpa"), prompt(padded=True) | WHOLE | {"max_new_tokens": 5}
     expected = model.generate(**inputs)
