@@ -19,7 +19,7 @@ from kvops.ops.transfer import cached_plan
 
 MAX_WIDTH = 32768  # of a norm: a row stays in registers
 TILE = 1024  # elements, at least
-PER_WARP = 256  # elements: one 128-bit load of bf16 for each thread
+PER_THREAD = 8  # elements: one 128-bit load of bf16
 
 
 class Norm(NamedTuple):
@@ -106,8 +106,9 @@ def _tile(layouts: list[Layout], count: int, part: int) -> kernels.fused.Tile:
 def _launch(
     kernel: Any, device: torch.device, programs: int, tile: Any, **bound: Any
 ) -> kernels.launch.Launch:
-    warps = min(max(tile.rows * tile.columns // PER_WARP, 1), 16)
-    chained = hardware(device).chains_launches
+    gpu = hardware(device)
+    warps = min(max(tile.rows * tile.columns // (PER_THREAD * gpu.warp_size), 1), 16)
+    chained = gpu.chains_launches
     return kernels.launch.Launch(kernel, device, programs, T=tile, CHAINED=chained, num_warps=warps, **bound)
 
 
