@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from kvops.torch_internals import MODULE_STATE, hooks_of, uncompiled
+from kvops.torch_internals import HOOK_TABLES, MODULE_STATE, hooks_of, uncompiled
 
 Forward = Callable[..., Any]  # takes the twin first, as a method does
 
@@ -48,18 +48,16 @@ class _Twin:
     def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
         return self._original.register_forward_pre_hook(*args, **kwargs)
 
-    @property
-    def _forward_hooks(self) -> Any:
-        return _given(self._original, self._original._forward_hooks)
 
-    @property
-    def _forward_pre_hooks(self) -> Any:
-        return _given(self._original, self._original._forward_pre_hooks)
-
-
-def _given(module: Module, hooks: Mapping[int, Any]) -> Mapping[int, Any]:
-    """Hooks that are called with `module`, whoever calls them."""
+def _hooks(table: str, twin: _Twin) -> Mapping[int, Any]:
+    """The module's own, as they are now, and called with the module itself."""
+    module = twin._original
+    hooks = getattr(module, table)
     return hooks and {key: functools.partial(_call_with, module, hook) for key, hook in hooks.items()}
+
+
+for _name in HOOK_TABLES:
+    setattr(_Twin, _name, property(lambda twin, table=_name: _hooks(table, twin)))  # type: ignore[misc]
 
 
 def _call_with(module: Module, hook: Any, twin: Module, *args: Any) -> Any:
