@@ -62,15 +62,15 @@ class Graph(TorchDispatchMode):
         recorded = tree_map_only(torch.Tensor, Address, (args, kwargs))
         if operation._schema.is_mutable:
             self.nodes.append(lambda: self.run(operation, recorded))
-            target = kwargs.get("out", args[0])
-            own = isinstance(target, torch.Tensor) and id(target.untyped_storage()) in self.pool
-            return operation(*args, **kwargs) if own else target
+            return kwargs.get("out", args[0])
         result = operation(*args, **kwargs)
         given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
         outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         if any(id(x.untyped_storage()) not in given for x in outputs):
             self.pool |= {id(x.untyped_storage()): x.untyped_storage() for x in outputs}
-            if "empty" not in operation.__name__:
+            if "empty" in operation.__name__:
+                result.zero_()  # later operations run on it for their shapes, and may take it for indices
+            else:
                 targets = list(map(Address, outputs))
                 self.nodes.append(lambda: self.run(operation, recorded, targets))
         return result
