@@ -75,6 +75,11 @@ def is_spread(model: Any) -> bool:
     return distributed and (is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules())))
 
 
+def is_stateful(model: Any) -> bool:
+    """Whether it has recurrent state, which no pass can be taken back from."""
+    return model._is_stateful
+
+
 def holds_nothing(cache_layer: Any) -> bool:
     """That of a layer which reads another's keys and values."""
     return type(cache_layer).__name__ == "DummyLayer"

@@ -63,6 +63,8 @@ def in_cache(cache: Any, config: Any) -> Iterator[str]:
 def in_model(model: Any) -> Iterator[str]:
     if not internals.takes_attention_function(model):
         yield "the model's attention cannot be replaced"
+    if internals.is_stateful(model):
+        yield "the model keeps state in its layers"
     if not internals.advances_as_usual(model):
         yield "the model passes inputs of its own from step to step"
     if not internals.samples_as_usual(model):

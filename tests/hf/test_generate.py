@@ -5,15 +5,15 @@ import warnings
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, StoppingCriteriaList
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache, StoppingCriteriaList
 
 import kvops.hf
 from kvops.hf import kept, snapshot
 from kvops.hf.internals import CACHE_KEY
 from kvops.memory import virtual_memory
 from tests.helpers import DEVICE, FP8, GPU
-from tests.hf.checks import check_as_stock, falls_back, fresh, no_fallback
-from tests.hf.models import CONFIGS, FALL_BACK, NO_GRAPH, prompt, tiny
+from tests.hf.checks import WHOLE, assert_same_output, check_as_stock, falls_back, fresh, no_fallback
+from tests.hf.models import BASE, CONFIGS, FALL_BACK, NO_GRAPH, prompt, randomized, tiny
 
 pytestmark = no_fallback
 
@@ -54,6 +54,15 @@ def test_other_models_fall_back_with_one_warning(on_kernels, name, reason):
 def test_other_calls_fall_back(options, reason):
     with falls_back(reason):
         check_as_stock(tiny("llama"), prompt(batch=1), **options)
+
+
+def test_a_model_with_recurrent_state_falls_back_before_anything_runs(quick):
+    """Its convolutions read what attention made of the padding, which kvops' attention leaves at 0."""
+    config = AutoConfig.for_model("recurrent_gemma", **BASE | {"num_hidden_layers": 4, "head_dim": 8})
+    model = randomized(AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    with falls_back("keeps state"):
+        ours = kvops.hf.generate(model, **prompt(padded=True), max_new_tokens=3, **WHOLE)
+    assert_same_output(ours, model.generate(**prompt(padded=True), max_new_tokens=3, **WHOLE))
 
 
 def test_a_model_without_a_cache_is_given_none():
