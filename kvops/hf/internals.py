@@ -77,7 +77,7 @@ def is_spread(model: Any) -> bool:
 
 def is_stateful(model: Any) -> bool:
     """Whether it has recurrent state, which no pass can be taken back from."""
-    return model._is_stateful
+    return getattr(model, "_is_stateful", False)  # after 5.17 its cache tells instead
 
 
 def holds_nothing(cache_layer: Any) -> bool:
