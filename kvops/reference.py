@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import torch
 
+from kvops import splitmix
 from kvops.codec import FP8, FP8_MAX, MIN_SCALE
 
 _SCORES_AT_ONCE = 2**24
@@ -144,3 +145,33 @@ def rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
 def gated(gate: torch.Tensor, up: torch.Tensor, gelu: bool) -> torch.Tensor:
     x = gate.float()
     return x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x**3) if gelu else x).sigmoid() * up
+
+
+def gumbel(keys: torch.Tensor, vocab: int) -> torch.Tensor:
+    """[keys, vocab]. Adding it to log-weights and taking the best draws a token by those weights."""
+    bits = splitmix.nth(keys.cpu().numpy().view("uint64")[:, None], range(vocab)) >> 33
+    u = ((torch.from_numpy(bits.astype("float32")).to(keys.device) + 0.5) * 2**-31).clamp(max=1 - 2**-24)
+    return -(-(-u).log1p()).log()  # the winners have a small u, where floats are dense
+
+
+def sample(
+    logits: torch.Tensor,
+    keys: torch.Tensor,
+    greedy: bool,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    scores = logits.float().clamp(max=torch.finfo(torch.float32).max)
+    x = (scores - scores.amax(1, keepdim=True)) * min(1 / temperature, 1e38)
+    if 0 < top_k < x.shape[1]:
+        x = x.masked_fill(scores < scores.topk(top_k).values[:, -1:], -math.inf)
+    if top_p < 1:
+        ranked = x.sort(descending=True).values
+        last = (ranked.softmax(1).cumsum(1)[:, :-1] < top_p).sum(1, keepdim=True)
+        x = x.masked_fill(x < ranked.gather(1, last), -math.inf)
+    if min_p > 0:
+        x = x.masked_fill(x < math.log(min_p), -math.inf)
+    tokens = (x if greedy else x + gumbel(keys, x.shape[1])).argmax(1)
+    return tokens, x.log_softmax(1).gather(1, tokens[:, None])[:, 0]

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "torch_internals",
     "layout",
+    "splitmix",
     "codec",
     "descriptor",
     "pages",

@@ -23,6 +23,7 @@ else:
         paged_attention,
         pages,
         reorder,
+        sample,
         schedule,
         softmax,
         sum,

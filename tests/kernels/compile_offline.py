@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 import kvops
 from kvops import devices, kernels
 from kvops.ops import fused
+from kvops.ops.sample import Sampling, sample
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), devices.Hardware(108, 80, 163 << 10)),
@@ -73,6 +74,11 @@ def small_layers(tokens=9):
     fused.gated(*x.chunk(2, 2), gelu=True)
 
 
+def draw(*samplings):
+    for sampling in samplings:
+        sample(empty(3, 151936), empty(3, 2, dtype=torch.int64), sampling)
+
+
 def cases():
     x, starts = empty(2, 8, 256, 128), torch.zeros(2, dtype=torch.int32)
     aligned = {
@@ -100,6 +106,8 @@ def cases():
     others = {
         "from fp8": lambda: kvops.copy(empty(9, dtype=torch.float8_e5m2), empty(9, dtype=FP8)),
         "to complex": lambda: kvops.copy(empty(9, dtype=torch.complex64), empty(9, dtype=torch.bool)),
+        "sample": lambda: draw(Sampling(), Sampling(False, 0.6)),
+        "filters": lambda: draw(Sampling(False, top_k=50, top_p=0.9), Sampling(False, top_p=0.9)),
         "dequantize": lambda: fp8_cache().keys,
         "head_dim 512": lambda: kvops.attention(*[empty(1, 1, 99, 512)] * 3),
         "fp32": lambda: kvops.attention(*[empty(1, 1, 99, 80, dtype=torch.float32)] * 3),
