@@ -12,6 +12,7 @@ from kvops import kernels
 from kvops.devices import backend, hardware
 from kvops.memory import virtual_memory
 from kvops.memory.buffer import COPIED_HEADROOM, MAPPED_HEADROOM, SMALL_BYTES, Buffer, resize_all
+from kvops.memory.upload import upload, upload_into
 from kvops.ops.transfer import cached_plan
 from kvops.paged.table import Moves, PageTable
 from kvops.pages import DESCRIPTOR_FIELDS, PAGE_BYTES, STEP, ZERO, PageFormat
@@ -93,14 +94,12 @@ class Pool:
             self._drop_step()
             self._step = Buffer(larger, 1)
             self._write_descriptors()
-        _upload(description, self._step.tensor[: len(description)])
+        upload_into(self._step.tensor[: len(description)], description)
 
     def copy_pages(self, moves: Moves) -> None:
         if not moves:
             return
-        pairs = _upload(
-            np.array(moves, np.int32), torch.empty(len(moves), 2, dtype=torch.int32, device=self.device)
-        )
+        pairs = upload(moves, self.device, torch.int32)
         if backend(self.device) == "torch":
             for layer in self.layers:
                 layer.buffer.tensor[pairs[:, 1]] = layer.buffer.tensor[pairs[:, 0]]
@@ -122,14 +121,7 @@ class Pool:
             if layer.format is not None:
                 *offsets, fields[PAGE_BYTES] = layer.format.offsets
                 fields[: len(offsets)] = np.add(offsets, layer.buffer.tensor.data_ptr())
-        _upload(descriptors, self.descriptors)
-
-
-def _upload(array: np.ndarray[Any, Any], target: torch.Tensor) -> torch.Tensor:
-    """From pinned memory a copy is only queued, and torch keeps that memory until it has run."""
-    source = torch.empty(target.shape, dtype=target.dtype, device="cpu", pin_memory=target.is_cuda)
-    source.numpy()[:] = array  # torch's own copy would wake its threads
-    return target.copy_(source, non_blocking=target.is_cuda)
+        upload_into(self.descriptors, descriptors)
 
 
 @cached_plan

@@ -1,0 +1,18 @@
+"""Numbers from the host to a device, with no wait for the work that is queued there."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def upload_into(target: torch.Tensor, values: Any) -> torch.Tensor:
+    """From pinned memory a copy is only queued, and torch keeps that memory until it has run."""
+    source = torch.empty(target.shape, dtype=target.dtype, device="cpu", pin_memory=target.is_cuda)
+    source.numpy()[:] = values  # torch's own copy would wake its threads
+    return target.copy_(source, non_blocking=target.is_cuda)
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    values = np.asarray(values)
+    return upload_into(torch.empty(values.shape, dtype=dtype, device=device), values)
