@@ -14,7 +14,7 @@ from kvops.ops.checks import check_device, check_tensor
 from kvops.ops.forward_only import forward_only
 from kvops.ops.library import wants_gradient
 from kvops.replay import Recording, Replayable, Uses, recording
-from kvops.torch_internals import current_stream, version
+from kvops.torch_internals import current_stream, unowned, version
 
 Result = torch.Tensor | tuple[torch.Tensor, ...]
 AllUses = dict[int, Uses]  # by a cache's place in the list
@@ -170,8 +170,9 @@ class _Graph:
                 "than in its first call with these shapes"
             )
         # What autograd saved is overwritten by each replay, so no gradient may be computed from it.
-        sealed = tuple(forward_only(x.detach(), x) for x in _as_tuple(result))
-        self._graph, self._result = graph, sealed if isinstance(result, tuple) else sealed[0]
+        # Results are copied out at once, so later graphs may use their memory too.
+        sealed = tuple(forward_only(unowned(x.detach()), x) for x in _as_tuple(result))
+        self._graph = graph._replace(result=sealed if isinstance(result, tuple) else sealed[0])
 
     def _replay(self, caches: list[Replayable]) -> Result:
         assert self._graph is not None and self._uses is not None
@@ -181,7 +182,7 @@ class _Graph:
             self._graph.replay()
             for i, uses in self._uses.items():
                 caches[i].commit_replay(uses)
-            return _copied(self._result)
+            return _copied(self._graph.result)
 
 
 def _copied(result: Result) -> Result:

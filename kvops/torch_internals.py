@@ -62,6 +62,15 @@ def tensor_without_data(cls: type, like: torch.Tensor) -> Any:
     return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
 
 
+def unowned(x: torch.Tensor) -> torch.Tensor:
+    """An alias that does not keep the memory, as Inductor's graphs have; or `x`, if it is no plain float."""
+    if type(x) is not torch.Tensor or x.layout != torch.strided or not x.is_floating_point() or x.is_neg():
+        return x
+    owner = x.untyped_storage()
+    storage: Any = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), x.device, owner.nbytes())
+    return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
+
+
 def uncompiled(x: Any) -> Any:
     """The module or function inside `torch.compile`'s wrapper; anything else as it is."""
     if isinstance(x, torch.nn.Module):

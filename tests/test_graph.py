@@ -236,3 +236,13 @@ def test_a_replay_has_the_python_values_and_the_addresses_of_its_capture():
         del state["weight"]
         with pytest.raises(AssertionError, match="memory that was freed"):
             step(x)
+
+
+@pytest.mark.gpu
+def test_graphs_share_the_memory_of_their_results():
+    step, reserved = kvops.graphed(lambda x: x.sum().expand(2**26) + 1, []), []
+    for width in range(1, 9):
+        assert all(step(torch.ones(width, device=DEVICE))[-1] == width + 1 for _ in range(3))
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] - reserved[0] < 2**28
+    assert step(torch.ones(1, device=DEVICE))[-1] == 2
