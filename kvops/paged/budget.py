@@ -20,7 +20,8 @@ class Budget:
 
     def __init__(self, pools: Sequence[Pool], prefixes: PrefixIndex, max_bytes: int | None) -> None:
         self._pools, self._prefixes = pools, prefixes
-        self._max_bytes = 2**63 if max_bytes is None else max_bytes
+        self.max_bytes = 2**63 if max_bytes is None else max_bytes
+        self.grows_for_prefixes = True  # else those that no sequence is using only take up spare pages
 
     def admit(self, pool: Pool, layer: Layer, format: PageFormat) -> None:
         """Give a layer its format, in the first step."""
@@ -37,6 +38,8 @@ class Budget:
                 f"this step needs {most} pages: a PagedCache has at most {MAX_PAGES}"
             )
 
+        if not self.grows_for_prefixes:
+            self._prefixes.evict_unused(lambda: not self._short(needs))
         self._try_to_grow(needs, sequences)
         if self._short(needs) and self._trim(needs, IDLE):
             self._try_to_grow(needs, sequences)
@@ -51,10 +54,10 @@ class Budget:
             self._shrink(pool, pool.table.used)
 
     def _refuse_beyond_limit(self, nbytes: int) -> None:
-        if nbytes > self._max_bytes:
+        if nbytes > self.max_bytes:
             raise torch.OutOfMemoryError(
                 f"with this step, a PagedCache's live sequences need at least {nbytes} bytes of pages, "
-                f"but max_bytes is {self._max_bytes}: free some, or step fewer tokens"
+                f"but max_bytes is {self.max_bytes}: free some, or step fewer tokens"
             )
 
     def _capacity_bytes(self) -> int:
@@ -71,7 +74,7 @@ class Budget:
     def _grow(self, needs: Sequence[int], spare: int | None) -> None:
         """As far as `max_bytes` allows. Unless `spare` is None, with at least that many pages of headroom."""
         lacking = [max(need - pool.table.free, 0) for pool, need in zip(self._pools, needs, strict=True)]
-        left = self._max_bytes - self._capacity_bytes()
+        left = self.max_bytes - self._capacity_bytes()
         beyond_needs = left - sum(
             pages * pool.page_bytes for pool, pages in zip(self._pools, lacking, strict=True)
         )

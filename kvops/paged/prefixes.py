@@ -90,9 +90,24 @@ class PrefixIndex:
             else:
                 self._drop(node)
 
+    def evict_unused(self, enough: Callable[[], bool]) -> None:
+        """The same, but only of what no sequence is using."""
+        for node in list(self._nodes):
+            if not node.children and not self._in_use(node):
+                if enough():
+                    return
+                self._drop(node)
+
     def forget(self) -> None:
         for node in list(self._nodes):
             self._drop(node)
+
+    def clear(self) -> None:
+        """Empty the index and its tables, whatever state they were in."""
+        self._root.children.clear()
+        self._nodes.clear()
+        for table in self._tables:
+            table.clear()
 
     def renumber(self, table: PageTable, moves: Moves) -> None:
         t, moved = self._tables.index(table), dict(moves)

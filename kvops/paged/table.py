@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from kvops.descriptor import ROLLBACK
 from kvops.layout import cdiv
-from kvops.pages import PAGE_SIZE
+from kvops.pages import MAX_PAGES, PAGE_SIZE
 
 Moves = list[tuple[int, int]]  # pages to copy: from, to
 
@@ -43,6 +43,9 @@ class Demand(NamedTuple):
 class PageTable:
     def __init__(self, window: int | None) -> None:
         self.window = window
+        # Pages that a row keeps. They count from its last page's start, so that a prefix which ends there
+        # can roll back too.
+        self.reach = MAX_PAGES if window is None else cdiv(window + ROLLBACK, PAGE_SIZE) + 1
         self.holders = array("i")  # rows, for each page
         self.used = 0  # pages that some row holds
         self._memories: list[int] = []  # prefixes, for each page
@@ -130,13 +133,23 @@ class PageTable:
         for row, count in zip(rows, counts, strict=True):
             row.length += count
         if self.window is not None:
-            # Counted from the last page's start, so that a prefix which ends there can roll back too.
-            behind = cdiv(self.window + ROLLBACK, PAGE_SIZE) + 1
             for row, count in zip(rows, counts, strict=True):
-                if len(row.pages) - behind > row.first:
-                    first = min(len(row.pages) - behind, self.first_page(row.length - count))
-                    self._let_go(row.pages[row.first : first])
-                    row.first = first
+                self.slide(row, row.length - count)
+
+    def slide(self, row: Row, length: int) -> None:
+        """Give back the pages beyond the window's reach, but for those needed to go back to `length`."""
+        if len(row.pages) - self.reach > row.first:
+            first = min(len(row.pages) - self.reach, self.first_page(length))
+            self._let_go(row.pages[row.first : first])
+            row.first = first
+
+    def clear(self) -> None:
+        """Every page is free and every row empty, whatever state they were in."""
+        for row in self._rows:
+            row.pages, row.first, row.length = array("i"), 0, 0
+        capacity = self.capacity
+        self.holders, self.used, self._memories, self._free = array("i"), 0, [], []
+        self.grow(capacity)
 
     def grow(self, capacity: int) -> None:
         added = range(self.capacity, capacity)

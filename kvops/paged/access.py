@@ -1,0 +1,49 @@
+"""What `kvops.hf` needs of a PagedCache beyond its public methods."""
+
+from collections.abc import Sequence
+
+import torch
+
+from kvops.codec import Codec
+from kvops.layout import cdiv
+from kvops.paged.cache import PagedCache
+from kvops.paged.sequence import PagedSequence
+from kvops.pages import PAGE_SIZE
+
+Codecs = Sequence[tuple[Codec, Codec]]  # for each layer, the keys' and the values'
+
+
+def codecs_of(cache: PagedCache) -> Codecs:
+    return tuple(layer.format.codecs for layer in cache._state.layers if layer.format)
+
+
+def set_shapes(cache: PagedCache, codecs: Codecs, device: torch.device) -> None:
+    """Those of another cache, so that the size of a page is known before the first token."""
+    with cache.step([]):
+        for layer, sides in enumerate(codecs):
+            k, v = (torch.empty(1, x.heads, 0, x.dim, dtype=x.stored, device=device) for x in sides)
+            cache.append(layer, k, v)
+
+
+def set_budget(cache: PagedCache, max_bytes: int, *, grows_for_prefixes: bool) -> None:
+    """Once its shapes are set."""
+    budget = cache._state.budget
+    budget.max_bytes, budget.grows_for_prefixes = max_bytes, grows_for_prefixes
+
+
+def bytes_for(cache: PagedCache, length: int) -> int:
+    """The most that a sequence takes on its way to that length, a token at a time."""
+    pages = cdiv(length, PAGE_SIZE)
+    return sum(min(pages, pool.table.reach + 1) * pool.page_bytes for pool in cache._state.pools)
+
+
+def slide_windows(sequence: PagedSequence) -> None:
+    """Give back now the pages that a window keeps for taking its last step back."""
+    for table, row in zip(sequence._state.tables, sequence._rows, strict=True):
+        table.slide(row, row.length)
+
+
+def clear(cache: PagedCache) -> None:
+    """Empty every sequence and forget every prefix. It also mends bookkeeping that Ctrl-C cut short."""
+    cache._state.step = None
+    cache._state.prefixes.clear()

@@ -1,0 +1,67 @@
+"""What a scheduler asks of a PagedCache."""
+
+import pytest
+import torch
+
+import kvops
+from kvops.paged import access
+from tests.helpers import DEVICE
+from tests.paged.model import check_integrity
+
+
+def feed(cache, sequence, count):
+    x = torch.zeros(1, 2, count, 8, device=DEVICE)
+    with cache.step([sequence], count):
+        for layer in range(2):
+            cache.append(layer, x, x)
+
+
+def shaped(max_bytes, window=None):
+    other, cache = kvops.PagedCache(2), kvops.PagedCache(2, window=window)
+    feed(other, other.sequence(), 1)
+    access.set_shapes(cache, access.codecs_of(other), torch.device(DEVICE))
+    access.set_budget(cache, max_bytes(cache), grows_for_prefixes=False)
+    return cache
+
+
+@pytest.mark.parametrize("window", [None, 5, [40, None]])
+def test_a_sequence_fits_in_what_bytes_for_says(use_backend, window):
+    use_backend("torch")
+    cache = shaped(lambda cache: access.bytes_for(cache, 300), window)
+    sequence = cache.sequence()
+    assert cache.nbytes == 0
+    feed(cache, sequence, 160)
+    access.slide_windows(sequence)
+    for _ in range(140):
+        feed(cache, sequence, 1)
+    check_integrity(cache)
+    assert 0.8 * access.bytes_for(cache, 300) <= cache.used_bytes <= access.bytes_for(cache, 300)
+
+
+def test_unused_prefixes_give_way_before_the_pool_grows(use_backend):
+    use_backend("torch")
+    cache, sizes = shaped(lambda cache: 2**40), []
+    live = cache.sequence()
+    feed(cache, live, 64)
+    live.remember([0] * 64)
+    for token in range(1, 20):
+        sequence = cache.sequence()
+        feed(cache, sequence, 96)
+        sequence.remember([token] * 96)
+        sequence.free()
+        sizes.append(cache.nbytes)
+    assert sizes[-1] == sizes[0] and [cache.sequence([x] * 200).length for x in (0, 1, 19)] == [64, 0, 96]
+
+
+def test_clearing_mends_bookkeeping_that_was_cut_short(use_backend):
+    use_backend("torch")
+    cache = shaped(lambda cache: 2**40)
+    sequence = cache.sequence()
+    feed(cache, sequence, 70)
+    sequence.remember([1] * 70)
+    cache._state.tables[0].holders[0] += 1
+    access.clear(cache)
+    del sequence
+    cache.release()
+    check_integrity(cache)
+    assert cache.nbytes == 0
