@@ -19,7 +19,7 @@ from kvops.torch_internals import current_stream, unowned, version
 Result = torch.Tensor | tuple[torch.Tensor, ...]
 AllUses = dict[int, Uses]  # by a cache's place in the list
 
-MAX_GRAPHS = 32  # in one GraphCache; the least recently used is dropped
+MAX_GRAPHS = 32  # in one GraphCache, by default; the least recently used is dropped
 
 
 class CaptureError(RuntimeError):
@@ -63,8 +63,9 @@ def _circumstances(device: torch.device) -> tuple[Any, ...]:
 class GraphCache:
     """The latest graphs. They hold neither function nor caches, and serve any with the same anchors."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int | None = None) -> None:
         self._graphs: dict[Any, _Graph] = {}
+        self._most = most or MAX_GRAPHS
 
     def knows(self, key: Hashable) -> bool:
         return any(each[0] == key for each in self._graphs)
@@ -95,7 +96,7 @@ class GraphCache:
             graph = _Graph(inputs, caches, device)
         result = graph(run, caches, inputs)
         self._graphs[key] = graph
-        if len(self._graphs) > MAX_GRAPHS:
+        if len(self._graphs) > self._most:
             del self._graphs[next(iter(self._graphs))]
         return result
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, MutableMapping
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import torch
 from transformers import DynamicCache
 
 from kvops.cache.access import storage_of
+from kvops.graph import GraphCache
+from kvops.hf import kept
 from kvops.hf.cache import Cache, Layer
 from kvops.hf.cache_views import PagedView, RectangleView
 from kvops.hf.fallback import Unsupported
@@ -28,6 +30,7 @@ _CACHE_ATTRIBUTES = {*vars(DynamicCache()), "shared_layers"}
 class Binding(Protocol):
     stock_can_read: bool  # whether the user's own model can take over on this cache
     formats: Hashable  # caches of other formats need other graphs
+    graphs: GraphCache  # those that outlive the call
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
         """Called before each pass. Returns what takes that pass back, or as much of it as ran."""
@@ -48,16 +51,16 @@ class Binding(Protocol):
 class Rectangle(contextlib.ExitStack):
     """A `kvops.hf.Cache`, whose rows advance together.
 
-    While it is open its layers are described by `descriptors`, so a graph of an earlier call serves them.
+    While it is open, descriptors that the model keeps describe its layers, so earlier calls' graphs serve.
     """
 
     stock_can_read = True
 
-    def __init__(
-        self, cache: Cache, descriptors: MutableMapping[Any, torch.Tensor], always_padded: bool
-    ) -> None:
+    def __init__(self, model: Any, cache: Cache, *, always_padded: bool) -> None:
         super().__init__()
-        self._cache, self._descriptors, self._always_padded = cache, descriptors, always_padded
+        borrowed = self.enter_context(kept.borrowed(model))
+        self.graphs, self._descriptors = borrowed.graphs, borrowed.descriptors
+        self._cache, self._always_padded = cache, always_padded
         self._layers = [layer for layer in cache.layers if isinstance(layer, Layer)]
         self._shapes: list[Any] | None = None  # of the first step's inputs
         self._seq_starts: torch.Tensor | None = None
@@ -134,8 +137,8 @@ class Pages:
     stock_can_read = False
     formats: Hashable = None  # its graphs serve this one cache
 
-    def __init__(self, cache: PagedCache, config: Any) -> None:
-        self._cache, self._layers = cache, DynamicCache(config=config).layers
+    def __init__(self, model: Any, cache: PagedCache, graphs: GraphCache) -> None:
+        self._cache, self._layers, self.graphs = cache, DynamicCache(config=model.config).layers, graphs
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
         return lambda: None  # leaving the cache's step on an error takes it back

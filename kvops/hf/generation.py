@@ -21,6 +21,7 @@ from kvops import capture
 from kvops.cache.access import dtype_of
 from kvops.hf import internals, obstacles
 from kvops.hf.adapters.wrappers import inner_model, learns_prompts
+from kvops.hf.bindings import Rectangle
 from kvops.hf.cache import Cache
 from kvops.hf.decoding import decode
 from kvops.hf.fallback import warn_of_fallback
@@ -104,7 +105,10 @@ def generate(
         **model_kwargs: Any,
     ) -> Any:
         prepared = (logits_processor, stopping_criteria, generation_config, model_kwargs)
-        with Runner(model, cache, compile=compile, fuse=fuse) as runner:
+        with (
+            Rectangle(model, cache, always_padded=compile) as binding,
+            Runner(model, binding, compile=compile, fuse=fuse) as runner,
+        ):
             return decode(runner, input_ids, *prepared, streamer=streamer, users_cache=bool(passed))
 
     capture.make_room(inner.device)  # before generate's first kernel has to be loaded

@@ -14,12 +14,10 @@ from kvops.cache.operators import NeedsHostLength
 from kvops.graph import CaptureError, GraphCache
 from kvops.hf import attention, internals, kept, snapshot
 from kvops.hf.adapters.fusing import fused_forwards
-from kvops.hf.bindings import Binding, Inputs, Pages, Rectangle
-from kvops.hf.cache import Cache
+from kvops.hf.bindings import Binding, Inputs
 from kvops.hf.fallback import Unsupported, warn_of_fallback
 from kvops.hf.stand_ins import misused
 from kvops.hf.twin import Twins
-from kvops.paged.cache import PagedCache
 from kvops.torch_internals import is_compile_error
 
 MAX_CHANGES = 2  # between two replays. A first step may set something up; a graph cannot follow more.
@@ -32,17 +30,12 @@ class Runner(contextlib.ExitStack):
     is a declared one and stock attention can read the cache, the user's model takes over, with a warning.
     """
 
-    def __init__(self, model: Any, cache: Cache | PagedCache, *, compile: bool, fuse: bool) -> None:
+    def __init__(self, model: Any, binding: Binding, *, compile: bool, fuse: bool) -> None:
         super().__init__()
         self.model, self._device, self._fuse = model, model.device, fuse
         self.replaying = False  # whether the last step ran no Python, so that the next costs the host little
         self.take_back: Callable[[], None] = lambda: None  # undoes the last pass
-        self._kept = self.enter_context(kept.borrowed(model))
-        self._binding: Binding = (
-            Pages(cache, model.config)
-            if isinstance(cache, PagedCache)
-            else self.enter_context(Rectangle(cache, self._kept.descriptors, always_padded=compile))
-        )
+        self._binding = binding
         self._compiled = kept.compiled_logits_of(model) if compile else None
         self._twins: dict[bool, Twins] = {}  # by whether they are for steps
         self.callback(self._drop_twins)
@@ -51,7 +44,7 @@ class Runner(contextlib.ExitStack):
         self._snapshot: snapshot.Snapshot | None = None  # the first token does not wait for it
         self._constants = snapshot.Snapshot([])
         self._key: Any = None
-        self._graphs = self._kept.graphs
+        self._graphs = binding.graphs
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__["model"], name)
@@ -148,7 +141,7 @@ class Runner(contextlib.ExitStack):
             self._compiled or self._fuse,
         )
         self._key = frozenset([facts])  # which hashes its thousands of facts only once
-        self._graphs = self._kept.graphs if model.complete and self._constants.complete else GraphCache()
+        self._graphs = self._binding.graphs if model.complete and self._constants.complete else GraphCache()
         return True
 
     def _count_change(self, reason: str) -> None:

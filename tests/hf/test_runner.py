@@ -6,6 +6,8 @@ import torch
 import kvops.hf
 from kvops import capture
 from kvops.cache.history import History
+from kvops.graph import GraphCache
+from kvops.hf.bindings import Pages
 from kvops.hf.fallback import Unsupported
 from kvops.hf.runner import Runner
 from kvops.hf.snapshot import of_model
@@ -79,7 +81,10 @@ def test_packed_passes_over_pages(on_kernels, captures, name, windows):
         [model(text[None]).logits[0] for text in texts],
         [cache.sequence(), cache.sequence()],
     )
-    with Runner(model, cache, compile=False, fuse=True) as runner, torch.no_grad():
+    with (
+        Runner(model, Pages(model, cache, GraphCache()), compile=False, fuse=True) as runner,
+        torch.no_grad(),
+    ):
         for run, part in [
             (runner, slice(-4)),
             *((runner.step, slice(i, i + 1 or None)) for i in range(-4, 0)),
@@ -95,7 +100,7 @@ def test_on_pages_there_is_nothing_to_fall_back_to(quick):
     sequence = cache.sequence()
     with (
         pytest.raises(Unsupported, match="cached keys"),
-        Runner(model, cache, compile=False, fuse=True) as runner,
+        Runner(model, Pages(model, cache, GraphCache()), compile=False, fuse=True) as runner,
         cache.step([sequence], 7),
     ):
         runner(input_ids=prompt(batch=1)["input_ids"])
