@@ -154,4 +154,8 @@ class Pages:
 
     def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:
         view = PagedView(self._layers, KeyCount(None, compiled), self._cache)
-        return graph_inputs | {CACHE_KEY: view, "position_ids": self._cache.positions[None]}
+        return {
+            CACHE_KEY: view,
+            "position_ids": self._cache.positions[None],
+            "use_cache": True,
+        } | graph_inputs

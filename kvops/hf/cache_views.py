@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import Cache as BaseCache
 
 from kvops.hf.adapters.deferred import computed
+from kvops.hf.internals import holds_nothing
 from kvops.hf.stand_ins import CachedKV, KeyCount
 from kvops.paged.cache import PagedCache
 
@@ -52,10 +54,12 @@ class PagedView(CacheView):
     def __init__(self, layers: list[Any], key_count: KeyCount, cache: PagedCache) -> None:
         super().__init__(layers, key_count)
         self.cache = cache
+        # Layers that read another's keys have no pages.
+        self.places = list(accumulate((not holds_nothing(layer) for layer in layers), initial=0))
 
     def get_seq_length(self, layer_idx: int = 0) -> KeyCount:
         return self.key_count  # each sequence has its own
 
     def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
-        self.cache.append(layer, k, v)
-        return functools.partial(self.cache.attend, layer)
+        self.cache.append(self.places[layer], k, v)
+        return functools.partial(self.cache.attend, self.places[layer])

@@ -27,10 +27,19 @@ class Runner(contextlib.ExitStack):
     """Stands for `model` in a generation loop: calling it is a forward pass, and `step` is a replayed one.
 
     Passes run on a twin of the model, with kvops' attention. One that fails is taken back. If the cause
-    is a declared one and stock attention can read the cache, the user's model takes over, with a warning.
+    is a declared one, the user's model takes over, with a warning. It cannot read pages, so there the twin
+    goes on without graphs, and raises what that does not cure.
     """
 
-    def __init__(self, model: Any, binding: Binding, *, compile: bool, fuse: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        binding: Binding,
+        *,
+        compile: bool,
+        fuse: bool,
+        seen: snapshot.Snapshot | None = None,
+    ) -> None:
         super().__init__()
         self.model, self._device, self._fuse = model, model.device, fuse
         self.replaying = False  # whether the last step ran no Python, so that the next costs the host little
@@ -41,7 +50,7 @@ class Runner(contextlib.ExitStack):
         self.callback(self._drop_twins)
         self._reason: str | None = None  # for falling back
         self._warned, self._changes = False, 0
-        self._snapshot: snapshot.Snapshot | None = None  # the first token does not wait for it
+        self._snapshot = seen  # or taken at the first step, so that the first token does not wait for it
         self._constants = snapshot.Snapshot([])
         self._key: Any = None
         self._graphs = binding.graphs
@@ -58,8 +67,6 @@ class Runner(contextlib.ExitStack):
 
     def fall_back(self, reason: str) -> None:
         """From the next pass on."""
-        if not self._binding.stock_can_read:
-            raise Unsupported(reason)
         self._reason, self.replaying = self._reason or reason, False
 
     def follow_changes(self, *, thoroughly: bool = False) -> bool:
@@ -67,7 +74,7 @@ class Runner(contextlib.ExitStack):
         if self._snapshot is None:
             self._drop_twins()
             return False
-        if self._reason is not None or (not thoroughly and self._snapshot.untouched()):
+        if self._on_stock() or (not thoroughly and self._snapshot.untouched()):
             return False
         before, self._snapshot = self._snapshot, snapshot.of_model(self.model, self._device)
         if self._snapshot.facts == before.facts:
@@ -75,6 +82,9 @@ class Runner(contextlib.ExitStack):
         self._drop_twins()
         self._count_change("the model, or a hook on it, changes in Python from step to step")
         return True
+
+    def _on_stock(self) -> bool:
+        return self._reason is not None and self._binding.stock_can_read
 
     def _attempt(self, run: Callable[[Inputs], Any], inputs: Inputs) -> Any:
         self.take_back = self._binding.begin(inputs)
@@ -85,9 +95,12 @@ class Runner(contextlib.ExitStack):
                 self.take_back()
                 if (reason := _declared_reason(error)) is None:
                     raise
+                only_the_graph = isinstance(error, CaptureError) or is_compile_error(error)
+                if not (self._binding.stock_can_read or only_the_graph):
+                    raise Unsupported(reason) from error
                 self.fall_back(reason)
-        try:
-            outputs = self.model(**inputs)  # if the fault is the call's own, this raises it, with no warning
+        try:  # if the fault is the call's own, this raises it, with no warning
+            outputs = self.model(**inputs) if self._on_stock() else self._run_eagerly(inputs)
         except BaseException:
             self.take_back()
             raise
