@@ -43,6 +43,11 @@ def slide_windows(sequence: PagedSequence) -> None:
         table.slide(row, row.length)
 
 
+def empty_sequences(cache: PagedCache) -> None:
+    for table in cache._state.tables:
+        table.empty_rows()
+
+
 def clear(cache: PagedCache) -> None:
     """Empty every sequence and forget every prefix. It also mends bookkeeping that Ctrl-C cut short."""
     cache._state.step = None

@@ -24,6 +24,10 @@ from kvops.replay import Uses, recorded_uses, recording
 APPEND, ATTEND, POSITIONS = "append", "attend", "positions"
 
 
+class AppendCountError(RuntimeError):
+    """A layer did not have exactly one append in a step."""
+
+
 class State:
     """It is also the cache as `graphed` sees it. The uses that it notes are (what, layer)."""
 
@@ -85,7 +89,9 @@ class State:
             yield
             if len(step.appended) < len(self.layers):
                 missing = sorted(set(range(len(self.layers))) - step.appended)
-                raise RuntimeError(f"the step ended with no append to layers {missing}, and is taken back")
+                raise AppendCountError(
+                    f"the step ended with no append to layers {missing}, and is taken back"
+                )
         except BaseException:
             step.undo()
             if not self._formatted:
@@ -114,7 +120,7 @@ class State:
                 "a PagedCache cannot follow an append in your own CUDA graph: use kvops.graphed"
             )
         if self._has_append(step, index, uses):
-            raise RuntimeError(f"layer {index} has had its append in this step: expected exactly one")
+            raise AppendCountError(f"layer {index} has had its append in this step: expected exactly one")
         if self.layers[index].format is None:
             self._format_layer(step, index, k, v)
         layer = self.layers[index]

@@ -143,6 +143,10 @@ class PageTable:
             self._let_go(row.pages[row.first : first])
             row.first = first
 
+    def empty_rows(self) -> None:
+        for row in self._rows:
+            self.truncate(row, 0)
+
     def clear(self) -> None:
         """Every page is free and every row empty, whatever state they were in."""
         for row in self._rows:
