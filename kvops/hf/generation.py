@@ -26,10 +26,10 @@ from kvops.hf.cache import Cache
 from kvops.hf.decoding import decode
 from kvops.hf.fallback import warn_of_fallback
 from kvops.hf.internals import CACHE_KEY
-from kvops.hf.patches import is_ours, next_generate, owner_of_generate
+from kvops.hf.patches import check_call, is_ours, next_generate, owner_of_generate
+from kvops.hf.progress import Progress
 from kvops.hf.runner import Runner
 from kvops.hf.twin import Twins
-from kvops.ops.codec import check_stored_dtype
 
 _ARGUMENTS = [
     name
@@ -104,24 +104,18 @@ def generate(
         generation_config: Any,
         **model_kwargs: Any,
     ) -> Any:
-        prepared = (logits_processor, stopping_criteria, generation_config, model_kwargs)
+        progress = Progress(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
         with (
             Rectangle(model, cache, always_padded=compile) as binding,
             Runner(model, binding, compile=compile, fuse=fuse) as runner,
         ):
-            return decode(runner, input_ids, *prepared, streamer=streamer, users_cache=bool(passed))
+            return decode(runner, progress, model_kwargs, users_cache=bool(passed))
 
     capture.make_room(inner.device)  # before generate's first kernel has to be loaded
     return stock(*args, **kwargs | {"custom_generate": loop})
 
 
 generate.__module__ = "kvops.hf"  # a pickle of an enabled model names it
-
-
-def check_call(model: Any, kv_dtype: torch.dtype | None) -> None:
-    if not hasattr(model, "generate"):
-        raise TypeError(f"model is a {type(model).__name__}: expected a transformers model that can generate")
-    check_stored_dtype(kv_dtype)
 
 
 def _obstacles(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> Iterator[str]:

@@ -9,7 +9,16 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from kvops.hf.origins import from_library
+from kvops.ops.codec import check_stored_dtype
+
+
+def check_call(model: Any, kv_dtype: torch.dtype | None) -> None:
+    if not hasattr(model, "generate"):
+        raise TypeError(f"model is a {type(model).__name__}: expected a transformers model that can generate")
+    check_stored_dtype(kv_dtype)
 
 
 def is_ours(patch: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Numbers from the host to a device, with no wait for the work that is queued there."""
+"""Numbers between the host and a device, with no wait for other work that is queued there."""
 
 from typing import Any
 
@@ -16,3 +16,17 @@ def upload_into(target: torch.Tensor, values: Any) -> torch.Tensor:
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
     values = np.asarray(values)
     return upload_into(torch.empty(values.shape, dtype=dtype, device=device), values)
+
+
+class Download:
+    """Tensors on their way to the host."""
+
+    def __init__(self, *tensors: torch.Tensor) -> None:
+        device = tensors[0].device
+        self._copies = [x.to("cpu", non_blocking=x.is_cuda) for x in tensors]
+        self._arrived = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def wait(self) -> list[torch.Tensor]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._copies

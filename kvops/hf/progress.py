@@ -1,0 +1,94 @@
+"""A `generate` call's rectangle of tokens: from each step's logits to its next column, as stock goes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from transformers import generation
+from transformers.generation import GenerateDecoderOnlyOutput, PrefixConstrainedLogitsProcessor
+
+from kvops.hf import internals
+from kvops.hf.origins import from_library
+from kvops.memory.upload import Download
+from kvops.memory.virtual_memory import capture_lock
+
+# These treat every row alike and by itself, so they can be given only some.
+_ROW_BY_ROW = (
+    generation.TemperatureLogitsWarper,
+    generation.TopKLogitsWarper,
+    generation.TopPLogitsWarper,
+    generation.MinPLogitsWarper,
+    generation.MinLengthLogitsProcessor,
+    generation.MinNewTokensLengthLogitsProcessor,
+)
+
+
+class Progress:
+    def __init__(
+        self, input_ids: torch.Tensor, processors: Any, criteria: Any, config: Any, streamer: Any
+    ) -> None:
+        self.input_ids, self.config = input_ids, config
+        self.max_length = criteria.max_length or math.inf
+        self.users_processor = any(map(_is_users, processors))
+        self.users_scoring = self.users_processor or any(map(_is_users, criteria))
+        self.users_streamer = _is_users(streamer)
+        self.pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)  # finished rows
+        self._processors, self._criteria, self._streamer = processors, criteria, streamer
+        self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+        self._unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
+        self._weights: torch.Tensor | None = None
+
+    def extend(self, logits: torch.Tensor, rows: torch.Tensor | None = None) -> None:
+        """`logits` are [batch, vocab], or those of `rows`, if all others have finished."""
+        ids = self.input_ids
+        logits = logits.to(ids.device, torch.float32, copy=True)
+        if rows is not None and not all(type(each) in _ROW_BY_ROW for each in self._processors):
+            logits, rows = logits.new_zeros(len(ids), logits.shape[1]).index_copy_(0, rows, logits), None
+        scores = self._processors(ids if rows is None else ids[rows], logits)
+        self._scores = None if self._scores is None else (*self._scores, scores)
+        self._logits = None if self._logits is None else (*self._logits, logits)
+        tokens = self._choose(scores, rows)
+        if self.pads:
+            tokens = torch.where(self._unfinished, tokens, internals.pad_token(self.config).to(ids.device))
+        self.input_ids = torch.cat([ids, tokens[:, None]], -1)
+        self._unfinished = self._unfinished & ~self._criteria(self.input_ids, self._scores).bool()
+        self._report = Download(torch.stack([tokens, self._unfinished]))
+
+    def unfinished(self) -> list[int]:
+        """1 or 0 for each row. It waits for the last column, and for no later work, and streams it."""
+        ((tokens, unfinished),) = self._report.wait()
+        if self._streamer is not None:
+            self._streamer.put(tokens.clone())
+        return unfinished.tolist()
+
+    def result(self, cache: Any) -> Any:
+        if self._streamer is not None:
+            self._streamer.end()
+        if not self.config.return_dict_in_generate:
+            return self.input_ids
+        return GenerateDecoderOnlyOutput(
+            sequences=self.input_ids, scores=self._scores, logits=self._logits, **{internals.CACHE_KEY: cache}
+        )
+
+    def _choose(self, scores: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
+        batch = len(self.input_ids)
+        if not self.config.do_sample:
+            best = scores.argmax(-1)
+            return best if rows is None else best.new_zeros(batch).index_copy_(0, rows, best)
+        weights = scores.softmax(-1)
+        if rows is not None:  # finished rows take their random numbers too, or the others' would be others
+            if self._weights is None:
+                self._weights = weights.new_ones(batch, weights.shape[1])
+            weights = self._weights.index_copy_(0, rows, weights)
+        with capture_lock:  # torch refuses to draw on the GPU while another thread captures
+            return torch.multinomial(weights, 1)[:, 0]
+
+
+def _is_users(callback: Any) -> bool:
+    """Whether it runs code that might change the model."""
+    if callback is None or isinstance(callback, PrefixConstrainedLogitsProcessor):
+        return callback is not None
+    return not type(callback).__module__.startswith("transformers.") or not from_library(type(callback))
