@@ -1,6 +1,11 @@
 """How kvops declines a call or a model, and says so."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+_quiet = ContextVar("quiet", default=False)
 
 
 class FallbackWarning(UserWarning):
@@ -12,6 +17,17 @@ class Unsupported(RuntimeError):
 
 
 def warn_of_fallback(reason: str) -> None:
-    warnings.warn(
-        f"kvops.hf.generate is decoding at stock speed, since {reason}", FallbackWarning, stacklevel=2
-    )
+    if not _quiet.get():
+        warnings.warn(
+            f"kvops.hf.generate is decoding at stock speed, since {reason}", FallbackWarning, stacklevel=2
+        )
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For the calls that kvops makes itself. Unlike a warnings filter, it leaves other threads alone."""
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)

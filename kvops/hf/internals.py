@@ -20,6 +20,7 @@ NOT_FOR_FORWARD = {
     "_weight_conversions",
     "_compiled_call",
     "generate",
+    "generate_batch",
     "generation_config",
     "_require_grads_hook",
     "_require_grads_hooks",
@@ -64,13 +65,20 @@ def prepares_cache_as_usual(model: Any) -> bool:
     return function is not None and from_library(function)
 
 
-def is_spread(model: Any) -> bool:
-    """Over devices or ranks. Ranks that share weights must stop together, as in the stock loop."""
-    if (
-        len(set(getattr(model, "hf_device_map", {}).values())) > 1
-        or (getattr(model, "tp_size", None) or 1) > 1
-    ):
-        return True
+def is_placed(model: Any) -> bool:
+    """Whether its layers lie on several devices."""
+    return len(set(getattr(model, "hf_device_map", {}).values())) > 1
+
+
+def tensor_parallel_group(model: Any) -> Any:
+    if (getattr(model, "tp_size", None) or 1) == 1:
+        return None
+    mesh = model._device_mesh
+    return (mesh["tp"] if mesh.ndim > 1 else mesh).get_group()
+
+
+def is_sharded(model: Any) -> bool:
+    """Whether ranks with prompts of their own gather its weights at each pass."""
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return distributed and (is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules())))
 
@@ -91,6 +99,27 @@ def is_inert(hook: Any) -> bool:
     """
     names = ("make_inputs_require_grads", "output_capturing_hook")
     return getattr(hook, "__name__", "") in names and from_library(hook)
+
+
+def keeps_some_logits(model: Any) -> bool:
+    """Whether its forward takes `logits_to_keep`."""
+    return model._supports_logits_to_keep()
+
+
+def default_options(model: Any) -> dict[str, Any]:
+    """What generate takes for options that neither the call nor the model sets, but for None."""
+    return model.generation_config._get_default_generation_params()
+
+
+def full_config(model: Any, generation_config: Any) -> Any:
+    """A copy, with the model's values and then the defaults for what it leaves unset."""
+    return model._prepare_generation_config(generation_config)[0]
+
+
+def logits_processors(model: Any, config: Any, length: int, prompt: torch.Tensor, **users: Any) -> Any:
+    """Those that generate would make for one prompt, with `length` tokens before the first new one."""
+    model._prepare_special_tokens(config, device=prompt.device)
+    return model._get_logits_processor(config, length, prompt, device=prompt.device, **users)
 
 
 def pad_token(generation_config: Any) -> Any:

@@ -60,7 +60,8 @@ def in_cache(cache: Any, config: Any) -> Iterator[str]:
             yield "the cache has an update method of its own"
 
 
-def in_model(model: Any) -> Iterator[str]:
+def in_model(model: Any, *, tensor_parallel: bool = False) -> Iterator[str]:
+    """`tensor_parallel` is whether the loop can take such a model."""
     if not internals.takes_attention_function(model):
         yield "the model's attention cannot be replaced"
     if internals.is_stateful(model):
@@ -69,7 +70,8 @@ def in_model(model: Any) -> Iterator[str]:
         yield "the model passes inputs of its own from step to step"
     if not internals.samples_as_usual(model):
         yield "the model has a decoding loop of its own"
-    if internals.is_spread(model):
+    split = not tensor_parallel and internals.tensor_parallel_group(model) is not None
+    if split or internals.is_placed(model) or internals.is_sharded(model):
         yield "the model is spread over several devices"
     yield from _in_attention(model, internals.attention_name(model))
 

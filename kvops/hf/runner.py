@@ -65,6 +65,11 @@ class Runner(contextlib.ExitStack):
         """Only `logits` are returned. From the second pass with these shapes on, it is a graph."""
         return self._attempt(self._run_graphed, inputs)
 
+    @property
+    def sees_all(self) -> bool:
+        """Whether the model, when it was last looked at, had only code whose ways kvops knows."""
+        return self._snapshot is not None and self._snapshot.complete
+
     def fall_back(self, reason: str) -> None:
         """From the next pass on."""
         self._reason, self.replaying = self._reason or reason, False

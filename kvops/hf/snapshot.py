@@ -47,7 +47,8 @@ MAX_FACTS = 400_000  # a hundred times Llama 8B's
 class Snapshot:
     """Of some objects, and all that they reach. It keeps their tensors' memory alive.
 
-    `complete` is False if they reach code or data from elsewhere, which might read anything.
+    `complete` is False if they reach code or data from elsewhere, which might read anything. So is `stock`,
+    which stays true of a model while one of torch's tracers watches it.
     """
 
     def __init__(self, roots: list[Any], device: torch.device | None = None) -> None:
@@ -58,6 +59,7 @@ class Snapshot:
         self._views: list[Iterable[Any]] = []
         self._tensors: list[torch.Tensor] = []
         self.facts = tuple(self._describe(roots))
+        self.stock = self.complete
         self._numbers, self._contents = self._look()
         self._memory = list(map(torch.Tensor.untyped_storage, self._tensors))
 

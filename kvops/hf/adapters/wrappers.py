@@ -29,3 +29,10 @@ def with_adapters_listed(attributes: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(names, str | list):
         return attributes
     return attributes | {"_active_adapter": (names,) if isinstance(names, str) else tuple(names)}
+
+
+def reads_prompts(model: Any) -> bool:
+    """Activated LoRA starts at certain tokens, which the wrapper's `generate` finds in each row."""
+    return any(
+        getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()
+    )

@@ -1,0 +1,96 @@
+"""A few tokens through a model, arranged in ways that ought to give the same logits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kvops.hf import internals
+from kvops.hf.fallback import quietly
+
+Generate = Callable[..., Any]
+
+# The logits' root-mean-square difference, over their spread. Unrelated logits are 1.4 apart.
+FP32_TOLERANCE = 1e-3
+ROUNDING_TOLERANCE = 1 / 3  # in 16 bits, pythia's differ from kernel to kernel by a tenth
+_KEPT_OPTIONS = ("bos_token_id", "decoder_start_token_id", "pad_token_id", "transformers_version")
+
+
+def some_tokens(model: Any, count: int) -> list[int]:
+    """Special tokens lie at either end of a vocabulary."""
+    vocab = vocabulary_size(model)
+    return [(vocab // 3 + 3 * i) % vocab for i in range(count)]
+
+
+def vocabulary_size(model: Any) -> int:
+    """The ids that it takes. The weight itself may be sharded away."""
+    return getattr(model.get_input_embeddings(), "num_embeddings", None) or text_config(model).vocab_size
+
+
+def text_config(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def position_limit(model: Any) -> int | None:
+    """The size of its table of positions, if it has one."""
+    config = text_config(model)
+    limit = getattr(config, "max_position_embeddings", None) or 0
+    return limit if limit > 0 and not getattr(config, "rope_parameters", None) else None
+
+
+def rope_follows_longest_row(model: Any) -> bool:
+    """Trying it would change the model, which keeps the frequencies of its last pass."""
+    kinds = [str(vars(module).get("rope_type")) for module in model.modules()]  # one, or a dict of them
+    return any("dynamic" in kind or "longrope" in kind for kind in kinds)
+
+
+def drops_out(model: Any) -> bool:
+    return any(isinstance(x, torch.nn.Dropout) and x.training and x.p for x in model.modules())
+
+
+def tolerance(model: Any) -> float:
+    """Between passes of different shapes."""
+    device = model.device
+    rounds = torch.is_autocast_enabled(device.type) or any(x.itemsize < 4 for x in model.parameters())
+    tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return ROUNDING_TOLERANCE if rounds or tf32 or drops_out(model) else FP32_TOLERANCE
+
+
+def agree(logits: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    """Tokens that the model always masks do not count. A NaN where none is expected is a difference."""
+    counted = expected.float().abs() < 1e4
+    logits, expected = logits.float()[counted], expected.float()[counted]
+    return not len(expected) or bool((logits - expected).square().mean().sqrt() <= tolerance * expected.std())
+
+
+def generate_plainly(
+    model: Any, generate: Generate, prompts: Sequence[Sequence[int]], **options: Any
+) -> torch.Tensor:
+    """Greedy decoding of a left-padded batch, with nothing of the model's generation config."""
+    config, defaults = model.generation_config, internals.default_options(model)
+    unset = [name for name, x in vars(config).items() if x is not None and not name.startswith("_")]
+    plain = {name: defaults.get(name) for name in unset if name not in _KEPT_OPTIONS} | {"max_length": None}
+    width, pad = max(map(len, prompts)), config.pad_token_id
+    pad = pad if isinstance(pad, int) and 0 <= pad < vocabulary_size(model) else 0
+    ids = torch.tensor([[pad] * (width - len(each)) + list(each) for each in prompts], device=model.device)
+    mask = torch.tensor(
+        [[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=model.device
+    )
+    with quietly():
+        return generate(input_ids=ids, attention_mask=mask, **plain | options)
+
+
+def stock_logits(
+    model: Any, generate: Generate, prompts: Sequence[Sequence[int]], token: int
+) -> torch.Tensor:
+    """[2, vocab]: the last prompt's, and those after one more token."""
+    found = []
+
+    def record(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        found.append(scores[-1].clone())
+        return torch.zeros_like(scores).index_fill_(1, input_ids.new_tensor([token % scores.shape[1]]), 1)
+
+    generate_plainly(model, generate, prompts, max_new_tokens=2, logits_processor=[record])
+    return torch.stack(found[:2])

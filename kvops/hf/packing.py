@@ -1,0 +1,155 @@
+"""Whether a model gives each sequence its own result when all lie in one row, with their keys in pages.
+
+A model that mixes tokens outside attention runs without complaint, and is wrong. So it is tried.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from transformers import GenerationConfig
+
+from kvops.graph import GraphCache
+from kvops.hf import evidence, internals, obstacles, snapshot
+from kvops.hf.adapters.wrappers import inner_model, reads_prompts
+from kvops.hf.bindings import Pages
+from kvops.hf.cache import Cache, Layer
+from kvops.hf.fallback import Unsupported
+from kvops.hf.patches import next_generate
+from kvops.hf.runner import Runner
+from kvops.paged import access
+from kvops.paged.cache import PagedCache
+from kvops.paged.state import AppendCountError
+
+LENGTH = 4  # of each sequence that is tried
+MAX_VERDICTS = 8  # for a model
+# Between passes of one shape. Only experts, whose batches follow the tokens, then round differently.
+SAME_SHAPE_TOLERANCE, EXPERTS_TOLERANCE = 2**-8, 1 / 6
+
+MIXES_TOKENS = "the model mixes tokens outside attention"
+DIFFERS = "the model gives other logits when its tokens are packed"
+
+
+class Shapes(NamedTuple):
+    """What a model's pages are like."""
+
+    windows: tuple[int | None, ...]
+    codecs: access.Codecs
+    device: torch.device
+
+
+class Packing(NamedTuple):
+    shapes: Shapes
+    seen: snapshot.Snapshot  # the model as it was found to be right
+
+
+_verdicts: weakref.WeakKeyDictionary[Any, dict[Any, Shapes | str]] = weakref.WeakKeyDictionary()
+
+
+def examine(model: Any, *, fuse: bool, seen: snapshot.Snapshot | None = None) -> Packing:
+    """Raises `Unsupported` if it cannot be packed. A model is tried once, and again when it changes."""
+    inner = inner_model(model)
+    if reason := next(_obstacles(model, inner), None):
+        raise Unsupported(reason)
+    device, verdicts = inner.device, _verdicts.setdefault(inner, {})
+    setting = fuse, torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    seen = seen or snapshot.of_model(inner, device)
+    verdict = verdicts.get((seen.facts, setting))
+    if verdict is None:
+        try:
+            verdict = _try(model, inner, fuse)
+        except Unsupported as error:
+            verdict = str(error)
+        seen = snapshot.of_model(inner, device)  # a first pass may set something up
+        if len(verdicts) >= MAX_VERDICTS:
+            verdicts.clear()
+        if seen.complete:
+            verdicts[seen.facts, setting] = verdict
+    if isinstance(verdict, str):
+        raise Unsupported(verdict)
+    return Packing(verdict, seen)
+
+
+def _obstacles(model: Any, inner: Any) -> Iterator[str]:
+    yield from obstacles.own_generation(model, inner, next_generate(inner), {})
+    if inner.config.is_encoder_decoder:
+        yield "the model has an encoder"
+    if not internals.takes_dynamic_cache(inner):
+        yield "the model takes no cache of keys and values"
+    yield from obstacles.in_cache(Cache(inner.config), GenerationConfig())
+    yield from obstacles.in_model(inner, tensor_parallel=True)
+    if reads_prompts(model):
+        yield "the model's adapter follows the tokens of its prompt"
+    if evidence.rope_follows_longest_row(inner):
+        yield "the model's RoPE follows the longest row"
+
+
+def _try(model: Any, inner: Any, fuse: bool) -> Shapes:
+    *tokens, following = evidence.some_tokens(inner, 3 * LENGTH + 1)
+    before, text, after = (tokens[i : i + LENGTH] for i in range(0, len(tokens), LENGTH))
+    random = evidence.drops_out(inner)
+    with _same_dropout(inner, random):
+        expected = evidence.stock_logits(inner, next_generate(model), [text], following)
+
+    # The second time, the neighbours crowd the experts of the text's last token, and stand far away.
+    # Dropout goes by the place in the row, so then the text keeps its own.
+    crowd, place = text[-1:] * LENGTH, 1 if random else 2
+    config = evidence.text_config(inner)
+    far = getattr(config, "max_position_embeddings", 0) if getattr(config, "rope_parameters", None) else 0
+    positions = torch.arange(LENGTH, device=inner.device).repeat(3, 1)
+    positions[0] += max((far or 0) - LENGTH, 0)
+    with Trial(inner, fuse) as trial:
+        with _same_dropout(inner, random):
+            texts = [text if i == place else crowd for i in range(3)]
+            moved = trial.logits(texts, position_ids=positions.view(1, -1))[place]
+        with _same_dropout(inner, random):
+            packed = trial.logits([before, text, after])[1]
+        with _same_dropout(inner, random):  # which is stock's only for a text that is alone
+            first = trial.logits([text])[0] if random else packed
+            later = trial.logits([[following]] * (1 if random else 3), go_on=True)[0 if random else 1]
+
+    tolerance = evidence.tolerance(inner)
+    has_experts = any("expert" in name for name, _ in inner.named_parameters())
+    if not evidence.agree(
+        moved, packed, min(tolerance, EXPERTS_TOLERANCE if has_experts else SAME_SHAPE_TOLERANCE)
+    ):
+        raise Unsupported(MIXES_TOKENS)
+    if not evidence.agree(torch.cat([first[-1:], later]), expected, tolerance):
+        raise Unsupported(DIFFERS)
+    return Shapes(trial.windows, access.codecs_of(trial.cache), inner.device)
+
+
+def _same_dropout(model: Any, enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """It also leaves the caller's random numbers as they were."""
+    return torch.random.fork_rng([model.device] if model.device.type == "cuda" else [], enabled=enabled)
+
+
+class Trial(contextlib.ExitStack):
+    """Packed passes over a cache of their own."""
+
+    def __init__(self, model: Any, fuse: bool) -> None:
+        super().__init__()
+        layers = [layer for layer in Cache(model.config).layers if isinstance(layer, Layer)]
+        self.windows = tuple(layer.sliding_window if layer.is_sliding else None for layer in layers)
+        self.cache = PagedCache(len(layers), window=self.windows, device=model.device)
+        binding = Pages(model, self.cache, GraphCache())
+        self._runner = self.enter_context(Runner(model, binding, compile=False, fuse=fuse))
+        self.enter_context(torch.no_grad())
+
+    def logits(self, texts: list[list[int]], *, go_on: bool = False, **inputs: Any) -> torch.Tensor:
+        """[texts, tokens, vocab], of texts of one length: new sequences, or more of the last ones."""
+        if not go_on:
+            self._sequences = [self.cache.sequence() for _ in texts]
+        ids = torch.tensor(texts, device=self._runner.device)
+        if internals.keeps_some_logits(self._runner.model):
+            inputs["logits_to_keep"] = torch.arange(ids.numel(), device=ids.device)
+        try:
+            with self.cache.step(self._sequences, ids.shape[1]):
+                logits = self._runner(input_ids=ids.view(1, -1), **inputs, return_dict=True).logits
+        except AppendCountError as error:
+            raise Unsupported("the model does not use each layer of its cache once a pass") from error
+        return logits[0].unflatten(0, ids.shape)
