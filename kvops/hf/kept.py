@@ -1,4 +1,4 @@
-"""What a model keeps from one call to the next. None of it holds the model, its weights or a cache."""
+"""What a model keeps from one call to the next. None of it holds the model, its weights or any tokens."""
 
 import contextlib
 import types
@@ -18,6 +18,7 @@ class Kept:
     def __init__(self) -> None:
         self.graphs = GraphCache()
         self.descriptors: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
+        self.pages: dict[torch.dtype | None, Any] = {}  # by kv_dtype, an empty paged cache with its graphs
 
 
 _idle: weakref.WeakKeyDictionary[Any, list[Kept]] = weakref.WeakKeyDictionary()

@@ -1,0 +1,160 @@
+"""A model's pages and the graphs on them, from one call to the next."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from kvops.graph import GraphCache
+from kvops.hf import kept, ranks
+from kvops.hf.adapters.wrappers import inner_model
+from kvops.hf.bindings import Pages
+from kvops.hf.packing import Packing, Shapes
+from kvops.hf.patches import check_call, owner_of_generate
+from kvops.hf.runner import Runner
+from kvops.hf.weights import fingerprint
+from kvops.ops.checks import integer
+from kvops.paged import access
+from kvops.paged import cache as paged
+
+MAX_GRAPHS = 96  # every bucket of rows, for three states of a model's adapters
+DEVICE_SHARE = 0.85  # of the free memory, that pages may take; the rest is for activations
+UNLIMITED = 2**62
+
+
+class PagedCache:
+    """For `generate_batch(model, ..., cache=)`: it keeps what one call computed for later ones to start from.
+
+    It forgets all that when the model computes something else than at the last call.
+
+    Args:
+        kv_dtype: the stored type, such as `torch.float8_e4m3fn`.
+        max_bytes: the most that its pages may take.
+    """
+
+    def __init__(
+        self, model: Any, *, kv_dtype: torch.dtype | None = None, max_bytes: int | None = None
+    ) -> None:
+        check_call(model, kv_dtype)
+        self._model = weakref.ref(inner_model(owner_of_generate(model)))
+        self._kv_dtype = kv_dtype
+        self._max_bytes = None if max_bytes is None else integer("max_bytes", max_bytes, 0)
+        self._pages, self._graphs = paged.PagedCache(1), GraphCache()  # until a call shows the shapes
+        self._shapes: Shapes | None = None
+        self._fingerprint: Any = None
+        self._in_use = threading.Lock()
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes held for pages."""
+        return self._pages.nbytes
+
+    @property
+    def used_bytes(self) -> int:
+        """Bytes in the pages of requests that are running."""
+        return self._pages.used_bytes
+
+    def forget(self) -> None:
+        """Drop every remembered prefix."""
+        self._pages.forget()
+
+    def release(self) -> None:
+        """Forget, and give the memory back. Graphs stay valid."""
+        self._pages.release()
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError("a PagedCache cannot be pickled or copied")
+
+
+class Storage(NamedTuple):
+    """A call's arguments about its cache."""
+
+    cache: PagedCache | None
+    kv_dtype: torch.dtype | None
+    max_bytes: int | None
+
+
+def storage_for(model: Any, cache: Any, kv_dtype: torch.dtype | None, max_bytes: int | None) -> Storage:
+    if cache is None:
+        return Storage(None, kv_dtype, None if max_bytes is None else integer("max_bytes", max_bytes, 0))
+    if not isinstance(cache, PagedCache):
+        raise TypeError(f"cache is a {type(cache).__name__}: expected a kvops.hf.PagedCache(model)")
+    if cache._model() is not model:
+        raise ValueError("cache was made for another model")
+    for name, given, own in (
+        ("kv_dtype", kv_dtype, cache._kv_dtype),
+        ("max_bytes", max_bytes, cache._max_bytes),
+    ):
+        if given not in (None, own):
+            raise ValueError(f"{name} is {given}, but the cache's is {own}")
+    return Storage(cache, cache._kv_dtype, cache._max_bytes)
+
+
+class Paged(NamedTuple):
+    """A model on pages, for the length of a call."""
+
+    runner: Runner
+    cache: paged.PagedCache
+    max_bytes: int
+    outlives_call: bool
+
+
+@contextlib.contextmanager
+def on_pages(
+    model: Any, packing: Packing, storage: Storage, *, compile: bool, fuse: bool, leave_room: bool = True
+) -> Iterator[Paged]:
+    """However the block ends, its sequences are emptied. Only a user's cache keeps its memory."""
+    with contextlib.ExitStack() as stack:
+        cache, is_users = storage.cache, storage.cache is not None
+        if cache is None:
+            own = stack.enter_context(kept.borrowed(model)).pages
+            cache = own.setdefault(storage.kv_dtype, PagedCache(model, kv_dtype=storage.kv_dtype))
+        if not cache._in_use.acquire(blocking=False):
+            raise RuntimeError("cache is in use by another call: finish or close that one first")
+        stack.callback(cache._in_use.release)
+        pages = _shaped(cache, packing.shapes)
+        if is_users:
+            now = fingerprint(model, fuse)
+            if not ranks.least_of(model, now == cache._fingerprint):
+                pages.forget()
+            cache._fingerprint = now
+
+        limit = UNLIMITED if storage.max_bytes is None else min(storage.max_bytes, UNLIMITED)
+        if leave_room and model.device.type == "cuda":
+            limit = min(limit, pages.nbytes + int(DEVICE_SHARE * _free_bytes(model.device)))
+        limit = ranks.least_of(model, limit)
+        access.set_budget(pages, limit, grows_for_prefixes=is_users)
+        binding = Pages(model, pages, cache._graphs)
+        runner = stack.enter_context(Runner(model, binding, compile=compile, fuse=fuse, seen=packing.seen))
+        keep = is_users
+        try:
+            yield Paged(runner, pages, limit, is_users)
+        except BaseException as error:
+            keep &= isinstance(error, Exception | GeneratorExit)  # Ctrl-C can come in the middle of anything
+            raise
+        finally:
+            if keep:
+                access.empty_sequences(pages)
+            else:
+                access.clear(pages)
+                pages.release()
+
+
+def _shaped(cache: PagedCache, shapes: Shapes) -> paged.PagedCache:
+    """A model that was cast or moved needs other pages, and other graphs."""
+    if cache._shapes != shapes:
+        windows, codecs, device = shapes
+        pages = paged.PagedCache(len(windows), window=windows, device=device, dtype=cache._kv_dtype)
+        access.set_shapes(pages, codecs, device)
+        cache._pages, cache._graphs, cache._shapes = pages, GraphCache(MAX_GRAPHS), shapes
+    return cache._pages
+
+
+def _free_bytes(device: torch.device) -> int:
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle

@@ -1,0 +1,25 @@
+"""What the ranks of a distributed model have to agree on."""
+
+from typing import Any
+
+import torch
+from torch import distributed
+
+from kvops.hf import internals
+
+
+def least_of(model: Any, value: int) -> int:
+    """Over tensor-parallel ranks, which follow one schedule."""
+    group = internals.tensor_parallel_group(model)
+    return value if group is None else _least(value, model.device, group)
+
+
+def all_are_done(model: Any, done: bool) -> bool:
+    """Ranks that hold parts of the weights have to go on with passes until the last is done."""
+    return bool(_least(done, model.device, None)) if internals.is_sharded(model) else done
+
+
+def _least(value: int, device: torch.device, group: Any) -> int:
+    x = torch.tensor(int(value), device=device)
+    distributed.all_reduce(x, distributed.ReduceOp.MIN, group)
+    return int(x)
