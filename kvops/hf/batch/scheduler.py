@@ -1,0 +1,196 @@
+"""Which samples take part in the next step, and with how many tokens. No tensor is in it.
+
+Nothing here depends on timing, so tensor-parallel ranks decide alike.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kvops.hf.batch.samples import Sample
+from kvops.paged import access
+from kvops.paged.cache import PagedCache
+from kvops.paged.sequence import PagedSequence
+from kvops.pages import PAGE_SIZE
+
+MAX_ROWS, MAX_PREFILL = 512, 16384  # of a step: sequences, and prompt tokens
+GROWTH = 128  # tokens for which each running sample has to have room before another joins
+# A step with a prompt in it is no graph, and costs the host ten decode steps. So once rows or memory have
+# run out, the waiting join together, when only this share is still running.
+RESUME_SHARE = 7 / 8
+
+Group = list[Sample]  # with the same tokens: the first computes them, and the others are its forks
+
+
+class Plan(NamedTuple):
+    samples: list[Sample]
+    sequences: list[PagedSequence]
+    starts: list[int]  # the tokens that each sequence has
+    counts: list[int]  # and those that it gets
+
+
+class Scheduler:
+    """`groups` are read only when rows are free, and at least `read_ahead` samples at a time."""
+
+    def __init__(
+        self, cache: PagedCache, groups: Iterator[Group], max_bytes: int, read_ahead: float = 0
+    ) -> None:
+        self.max_rows, self.max_prefill = MAX_ROWS, MAX_PREFILL
+        self._cache, self._unread, self._max_bytes, self._read_ahead = cache, groups, max_bytes, read_ahead
+        self._waiting: deque[Group] = deque()
+        self._running: dict[Sample, PagedSequence] = {}  # oldest first
+        self._forks: dict[Sample, Group] = {}  # of each running sample that is still in its prefill
+        self._resume_at = self._prefill_cap = math.inf
+
+    def read(self) -> bool:
+        """Call it before `plan`. Returns whether that will look for remembered prefixes."""
+        if len(self._running) > self._resume_at:
+            return False
+        self._resume_at, rows = math.inf, self._free_rows()
+        if not self._waiting and rows > 0:
+            self._read(max(rows, self._read_ahead))
+        return bool(self._waiting)
+
+    def plan(self) -> Plan:
+        """It is empty when no sample has a token to compute."""
+        plan, budget = Plan([], [], [], []), min(self.max_prefill, self._prefill_cap)
+        for sample, sequence in self._running.items():
+            budget = self._add(plan, sample, sequence, budget)
+        if budget and self._waiting and len(self._running) <= self._resume_at:
+            self._admit(plan, budget)
+        return plan
+
+    def advance(self, plan: Plan) -> list[tuple[int, Sample]]:
+        """After the step: the samples that now need a token, each with its logits' place in the plan."""
+        self._prefill_cap, ready = math.inf, []
+        for place, (sample, sequence, start, count) in enumerate(zip(*plan, strict=True)):
+            if sample in self._forks:
+                sequence.remember(sample.tokens[: start + count])
+                access.slide_windows(sequence)
+                if start + count < sample.length:
+                    continue
+                for fork in self._forks.pop(sample):
+                    self._running[fork] = sequence.fork()
+                    ready.append((place, fork))
+            ready.append((place, sample))
+        return ready
+
+    def sequence_of(self, sample: Sample) -> PagedSequence:
+        return self._running[sample]
+
+    def retire(self, sample: Sample, *, remember: bool = False) -> None:
+        sequence = self._running.pop(sample)
+        if remember:
+            sequence.remember(sample.tokens[: sequence.length])
+        sequence.free()
+
+    def forget(self) -> None:
+        """For when the model has changed: no sample will start from keys that were computed until now."""
+        for sample in list(self._forks):
+            self._preempt(sample)
+        self._cache.forget()
+
+    def save_pages(self, plan: Plan) -> bool:
+        """Make the next plan need fewer pages than this one. False if nothing can."""
+        if len(self._running) > 1:
+            self._preempt(next(reversed(self._running)))  # the youngest, so that the oldest always finishes
+            return True
+        self._prefill_cap = plan.counts[0] // 2
+        return plan.counts[0] > 1
+
+    def save_activations(self, plan: Plan) -> bool:
+        """Make all later plans smaller than this one. False if nothing can."""
+        if (prefill := sum(count for count in plan.counts if count > 1)) > len(self._running):
+            self.max_prefill = prefill // 2
+            return True
+        self.max_rows = len(self._running) // 2
+        while len(self._running) > self.max_rows > 0:
+            self._preempt(next(reversed(self._running)))
+        return self.max_rows > 0
+
+    def _preempt(self, sample: Sample) -> None:
+        """It waits again. Its tokens stay, and its keys and values go."""
+        self._waiting.appendleft([sample, *self._forks.pop(sample, ())])
+        self.retire(sample)
+        self._resume_at = len(self._running) * RESUME_SHARE
+
+    def _add(self, plan: Plan, sample: Sample, sequence: PagedSequence, budget: float) -> float:
+        """Returns what is left of the budget of prompt tokens."""
+        start = sequence.length
+        count = sample.length - start if sample.length < sample.limit else 0
+        if sample in self._forks:
+            count = int(min(count, budget))
+            budget -= count
+        if count:
+            plan.samples.append(sample)
+            plan.sequences.append(sequence)
+            plan.starts.append(start)
+            plan.counts.append(count)
+        return budget
+
+    def _admit(self, plan: Plan, budget: float) -> None:
+        rows = self._free_rows()
+        promised = sum(self._bytes_to_come(*each) for each in self._running.items())
+        claims, later = _Claims(), list[Group]()
+        for sample in self._forks:
+            claims.add(sample, self._running[sample].length)
+
+        while self._waiting and budget and len(later) < rows:
+            sample = self._waiting[0][0]
+            if claims.cover(sample):
+                later.append(self._waiting.popleft())
+                continue
+            sequence = self._cache.sequence(sample.tokens)
+            promised += self._bytes_to_come(sample, sequence)
+            room = self._max_bytes - self._cache.used_bytes - promised
+            if room < 0 and self._running:
+                sequence.free()
+                rows = 0
+                break
+            group, each_fork = self._waiting.popleft(), self._bytes_to_come(sample, None)
+            size = min(len(group), rows, 1 + max(room, 0) // each_fork)
+            if size < len(group):
+                self._waiting.appendleft(group[size:])
+            self._running[sample], self._forks[sample] = sequence, group[1:size]
+            promised, rows = promised + (size - 1) * each_fork, rows - size
+            claims.add(sample, sequence.length)
+            budget = self._add(plan, sample, sequence, budget)
+
+        self._waiting.extendleft(reversed(later))
+        if rows <= 0:
+            self._resume_at = (self.max_rows - self._free_rows()) * RESUME_SHARE
+
+    def _free_rows(self) -> int:
+        return self.max_rows - len(self._running) - sum(map(len, self._forks.values()))
+
+    def _bytes_to_come(self, sample: Sample, sequence: PagedSequence | None) -> int:
+        """For the rest of its prompt and its next tokens. A fork has no sequence yet, and starts a page."""
+        length = min(sample.length + GROWTH, sample.limit - 1)
+        missing = length - (sample.length - PAGE_SIZE if sequence is None else sequence.length)
+        return access.bytes_for(self._cache, max(missing, 0))
+
+    def _read(self, wanted: float) -> None:
+        """In this order, prompts that begin alike are neighbours, and each comes before its prefixes."""
+        groups: dict[bytes, Group] = {}
+        while wanted > 0 and (group := next(self._unread, None)) is not None:
+            groups.setdefault(group[0].tokens.tobytes(), []).extend(group)
+            wanted -= len(group)
+        self._waiting.extend(groups[tokens] for tokens in sorted(groups, reverse=True))
+
+
+class _Claims:
+    """The next page of each prefill under way. A prompt that has it too waits until it is remembered."""
+
+    def __init__(self) -> None:
+        self._prefixes: dict[int, set[bytes]] = {}  # by their lengths
+
+    def add(self, sample: Sample, computed: int) -> None:
+        end = (computed // PAGE_SIZE + 1) * PAGE_SIZE
+        if end <= len(sample.tokens):
+            self._prefixes.setdefault(end, set()).add(sample.tokens[:end].tobytes())
+
+    def cover(self, sample: Sample) -> bool:
+        return any(sample.tokens[:end].tobytes() in claimed for end, claimed in self._prefixes.items())
