@@ -1,0 +1,166 @@
+"""A call's generation options. Each goes to the sampler or to transformers' processors, or is refused."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
+
+from kvops.hf import internals, ranks
+from kvops.hf.batch.samples import Sample
+from kvops.ops.checks import integer
+from kvops.ops.sample import Sampling
+
+_OURS = """
+    max_new_tokens max_length min_new_tokens min_length eos_token_id stop_strings num_return_sequences
+    do_sample temperature top_k top_p min_p repetition_penalty prefill_chunk_size continuous_batching_config
+"""
+_BEFORE_FILTERS = """
+    sequence_bias bad_words_ids no_repeat_ngram_size encoder_no_repeat_ngram_size encoder_repetition_penalty
+    forced_bos_token_id forced_eos_token_id remove_invalid_values exponential_decay_length_penalty
+    suppress_tokens begin_suppress_tokens
+"""
+_AMONG_FILTERS = "top_h typical_p epsilon_cutoff eta_cutoff watermarking_config renormalize_logits"
+# These tune how transformers computes the same tokens, or belong to a strategy that is refused anyway.
+_IDLE = """
+    pad_token_id bos_token_id decoder_start_token_id transformers_version use_cache cache_implementation
+    max_cache_len compile_config disable_compile low_memory length_penalty early_stopping num_assistant_tokens
+    num_assistant_tokens_schedule assistant_confidence_threshold assistant_lookbehind target_lookbehind
+"""
+_KNOWN = {*f"{_OURS} {_BEFORE_FILTERS} {_AMONG_FILTERS} {_IDLE}".split()}
+
+
+class Options:
+    def __init__(
+        self,
+        model: Any,
+        generation_config: Any,
+        given: dict[str, Any],
+        *,
+        seed: int | None,
+        return_logprobs: bool,
+        tokenizer: Any,
+    ) -> None:
+        self._model, given = model, dict(given)
+        self._processors = LogitsProcessorList(given.pop("logits_processor", None) or ())
+        self._allowed_tokens = given.pop("prefix_allowed_tokens_fn", None)
+        self.criteria = StoppingCriteriaList(given.pop("stopping_criteria", None) or ())
+        self.calls_users_code = bool(self._processors or self._allowed_tokens or self.criteria)
+        self.record_timestamps = bool(given.pop("record_timestamps", False))
+        lengths: Any = given.get("max_new_tokens")
+        lengths = lengths.tolist() if hasattr(lengths, "tolist") else lengths
+        self.new_tokens: list[Any] | None = list(lengths) if isinstance(lengths, Iterable) else None
+        if lengths is not None:
+            given["max_new_tokens"] = (
+                1 if self.new_tokens is not None else integer("max_new_tokens", lengths, 1)
+            )
+        config = self.config = _resolve(model, generation_config, given)
+        self.has_max_length = (
+            any(
+                getattr(each, "max_length", None) is not None
+                for each in (generation_config, model.generation_config)
+            )
+            or given.get("max_length") is not None
+        )
+
+        batching = config.continuous_batching_config
+        self.return_logprobs = return_logprobs or getattr(batching, "return_logprobs", False)
+        seed = getattr(batching, "seed", None) if seed is None else seed
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu")) if config.do_sample else 0
+        self.seed = ranks.least_of(model, integer("seed", seed) % 2**63)
+
+        ends = config.eos_token_id
+        self.end_tokens = set() if ends is None else set(torch.as_tensor(ends).view(-1).tolist())
+        self.ends_late = bool(self.end_tokens and (config.min_new_tokens or config.min_length))
+        if config.stop_strings and tokenizer is None:
+            raise ValueError("stop_strings needs the model's tokenizer: pass tokenizer=")
+        self.stop_strings = (
+            StopStringCriteria(tokenizer, config.stop_strings) if config.stop_strings else None
+        )
+        self.samples_per_prompt = integer("num_return_sequences", config.num_return_sequences or 1, 1)
+        if config.prefill_chunk_size is not None:
+            integer("prefill_chunk_size", config.prefill_chunk_size, 1)
+
+        changed = _changed(model, config)
+        self._filters_are_theirs = not changed.isdisjoint(_AMONG_FILTERS.split())
+        self.by_processors = bool(
+            self._filters_are_theirs
+            or changed & {*_BEFORE_FILTERS.split()}
+            or self._processors
+            or self._allowed_tokens
+        )
+        self.penalty = 1 if config.repetition_penalty is None else config.repetition_penalty
+        # transformers checks the values as it builds its processors.
+        internals.logits_processors(
+            model, copy.copy(config), 1, torch.zeros(1, 1, dtype=torch.int64, device="cpu")
+        )
+        self.sampling = Sampling(greedy=not config.do_sample)
+        if config.do_sample and not self._filters_are_theirs:
+            top_p = 1.0 if config.top_p is None else min(config.top_p, 1.0)
+            self.sampling = Sampling(
+                False, config.temperature or 1.0, config.top_k or 0, top_p, config.min_p or 0.0
+            )
+        if not math.isfinite(self.sampling.temperature) or math.isnan(self.sampling.top_p):
+            raise ValueError(
+                f"temperature is {config.temperature}, and top_p {config.top_p}: expected finite numbers"
+            )
+
+    def least_length(self, sample: Sample) -> int:
+        """Before which no end token is drawn."""
+        config = self.config
+        return (
+            config.min_length or 0 if config.min_new_tokens is None else sample.start + config.min_new_tokens
+        )
+
+    def processors_for(self, sample: Sample, device: torch.device) -> Any:
+        """As `generate` would make them for its prompt alone."""
+        config, allowed = copy.copy(self.config), self._allowed_tokens
+        config.max_length, config.min_length = sample.limit, self.least_length(sample)
+        config.do_sample, config.num_return_sequences = config.do_sample and self._filters_are_theirs, 1
+        index = sample.prompt_index
+        return internals.logits_processors(
+            self._model,
+            config,
+            sample.start,
+            torch.tensor([sample.prompt], device=device),
+            logits_processor=self._processors,
+            prefix_allowed_tokens_fn=allowed and (lambda _, ids: allowed(index, ids)),
+        )
+
+
+def _resolve(model: Any, generation_config: Any, given: dict[str, Any]) -> Any:
+    if not isinstance(generation_config, GenerationConfig | None):
+        raise TypeError(
+            f"generation_config is a {type(generation_config).__name__}: expected a GenerationConfig"
+        )
+    config = internals.full_config(model, generation_config)
+    standard = vars(GenerationConfig())
+    if unknown := sorted(name for name in given if name not in standard):
+        raise ValueError(f"generate_batch does not take {', '.join(unknown)}")
+    config.update(**given)
+
+    # `generate` does not read what a checkpoint has added to its own config either.
+    checkpoints_own = vars(model.generation_config).keys() - standard.keys()
+    refused = _changed(model, config) - _KNOWN - checkpoints_own
+    if config.guidance_scale == 1:
+        refused.discard("guidance_scale")
+    if config.cache_implementation == "quantized":
+        refused.add("cache_implementation")
+    if refused:
+        listed = ", ".join(f"{name}={getattr(config, name)!r}" for name in sorted(refused))
+        raise ValueError(f"generate_batch does not support {listed}: unset that, or use kvops.hf.generate")
+    return config
+
+
+def _changed(model: Any, config: Any) -> set[str]:
+    """The options that are neither off nor at their default."""
+    defaults = internals.default_options(model)
+    given = {
+        name: x for name, x in vars(config).items() if not (x is None or x is False or name.startswith("_"))
+    }
+    return {name for name, x in given.items() if name not in defaults or x != defaults[name]}
