@@ -8,11 +8,22 @@ except ImportError as error:
     ) from error
 
 from kvops.hf.attention import register
+from kvops.hf.batch.calls import generate_as_completed, generate_batch
 from kvops.hf.cache import Cache
 from kvops.hf.enabling import disable, enable
 from kvops.hf.fallback import FallbackWarning
 from kvops.hf.generation import generate
+from kvops.hf.paged_cache import PagedCache
 
-__all__ = ["Cache", "FallbackWarning", "disable", "enable", "generate"]
+__all__ = [
+    "Cache",
+    "FallbackWarning",
+    "PagedCache",
+    "disable",
+    "enable",
+    "generate",
+    "generate_as_completed",
+    "generate_batch",
+]
 
 register()

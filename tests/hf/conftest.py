@@ -1,8 +1,12 @@
+import contextlib
+
 import pytest
 
 from kvops import graph
 from kvops.hf import kept
+from kvops.hf.batch.passes import Passes
 from tests.helpers import GPU
+from tests.paged.model import check_integrity
 
 
 @pytest.fixture(autouse=True)
@@ -24,3 +28,19 @@ def quick(use_backend):
     """For what depends on neither kernels nor graphs: the interpreter is slow."""
     if not GPU:
         use_backend("torch")
+
+
+@pytest.fixture
+def paged_steps(monkeypatch):
+    """Each committed step of a scheduler or of `generate` on pages, as its sequences' counts of tokens."""
+    taken, step = [], Passes._step
+
+    @contextlib.contextmanager
+    def recorded(passes, sequences, counts, pad_to):
+        with step(passes, sequences, counts, pad_to):
+            yield
+        check_integrity(passes._cache)
+        taken.append(counts if isinstance(counts, list) else [counts] * len(sequences))
+
+    monkeypatch.setattr(Passes, "_step", recorded)
+    return taken

@@ -46,6 +46,18 @@ CONFIGS = {
     "cohere2": GQA | MIXED,
     "starcoder2": GQA | SLIDING,
     "phimoe": GQA | SLIDING | EXPERTS,
+    "qwen3_moe": WIDE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gemma3n_text": WIDE
+    | SLIDING
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": MIXED["layer_types"] * 2,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 8,
+        "laurel_rank": 4,
+        "activation_sparsity_pattern": [0.0] * 4,
+    },
     "deepseek_v3": {
         "num_key_value_heads": 4,
         "kv_lora_rank": 16,

@@ -1,0 +1,102 @@
+"""One call over many prompts: it checks the arguments, and chooses between pages and rectangles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from kvops import capture
+from kvops.hf import packing
+from kvops.hf.adapters.wrappers import inner_model
+from kvops.hf.batch.loop import Loop
+from kvops.hf.batch.options import Options
+from kvops.hf.batch.rectangles import Rectangles
+from kvops.hf.batch.requests import Numbered, Reader
+from kvops.hf.batch.sampler import Sampler
+from kvops.hf.batch.samples import Sample
+from kvops.hf.batch.scheduler import Group, Scheduler
+from kvops.hf.fallback import Unsupported, warn_of_fallback
+from kvops.hf.paged_cache import Paged, on_pages, storage_for
+from kvops.hf.patches import check_call, owner_of_generate
+from kvops.paged import access
+
+
+class NeverFits(ValueError, torch.OutOfMemoryError):
+    """A request needs more pages than there can be."""
+
+
+class Job:
+    def __init__(
+        self,
+        model: Any,
+        generation_config: Any,
+        generation_options: dict[str, Any],
+        *,
+        seed: int | None = None,
+        return_logprobs: bool = False,
+        tokenizer: Any = None,
+        cache: Any = None,
+        max_bytes: int | None = None,
+        kv_dtype: torch.dtype | None = None,
+        compile: bool = False,
+        fuse: bool = True,
+    ) -> None:
+        check_call(model, kv_dtype)
+        self._model = owner_of_generate(model)
+        self._inner, self._how = inner_model(self._model), {"compile": compile, "fuse": fuse}
+        self._storage = storage_for(self._inner, cache, kv_dtype, max_bytes)
+        self.options = Options(
+            self._inner,
+            generation_config,
+            generation_options,
+            seed=seed,
+            return_logprobs=return_logprobs,
+            tokenizer=tokenizer,
+        )
+
+    def run(
+        self, prompts: Numbered, *, lazy: bool, name: Callable[[int], str] | None = None
+    ) -> Generator[Sample, None, None]:
+        """Samples as they finish. Unless `lazy`, every prompt is read and checked before any work."""
+        reader, sampler = Reader(self._inner, self.options, name), Sampler(self.options)
+        groups: Iterable[Group] = reader.read(prompts) if lazy else list(reader.read(prompts))
+        capture.make_room(self._inner.device)
+        try:
+            packed = packing.examine(self._model, fuse=self._how["fuse"])
+        except Unsupported as error:
+            packed, reason = None, str(error)
+        if packed is None:
+            may_pad = reason not in (packing.MIXES_TOKENS, packing.DIFFERS)
+            rectangles = Rectangles(self._model, sampler, self._storage, may_pad=may_pad, **self._how)
+            warn_of_fallback(reason)
+            yield from rectangles.run(iter(groups), lazy=lazy)
+            return
+
+        with on_pages(self._inner, packed, self._storage, **self._how) as paged:
+            fitting = self._fitting(groups, paged, reader)
+            scheduler = Scheduler(
+                paged.cache,
+                fitting if lazy else iter(list(fitting)),
+                paged.max_bytes,
+                0 if lazy else math.inf,
+            )
+            yield from Loop(paged, scheduler, sampler, lazy=lazy)
+
+    def _fitting(self, groups: Iterable[Group], paged: Paged, reader: Reader) -> Iterator[Group]:
+        for group in groups:
+            sample = group[0]
+            if (needed := access.bytes_for(paged.cache, sample.limit - 1)) > paged.max_bytes:
+                limit = (
+                    "max_bytes is"
+                    if paged.max_bytes == self._storage.max_bytes
+                    else "the device has room for"
+                )
+                raise NeverFits(
+                    f"{reader.name(sample.prompt_index)} has {sample.start} tokens and may get "
+                    f"{sample.limit - sample.start} more. "
+                    f"They need {needed} bytes, but {limit} {paged.max_bytes}"
+                )
+            yield group

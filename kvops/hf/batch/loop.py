@@ -1,0 +1,78 @@
+"""Continuous batching. The device is given each forward pass before the host reads the last one's tokens.
+
+So a sample that ends unforeseen costs one more row in one pass, and nothing is drawn for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from kvops.hf import internals, ranks
+from kvops.hf.batch.passes import Logits, NoPages, Passes
+from kvops.hf.batch.sampler import Draw, Sampler
+from kvops.hf.batch.samples import Sample
+from kvops.hf.batch.scheduler import Scheduler
+from kvops.hf.paged_cache import Paged
+from kvops.hf.weights import checksums
+
+
+class Loop:
+    """`lazy` is whether the caller's code runs between steps, where it might change the model."""
+
+    def __init__(self, paged: Paged, scheduler: Scheduler, sampler: Sampler, *, lazy: bool) -> None:
+        self._paged, self._scheduler, self._sampler = paged, scheduler, sampler
+        self._passes = Passes(paged, scheduler, sampler.options.config.prefill_chunk_size)
+        self._on_ranks = internals.tensor_parallel_group(paged.runner.model) is not None
+        self._draw: Draw | None = None
+        self._runs_users_code = lazy or sampler.options.calls_users_code
+        self._weights = self._checksums() if self._runs_users_code else None
+        self._remember = paged.outlives_call  # whole answers, for a chat's next turn
+
+    def __iter__(self) -> Iterator[Sample]:
+        """Samples as they finish."""
+        finished: list[Sample] | None = []
+        while finished is not None:
+            yield from finished
+            admitting = self._scheduler.read()
+            if self._runs_users_code and (admitting or finished or self._sampler.options.calls_users_code):
+                self._follow_changes(admitting)
+            finished = self._step()
+
+    @torch.no_grad()
+    def _step(self) -> list[Sample] | None:
+        """None when all are done."""
+        plan, last = self._scheduler.plan(), self._draw
+        if not plan.samples and last is None:
+            return None
+        logits: Logits | None = None
+        try:
+            if plan.samples:
+                logits = self._passes.run(plan, last and last.undelivered)
+        except torch.OutOfMemoryError as error:
+            no_pages = isinstance(error, NoPages)
+            save = self._scheduler.save_pages if no_pages else self._scheduler.save_activations
+            # The last tokens come first: they may end some samples, and a preempted one needs all of its own.
+            if (self._on_ranks and not no_pages) or (last is None and not save(plan)):
+                raise
+
+        finished = [] if last is None else self._sampler.deliver(last)
+        self._draw = None if logits is None else self._sampler.draw(*logits)
+        for sample in finished:
+            self._scheduler.retire(sample, remember=self._remember)
+        return finished
+
+    def _follow_changes(self, admitting: bool) -> None:
+        """Running samples go on with the keys that they have. New ones must not start from those."""
+        runner = self._paged.runner
+        changed = runner.follow_changes() and runner.sees_all  # a user's hook may only be keeping notes
+        if admitting:
+            before, self._weights = self._weights, self._checksums()
+            changed |= before != self._weights
+        if not ranks.least_of(runner.model, not changed):
+            self._scheduler.forget()
+            self._remember = False
+
+    def _checksums(self) -> list[int]:
+        return checksums(self._paged.runner.model.parameters())

@@ -1,0 +1,118 @@
+"""For a model that cannot be packed: samples of similar lengths go through `generate` together."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+import torch
+
+from kvops.hf import evidence, internals, ranks
+from kvops.hf.adapters.wrappers import inner_model
+from kvops.hf.batch.sampler import Sampler
+from kvops.hf.batch.samples import Sample
+from kvops.hf.generation import generate
+from kvops.hf.paged_cache import Storage
+
+MAX_ROWS, MAX_TOKENS = 64, 2**16  # of a rectangle, new tokens and padding included
+SORTED_AT_ONCE = 512  # samples, of lazy inputs
+
+
+class Rectangles:
+    def __init__(
+        self, model: Any, sampler: Sampler, storage: Storage, *, may_pad: bool, compile: bool, fuse: bool
+    ) -> None:
+        self._model, self._sampler = inner_model(model), sampler
+        self._generate = functools.partial(
+            generate, model, kv_dtype=storage.kv_dtype, compile=compile, fuse=fuse
+        )
+        self._positions = evidence.position_limit(self._model) or math.inf
+        self._max_tokens = MAX_TOKENS
+        if storage.max_bytes is not None:
+            self._max_tokens = min(
+                MAX_TOKENS, storage.max_bytes // _token_bytes(self._model, storage.kv_dtype)
+            )
+
+        # Not every model keeps its rows apart, or ignores padding.
+        *tokens, following = evidence.some_tokens(self._model, 13)
+        text, exact = tokens[:4], functools.partial(generate, model, fuse=fuse)
+        alone, beside, padded = (
+            evidence.stock_logits(self._model, exact, [*others, text], following)
+            for others in ([], [text[-1:] * 4] * 3, [tokens])
+        )
+        tolerance = evidence.tolerance(self._model)
+        self._max_rows = MAX_ROWS if evidence.agree(beside, alone, tolerance) else 1
+        may_pad &= not evidence.rope_follows_longest_row(self._model)
+        self._may_pad = may_pad and evidence.agree(padded, alone, tolerance)
+
+    def run(self, groups: Iterator[list[Sample]], *, lazy: bool) -> Iterator[Sample]:
+        unread, waiting = chain.from_iterable(groups), list[Sample]()
+        while True:
+            if not waiting:  # the shortest go last, and are taken first
+                waiting = list(islice(unread, SORTED_AT_ONCE if lazy else None))
+                waiting.sort(key=lambda sample: (len(sample.prompt), sample.limit), reverse=True)
+            if ranks.all_are_done(self._model, not waiting):
+                return
+            if not waiting:
+                evidence.stock_logits(self._model, self._generate, [evidence.some_tokens(self._model, 1)], 0)
+                continue
+            rows = self._take(waiting)
+            try:
+                self._complete(rows)
+            except torch.OutOfMemoryError:
+                on_ranks = internals.is_sharded(self._model) or internals.tensor_parallel_group(self._model)
+                if len(rows) == 1 or on_ranks:
+                    raise
+                self._max_rows = len(rows) // 2
+                for sample in reversed(rows):
+                    sample.restart()
+                    waiting.append(sample)
+            else:
+                yield from rows
+
+    def _take(self, waiting: list[Sample]) -> list[Sample]:
+        rows = [waiting.pop()]
+        while waiting and len(rows) < self._max_rows:
+            width = len(waiting[-1].prompt)
+            length = width + max(sample.limit - sample.start for sample in (*rows, waiting[-1]))
+            fits = length - 1 <= self._positions and (len(rows) + 1) * length <= self._max_tokens
+            if not fits or (width > len(rows[0].prompt) and not self._may_pad):
+                break
+            rows.append(waiting.pop())
+        return rows
+
+    def _complete(self, rows: list[Sample]) -> None:
+        """`generate` decodes greedily, from scores that leave it only the sampler's tokens."""
+
+        def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            if (draw := self._sampler.draw(scores, list(range(len(rows))), rows)) is not None:
+                self._sampler.deliver(draw)
+            tokens = input_ids.new_tensor([sample.tokens[-1:].tolist() for sample in rows])
+            return torch.zeros_like(scores).scatter_(1, tokens, 1)
+
+        def are_done(input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
+            return torch.tensor([sample.done for sample in rows], device=input_ids.device)
+
+        config = self._sampler.options.config
+        evidence.generate_plainly(
+            self._model,
+            self._generate,
+            [sample.prompt for sample in rows],
+            max_new_tokens=max(sample.limit - sample.start for sample in rows),
+            logits_processor=[choose],
+            stopping_criteria=[are_done],
+            decoder_start_token_id=config.decoder_start_token_id,
+            prefill_chunk_size=config.prefill_chunk_size,
+        )
+
+
+def _token_bytes(model: Any, kv_dtype: torch.dtype | None) -> int:
+    """If each layer were plain attention."""
+    config = evidence.text_config(model)
+    heads = getattr(config, "num_attention_heads", 1)
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return 2 * config.num_hidden_layers * kv_heads * head_dim * (kv_dtype or model.dtype).itemsize

@@ -1,0 +1,181 @@
+"""generate_batch on each kind of model: on pages where that is right, and else in rectangles."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+import kvops.hf
+from kvops.hf.batch import rectangles
+from tests.helpers import DEVICE, FP8, GPU
+from tests.hf.batch.checks import check_batch, page_bytes, ragged, text, tokens_of
+from tests.hf.checks import falls_back, fresh, no_fallback
+from tests.hf.models import CONFIGS, FALL_BACK, NO_GRAPH, VOCAB, randomized, tiny
+
+LENGTHS = [6, 2, 5, 3, 1, 7, 4, 6]
+
+
+@no_fallback
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in NO_GRAPH])
+def test_each_request_gets_its_own_tokens(quick, captures, paged_steps, name):
+    model = tiny(name)
+    expected = tokens_of(check_batch(model, ragged(), LENGTHS))
+    assert paged_steps and bool(captures) == GPU
+    tight = kvops.hf.generate_batch(
+        model, ragged()[::-1], max_new_tokens=LENGTHS[::-1], max_bytes=3 * page_bytes(model)
+    )
+    assert tokens_of(tight) == expected[::-1]
+
+
+@no_fallback
+@pytest.mark.parametrize("name", ["qwen3", "gpt_oss"])
+def test_on_kernels_with_graphs(on_kernels, launches, captures, name):
+    check_batch(tiny(name), ragged()[:5], [6, 6, 6, 3, 1])
+    assert captures and {"sample", "attend_narrow", "append_to_pages"} <= set(launches)
+    count = len(captures)
+    check_batch(tiny(name), [text(9), text(2), text(5)], 4)
+    assert len(captures) == count
+
+
+@no_fallback
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-14m"])
+def test_a_pretrained_model(quick, name):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    tokenizer, examples = AutoTokenizer.from_pretrained(name), "France: Paris\nItaly: Rome\n" * 4
+    prompts = tokenizer([f"{examples}Spain:", "Rivers flow", f"{examples}Peru:", "One, two,"])["input_ids"]
+    check_batch(model, prompts, 6, own={"max_bytes": 3 * page_bytes(model)})
+    stopped = check_batch(model, prompts, 8, stop_strings=["\n", "our"], tokenizer=tokenizer)
+    assert min(map(len, tokens_of(stopped))) < 8
+    kvops.hf.generate_batch(model.bfloat16(), prompts, max_new_tokens=2)  # rounding is no reason to fall back
+
+
+@no_fallback
+@pytest.mark.parametrize("name", ["llama", "mixtral", "gemma3_text"])
+def test_sixteen_bits_and_fp8_stay_on_pages(quick, name):
+    model = fresh(name).bfloat16()
+    exact, rounded = (
+        kvops.hf.generate_batch(model, ragged(), max_new_tokens=1, return_logprobs=True, kv_dtype=dtype)
+        for dtype in (None, FP8)
+    )
+    errors = [
+        abs(a.logprobs[0] - b.logprobs[0]) for a, b in zip(exact.values(), rounded.values(), strict=True)
+    ]
+    assert 0 < max(errors) < 0.3
+
+
+@pytest.mark.parametrize("name", [*FALL_BACK, "openai-gpt"])
+def test_a_model_that_cannot_be_paged(quick, paged_steps, name):
+    with falls_back("since"):
+        check_batch(
+            tiny(name), ragged(), LENGTHS, repetition_penalty=1.3, eos_token_id=[8, 9, 10], min_new_tokens=2
+        )
+    assert not paged_steps
+
+
+def test_a_model_that_padding_would_shift(quick):
+    sizes = {"d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48}
+    model = randomized(
+        AutoModelForCausalLM.from_config(AutoConfig.for_model("trocr", vocab_size=VOCAB, **sizes))
+    )
+    with falls_back("since"):
+        check_batch(model, ragged(), LENGTHS)
+
+
+def test_a_model_with_an_encoder(quick):
+    config = AutoConfig.for_model(
+        "t5",
+        vocab_size=VOCAB,
+        d_model=32,
+        d_kv=8,
+        d_ff=48,
+        num_layers=2,
+        num_heads=4,
+        decoder_start_token_id=0,
+    )
+    with falls_back("encoder"):
+        check_batch(
+            randomized(AutoModelForSeq2SeqLM.from_config(config)), ragged(), LENGTHS, repetition_penalty=2.0
+        )
+
+
+def convolution(module, args, y):
+    """Of a prompt: it keeps no state, and ignores padding."""
+    return y + 0.5 * torch.nn.functional.pad(y, (0, 0, 1, -1))
+
+
+def capacity(module, args, y):
+    """At most three tokens of a batch have any one channel as their largest."""
+    choice = torch.nn.functional.one_hot(y.flatten(0, 1).argmax(1), y.shape[2])
+    return y * ((choice.cumsum(0) * choice).sum(1) <= 3).view(*y.shape[:2], 1)
+
+
+def last_token(module, args, y):
+    return torch.cat([y[:, :-1], -y[:, -1:]], 1)
+
+
+@pytest.mark.parametrize("hook", [convolution, capacity, last_token])
+def test_mixing_is_found_by_trying(quick, hook):
+    model = fresh()
+    check_batch(model, ragged()[:2])
+    handle = model.model.embed_tokens.register_forward_hook(hook)
+    with falls_back("mixes tokens"):
+        check_batch(model, ragged(), LENGTHS)
+    with falls_back("mixes tokens"):
+        kvops.hf.generate_batch(model.bfloat16(), ragged(), max_new_tokens=1)
+    handle.remove()
+
+
+def test_a_hook_that_follows_the_longest_row(quick):
+    model = fresh()
+    model.model.rotary_emb.register_forward_pre_hook(
+        lambda module, args, kwargs: (
+            args,
+            {"position_ids": (x := kwargs["position_ids"]) // (1 + (x.max() > 300))},
+        ),
+        with_kwargs=True,
+    )
+    with falls_back("mixes tokens"):
+        check_batch(model, [text(5), text(310), text(20)])
+
+
+def test_rope_that_follows_the_longest_row(quick):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "original_max_position_embeddings": 20}
+    config = tiny("llama").config.to_dict() | {
+        "rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    }
+    model = randomized(AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)))
+    with falls_back("RoPE"):
+        check_batch(model, ragged(), LENGTHS)
+
+
+def test_rectangles_are_sorted_draw_as_pages_do_and_shrink_when_memory_is_short(quick, monkeypatch):
+    model, shapes = fresh(), []
+    options = {"max_new_tokens": 4, "do_sample": True, "seed": 1, "num_return_sequences": 2}
+    expected = tokens_of(kvops.hf.generate_batch(model, ragged(), **options))
+    monkeypatch.setattr(model, "_can_set_attn_implementation", lambda: False)
+    complete = rectangles.Rectangles._complete
+
+    def in_little_memory(self, rows):
+        complete(self, rows)
+        if len(rows) > 4:
+            raise torch.OutOfMemoryError
+        shapes.extend(len(row.prompt) for row in rows)
+
+    monkeypatch.setattr(rectangles.Rectangles, "_complete", in_little_memory)
+    with falls_back("cannot be replaced"):
+        assert tokens_of(kvops.hf.generate_batch(model, ragged(), **options)) == expected
+    assert shapes == sorted(shapes) and len(shapes) == 16
+
+
+def test_a_step_that_cannot_be_captured_stays_on_pages(on_kernels, paged_steps):
+    model = fresh(num_hidden_layers=1)
+    model.lm_head.register_forward_hook(lambda module, args, y: y + 0 * y.sum().item())
+    with falls_back("cannot be captured"):
+        check_batch(model, [text(3), text(6)], 5)
+    assert len(paged_steps) == 5
+
+
+@no_fallback
+@pytest.mark.compiled_step
+def test_compiled(quick):
+    check_batch(fresh(num_hidden_layers=1), ragged(), LENGTHS, own={"compile": True})

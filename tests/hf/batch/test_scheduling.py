@@ -1,0 +1,180 @@
+"""What is computed, and when: prefixes once, finished rows never, and everything in the end."""
+
+import gc
+import itertools
+import random
+import sys
+import types
+
+import pytest
+import torch
+
+import kvops.hf
+from kvops.hf import kept
+from kvops.hf.batch import passes, scheduler
+from kvops.hf.runner import Runner
+from tests.hf.batch.checks import alone, check_batch, page_bytes, ragged, text, tokens_of
+from tests.hf.checks import no_fallback
+from tests.hf.models import VOCAB, tiny
+
+pytestmark = [no_fallback, pytest.mark.usefixtures("quick")]
+
+
+def computed(steps):
+    return sum(map(sum, steps))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("chunk", [None, 50])
+def test_each_prefix_is_computed_once(paged_steps, name, chunk):
+    trunk, branches = text(96), [text(64, seed) for seed in range(2)]
+    prompts = [trunk + branch + text(5, i) for i in range(3) for branch in branches]
+    check_batch(tiny(name), [*prompts, prompts[0], text(20)], 1, own={"prefill_chunk_size": chunk})
+    assert computed(paged_steps) == 96 + 2 * 64 + 6 * 5 + 20
+    assert max(map(sum, paged_steps)) <= (chunk or 200)
+
+
+def test_prompts_that_extend_each_other_take_two_steps(paged_steps):
+    check_batch(tiny("llama"), [text(300)[:length] for length in range(33, 300, 32)], 1)
+    assert len(paged_steps) == 2 and computed(paged_steps) == 289 + 8
+
+
+def test_samples_are_forks_and_finished_rows_leave(paged_steps):
+    outputs = kvops.hf.generate_batch(
+        tiny("llama"), [text(40), text(9)], max_new_tokens=[2, 4], do_sample=True, num_return_sequences=3
+    )
+    assert [(len(x.prompt_ids), len(x.generated_tokens)) for x in outputs.values()] == [(40, 2)] * 3 + [
+        (9, 4)
+    ] * 3
+    assert [sorted(step) for step in paged_steps] == [[9, 40], [1] * 6, [1] * 3, [1] * 3]
+
+
+def test_waiting_rows_join_together(monkeypatch, paged_steps):
+    monkeypatch.setattr(scheduler, "MAX_ROWS", 16)
+    check_batch(tiny("llama"), [text(3, i) for i in range(40)], [2 + i % 13 for i in range(40)])
+    joining = [step.count(3) for step in paged_steps if 3 in step]
+    assert max(map(len, paged_steps)) == joining[0] == 16 and min(joining[:-1]) >= 2 and len(joining) > 3
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_limits_give_the_same_samples(monkeypatch, paged_steps, seed):
+    draw, model = (
+        random.Random(seed),
+        tiny(["llama", "mistral", "gemma3_text"][seed % 3], max_position_embeddings=512),
+    )
+    prompts = [
+        text(200, draw.randrange(2))[: draw.randrange(200)] + text(draw.randint(1, 9), i) for i in range(7)
+    ]
+    lengths = [draw.choice([1, 5, 40]) for _ in prompts]
+    options = {"do_sample": True, "num_return_sequences": 3, "seed": seed, "eos_token_id": [3, 4]}
+    expected = tokens_of(kvops.hf.generate_batch(model, prompts, max_new_tokens=lengths, **options))
+    monkeypatch.setattr(scheduler, "MAX_ROWS", draw.choice([2, 7, 512]))
+    monkeypatch.setattr(scheduler, "GROWTH", draw.choice([0, 128]))
+    pages = min(
+        -(-max(len(p) + n - 1 for p, n in zip(prompts, lengths, strict=True)) // 32), [99, 5, 99][seed % 3]
+    )
+    cache = kvops.hf.PagedCache(model, max_bytes=(pages + draw.choice([0, 2])) * page_bytes(model))
+    outputs = kvops.hf.generate_as_completed(
+        model,
+        iter(prompts),
+        max_new_tokens=lengths,
+        cache=cache,
+        prefill_chunk_size=draw.choice([None, 45]),
+        **options,
+    )
+    assert {x.request_id: x.generated_tokens for x in outputs} == {
+        f"req_{i}": x for i, x in enumerate(expected)
+    }
+    assert cache.used_bytes == 0 and cache.nbytes <= cache._max_bytes
+
+
+def test_preempted_requests_are_computed_again(monkeypatch, paged_steps):
+    monkeypatch.setattr(scheduler, "GROWTH", 0)
+    model = tiny("llama")
+    limit = 4 * page_bytes(model)
+    check_batch(model, [text(30, i) for i in range(4)], 40, own={"max_bytes": limit})
+    assert computed(paged_steps) > 1 + 4 * 69
+
+
+def test_steps_shrink_when_activations_do_not_fit(monkeypatch, paged_steps):
+    def in_little_memory(method, most):
+        def forward(runner, **inputs):
+            if inputs["input_ids"].numel() > most:
+                raise torch.OutOfMemoryError("no room for activations")
+            return method(runner, **inputs)
+
+        return forward
+
+    monkeypatch.setattr(Runner, "__call__", in_little_memory(Runner.__call__, 25))
+    monkeypatch.setattr(Runner, "step", in_little_memory(Runner.step, 4))
+    check_batch(tiny("llama"), ragged(), 12)
+    monkeypatch.setattr(Runner, "step", in_little_memory(Runner.step, 0))
+    with pytest.raises(torch.OutOfMemoryError, match="no room for activations"):
+        check_batch(tiny("llama"), ragged())
+
+
+def test_a_request_that_can_never_fit_is_refused_by_name(paged_steps):
+    model, prompts = tiny("llama"), [text(5), text(60), text(5, 1)]
+    limit = 2 * page_bytes(model)
+    check_batch(model, prompts, 5, own={"max_bytes": limit})
+    paged_steps.clear()
+    for call in (kvops.hf.generate_batch, kvops.hf.generate_as_completed):
+        with pytest.raises(ValueError, match=rf"inputs\[1\] \(req_1\) has 60 tokens.*max_bytes is {limit}"):
+            list(call(model, prompts, max_new_tokens=6, max_bytes=limit))
+    assert not paged_steps
+    check_batch(tiny("gpt2"), [text(508)], 5)
+    with pytest.raises(ValueError, match=r"req_0.* has 512 positions"):
+        kvops.hf.generate_batch(tiny("gpt2"), [text(508)], max_new_tokens=6)
+
+
+def test_the_device_gets_a_step_before_the_host_reads_the_last(paged_steps):
+    model, seen = tiny("llama"), []
+    end = alone(model, text(7), max_new_tokens=3)[-1]
+
+    def criterion(ids, scores):
+        seen.append((ids.shape[1] - 7, len(paged_steps)))
+        return False
+
+    kvops.hf.generate_batch(
+        model, [text(7)], max_new_tokens=9, eos_token_id=end, stopping_criteria=[criterion]
+    )
+    assert seen == [(1, 2), (2, 3), (3, 4)]
+
+
+def test_buckets():
+    sizes = sorted({passes.bucket(rows) for rows in range(1, 513)})
+    assert sizes == [1, 2, 4, 8, *range(16, 257, 16), *range(288, 513, 32)]
+
+
+def test_inputs_are_read_lazily_and_results_come_as_they_finish(monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_ROWS", 4)
+    read = []
+    endless = (read.append(i) or text(3, i) for i in itertools.count())
+    outputs = kvops.hf.generate_as_completed(tiny("llama"), endless, max_new_tokens=2)
+    assert not read
+    first = list(itertools.islice(outputs, 6))
+    assert len(read) <= 12 and all(x.is_finished() and x.error is None for x in first)
+    outputs = kvops.hf.generate_as_completed(tiny("llama"), ragged()[:3], max_new_tokens=[9, 1, 4])
+    assert [x.request_id for x in outputs] == ["req_1", "req_2", "req_0"]
+
+
+def test_a_hundred_thousand_lazy_requests_in_flat_memory(monkeypatch):
+    """The forward pass is left out, and the rest is real."""
+    model = tiny("llama", num_hidden_layers=1)
+    kvops.hf.generate_batch(model, [[5]], max_new_tokens=1)
+    (state,) = (cache._pages._state for cache in kept._idle[model][0].pages.values())
+
+    def forward(runner, input_ids, logits_to_keep=None, **_):
+        state.step.appended.add(0)
+        rows = input_ids.shape[1] if logits_to_keep is None else len(logits_to_keep)
+        return types.SimpleNamespace(logits=torch.zeros(1, rows, VOCAB, device=input_ids.device))
+
+    monkeypatch.setattr(Runner, "__call__", forward)
+    monkeypatch.setattr(Runner, "step", forward)
+    prompts = ([i % 97, i // 97 % 97, i // 97**2, *range(30)] for i in range(100_000))
+    blocks = []
+    for i, _ in enumerate(kvops.hf.generate_as_completed(model, prompts, max_new_tokens=1), 1):
+        if i % 20_480 == 0:
+            gc.collect()
+            blocks.append((sys.getallocatedblocks(), state.tables[0].capacity))
+    assert i == 100_000 and blocks[-1][0] - blocks[0][0] < 10_000 and blocks[-1][1] == blocks[0][1]
