@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from kvops.hf.adapters.wrappers import inner_model
-from kvops.hf.generation import check_call, generate
-from kvops.hf.patches import is_ours, owner_of_generate
+from kvops.hf.adapters.wrappers import inner_model, learns_prompts
+from kvops.hf.batch.calls import generate_batch
+from kvops.hf.generation import generate
+from kvops.hf.patches import check_call, is_ours, owner_of_generate
 
 Model = TypeVar("Model")
 
@@ -17,23 +18,61 @@ Model = TypeVar("Model")
 def enable(
     model: Model, *, kv_dtype: torch.dtype | None = None, compile: bool = False, fuse: bool = True
 ) -> Model:
-    """Make `model.generate` be `kvops.hf.generate` with these options, whoever calls it. Returns `model`."""
+    """Make `model.generate` and `model.generate_batch` kvops', with these options. Returns `model`."""
     check_call(model, kv_dtype)
     disable(model)
-    inner = inner_model(owner_of_generate(model))
-    # A partial is copied and pickled with its model.
-    patch: Any = functools.partial(generate, inner, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
-    patch.replaced = vars(inner).get("generate")
-    inner.generate = patch
+    owner = owner_of_generate(model)
+    patches = [(inner_model(owner), "generate", generate), (inner_model(owner), "generate_batch", as_method)]
+    if learns_prompts(owner):  # or the wrapper would hand out its inner model's, which lacks the prompt
+        patches.append((owner, "generate_batch", as_method))
+    for target, name, function in patches:
+        # A partial is copied and pickled with its model.
+        patch: Any = functools.partial(function, target, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
+        patch.replaced = vars(target).get(name)
+        setattr(target, name, patch)
     return model
 
 
 def disable(model: Model) -> Model:
     """Undo `enable`, if it was called. Returns `model`."""
     check_call(model, None)
-    inner = inner_model(owner_of_generate(model))
-    if is_ours(patch := vars(inner).get("generate")):
-        del inner.generate
-        if getattr(patch, "replaced", None) is not None:
-            inner.generate = patch.replaced
+    owner = owner_of_generate(model)
+    for target, name in (
+        (inner_model(owner), "generate"),
+        (inner_model(owner), "generate_batch"),
+        (owner, "generate_batch"),
+    ):
+        patch = vars(target).get(name)
+        if is_ours(patch) or getattr(patch, "func", None) is as_method:
+            delattr(target, name)
+            if (replaced := getattr(patch, "replaced", None)) is not None:
+                setattr(target, name, replaced)
     return model
+
+
+def as_method(
+    model: Any,
+    inputs: Any,
+    generation_config: Any = None,
+    continuous_batching_config: Any = None,
+    record_timestamps: bool = False,
+    progress_bar: bool = False,
+    persistent_manager: bool = False,
+    warmup: bool = True,
+    **options: Any,
+) -> Any:
+    """`generate_batch` with transformers' arguments. Pickles of an enabled model name it."""
+    if continuous_batching_config is not None:
+        options["continuous_batching_config"] = continuous_batching_config
+    if options.get("cache_implementation") == "paged":  # `generate` has passed on all its arguments
+        options.pop("input_ids", None)
+        if (mask := options.get("attention_mask")) is None or mask.all():
+            options.pop("attention_mask", None)
+    return generate_batch(
+        model,
+        inputs,
+        generation_config,
+        record_timestamps=record_timestamps,
+        progress_bar=progress_bar,
+        **options,
+    )

@@ -1,0 +1,217 @@
+"""What lasts from call to call: graphs, a user's prefixes while they are right, and nothing else."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
+
+import kvops.hf
+from kvops.hf import kept
+from kvops.hf.batch import scheduler
+from kvops.paged.table import PageTable
+from tests.helpers import DEVICE, FP8, GPU
+from tests.hf.batch.checks import alone, check_batch, ragged, text, tokens_of
+from tests.hf.checks import falls_back, fresh, no_fallback
+from tests.hf.models import tiny
+
+pytestmark = no_fallback
+
+
+def held(model):
+    return sum(cache.nbytes for each in kept._idle[model] for cache in each.pages.values())
+
+
+def lora(**options):
+    config = LoraConfig(
+        target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM", **options
+    )
+    model = get_peft_model(fresh(), config).eval()
+    model.add_adapter("other", config)
+    return model.eval()
+
+
+def test_two_calls_and_then_a_forward_pass(quick):
+    model, ids = fresh(), torch.tensor([text(7)], device=DEVICE)
+    logits, state = model(ids).logits, (dict(vars(model.config)), set(vars(model)))
+    first, second = check_batch(model, ragged()), check_batch(model, ragged()[::-1], 3)
+    assert tokens_of(second)[::-1] == [tokens[:3] for tokens in tokens_of(first)] and held(model) == 0
+    assert torch.equal(model(ids).logits, logits) and (vars(model.config), set(vars(model))) == state
+    check_batch(model.double().float(), ragged()[:2])
+    kvops.hf.generate_batch(model.half(), ragged(), max_new_tokens=2)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize(
+    "owner, name", [(PageTable, "_let_go"), (PageTable, "_take"), (scheduler.Scheduler, "retire")]
+)
+def test_memory_is_given_back_after_an_error(quick, monkeypatch, error, owner, name):
+    model, calls, original = fresh(), [], getattr(owner, name)
+    check_batch(model, ragged()[:1])
+
+    def failing(*args, **kwargs):
+        result = original(*args, **kwargs)
+        if calls.append(1) or len(calls) == 5:
+            raise error
+        return result
+
+    monkeypatch.setattr(owner, name, failing)
+    with pytest.raises(error) as caught:
+        kvops.hf.generate_batch(model, ragged(), max_new_tokens=5)
+    assert held(model) == 0 and caught.traceback  # which still holds every frame
+    check_batch(model, ragged())
+
+
+def test_an_iterator_can_be_abandoned_and_another_run_meanwhile(quick):
+    model = fresh()
+    outputs = kvops.hf.generate_as_completed(model, ragged(), max_new_tokens=list(range(1, 9)))
+    assert next(outputs).request_id == "req_0" and torch.is_grad_enabled()
+    check_batch(model, ragged()[:3])
+    assert next(outputs).generated_tokens == alone(model, ragged()[1], max_new_tokens=2)
+    del outputs
+    assert len(kept._idle[model]) == 2 and held(model) == 0
+    reference, model = weakref.ref(model), None
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_users_cache_keeps_prompts_and_answers(quick, paged_steps):
+    model, prompt = fresh(), text(64)
+    cache = kvops.hf.PagedCache(model)
+    for computed in (64, 1):
+        paged_steps.clear()
+        (answer,) = tokens_of(check_batch(model, [prompt], 34, own={"cache": cache}))
+        assert paged_steps[0] == [computed] and cache.used_bytes == 0 < cache.nbytes
+    with pytest.raises(ValueError, match="is empty"):
+        list(kvops.hf.generate_as_completed(model, [prompt, []], cache=cache))
+    paged_steps.clear()
+    check_batch(model, [prompt + answer + text(3)], own={"cache": cache})
+    assert paged_steps[0] == [5]
+    cache.release()
+    assert cache.nbytes == 0
+
+
+def test_a_cache_serves_one_model_and_one_call_at_a_time(quick):
+    model = tiny("llama")
+    cache = kvops.hf.PagedCache(model)
+    with pytest.raises(ValueError, match="another model"):
+        kvops.hf.generate_batch(fresh(), [[5]], cache=cache)
+    with pytest.raises(ValueError, match="kv_dtype"):
+        kvops.hf.generate_batch(model, [[5]], cache=cache, kv_dtype=FP8)
+    with pytest.raises(TypeError, match="pickled"):
+        pickle.dumps(cache)
+    outputs = kvops.hf.generate_as_completed(model, ragged(), max_new_tokens=list(range(1, 9)), cache=cache)
+    next(outputs)
+    with pytest.raises(RuntimeError, match="in use"):
+        kvops.hf.generate_batch(model, [[5]], cache=cache)
+    outputs.close()
+    assert cache.used_bytes == 0 < cache.nbytes
+    check_batch(model, ragged(), own={"cache": cache})
+
+
+def test_a_prefix_is_never_shared_across_weights(quick):
+    model, prompts = lora(), [text(70)]
+    own = {"cache": kvops.hf.PagedCache(model)}
+    results = [tokens_of(check_batch(model, prompts, own=own))]
+
+    def check():
+        results.append(tokens_of(check_batch(model, prompts, own=own)))
+        assert results[-1] != results[-2]
+
+    model.set_adapter("other")
+    check()
+    with model.disable_adapter():
+        check()
+    model(torch.tensor(prompts, device=DEVICE)).logits.square().sum().backward()
+    torch.optim.Adam([x for x in model.parameters() if x.grad is not None], 0.1, fused=True).step()
+    check()
+    model.get_input_embeddings().weight.data[2:30] *= -1  # rows that the trial's tokens do not use
+    check()
+    model.get_base_model().model.layers[0].mlp.register_forward_hook(lambda module, args, y: -3 * y)
+    check()
+
+
+def test_weights_may_change_between_results(quick, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_ROWS", 1)
+    model, prompts = fresh(), [text(70) + [i] for i in range(3)]
+    outputs = kvops.hf.generate_as_completed(model, prompts, max_new_tokens=4)
+    attention = model.model.layers[0].self_attn
+    for change in (
+        lambda: attention.v_proj.weight.data.neg_(),
+        lambda: setattr(attention, "scaling", 3.0),
+        int,
+    ):
+        output = next(outputs)
+        assert output.generated_tokens == alone(model, output.prompt_ids, max_new_tokens=4)
+        change()
+
+
+def test_adapters_with_dropout_stay_on_pages(quick, paged_steps):
+    assert len(kvops.hf.generate_batch(lora(lora_dropout=0.05).train(), ragged(), max_new_tokens=2)) == 8
+    assert paged_steps
+
+
+def test_a_learned_prompt_is_not_skipped(quick):
+    model = get_peft_model(fresh(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5)).eval()
+    with falls_back("adds tokens"):
+        expected = tokens_of(check_batch(model, ragged()))
+    with falls_back("adds tokens"):
+        assert tokens_of(kvops.hf.enable(model).generate_batch(ragged(), max_new_tokens=5)) == expected
+
+
+def test_a_copy_of_an_enabled_model_is_enabled_for_itself(quick):
+    for model in (
+        copy.deepcopy(kvops.hf.enable(fresh())),
+        pickle.loads(pickle.dumps(kvops.hf.enable(fresh()))),
+    ):
+        model.lm_head.weight.neg_()
+        assert tokens_of(model.generate_batch([text(7)], max_new_tokens=3)) == [
+            alone(model, text(7), max_new_tokens=3)
+        ]
+
+
+def test_fifty_rounds_of_rollout_and_training(quick, captures):
+    model, prompts, counts = (
+        fresh(num_hidden_layers=1).requires_grad_(),
+        [text(33), text(33)[:32] + [4], text(2)],
+        [],
+    )
+    optimizer = torch.optim.SGD(model.parameters(), 0.3)
+    for round in range(50):
+        ids = torch.tensor([prompts[0] + tokens_of(check_batch(model, prompts, 4))[0]], device=DEVICE)
+        model(ids, labels=ids.roll(round, 1)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if round in (9, 49):
+            gc.collect()
+            tensors = sum(type(x) is torch.Tensor for x in gc.get_objects())
+            counts.append((tensors, len(captures), held(model), GPU and torch.cuda.memory_allocated()))
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.whole_gpu
+def test_a_job_larger_than_the_device_finishes_and_leaves_it_as_it_was():
+    model = fresh(hidden_size=256, num_attention_heads=64, num_key_value_heads=64, head_dim=128)
+    prompts = [text(400, i) for i in range(200)]  # 50 MiB each
+    expected = tokens_of(kvops.hf.generate_batch(model, prompts, max_new_tokens=40))
+
+    def free():
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    ballast = torch.empty(free() - (2 << 30), dtype=torch.uint8, device=DEVICE)
+    before = free()
+    same = [
+        a == b
+        for a, b in zip(
+            tokens_of(kvops.hf.generate_batch(model, prompts, max_new_tokens=40)), expected, strict=True
+        )
+    ]
+    assert sum(same) >= 195 and free() > before - (256 << 20)  # other shapes round near ties differently
+    with pytest.raises(ValueError, match="the device has room for"):
+        kvops.hf.generate_batch(model, [[5]], max_new_tokens=20000)
+    del ballast
+    torch.cuda.empty_cache()

@@ -1,0 +1,193 @@
+"""Each generation option works as in stock generate, or is refused by name."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import ContinuousBatchingConfig, GenerationConfig, WatermarkingConfig
+
+import kvops.hf
+from tests.helpers import DEVICE
+from tests.hf.batch.checks import alone, check_batch, ragged, text, tokens_of
+from tests.hf.checks import falls_back, fresh, no_fallback
+from tests.hf.models import VOCAB, tiny
+
+pytestmark = [no_fallback, pytest.mark.usefixtures("quick")]
+ENDS = {"eos_token_id": list(range(20, 50))}
+
+
+def forbid_last(ids, scores):
+    assert ids.shape[0] == scores.shape[0] == 1 and scores.dtype == torch.float32
+    return scores.scatter(1, (ids[:, -2:] * 7) % VOCAB, torch.inf if ids.shape[1] % 3 == 0 else -torch.inf)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ENDS,
+        {"eos_token_id": torch.arange(20, 50), "min_new_tokens": 4},
+        ENDS | {"min_length": 11},
+        {"repetition_penalty": 1.8},
+        ENDS | {"repetition_penalty": 0.6, "min_new_tokens": 3, "no_repeat_ngram_size": 2},
+        {"suppress_tokens": list(range(50)), "begin_suppress_tokens": list(range(50, 80))},
+        {"bad_words_ids": [[i] for i in range(60)], "sequence_bias": [[[70], 2.0]]},
+        {"forced_eos_token_id": 5, "forced_bos_token_id": 6},
+        {"eos_token_id": 5, "exponential_decay_length_penalty": (2, 3.0)},
+        {"encoder_repetition_penalty": 3.0, "encoder_no_repeat_ngram_size": 2},
+        {"watermarking_config": WatermarkingConfig(bias=5.0)},
+        {"logits_processor": [forbid_last]},
+        {"prefix_allowed_tokens_fn": lambda row, ids: [ids[-1].item() // 2, 7, 8]},
+        {"stopping_criteria": [lambda ids, scores: ids[:, -1] % 3 == 0]},
+    ],
+    ids=lambda options: " ".join(options),
+)
+def test_an_option_acts_as_on_the_prompt_alone(options):
+    outputs = check_batch(tiny("llama"), ragged()[:5], 7, **options)
+    assert tokens_of(outputs) != tokens_of(
+        kvops.hf.generate_batch(tiny("llama"), ragged()[:5], max_new_tokens=7)
+    )
+
+
+def test_allowed_tokens_are_asked_for_by_the_prompts_place():
+    allowed = {"prefix_allowed_tokens_fn": lambda row, ids: [row + 10], "do_sample": True}
+    outputs = kvops.hf.generate_batch(
+        tiny("llama"), [[5]] * 2, max_new_tokens=1, num_return_sequences=2, **allowed
+    )
+    assert tokens_of(outputs) == [[10], [10], [11], [11]]
+
+
+def test_lengths_and_other_options_come_from_the_call_then_its_config_then_the_model():
+    model, prompts = fresh(), ragged()[:2]
+
+    def check(*args, **options):
+        expected = [
+            alone(model, prompt, generation_config=next(iter(args), None), **options) for prompt in prompts
+        ]
+        assert tokens_of(kvops.hf.generate_batch(model, prompts, *args, **options)) == expected
+        return list(map(len, expected))
+
+    assert check() == [20, 20] and check(max_length=9) == check(GenerationConfig(max_length=9)) == [8, 2]
+    model.generation_config.update(max_new_tokens=6, repetition_penalty=2.0, eos_token_id=list(range(40)))
+    model.generation_config.chat_format = "chatml"
+    assert check(eos_token_id=None) == [6, 6] != check()
+    assert check(GenerationConfig(max_new_tokens=3, min_new_tokens=3), repetition_penalty=0.5) == [3, 3]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.5, "top_k": 0},
+        {"top_k": 9, "top_p": 0.8, "repetition_penalty": 1.5},
+        {"temperature": 1.4, "min_p": 0.3},
+        {"temperature": 0.7, "typical_p": 0.5, "top_k": 30},
+        {"temperature": 0.7, "top_p": 0.6, "suppress_tokens": list(range(30))},
+    ],
+    ids=str,
+)
+def test_frequencies_and_logprobs_are_the_models(options):
+    model, prompt, draws = tiny("llama"), text(7), 2000
+    ids = torch.tensor([prompt], device=DEVICE)
+    options = options | {"do_sample": True, "max_new_tokens": 1}
+    stock = model.generate(ids, **options, return_dict_in_generate=True, output_scores=True)
+    expected = stock.scores[0][0].log_softmax(0).cpu()
+    outputs = kvops.hf.generate_batch(
+        model, [prompt], num_return_sequences=draws, return_logprobs=True, **options
+    )
+    tokens, p = torch.tensor(tokens_of(outputs))[:, 0], expected.exp()
+    assert ((tokens.bincount(minlength=VOCAB) - draws * p).abs() <= 4.5 * (draws * p * (1 - p)).sqrt()).all()
+    logprobs = torch.tensor([output.logprobs[0] for output in outputs.values()])
+    torch.testing.assert_close(logprobs, expected[tokens], atol=2e-4, rtol=0)
+
+
+def test_greedy_logprobs():
+    model, prompt = tiny("llama"), text(7)
+    (output,) = kvops.hf.generate_batch(model, [prompt], max_new_tokens=5, return_logprobs=True).values()
+    logits = model(torch.tensor([prompt + output.generated_tokens], device=DEVICE)).logits[0, 6:-1]
+    assert output.logprobs == pytest.approx(logits.log_softmax(1).amax(1).tolist(), abs=2e-4)
+    assert kvops.hf.generate_batch(model, [prompt], max_new_tokens=1)["req_0"].logprobs == []
+
+
+def test_draws_depend_on_the_seed_the_place_and_the_position():
+    def draw(prompts, **options):
+        options = {"max_new_tokens": 9, "do_sample": True, "temperature": 50.0, "top_k": 0} | options
+        return tokens_of(kvops.hf.generate_batch(tiny("llama"), prompts, **options))
+
+    first, second = draw([text(7)] * 2, seed=5)
+    assert first != second and len(set(first)) > 5 and draw([text(7)], seed=6) != [first]
+    assert draw([text(90), text(7), text(3)], seed=5)[1] == second
+    assert draw([text(7)], seed=5, num_return_sequences=2, max_new_tokens=4) == [first[:4], second[:4]]
+    torch.manual_seed(1)
+    unseeded = draw([text(7)])
+    assert draw([text(7)]) != unseeded
+    torch.manual_seed(1)
+    assert draw([text(7)]) == unseeded
+
+
+@pytest.mark.parametrize(
+    "inputs, options, error, message",
+    [
+        ([[5]], {"num_beams": 2}, ValueError, "num_beams=2"),
+        ([[5]], {"guidance_scale": 2.0, "max_time": 9}, ValueError, "guidance_scale=2.0, max_time=9"),
+        ([[5]], {"output_scores": True, "return_dict_in_generate": True}, ValueError, "output_scores"),
+        ([[5]], {"prompt_lookup_num_tokens": 3}, ValueError, "prompt_lookup_num_tokens"),
+        ([[5]], {"cache_implementation": "quantized"}, ValueError, "cache_implementation"),
+        ([[5]], {"streamer": 1, "temprature": 1}, ValueError, "streamer, temprature"),
+        ([[5]], {"generation_config": GenerationConfig(temprature=2)}, ValueError, "temprature"),
+        ([[5]], {"generation_config": {}}, TypeError, "GenerationConfig"),
+        ([[5]], {"do_sample": True, "temperature": 0.0}, ValueError, "temperature"),
+        ([[5]], {"do_sample": True, "temperature": float("nan")}, ValueError, "temperature"),
+        ([[5]], {"do_sample": True, "top_k": -1}, ValueError, "top_k"),
+        ([[5]], {"do_sample": True, "top_p": -0.5}, ValueError, "top_p"),
+        ([[5]], {"repetition_penalty": 0.0}, ValueError, "penalty"),
+        ([[5]], {"stop_strings": "a"}, ValueError, "tokenizer"),
+        ([[5]], {"max_new_tokens": 0}, ValueError, "max_new_tokens"),
+        ([[5]], {"max_new_tokens": [1, 2]}, ValueError, "2 entries"),
+        (iter([[5], [6]]), {"max_new_tokens": [1]}, ValueError, r"none for inputs\[1\]"),
+        ([[5], [6]], {"max_new_tokens": [1, 2.5]}, TypeError, r"max_new_tokens\[1\]"),
+        ([[5, 6]], {"max_length": 2}, ValueError, "max_length is 2"),
+        ([[5]], {"seed": "1"}, TypeError, "seed"),
+        ([[5]], {"max_bytes": -1}, ValueError, "max_bytes"),
+        ([[5]], {"cache": kvops.PagedCache(2)}, TypeError, "kvops.hf.PagedCache"),
+        ([[5], []], {}, ValueError, r"inputs\[1\].* is empty"),
+        ([[5], [VOCAB]], {}, ValueError, rf"inputs\[1\].* token id {VOCAB}"),
+        ([[-1]], {}, ValueError, "token id -1"),
+        ([5, 6], {}, TypeError, r"inputs\[0\]"),
+        (["text"], {}, TypeError, r"inputs\[0\].* it is a str"),
+        ("text", {}, TypeError, "inputs is a str"),
+    ],
+)
+def test_a_bad_call_is_refused_before_any_work(paged_steps, inputs, options, error, message):
+    with pytest.raises(error, match=message):
+        kvops.hf.generate_batch(tiny("llama"), inputs, **options)
+    assert not paged_steps
+
+
+def test_scores_of_nan_are_an_error():
+    with pytest.raises(RuntimeError, match=r"token 1 of req_0 hold a NaN"):
+        kvops.hf.generate_batch(
+            tiny("llama"), [[5]], logits_processor=[lambda ids, scores: scores * torch.nan]
+        )
+
+
+def test_tensors_arrays_and_nothing_are_inputs_too(capsys):
+    model, prompts = tiny("llama"), [text(5), text(5, 1)]
+    expected = tokens_of(check_batch(model, prompts, [2, 3], own={"progress_bar": True}))
+    assert "2/2" in capsys.readouterr().err
+    for inputs in (torch.tensor(prompts, device=DEVICE), np.array(prompts), map(tuple, prompts)):
+        assert tokens_of(kvops.hf.generate_batch(model, inputs, max_new_tokens=np.array([2, 3]))) == expected
+    assert kvops.hf.generate_batch(model, []) == {} and list(kvops.hf.generate_as_completed(model, [])) == []
+
+
+def test_an_enabled_model_takes_transformers_arguments(paged_steps):
+    model, config = kvops.hf.enable(fresh()), GenerationConfig(max_new_tokens=3, do_sample=True)
+    batching = ContinuousBatchingConfig(seed=4, return_logprobs=True, max_batch_tokens=1)
+    outputs = model.generate_batch(ragged(), config, batching, True, warmup=False)
+    assert paged_steps and tokens_of(outputs) == tokens_of(
+        kvops.hf.generate_batch(model, ragged(), config, seed=4)
+    )
+    assert all(len(x.logprobs) == len(x.timestamps) == 3 for x in outputs.values())
+    ids = torch.tensor([text(7)], device=DEVICE)
+    with falls_back("does not use"):  # stock generate calls generate_batch
+        paged = model.generate(input_ids=ids, max_new_tokens=3, cache_implementation="paged")
+    assert torch.equal(paged[0], model.generate(ids, max_new_tokens=3))
+    assert "generate_batch" not in vars(kvops.hf.disable(model))
