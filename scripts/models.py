@@ -8,11 +8,13 @@ from harness import DEVICE, GPU
 from transformers import AutoConfig, AutoModelForCausalLM
 
 LLAMA_8B, QWEN_06B, LORA_1B = "Llama-3.1-8B", "Qwen3-0.6B", "Llama-3.2-1B with LoRA"
+QWEN_8B = "Qwen3-8B"
 
 FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim"
 SHAPES = {
     LLAMA_8B: ("llama", (128256, 4096, 14336, 32, 32, 128)),
     QWEN_06B: ("qwen3", (151936, 1024, 3072, 28, 16, 128)),
+    QWEN_8B: ("qwen3", (151936, 4096, 12288, 36, 32, 128)),
     LORA_1B: ("llama", (128256, 2048, 8192, 16, 32, 64)),
 }
 TINY = (256, 128, 64, 1, 16, 8)

@@ -157,6 +157,7 @@ def test_the_docs_examples_run(page):
         ("bench_attention", ""),
         ("bench_decode", "8 x 8192|first|LoRA|Qwen"),
         ("bench_paged", ""),
+        ("bench_batch", "8B, rollouts|6B, fewshot: kvops$"),
         ("eval_quality", "outliers"),
     ],
 )
