@@ -88,11 +88,11 @@ class _Rows:
     def __init__(self, paged: Paged, progress: Progress, mask: torch.Tensor) -> None:
         self._runner, self._progress = paged.runner, progress
         self._padding = (~mask).sum(1).tolist()
-        ids = progress.input_ids.to("cpu", torch.int32).numpy()
+        ids = progress.input_ids.to("cpu", torch.int64).numpy()
         prompts = [
-            array("i", row[padding:].tobytes()) for row, padding in zip(ids, self._padding, strict=True)
+            array("q", row[padding:].tobytes()) for row, padding in zip(ids, self._padding, strict=True)
         ]
-        self._samples = [Sample(i, i, [], prompt, len(prompt) + 1) for i, prompt in enumerate(prompts)]
+        self._samples = [Sample(i, i, prompt, prompt, len(prompt) + 1) for i, prompt in enumerate(prompts)]
         groups = ([sample] for sample in self._samples)
         self._scheduler = Scheduler(paged.cache, groups, paged.max_bytes, read_ahead=math.inf)
         self._scheduler.max_rows = len(prompts)

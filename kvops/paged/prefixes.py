@@ -31,7 +31,8 @@ def _path_from(node: Node) -> Iterator[Node]:
 
 
 def _pages_of(tokens: array[int]) -> Iterator[bytes]:
-    return (tokens[end - PAGE_SIZE : end].tobytes() for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE))
+    data, size = tokens.tobytes(), PAGE_SIZE * tokens.itemsize
+    return (data[end - size : end] for end in range(size, len(data) + 1, size))
 
 
 class PrefixIndex:
@@ -47,7 +48,7 @@ class PrefixIndex:
             if key not in node.children:
                 node.children[key] = Node(node, key, len(rows))
             node = node.children[key]
-            for t, row in enumerate(rows):
+            for t, row in enumerate(rows) if False in node.held else ():
                 if not node.held[t]:
                     node.pages[t], node.held[t] = row.pages[i], i >= row.first
                     if node.held[t]:
@@ -56,22 +57,15 @@ class PrefixIndex:
 
     def match(self, tokens: array[int]) -> list[Row]:
         """New rows with the longest prefix of `tokens` that every table can go on from, short of them all."""
-        node, path, length = self._root, [], 0
-        held_from = [0] * len(self._tables)  # each table has the path's pages from here on
+        node, path = self._root, []
         for key in _pages_of(tokens):
             if key not in node.children:
                 break
             node = node.children[key]
             path.append(node)
-            held_from = [
-                first if held else len(path) for first, held in zip(held_from, node.held, strict=True)
-            ]
-            candidate = min(len(path) * PAGE_SIZE, len(tokens) - 1)
-            if all(
-                first <= table.first_page(candidate - ROLLBACK)
-                for first, table in zip(held_from, self._tables, strict=True)
-            ):
-                length = candidate
+        while path and not self._can_go_on(path, min(len(path) * PAGE_SIZE, len(tokens) - 1)):
+            path.pop()
+        length = min(len(path) * PAGE_SIZE, len(tokens) - 1) if path else 0
         del path[cdiv(length, PAGE_SIZE) :]
         self._touch(path[-1] if path else self._root)
         return [
@@ -126,6 +120,15 @@ class PrefixIndex:
         assert seen.issuperset(self._root.children.values()), "a prefix would never be evicted"
         for t, table in enumerate(self._tables):
             table.check(node.pages[t] for node in self._nodes if node.held[t])
+
+    def _can_go_on(self, path: list[Node], length: int) -> bool:
+        """Whether the path still has the pages that each window needs from that length."""
+        return all(
+            node.held[t]
+            for t, table in enumerate(self._tables)
+            if table.window is not None
+            for node in reversed(path[table.first_page(length - ROLLBACK) :])
+        )
 
     def _held(self, node: Node) -> Iterator[tuple[PageTable, int]]:
         return (

@@ -118,10 +118,12 @@ def rows_of(sequences: list[Any], state: State) -> list[list[Row]]:
 
 
 def token_ids(tokens: Any) -> array[int]:
+    if isinstance(tokens, array) and tokens.typecode == "q":
+        return tokens
     listed = tokens.tolist() if hasattr(tokens, "tolist") else tokens
     try:
         if isinstance(listed, str | set | dict):
             raise TypeError(f"it is a {type(listed).__name__}")
-        return array("q", iter(listed))
+        return array("q", listed if isinstance(listed, list) else iter(listed))
     except (TypeError, OverflowError) as error:
         raise TypeError(f"tokens is not a flat list or 1-D tensor of integer ids: {error}") from None

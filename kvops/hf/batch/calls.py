@@ -115,7 +115,7 @@ def _outputs(
 def _output(job: Job, sample: Sample) -> GenerationOutput:
     return GenerationOutput(
         request_id=sample.name,
-        prompt_ids=list(sample.prompt),
+        prompt_ids=sample.prompt.tolist(),
         generated_tokens=sample.tokens[sample.start :].tolist(),
         logprobs=sample.logprobs if job.options.return_logprobs else [],
         status=RequestStatus.FINISHED,

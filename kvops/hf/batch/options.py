@@ -127,7 +127,7 @@ class Options:
             self._model,
             config,
             sample.start,
-            torch.tensor([sample.prompt], device=device),
+            torch.tensor([sample.prompt.tolist()], device=device),
             logits_processor=self._processors,
             prefix_allowed_tokens_fn=allowed and (lambda _, ids: allowed(index, ids)),
         )

@@ -103,7 +103,7 @@ class Passes:
     def _input_ids(self, plan: Plan, undelivered: Undelivered | None) -> torch.Tensor:
         """An id below 0 stands for an undelivered token, counted from their end."""
         drawn = undelivered.samples if undelivered else []
-        places, ids = dict(zip(drawn, range(-len(drawn), 0), strict=True)), array("i")
+        places, ids = dict(zip(drawn, range(-len(drawn), 0), strict=True)), array("q")
         for sample, start, count in zip(plan.samples, plan.starts, plan.counts, strict=True):
             if sample in places:
                 ids.append(places[sample])

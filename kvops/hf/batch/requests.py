@@ -6,6 +6,8 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
+import numpy as np
+
 from kvops.hf import evidence
 from kvops.hf.batch.options import Options
 from kvops.hf.batch.samples import Sample
@@ -36,13 +38,13 @@ class Reader:
         self.name = name or (lambda place: f"inputs[{place}] (req_{place * options.samples_per_prompt})")
         start = options.config.decoder_start_token_id
         start = options.config.bos_token_id if start is None else start
-        self._decoder_start = array("i", [start]) if model.config.is_encoder_decoder else None
+        self._decoder_start = array("q", [start]) if model.config.is_encoder_decoder else None
 
     def read(self, prompts: Numbered) -> Iterator[list[Sample]]:
         count, lengths, read = self._options.samples_per_prompt, self._options.new_tokens, 0
         for read, (place, prompt) in enumerate(prompts, 1):  # noqa: B007
             ids = self._ids(place, prompt)
-            start = self._decoder_start or array("i", ids)
+            start = self._decoder_start or ids
             limit = self._limit(place, len(start))
             if max(limit - 1, len(ids)) > (self._positions or 2**31 - 1):
                 raise ValueError(
@@ -53,14 +55,14 @@ class Reader:
         if lengths is not None and read < len(lengths):
             raise ValueError(f"max_new_tokens has {len(lengths)} entries, but there were {read} prompts")
 
-    def _ids(self, place: int, prompt: Any) -> list[int]:
+    def _ids(self, place: int, prompt: Any) -> array[int]:
         try:
-            ids = token_ids(prompt).tolist()
+            ids = token_ids(prompt)[:]
         except TypeError as error:
             raise TypeError(f"{self.name(place)}: {error}") from None
         if not ids:
             raise ValueError(f"{self.name(place)} is empty: expected at least one token")
-        for token in (min(ids), max(ids)):
+        for token in (np.min(ids), np.max(ids)):
             if not 0 <= token < self._vocab:
                 raise ValueError(
                     f"{self.name(place)} has the token id {token}: expected 0 to {self._vocab - 1}"

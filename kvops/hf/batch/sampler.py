@@ -106,7 +106,7 @@ def _ids(sample: Sample, device: torch.device) -> torch.Tensor:
 def _penalized(scores: torch.Tensor, samples: list[Sample], penalty: float) -> torch.Tensor:
     """A token that repeats is written more than once, with the same value."""
     device, vocab = scores.device, scores.shape[1]
-    seen = upload(np.frombuffer(b"".join(sample.tokens for sample in samples), np.int32), device, torch.int32)
+    seen = upload(np.frombuffer(b"".join(sample.tokens for sample in samples), np.int64), device)
     row = torch.repeat_interleave(
         upload([sample.length for sample in samples], device), output_size=len(seen)
     )

@@ -11,7 +11,7 @@ class Sample:
     """Lengths count the prompt too. With an encoder, they count the decoder's first token in its place."""
 
     def __init__(
-        self, index: int, prompt_index: int, prompt: list[int], start: array[int], limit: int
+        self, index: int, prompt_index: int, prompt: array[int], start: array[int], limit: int
     ) -> None:
         self.index, self.prompt_index, self.prompt = index, prompt_index, prompt
         self.start, self.limit = len(start), limit  # lengths before its first token, and after its last
