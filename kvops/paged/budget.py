@@ -67,7 +67,7 @@ class Budget:
         return any(pool.table.free < need for pool, need in zip(self._pools, needs, strict=True))
 
     def _try_to_grow(self, needs: Sequence[int], sequences: int) -> None:
-        for spare in (sequences, None):
+        for spare in (sequences // 4, None):  # at a token each, that lasts them eight steps
             with contextlib.suppress(torch.OutOfMemoryError):
                 return self._grow(needs, spare)
 
