@@ -44,6 +44,7 @@ class Recording:
 
     def __init__(self, caches: Sequence[Replayable]) -> None:
         self.uses: dict[Replayable, Uses] = {cache: [] for cache in caches}
+        self.scratch: dict[Any, Any] = {}
 
 
 recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -55,3 +56,10 @@ def recorded_uses(cache: Replayable, kind: str) -> Uses | None:
     if current is not None and cache not in current.uses:
         raise RuntimeError(f"a graphed function used a {kind} that is not in its `caches`: list every one")
     return None if current is None else current.uses[cache]
+
+
+def scratch() -> dict[Any, Any]:
+    """Inside a graphed function: where one use of a cache leaves what later ones need, until it returns."""
+    current = recording.get()
+    assert current is not None
+    return current.scratch

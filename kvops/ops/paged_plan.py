@@ -111,16 +111,23 @@ class PagedLaunch:
         page_table: int = 0,
         seq_lens: int = 0,
         cu_seqlens_q: int = 0,
+        schedules: dict[PagedLaunch, torch.Tensor] | None = None,
     ) -> torch.Tensor:
-        """The result, [tokens, heads, v_head_dim]. For a cache, `k` and `seq_lens` are its descriptor."""
+        """The result, [tokens, heads, v_head_dim]. For a cache, `k` and `seq_lens` are its descriptor.
+
+        Calls with the same spans and bounds, on one stream, may share `schedules`. Only the first then plans.
+        """
+        schedules = {} if schedules is None else schedules
         stride, device = round_up(bounds.spans + 1, 32), self._result.device
         floats = (bounds.chained + self._cut_partials) * self._partial_floats
-        schedule = Layout((kernels.schedule.COLUMNS * stride,), (1,), torch.int32, device).empty()
+        if (schedule := schedules.get(self)) is None:
+            schedule = Layout((kernels.schedule.COLUMNS * stride,), (1,), torch.int32, device).empty()
+            self._plan(schedule.data_ptr(), stride, seq_lens, cu_seqlens_q)
+            schedules[self] = schedule
         partials, out = Layout((floats,), (1,), torch.float32, device).empty(), self._result.empty()
         at = kernels.paged_attention.Addresses(
             schedule.data_ptr(), stride, partials.data_ptr(), out.data_ptr(), q, k, v, page_table, sinks
         )
-        self._plan(at.schedule, stride, seq_lens, cu_seqlens_q)
         if bounds.queries > self._narrow_queries:
             self._wide(at)
         if self._narrow_queries:

@@ -19,7 +19,8 @@ from kvops.paged.pool import Layer, Pool
 from kvops.paged.prefixes import PrefixIndex
 from kvops.paged.step import Step
 from kvops.paged.table import PageTable, Row
-from kvops.replay import Uses, recorded_uses, recording
+from kvops.replay import Uses, recorded_uses, recording, scratch
+from kvops.torch_internals import current_stream
 
 APPEND, ATTEND, POSITIONS = "append", "attend", "positions"
 
@@ -162,7 +163,11 @@ class State:
             return layers.attend_with_torch(layer, step.rows[table], step.counts, q, sinks, scale, softcap)
         replayed = uses is not None or self.capturing()
         bounds = any_bounds(step.tokens) if replayed else description.bounds
-        return launch(bounds, q.data_ptr(), layer.descriptor, 0, sinks_address, seq_lens=layer.descriptor)
+        # A graph is replayed whole, so in one the layers of a table can share a schedule.
+        stream = current_stream(q.device.index) if q.is_cuda else None
+        schedules = None if uses is None else scratch().setdefault((self, table, stream), {})
+        addresses = q.data_ptr(), layer.descriptor, 0, sinks_address
+        return launch(bounds, *addresses, seq_lens=layer.descriptor, schedules=schedules)
 
     def open_step(self, what: str) -> Step:
         if self.step is None:
