@@ -25,6 +25,9 @@ map_instances = _pytree.tree_map_only
 # Inside it, a tensor subclass acts as a plain tensor.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
+# Takes the arguments of `Tensor.to`, and gives its device and dtype first.
+parse_to: Any = torch._C._nn._parse_to
+
 # What every module has in its `__dict__` for torch's own use, and the part that acts on a forward pass.
 MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"training"}
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")

@@ -22,6 +22,7 @@ class Kept:
 
 
 _idle: weakref.WeakKeyDictionary[Any, list[Kept]] = weakref.WeakKeyDictionary()
+copies_scalars: weakref.WeakSet[Any] = weakref.WeakSet()  # models whose captures need `ScalarsAsFills`
 _compiled: weakref.WeakKeyDictionary[Any, tuple[types.CodeType, Any]] = weakref.WeakKeyDictionary()
 
 

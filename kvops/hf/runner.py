@@ -14,6 +14,7 @@ from kvops.cache.operators import NeedsHostLength
 from kvops.graph import CaptureError, GraphCache
 from kvops.hf import attention, internals, kept, snapshot
 from kvops.hf.adapters.fusing import fused_forwards
+from kvops.hf.adapters.scalars import ScalarsAsFills, copies_from_host
 from kvops.hf.bindings import Binding, Inputs
 from kvops.hf.fallback import Unsupported, warn_of_fallback
 from kvops.hf.stand_ins import misused
@@ -98,6 +99,8 @@ class Runner(contextlib.ExitStack):
                 return run(inputs)
             except BaseException as error:
                 self.take_back()
+                if isinstance(error, CaptureError) and copies_from_host(error) and self._start_filling():
+                    return self._attempt(run, inputs)
                 if (reason := _declared_reason(error)) is None:
                     raise
                 only_the_graph = isinstance(error, CaptureError) or is_compile_error(error)
@@ -133,7 +136,9 @@ class Runner(contextlib.ExitStack):
             self.replaying = False
             graph_inputs = constants | dict(zip(tensors, values, strict=True))
             model_inputs = self._binding.model_inputs(graph_inputs, compiled=logits_of is self._compiled)
-            return logits_of(self._twin(for_steps=True), model_inputs)
+            twin = self._twin(for_steps=True)
+            with ScalarsAsFills() if self._fills_scalars() else contextlib.nullcontext():
+                return logits_of(twin, model_inputs)
 
         self.replaying = True
         logits = (GraphCache() if checking else self._graphs)(
@@ -144,6 +149,15 @@ class Runner(contextlib.ExitStack):
         else:  # only a new snapshot sees all that code from elsewhere may have done
             self.follow_changes(thoroughly=not model.complete and capture.supported(self._device))
         return CausalLMOutputWithPast(logits=logits)
+
+    def _fills_scalars(self) -> bool:
+        return self.model in kept.copies_scalars and self.sees_all and self._compiled is None
+
+    def _start_filling(self) -> bool:
+        """Whether that is something new to try."""
+        before = self._fills_scalars()
+        kept.copies_scalars.add(self.model)
+        return self._fills_scalars() and not before
 
     def _update_key(self, model: snapshot.Snapshot, tensors: Inputs, constants: Inputs) -> bool:
         """What a graph depends on, beside its inputs' shapes. Returns whether it is new."""

@@ -7,6 +7,7 @@ import kvops.hf
 from kvops import capture
 from kvops.cache.history import History
 from kvops.graph import GraphCache
+from kvops.hf.adapters.scalars import ScalarsAsFills
 from kvops.hf.bindings import Pages
 from kvops.hf.fallback import Unsupported
 from kvops.hf.runner import Runner
@@ -140,3 +141,10 @@ def test_a_capture_takes_torchs_idle_memory(captures, left):
     finally:
         capture._lanes.clear()  # or the next case would find the scratch in the pool
         torch.cuda.empty_cache()
+
+
+def test_a_number_from_the_host_becomes_a_fill():
+    with ScalarsAsFills(), torch.profiler.profile() as profile:
+        made = torch.tensor(3, device="meta"), torch.tensor(0.5).to("meta", torch.half), torch.tensor(True)
+    assert [x.dtype for x in made] == [torch.int64, torch.half, torch.bool] and made[1].is_meta and made[2]
+    assert "aten::_to_copy" not in {event.name for event in profile.events()}
