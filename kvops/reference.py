@@ -147,11 +147,11 @@ def gated(gate: torch.Tensor, up: torch.Tensor, gelu: bool) -> torch.Tensor:
     return x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x**3) if gelu else x).sigmoid() * up
 
 
-def gumbel(keys: torch.Tensor, vocab: int) -> torch.Tensor:
-    """[keys, vocab]. Adding it to log-weights and taking the best draws a token by those weights."""
+def exponential(keys: torch.Tensor, vocab: int) -> torch.Tensor:
+    """[keys, vocab]. Dividing weights by it and taking the best draws a token by those weights."""
     bits = splitmix.nth(keys.cpu().numpy().view("uint64")[:, None], range(vocab)) >> 33
     u = ((torch.from_numpy(bits.astype("float32")).to(keys.device) + 0.5) * 2**-31).clamp(max=1 - 2**-24)
-    return -(-(-u).log1p()).log()  # the winners have a small u, where floats are dense
+    return -(-u).log1p()  # the winners have a small u, where floats are dense
 
 
 def sample(
@@ -173,5 +173,5 @@ def sample(
         x = x.masked_fill(x < ranked.gather(1, last), -math.inf)
     if min_p > 0:
         x = x.masked_fill(x < math.log(min_p), -math.inf)
-    tokens = (x if greedy else x + gumbel(keys, x.shape[1])).argmax(1)
+    tokens = (scores if greedy else x.exp() / exponential(keys, x.shape[1])).argmax(1)
     return tokens, x.log_softmax(1).gather(1, tokens[:, None])[:, 0]

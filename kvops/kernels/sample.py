@@ -123,13 +123,13 @@ def cutoff(tokens, low, wanted, C: tl.constexpr, WEIGHTED: tl.constexpr):
 
 
 @inline
-def gumbel(key, token):
-    """`reference.gumbel`. The mix's last step changes none of the bits that are used."""
+def exponential(key, token):
+    """`reference.exponential`. The mix's last step changes none of the bits that are used."""
     z = key + token.to(tl.uint64) * GAMMA
     z = (z ^ (z >> 30)) * FIRST_FACTOR
     z = (z ^ (z >> 27)) * SECOND_FACTOR
     u = tl.minimum(((z >> 33).to(tl.int32).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    return -tl.log(tl.where(u < 2.0**-6, u * (1 + u * (1 / 2 + u * (1 / 3))), -tl.log(1 - u)))
+    return tl.where(u < 2.0**-6, u * (1 + u * (1 / 2 + u * (1 / 3))), -tl.log(1 - u))
 
 
 @inline
@@ -140,10 +140,12 @@ def draw(tokens, least, key, C: tl.constexpr, LISTED: tl.constexpr):
     total = tl.full([TILE], 0, tl.float32)
     for first in loop(0, tokens.count, TILE):
         token, score = tile_of(tokens, first, C, LISTED)
-        x = tl.where(score >= least, log_weight(tokens, score), -INF)
-        total += tl.exp(x)
-        if not C.greedy:
-            x += gumbel(key, token)
+        weight = tl.where(score >= least, tl.exp(log_weight(tokens, score)), 0.0)
+        total += weight
+        if C.greedy:
+            x = score
+        else:  # a race: the first to arrive is drawn
+            x = weight / exponential(key, token)
         best, winner = tl.maximum(best, x), tl.where(x > best, token, winner)
     return tl.min(tl.where(best == tl.max(best, 0), winner, C.vocab - 1), 0), tl.sum(total, 0)
 

@@ -38,7 +38,7 @@ def check(logits, s, rows):
     jobs = jobs_for(rows)
     tokens, logprobs = sample(logits, jobs, s)
     expected = warped(logits, s)[rows]
-    noisy = expected if s.greedy else expected + reference.gumbel(jobs[:, 1], logits.shape[1])
+    noisy = expected if s.greedy else expected.exp() / reference.exponential(jobs[:, 1], logits.shape[1])
     assert torch.equal(tokens, noisy.argmax(1))
     torch.testing.assert_close(
         logprobs, expected.gather(1, tokens[:, None])[:, 0].float(), atol=2e-5, rtol=1e-5
