@@ -107,7 +107,13 @@ def test_a_model_that_changes_in_the_call_goes_on_in_a_rectangle(both_backends, 
                     lambda module, args, y: torch.cat([y[:, :-1], -y[:, -1:]], 1)
                 )
 
-        return {"streamer": Recorder(steer), "do_sample": True, "eos_token_id": list(range(20, 30))}
+        first_ends = [lambda ids, scores: torch.arange(3, device=DEVICE) == 0]
+        return {
+            "streamer": Recorder(steer),
+            "do_sample": True,
+            "eos_token_id": 99,
+            "stopping_criteria": first_ends,
+        }
 
     check(prepare, left_padded([text(7), text(7), text(7 - 4 * padded, 1)]), name)
     assert 4 <= len(paged_steps) <= 5
