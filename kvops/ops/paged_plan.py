@@ -111,6 +111,7 @@ class PagedLaunch:
         page_table: int = 0,
         seq_lens: int = 0,
         cu_seqlens_q: int = 0,
+        *,
         schedules: dict[PagedLaunch, torch.Tensor] | None = None,
     ) -> torch.Tensor:
         """The result, [tokens, heads, v_head_dim]. For a cache, `k` and `seq_lens` are its descriptor.

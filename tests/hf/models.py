@@ -56,7 +56,7 @@ CONFIGS = {
         "vocab_size_per_layer_input": VOCAB,
         "hidden_size_per_layer_input": 8,
         "laurel_rank": 4,
-        "activation_sparsity_pattern": [0.0] * 4,
+        "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0],
     },
     "deepseek_v3": {
         "num_key_value_heads": 4,
