@@ -2,6 +2,10 @@
 
 import contextlib
 import math
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import torch
 from hypothesis import strategies as st
@@ -144,3 +148,17 @@ def through_fp8(x):
     """What an fp8 cache holds of `x`, in fp32."""
     scale = x.float().abs().amax(-1, keepdim=True) * (1 / 448)
     return (x * scale.reciprocal()).clamp(-448, 448).to(FP8).float() * scale
+
+
+def torchrun(*args, interpret="1"):
+    """Two gloo ranks on the CPU."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    variables = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": interpret, "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(
+        [*launcher, "--nproc-per-node=2", *args],
+        env=os.environ | variables,
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )

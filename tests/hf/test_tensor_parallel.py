@@ -1,38 +1,40 @@
 """Run as a module under torchrun, this file is also each rank's program."""
 
 import os
-import subprocess
 import sys
-from pathlib import Path
+
+from tests.helpers import torchrun
 
 
 def test_two_gloo_ranks_give_the_same_tokens(tmp_path):
     from tests.hf.models import tiny
 
     tiny("llama", vocab_size=100).save_pretrained(tmp_path)
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    environment = os.environ | {
-        "CUDA_VISIBLE_DEVICES": "",
-        "TRITON_INTERPRET": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    process = subprocess.run(
-        [*launcher, "-m", __name__, tmp_path],
-        env=environment,
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    process = torchrun("-m", __name__, tmp_path)
     assert process.returncode == 0, process.stderr
     assert process.stdout.count("same tokens") == 2
+
+
+def check_batches(whole, sharded):
+    """Ranks whose own generators differ still draw alike, and preempt alike."""
+    import warnings
+
+    import torch
+
+    import kvops.hf
+    from tests.hf.batch.checks import alone, page_bytes, ragged, tokens_of
+
+    warnings.simplefilter("error", kvops.hf.FallbackWarning)
+    prompts, cache = ragged()[:5], kvops.hf.PagedCache(sharded, max_bytes=3 * page_bytes(sharded))
+    greedy = kvops.hf.generate_batch(sharded, prompts, max_new_tokens=3, cache=cache)
+    assert tokens_of(greedy) == [alone(whole, prompt, max_new_tokens=3) for prompt in prompts]
+    torch.manual_seed(torch.distributed.get_rank())
+    outputs = kvops.hf.generate_as_completed(
+        sharded, prompts[:2], max_new_tokens=4, do_sample=True, cache=cache
+    )
+    gathered = [None, None]
+    torch.distributed.all_gather_object(gathered, [output.generated_tokens for output in outputs])
+    assert gathered[0] == gathered[1]
 
 
 def rank_main(folder):
@@ -43,15 +45,18 @@ def rank_main(folder):
 
     import kvops.hf
     from kvops.hf.internals import CACHE_KEY
+    from tests.hf.batch.checks import alone, tokens_of
     from tests.hf.models import prompt
 
-    expected = AutoModelForCausalLM.from_pretrained(folder).generate(**prompt(padded=True), max_new_tokens=6)
+    whole = AutoModelForCausalLM.from_pretrained(folder)
+    expected = whole.generate(**prompt(padded=True), max_new_tokens=6)
     sharded = AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto")
     cache = kvops.hf.Cache(sharded.config)
     assert torch.equal(
         sharded.generate(**prompt(padded=True), max_new_tokens=6, **{CACHE_KEY: cache}), expected
     )
     assert cache.layers[0].keys.shape[1] == sharded.config.num_key_value_heads // 2
+    check_batches(whole, sharded)
 
     # Each rank holds a part of every weight, so one that stops early must go on taking part.
     model, inputs = AutoModelForCausalLM.from_pretrained(folder), prompt(padded=True)
@@ -60,6 +65,10 @@ def rank_main(folder):
     length = 9 + 4 * torch.distributed.get_rank()
     with pytest.warns(kvops.hf.FallbackWarning, match="spread over several devices"):
         assert torch.equal(kvops.hf.generate(model, **inputs, max_length=length), expected[:, :length])
+    prompts = [[5] * length for length in (3, 400)[: 1 + torch.distributed.get_rank()]]
+    with pytest.warns(kvops.hf.FallbackWarning, match="spread over several devices"):
+        outputs = kvops.hf.generate_batch(model, prompts, max_new_tokens=3, max_bytes=1)
+    assert tokens_of(outputs) == [alone(whole, each, max_new_tokens=3) for each in prompts]
     print("same tokens", flush=True)
     torch.distributed.barrier()
     os._exit(0)  # gloo's threads can abort a process whose interpreter is shutting down
