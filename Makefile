@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint test-oldest
 
 demo: $(VENV)/installed
-	$(BIN)/python scripts/generate.py $(ARGS)
+	$(BIN)/python scripts/generate.py --batch $(ARGS)
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)

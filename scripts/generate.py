@@ -2,11 +2,31 @@
 
 import argparse
 import time
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 import kvops.hf
+
+QUESTIONS = ["What is the capital of Peru?", "Name a large animal.", "What is 2 + 3?", "Who wrote Hamlet?"]
+
+
+def answer_a_batch(model: Any, tokenizer: Any, max_new_tokens: int) -> None:
+    prompts = [encode(tokenizer, question)["input_ids"][0] for question in QUESTIONS]
+    print(f"\n{len(prompts)} requests at once, as they finish:")
+    for output in kvops.hf.generate_as_completed(
+        model, prompts, max_new_tokens=max_new_tokens, do_sample=False
+    ):
+        question = QUESTIONS[int(output.request_id.removeprefix("req_"))]
+        print(f"> {question}\n{tokenizer.decode(output.generated_tokens, skip_special_tokens=True)}")
+
+
+def encode(tokenizer: Any, prompt: str) -> Any:
+    if not tokenizer.chat_template:
+        return tokenizer(prompt, return_tensors="pt")
+    chat = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 
 
 def main() -> None:
@@ -16,6 +36,7 @@ def main() -> None:
     )
     options.add_argument("--prompt", default="In two sentences, why is the sky blue?")
     options.add_argument("--max-new-tokens", type=int, default=100, metavar="N")
+    options.add_argument("--batch", action="store_true", help="then answer several questions at once")
     options.add_argument(
         "--check", action="store_true", help="run in fp32 and compare with DynamicCache's tokens"
     )
@@ -30,11 +51,7 @@ def main() -> None:
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot load {args.model}: {error}") from None
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": args.prompt}]
-        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    else:
-        inputs = tokenizer(args.prompt, return_tensors="pt")
+    inputs = encode(tokenizer, args.prompt)
     settings = {**inputs.to(device), "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
     if device == "cuda":
         kvops.hf.generate(model, **settings, max_new_tokens=3)  # compiles the kernels, outside the timing
@@ -56,6 +73,8 @@ def main() -> None:
         print("\nThe tokens are DynamicCache's.", end="")
     size = f"{cache.get_seq_length()} tokens in {cache.nbytes / 2**20:.1f} MiB"
     print(f"\nback end: {kvops.backend(device)} | {speed:.1f} tokens/s | cache: {size}")
+    if args.batch:
+        answer_a_batch(model, tokenizer, min(args.max_new_tokens, 32))
 
 
 if __name__ == "__main__":

@@ -187,6 +187,8 @@ def test_the_demo_answers():
         "--max-new-tokens",
         "24",
         "--check",
+        "--batch",
     )
     assert "[red]France[/red]" in printed and "Paris" in printed
-    assert re.search(r"back end: torch \| [\d.]+ tokens/s \| cache: \d+ tokens in [\d.]+ MiB\n$", printed)
+    assert re.search(r"back end: torch \| [\d.]+ tokens/s \| cache: \d+ tokens in [\d.]+ MiB\n", printed)
+    assert re.search(r"> What is the capital of Peru\?\n.*Lima", printed)
