@@ -110,6 +110,11 @@ class Options:
                 f"temperature is {config.temperature}, and top_p {config.top_p}: expected finite numbers"
             )
 
+    def in_effect(self) -> dict[str, Any]:
+        """Those that decide the tokens, as JSON holds them."""
+        names, values = _changed(self._model, self.config) & _KNOWN - {*_IDLE.split()}, self.config.to_dict()
+        return {name: values[name] for name in sorted(names)}
+
     def least_length(self, sample: Sample) -> int:
         """Before which no end token is drawn."""
         config = self.config

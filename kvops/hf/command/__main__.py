@@ -1,0 +1,3 @@
+from kvops.hf.command.main import main
+
+main()

@@ -1,0 +1,179 @@
+"""Complete each record of a JSONL file. The same command resumes it; under torchrun, ranks share it.
+
+A record has "prompt" (text) or "messages" (a chat). Its output keeps its fields, and gains "line" and
+"completions". Options that are not given come from the model's generation config.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import hashlib
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+from kvops.hf.batch.job import Job
+from kvops.hf.batch.samples import Sample
+from kvops.hf.command.records import BadFile, Record, read_records
+from kvops.hf.command.team import Team
+from kvops.hf.weights import checksums
+
+INTERRUPTED = 130  # as a shell reports it
+NUMBERS = {
+    int: ("max_new_tokens", "min_new_tokens", "num_return_sequences", "top_k"),
+    float: ("temperature", "top_p", "min_p", "repetition_penalty"),
+}
+FILTERS = {"temperature", "top_k", "top_p", "min_p"}
+
+
+def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """The arguments, and the generation options among them."""
+    parser = argparse.ArgumentParser("kvops-generate", description=__doc__)
+    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("input", metavar="INPUT.jsonl", type=Path)
+    parser.add_argument("output", metavar="OUTPUT.jsonl", type=Path)
+    for kind, names in NUMBERS.items():
+        for name in names:
+            parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X")
+    parser.add_argument(
+        "--do-sample",
+        action=argparse.BooleanOptionalAction,
+        help="a temperature or a filter turns it on, and a temperature of 0 off",
+    )
+    parser.add_argument("--stop-strings", action="extend", nargs="+", metavar="TEXT")
+    parser.add_argument("--seed", type=int, metavar="N", help="a line's draws then depend on nothing else")
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        help="by default the model's, or float32 on a CPU",
+    )
+    parser.add_argument("--kv-dtype", choices=["float8_e4m3fn"])
+    parser.add_argument("--max-bytes", type=int, metavar="N", help="for keys and values")
+    args = parser.parse_args(argv)
+
+    flags = [*NUMBERS[int], *NUMBERS[float], "do_sample", "stop_strings"]
+    options = {name: getattr(args, name) for name in flags if getattr(args, name) is not None}
+    if options.get("temperature") == 0 and not args.do_sample:
+        del options["temperature"]
+        options["do_sample"] = False
+    elif FILTERS & options.keys():
+        options.setdefault("do_sample", True)
+    return args, options
+
+
+def main(argv: list[str] | None = None) -> None:
+    args, options = parse(argv)
+    try:
+        complete_file(args, options)
+    except KeyboardInterrupt:
+        _fail("interrupted. Run the same command to go on", INTERRUPTED)
+    except (OSError, ValueError, torch.OutOfMemoryError) as error:
+        _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> None:
+    print(f"\nkvops-generate: {message}", file=sys.stderr, flush=True)
+    if torch.distributed.is_initialized():
+        os._exit(status)  # threads are waiting for other ranks, and would abort an orderly exit
+    sys.exit(status)
+
+
+def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
+    if not args.input.is_file():
+        raise BadFile(f"{args.input} is not a file")
+    if args.output.exists() and (args.output.samefile(args.input) or not args.output.is_file()):
+        raise BadFile(f"{args.output} has to be a file, and another than the input")
+    total = sum(1 for _ in read_records(args.input))  # a bad record is found before the model is loaded
+
+    with Team(args.output) as team:
+        model, tokenizer = _load(args.model, args.dtype, team.device)
+        kv_dtype = args.kv_dtype and getattr(torch, args.kv_dtype)
+        job = Job(
+            model,
+            None,
+            options,
+            seed=args.seed,
+            tokenizer=tokenizer,
+            max_bytes=args.max_bytes,
+            kv_dtype=kv_dtype,
+        )
+        done = team.start(args.input, _identity(model, tokenizer, job, args), total)
+        remaining = (record for record in read_records(args.input) if record.line not in done)
+        for line in _completed(job, tokenizer, islice(remaining, team.rank, None, team.size), args.input):
+            team.write(line)
+
+
+def _load(name: str, dtype: str | None, device: torch.device) -> tuple[Any, Any]:
+    try:
+        kind = (
+            AutoModelForSeq2SeqLM
+            if AutoConfig.from_pretrained(name).is_encoder_decoder
+            else AutoModelForCausalLM
+        )
+        model = kind.from_pretrained(name, dtype=dtype or ("float32" if device.type == "cpu" else "auto"))
+        return model.to(device), AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise OSError(f"cannot load {name}: {error}") from None
+
+
+def _identity(model: Any, tokenizer: Any, job: Job, args: argparse.Namespace) -> dict[str, Any]:
+    """It goes by contents, so a model may move, and a checkpoint that was overwritten is another."""
+    config = sorted((model.config.to_diff_dict() | {"transformers_version": None}).items())
+    contents = (
+        checksums(model.parameters()),
+        config,
+        sorted(tokenizer.get_vocab().items()),
+        tokenizer.chat_template,
+    )
+    return {
+        "model": hashlib.sha256(repr(contents).encode()).hexdigest()[:16],
+        "dtype": str(model.dtype),
+        "kv_dtype": args.kv_dtype,
+        "seed": args.seed,
+        **job.options.in_effect(),
+    }
+
+
+def _completed(job: Job, tokenizer: Any, records: Iterator[Record], source: Path) -> Iterator[bytes]:
+    """Output lines, as they finish. A record's place is its line, whichever others are left to do."""
+    open_records, finished = dict[int, Record](), defaultdict[int, list[Sample]](list)
+
+    def name(place: int) -> str:
+        return f"{source}, line {place + 1}: it"
+
+    def prompts() -> Iterator[tuple[int, list[int]]]:
+        for record in records:
+            open_records[place := record.line - 1] = record
+            try:
+                yield place, _encode(tokenizer, record.fields)
+            except (ValueError, TypeError, jinja2.TemplateError) as error:
+                raise BadFile(f"{name(place)} cannot be made a prompt: {error}") from None
+
+    with contextlib.closing(job.run(prompts(), lazy=True, name=name)) as samples:
+        for sample in samples:
+            finished[place := sample.prompt_index].append(sample)
+            if len(finished[place]) == job.options.samples_per_prompt:
+                answers = [
+                    x.tokens[x.start :].tolist() for x in sorted(finished.pop(place), key=lambda x: x.index)
+                ]
+                yield open_records.pop(place).completed(
+                    tokenizer.batch_decode(answers, skip_special_tokens=True)
+                )
+
+
+def _encode(tokenizer: Any, fields: dict[str, Any]) -> list[int]:
+    if fields.get("messages") is None:
+        return tokenizer(fields["prompt"])["input_ids"]
+    chat = tokenizer.apply_chat_template(
+        fields["messages"], tools=fields.get("tools"), add_generation_prompt=True
+    )
+    return chat["input_ids"]

@@ -1,0 +1,70 @@
+"""The input file, and what an output line is."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ADDED_FIELDS = ("line", "completions")
+
+
+class BadFile(ValueError):
+    """Its message is all that the user needs."""
+
+
+class Record(NamedTuple):
+    line: int
+    text: str
+    fields: dict[str, Any]
+
+    def completed(self, completions: list[str]) -> bytes:
+        """Its own text is kept, so no number is rounded on the way."""
+        added = json.dumps(dict(zip(ADDED_FIELDS, (self.line, completions), strict=True)), ensure_ascii=False)
+        return f"{self.text[:-1].rstrip()}, {added[1:]}\n".encode()
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for line, text in enumerate(map(str.strip, file), 1):
+            try:
+                if text:
+                    yield Record(line, text, _parse(text))
+            except (ValueError, RecursionError) as error:
+                raise BadFile(f"{path}, line {line}: {error}") from None
+
+
+def _parse(text: str) -> dict[str, Any]:
+    if "\0" in text or not _is_unicode(text):
+        raise ValueError("it is not UTF-8 text: save the file as UTF-8")
+    try:
+        fields = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"it is not JSON ({error.msg}, column {error.colno}): expected one object a line"
+        ) from None
+    if not isinstance(fields, dict):
+        raise ValueError(f"it is a JSON {type(fields).__name__}: expected one object a line")
+    prompt, messages = fields.get("prompt"), fields.get("messages")
+    if (prompt is None) == (messages is None):
+        raise ValueError('expected either "prompt" or "messages"')
+    if messages is None and not (isinstance(prompt, str) and prompt):
+        raise ValueError('expected "prompt" to be text, and not empty')
+    if prompt is None and not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
+        raise ValueError('expected "messages" to be a list of objects, each with a "role" and a "content"')
+    if not _is_unicode(json.dumps([prompt, messages], ensure_ascii=False)):
+        raise ValueError("its text has half of a surrogate pair")
+    for name in ADDED_FIELDS:
+        if name in fields:
+            raise ValueError(f'it has a field "{name}", which the output would overwrite: rename it')
+    return fields
+
+
+def _is_message(x: Any) -> bool:
+    has_content = isinstance(x, dict) and (isinstance(x.get("content"), str | list) or "tool_calls" in x)
+    return has_content and isinstance(x.get("role"), str)
+
+
+def _is_unicode(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text

@@ -1,0 +1,77 @@
+"""The ranks of a job under torchrun, or its one process. Rank 0 alone touches the output."""
+
+from __future__ import annotations
+
+import datetime
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import distributed
+from tqdm import tqdm
+
+from kvops.hf.command.output import Output
+
+PATIENCE = datetime.timedelta(days=30)  # torchrun ends the others if a rank dies, so a slow one is waited for
+
+
+class Team:
+    def __init__(self, path: Path) -> None:
+        self.rank, self.size = 0, 1
+        if distributed.is_torchelastic_launched():
+            distributed.init_process_group("gloo", timeout=PATIENCE)  # only finished text travels
+            self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self.device = torch.device("cpu")
+        if torch.cuda.is_available():
+            self.device = torch.device(
+                "cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+            )
+            torch.cuda.set_device(self.device)
+        self._output = Output(path) if self.rank == 0 else None
+        self._receivers: list[Future[None]] = []
+
+    def __enter__(self) -> Team:
+        return self
+
+    def __exit__(self, error: Any, *_: Any) -> None:
+        if error is None:
+            if self._output is None:
+                distributed.send_object_list([None], 0)
+            for receiver in self._receivers:
+                receiver.result()
+            if distributed.is_torchelastic_launched():
+                distributed.barrier()
+                distributed.destroy_process_group()
+            if self._output is not None:
+                self._progress.close()
+        if self._output is not None:
+            self._output.close()
+
+    def start(self, source: Path, job: dict[str, Any], total: int) -> set[int]:
+        """The lines that are done already."""
+        done: list[Any] = [None if self._output is None else self._output.resume(source, job)]
+        if self.size > 1:
+            distributed.broadcast_object_list(done, 0)
+        if self._output is not None:
+            self._progress = tqdm(total=total, initial=len(done[0]), unit="record")
+            threads = ThreadPoolExecutor(self.size)
+            self._receivers = [threads.submit(self._receive, rank) for rank in range(1, self.size)]
+        return done[0]
+
+    def write(self, line: bytes) -> None:
+        if self._output is None:
+            distributed.send_object_list([line], 0)
+        else:
+            self._output.write(line)
+            self._progress.update()
+
+    def _receive(self, rank: int) -> None:
+        """Until that rank sends None."""
+        while True:
+            message: list[Any] = [None]
+            distributed.recv_object_list(message, rank)
+            if message[0] is None:
+                return
+            self.write(message[0])

@@ -1,0 +1,193 @@
+"""kvops-generate, on a tiny model in a folder."""
+
+import importlib.metadata
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from kvops.hf.command import main as command
+from kvops.hf.command.output import Output
+from tests.helpers import GPU, torchrun
+from tests.hf.batch.checks import alone
+from tests.hf.checks import fresh
+from tests.hf.models import tiny
+
+pytestmark = pytest.mark.usefixtures("quick")
+SAMPLED = ["--max-new-tokens", "5", "--temperature", "2", "--num-return-sequences", "2", "--seed", "3"]
+RECORDS = [{"id": i, "prompt": f"question {'x' * i}"} for i in range(6)]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    characters = ["<pad>", "<s>", "\u00e9", "\u2028", *map(chr, range(32, 127))]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({x: i for i, x in enumerate(characters)}, []))
+    core.decoder = tokenizers.decoders.Fuse()
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content + ' ' }}{% endfor %}"
+    template += "{{ '>' * add_generation_prompt }}"
+    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", chat_template=template)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, tokenizer):
+    path = tmp_path_factory.mktemp("model")
+    tiny("llama").save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def job(tmp_path, folder):
+    class Files:
+        model, input, output = folder, tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+
+        def write(self, records):
+            self.input.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+        def arguments(self, *options):
+            return [str(self.model), str(self.input), str(self.output), *options]
+
+        def run(self, *options):
+            command.main(self.arguments(*options))
+            return self.results()
+
+        def results(self):
+            return sorted(map(json.loads, self.output.read_bytes().splitlines()), key=lambda x: x["line"])
+
+    files = Files()
+    files.write(RECORDS)
+    return files
+
+
+def refused(job, capsys, *options):
+    before = job.output.read_bytes() if job.output.exists() else b""
+    with pytest.raises(SystemExit) as caught:
+        job.run(*options)
+    assert caught.value.code == 1 and before == (job.output.read_bytes() if job.output.exists() else b"")
+    return capsys.readouterr().err
+
+
+@pytest.mark.skipif(GPU, reason="it may run from a folder there")
+def test_it_is_installed():
+    (script,) = {*importlib.metadata.entry_points(group="console_scripts", name="kvops-generate")}
+    assert script.load() is command.main
+
+
+def test_prompts_and_chats_as_windows_saves_them(job, tokenizer, capsys):
+    chat = '{"messages": [{"role": "user", "content": "hi"}], "prompt": null}'
+    job.input.write_bytes(
+        f'\ufeff{{"prompt": "caf\u00e9\u2028", "n": 1.10000000000000000001}}\r\n\r\n {chat} '.encode()
+    )
+    first, second = job.run("--max-new-tokens", "6", "--temperature", "0")
+    expected = [
+        alone(tiny("llama"), tokenizer(x)["input_ids"], max_new_tokens=6)
+        for x in ("caf\u00e9\u2028", "user:hi >")
+    ]
+    texts = tokenizer.batch_decode(expected, skip_special_tokens=True)
+    assert first == {"prompt": "caf\u00e9\u2028", "n": 1.1, "line": 1, "completions": texts[:1]}
+    assert second == json.loads(chat) | {"line": 3, "completions": texts[1:]}
+    assert b"1.10000000000000000001" in job.output.read_bytes() and "2/2" in capsys.readouterr().err
+
+
+def test_it_resumes_from_any_byte_with_the_same_draws(job):
+    expected, whole = job.run(*SAMPLED), job.output.read_bytes()
+    assert all(len(set(record["completions"])) == 2 for record in expected)
+    ends = [i for i, byte in enumerate(whole) if byte == ord("\n")]
+    for size in (0, 5, ends[1], ends[1] + 1, ends[3] + 9, len(whole)):
+        job.output.write_bytes(whole[:size])
+        assert job.run(*SAMPLED) == expected
+    job.write([*RECORDS, {"prompt": "one more"}])
+    assert job.run(*SAMPLED, "--max-bytes", "99999")[:-1] == expected
+
+
+def test_the_output_of_another_job_is_refused(job, capsys, tmp_path, tokenizer):
+    job.run(*SAMPLED)
+    assert "seed was 3 and is 4" in refused(job, capsys, *SAMPLED[:-1], "4")
+    assert "top_p was None and is 0.5" in refused(job, capsys, *SAMPLED, "--top-p", "0.5")
+    job.write([RECORDS[0], RECORDS[1] | {"id": 9}, *RECORDS[2:]])
+    assert "line 2 of" in refused(job, capsys, *SAMPLED)
+    job.write(RECORDS[:4])
+    assert "line 5 of" in refused(job, capsys, *SAMPLED)
+    job.write(RECORDS)
+    writer = Output(job.output)
+    assert "another job" in refused(job, capsys, *SAMPLED)
+    writer.write(b"{}\n")
+    writer.close()
+    assert "damaged at its line 7" in refused(job, capsys, *SAMPLED)
+
+    model, job.model = fresh(), tmp_path / "trained"
+    model.lm_head.weight[5, 5] += 1
+    for part in (model, tokenizer):
+        part.save_pretrained(job.model)
+    assert "model was" in refused(job, capsys, *SAMPLED)
+    job.output.with_name("out.jsonl.job").unlink()
+    assert "does not say what wrote it" in refused(job, capsys, *SAMPLED)
+    job.output = job.input
+    assert "another than the input" in refused(job, capsys, *SAMPLED)
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        (b'{"prompt": "a"', "not JSON"),
+        (b'["a"]', "JSON list"),
+        (b'{"text": "a"}', "either"),
+        (b'{"prompt": "a", "messages": []}', "either"),
+        (b'{"prompt": 5}', "text"),
+        (b'{"prompt": ""}', "not empty"),
+        (b'{"prompt": "\\n"}', "is empty"),  # to this tokenizer
+        (b'{"prompt": "caf\xe9"}', "UTF-8"),
+        (b'{"prompt": "\\ud800"}', "surrogate"),
+        (b'{"prompt": "a", "line": 1}', "overwrite"),
+        (b'{"messages": [{"role": "user"}]}', "content"),
+        (b'{"messages": [{"role": "user", "content": [1]}]}', "cannot be made a prompt"),
+        (b'{"prompt": "%s"}' % (b"x" * 400), "max_bytes is 99999"),
+    ],
+    ids=range(13),
+)
+def test_a_bad_record_is_named_by_its_line(job, capsys, line, cause):
+    job.input.write_bytes(b'{"prompt": "a"}\n\n' + line)
+    message = refused(job, capsys, "--max-bytes", "99999").splitlines()[-1]
+    assert "in.jsonl, line 3: " in message and cause in message
+
+
+def test_other_mistakes(job, capsys):
+    assert "top_p" in refused(job, capsys, "--top-p", "-1")
+    job.model = job.input.parent
+    assert "cannot load" in refused(job, capsys)
+    job.input.unlink()
+    assert "is not a file" in refused(job, capsys)
+
+
+def test_ctrl_c_and_a_kill_lose_and_double_nothing(job):
+    job.write({"prompt": f"question {i}"} for i in range(1200))
+    options = ["--max-new-tokens", "2", "--temperature", "2", "--seed", "1", "--max-bytes", "500000"]
+    for stop, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
+        size = job.output.stat().st_size if job.output.exists() else 0
+        process = subprocess.Popen(
+            [sys.executable, "-m", "kvops.hf.command", *job.arguments(*options)],
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"},
+            stderr=subprocess.PIPE,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
+        )
+        while process.poll() is None and not (job.output.exists() and job.output.stat().st_size > size):
+            time.sleep(0.005)
+        process.send_signal(stop)
+        assert b"Traceback" not in process.communicate()[1] and process.returncode == status
+    resumed = job.run(*options)
+    job.output.unlink()
+    assert resumed == job.run(*options) and len(resumed) == 1200
+
+
+def test_two_ranks_share_a_job_and_draw_as_one_does(job):
+    expected = job.run(*SAMPLED)
+    job.output.write_bytes(job.output.read_bytes()[:150])
+    process = torchrun("-m", "kvops.hf.command", *job.arguments(*SAMPLED), interpret="0")
+    assert process.returncode == 0, process.stderr
+    assert job.results() == expected
