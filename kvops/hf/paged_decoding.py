@@ -92,7 +92,7 @@ class _Rows:
         prompts = [
             array("q", row[padding:].tobytes()) for row, padding in zip(ids, self._padding, strict=True)
         ]
-        self._samples = [Sample(i, i, prompt, prompt, len(prompt) + 1) for i, prompt in enumerate(prompts)]
+        self._samples = [Sample(i, i, prompt, prompt, len(prompt)) for i, prompt in enumerate(prompts)]
         groups = ([sample] for sample in self._samples)
         self._scheduler = Scheduler(paged.cache, groups, paged.max_bytes, read_ahead=math.inf)
         self._scheduler.max_rows = len(prompts)
@@ -138,7 +138,7 @@ class _Rows:
             layer.update(*sides)
 
     def _prefill(self) -> torch.Tensor:
-        """Each row's logits, [batch, vocab]. A sample that is given no token waits for the others."""
+        """Each row's logits, [batch, vocab]. To the scheduler, samples end with their prompts."""
         scheduler, parts, order = self._scheduler, [], []
         scheduler.read()
         while (plan := scheduler.plan()).samples:

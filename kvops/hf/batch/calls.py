@@ -117,7 +117,7 @@ def _output(job: Job, sample: Sample) -> GenerationOutput:
         request_id=sample.name,
         prompt_ids=sample.prompt.tolist(),
         generated_tokens=sample.tokens[sample.start :].tolist(),
-        logprobs=sample.logprobs if job.options.return_logprobs else [],
+        logprobs=sample.logprobs,
         status=RequestStatus.FINISHED,
         created_time=sample.created,
         lifespan=(sample.created, time.perf_counter()),

@@ -69,9 +69,8 @@ class Passes:
             ]
             values = self._prefill(plan, ids, upload([ends[i] - 1 for i in last] or [0], self._device))
             row_of = {place: row for row, place in enumerate(last)}
-        ready = self._scheduler.advance(plan)
-        rows = [place if row_of is None else row_of[place] for place, _ in ready]
-        return Logits(values, rows, [sample for _, sample in ready])
+        samples, places = self._scheduler.advance(plan)
+        return Logits(values, places if row_of is None else [row_of[place] for place in places], samples)
 
     def decode(self, sequences: list[PagedSequence], ids: torch.Tensor) -> torch.Tensor:
         """Logits for one more token of each sequence, and after them those of any padding."""
@@ -102,6 +101,8 @@ class Passes:
 
     def _input_ids(self, plan: Plan, undelivered: Undelivered | None) -> torch.Tensor:
         """An id below 0 stands for an undelivered token, counted from their end."""
+        if undelivered is not None and undelivered.samples == plan.samples:
+            return undelivered.tokens
         drawn = undelivered.samples if undelivered else []
         places, ids = dict(zip(drawn, range(-len(drawn), 0), strict=True)), array("q")
         for sample, start, count in zip(plan.samples, plan.starts, plan.counts, strict=True):

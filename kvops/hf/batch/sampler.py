@@ -32,8 +32,9 @@ class Sampler:
 
     def draw(self, logits: torch.Tensor, rows: list[int], samples: list[Sample]) -> Draw | None:
         """A token for each sample that is not done, from its row of `logits`. Earlier ones are delivered."""
-        rows = [row for row, sample in zip(rows, samples, strict=True) if not sample.done]
-        samples = [sample for sample in samples if not sample.done]
+        if done := {i for i, sample in enumerate(samples) if sample.done}:
+            rows = [row for i, row in enumerate(rows) if i not in done]
+            samples = [sample for sample in samples if not sample.done]
         if not samples:
             return None
         if (adjusted := self._adjusted(logits, rows, samples)) is not None:
@@ -50,7 +51,6 @@ class Sampler:
         """Waits for the tokens. Returns the samples that end with them."""
         options, samples = self.options, draw.undelivered.samples
         tokens, logprobs = (x.tolist() for x in draw.results.wait())
-        now = time.perf_counter()
         for sample, token, logprob in zip(samples, tokens, logprobs, strict=True):
             if math.isnan(logprob):
                 raise RuntimeError(
@@ -58,8 +58,10 @@ class Sampler:
                     "hold a NaN, or allow no token"
                 )
             sample.tokens.append(token)
-            sample.logprobs.append(logprob)
-            sample.times.append(now)
+            if options.return_logprobs:
+                sample.logprobs.append(logprob)
+            if options.record_timestamps:
+                sample.times.append(time.perf_counter())
             sample.done = token in options.end_tokens or sample.length == sample.limit
         if options.stop_strings is not None:
             _stop_at_strings(options.stop_strings, samples)

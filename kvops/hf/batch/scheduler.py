@@ -56,27 +56,30 @@ class Scheduler:
 
     def plan(self) -> Plan:
         """It is empty when no sample has a token to compute."""
-        plan, budget = Plan([], [], [], []), min(self.max_prefill, self._prefill_cap)
-        for sample, sequence in self._running.items():
-            budget = self._add(plan, sample, sequence, budget)
+        decoding = [x for x in self._running if x.length < x.limit and x not in self._forks]
+        sequences = list(map(self._running.__getitem__, decoding))
+        plan = Plan(decoding, sequences, [x.length - 1 for x in decoding], [1] * len(decoding))
+        budget = min(self.max_prefill, self._prefill_cap)
+        for sample in self._forks:
+            budget -= self._add_prefill(plan, sample, budget)
         if budget and self._waiting and len(self._running) <= self._resume_at:
             self._admit(plan, budget)
         return plan
 
-    def advance(self, plan: Plan) -> list[tuple[int, Sample]]:
-        """After the step: the samples that now need a token, each with its logits' place in the plan."""
-        self._prefill_cap, ready = math.inf, []
-        for place, (sample, sequence, start, count) in enumerate(zip(*plan, strict=True)):
-            if sample in self._forks:
-                sequence.remember(sample.tokens[: start + count])
-                access.slide_windows(sequence)
-                if start + count < sample.length:
-                    continue
-                for fork in self._forks.pop(sample):
-                    self._running[fork] = sequence.fork()
-                    ready.append((place, fork))
-            ready.append((place, sample))
-        return ready
+    def advance(self, plan: Plan) -> tuple[list[Sample], list[int]]:
+        """After the step: the samples that now need a token, and the places of their logits in the plan."""
+        self._prefill_cap, samples = math.inf, [x for x in plan.samples if x not in self._forks]
+        places = list(range(len(samples)))  # prefills come last
+        for place in range(len(samples), len(plan.samples)):
+            sample, sequence = plan.samples[place], plan.sequences[place]
+            sequence.remember(sample.tokens[: sequence.length])
+            access.slide_windows(sequence)
+            if sequence.length == sample.length:
+                forks = self._forks.pop(sample)
+                self._running |= {fork: sequence.fork() for fork in forks}
+                samples += [sample, *forks]
+                places += [place] * (1 + len(forks))
+        return samples, places
 
     def sequence_of(self, sample: Sample) -> PagedSequence:
         return self._running[sample]
@@ -117,19 +120,15 @@ class Scheduler:
         self.retire(sample)
         self._resume_at = len(self._running) * RESUME_SHARE
 
-    def _add(self, plan: Plan, sample: Sample, sequence: PagedSequence, budget: float) -> float:
-        """Returns what is left of the budget of prompt tokens."""
-        start = sequence.length
-        count = sample.length - start if sample.length < sample.limit else 0
-        if sample in self._forks:
-            count = int(min(count, budget))
-            budget -= count
-        if count:
+    def _add_prefill(self, plan: Plan, sample: Sample, budget: float) -> int:
+        """Returns how many of its tokens."""
+        sequence = self._running[sample]
+        if count := int(min(sample.length - sequence.length, budget)):
             plan.samples.append(sample)
             plan.sequences.append(sequence)
-            plan.starts.append(start)
+            plan.starts.append(sequence.length)
             plan.counts.append(count)
-        return budget
+        return count
 
     def _admit(self, plan: Plan, budget: float) -> None:
         rows = self._free_rows()
@@ -157,7 +156,7 @@ class Scheduler:
             self._running[sample], self._forks[sample] = sequence, group[1:size]
             promised, rows = promised + (size - 1) * each_fork, rows - size
             claims.add(sample, sequence.length)
-            budget = self._add(plan, sample, sequence, budget)
+            budget -= self._add_prefill(plan, sample, budget)
 
         self._waiting.extendleft(reversed(later))
         if rows <= 0:
