@@ -62,8 +62,11 @@ def describe(table: PageTable, rows: Sequence[Row], counts: Array, tokens: int) 
     sharers = ((holders > 1) & (counts <= MAX_SHARING_QUERIES)).nonzero()[0]
     rank, tree = len(rows) + MAX_LENGTH - stops, None
     if len(sharers) > 1:
-        tables = [rows[i].pages.tobytes() for i in sharers.tolist()]
-        order, tree = find_shared(tables, lengths[sharers], oldest[sharers])
+        sharing = [rows[i] for i in sharers.tolist()]
+        if table.window is not None or table.last_sharing is None or table.last_sharing[0] != sharing:
+            tables = [row.pages.tobytes() for row in sharing]
+            table.last_sharing = sharing, *find_shared(tables, lengths[sharers], oldest[sharers])
+        _, order, tree = table.last_sharing
         rank[sharers[order]] = np.arange(len(order))
     ranked = rank.argsort()
 

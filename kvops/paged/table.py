@@ -10,7 +10,7 @@ import heapq
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvops.descriptor import ROLLBACK
 from kvops.layout import cdiv
@@ -48,6 +48,8 @@ class PageTable:
         self.reach = MAX_PAGES if window is None else cdiv(window + ROLLBACK, PAGE_SIZE) + 1
         self.holders = array("i")  # rows, for each page
         self.used = 0  # pages that some row holds
+        # What the last step found its rows to share. Rows that only grow go on sharing just that.
+        self.last_sharing: Any = None
         self._memories: list[int] = []  # prefixes, for each page
         self._free: list[int] = []  # a heap: the lowest go first, so that the pool can shrink
         self._rows: set[Row] = set()
@@ -78,7 +80,7 @@ class PageTable:
 
     def truncate(self, row: Row, length: int) -> None:
         """`length` is 0, or its first page is still held."""
-        kept = cdiv(length, PAGE_SIZE)
+        kept, self.last_sharing = cdiv(length, PAGE_SIZE), None
         self._let_go(row.pages[max(kept, row.first) :])
         del row.pages[kept:]
         row.first, row.length = min(row.first, kept), length
@@ -151,7 +153,7 @@ class PageTable:
         """Every page is free and every row empty, whatever state they were in."""
         for row in self._rows:
             row.pages, row.first, row.length = array("i"), 0, 0
-        capacity = self.capacity
+        capacity, self.last_sharing = self.capacity, None
         self.holders, self.used, self._memories, self._free = array("i"), 0, [], []
         self.grow(capacity)
 
