@@ -38,11 +38,12 @@ class Budget:
                 f"this step needs {most} pages: a PagedCache has at most {MAX_PAGES}"
             )
 
+        spare = sequences // 4  # at a token each, that lasts them eight steps
         if not self.grows_for_prefixes:
-            self._prefixes.evict_unused(lambda: not self._short(needs))
-        self._try_to_grow(needs, sequences)
+            self._prefixes.evict_unused(lambda: not self._short([need + spare for need in needs]))
+        self._try_to_grow(needs, spare)
         if self._short(needs) and self._trim(needs, IDLE):
-            self._try_to_grow(needs, sequences)
+            self._try_to_grow(needs, spare)
         self._prefixes.evict(lambda: not self._short(needs))
         if self._short(needs):  # and nothing is remembered any more
             self._trim(least, 0)
@@ -66,10 +67,10 @@ class Budget:
     def _short(self, needs: Sequence[int]) -> bool:
         return any(pool.table.free < need for pool, need in zip(self._pools, needs, strict=True))
 
-    def _try_to_grow(self, needs: Sequence[int], sequences: int) -> None:
-        for spare in (sequences // 4, None):  # at a token each, that lasts them eight steps
+    def _try_to_grow(self, needs: Sequence[int], spare: int) -> None:
+        for headroom in (spare, None):
             with contextlib.suppress(torch.OutOfMemoryError):
-                return self._grow(needs, spare)
+                return self._grow(needs, headroom)
 
     def _grow(self, needs: Sequence[int], spare: int | None) -> None:
         """As far as `max_bytes` allows. Unless `spare` is None, with at least that many pages of headroom."""
