@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from kvops.hf.adapters.wrappers import inner_model, learns_prompts
+from kvops.hf.adapters.wrappers import inner_model, learns_prompts, reads_prompts
 from kvops.hf.batch.calls import generate_batch
 from kvops.hf.generation import generate
 from kvops.hf.patches import check_call, is_ours, owner_of_generate
@@ -23,7 +23,8 @@ def enable(
     disable(model)
     owner = owner_of_generate(model)
     patches = [(inner_model(owner), "generate", generate), (inner_model(owner), "generate_batch", as_method)]
-    if learns_prompts(owner):  # or the wrapper would hand out its inner model's, which lacks the prompt
+    if owner is not inner_model(owner) and (learns_prompts(owner) or reads_prompts(owner)):
+        # The wrapper would hand out its inner model's, which skips what the wrapper does to a prompt.
         patches.append((owner, "generate_batch", as_method))
     for target, name, function in patches:
         # A partial is copied and pickled with its model.

@@ -162,6 +162,14 @@ def test_a_learned_prompt_is_not_skipped(quick):
         assert tokens_of(kvops.hf.enable(model).generate_batch(ragged(), max_new_tokens=5)) == expected
 
 
+def test_an_adapter_that_starts_at_certain_tokens(quick):
+    model = lora(alora_invocation_tokens=text(7)[3:5])
+    with falls_back("follows the tokens"):
+        expected = tokens_of(check_batch(model, ragged()[:3]))
+    with falls_back("follows the tokens"):
+        assert tokens_of(kvops.hf.enable(model).generate_batch(ragged()[:3], max_new_tokens=5)) == expected
+
+
 def test_a_copy_of_an_enabled_model_is_enabled_for_itself(quick):
     for model in (
         copy.deepcopy(kvops.hf.enable(fresh())),
