@@ -2,10 +2,12 @@
 
 import inspect
 import operator
+import re
 
 import pytest
 
 import kvops.hf
+from kvops.hf.command.main import parse
 from tests.test_project import output_of
 
 RELEASED = """
@@ -51,7 +53,18 @@ hf.disable(model)
 hf.FallbackWarning
 hf.Cache(config, *, capacity=None, kv_dtype=None)
 hf.Cache.nbytes
+hf.PagedCache(model, *, kv_dtype=None, max_bytes=None)
+hf.PagedCache.forget(self)
+hf.PagedCache.release(self)
+hf.PagedCache.nbytes
+hf.PagedCache.used_bytes
 """.strip().splitlines()
+RELEASED += [
+    f"hf.{name}(model, inputs, generation_config=None, *, seed=None, return_logprobs=False, tokenizer=None, "
+    "progress_bar=False, cache=None, max_bytes=None, kv_dtype=None, compile=False, fuse=True, "
+    "**generation_options)"
+    for name in ("generate_batch", "generate_as_completed")
+]
 
 
 def unannotated(function):
@@ -80,15 +93,25 @@ REPORTS = "--filter --json --plot"
     "script, flags",
     [
         ("bench_attention", REPORTS),
+        ("bench_batch", REPORTS),
         ("bench_cache", REPORTS),
         ("bench_decode", REPORTS),
         ("bench_ops", REPORTS),
         ("bench_paged", REPORTS),
         ("eval_quality", f"{REPORTS} --model --dtype --text --tokens"),
-        ("generate", "--model --prompt --max-new-tokens --check"),
+        ("generate", "--model --prompt --max-new-tokens --check --batch"),
         ("profile_decode", REPORTS),
         ("stress", "--filter --cases --processes"),
     ],
 )
 def test_a_script_keeps_its_flags(script, flags):
     assert set(flags.split()) <= set(output_of(f"scripts/{script}.py", "--help").split())
+
+
+def test_the_command_keeps_its_flags(capsys):
+    with pytest.raises(SystemExit):
+        parse(["--help"])
+    flags = """--max-new-tokens --min-new-tokens --num-return-sequences --top-k --temperature --top-p --min-p
+        --repetition-penalty --do-sample --no-do-sample --stop-strings --seed --dtype --kv-dtype
+        --max-bytes"""
+    assert set(flags.split()) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
