@@ -24,7 +24,7 @@ import kvops.hf
 
 SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 0.6, "top_k": 0, "pad_token_id": 0}
 FIRST_CALL = "kvops, first call"
-PEER_SECONDS = 6
+PEER_SECONDS = 4
 STOCK_ROWS = {QWEN_06B: 128, QWEN_8B: 64}  # the most that fit
 
 

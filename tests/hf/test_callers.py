@@ -56,7 +56,7 @@ def test_pipeline(model, tokenizer, steps):
     assert answers() == expected and len(steps) >= 4
 
 
-def test_lm_eval(model, tokenizer, steps, tmp_path):
+def test_lm_eval(model, tokenizer, paged_steps, tmp_path):
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
@@ -85,11 +85,15 @@ def test_lm_eval(model, tokenizer, steps, tmp_path):
 
     expected = answers()
     kvops.hf.enable(model)
-    assert answers() == expected and "Paris" in expected[0] and steps
+    assert answers() == expected and "Paris" in expected[0] and paged_steps
 
 
-@pytest.mark.parametrize("adapter", [False, True], ids=["all weights", "LoRA"])
-def test_grpo(model, tokenizer, steps, tmp_path, adapter):
+@pytest.mark.parametrize(
+    "adapter, batching",
+    [(False, False), (True, False), (True, True)],
+    ids=["all weights", "LoRA", "generate_batch"],
+)
+def test_grpo(model, tokenizer, steps, paged_steps, tmp_path, adapter, batching):
     from datasets import Dataset
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
@@ -106,6 +110,7 @@ def test_grpo(model, tokenizer, steps, tmp_path, adapter):
         use_cpu=DEVICE.type == "cpu",
         save_strategy="no",
         report_to=[],
+        use_transformers_continuous_batching=batching,
     )
     trainer = GRPOTrainer(
         kvops.hf.enable(model),
@@ -119,4 +124,4 @@ def test_grpo(model, tokenizer, steps, tmp_path, adapter):
     before = trained.detach().clone()
     trainer.train()
     assert len(steps) == 12 and None not in steps and steps[-1] == steps[4]
-    assert not torch.equal(trained, before)
+    assert len(paged_steps[0]) == 2 and not torch.equal(trained, before)  # a prefill of each distinct prompt

@@ -8,7 +8,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
+from transformers import (
+    ContinuousBatchingConfig,
+    GenerationConfig,
+    LogitsProcessorList,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
 
 from kvops.hf import internals, ranks
 from kvops.hf.batch.samples import Sample
@@ -68,6 +74,7 @@ class Options:
         )
 
         batching = config.continuous_batching_config
+        batching = ContinuousBatchingConfig(**batching) if isinstance(batching, dict) else batching
         self.return_logprobs = return_logprobs or getattr(batching, "return_logprobs", False)
         seed = getattr(batching, "seed", None) if seed is None else seed
         if seed is None:
