@@ -136,6 +136,7 @@ print(kvops.backend("cpu"), "transformers" in sys.modules)
         "docs/api.md",
         "docs/design.md",
         "docs/paged.md",
+        pytest.param("docs/batch.md", marks=pytest.mark.hub),
         pytest.param("docs/transformers.md", marks=pytest.mark.hub),
         pytest.param("README.md", marks=pytest.mark.hub),
     ],
