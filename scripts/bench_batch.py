@@ -24,7 +24,7 @@ import kvops.hf
 
 SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 0.6, "top_k": 0, "pad_token_id": 0}
 FIRST_CALL = "kvops, first call"
-PEER_SECONDS = 4
+PEER_SECONDS, SHORT_SECONDS = 4, 2
 STOCK_ROWS = {QWEN_06B: 128, QWEN_8B: 64}  # the most that fit
 
 
@@ -36,10 +36,18 @@ def timed(call: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+def typical(call: Callable[[], Any]) -> tuple[float, Any]:
+    """A short call is the median of three: one garbage collection would be a tenth of it."""
+    seconds, result = timed(call)
+    if GPU and seconds < SHORT_SECONDS:
+        seconds = statistics.median([seconds, timed(call)[0], timed(call)[0]])
+    return seconds, result
+
+
 def run_batch(model: Any, work: Workload, **options: Any) -> tuple[float, list[int]]:
     """Seconds, and the answers' lengths."""
     options = {**SAMPLING, "max_new_tokens": work.new_tokens, "seed": 0, **options}
-    seconds, outputs = timed(lambda: kvops.hf.generate_batch(model, work.prompts, **options))
+    seconds, outputs = typical(lambda: kvops.hf.generate_batch(model, work.prompts, **options))
     return seconds, [len(output.generated_tokens) for output in outputs.values()]
 
 
@@ -98,7 +106,7 @@ def as_a_rectangle(model: Any, work: Workload, name: str) -> Row:
         stopping_criteria=[lambda ids, scores: ids.shape[1] >= limits],
     )
     call(max_new_tokens=4)
-    return {"s": timed(lambda: call(max_new_tokens=max(work.new_tokens)))[0]}
+    return {"s": typical(lambda: call(max_new_tokens=max(work.new_tokens)))[0]}
 
 
 def stock_generate(model: Any, work: Workload, name: str) -> Row:
