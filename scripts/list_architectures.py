@@ -1,0 +1,107 @@
+"""Every causal LM of the installed transformers that builds tiny: its path through `kvops.hf.generate`.
+
+Each runs in fp32, padded and not, and for a second turn on the returned cache, beside stock `generate`.
+Without a GPU nothing is captured, so a step that waits for the device is listed on the graph path too.
+"""
+
+import collections
+import copy
+import json
+import multiprocessing
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from harness import DEVICE, Row, console, parser
+from rich import box
+from rich.progress import track
+from rich.table import Table
+from tiny_models import VOCAB, tiny_config, tiny_model
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import kvops.hf
+from kvops.hf.internals import CACHE_KEY
+
+GRAPH, FALLBACK, NOT_BUILT = "graph", "fallback", "not built"
+OPTIONS = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+
+
+def conversations(generate: Callable[..., Any], *, second_turn: bool) -> list[list[list[int]]]:
+    """The tokens of a plain call, a padded one, and a padded turn after that."""
+    ids = torch.randint(3, VOCAB // 2, (2, 12), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    prompt, turn, mask = ids[:, :8], ids[:, 8:], torch.ones_like(ids)
+    mask[1, :3] = mask[0, 8:10] = 0
+    call = partial(generate, **OPTIONS, return_dict_in_generate=True)
+    outputs = [call(prompt, attention_mask=each) for each in (torch.ones_like(prompt), mask[:, :8])]
+    if second_turn:
+        before = outputs[-1].sequences
+        mask = torch.cat([mask[:, :8], torch.ones_like(before[:, 8:]), mask[:, 8:]], 1)
+        cache = {CACHE_KEY: outputs[-1][CACHE_KEY]}
+        outputs.append(call(torch.cat([before, turn], 1), attention_mask=mask, **cache))
+    return [output.sequences.tolist() for output in outputs]
+
+
+def stock_conversations(model: Any) -> list[list[list[int]]]:
+    """Some models cannot go on from a cache."""
+    try:
+        return conversations(copy.deepcopy(model).generate, second_turn=True)
+    except Exception:
+        return conversations(copy.deepcopy(model).generate, second_turn=False)
+
+
+def examine(name: str) -> Row:
+    transformers.logging.set_verbosity_error()
+    row = {"architecture": name, "path": NOT_BUILT, "tokens": "", "reason": ""}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            model = tiny_model(tiny_config(name)).to(DEVICE)
+            expected = stock_conversations(model)
+        except Exception as error:
+            return row | {"reason": repr(error)[:100]}
+        try:
+            found = conversations(partial(kvops.hf.generate, model), second_turn=len(expected) > 2)
+        except Exception as error:
+            return row | {"path": FALLBACK, "tokens": "none", "reason": repr(error)[:100]}
+    reasons = [
+        str(x.message).partition("since ")[2] for x in caught if x.category is kvops.hf.FallbackWarning
+    ]
+    return row | {
+        "path": FALLBACK if reasons else GRAPH,
+        "tokens": "stock's" if found == expected else "other",
+        "reason": reasons[0].partition(":")[0] if reasons else "",
+    }
+
+
+def main() -> None:
+    options = parser(__doc__, reports=False)
+    options.add_argument("--json", type=Path, metavar="FILE", help="also write a row for each there")
+    options.add_argument("--jobs", type=int, default=2, metavar="N", help="processes")
+    args = options.parse_args()
+    names = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if args.filter.search(name)]
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(args.jobs, spawn, torch.set_num_threads, (1,)) as pool:
+        rows = list(track(pool.map(examine, names), "Running", len(names), transient=True))
+    if args.json:
+        args.json.write_text(json.dumps(rows, indent=1))
+
+    groups = collections.defaultdict(list)
+    for row in rows:
+        reason = "" if row["path"] == NOT_BUILT else row["reason"]
+        groups[row["path"], row["tokens"], reason].append(row["architecture"])
+    title = f"transformers {transformers.__version__} on {DEVICE}"
+    table = Table("path", "tokens", "reason", "count", "architectures", title=title, box=box.MARKDOWN)
+    for key, members in sorted(groups.items(), key=lambda group: -len(group[1])):
+        table.add_row(*key, str(len(members)), ", ".join(members))
+    console.print(table)
+    if wrong := [row["architecture"] for row in rows if row["tokens"] in ("other", "none")]:
+        raise SystemExit(f"Not stock's tokens: {', '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    main()
