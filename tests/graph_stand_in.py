@@ -39,6 +39,7 @@ class Graph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.nodes, self.pool = [], {}
+        self.on_host = set()  # what comes of `torch.tensor(...)` alone, which a GPU would not hold either
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -52,11 +53,14 @@ class Graph(TorchDispatchMode):
         if operation.is_view:
             if operation is torch.ops.aten.lift_fresh.default:  # `torch.tensor(...)`
                 self.pool[id(args[0].untyped_storage())] = args[0].untyped_storage()
+                self.on_host.add(id(args[0].untyped_storage()))
             return operation(*args, **kwargs)
         indexes_by_number = operation is torch.ops.aten.index.Tensor and all(
             x is None or x.dtype != torch.bool for x in args[1]
         )
-        if READS_VALUES & set(operation.tags) and not indexes_by_number:
+        given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+        on_host = given and given <= self.on_host
+        if READS_VALUES & set(operation.tags) and not (indexes_by_number or on_host):
             raise RuntimeError(f"{operation} is not permitted when the stream is capturing")
 
         recorded = tree_map_only(torch.Tensor, Address, (args, kwargs))
@@ -64,10 +68,10 @@ class Graph(TorchDispatchMode):
             self.nodes.append(lambda: self.run(operation, recorded))
             return kwargs.get("out", args[0])
         result = operation(*args, **kwargs)
-        given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
         outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         if any(id(x.untyped_storage()) not in given for x in outputs):
             self.pool |= {id(x.untyped_storage()): x.untyped_storage() for x in outputs}
+            self.on_host |= {id(x.untyped_storage()) for x in outputs if on_host}
             if "empty" in operation.__name__:
                 result.zero_()  # later operations run on it for their shapes, and may take it for indices
             else:
