@@ -13,7 +13,8 @@ from kvops.codec import Codec
 from kvops.layout import round_up
 
 # The descriptor's fields. DROPPED is set by an append that did not fit; a length per row ends it.
-KEYS, VALUES, KEY_SCALES, VALUE_SCALES, CAPACITY, DROPPED, LENGTHS = range(7)
+# MASK is the address of any dense bool [batch, MASK_WIDTH], which is False for positions that no query sees.
+KEYS, VALUES, KEY_SCALES, VALUE_SCALES, CAPACITY, MASK, MASK_WIDTH, DROPPED, LENGTHS = range(9)
 
 SCALE_RUN = 64  # scales are fp32 [capacity / run, batch, heads, run]: a tile of keys reads one run
 

@@ -63,6 +63,7 @@ def attention(
     window: int | None,
     scale: float | None,
     softcap: float | None,
+    mask: torch.Tensor | None = None,  # of the first keys
 ) -> torch.Tensor:
     batch, heads, queries, dim = q.shape
     kv_heads, keys = k.shape[1:3]
@@ -75,6 +76,8 @@ def attention(
     live = (key < lengths[:, None]) & (key > lengths[:, None] - queries - window)
     if seq_starts is not None:
         live &= key >= seq_starts[:, None]
+    if mask is not None:
+        live[:, : mask.shape[1]] &= mask
     k, v = k.float().mT, v.float().masked_fill(~live[:, None, :, None], 0)
 
     at_once = max(_SCORES_AT_ONCE // (batch * heads * keys), 1)

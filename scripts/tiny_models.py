@@ -27,7 +27,8 @@ _NAMES_BY_SIZE = {
     16: """head_dim global_head_dim swa_head_dim qk_nope_head_dim v_head_dim kv_channels d_kv linear_head_dim
         linear_key_head_dim linear_value_head_dim mamba_d_head mamba_head_dim index_head_dim indexer_head_dim
         query_pre_attn_scalar""",
-    32: """kv_lora_rank q_lora_rank o_lora_rank intermediate_size moe_intermediate_size ffn_dim ffn_hidden_size
+    32: """kv_lora_rank q_lora_rank o_lora_rank intermediate_size moe_intermediate_size ffn_dim
+        ffn_hidden_size
         shared_expert_intermediate_size shared_experts_intermediate_size shared_intermediate_size d_ff dff
         moe_shared_expert_intermediate_size dense_intermediate_size intermediate_size_mlp decoder_ffn_dim
         encoder_ffn_dim expert_ffn_hidden_size first_dense_intermediate_size mlp_only_intermediate_size""",

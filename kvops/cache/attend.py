@@ -17,6 +17,7 @@ from kvops.ops.transfer import cached_plan
 @cached_plan
 def _plan(
     format: Format,
+    masked: bool,
     q_signature: Signature,
     starts_signature: Signature | None,
     sinks_signature: Signature | None,
@@ -39,7 +40,7 @@ def _plan(
         checks.check_dtype("the cache", x.dtype, (*DTYPES, FP8))
     seq_lens = Layout.dense((format.batch,), torch.int64, format.device)
     return plan_checked(
-        Call(q, k, v, seq_lens, seq_starts, sinks, format.window, scale, softcap, cached=True)
+        Call(q, k, v, seq_lens, seq_starts, sinks, format.window, scale, softcap, cached=True, masked=masked)
     )
 
 
@@ -57,7 +58,15 @@ def attend(
         (None, 0) if seq_starts is None else (signature(seq_starts), seq_starts.data_ptr())
     )
     sinks_signature, sinks_address = (None, 0) if sinks is None else (signature(sinks), sinks.data_ptr())
-    result, launch = _plan(storage.format, signature(q), starts_signature, sinks_signature, scale, softcap)
+    result, launch = _plan(
+        storage.format,
+        storage.mask is not None,
+        signature(q),
+        starts_signature,
+        sinks_signature,
+        scale,
+        softcap,
+    )
     if launch is not None:
         out = result.empty()
         lengths = storage.address + LENGTHS * torch.int64.itemsize
@@ -69,4 +78,5 @@ def attend(
     read = tokens.dequantize_with_torch if storage.format.quantized else tokens.read
     k, v = (read(storage, side, min(first, length), length) for side in (0, 1))
     starts = None if seq_starts is None else seq_starts.long().clamp(min=0) - first
-    return reference.attention(q, k, v, None, starts, sinks, window, scale, softcap)
+    mask = None if storage.mask is None else storage.mask[:, first:length]
+    return reference.attention(q, k, v, None, starts, sinks, window, scale, softcap, mask)

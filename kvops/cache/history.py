@@ -68,8 +68,9 @@ class History:
     def anchor(self) -> torch.Tensor | None:
         return None if self.storage is None else self.storage.descriptor
 
-    def variant(self) -> None:
-        """Kernels read lengths and capacities from the descriptor, so one graph serves them all."""
+    def variant(self) -> bool:
+        """Whether it is masked. Kernels read lengths, capacities and the mask itself from the descriptor."""
+        return self.storage is not None and self.storage.mask is not None
 
     def can_replay(self, uses: Sequence[int]) -> bool:
         return not self.fresh

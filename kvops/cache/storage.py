@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from kvops.descriptor import CAPACITY, DROPPED, LENGTHS, SCALE_RUN, Format
+from kvops.descriptor import CAPACITY, DROPPED, LENGTHS, MASK, MASK_WIDTH, SCALE_RUN, Format
 from kvops.layout import cdiv
 from kvops.memory.buffer import Buffer, pieces, resize_all
 from kvops.ops.move_rows import move_rows
@@ -30,6 +30,7 @@ class Storage:
                 for heads, width, dtype, run in shapes
             ]
         self.address = self.descriptor.data_ptr()
+        self.mask: torch.Tensor | None = None
         k, v = format.sides
         self._geometry = (format.batch, k.heads, k.dim, format.strides(k), v.heads, v.dim, format.strides(v))
         self.resize(capacity, 0, 0)
@@ -76,6 +77,16 @@ class Storage:
             yield
         finally:
             self.descriptor, self.address = own.copy_(descriptor), own.data_ptr()
+
+    @contextlib.contextmanager
+    def masked_by(self, mask: torch.Tensor) -> Iterator[None]:
+        """For a while, attention skips the positions where `mask`, bool [batch, any width], is False."""
+        self.mask = mask.to(self.format.device).expand(self.format.batch, -1).contiguous()
+        self.descriptor[MASK], self.descriptor[MASK_WIDTH] = self.mask.data_ptr(), mask.shape[1]
+        try:
+            yield
+        finally:
+            self.mask = None
 
     def retire(self) -> torch.Tensor:
         """The descriptor, emptied: a graph that still has its address then reads and writes nothing."""

@@ -16,7 +16,7 @@ from kvops.hf.cache import Cache, Layer
 from kvops.hf.cache_views import PagedView, RectangleView
 from kvops.hf.fallback import Unsupported
 from kvops.hf.internals import CACHE_KEY
-from kvops.hf.masks import left_padding
+from kvops.hf.masks import Padding, padding_of
 from kvops.hf.stand_ins import KeyCount, PaddingMask
 from kvops.paged.cache import PagedCache
 
@@ -64,7 +64,7 @@ class Rectangle(contextlib.ExitStack):
         self._layers = [layer for layer in cache.layers if isinstance(layer, Layer)]
         self._shapes: list[Any] | None = None  # of the first step's inputs
         self._seq_starts: torch.Tensor | None = None
-        self._masked = False
+        self._masked = self._has_holes = False
         self.formats: Hashable = None
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
@@ -99,9 +99,12 @@ class Rectangle(contextlib.ExitStack):
             self._shapes = shapes
         if shapes != self._shapes:
             raise Unsupported("the model's inputs change shape from step to step")
+        kvs = [layer.kv for layer in self._layers]
+        if self._has_holes and any(storage and storage.mask is None for storage in map(storage_of, kvs)):
+            raise Unsupported("a layer of the cache was replaced")
         # Whether there is a mask is one more constant of the graph.
         inputs |= {"attention_mask": self._masked, SEQ_STARTS: self._seq_starts}
-        return [layer.kv for layer in self._layers], inputs
+        return kvs, inputs
 
     def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:
         inputs = dict(graph_inputs)
@@ -114,7 +117,8 @@ class Rectangle(contextlib.ExitStack):
 
     def _start(self, mask: torch.Tensor | None, tokens: torch.Tensor) -> None:
         self._masked = mask is not None or self._always_padded
-        self._seq_starts = None if mask is None else left_padding(mask)
+        self._seq_starts, holes = Padding() if mask is None else padding_of(mask)
+        self._has_holes = holes is not None
         if self._seq_starts is None and self._always_padded:
             self._seq_starts = tokens.new_zeros(len(tokens), dtype=torch.int64)
         storages = [storage_of(layer.kv) for layer in self._layers]
@@ -125,6 +129,8 @@ class Rectangle(contextlib.ExitStack):
                     unused = torch.empty_like(storage.descriptor)
                 descriptor = self._descriptors.setdefault((i, storage.format), unused)
                 self.enter_context(storage.described_through(descriptor))
+                if holes is not None:
+                    self.enter_context(storage.masked_by(holes))
 
 
 def _tokens(inputs: Inputs) -> torch.Tensor:

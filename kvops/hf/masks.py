@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import masking_utils
@@ -13,13 +13,15 @@ from kvops.hf.fallback import Unsupported
 from kvops.hf.stand_ins import Bounds, KeyCount, PaddingMask
 
 
-def left_padding(attention_mask: torch.Tensor) -> torch.Tensor | None:
-    """Each row's count of leading padding, or None if there is none. Any other padding is unsupported."""
+class Padding(NamedTuple):
+    seq_starts: torch.Tensor | None = None  # each row's count of leading padding, if any has some
+    holes: torch.Tensor | None = None  # the mask as bools, if there is padding after a token
+
+
+def padding_of(attention_mask: torch.Tensor) -> Padding:
     real = attention_mask.bool()
-    padded, elsewhere = torch.stack([~real.all(), (real[:, :-1] & ~real[:, 1:]).any()]).tolist()
-    if elsewhere:
-        raise Unsupported("the attention mask has holes or right padding")
-    return (~real).sum(1) if padded else None
+    padded, has_holes = torch.stack([~real.all(), (real[:, :-1] & ~real[:, 1:]).any()]).tolist()
+    return Padding((real.cumsum(1) == 0).sum(1) if padded else None, real if has_holes else None)
 
 
 def _definition(function: Any) -> Any:
@@ -73,13 +75,9 @@ def make_mask(
         if attention_mask is None:
             return Bounds(local_size, kv_length, lengths)
         if not torch.compiler.is_dynamo_compiling() and attention_mask.shape == (batch_size, int(end)):
-            try:
-                padding = left_padding(attention_mask)
-                return Bounds(
-                    local_size, kv_length, lengths, None if padding is None else padding - kv_offset
-                )
-            except Unsupported:
-                pass
+            starts, holes = padding_of(attention_mask)
+            if holes is None:
+                return Bounds(local_size, kv_length, lengths, None if starts is None else starts - kv_offset)
     return masking_utils.eager_mask(
         batch_size=batch_size,
         q_length=q_length,

@@ -10,7 +10,7 @@ from kvops.kernels import softmax
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64
 from kvops.kernels.launch import chain
-from kvops.kernels.slots import CAPACITY, data, field, scale_offset, scales
+from kvops.kernels.slots import CAPACITY, MASK, MASK_WIDTH, data, field, scale_offset, scales
 from kvops.kernels.softmax import (
     NOTHING,
     Stored,
@@ -62,6 +62,8 @@ class Head(NamedTuple):
     number: Any  # among the heads of all rows
     of: Any  # how many those are
     capacity: Any
+    mask: Any  # its row's
+    mask_width: Any
 
 
 @inline
@@ -87,13 +89,21 @@ def head_of(k, v, row, kv_head, p, C: tl.constexpr):
         offset(row, p.v_strides[0], V) + offset(kv_head, p.v_strides[1], V) + offset(key, p.v_strides[2], V)
     )
     number, of = int64(row) * C.kv_heads + kv_head, int64(p.batch) * C.kv_heads
-    return Head(Stored(keys, key_scales), Stored(values, value_scales), number, of, capacity)
+    mask, width = keys, capacity  # never used
+    if C.masked:
+        width = tl.load(field(k, MASK_WIDTH)).to(tl.int32)
+        mask = pointer(tl.load(field(k, MASK)), tl.uint8) + int64(row) * width
+    return Head(Stored(keys, key_scales), Stored(values, value_scales), number, of, capacity, mask, width)
 
 
 @inline
 def look_up(head, first_key, sight, C: tl.constexpr):
-    """A rectangle has no table to read."""
-    return first_key
+    """A rectangle has no table to read, but it may have a mask. Keys past its width are seen."""
+    if C.masked:
+        key = first_key + tl.arange(0, C.keys)
+        return tl.load(head.mask + key, key < head.mask_width, other=1)
+    else:
+        return first_key
 
 
 @inline

@@ -9,6 +9,8 @@ from kvops.kernels.interpreter import inline, int64
 KEYS = tl.constexpr(descriptor.KEYS)
 KEY_SCALES = tl.constexpr(descriptor.KEY_SCALES)
 CAPACITY = tl.constexpr(descriptor.CAPACITY)
+MASK = tl.constexpr(descriptor.MASK)
+MASK_WIDTH = tl.constexpr(descriptor.MASK_WIDTH)
 DROPPED = tl.constexpr(descriptor.DROPPED)
 LENGTHS = tl.constexpr(descriptor.LENGTHS)
 SCALE_RUN = tl.constexpr(descriptor.SCALE_RUN)

@@ -41,6 +41,7 @@ class Config:
     sinks_type: Any  # None where there are none
     native_fp8: bool
     reciprocal: bool  # whether a row divides once and multiplies, which a short piece of work notices
+    masked: bool  # whether what is looked up about a tile is a mask of its keys
 
 
 class Sight(NamedTuple):
@@ -208,6 +209,8 @@ def online_softmax(q, sight, tiles, source, LOOK_UP: tl.constexpr, LOCATE: tl.co
         if not C.prefill or (first_key < common_low) | (first_key > common_high - C.keys):
             since, until = (sight.oldest - first_key)[:, None], (sight.newest - first_key)[:, None]
             score = tl.where((key[None, :] >= since) & (key[None, :] <= until), score, float("-inf"))
+        if C.masked:
+            score = tl.where(here[None, :] != 0, score, float("-inf"))
 
         # The weights carry the values' scales. Counting those in the peak keeps them within fp16.
         reach = score + exponent(value_scale).to(tl.float32) if SCALED_FP16 else score

@@ -33,6 +33,7 @@ class Call(NamedTuple):
     scale: float | None
     softcap: float | None
     cached: bool = False  # whether k and v describe a cache, whose descriptor is then passed for k
+    masked: bool = False  # whether that descriptor leads to a mask
 
 
 # Takes the addresses of the result, q, k, v, seq_lens, seq_starts and sinks.
@@ -77,6 +78,7 @@ def plan_attention(call: Call) -> AttentionLaunch:
         **softmax_fields(call.q, call.k, call.v, call.sinks, call.softcap, shape, gpu),
         prefill=prefill or query_tiles > 1,
         reciprocal=False,
+        masked=call.masked,
         cached=call.cached,
         ring=call.cached and call.window is not None,
         split=splits > 1,

@@ -227,6 +227,7 @@ def _config(call: Call, shape: Shape, gpu: Hardware, *, wide: bool = False) -> k
         **fields,
         prefill=wide,
         reciprocal=call.q.dtype != torch.float32,  # its extra rounding is lost in 16 bits
+        masked=False,
         page_size=call.k.shape[2],
         cached=call.table is None,
         table_type=kernels.elements.TYPES[call.table.page_table.dtype] if call.table else None,

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 import kvops.hf
 from kvops.hf.internals import CACHE_KEY
 from tests.helpers import DEVICE
-from tests.hf.models import tiny
+from tests.hf.models import prompt, tiny
 
 WHOLE = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
 no_fallback = pytest.mark.filterwarnings("error::kvops.hf.FallbackWarning")
@@ -70,3 +71,24 @@ def check_on_copies(prepare, inputs, *args, **changes):
         results.append(generate(model, **inputs, **{"max_new_tokens": 8, **WHOLE, **prepare(model)}))
     assert_same_output(*results)
     return results[0]
+
+
+def check_second_turn(model, inputs=None, **options):
+    """A padded turn on the returned cache. The first answer ends early, behind the loop's last step."""
+    inputs, turn, results = inputs or prompt(padded=True), prompt(padded=True, tokens=5), []
+    end = inputs["input_ids"].shape[1] + 4
+    rows = len(inputs["input_ids"])
+    for generate in (functools.partial(kvops.hf.generate, model), model.generate):
+        stop = [lambda ids, scores: torch.full((len(ids),), ids.shape[1] >= end, device=ids.device)]
+        first = generate(**inputs, max_new_tokens=9, stopping_criteria=stop, **WHOLE)
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 4), value=1)
+        second = generate(
+            input_ids=torch.cat([first.sequences, turn["input_ids"][-rows:]], 1),
+            attention_mask=torch.cat([mask, turn["attention_mask"][-rows:]], 1),
+            max_new_tokens=4,
+            **{CACHE_KEY: first[CACHE_KEY]},
+            **WHOLE | options,
+        )
+        results.append((first, second))
+    for ours, theirs in zip(*results, strict=True):
+        assert_same_output(ours, theirs)

@@ -106,13 +106,6 @@ def test_a_model_that_reads_its_own_outputs_between_steps_falls_back():
         check_as_stock(model, prompt())
 
 
-def test_a_mask_with_holes_falls_back():
-    inputs = prompt()
-    inputs["attention_mask"][0, 3] = 0
-    with falls_back("holes"):
-        check_as_stock(tiny("llama"), inputs)
-
-
 @pytest.mark.gpu
 def test_a_model_that_copies_from_the_host_falls_back():
     with falls_back("cannot be captured"):
