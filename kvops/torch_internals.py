@@ -131,3 +131,10 @@ def abandon_capture(graph: torch.cuda.CUDAGraph, device: int, pool: Any) -> None
             nothing = torch.cuda.CUDAGraph()
             nothing.capture_begin(capture_error_mode="thread_local")
             nothing.capture_end()
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In one launch for each dtype and device, where a loop would take one for each tensor."""
+    for kind in {(x.dtype, x.device) for x in targets}:
+        places = [i for i, x in enumerate(targets) if (x.dtype, x.device) == kind]
+        torch._foreach_copy_([targets[i] for i in places], [sources[i] for i in places])

@@ -65,7 +65,9 @@ def tiny_config(name: str, **changes: Any) -> Any:
 def _shrunk(default: Any, changes: dict[str, Any]) -> Any:
     kind = type(default)
     fields = {field.name for field in dataclasses.fields(kind)}
-    values = {name: SIZES[name] for name in fields & SIZES.keys() if vars(default).get(name) != 0}
+    values: dict[str, Any] = {
+        name: SIZES[name] for name in fields & SIZES.keys() if vars(default).get(name) != 0
+    }
     values |= {name: token for name, token in TOKENS.items() if name in fields}
     if "is_decoder" in fields:
         values["is_decoder"] = True

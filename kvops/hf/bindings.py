@@ -12,7 +12,8 @@ from transformers import DynamicCache
 from kvops.cache.access import storage_of
 from kvops.graph import GraphCache
 from kvops.hf import kept
-from kvops.hf.cache import Cache, Layer
+from kvops.hf.adapters.recurrent import RecurrentState, recurrent_layers
+from kvops.hf.cache import Cache
 from kvops.hf.cache_views import PagedView, RectangleView
 from kvops.hf.fallback import Unsupported
 from kvops.hf.internals import CACHE_KEY
@@ -31,6 +32,7 @@ class Binding(Protocol):
     stock_can_read: bool  # whether the user's own model can take over on this cache
     formats: Hashable  # caches of other formats need other graphs
     graphs: GraphCache  # those that outlive the call
+    padding_matters: bool  # whether what attention makes of padding may reach the tokens after it
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
         """Called before each pass. Returns what takes that pass back, or as much of it as ran."""
@@ -47,6 +49,9 @@ class Binding(Protocol):
     def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:
         """The model's, inside the graph."""
 
+    def check_step(self) -> None:
+        """After a step whose Python ran. Raises `Unsupported` if it did what no replay would."""
+
 
 class Rectangle(contextlib.ExitStack):
     """A `kvops.hf.Cache`, whose rows advance together.
@@ -59,9 +64,11 @@ class Rectangle(contextlib.ExitStack):
     def __init__(self, model: Any, cache: Cache, *, always_padded: bool) -> None:
         super().__init__()
         borrowed = self.enter_context(kept.borrowed(model))
-        self.graphs, self._descriptors = borrowed.graphs, borrowed.descriptors
+        self.graphs, self._kept = borrowed.graphs, borrowed
         self._cache, self._always_padded = cache, always_padded
-        self._layers = [layer for layer in cache.layers if isinstance(layer, Layer)]
+        self._layers = cache._attention_layers()
+        self._recurrent = RecurrentState(recurrent_layers(cache))
+        self.padding_matters = bool(recurrent_layers(cache))
         self._shapes: list[Any] | None = None  # of the first step's inputs
         self._seq_starts: torch.Tensor | None = None
         self._masked = self._has_holes = False
@@ -72,7 +79,10 @@ class Rectangle(contextlib.ExitStack):
         given: Any = inputs.get(CACHE_KEY)  # for a short prompt a DynamicCache, which replaces its tensors
         staged = [(layer, dict(vars(layer))) for layer in given.layers] if type(given) is DynamicCache else []
 
+        restore_recurrent = self._recurrent.checkpoint()
+
         def take_back() -> None:
+            restore_recurrent()
             for layer, kv, length in before:
                 layer.restore(kv, length)
             for layer, state in staged:
@@ -91,7 +101,8 @@ class Rectangle(contextlib.ExitStack):
         if inputs.pop(CACHE_KEY, None) is not self._cache:
             raise Unsupported("the model replaces its cache")
         mask = inputs.pop("attention_mask", None)
-        if mask is not None and mask.shape[1:] != (self._cache.get_seq_length() + 1,):
+        length = self._cache._length()
+        if mask is not None and length is not None and mask.shape[1:] != (length + 1,):
             raise Unsupported("the attention mask does not match the cached tokens")
         shapes = [(name, x.shape) for name, x in inputs.items() if isinstance(x, torch.Tensor)]
         if self._shapes is None:
@@ -99,6 +110,7 @@ class Rectangle(contextlib.ExitStack):
             self._shapes = shapes
         if shapes != self._shapes:
             raise Unsupported("the model's inputs change shape from step to step")
+        self._recurrent.check_in_place()
         kvs = [layer.kv for layer in self._layers]
         if self._has_holes and any(storage and storage.mask is None for storage in map(storage_of, kvs)):
             raise Unsupported("a layer of the cache was replaced")
@@ -115,7 +127,12 @@ class Rectangle(contextlib.ExitStack):
             inputs["attention_mask"] = mask if compiled else mask.as_subclass(PaddingMask)
         return inputs
 
+    def check_step(self) -> None:
+        self._recurrent.check_in_place()
+
     def _start(self, mask: torch.Tensor | None, tokens: torch.Tensor) -> None:
+        if recurrent_layers(self._cache):
+            self.graphs = self.enter_context(self._recurrent.at_home(self._kept))
         self._masked = mask is not None or self._always_padded
         self._seq_starts, holes = Padding() if mask is None else padding_of(mask)
         self._has_holes = holes is not None
@@ -127,7 +144,7 @@ class Rectangle(contextlib.ExitStack):
             if storage is not None:
                 with torch.inference_mode(False):
                     unused = torch.empty_like(storage.descriptor)
-                descriptor = self._descriptors.setdefault((i, storage.format), unused)
+                descriptor = self._kept.descriptors.setdefault((i, storage.format), unused)
                 self.enter_context(storage.described_through(descriptor))
                 if holes is not None:
                     self.enter_context(storage.masked_by(holes))
@@ -140,7 +157,7 @@ def _tokens(inputs: Inputs) -> torch.Tensor:
 class Pages:
     """A `PagedCache` inside its step. Tokens are packed, [1, tokens], and their positions are the cache's."""
 
-    stock_can_read = False
+    stock_can_read = padding_matters = False
     formats: Hashable = None  # its graphs serve this one cache
 
     def __init__(self, model: Any, cache: PagedCache, graphs: GraphCache) -> None:
@@ -165,3 +182,6 @@ class Pages:
             "position_ids": self._cache.positions[None],
             "use_cache": True,
         } | graph_inputs
+
+    def check_step(self) -> None:
+        """The cache's own step does."""

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+    LinearAttentionLayer,
+)
 
 from kvops.cache.access import is_view_of, pin
 from kvops.cache.kv_cache import KVCache
@@ -116,7 +124,7 @@ class Layer(DynamicLayer):
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.settled().length:
-            self.kv.reorder(self._rows()[torch.as_tensor(indices, device="cpu")])
+            self.reorder_cache(self._rows()[torch.as_tensor(indices, device="cpu")])
 
     def _rows(self) -> torch.Tensor:
         lengths = self.settled().seq_lens
@@ -184,13 +192,51 @@ class SlidingLayer(Layer):
         return self.sliding_window
 
 
+class _WithRecurrentState(Layer):
+    """Comes first in a layer that has transformers' recurrent state beside its keys and values."""
+
+    def __init__(self, states: int, *args: Any) -> None:
+        LinearAttentionLayer.__init__(self, number_of_states=states)
+        super().__init__(*args)
+
+    def lazy_initialization(self, *keys_and_values: torch.Tensor, **states: Any) -> None:  # type: ignore[override]
+        if keys_and_values:
+            super().lazy_initialization(*keys_and_values)
+        else:
+            LinearAttentionLayer.lazy_initialization(self, **states)
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        super().activate_past_recording(**kwargs)
+        LinearAttentionLayer.activate_past_recording(self, **kwargs)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        LinearAttentionLayer.crop(self, tokens_to_remove)
+        super().crop(tokens_to_remove)
+
+    def reset(self) -> None:
+        LinearAttentionLayer.reset(self)
+        super().reset()
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        super().reorder_cache(beam_idx)
+        LinearAttentionLayer.reorder_cache(self, beam_idx)
+
+
+class HybridLayer(_WithRecurrentState, LinearAttentionAndFullAttentionLayer):
+    pass
+
+
+class HybridSlidingLayer(_WithRecurrentState, SlidingLayer, LinearAttentionAndSlidingWindowAttentionLayer):
+    pass
+
+
 @torch.compiler.disable(reason="stock attention needs the cache's length on the host: use kvops.hf.generate")
 def _between_graphs(method: Any, *args: Any) -> Any:
     return method(*args)
 
 
 class Cache(DynamicCache):
-    """A `DynamicCache` that appends in place. Layers that are not plain attention stay transformers' own.
+    """A `DynamicCache` that appends in place. Layers without keys and values stay transformers' own.
 
     Args:
         config: the model's config.
@@ -207,13 +253,16 @@ class Cache(DynamicCache):
             )
         super().__init__(config=config)
         for i, layer in enumerate(self.layers):
-            if type(layer) is DynamicLayer:
-                self.layers[i] = Layer(KVCache(capacity=capacity, dtype=kv_dtype))
-            elif type(layer) is DynamicSlidingWindowLayer:
-                window = layer.sliding_window
-                self.layers[i] = SlidingLayer(
-                    KVCache(capacity=capacity, window=window, dtype=kv_dtype), window
-                )
+            kind, window = type(layer), getattr(layer, "sliding_window", None)
+            new_kv = functools.partial(KVCache, capacity=capacity, window=window, dtype=kv_dtype)
+            if kind is DynamicLayer:
+                self.layers[i] = Layer(new_kv())
+            elif kind is DynamicSlidingWindowLayer:
+                self.layers[i] = SlidingLayer(new_kv(), layer.sliding_window)
+            elif kind is LinearAttentionAndFullAttentionLayer:
+                self.layers[i] = HybridLayer(layer.number_of_states, new_kv())
+            elif kind is LinearAttentionAndSlidingWindowAttentionLayer:
+                self.layers[i] = HybridSlidingLayer(layer.number_of_states, new_kv(), window)
 
     @property
     def nbytes(self) -> int:
@@ -221,7 +270,14 @@ class Cache(DynamicCache):
         return sum(kv.nbytes for kv in self._kvs())
 
     def _kvs(self) -> list[KVCache]:
-        return [layer.kv for layer in self.layers if isinstance(layer, Layer)]
+        return [layer.kv for layer in self._attention_layers()]
+
+    def _attention_layers(self) -> list[Layer]:
+        return [layer for layer in self.layers if isinstance(layer, Layer)]
+
+    def _length(self) -> int | None:
+        """As the host knows it. A recurrent layer's `get_seq_length` may be a tensor on the device."""
+        return next((layer.get_seq_length() for layer in self.layers if isinstance(layer, Layer)), None)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         on_host = beam_idx.cpu()  # one wait for the device, not one for each layer
@@ -232,4 +288,4 @@ class Cache(DynamicCache):
         self.__dict__.update(saving.load_cache(state))
 
 
-torch.serialization.add_safe_globals([Cache, Layer, SlidingLayer])
+torch.serialization.add_safe_globals([Cache, Layer, SlidingLayer, HybridLayer, HybridSlidingLayer])

@@ -40,7 +40,8 @@ class CacheView(DynamicCache):
 
 class RectangleView(CacheView):
     def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
-        return self.layers[layer_idx].kv.seq_lens[0].long()
+        layers = [x for x in (self.layers[layer_idx], *self.layers) if hasattr(x, "kv")]
+        return layers[0].kv.seq_lens[0].long() if layers else super().get_seq_length(layer_idx)
 
     def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
         kv = self.layers[layer].kv

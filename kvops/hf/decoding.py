@@ -47,11 +47,11 @@ def decode(runner: Runner, progress: Progress, model_kwargs: dict[str, Any], *, 
         inputs = model.prepare_inputs_for_generation(
             progress.input_ids, next_sequence_length=1, **model_kwargs
         )
-        if inputs.get("attention_mask") is not model_kwargs.get("attention_mask"):
+        if inputs.get("attention_mask") is not model_kwargs.get("attention_mask") and cache._kvs():
             runner.fall_back("the model rewrites its attention mask")
         return runner.step(**inputs, return_dict=True)
 
-    staging = None if users_cache or cache.get_seq_length() else _staging_cache(cache, progress.input_ids)
+    staging = None if users_cache or cache._length() else _staging_cache(cache, progress.input_ids)
     outputs = internals.prefill(
         runner,
         progress.input_ids,
@@ -75,7 +75,7 @@ def decode(runner: Runner, progress: Progress, model_kwargs: dict[str, Any], *, 
             runner.replaying
             and not (progress.users_streamer and users_cache)  # it would find the cache a token too long
             and progress.input_ids.shape[1] < progress.max_length
-            and cache.get_seq_length() != positions  # a table of positions may end here
+            and (positions is None or cache._length() != positions)  # a table of positions may end here
         )
         outputs, stands = step() if ahead else None, False
         try:

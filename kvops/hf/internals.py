@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 import torch
+from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 from transformers.distributed.fsdp import is_fsdp_managed_module
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMixin
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
@@ -26,6 +27,14 @@ NOT_FOR_FORWARD = {
     "_require_grads_hooks",
     "_output_capturing_hooks_installed",
 }
+# What a pass may change in a recurrent layer of the cache. Most are dicts, with an entry for each state.
+RECURRENT_TENSORS = ("conv_states", "recurrent_states", "cumulative_length_linear")
+RECURRENT_FLAGS = (
+    "has_previous_state",
+    "is_conv_states_initialized",
+    "is_recurrent_states_initialized",
+    "conv_kernel_size",
+)
 
 
 def takes_dynamic_cache(model: Any) -> bool:
@@ -83,9 +92,12 @@ def is_sharded(model: Any) -> bool:
     return distributed and (is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules())))
 
 
-def is_stateful(model: Any) -> bool:
-    """Whether it has recurrent state, which no pass can be taken back from."""
-    return getattr(model, "_is_stateful", False)  # after 5.17 its cache tells instead
+def has_state_in_modules(model: Any) -> bool:
+    """Recurrent state that is not in its cache, so that no pass can be taken back. Only 5.17 has such."""
+    stateful = getattr(model, "_is_stateful", False)
+    return stateful and not any(
+        isinstance(layer, LinearAttentionLayer) for layer in DynamicCache(config=model.config).layers
+    )
 
 
 def holds_nothing(cache_layer: Any) -> bool:

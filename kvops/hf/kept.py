@@ -1,4 +1,4 @@
-"""What a model keeps from one call to the next. None of it holds the model, its weights or any tokens."""
+"""What a model keeps from one call to the next. None of it holds the model, its weights or any keys."""
 
 import contextlib
 import types
@@ -19,6 +19,7 @@ class Kept:
         self.graphs = GraphCache()
         self.descriptors: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
         self.pages: dict[torch.dtype | None, Any] = {}  # by kv_dtype, an empty paged cache with its graphs
+        self.recurrent: Any = None  # room for a hybrid's latest state, with the graphs that point there
 
 
 _idle: weakref.WeakKeyDictionary[Any, list[Kept]] = weakref.WeakKeyDictionary()

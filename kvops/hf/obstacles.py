@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers import GenerationMixin
+from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 from transformers.generation.configuration_utils import GenerationMode
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -53,18 +54,21 @@ def in_cache(cache: Any, config: Any) -> Iterator[str]:
         yield "this call does not use a kvops.hf.Cache"
         return
     for layer in cache.layers:
-        if not isinstance(layer, Layer) and not internals.holds_nothing(layer):
+        if not (
+            isinstance(layer, Layer) or type(layer) is LinearAttentionLayer or internals.holds_nothing(layer)
+        ):
             yield f"the model keeps state in a {type(layer).__name__}"
-    for x in (cache, *cache.layers):  # a step appends without calling it
+    updaters: list[Any] = [cache, *cache._attention_layers()]
+    for x in updaters:  # a step appends without calling it
         if getattr(x.update, "__func__", None) is not type(x).update or not is_stock(type(x).update):
             yield "the cache has an update method of its own"
 
 
 def in_model(model: Any, *, tensor_parallel: bool = False) -> Iterator[str]:
     """`tensor_parallel` is whether the loop can take such a model."""
-    if not internals.takes_attention_function(model):
+    if not internals.takes_attention_function(model) and not _is_all_recurrent(model):
         yield "the model's attention cannot be replaced"
-    if internals.is_stateful(model):
+    if internals.has_state_in_modules(model):
         yield "the model keeps state in its layers"
     if not internals.advances_as_usual(model):
         yield "the model passes inputs of its own from step to step"
@@ -74,6 +78,11 @@ def in_model(model: Any, *, tensor_parallel: bool = False) -> Iterator[str]:
     if split or internals.is_placed(model) or internals.is_sharded(model):
         yield "the model is spread over several devices"
     yield from _in_attention(model, internals.attention_name(model))
+
+
+def _is_all_recurrent(model: Any) -> bool:
+    layers = DynamicCache(config=model.config).layers if internals.takes_dynamic_cache(model) else []
+    return {*map(type, layers)} == {LinearAttentionLayer}
 
 
 def _in_attention(model: Any, name: str) -> Iterator[str]:

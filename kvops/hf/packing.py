@@ -15,9 +15,10 @@ from transformers import GenerationConfig
 
 from kvops.graph import GraphCache
 from kvops.hf import evidence, internals, obstacles, snapshot
+from kvops.hf.adapters.recurrent import recurrent_layers
 from kvops.hf.adapters.wrappers import inner_model, reads_prompts
 from kvops.hf.bindings import Pages
-from kvops.hf.cache import Cache, Layer
+from kvops.hf.cache import Cache
 from kvops.hf.fallback import Unsupported
 from kvops.hf.patches import next_generate
 from kvops.hf.runner import Runner
@@ -80,7 +81,9 @@ def _obstacles(model: Any, inner: Any) -> Iterator[str]:
         yield "the model has an encoder"
     if not internals.takes_dynamic_cache(inner):
         yield "the model takes no cache of keys and values"
-    yield from obstacles.in_cache(Cache(inner.config), GenerationConfig())
+    yield from obstacles.in_cache(cache := Cache(inner.config), GenerationConfig())
+    if recurrent_layers(cache):
+        yield "the model has recurrent state"
     yield from obstacles.in_model(inner, tensor_parallel=True)
     if reads_prompts(model):
         yield "the model's adapter follows the tokens of its prompt"
@@ -133,7 +136,7 @@ class Trial(contextlib.ExitStack):
 
     def __init__(self, model: Any, fuse: bool) -> None:
         super().__init__()
-        layers = [layer for layer in Cache(model.config).layers if isinstance(layer, Layer)]
+        layers = Cache(model.config)._attention_layers()
         self.windows = tuple(layer.sliding_window if layer.is_sliding else None for layer in layers)
         self.cache = PagedCache(len(layers), window=self.windows, device=model.device)
         binding = Pages(model, self.cache, GraphCache())

@@ -138,7 +138,9 @@ class Runner(contextlib.ExitStack):
             model_inputs = self._binding.model_inputs(graph_inputs, compiled=logits_of is self._compiled)
             twin = self._twin(for_steps=True)
             with ScalarsAsFills() if self._fills_scalars() else contextlib.nullcontext():
-                return logits_of(twin, model_inputs)
+                logits = logits_of(twin, model_inputs)
+            self._binding.check_step()
+            return logits
 
         self.replaying = True
         logits = (GraphCache() if checking else self._graphs)(
@@ -184,7 +186,9 @@ class Runner(contextlib.ExitStack):
 
     def _twin(self, *, for_steps: bool) -> Any:
         if for_steps not in self._twins:
-            settings = internals.twin_settings(self.model, attention.NAME, decoding=for_steps)
+            own_attention = self._binding.padding_matters and not for_steps
+            name = internals.attention_name(self.model) if own_attention else attention.NAME
+            settings = internals.twin_settings(self.model, name, decoding=for_steps)
             fuse = self._fuse and not (for_steps and self._compiled)  # Inductor fuses for itself
             self._twins[for_steps] = Twins(self.model, settings, fused_forwards(self.model) if fuse else None)
         return self._twins[for_steps].root

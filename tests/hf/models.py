@@ -74,8 +74,8 @@ CONFIGS = {
     "bloom": {},
     "openai-gpt": {},
 }
-FALL_BACK = ["deepseek_v3", "lfm2", "llama4_text", "bloom"]
-NO_GRAPH = [*FALL_BACK, "openai-gpt", "phimoe"]
+FALL_BACK = ["deepseek_v3", "llama4_text", "bloom"]
+NO_GRAPH = [*FALL_BACK, "lfm2", "openai-gpt", "phimoe"]
 
 
 def randomized(model, norms=True):

@@ -37,7 +37,7 @@ def test_architectures_on_the_graph_path(launches, name, padded):
     list(
         zip(
             FALL_BACK,
-            ["works on its cached keys", "keeps state", "reads its attention mask", "cannot be replaced"],
+            ["works on its cached keys", "reads its attention mask", "cannot be replaced"],
             strict=True,
         )
     ),

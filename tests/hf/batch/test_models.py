@@ -63,7 +63,7 @@ def test_sixteen_bits_and_fp8_stay_on_pages(quick, name):
     assert 0 < max(errors) < 0.3
 
 
-@pytest.mark.parametrize("name", [*FALL_BACK, "openai-gpt"])
+@pytest.mark.parametrize("name", [*FALL_BACK, "lfm2", "openai-gpt"])
 def test_a_model_that_cannot_be_paged(quick, paged_steps, name):
     with falls_back("since"):
         check_batch(

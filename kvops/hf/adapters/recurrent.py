@@ -1,0 +1,118 @@
+"""Hybrids' convolution and recurrent state, which their layers write in place.
+
+A graph can hold such state if it never moves. Unlike keys it cannot be truncated, so taking a pass back
+needs a copy from before it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from transformers.cache_utils import LinearAttentionLayer
+
+from kvops.graph import GraphCache
+from kvops.hf.fallback import Unsupported
+from kvops.hf.internals import RECURRENT_FLAGS, RECURRENT_TENSORS
+from kvops.hf.kept import Kept
+from kvops.torch_internals import copy_all
+
+MAX_KEPT_BYTES = 256 << 20  # a larger state goes with its call, and so do its graphs
+
+
+class Home(NamedTuple):
+    """Where graphs find the state, and those graphs."""
+
+    tensors: list[torch.Tensor]
+    graphs: GraphCache
+
+
+def recurrent_layers(cache: Any) -> list[Any]:
+    return [layer for layer in cache.layers if isinstance(layer, LinearAttentionLayer)]
+
+
+class RecurrentState:
+    def __init__(self, layers: list[Any]) -> None:
+        self._layers = layers
+        self._home: list[torch.Tensor] = []
+        self._flags: list[Any] = []  # as they were when it moved there
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Returns what puts the state back as it is now."""
+        if self._home:
+            self._go_home()
+        names = (*RECURRENT_TENSORS, *RECURRENT_FLAGS)
+        attributes = [
+            {name: _shallow(x) for name, x in vars(layer).items() if name in names} for layer in self._layers
+        ]
+        tensors = self._tensors()
+        copies = list(map(torch.empty_like, tensors))
+        copy_all(copies, tensors)
+
+        def restore() -> None:
+            for layer, before in zip(self._layers, attributes, strict=True):
+                vars(layer).update(before)
+            copy_all(tensors, copies)
+
+        return restore
+
+    @contextlib.contextmanager
+    def at_home(self, kept: Kept) -> Iterator[GraphCache]:
+        """For a while it lies where earlier calls' graphs had theirs."""
+        tensors, home = self._tensors(), kept.recurrent
+        if any(layer.record_past for layer in self._layers):
+            raise Unsupported("its recurrent layers record their past")
+        if home is None or _forms(home.tensors) != _forms(tensors):
+            with torch.inference_mode(False):
+                home = Home(list(map(torch.empty_like, tensors)), GraphCache())
+            if sum(x.nbytes for x in tensors) <= MAX_KEPT_BYTES:
+                kept.recurrent = home
+        self._home, self._flags = home.tensors, self._current_flags()
+        try:
+            self._go_home()
+            yield home.graphs
+        finally:
+            if home is kept.recurrent:
+                for table, key in self._slots():
+                    table[key] = table[key].clone()
+
+    def check_in_place(self) -> None:
+        """Around a step whose Python runs: a replay would repeat nothing but its writes."""
+        moved = list(map(id, self._tensors())) != list(map(id, self._home))
+        if moved or self._current_flags() != self._flags:
+            raise Unsupported("the model replaces its recurrent state")
+
+    def _go_home(self) -> None:
+        """Beam search replaces the tensors between steps."""
+        slots = self._slots()
+        if len(slots) != len(self._home):
+            return
+        for (table, key), home in zip(slots, self._home, strict=True):
+            if table[key] is not home and _forms([table[key]]) == _forms([home]):
+                table[key] = home.copy_(table[key])
+
+    def _slots(self) -> list[tuple[dict[Any, Any], Any]]:
+        """A table and a key for each tensor."""
+        slots: list[Any] = []
+        for layer in self._layers:
+            for name in RECURRENT_TENSORS:
+                x = vars(layer).get(name)
+                slots += [(x, i) for i in x] if isinstance(x, dict) else [(vars(layer), name)]
+        return [(table, key) for table, key in slots if table.get(key) is not None]
+
+    def _tensors(self) -> list[torch.Tensor]:
+        return [table[key] for table, key in self._slots()]
+
+    def _current_flags(self) -> list[Any]:
+        return [_shallow(vars(layer).get(name)) for layer in self._layers for name in RECURRENT_FLAGS]
+
+
+def _shallow(x: Any) -> Any:
+    return copy.copy(x) if isinstance(x, dict) else x
+
+
+def _forms(tensors: list[torch.Tensor]) -> list[Any]:
+    return [(x.shape, x.dtype, x.device) for x in tensors]
