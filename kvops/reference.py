@@ -53,6 +53,11 @@ def dequantize(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return data.float() * scales[..., None]
 
 
+def as_latent(k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The keys and the values that latent attention reads from a stored pair."""
+    return torch.cat([k, v], 3), k
+
+
 def attention(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -105,9 +105,9 @@ def record(fn, device):
 def on_the_host(function):
     """For one that works on CPU tensors with a GPU too, where no capture sees it."""
 
-    def unrecorded(*args):
+    def unrecorded(*args, **kwargs):
         with _disable_current_modes():
-            return function(*args)
+            return function(*args, **kwargs)
 
     return unrecorded
 
@@ -132,7 +132,7 @@ def install(monkeypatch):
     for owner, name in (
         (rectangle_operators, "cache_of"),
         (paged_operators, "cache_of"),
-        (runner, "fused_forwards"),
+        (runner, "adapted_methods"),
     ):
         monkeypatch.setattr(owner, name, on_the_host(getattr(owner, name)))
     monkeypatch.setattr(History, "capturing", capturing)

@@ -2,7 +2,7 @@
 
 import torch
 
-from kvops.cache import tokens
+from kvops.cache import operators, tokens
 from kvops.cache.kv_cache import KVCache
 from kvops.cache.storage import Storage
 from kvops.ops.codec import encode_with_torch
@@ -37,3 +37,10 @@ def overwrite(cache: KVCache, side: int, x: torch.Tensor) -> None:
     assert storage is not None
     stored = encode_with_torch(x.detach(), storage.format.sides[side])
     tokens.write_stored(storage, side, cache.length - x.shape[2], *stored)
+
+
+def attend_latent(
+    cache: KVCache, q: torch.Tensor, rank: int, *, scale: float | None, seq_starts: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`attend`, where a key is both stored sides together, and a value is its first `rank` elements."""
+    return operators.attend_latent(q, seq_starts, scale, rank, cache._handle)

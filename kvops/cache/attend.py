@@ -9,7 +9,7 @@ from kvops.codec import FP8
 from kvops.descriptor import LENGTHS, MAX_LENGTH, Format
 from kvops.layout import Layout, Signature, signature
 from kvops.ops import checks
-from kvops.ops.attention import DTYPES, Maybe, check_operands, plan_checked
+from kvops.ops.attention import DTYPES, Maybe, check_operands, plan_checked, without_rest
 from kvops.ops.attention_plan import AttentionLaunch, Call
 from kvops.ops.transfer import cached_plan
 
@@ -23,6 +23,7 @@ def _plan(
     sinks_signature: Signature | None,
     scale: float | None,
     softcap: float | None,
+    latent: bool,
 ) -> tuple[Layout, AttentionLaunch | None]:
     """It depends on neither length nor capacity, so a captured launch serves all of them."""
     q = Layout(*q_signature)
@@ -35,7 +36,7 @@ def _plan(
         )
         for side in format.sides
     )
-    check_operands(q, k, v, None, seq_starts, sinks)
+    check_operands(without_rest(q, k, v) if latent else q, k, v, None, seq_starts, sinks)
     for x in (k, v):
         checks.check_dtype("the cache", x.dtype, (*DTYPES, FP8))
     seq_lens = Layout.dense((format.batch,), torch.int64, format.device)
@@ -52,6 +53,7 @@ def attend(
     sinks: Maybe,
     scale: float | None,
     softcap: float | None,
+    latent: bool = False,
 ) -> torch.Tensor:
     """`length` is the host's, for the torch back end. The kernel reads the descriptor's."""
     starts_signature, starts_address = (
@@ -66,6 +68,7 @@ def attend(
         sinks_signature,
         scale,
         softcap,
+        latent,
     )
     if launch is not None:
         out = result.empty()
@@ -77,6 +80,8 @@ def attend(
     first = 0 if window is None else max(length - q.shape[2] - window + 1, 0)
     read = tokens.dequantize_with_torch if storage.format.quantized else tokens.read
     k, v = (read(storage, side, min(first, length), length) for side in (0, 1))
+    if latent:
+        k, v = reference.as_latent(k, v)
     starts = None if seq_starts is None else seq_starts.long().clamp(min=0) - first
     mask = None if storage.mask is None else storage.mask[:, first:length]
     return reference.attention(q, k, v, None, starts, sinks, window, scale, softcap, mask)

@@ -230,12 +230,25 @@ class KVCache:
         return self._history
 
     def _attend(
-        self, q: torch.Tensor, seq_starts: Maybe, sinks: Maybe, scale: float | None, softcap: float | None
+        self,
+        q: torch.Tensor,
+        seq_starts: Maybe,
+        sinks: Maybe,
+        scale: float | None,
+        softcap: float | None,
+        latent: bool = False,
     ) -> torch.Tensor:
         history = self._admitted()
         checks.check_four_axes("q", q)
         return attend(
-            history.ready_for(q.shape[2]), history.positions.length, q, seq_starts, sinks, scale, softcap
+            history.ready_for(q.shape[2]),
+            history.positions.length,
+            q,
+            seq_starts,
+            sinks,
+            scale,
+            softcap,
+            latent,
         )
 
     def _seq_lens(self) -> torch.Tensor:

@@ -36,6 +36,14 @@ attend = define(
     lambda q, seq_starts, sinks, scale, softcap, v_dim, handle: q.new_empty((*q.shape[:3], v_dim)),
     tags=TAGS,
 )
+attend_latent = define(
+    "cache_attend_latent(Tensor q, Tensor? starts, float? scale, SymInt rank, Tensor(a!) handle) -> Tensor",
+    lambda q, starts, scale, rank, handle: cache_of(handle)._attend(
+        q, starts, None, scale, None, latent=True
+    ),
+    lambda q, starts, scale, rank, handle: q.new_empty((*q.shape[:3], rank)),
+    tags=TAGS,
+)
 seq_lens = define(
     "cache_seq_lens(Tensor(a!) handle, SymInt batch, Device on) -> Tensor",
     lambda handle, batch, on: cache_of(handle)._seq_lens(),

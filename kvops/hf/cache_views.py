@@ -10,9 +10,11 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import Cache as BaseCache
 
+from kvops.cache import access as rectangle_access
 from kvops.hf.adapters.deferred import computed
 from kvops.hf.internals import holds_nothing
 from kvops.hf.stand_ins import CachedKV, KeyCount
+from kvops.paged import access as paged_access
 from kvops.paged.cache import PagedCache
 
 
@@ -25,16 +27,15 @@ class CacheView(DynamicCache):
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[CachedKV, CachedKV]:
         layer, k, v = self.layers[layer_idx], computed(key_states), computed(value_states)
-        cached = CachedKV(
-            self._append(layer_idx, k, v), layer.sliding_window if layer.is_sliding else None, k, v
-        )
+        attend, attend_latent = self._append(layer_idx, k, v)
+        cached = CachedKV(attend, attend_latent, layer.sliding_window if layer.is_sliding else None, k, v)
         return cached, cached
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[KeyCount, int]:
         return self.key_count, 0
 
     def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
-        """Returns that layer's `attend`."""
+        """Returns that layer's `attend` and `attend_latent`."""
         raise NotImplementedError
 
 
@@ -46,7 +47,7 @@ class RectangleView(CacheView):
     def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
         kv = self.layers[layer].kv
         kv.append(k, v)
-        return kv.attend
+        return kv.attend, functools.partial(rectangle_access.attend_latent, kv)
 
 
 class PagedView(CacheView):
@@ -62,5 +63,8 @@ class PagedView(CacheView):
         return self.key_count  # each sequence has its own
 
     def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
-        self.cache.append(self.places[layer], k, v)
-        return functools.partial(self.cache.attend, self.places[layer])
+        cache, place = self.cache, self.places[layer]
+        cache.append(place, k, v)
+        return functools.partial(cache.attend, place), functools.partial(
+            paged_access.attend_latent, cache, place
+        )

@@ -13,7 +13,7 @@ from kvops import capture
 from kvops.cache.operators import NeedsHostLength
 from kvops.graph import CaptureError, GraphCache
 from kvops.hf import attention, internals, kept, snapshot
-from kvops.hf.adapters.fusing import fused_forwards
+from kvops.hf.adapters.methods import adapted_methods
 from kvops.hf.adapters.scalars import ScalarsAsFills, copies_from_host
 from kvops.hf.bindings import Binding, Inputs
 from kvops.hf.fallback import Unsupported, warn_of_fallback
@@ -190,7 +190,7 @@ class Runner(contextlib.ExitStack):
             name = internals.attention_name(self.model) if own_attention else attention.NAME
             settings = internals.twin_settings(self.model, name, decoding=for_steps)
             fuse = self._fuse and not (for_steps and self._compiled)  # Inductor fuses for itself
-            self._twins[for_steps] = Twins(self.model, settings, fused_forwards(self.model) if fuse else None)
+            self._twins[for_steps] = Twins(self.model, settings, adapted_methods(self.model, fuse=fuse))
         return self._twins[for_steps].root
 
     def _drop_twins(self) -> None:

@@ -50,6 +50,7 @@ class CachedKV(StandIn):
     """A layer's keys and values alike, which stay in the cache."""
 
     attend: Callable[..., torch.Tensor]
+    attend_latent: Callable[..., torch.Tensor]
     window: int | None
     last_keys: torch.Tensor  # as they were appended
     last_values: torch.Tensor

@@ -1,4 +1,4 @@
-"""A second module tree over the user's model, with another config and some other forwards.
+"""A second module tree over the user's model, with another config and some other methods.
 
 A twin has no state of its own: it reads and writes its module's. Whatever needs no twin is shared as it is.
 """
@@ -16,6 +16,7 @@ from torch.nn import Module
 from kvops.torch_internals import HOOK_TABLES, MODULE_STATE, hooks_of, uncompiled
 
 Forward = Callable[..., Any]  # takes the twin first, as a method does
+Methods = Mapping[tuple[Module, str], Forward]  # by a module and a method's name
 
 PATCH_DEPTH = 12  # wrappers around wrappers
 
@@ -72,11 +73,9 @@ def _twin_class(cls: Any) -> Any:
 
 
 class Twins:
-    """`root` runs as `model` would if its configs had these values, and its modules these forwards."""
+    """`root` runs as `model` would if its configs had these values, and its modules these methods."""
 
-    def __init__(
-        self, model: Any, settings: Mapping[str, Any], forwards: Mapping[Module, Forward] | None = None
-    ) -> None:
+    def __init__(self, model: Any, settings: Mapping[str, Any], methods: Methods | None = None) -> None:
         text_config = model.config.get_text_config(decoder=True)
         self.config = copy.copy(text_config)
         vars(self.config).update(settings)
@@ -84,7 +83,9 @@ class Twins:
         if model.config is not text_config:
             outer = self._replaced[id(model.config)] = copy.copy(model.config)
             vars(outer).update({name: self.config for name, x in vars(outer).items() if x is text_config})
-        self._forwards, self._twins = forwards or {}, list[Module]()
+        self._methods, self._twins = dict[Module, dict[str, Forward]](), list[Module]()
+        for (module, name), method in (methods or {}).items():
+            self._methods.setdefault(module, {})[name] = method
         self.root = self._twin(model)
         for twin in self._twins:
             self._rebind_patches(twin)
@@ -98,12 +99,12 @@ class Twins:
         if id(module) in self._replaced or module is None:
             return self._replaced.get(id(module))
         state = vars(module)
-        if not (state["_modules"] or "config" in state or module in self._forwards):
+        if not (state["_modules"] or "config" in state or module in self._methods):
             return module
         self._replaced[id(module)] = module  # until it is known, should the tree lead back here
         children = {name: self._twin(child) for name, child in module._modules.items()}
         config = self._replaced.get(id(state.get("config")))
-        if config is None and module not in self._forwards and children == module._modules:
+        if config is None and module not in self._methods and children == module._modules:
             return module
 
         if uncompiled(module) is not module and not hooks_of(module):  # its compiled code runs the original
@@ -120,8 +121,8 @@ class Twins:
             _modules=children,
             **{} if config is None else {"config": config},
         )
-        if module in self._forwards:
-            vars(twin)["forward"] = types.MethodType(self._forwards[module], twin)
+        for name, method in self._methods.get(module, {}).items():
+            vars(twin)[name] = types.MethodType(method, twin)
         self._twins.append(twin)
         return twin
 

@@ -15,7 +15,7 @@ from kvops.kernels.softmax import (
     NOTHING,
     Stored,
     causal_sight,
-    load_vectors,
+    load_queries,
     normalize,
     offset,
     online_softmax,
@@ -146,7 +146,7 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINE
 
     q = pointer(q, Q.dtype, Q.grain) + offset(row, p.q_strides[0], Q)
     q += offset(head, p.q_strides[1], Q) + offset(query, p.q_strides[2], Q)
-    q = load_vectors(q, live, p.q_strides, Q)
+    q = load_queries(q, live, p.q_strides, C)
     source = head_of(k, v, row, kv_head, p, C)
     start, length = bounds(seq_lens, seq_starts, row, p, C)
     sight = causal_sight(query_tile, query, length - p.queries, p.window, start, length, C)
@@ -164,7 +164,7 @@ def merge(
     out, partials, sinks, p, C: tl.constexpr, CHAINED: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr
 ):
     """A program combines the splits for DIMS elements of one result."""
-    PARTS: tl.constexpr = (C.v.dim + DIMS - 1) // DIMS
+    PARTS: tl.constexpr = (C.result.dim + DIMS - 1) // DIMS
     result = int64(tl.program_id(0) // PARTS)
     dim = tl.program_id(0) % PARTS * DIMS + tl.arange(0, DIMS)
     split = tl.arange(0, SPLITS)
@@ -172,9 +172,11 @@ def merge(
     partial = partial_at(partials, result * p.splits + split, C)
     chain(CHAINED)
 
-    totals = tl.load(partial[:, None] + dim[None, :], live[:, None] & (dim < C.v.dim)[None, :], other=0.0)
-    peaks = tl.load(partial + C.v.tile_dim, live, other=NOTHING)
-    weights = tl.load(partial + C.v.tile_dim + 1, live, other=0.0)
+    totals = tl.load(
+        partial[:, None] + dim[None, :], live[:, None] & (dim < C.result.dim)[None, :], other=0.0
+    )
+    peaks = tl.load(partial + C.result.tile_dim, live, other=NOTHING)
+    weights = tl.load(partial + C.result.tile_dim + 1, live, other=0.0)
     peak = tl.max(peaks, 0)
     decay = tl.exp2(peaks - peak)
     head = result // p.queries % (C.kv_heads * C.group)
@@ -183,5 +185,5 @@ def merge(
     )
     # Stored from the first split's threads, where it already is, with no exchange through shared memory.
     target = result_at(out, result, C) + dim[None, :]
-    mask = (split == 0)[:, None] & (dim < C.v.dim)[None, :]
-    tl.store(target + split[:, None] * C.v.dim, x[None, :], mask)
+    mask = (split == 0)[:, None] & (dim < C.result.dim)[None, :]
+    tl.store(target + split[:, None] * C.result.dim, x[None, :], mask)

@@ -31,7 +31,7 @@ from kvops.kernels.softmax import (
     Stored,
     causal_sight,
     count_tiles,
-    load_vectors,
+    load_queries,
     offset,
     online_softmax,
     partial_at,
@@ -182,7 +182,7 @@ def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr):
     query, head, live = rows_of(row_tile, kv_head, span.queries, C)
     token = token_of(at, span.first + query, live, p, C)
     q = pointer(at.q, Q.dtype, Q.grain) + offset(head, p.q_strides[1], Q) + offset(token, p.q_strides[2], Q)
-    q = load_vectors(q, live, p.q_strides, Q)
+    q = load_queries(q, live, p.q_strides, C)
 
     sight = causal_sight(row_tile, query, span.position, span.window, span.start, span.stop, C)
     # The queries of a span that is not their own stand past its keys.
@@ -242,10 +242,10 @@ def attend_wide(at, p, C: tl.constexpr, CHAINED: tl.constexpr):
 def fold(state, partial, live, C: tl.constexpr):
     """A query's state for some heads, with partial results [splits, heads] added."""
     total, weight, peak = state
-    dim = tl.arange(0, C.v.tile_dim)[None, None, :]
-    totals = tl.load(partial[:, :, None] + dim, live[:, :, None] & (dim < C.v.dim), other=0.0)
-    peaks = tl.load(partial + C.v.tile_dim, live, other=NOTHING)
-    weights = tl.load(partial + C.v.tile_dim + 1, live, other=0.0)
+    dim = tl.arange(0, C.result.tile_dim)[None, None, :]
+    totals = tl.load(partial[:, :, None] + dim, live[:, :, None] & (dim < C.result.dim), other=0.0)
+    peaks = tl.load(partial + C.result.tile_dim, live, other=NOTHING)
+    weights = tl.load(partial + C.result.tile_dim + 1, live, other=0.0)
     new_peak = tl.maximum(peak, tl.max(peaks, 0))
     decay, decays = tl.exp2(peak - new_peak), tl.exp2(peaks - new_peak[None, :])
     total = total * decay[:, None] + tl.sum(totals * decays[:, :, None], 0)
@@ -282,7 +282,7 @@ def merge_spans(at, p, C: tl.constexpr, CHAINED: tl.constexpr, HEADS: tl.constex
     PARTS: tl.constexpr = (ALL_HEADS + HEADS - 1) // HEADS
     head = tl.program_id(0) % PARTS * HEADS + tl.arange(0, HEADS)
     first_job, workers, live = tl.program_id(0) // PARTS, tl.num_programs(0) // PARTS, head < ALL_HEADS
-    total, weight = tl.full([HEADS, C.v.tile_dim], 0, tl.float32), tl.full([HEADS], 0, tl.float32)
+    total, weight = tl.full([HEADS, C.result.tile_dim], 0, tl.float32), tl.full([HEADS], 0, tl.float32)
     peak = tl.full([HEADS], NOTHING, tl.float32)
     chain(CHAINED)
     header = read_header(at.schedule)

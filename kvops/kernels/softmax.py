@@ -2,6 +2,9 @@
 
 The rows of a tile are (query, head) pairs of one KV head, so one read of that head serves its
 whole group. Scores are in base 2. Dense tensors, rings and pages differ only in how a tile is found.
+
+In latent attention a key is a stored `k` and `v` side by side, and `k` is also the value: one load serves
+both products.
 """
 
 from dataclasses import dataclass
@@ -28,8 +31,11 @@ class Operand:
 @dataclass(frozen=True)
 class Config:
     q: Operand
+    q_rest: Operand
     k: Operand
     v: Operand
+    result: Operand  # `v`, or for latent attention `k`
+    latent: bool
     kv_heads: int
     group: int
     rows: int
@@ -74,6 +80,18 @@ def load_vectors(starts, live, strides, X: tl.constexpr):
 
 
 @inline
+def load_queries(starts, live, strides, C: tl.constexpr):
+    """The part that meets `k`, and for latent attention the part that meets `v`."""
+    Q: tl.constexpr = C.q
+    REST: tl.constexpr = C.q_rest
+    q = load_vectors(starts, live, strides, Q)
+    if C.latent:
+        return q, load_vectors(starts + Q.dim, live, strides, REST)
+    else:
+        return q, q
+
+
+@inline
 def for_dot(x, X: tl.constexpr, C: tl.constexpr):
     if X.dtype.is_fp8():
         return from_fp8(x, X.dtype, C.native_fp8).to(C.dot_type)
@@ -102,14 +120,14 @@ def finite(scale):
 
 
 @inline
-def products(q, k, C: tl.constexpr):
+def products(q, k, K: tl.constexpr, C: tl.constexpr):
     """`q @ k.T`. In fp32 a dot is one chain of roundings, so it is cut into several, as cuBLAS would."""
-    CHAINS: tl.constexpr = min(C.k.tile_dim // 16, 8) if C.dot_type == tl.float32 else 1
+    CHAINS: tl.constexpr = min(K.tile_dim // 16, 8) if C.dot_type == tl.float32 else 1
     if CHAINS == 1:
         return dot(q, tl.trans(k), tl.full([C.rows, C.keys], 0, tl.float32))
     else:
-        q = tl.permute(tl.reshape(q, [C.rows, CHAINS, C.k.tile_dim // CHAINS]), [1, 0, 2])
-        k = tl.permute(tl.reshape(k, [C.keys, CHAINS, C.k.tile_dim // CHAINS]), [1, 2, 0])
+        q = tl.permute(tl.reshape(q, [C.rows, CHAINS, K.tile_dim // CHAINS]), [1, 0, 2])
+        k = tl.permute(tl.reshape(k, [C.keys, CHAINS, K.tile_dim // CHAINS]), [1, 2, 0])
         return tl.sum(dot(q, k, tl.full([CHAINS, C.rows, C.keys], 0, tl.float32)), 0)
 
 
@@ -170,7 +188,9 @@ def share(sight, split, splits, C: tl.constexpr):
 
 
 @inline
-def online_softmax(q, sight, tiles, source, LOOK_UP: tl.constexpr, LOCATE: tl.constexpr, p, C: tl.constexpr):
+def online_softmax(
+    queries, sight, tiles, source, LOOK_UP: tl.constexpr, LOCATE: tl.constexpr, p, C: tl.constexpr
+):
     """Each row's weighted values [rows, v_dim] and their weight, both relative to 2**peak; and that peak.
 
     `LOCATE` gives pointers [keys] to a tile of `source.k` or `source.v`, from what `LOOK_UP` read about it.
@@ -182,26 +202,34 @@ def online_softmax(q, sight, tiles, source, LOOK_UP: tl.constexpr, LOCATE: tl.co
     SCALED_FP16: tl.constexpr = K.dtype.is_fp8() and C.dot_type == tl.float16
     first_tile, last_tile = tiles
     found = LOOK_UP(source, first_tile * C.keys, sight, C)
-    q, factor = prepare_queries(q, p.scale, C)
+    q, factor = prepare_queries(queries[0], p.scale, C)
+    if C.latent:
+        q_rest, rest_factor = prepare_queries(queries[1], p.scale, C)
+        first_factor, factor = factor, tl.full([C.rows], 1, tl.float32)
     key = tl.arange(0, C.keys)
     common_low, common_high = tl.max(sight.oldest, 0), tl.min(sight.newest, 0) + 1  # what every row sees
 
     peak = tl.full([C.rows], NOTHING, tl.float32)
     weight = tl.full([C.rows], 0, tl.float32)
-    total = tl.full([C.rows, V.tile_dim // 2 if C.paired else V.tile_dim], 0, tl.float32)
+    total = tl.full([C.rows, V.tile_dim // 2 if C.paired else C.result.tile_dim], 0, tl.float32)
     odd_total = total
     for tile in loop(first_tile, last_tile):
         first_key = tile * C.keys
         here, found = found, LOOK_UP(source, first_key + C.keys, sight, C)
         live = (first_key - sight.low + key).to(tl.uint32) < (sight.high - sight.low).to(tl.uint32)
         k = LOCATE(source, source.k, first_key, here, p.k_strides, K, C)
-        score = products(q, for_dot(load_vectors(k.vectors, live, p.k_strides, K), K, C), C)
+        v = LOCATE(source, source.v, first_key, here, p.v_strides, V, C)
+        key_tile = for_dot(load_vectors(k.vectors, live, p.k_strides, K), K, C)
+        score = products(q, key_tile, K, C)
         if K.dtype.is_fp8():
             # What an unwritten scale holds is masked, or made finite.
             score *= tl.load(k.scales)[None, :]
-            value_scale = finite(
-                tl.load(LOCATE(source, source.v, first_key, here, p.v_strides, V, C).scales)
-            )[None, :]
+            value_scale = finite(tl.load(k.scales if C.latent else v.scales))[None, :]
+        if C.latent:
+            rest = products(q_rest, for_dot(load_vectors(v.vectors, live, p.v_strides, V), V, C), V, C)
+            if K.dtype.is_fp8():
+                rest *= tl.load(v.scales)[None, :]
+            score = score * first_factor[:, None] + rest * rest_factor[:, None]
         if C.capped:
             score = tanh(score * (factor / p.softcap)[:, None]) * p.softcap * LOG2_E
         else:
@@ -220,8 +248,9 @@ def online_softmax(q, sight, tiles, source, LOOK_UP: tl.constexpr, LOCATE: tl.co
         if K.dtype.is_fp8():
             weights *= value_scale
         weights = convert(weights, tl.float32, C.dot_type)
-        v = LOCATE(source, source.v, first_key, here, p.v_strides, V, C)
-        if C.paired:
+        if C.latent:
+            total = dot(weights, key_tile, total * decay[:, None])
+        elif C.paired:
             even, odd = load_pairs(v.vectors, live, V, C)
             total, odd_total = (
                 dot(weights, even, total * decay[:, None]),
@@ -251,27 +280,27 @@ def normalize(total, weight, peak, sinks, head, live, p, C: tl.constexpr):
 
 @inline
 def result_at(out, index, C: tl.constexpr):
-    return pointer(out, C.q.dtype, 128 // C.q.dtype.primitive_bitwidth) + index * C.v.dim
+    return pointer(out, C.q.dtype, 128 // C.q.dtype.primitive_bitwidth) + index * C.result.dim
 
 
 @inline
 def partial_at(partials, index, C: tl.constexpr):
     """A partial result is fp32: weighted values, peak, weight, and padding that keeps the next aligned."""
-    return pointer(partials, tl.float32, 4) + index * (C.v.tile_dim + 4)
+    return pointer(partials, tl.float32, 4) + index * (C.result.tile_dim + 4)
 
 
 @inline
 def store_results(out, index, state, sinks, head, live, p, C: tl.constexpr):
     total, weight, peak = state
-    dim = tl.arange(0, C.v.tile_dim)[None, :]
+    dim = tl.arange(0, C.result.tile_dim)[None, :]
     x = normalize(total, weight[:, None], peak[:, None], sinks, head[:, None], live[:, None], p, C)
-    tl.store(result_at(out, index[:, None], C) + dim, x, live[:, None] & (dim < C.v.dim))
+    tl.store(result_at(out, index[:, None], C) + dim, x, live[:, None] & (dim < C.result.dim))
 
 
 @inline
 def store_partials(partials, index, state, live, C: tl.constexpr):
     total, weight, peak = state
-    dim, partial = tl.arange(0, C.v.tile_dim)[None, :], partial_at(partials, index, C)
-    tl.store(partial[:, None] + dim, total, live[:, None] & (dim < C.v.dim))
-    tl.store(partial + C.v.tile_dim, peak, live)
-    tl.store(partial + C.v.tile_dim + 1, weight, live)
+    dim, partial = tl.arange(0, C.result.tile_dim)[None, :], partial_at(partials, index, C)
+    tl.store(partial[:, None] + dim, total, live[:, None] & (dim < C.result.dim))
+    tl.store(partial + C.result.tile_dim, peak, live)
+    tl.store(partial + C.result.tile_dim + 1, weight, live)

@@ -12,6 +12,7 @@ from kvops.devices import backend
 from kvops.layout import Layout, Signature, signature
 from kvops.ops import checks
 from kvops.ops.attention_plan import AttentionLaunch, Call, plan_attention
+from kvops.ops.attention_tiles import result_dim
 from kvops.ops.checks import Shaped, integer
 from kvops.ops.forward_only import forward_only
 from kvops.ops.library import check_inputs, define, direct
@@ -102,6 +103,14 @@ def check_operands(
     return batch, heads, queries, v.shape[3]
 
 
+def without_rest(q: Layout, k: Layout, v: Layout) -> Layout:
+    """Queries for latent attention, as wide as `k` and `v` together, without the part that meets `v`."""
+    checks.check_shape("q", q, (*q.shape[:3], k.shape[3] + v.shape[3]))
+    if q.strides[3] != 1:
+        raise ValueError("q's last axis is strided: latent attention expects it dense")
+    return q.narrow(3, 0, k.shape[3])
+
+
 def _check(q: Shaped, k: Shaped, v: Shaped, *vectors: Shaped | None) -> tuple[int, ...]:
     shape = check_operands(q, k, v, *vectors)
     checks.check_dtype("k", k.dtype, [q.dtype])
@@ -111,7 +120,9 @@ def _check(q: Shaped, k: Shaped, v: Shaped, *vectors: Shaped | None) -> tuple[in
 
 def plan_checked(call: Call) -> tuple[Layout, AttentionLaunch | None]:
     """The result's layout, and its launch unless torch computes it or it is empty."""
-    result = Layout.dense((*call.q.shape[:3], call.v.shape[3]), call.q.dtype, call.q.device)
+    result = Layout.dense(
+        (*call.q.shape[:3], result_dim(call.q, call.k, call.v)), call.q.dtype, call.q.device
+    )
     return result, plan_attention(call) if result.numel and backend(result.device) != "torch" else None
 
 

@@ -43,7 +43,7 @@ AttentionLaunch = Callable[[int, int, int, int, int, int, int], None]
 def plan_attention(call: Call) -> AttentionLaunch:
     gpu = hardware(call.q.device)
     batch, q_heads, queries, dim = call.q.shape
-    _, kv_heads, keys, v_dim = call.v.shape
+    _, kv_heads, keys, _ = call.v.shape
     group, window = q_heads // kv_heads, min(call.window or keys, keys) or 1
     few_heads = batch * kv_heads * 8 <= gpu.processors
     prefill = queries > FEW_QUERIES
@@ -99,12 +99,12 @@ def plan_attention(call: Call) -> AttentionLaunch:
 
     # One tile for a range of splits, so that a growing tensor compiles nothing.
     merged = PREFILL_SPLITS if prefill else power_of_two(most_splits)
-    dims = min(config.v.tile_dim, gpu.tile(PREFILL_DIMS if prefill else max(MERGE_TILE // merged, 16)))
+    dims = min(config.result.tile_dim, gpu.tile(PREFILL_DIMS if prefill else max(MERGE_TILE // merged, 16)))
     results = batch * q_heads * queries
     merge = kernels.launch.Launch(
         kernels.attention.merge,
         device,
-        results * cdiv(v_dim, dims),
+        results * cdiv(config.result.dim, dims),
         SPLITS=merged,
         DIMS=dims,
         num_warps=1,
@@ -116,7 +116,7 @@ def plan_attention(call: Call) -> AttentionLaunch:
         merge.precompile()
     if splits == 1:
         return attend
-    scratch = Layout.dense((results, splits, config.v.tile_dim + 4), torch.float32, device)
+    scratch = Layout.dense((results, splits, config.result.tile_dim + 4), torch.float32, device)
 
     def run(out: int, q: int, k: int, v: int, seq_lens: int, seq_starts: int, sinks: int) -> None:
         partials = scratch.empty()

@@ -23,6 +23,15 @@ class Shape(NamedTuple):
     per_processor: int  # programs
 
 
+def is_latent(q: Layout, k: Layout) -> bool:
+    """Only then are checked queries wider than `k`."""
+    return q.shape[3] != k.shape[3]
+
+
+def result_dim(q: Layout, k: Layout, v: Layout) -> int:
+    return (k if is_latent(q, k) else v).shape[3]
+
+
 def _tile_dim(x: Layout) -> int:
     return max(power_of_two(x.shape[3]), MIN_DOT)
 
@@ -43,7 +52,9 @@ def choose_shape(
 ) -> Shape:
     """For `pairs` (query, head) pairs that read the same keys."""
     k_dim, v_dim, width = _tile_dim(k), _tile_dim(v), _dot_type(q, k, v).itemsize
-    quantized = k.dtype == FP8
+    quantized, loaded = k.dtype == FP8, k_dim + v_dim
+    if is_latent(q, k):
+        v_dim = k_dim
     # The accumulator bounds the rows. Without matrix units, fp32 unrolls every product.
     tallest = 128 if gpu.capability == 90 and v_dim == 128 else 64  # halves a prefill's reads of L2
     most_rows = MIN_DOT if width == 4 else min(tallest, 16384 // max(k_dim, v_dim))
@@ -64,7 +75,7 @@ def choose_shape(
     keys = max(min(gpu.tile(keys), SCALE_RUN if quantized else RING_GRANULE), MIN_DOT)
     stages = 3
     # Half of shared memory leaves room for a second program; more is taken only by the widest heads.
-    while (stages * keys * (k_dim + v_dim) + rows * k_dim) * width > gpu.shared_bytes * 0.6:
+    while (stages * keys * loaded + rows * k_dim) * width > gpu.shared_bytes * 0.6:
         if keys > 32 or (keys > MIN_DOT and stages < 3):
             keys //= 2
         elif stages > 1:
@@ -77,18 +88,22 @@ def choose_shape(
 def softmax_fields(
     q: Layout, k: Layout, v: Layout, sinks: Layout | None, softcap: float | None, shape: Shape, gpu: Hardware
 ) -> dict[str, Any]:
-    """`kernels.softmax.Config`'s fields, but for two. The layouts are [any, heads, tokens, head_dim]."""
-    types = kernels.elements.TYPES
+    """`kernels.softmax.Config`'s fields, but for three. The layouts are [any, heads, tokens, head_dim]."""
+    types, latent = kernels.elements.TYPES, is_latent(q, k)
+    first = q.narrow(3, 0, k.shape[3])
     return {
-        "q": _operand(q),
+        "q": _operand(first),
+        "q_rest": _operand(q.narrow(3, k.shape[3], v.shape[3]) if latent else first),
         "k": _operand(k),
         "v": _operand(v),
+        "result": _operand(k if latent else v),
+        "latent": latent,
         "kv_heads": k.shape[1],
         "group": q.shape[1] // k.shape[1],
         "rows": shape.rows,
         "keys": shape.keys,
         "dot_type": types[_dot_type(q, k, v)],
-        "paired": v.dtype == FP8 and v.shape[3] % 2 == 0 and v.shape[3] > MIN_DOT,
+        "paired": not latent and v.dtype == FP8 and v.shape[3] % 2 == 0 and v.shape[3] > MIN_DOT,
         "capped": softcap is not None,
         "sinks_type": types[sinks.dtype] if sinks else None,
         "native_fp8": gpu.native_fp8,

@@ -11,7 +11,7 @@ from kvops.codec import FP8
 from kvops.descriptor import MAX_LENGTH
 from kvops.devices import Hardware, hardware
 from kvops.layout import Layout, cdiv, power_of_two, round_up
-from kvops.ops.attention_tiles import MIN_DOT, Shape, choose_shape, softmax_fields
+from kvops.ops.attention_tiles import MIN_DOT, Shape, choose_shape, result_dim, softmax_fields
 from kvops.pages import NO_WINDOW
 
 NARROW_ROWS, WIDE_ROWS, PREFILL_ROWS = 8, 64, 128
@@ -94,12 +94,14 @@ class PagedLaunch:
         self._wide = _plan_attend(attention.attend_wide, call, wide, max(wide_workers, wide_pieces), gpu)
         self._merge = _plan_merge(call, narrow, gpu)
 
-        self._result = Layout.dense((call.tokens, heads, call.v.shape[3]), call.q.dtype, call.q.device)
+        self._result = Layout.dense(
+            (call.tokens, heads, result_dim(call.q, call.k, call.v)), call.q.dtype, call.q.device
+        )
         self._narrow_queries = narrow.rows // group
         # What cutting can add to the partial results: two at the end of a stretch, and one for each piece.
         self._cut_partials = 2 * narrow_workers * self._narrow_queries
         self._cut_partials += (MOST_WAVES * wide_workers + 1) * cdiv(wide.rows, group)
-        self._partial_floats = heads * (_config(call, narrow, gpu).v.tile_dim + 4)
+        self._partial_floats = heads * (_config(call, narrow, gpu).result.tile_dim + 4)
 
     def __call__(
         self,

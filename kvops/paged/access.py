@@ -6,6 +6,7 @@ import torch
 
 from kvops.codec import Codec
 from kvops.layout import cdiv
+from kvops.paged import operators
 from kvops.paged.cache import PagedCache
 from kvops.paged.sequence import PagedSequence
 from kvops.pages import PAGE_SIZE
@@ -35,6 +36,13 @@ def bytes_for(cache: PagedCache, length: int) -> int:
     """The most that a sequence takes on its way to that length, a token at a time."""
     pages = cdiv(length, PAGE_SIZE)
     return sum(min(pages, pool.table.reach + 1) * pool.page_bytes for pool in cache._state.pools)
+
+
+def attend_latent(
+    cache: PagedCache, layer: int, q: torch.Tensor, rank: int, *, scale: float | None
+) -> torch.Tensor:
+    """As `kvops.cache.access.attend_latent`."""
+    return operators.attend_latent(layer, q, scale, rank, cache._state.handle).transpose(0, 1)[None]
 
 
 def slide_windows(sequence: PagedSequence) -> None:

@@ -11,7 +11,7 @@ from kvops.codec import FP8
 from kvops.devices import backend, hardware
 from kvops.layout import Layout, Signature, cdiv, signature
 from kvops.ops import checks
-from kvops.ops.attention import DTYPES, Maybe, check_operands
+from kvops.ops.attention import DTYPES, Maybe, check_operands, without_rest
 from kvops.ops.codec import check_appended, choose_codec, encode_with_torch, kernel_codec, vectors_per_tile
 from kvops.ops.paged_plan import Call, PagedLaunch
 from kvops.ops.transfer import cached_plan
@@ -121,12 +121,15 @@ def plan_attend(
     tokens: int,
     sequences: int,
     long_keys: bool,
+    latent: bool,
 ) -> PagedLaunch | None:
     """It depends on no length and no sharing, so a captured launch serves all of them."""
     q, sinks = Layout(*q_signature), None if sinks_signature is None else Layout(*sinks_signature)
     k, v = format.layout(0), format.layout(1)
     _check_tokens("q", q, tokens)
-    check_operands(q, k.narrow(0, 0, 1), v.narrow(0, 0, 1), None, None, sinks)
+    check_operands(
+        without_rest(q, k, v) if latent else q, k.narrow(0, 0, 1), v.narrow(0, 0, 1), None, None, sinks
+    )
     for x in (k, v):
         checks.check_dtype("the cache", x.dtype, (*DTYPES, FP8))
     if backend(format.device) == "torch" or not q.numel:
@@ -142,13 +145,16 @@ def attend_with_torch(
     sinks: Maybe,
     scale: float | None,
     softcap: float | None,
+    latent: bool,
 ) -> torch.Tensor:
     """[tokens, heads, v_head_dim], as a `PagedLaunch` gives it."""
     assert layer.format is not None
-    out, first = q.new_zeros(q.shape[2], q.shape[1], layer.format.codecs[1].dim), 0
+    out, first = q.new_zeros(q.shape[2], q.shape[1], layer.format.codecs[0 if latent else 1].dim), 0
     for row, count in zip(rows, counts, strict=True):
         start = 0 if layer.window is None else max(row.length - layer.window + 1, 0)
         k, v = read(layer, row, start, row.length + count)
+        if latent:
+            k, v = reference.as_latent(k, v)
         result = reference.attention(
             q.narrow(2, first, count), k, v, None, None, sinks, layer.window, scale, softcap
         )

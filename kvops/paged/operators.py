@@ -32,6 +32,12 @@ attend = define(
     lambda layer, q, sinks, scale, softcap, v_dim, handle: q.new_empty((q.shape[2], q.shape[1], v_dim)),
     tags=TAGS,
 )
+attend_latent = define(
+    "paged_attend_latent(SymInt layer, Tensor q, float? scale, SymInt rank, Tensor(a!) handle) -> Tensor",
+    lambda layer, q, scale, rank, handle: cache_of(handle).attend(layer, q, None, scale, None, latent=True),
+    lambda layer, q, scale, rank, handle: q.new_empty((q.shape[2], q.shape[1], rank)),
+    tags=TAGS,
+)
 positions = define(
     "paged_positions(Tensor(a!) handle, SymInt tokens, Device on) -> Tensor",
     lambda handle, tokens, on: cache_of(handle).positions(),

@@ -136,7 +136,13 @@ class State:
             step.appended.add(index)
 
     def attend(
-        self, index: int, q: torch.Tensor, sinks: Maybe, scale: float | None, softcap: float | None
+        self,
+        index: int,
+        q: torch.Tensor,
+        sinks: Maybe,
+        scale: float | None,
+        softcap: float | None,
+        latent: bool = False,
     ) -> torch.Tensor:
         """[tokens, heads, v_head_dim]."""
         step, uses = self.open_step(ATTEND), recorded_uses(self, "PagedCache")
@@ -154,13 +160,16 @@ class State:
             step.tokens,
             description.sequences,
             description.long_keys,
+            latent,
         )
         if uses is not None:
             uses.append((ATTEND, index))
         if launch is None:
             if self.capturing() and step.tokens:
                 raise RuntimeError("a PagedCache cannot be captured in a CUDA graph without Triton")
-            return layers.attend_with_torch(layer, step.rows[table], step.counts, q, sinks, scale, softcap)
+            return layers.attend_with_torch(
+                layer, step.rows[table], step.counts, q, sinks, scale, softcap, latent
+            )
         replayed = uses is not None or self.capturing()
         bounds = any_bounds(step.tokens) if replayed else description.bounds
         # A graph is replayed whole, so in one the layers of a table can share a schedule.

@@ -71,10 +71,11 @@ CONFIGS = {
     "llama4_text": WIDE
     | EXPERTS
     | {"attention_chunk_size": 4, "intermediate_size_mlp": 48, "no_rope_layers": [1, 0]},
+    "diffllama": GQA,
     "bloom": {},
     "openai-gpt": {},
 }
-FALL_BACK = ["deepseek_v3", "llama4_text", "bloom"]
+FALL_BACK = ["diffllama", "llama4_text", "bloom"]
 NO_GRAPH = [*FALL_BACK, "lfm2", "openai-gpt", "phimoe"]
 
 

@@ -97,7 +97,7 @@ def test_packed_passes_over_pages(on_kernels, captures, name, windows):
 
 
 def test_on_pages_there_is_nothing_to_fall_back_to(quick):
-    model, cache = tiny("deepseek_v3"), kvops.PagedCache(2, device=DEVICE)
+    model, cache = tiny("diffllama"), kvops.PagedCache(2, device=DEVICE)
     sequence = cache.sequence()
     with (
         pytest.raises(Unsupported, match="cached keys"),

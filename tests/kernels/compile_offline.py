@@ -13,8 +13,10 @@ from triton.backends.compiler import GPUTarget
 
 import kvops
 from kvops import devices, kernels
+from kvops.cache.access import attend_latent, storage_of
 from kvops.ops import fused
 from kvops.ops.sample import Sampling, sample
+from kvops.paged import access as paged_access
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), devices.Hardware(108, 80, 163 << 10)),
@@ -57,6 +59,17 @@ def paged_step(tokens, dim=128, **options):
     for each in (sequence, None):
         with cache.step([each or sequence.fork()], tokens):
             kvops.graphed(layer, cache)()
+
+
+def latent(heads, **options):
+    cache, pages = kvops.KVCache(**options), kvops.PagedCache(1, device="cpu", **options)
+    sides, q = (empty(1, 1, 1, 512), empty(1, 1, 1, 64)), empty(1, heads, 1, 576)
+    cache.append(*sides)
+    with storage_of(cache).masked_by(empty(1, 1, dtype=torch.bool)):
+        attend_latent(cache, q, 512, scale=None)
+    with pages.step([pages.sequence()]):
+        pages.append(0, *sides)
+        paged_access.attend_latent(pages, 0, q, 512, scale=None)
 
 
 def over_pages(tokens, rows, dim=128, dtype=torch.bfloat16):
@@ -109,6 +122,8 @@ def cases():
         "sample": lambda: draw(Sampling(), Sampling(False, 0.6)),
         "filters": lambda: draw(Sampling(False, top_k=50, top_p=0.9), Sampling(False, top_p=0.9)),
         "dequantize": lambda: fp8_cache().keys,
+        "latent": lambda: latent(16),
+        "latent, 128 heads in fp8": lambda: latent(128, dtype=FP8),
         "head_dim 512": lambda: kvops.attention(*[empty(1, 1, 99, 512)] * 3),
         "fp32": lambda: kvops.attention(*[empty(1, 1, 99, 80, dtype=torch.float32)] * 3),
     }

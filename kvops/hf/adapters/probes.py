@@ -6,6 +6,7 @@ Rows range from 1e-4 to 1e3 in size, so that another epsilon or a clamp shows.
 import copy
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,13 @@ def _gives(function: Callable[..., Any], inputs: list[torch.Tensor], *expected: 
     copies = [x.clone() for x in inputs]
     try:
         result = function(*copies)
-    except (TypeError, RuntimeError, ValueError, IndexError):  # it takes other arguments, or other shapes
+    except (
+        TypeError,
+        RuntimeError,
+        ValueError,
+        IndexError,
+        AttributeError,
+    ):  # it takes other arguments, or other shapes
         return False
     results = result if isinstance(result, tuple) else (result,)
     return (
@@ -77,3 +84,17 @@ def rotates_halves(apply_rope: Callable[..., Any], *, partly: bool) -> bool:
     q, k = (_sample(ROWS, heads, 3, 16, seed=heads, spread=True) for heads in (4, 2))
     cos, sin = _sample(2, ROWS, 3, 8 if partly else 16)
     return _gives(apply_rope, [q, k, cos, sin], reference.rope(q, cos, sin), reference.rope(k, cos, sin))
+
+
+def widens_latents(expand_kv: Callable[..., Any]) -> bool:
+    """Whether `kv_b_proj` gives each head a key and then a value, and the shared RoPE part ends each key."""
+    heads, rank, nope, rope, v_dim = 2, 8, 4, 2, 3
+    latent, k_rope = _sample(2, 1, 3, rank), _sample(2, 1, 3, rope)
+    weight = _sample(heads * (nope + v_dim), rank)
+    module = types.SimpleNamespace(
+        kv_b_proj=lambda x: x @ weight.T, qk_nope_head_dim=nope, qk_rope_head_dim=rope, v_head_dim=v_dim
+    )
+    with torch.autocast("cpu", enabled=False):
+        k, v = (latent @ weight.view(heads, -1, rank).mT).split([nope, v_dim], 3)
+        keys = torch.cat([k, k_rope.expand(-1, heads, -1, -1)], 3)
+        return _gives(functools.partial(expand_kv, module), [latent, k_rope], keys, v)
