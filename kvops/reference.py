@@ -183,3 +183,22 @@ def sample(
         x = x.masked_fill(x < math.log(min_p), -math.inf)
     tokens = (scores if greedy else x.exp() / exponential(keys, x.shape[1])).argmax(1)
     return tokens, x.log_softmax(1).gather(1, tokens[:, None])[:, 0]
+
+
+def route(choices: torch.Tensor, experts: int) -> torch.Tensor:
+    chosen, pairs = choices.flatten().clamp(0, experts - 1).sort(stable=True)
+    bounds = torch.searchsorted(chosen, torch.arange(experts + 1, device=choices.device))
+    return torch.cat([bounds[:-1], bounds[1:], pairs]).int()
+
+
+def multiply_routed(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, routes: torch.Tensor
+) -> torch.Tensor:
+    """`weight` is [experts, inputs, outputs]."""
+    starts, ends, pairs = routes.long().tensor_split([len(weight), 2 * len(weight)])
+    out = x.new_empty(len(pairs), weight.shape[2])
+    for expert, own in enumerate(pairs.split((ends - starts).tolist())):
+        if len(own):
+            product = x[own // (len(pairs) // len(x))].float() @ weight[expert].float()
+            out[own] = (product if bias is None else product + bias[expert]).to(x.dtype)
+    return out

@@ -8,6 +8,7 @@ from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 from transformers.distributed.fsdp import is_fsdp_managed_module
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMixin
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from kvops.hf.origins import from_library
 
@@ -150,11 +151,26 @@ def advance(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str,
     return model._update_model_kwargs_for_generation(outputs, model_kwargs)
 
 
-def twin_settings(model: Any, attention: str, *, decoding: bool) -> dict[str, Any]:
+def twin_settings(attention: str) -> dict[str, Any]:
     """What a twin's config has in place of the model's."""
-    settings = {"_attn_implementation_internal": attention}
-    # 5.17's loop switches mixture-of-experts layers to another kernel. Later they choose for themselves.
-    switches = decoding and hasattr(model, "_optimize_model_for_decode") and model.device.type != "cpu"
-    if switches and model.config.get_text_config(decoder=True)._experts_implementation == "grouped_mm":
-        settings["_experts_implementation_internal"] = "batched_mm"
-    return settings
+    return {"_attn_implementation_internal": attention}
+
+
+def experts_function(module: Any) -> Any:
+    """The back end that a module of whole, unquantized experts would run. None for any other module."""
+    if "has_gate" not in vars(module) or getattr(module, "_is_expert_parallel", False):
+        return None
+    enclosed: dict[str, Any] = dict(inspect.getclosurevars(type(module).forward).nonlocals)
+    function = ALL_EXPERTS_FUNCTIONS.get(
+        module.config._experts_implementation, enclosed.get("original_forward")
+    )
+    return function if enclosed.get("experts_interface") is ALL_EXPERTS_FUNCTIONS else None
+
+
+def activate_experts(module: Any, x: torch.Tensor) -> torch.Tensor:
+    return module._apply_gate(x) if module.has_gate else module.act_fn(x)
+
+
+def norm_experts(module: Any, x: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
+    normed = getattr(module, "has_post_expert_norm", False)
+    return module._apply_post_expert_norm(x, choices.reshape(-1)) if normed else x

@@ -188,9 +188,11 @@ class Runner(contextlib.ExitStack):
         if for_steps not in self._twins:
             own_attention = self._binding.padding_matters and not for_steps
             name = internals.attention_name(self.model) if own_attention else attention.NAME
-            settings = internals.twin_settings(self.model, name, decoding=for_steps)
+            settings = internals.twin_settings(name)
             fuse = self._fuse and not (for_steps and self._compiled)  # Inductor fuses for itself
-            self._twins[for_steps] = Twins(self.model, settings, adapted_methods(self.model, fuse=fuse))
+            self._twins[for_steps] = Twins(
+                self.model, settings, adapted_methods(self.model, fuse=fuse, for_steps=for_steps)
+            )
         return self._twins[for_steps].root
 
     def _drop_twins(self) -> None:

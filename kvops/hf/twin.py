@@ -11,8 +11,9 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
+from kvops.hf.fallback import Unsupported
 from kvops.torch_internals import HOOK_TABLES, MODULE_STATE, hooks_of, uncompiled
 
 Forward = Callable[..., Any]  # takes the twin first, as a method does
@@ -40,6 +41,9 @@ class _Twin:
             self.__dict__[name] = value
 
     def __delattr__(self, name: str) -> None:
+        # A parametrization begins so, and would go on to give the module a subclass of the twin's class.
+        if isinstance(getattr(self._original, name, None), Parameter):
+            raise Unsupported("the model removes a parameter during a pass")
         delattr(self._original, name)
         self.__dict__.pop(name, None)
 

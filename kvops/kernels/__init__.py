@@ -17,6 +17,7 @@ else:
         codec,
         copy,
         elements,
+        experts,
         fused,
         interleave,
         launch,

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 import kvops
 from kvops import devices, kernels
 from kvops.cache.access import attend_latent, storage_of
-from kvops.ops import fused
+from kvops.ops import experts, fused
 from kvops.ops.sample import Sampling, sample
 from kvops.paged import access as paged_access
 
@@ -87,6 +87,11 @@ def small_layers(tokens=9):
     fused.gated(*x.chunk(2, 2), gelu=True)
 
 
+def routed(tokens, dtype=torch.bfloat16, transposed=False):
+    routes, weight = experts.route(empty(tokens, 2, dtype=torch.int64), 8), empty(8, 1024, 1024, dtype=dtype)
+    experts.multiply(empty(tokens, 1024, dtype=dtype), weight, None, routes, transposed)
+
+
 def draw(*samplings):
     for sampling in samplings:
         sample(empty(3, 151936), empty(3, 2, dtype=torch.int64), sampling)
@@ -122,6 +127,7 @@ def cases():
         "sample": lambda: draw(Sampling(), Sampling(False, 0.6)),
         "filters": lambda: draw(Sampling(False, top_k=50, top_p=0.9), Sampling(False, top_p=0.9)),
         "dequantize": lambda: fp8_cache().keys,
+        "experts": lambda: (routed(1), routed(1, torch.float32), routed(256, transposed=True)),
         "latent": lambda: latent(16),
         "latent, 128 heads in fp8": lambda: latent(128, dtype=FP8),
         "head_dim 512": lambda: kvops.attention(*[empty(1, 1, 99, 512)] * 3),

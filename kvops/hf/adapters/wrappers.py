@@ -36,3 +36,13 @@ def reads_prompts(model: Any) -> bool:
     return any(
         getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()
     )
+
+
+def real_base_layers(model: Any) -> dict[tuple[Any, str], Any]:
+    """LoRA on a parameter, as on experts, parametrizes its module for each pass. A twin then reads that."""
+    wrapper = getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", ())
+    return {
+        (module, "get_base_layer"): lambda twin, module=module: module.get_base_layer()
+        for module in model.modules()
+        if isinstance(module, wrapper)
+    }

@@ -1,0 +1,106 @@
+"""A linear layer in which each row chooses its matrix, with no length on the host.
+
+A row is a (token, choice) pair. `route` lists the pairs by expert, and `multiply` cuts each list into tiles,
+so a matrix that no pair chose is never read, and one that a few did is read once.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kvops.kernels.elements import convert, pointer
+from kvops.kernels.interpreter import dot, inline, int64, loop
+from kvops.kernels.launch import chain
+
+
+@dataclass(frozen=True)
+class Config:
+    dtype: Any
+    grain: int  # divides both widths, and every address
+    experts: int
+    inputs: int
+    outputs: int
+    transposed: bool  # whether a matrix is [inputs, outputs]
+    biased: bool
+    expert_tile: int  # a power of two, from `experts`
+    rows: int
+    columns: int
+    depth: int
+
+
+@inline
+def chosen_by(choices, pair, pairs, experts):
+    """A number that is no expert's stands for the nearest. Pairs past the last get `experts`."""
+    expert = tl.load(pointer(choices, tl.int64) + pair, pair < pairs, other=0)
+    return tl.where(pair < pairs, tl.minimum(tl.maximum(expert, 0), experts - 1), experts)
+
+
+@triton.jit
+def route(routes, choices, pairs, experts, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    """A program lists one expert's pairs. `routes` is each list's start, each one's end, and the lists."""
+    expert, routes = tl.program_id(0), pointer(routes, tl.int32)
+    chain(CHAINED)
+    start = tl.full([], 0, tl.int32)
+    for first in loop(0, pairs, BLOCK):
+        earlier = chosen_by(choices, first + tl.arange(0, BLOCK), pairs, experts) < expert
+        start += tl.sum(earlier.to(tl.int32), 0)
+    end = start
+    for first in loop(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        mine = (chosen_by(choices, pair, pairs, experts) == expert).to(tl.int32)
+        tl.store(routes + 2 * experts + end + tl.cumsum(mine, 0) - 1, pair, mine != 0)
+        end += tl.sum(mine, 0)
+    tl.store(routes + expert, start)
+    tl.store(routes + experts + expert, end)
+
+
+@inline
+def find_tile(routes, tile, C: tl.constexpr):
+    """Its expert, and where it starts and where that expert ends in the lists. Past the last tile, zeros."""
+    expert = tl.arange(0, C.expert_tile)
+    starts = tl.load(routes + expert, expert < C.experts, other=0)
+    ends = tl.load(routes + C.experts + expert, expert < C.experts, other=0)
+    tiles = (ends - starts + (C.rows - 1)) // C.rows
+    own = tile - (tl.cumsum(tiles, 0) - tiles)  # counted from each expert's first
+    here = ((own >= 0) & (own < tiles)).to(tl.int32)
+    return tl.sum(here * expert, 0), tl.sum(here * (starts + own * C.rows), 0), tl.sum(here * ends, 0)
+
+
+@triton.jit
+def multiply(out, x, weight, bias, routes, tiles, per_input, C: tl.constexpr, CHAINED: tl.constexpr):
+    """A program computes some columns for one tile of pairs. `per_input` pairs share a row of `x`."""
+    # An expert's tiles run together, and find its columns in L2.
+    tile, routes = tl.program_id(0) % tiles, pointer(routes, tl.int32)
+    column, step = tl.program_id(0) // tiles * C.columns + tl.arange(0, C.columns), tl.arange(0, C.depth)
+    chain(CHAINED)
+    expert, first, end = find_tile(routes, tile, C)
+    if first < end:
+        place = first + tl.arange(0, C.rows)
+        live, in_columns = place < end, column < C.outputs
+        pair = tl.load(routes + 2 * C.experts + place, live, other=0)
+        rows = pointer(x, C.dtype, C.grain) + int64(pair // per_input)[:, None] * C.inputs + step[None, :]
+        matrix = pointer(weight, C.dtype, C.grain) + int64(expert) * (C.inputs * C.outputs)
+        if C.transposed:
+            matrix += step[:, None] * C.outputs + column[None, :]
+        else:
+            matrix += step[:, None] + column[None, :] * C.inputs
+
+        total = tl.full([C.rows, C.columns], 0, tl.float32)
+        for done in range(0, C.inputs, C.depth):
+            left = step < C.inputs - done
+            a = tl.load(rows + done, live[:, None] & left[None, :], other=0.0)
+            b = tl.load(
+                matrix + done * (C.outputs if C.transposed else 1),
+                left[:, None] & in_columns[None, :],
+                other=0.0,
+            )
+            total = dot(a, b, total)
+        if C.biased:
+            added = tl.load(
+                pointer(bias, C.dtype) + int64(expert) * C.outputs + column, in_columns, other=0.0
+            )
+            total += convert(added, C.dtype, tl.float32)[None, :]
+        target = pointer(out, C.dtype, C.grain) + int64(pair)[:, None] * C.outputs + column[None, :]
+        tl.store(target, convert(total, tl.float32, C.dtype), live[:, None] & in_columns[None, :])
