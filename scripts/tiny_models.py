@@ -40,6 +40,7 @@ _NAMES_BY_SIZE = {
 SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+_SHARED_KEYS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 # Where shrinking alone would be inconsistent, or leave no attention.
 OWN: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
@@ -49,6 +50,8 @@ OWN: dict[str, dict[str, Any]] = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "olmo_hybrid": _HYBRID,
+    "gemma4_text": _SHARED_KEYS,
+    "gemma4_unified_text": _SHARED_KEYS,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "mamba2": {"num_heads": 8},
     "xmod": {"default_language": "en_XX"},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
@@ -16,7 +17,7 @@ from kvops.hf.adapters.recurrent import RecurrentState, recurrent_layers
 from kvops.hf.cache import Cache
 from kvops.hf.cache_views import PagedView, RectangleView
 from kvops.hf.fallback import Unsupported
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.internals import CACHE_KEY, per_token
 from kvops.hf.masks import Padding, padding_of
 from kvops.hf.stand_ins import KeyCount, PaddingMask
 from kvops.paged.cache import PagedCache
@@ -37,14 +38,14 @@ class Binding(Protocol):
     def begin(self, inputs: Inputs) -> Callable[[], None]:
         """Called before each pass. Returns what takes that pass back, or as much of it as ran."""
 
-    def has_extras(self) -> bool:
-        """Whether someone has set attributes on the cache, which a graph's view of it would lack."""
-
     def eager_inputs(self, inputs: Inputs) -> Inputs:
         """The model's, for a pass that is not replayed."""
 
-    def graph_inputs(self, inputs: Inputs) -> tuple[list[Any], Inputs]:
-        """The caches that a graph uses, and those inputs which do not grow with the history."""
+    def graph_inputs(self, inputs: Inputs, *, stock_code: bool) -> tuple[list[Any], Inputs]:
+        """The caches that a graph uses, and those inputs which do not grow with the history.
+
+        `stock_code` is whether the model has none of the user's.
+        """
 
     def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:
         """The model's, inside the graph."""
@@ -65,11 +66,11 @@ class Rectangle(contextlib.ExitStack):
         super().__init__()
         borrowed = self.enter_context(kept.borrowed(model))
         self.graphs, self._kept = borrowed.graphs, borrowed
-        self._cache, self._always_padded = cache, always_padded
+        self._model, self._cache, self._always_padded = model, cache, always_padded
         self._layers = cache._attention_layers()
         self._recurrent = RecurrentState(recurrent_layers(cache))
         self.padding_matters = bool(recurrent_layers(cache))
-        self._shapes: list[Any] | None = None  # of the first step's inputs
+        self._shapes: dict[int, list[Any]] = {}  # of the first step's inputs, by its tokens in a row
         self._seq_starts: torch.Tensor | None = None
         self._masked = self._has_holes = False
         self.formats: Hashable = None
@@ -90,25 +91,28 @@ class Rectangle(contextlib.ExitStack):
 
         return take_back
 
-    def has_extras(self) -> bool:
-        return any(not name.startswith("_") for name in vars(self._cache).keys() - _CACHE_ATTRIBUTES)
-
     def eager_inputs(self, inputs: Inputs) -> Inputs:
         return inputs
 
-    def graph_inputs(self, inputs: Inputs) -> tuple[list[Any], Inputs]:
-        inputs = dict(inputs)
+    def graph_inputs(self, inputs: Inputs, *, stock_code: bool) -> tuple[list[Any], Inputs]:
+        inputs, queries, length = dict(inputs), _tokens(inputs).shape[1], self._cache._length()
         if inputs.pop(CACHE_KEY, None) is not self._cache:
             raise Unsupported("the model replaces its cache")
+        if stock_code:  # 5.17 leaves the token types of M-RoPE whole, which a step does not read
+            inputs |= {
+                name: x[..., -queries:] for name, x in per_token(inputs).items() if x.shape[-1] > queries
+            }
+        elif any(not name.startswith("_") for name in vars(self._cache).keys() - _CACHE_ATTRIBUTES):
+            raise Unsupported("the model keeps state of its own on its cache")  # a view of it would lack that
         mask = inputs.pop("attention_mask", None)
-        length = self._cache._length()
-        if mask is not None and length is not None and mask.shape[1:] != (length + 1,):
+        if mask is not None and length is not None and mask.shape[1:] != (length + queries,):
             raise Unsupported("the attention mask does not match the cached tokens")
-        shapes = [(name, x.shape) for name, x in inputs.items() if isinstance(x, torch.Tensor)]
-        if self._shapes is None:
+        if not self._shapes:
             self._start(mask, _tokens(inputs))
-            self._shapes = shapes
-        if shapes != self._shapes:
+            # Given no mask, BART and its kind make one as long as the history.
+            self._masked |= stock_code and self._takes_mask()
+        shapes = [(name, x.shape) for name, x in inputs.items() if isinstance(x, torch.Tensor)]
+        if shapes != self._shapes.setdefault(queries, shapes):
             raise Unsupported("the model's inputs change shape from step to step")
         self._recurrent.check_in_place()
         kvs = [layer.kv for layer in self._layers]
@@ -129,6 +133,9 @@ class Rectangle(contextlib.ExitStack):
 
     def check_step(self) -> None:
         self._recurrent.check_in_place()
+
+    def _takes_mask(self) -> bool:
+        return bool(self._layers) and "attention_mask" in inspect.signature(self._model.forward).parameters
 
     def _start(self, mask: torch.Tensor | None, tokens: torch.Tensor) -> None:
         if recurrent_layers(self._cache):
@@ -166,13 +173,10 @@ class Pages:
     def begin(self, inputs: Inputs) -> Callable[[], None]:
         return lambda: None  # leaving the cache's step on an error takes it back
 
-    def has_extras(self) -> bool:
-        return False
-
     def eager_inputs(self, inputs: Inputs) -> Inputs:
         return self.model_inputs(inputs, compiled=False)
 
-    def graph_inputs(self, inputs: Inputs) -> tuple[list[Any], Inputs]:
+    def graph_inputs(self, inputs: Inputs, *, stock_code: bool) -> tuple[list[Any], Inputs]:
         return [self._cache], inputs
 
     def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:

@@ -27,7 +27,17 @@ NOT_FOR_FORWARD = {
     "_require_grads_hook",
     "_require_grads_hooks",
     "_output_capturing_hooks_installed",
+    "rope_deltas",  # M-RoPE's, new for each prompt. A forward reads it only if it is given no positions
 }
+# Inputs whose last axis is the tokens.
+_PER_TOKEN = (
+    "input_ids",
+    "position_ids",
+    "cache_position",
+    "token_type_ids",
+    "mm_token_type_ids",
+    "moe_mm_token_type_ids",
+)
 # What a pass may change in a recurrent layer of the cache. Most are dicts, with an entry for each state.
 RECURRENT_TENSORS = ("conv_states", "recurrent_states", "cumulative_length_linear")
 RECURRENT_FLAGS = (
@@ -50,6 +60,10 @@ def takes_attention_function(model: Any) -> bool:
     return bool(fused) and model._can_set_attn_implementation()
 
 
+def per_token(inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return {name: x for name in _PER_TOKEN if isinstance(x := inputs.get(name), torch.Tensor)}
+
+
 def attention_name(model: Any) -> str:
     return model.config.get_text_config(decoder=True)._attn_implementation or "eager"
 
@@ -62,7 +76,12 @@ def _inherits(model: Any, name: str) -> bool:
 
 def advances_as_usual(model: Any) -> bool:
     """Whether nothing but the cache, the mask and the positions passes from one step to the next."""
-    return _inherits(model, "_update_model_kwargs_for_generation")
+    name = "_update_model_kwargs_for_generation"
+    function = getattr(getattr(model, name), "__func__", len)
+    # PaliGemma's only marks the new token as text.
+    return _inherits(model, name) or (
+        function.__qualname__.startswith("PaliGemma") and from_library(function)
+    )
 
 
 def samples_as_usual(model: Any) -> bool:
@@ -151,9 +170,13 @@ def advance(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str,
     return model._update_model_kwargs_for_generation(outputs, model_kwargs)
 
 
-def twin_settings(attention: str) -> dict[str, Any]:
+def twin_settings(model: Any, attention: str, *, for_steps: bool) -> dict[str, Any]:
     """What a twin's config has in place of the model's."""
-    return {"_attn_implementation_internal": attention}
+    settings: dict[str, Any] = {"_attn_implementation_internal": attention}
+    config = model.config.get_text_config(decoder=True)
+    if for_steps and vars(config).get("use_bidirectional_attention") == "vision":
+        settings["use_bidirectional_attention"] = None  # no generated token is an image's
+    return settings
 
 
 def experts_function(module: Any) -> Any:

@@ -69,7 +69,7 @@ class Runner(contextlib.ExitStack):
     @property
     def sees_all(self) -> bool:
         """Whether the model, when it was last looked at, had only code whose ways kvops knows."""
-        return self._snapshot is not None and self._snapshot.complete
+        return self._look().complete
 
     def fall_back(self, reason: str) -> None:
         """From the next pass on."""
@@ -88,6 +88,10 @@ class Runner(contextlib.ExitStack):
         self._drop_twins()
         self._count_change("the model, or a hook on it, changes in Python from step to step")
         return True
+
+    def _look(self) -> snapshot.Snapshot:
+        self._snapshot = self._snapshot or snapshot.of_model(self.model, self._device)
+        return self._snapshot
 
     def _on_stock(self) -> bool:
         return self._reason is not None and self._binding.stock_can_read
@@ -121,12 +125,10 @@ class Runner(contextlib.ExitStack):
         return self._twin(for_steps=False)(**self._binding.eager_inputs(inputs))
 
     def _run_graphed(self, inputs: Inputs) -> Any:
-        caches, inputs = self._binding.graph_inputs(inputs)
+        model = self._look()
+        caches, inputs = self._binding.graph_inputs(inputs, stock_code=model.complete)
         tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
         constants = {name: x for name, x in inputs.items() if name not in tensors}
-        model = self._snapshot = self._snapshot or snapshot.of_model(self.model, self._device)
-        if not model.complete and self._binding.has_extras():  # transformers' models set none that last
-            raise Unsupported("the model keeps state of its own on its cache")
         is_new = self._update_key(model, tensors, constants)
         # A compiled pass cannot check what the model does with its stand-ins, so an eager one comes first.
         checking = self._compiled is not None and is_new and not self._graphs.knows(self._key)
@@ -188,7 +190,7 @@ class Runner(contextlib.ExitStack):
         if for_steps not in self._twins:
             own_attention = self._binding.padding_matters and not for_steps
             name = internals.attention_name(self.model) if own_attention else attention.NAME
-            settings = internals.twin_settings(name)
+            settings = internals.twin_settings(self.model, name, for_steps=for_steps)
             fuse = self._fuse and not (for_steps and self._compiled)  # Inductor fuses for itself
             self._twins[for_steps] = Twins(
                 self.model, settings, adapted_methods(self.model, fuse=fuse, for_steps=for_steps)

@@ -80,6 +80,14 @@ class Bounds(StandIn):
     ndim = 4  # with a StaticCache it goes through mask creation again, which leaves alone what is not 2-D
     reason = "the model works on its causal mask before attention"
 
+    def __getitem__(self, index: Any) -> Bounds:
+        """Its last queries' rows, which Gemma 4 takes for the layers that share keys."""
+        match index:
+            case (rows, heads, slice(start=int(start), stop=None, step=None), keys) if start <= 0:
+                if all(isinstance(x, slice) and x == slice(None) for x in (rows, heads, keys)):
+                    return self
+        self.refuse()
+
     def dense(self, q: torch.Tensor, keys: int) -> torch.Tensor:
         """As eager attention adds it to the scores."""
         key, queries = torch.arange(keys, device=q.device), q.shape[2]

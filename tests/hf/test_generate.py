@@ -8,7 +8,6 @@ import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     AutoTokenizer,
     DynamicCache,
     StoppingCriteriaList,
@@ -18,7 +17,7 @@ import kvops.hf
 from kvops.hf import kept, snapshot
 from kvops.hf.internals import CACHE_KEY
 from kvops.memory import virtual_memory
-from tests.helpers import DEVICE, FP8, GPU, randn
+from tests.helpers import DEVICE, FP8, GPU
 from tests.hf.checks import WHOLE, assert_same_output, check_as_stock, falls_back, fresh, no_fallback
 from tests.hf.models import BASE, CONFIGS, FALL_BACK, NO_GRAPH, prompt, randomized, tiny
 
@@ -63,21 +62,7 @@ def test_other_calls_fall_back(options, reason):
         check_as_stock(tiny("llama"), prompt(batch=1), **options)
 
 
-def test_an_image_in_the_prompt(quick):
-    vision = {
-        "hidden_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "image_size": 8,
-        "patch_size": 4,
-    }
-    parts = {"text_config": tiny("llama").config.to_dict(), "vision_config": vision}
-    config = AutoConfig.for_model("llava", **parts, image_token_index=1, vision_feature_layer=-1)
-    inputs = prompt(padded=True, tokens=9) | {"pixel_values": randn(2, 3, 8, 8)}
-    inputs["input_ids"][:, 4:8] = 1
-    check_as_stock(randomized(AutoModelForImageTextToText.from_config(config)), inputs)
-
-
+@pytest.mark.skipif(CACHE_KEY == "cache", reason="after 5.17 its state is in the cache")
 def test_a_model_with_recurrent_state_falls_back_before_anything_runs(quick):
     """Its convolutions read what attention made of the padding, which kvops' attention leaves at 0."""
     config = AutoConfig.for_model("recurrent_gemma", **BASE | {"num_hidden_layers": 4, "head_dim": 8})

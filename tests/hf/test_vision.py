@@ -1,0 +1,103 @@
+"""Vision-language models, with an image in the prompt."""
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+from scripts.tiny_models import tiny_config, tiny_model
+from tests.helpers import DEVICE, randn
+from tests.hf.checks import check_as_stock, check_second_turn, no_fallback
+from tests.hf.families import member
+from tests.hf.models import prompt
+
+pytestmark = no_fallback
+IMAGE, START = 120, 121
+SQUARE = {"image_size": 8, "patch_size": 4}  # four tokens
+
+
+def pixels(config):
+    return {"pixel_values": randn(2, 3, 8, 8)}
+
+
+def patches(config):
+    """Sixteen for each image, which merge into four tokens."""
+    vision = config.vision_config
+    grid = torch.tensor([[1, 4, 4]] * 2, device=DEVICE)
+    return {
+        "pixel_values": randn(32, 3 * vision.temporal_patch_size * vision.patch_size**2),
+        "image_grid_thw": grid,
+    }
+
+
+def placed_patches(config):
+    places = torch.cartesian_prod(torch.arange(4), torch.arange(4)).expand(2, -1, -1)
+    return {"pixel_values": randn(2, 16, 3 * 4 * 4), "image_position_ids": places.to(DEVICE)}
+
+
+def mrope(*sections, **more):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections), **more}
+    return {"text_config": {"rope_parameters": rope}, "image_token_id": IMAGE}
+
+
+QWEN = mrope(2, 3, 3) | {"vision_start_token_id": START}
+GLM = mrope(1, 1, 2, partial_rotary_factor=0.5) | {"image_start_token_id": START}
+LLAVA = {"vision_config": SQUARE, "image_token_index": IMAGE}
+GEMMA4 = {"image_token_id": IMAGE, "vision_config": {"patch_size": 4, "pooling_kernel_size": 2}}
+# The config's own values, the image's inputs, and the name of the input that marks its tokens.
+MODELS = {
+    "llava": (LLAVA, pixels, None),
+    "gemma3": (LLAVA | {"mm_tokens_per_image": 4}, pixels, "token_type_ids"),
+    "paligemma": (
+        LLAVA | {"projection_dim": 64, "vision_config": SQUARE | {"projection_dim": 64}},
+        pixels,
+        "token_type_ids",
+    ),
+    "gemma4": (GEMMA4, placed_patches, "mm_token_type_ids"),
+    "gemma4, bidirectional": (
+        GEMMA4 | {"text_config": {"use_bidirectional_attention": "vision"}},
+        placed_patches,
+        "mm_token_type_ids",
+    ),
+    "qwen2_vl": (QWEN | {"vision_config": {"embed_dim": 64}}, patches, "mm_token_type_ids"),
+    "qwen2_5_vl": (QWEN | {"vision_config": {"window_size": 56}}, patches, "mm_token_type_ids"),
+    "qwen3_vl": (QWEN | {"vision_config": {"deepstack_visual_indexes": [0]}}, patches, "mm_token_type_ids"),
+    "qwen3_vl_moe": (QWEN, patches, "mm_token_type_ids"),
+    "qwen3_5": (QWEN | mrope(2, 3, 3, partial_rotary_factor=1.0), patches, "mm_token_type_ids"),
+    "glm4v": (GLM, patches, "mm_token_type_ids"),
+}
+
+
+def with_image(name, padded):
+    changes, image, types = MODELS[name]
+    kind = name.partition(",")[0]
+    if kind == "gemma4":  # which has no vision by default
+        vision = tiny_config("gemma4_vision", **changes["vision_config"])
+        changes = changes | {"vision_config": vision}
+    model = tiny_model(config := tiny_config(kind, **changes), AutoModelForImageTextToText).to(DEVICE)
+    inputs = prompt(padded, tokens=11) | image(config)
+    inputs["input_ids"][:, 4], inputs["input_ids"][:, 5:9] = START, IMAGE
+    return model, inputs | ({types: (inputs["input_ids"] == IMAGE).long()} if types else {})
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_image_and_a_second_turn(captures, name):
+    check_second_turn(*with_image(name, padded=True))
+    assert len(captures) == 2  # the second has holes
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_later_images_capture_nothing(captures, name):
+    model, inputs = with_image(name, padded=False)
+    for _ in range(3):
+        check_as_stock(
+            model, inputs | {"pixel_values": torch.randn_like(inputs["pixel_values"])}, max_new_tokens=4
+        )
+    assert len(captures) == 1
+
+
+@pytest.mark.parametrize("name", ["gemma4_text", "gemma4_unified"])
+def test_layers_that_share_keys(captures, name):
+    model = member(name)
+    assert model.config.get_text_config().num_kv_shared_layers == 2
+    check_second_turn(model)
+    assert len(captures) == 2
