@@ -27,6 +27,7 @@ from kvops.hf.decoding import decode
 from kvops.hf.fallback import warn_of_fallback
 from kvops.hf.internals import CACHE_KEY
 from kvops.hf.paged_decoding import decode_on_pages
+from kvops.hf.paged_rows import rows_on_pages
 from kvops.hf.patches import check_call, is_ours, next_generate, owner_of_generate
 from kvops.hf.progress import Progress
 from kvops.hf.runner import Runner
@@ -106,8 +107,10 @@ def generate(
         **model_kwargs: Any,
     ) -> Any:
         progress = Progress(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
-        if not (passed or compile) and decode_on_pages(model, progress, model_kwargs, kv_dtype, fuse):
-            return progress.result(None)
+        if not (passed or compile):
+            with rows_on_pages(model, input_ids, generation_config, model_kwargs, kv_dtype, fuse) as rows:
+                if rows is not None and decode_on_pages(rows, progress, model_kwargs):
+                    return progress.result(None)
         with (
             Rectangle(model, cache, always_padded=compile) as binding,
             Runner(model, binding, compile=compile, fuse=fuse) as runner,

@@ -1,0 +1,148 @@
+"""A `generate` call's rows as sequences on pages, where no padding or repeated prefix is computed.
+
+It serves the calls in which nothing could tell: the cache is not handed back, and no one else's code is in
+the model.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kvops.hf import evidence, internals, packing, snapshot
+from kvops.hf.batch.passes import Passes
+from kvops.hf.batch.samples import Sample
+from kvops.hf.batch.scheduler import Scheduler
+from kvops.hf.fallback import Unsupported
+from kvops.hf.internals import CACHE_KEY
+from kvops.hf.paged_cache import Paged, Storage, on_pages
+from kvops.memory.upload import upload
+from kvops.paged.sequence import PagedSequence
+from kvops.pages import PAGE_SIZE
+from kvops.torch_internals import hooks_of
+
+_PLAIN_INPUTS = {CACHE_KEY, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+
+
+@contextlib.contextmanager
+def rows_on_pages(
+    model: Any,
+    ids: torch.Tensor,
+    config: Any,
+    model_kwargs: dict[str, Any],
+    kv_dtype: torch.dtype | None,
+    fuse: bool,
+) -> Iterator[PagedRows | None]:
+    """None if the call has to keep its rectangle, or would gain nothing."""
+    mask = _mask_if_worthwhile(model, ids, config, model_kwargs)
+    packed = None if mask is None else _packing(model, fuse)
+    if mask is None or packed is None:
+        yield None
+        return
+    storage = Storage(None, kv_dtype, None)
+    with on_pages(model, packed, storage, compile=False, fuse=fuse, leave_room=False) as paged:
+        yield PagedRows(paged, ids, mask, config.prefill_chunk_size)
+
+
+def _packing(model: Any, fuse: bool) -> packing.Packing | None:
+    if not all(internals.is_inert(hook) for x in model.modules() for hook in hooks_of(x)):
+        return None
+    seen = snapshot.of_model(model, model.device)
+    try:
+        return packing.examine(model, fuse=fuse, seen=seen) if seen.stock else None
+    except Unsupported:
+        return None
+
+
+def _mask_if_worthwhile(
+    model: Any, ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]
+) -> torch.Tensor | None:
+    """Of plain prompts with left padding, or of which some begin alike."""
+    given = {name: x for name, x in model_kwargs.items() if x is not None}
+    if len(ids) < 2 or not ids.shape[1] or config.return_dict_in_generate or given.keys() - _PLAIN_INPUTS:
+        return None
+    real = given.get("attention_mask", torch.ones_like(ids)).to(ids.device).bool()
+    if real.shape != ids.shape or (config.max_length or math.inf) > (
+        evidence.position_limit(model) or math.inf
+    ):
+        return None
+    padded, starts = not real.all(), ids[:, :PAGE_SIZE].tolist()
+    if not padded and len(set(map(tuple, starts))) == len(ids):
+        return None
+    positions = real.cumsum(1) - 1
+    given_positions = given.get("position_ids", positions).to(ids.device)
+    if (
+        given_positions.shape not in (ids.shape, (1, ids.shape[1]))
+        or ((given_positions != positions) & real).any()
+    ):
+        return None
+    in_vocabulary = (ids >= 0) & (ids < evidence.vocabulary_size(model))
+    plain = real[:, -1].all() & (real[:, 1:] >= real[:, :-1]).all() & in_vocabulary.all()
+    return real if plain else None
+
+
+class PagedRows:
+    def __init__(self, paged: Paged, ids: torch.Tensor, mask: torch.Tensor, chunk_size: int | None) -> None:
+        self.runner, self.mask, self._cache = paged.runner, mask, paged.cache
+        self._padding = (~mask).sum(1).tolist()
+        rows = zip(ids.to("cpu", torch.int64).numpy(), self._padding, strict=True)
+        prompts = [array("q", row[padding:].tobytes()) for row, padding in rows]
+        self._samples = [Sample(i, i, prompt, prompt, len(prompt)) for i, prompt in enumerate(prompts)]
+        groups = ([sample] for sample in self._samples)
+        self._scheduler = Scheduler(paged.cache, groups, paged.max_bytes, read_ahead=math.inf)
+        self._scheduler.max_rows = len(prompts)
+        self._passes = Passes(paged, self._scheduler, chunk_size)
+        self._live: dict[int, PagedSequence] = {}  # by their rows
+        self.live_rows: torch.Tensor | None = None  # the same, once some have gone
+
+    def prefill(self) -> torch.Tensor:
+        """Each row's logits, [batch, vocab]. To the scheduler, samples end with their prompts."""
+        scheduler, parts, order = self._scheduler, [], []
+        scheduler.read()
+        while (plan := scheduler.plan()).samples:
+            values, rows, samples = self._passes.run(plan)
+            parts.append(values[upload(rows, values.device)])
+            order += [sample.index for sample in samples]
+        self._live = {sample.index: scheduler.sequence_of(sample) for sample in self._samples}
+        self._cache.forget()
+        return torch.cat(parts)[upload(order, parts[0].device).argsort()]
+
+    def step(self, column: torch.Tensor) -> torch.Tensor:
+        """From a token for each row, the live rows' logits."""
+        ids = column if self.live_rows is None else column[self.live_rows]
+        return self._passes.decode(list(self._live.values()), ids.to(self.runner.device))[: len(ids)]
+
+    def keep_only(self, unfinished: list[int]) -> None:
+        if sum(unfinished) < len(self._live):
+            for row in [row for row in self._live if not unfinished[row]]:
+                self._live.pop(row).free()
+            self.live_rows = upload(list(self._live), self.mask.device)
+
+    def reorder(self, sources: list[int]) -> None:
+        """Row `i` goes on from row `sources[i]`. No history is copied."""
+        before, unused = self._live, dict(self._live)
+        self._live = {
+            row: unused.pop(source) if source in unused else before[source].fork()
+            for row, source in enumerate(sources)
+        }
+        for sequence in unused.values():
+            sequence.free()
+
+    def move_to(self, cache: Any, length: int) -> None:
+        """The first `length` columns. Padding and finished rows get zeros."""
+        for row, sequence in self._live.items():
+            sequence.truncate(length - self._padding[row])
+        for i, layer in enumerate(cache._attention_layers()):
+            read = {row: sequence.read(i) for row, sequence in self._live.items()}
+            sides = [
+                x.new_zeros(len(self.mask), x.shape[1], length, x.shape[3]) for x in next(iter(read.values()))
+            ]
+            for row, pair in read.items():
+                for side, x in zip(sides, pair, strict=True):
+                    side[row, :, length - x.shape[2] :] = x[0]
+            layer.update(*sides)
