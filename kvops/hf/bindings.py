@@ -71,8 +71,8 @@ class Rectangle(contextlib.ExitStack):
         self._recurrent = RecurrentState(recurrent_layers(cache))
         self.padding_matters = bool(recurrent_layers(cache))
         self._shapes: dict[int, list[Any]] = {}  # of the first step's inputs, by its tokens in a row
-        self._seq_starts: torch.Tensor | None = None
-        self._masked = self._has_holes = False
+        self._padding: Padding | None = None  # of the first step's mask. Later ones only add ones to it
+        self._masked, self._masks = False, self.enter_context(contextlib.ExitStack())
         self.formats: Hashable = None
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
@@ -108,18 +108,21 @@ class Rectangle(contextlib.ExitStack):
         if mask is not None and length is not None and mask.shape[1:] != (length + queries,):
             raise Unsupported("the attention mask does not match the cached tokens")
         if not self._shapes:
-            self._start(mask, _tokens(inputs))
+            self._start()
             # Given no mask, BART and its kind make one as long as the history.
-            self._masked |= stock_code and self._takes_mask()
+            self._masked = self._always_padded or (stock_code and self._takes_mask())
+        if self._padding is None:
+            self._padding = self._read_padding(mask, _tokens(inputs))
+            self._masked |= mask is not None
         shapes = [(name, x.shape) for name, x in inputs.items() if isinstance(x, torch.Tensor)]
         if shapes != self._shapes.setdefault(queries, shapes):
             raise Unsupported("the model's inputs change shape from step to step")
         self._recurrent.check_in_place()
         kvs = [layer.kv for layer in self._layers]
-        if self._has_holes and any(storage and storage.mask is None for storage in map(storage_of, kvs)):
+        if self._padding.holes is not None and any(x and x.mask is None for x in map(storage_of, kvs)):
             raise Unsupported("a layer of the cache was replaced")
         # Whether there is a mask is one more constant of the graph.
-        inputs |= {"attention_mask": self._masked, SEQ_STARTS: self._seq_starts}
+        inputs |= {"attention_mask": self._masked, SEQ_STARTS: self._padding.seq_starts}
         return kvs, inputs
 
     def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:
@@ -134,17 +137,18 @@ class Rectangle(contextlib.ExitStack):
     def check_step(self) -> None:
         self._recurrent.check_in_place()
 
+    def forget_padding(self) -> None:
+        """The next step's mask may be any other."""
+        self._masks.close()
+        self._padding = None
+
     def _takes_mask(self) -> bool:
         return bool(self._layers) and "attention_mask" in inspect.signature(self._model.forward).parameters
 
-    def _start(self, mask: torch.Tensor | None, tokens: torch.Tensor) -> None:
+    def _start(self) -> None:
+        """Move the cache to where kept graphs look for it."""
         if recurrent_layers(self._cache):
             self.graphs = self.enter_context(self._recurrent.at_home(self._kept))
-        self._masked = mask is not None or self._always_padded
-        self._seq_starts, holes = Padding() if mask is None else padding_of(mask)
-        self._has_holes = holes is not None
-        if self._seq_starts is None and self._always_padded:
-            self._seq_starts = tokens.new_zeros(len(tokens), dtype=torch.int64)
         storages = [storage_of(layer.kv) for layer in self._layers]
         self.formats = tuple(storage and storage.format for storage in storages)
         for i, storage in enumerate(storages):
@@ -153,8 +157,15 @@ class Rectangle(contextlib.ExitStack):
                     unused = torch.empty_like(storage.descriptor)
                 descriptor = self._kept.descriptors.setdefault((i, storage.format), unused)
                 self.enter_context(storage.described_through(descriptor))
-                if holes is not None:
-                    self.enter_context(storage.masked_by(holes))
+
+    def _read_padding(self, mask: torch.Tensor | None, tokens: torch.Tensor) -> Padding:
+        starts, holes = Padding() if mask is None else padding_of(mask)
+        if starts is None and self._always_padded:
+            starts = tokens.new_zeros(len(tokens), dtype=torch.int64)
+        for storage in (storage_of(layer.kv) for layer in self._layers):
+            if storage is not None and holes is not None:
+                self._masks.enter_context(storage.masked_by(holes))
+        return Padding(starts, holes)
 
 
 def _tokens(inputs: Inputs) -> torch.Tensor:

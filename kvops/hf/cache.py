@@ -167,13 +167,11 @@ class SlidingLayer(Layer):
     def activate_past_recording(self, **kwargs: Any) -> None:
         """A crop may follow that goes back as far as the last one."""
         if not self.record_past:
-            self.record_past, self._last_crop = True, self.settled().length
+            self._last_crop, self.record_past = self.settled().length, True
 
-    def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        pin(self.settled(), self._last_crop if self.record_past else None)
-        return super().update(key_states, value_states)
+    def settled(self) -> KVCache:
+        pin(kv := super().settled(), self._last_crop if self.record_past else None)
+        return kv
 
     def crop(self, tokens_to_remove: int) -> None:
         super().crop(tokens_to_remove)

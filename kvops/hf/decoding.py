@@ -37,18 +37,20 @@ def _move(staging: DynamicCache, cache: Cache) -> None:
         setattr(cache, name, getattr(staging, name))
 
 
+def step_inputs(runner: Runner, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
+    """A graph knows only the padding of its first step."""
+    inputs = runner.model.prepare_inputs_for_generation(input_ids, **kwargs)
+    if inputs.get("attention_mask") is not kwargs.get("attention_mask") and kwargs[CACHE_KEY]._kvs():
+        runner.fall_back("the model rewrites its attention mask")
+    return inputs
+
+
 def decode(runner: Runner, progress: Progress, model_kwargs: dict[str, Any], *, users_cache: bool) -> Any:
     model, cache = runner.model, model_kwargs[CACHE_KEY]
     positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
-    if model_kwargs.get("attention_mask") is not None:
-        model_kwargs["attention_mask"] = model_kwargs["attention_mask"].to(model.device)
 
     def step() -> Any:
-        inputs = model.prepare_inputs_for_generation(
-            progress.input_ids, next_sequence_length=1, **model_kwargs
-        )
-        if inputs.get("attention_mask") is not model_kwargs.get("attention_mask") and cache._kvs():
-            runner.fall_back("the model rewrites its attention mask")
+        inputs = step_inputs(runner, progress.input_ids, next_sequence_length=1, **model_kwargs)
         return runner.step(**inputs, return_dict=True)
 
     staging = None if users_cache or cache._length() else _staging_cache(cache, progress.input_ids)

@@ -21,16 +21,11 @@ from kvops import capture
 from kvops.cache.access import dtype_of
 from kvops.hf import internals, obstacles
 from kvops.hf.adapters.wrappers import inner_model, learns_prompts
-from kvops.hf.bindings import Rectangle
 from kvops.hf.cache import Cache
-from kvops.hf.decoding import decode
 from kvops.hf.fallback import warn_of_fallback
 from kvops.hf.internals import CACHE_KEY
-from kvops.hf.paged_decoding import decode_on_pages
-from kvops.hf.paged_rows import rows_on_pages
+from kvops.hf.loops import WITHHELD, Call
 from kvops.hf.patches import check_call, is_ours, next_generate, owner_of_generate
-from kvops.hf.progress import Progress
-from kvops.hf.runner import Runner
 from kvops.hf.twin import Twins
 
 _ARGUMENTS = [
@@ -89,34 +84,15 @@ def generate(
         warn_of_fallback(reason)
         return stock(*args, **kwargs)
 
-    # generate hands a custom loop neither the tokenizer nor the streamer.
+    # With a custom loop, generate forgets the tokenizer.
     if config.stop_strings is not None and kwargs.get("tokenizer") is not None:
         stop = StopStringCriteria(kwargs["tokenizer"], config.stop_strings)
         kwargs |= {
             "stop_strings": None,
             "stopping_criteria": StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), stop]),
         }
-    streamer = kwargs.get("streamer")
-
-    def loop(
-        model: Any,
-        input_ids: Any,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        **model_kwargs: Any,
-    ) -> Any:
-        progress = Progress(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
-        if not (passed or compile):
-            with rows_on_pages(model, input_ids, generation_config, model_kwargs, kv_dtype, fuse) as rows:
-                if rows is not None and decode_on_pages(rows, progress, model_kwargs):
-                    return progress.result(None)
-        with (
-            Rectangle(model, cache, always_padded=compile) as binding,
-            Runner(model, binding, compile=compile, fuse=fuse) as runner,
-        ):
-            return decode(runner, progress, model_kwargs, users_cache=bool(passed))
-
+    withheld = {name: kwargs[name] for name in WITHHELD if kwargs.get(name) is not None}
+    loop = Call(cache, bool(passed), withheld, kv_dtype, compile, fuse)
     capture.make_room(inner.device)  # before generate's first kernel has to be loaded
     return stock(*args, **kwargs | {"custom_generate": loop})
 
@@ -130,6 +106,7 @@ def _obstacles(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> I
         yield "the model has an encoder"
     yield from obstacles.in_cache(cache, config)
     yield from obstacles.in_model(model)
+    yield from obstacles.in_strategy(model, config.get_generation_mode(kwargs.get("assistant_model")), cache)
 
 
 def _resolve_config(model: Any, kwargs: dict[str, Any]) -> Any:

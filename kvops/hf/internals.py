@@ -161,13 +161,62 @@ def pad_token(generation_config: Any) -> Any:
 def prefill(runner: Any, input_ids: Any, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
     """The first forward pass, in chunks if asked, over the tokens that the cache lacks."""
     return GenerationMixin._prefill(
-        runner, input_ids, generation_config, model_kwargs, is_first_iteration=True
+        runner,
+        input_ids,
+        generation_config,
+        model_kwargs,
+        is_first_iteration=not generation_config.is_assistant,
     )
 
 
 def advance(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
     """The mask, positions and so on, one token later."""
     return model._update_model_kwargs_for_generation(outputs, model_kwargs)
+
+
+def mask_width(generation_config: Any, model_kwargs: dict[str, Any]) -> int | None:
+    """After 5.17, generate drops a mask that hides nothing."""
+    mask = model_kwargs.get("attention_mask")
+    return getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
+
+
+def check_mode(model: Any, mode: Any, generation_config: Any, mode_kwargs: dict[str, Any]) -> None:
+    model._validate_generation_mode(mode, generation_config, mode_kwargs)
+
+
+def searches_beams_as_usual(model: Any) -> bool:
+    return _inherits(model, "_beam_search") and not hasattr(model, "_reorder_cache")
+
+
+def assists_as_usual(model: Any) -> bool:
+    return _inherits(model, "_assisted_decoding") and _inherits(model, "_get_candidate_generator")
+
+
+search_beams, decode_assisted = GenerationMixin._beam_search, GenerationMixin._assisted_decoding
+
+
+class LoopModel:
+    """Those two loops' `self`. Whatever a subclass does not define is the model's."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["model"], name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """They tell some models by its name."""
+        return type(self.model)
+
+    def _prefill(
+        self, input_ids: Any, config: Any, model_kwargs: Any, is_first_iteration: bool = True
+    ) -> Any:
+        return self.prefill(input_ids, config, model_kwargs)
+
+    def _reorder_cache(self, cache: Any, sources: torch.Tensor) -> Any:
+        self.reorder(sources)
+        return cache
 
 
 def twin_settings(model: Any, attention: str, *, for_steps: bool) -> dict[str, Any]:

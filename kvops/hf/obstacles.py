@@ -7,19 +7,25 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
+from transformers import GenerationConfig, GenerationMixin
 from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 from transformers.generation.configuration_utils import GenerationMode
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvops.hf import attention, internals
-from kvops.hf.adapters.wrappers import learns_prompts
+from kvops.hf.adapters.recurrent import recurrent_layers
+from kvops.hf.adapters.wrappers import inner_model, learns_prompts, reads_prompts
 from kvops.hf.cache import Cache, Layer
+from kvops.hf.patches import next_generate
 from kvops.hf.snapshot import is_stock
 from kvops.torch_internals import hooks_of
 
 EAGER = "eager_attention_forward"
+_BEAMS, _ASSISTED = (
+    (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE),
+    GenerationMode.ASSISTED_GENERATION,
+)
 
 
 def own_generation(model: Any, inner: Any, generate: Any, kwargs: dict[str, Any]) -> Iterator[str]:
@@ -36,7 +42,7 @@ def own_generation(model: Any, inner: Any, generate: Any, kwargs: dict[str, Any]
 
 def in_call(config: Any, kwargs: dict[str, Any]) -> Iterator[str]:
     mode = config.get_generation_mode(kwargs.get("assistant_model"))
-    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, *_BEAMS, _ASSISTED):
         yield f"it uses {mode.value.replace('_', ' ')}"
     for name in (
         "synced_gpus",
@@ -44,9 +50,35 @@ def in_call(config: Any, kwargs: dict[str, Any]) -> Iterator[str]:
         "penalty_alpha",
         "output_attentions",
         "output_hidden_states",
+        "assistant_early_exit",
+        "use_mtp",
+        "speculation_type",
     ):
         if getattr(config, name, None):
             yield f"{name} is set"
+    if "Assistant" in type(kwargs.get("assistant_model")).__name__:  # as transformers tells Gemma 4's
+        yield "its assistant reads the model's hidden states"
+
+
+def in_strategy(model: Any, mode: GenerationMode, cache: Any) -> Iterator[str]:
+    if mode in _BEAMS and not internals.searches_beams_as_usual(model):
+        yield "the model has a beam search of its own"
+    if mode == _ASSISTED and not internals.assists_as_usual(model):
+        yield "the model has an assisted loop of its own"
+    if mode == _ASSISTED and recurrent_layers(cache):
+        yield "its recurrent layers would have to record their past"
+
+
+def in_assistant(model: Any) -> Iterator[str]:
+    inner = inner_model(model)
+    yield from own_generation(model, inner, next_generate(inner), {})
+    if inner.config.is_encoder_decoder or not internals.takes_dynamic_cache(inner):
+        yield "the model has an encoder, or takes no cache"
+    if reads_prompts(model):
+        yield "the model's adapter follows the tokens of its prompt"
+    yield from in_cache(cache := Cache(inner.config), GenerationConfig())
+    yield from in_model(inner)
+    yield from in_strategy(inner, _ASSISTED, cache)
 
 
 def in_cache(cache: Any, config: Any) -> Iterator[str]:

@@ -18,7 +18,7 @@ def decode_on_pages(rows: PagedRows, progress: Progress, model_kwargs: dict[str,
     width = progress.input_ids.shape[1]
     rows.move_to(model_kwargs[CACHE_KEY], width - 1)
     mask = torch.nn.functional.pad(rows.mask.long(), (0, width - rows.mask.shape[1]), value=1)
-    model_kwargs["attention_mask"] = mask
+    model_kwargs["attention_mask"] = mask.to(rows.runner.device)
     if "position_ids" in model_kwargs:
         model_kwargs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
     return False

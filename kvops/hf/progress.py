@@ -31,9 +31,9 @@ class Progress:
     ) -> None:
         self.input_ids, self.config = input_ids, config
         self.max_length = criteria.max_length or math.inf
-        self.users_processor = any(map(_is_users, processors))
-        self.users_scoring = self.users_processor or any(map(_is_users, criteria))
-        self.users_streamer = _is_users(streamer)
+        self.users_processor = any(map(is_users, processors))
+        self.users_scoring = self.users_processor or any(map(is_users, criteria))
+        self.users_streamer = is_users(streamer)
         self.pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)  # finished rows
         self._processors, self._criteria, self._streamer = processors, criteria, streamer
         self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
@@ -87,7 +87,7 @@ class Progress:
             return torch.multinomial(weights, 1)[:, 0]
 
 
-def _is_users(callback: Any) -> bool:
+def is_users(callback: Any) -> bool:
     """Whether it runs code that might change the model."""
     if callback is None or isinstance(callback, PrefixConstrainedLogitsProcessor):
         return callback is not None

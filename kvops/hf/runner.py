@@ -80,7 +80,7 @@ class Runner(contextlib.ExitStack):
         if self._snapshot is None:
             self._drop_twins()
             return False
-        if self._on_stock() or (not thoroughly and self._snapshot.untouched()):
+        if self.on_stock() or (not thoroughly and self._snapshot.untouched()):
             return False
         before, self._snapshot = self._snapshot, snapshot.of_model(self.model, self._device)
         if self._snapshot.facts == before.facts:
@@ -93,7 +93,8 @@ class Runner(contextlib.ExitStack):
         self._snapshot = self._snapshot or snapshot.of_model(self.model, self._device)
         return self._snapshot
 
-    def _on_stock(self) -> bool:
+    def on_stock(self) -> bool:
+        """Whether the user's own model has taken over."""
         return self._reason is not None and self._binding.stock_can_read
 
     def _attempt(self, run: Callable[[Inputs], Any], inputs: Inputs) -> Any:
@@ -112,7 +113,7 @@ class Runner(contextlib.ExitStack):
                     raise Unsupported(reason) from error
                 self.fall_back(reason)
         try:  # if the fault is the call's own, this raises it, with no warning
-            outputs = self.model(**inputs) if self._on_stock() else self._run_eagerly(inputs)
+            outputs = self.model(**inputs) if self.on_stock() else self._run_eagerly(inputs)
         except BaseException:
             self.take_back()
             raise

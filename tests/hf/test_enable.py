@@ -33,8 +33,8 @@ def test_enable_and_disable():
     assert_same_output(ours := answer(model), answer(tiny("llama")))
     assert is_kvops(ours) and dtype_of(answer(model, kv_dtype=FP8)[CACHE_KEY].layers[0].kv) == FP8
     assert is_kvops(kvops.hf.generate(model, **prompt(), max_new_tokens=2, **WHOLE))
-    with falls_back("beam search"):
-        answer(model, num_beams=2)
+    with falls_back("output_hidden_states"):
+        answer(model, output_hidden_states=True)
     assert kvops.hf.disable(kvops.hf.disable(model)) is model
     assert not is_kvops(answer(model)) and set(vars(model)) == attributes
 
@@ -113,5 +113,5 @@ def test_a_patch_that_leads_to_kvops(patch):
     patch(model := fresh())
     assert_same_output(result := answer(model), answer(tiny("llama")))
     assert is_kvops(result)
-    with falls_back("beam search"):
-        answer(model, num_beams=2)
+    with falls_back("output_hidden_states"):
+        answer(model, output_hidden_states=True)

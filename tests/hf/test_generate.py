@@ -50,8 +50,7 @@ def test_other_models_fall_back_with_one_warning(on_kernels, name, reason):
 @pytest.mark.parametrize(
     "options, reason",
     [
-        ({"num_beams": 2}, "beam search"),
-        ({"prompt_lookup_num_tokens": 2}, "assisted"),
+        ({"assistant_early_exit": 1}, "assistant_early_exit"),
         ({"output_hidden_states": True}, "output_hidden_states"),
         ({"cache_implementation": "dynamic"}, "does not use a kvops"),
     ],

@@ -62,8 +62,8 @@ def test_an_enabled_model_under_peft(quick, order):
         kvops.hf.generate(model, **inputs),
         copy.deepcopy(model).generate(**inputs),
     ]
-    with falls_back("beam search"):
-        kvops.hf.generate(model, **inputs, num_beams=2)
+    with falls_back("output_hidden_states"):
+        kvops.hf.generate(model, **inputs, output_hidden_states=True)
     expected = kvops.hf.disable(model).generate(**inputs)
     for result in results:
         assert_same_output(result, expected)

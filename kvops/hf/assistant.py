@@ -1,0 +1,79 @@
+"""An assistant whose drafts are replayed too, with one cache and one runner for all the rounds of a call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kvops.hf import internals, obstacles
+from kvops.hf.adapters.wrappers import inner_model
+from kvops.hf.bindings import Rectangle
+from kvops.hf.cache import Cache
+from kvops.hf.fallback import warn_of_fallback
+from kvops.hf.internals import CACHE_KEY, LoopModel
+from kvops.hf.patches import next_generate, owner_of_generate
+from kvops.hf.progress import Progress
+from kvops.hf.runner import Runner
+from kvops.hf.stock_loops import OnRectangle
+
+
+@contextlib.contextmanager
+def assisting(assistant: Any, *, fuse: bool, users_code: bool) -> Iterator[Any]:
+    """What the assisted loop gets in place of `assistant`."""
+    if assistant is None:
+        yield None
+        return
+    model = owner_of_generate(assistant)
+    if reason := next(obstacles.in_assistant(model), None):
+        warn_of_fallback(f"{reason} (of its assistant)")
+        yield assistant
+        return
+    model = inner_model(model)
+    cache = Cache(model.config)
+    with (
+        Rectangle(model, cache, always_padded=False) as binding,
+        Runner(model, binding, compile=False, fuse=fuse) as runner,
+    ):
+        yield _Assistant(OnRectangle(runner, cache, users_code=users_code), binding, cache)
+
+
+class _Assistant(LoopModel):
+    def __init__(self, forward: OnRectangle, binding: Rectangle, cache: Cache) -> None:
+        super().__init__(forward.model)
+        self._forward, self._binding, self._cache = forward, binding, cache
+        self._generate = next_generate(forward.model)
+
+    def generate(self, **kwargs: Any) -> Any:
+        """A round of drafts."""
+        if kwargs.get(CACHE_KEY) is None:
+            for layer in self._cache._attention_layers():
+                layer.reset()
+            self._cache.activate_past_recording()
+        self._binding.forget_padding()  # given no mask, generate takes any pad token for padding
+        return self._generate(**kwargs | {CACHE_KEY: self._cache, "custom_generate": self._draft})
+
+    def _draft(
+        self,
+        model: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> Any:
+        """A round is often one token long, so no step runs ahead."""
+        forward = self._forward
+        progress = Progress(input_ids, logits_processor, stopping_criteria, generation_config, None)
+        outputs = forward.prefill(input_ids, generation_config, model_kwargs)
+        while True:
+            model_kwargs = internals.advance(model, outputs, model_kwargs)
+            progress.extend(outputs.logits[:, -1])
+            if not any(progress.unfinished()):
+                return progress.result(self._cache)
+            inputs = forward.prepare_inputs_for_generation(
+                progress.input_ids, next_sequence_length=1, **model_kwargs
+            )
+            outputs = forward(**inputs)

@@ -1,0 +1,109 @@
+"""What runs a call once stock `generate` has prepared it: which loop, and on which cache."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.generation.configuration_utils import GenerationMode
+
+from kvops.hf import internals
+from kvops.hf.assistant import assisting
+from kvops.hf.bindings import Rectangle
+from kvops.hf.cache import Cache
+from kvops.hf.decoding import decode
+from kvops.hf.paged_decoding import decode_on_pages
+from kvops.hf.paged_rows import PagedRows, rows_on_pages
+from kvops.hf.progress import Progress, is_users
+from kvops.hf.runner import Runner
+from kvops.hf.stock_loops import BeamsOnPages, OnRectangle
+
+# generate hands a custom loop none of these.
+WITHHELD = ("streamer", "assistant_model", "tokenizer", "assistant_tokenizer")
+
+
+@dataclasses.dataclass
+class Call:
+    """It is `generate`'s `custom_generate`."""
+
+    cache: Cache
+    users_cache: bool
+    withheld: dict[str, Any]
+    kv_dtype: torch.dtype | None
+    compile: bool
+    fuse: bool
+
+    def __call__(
+        self,
+        model: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        inputs_tensor: torch.Tensor,
+        **model_kwargs: Any,
+    ) -> Any:
+        mode = generation_config.get_generation_mode(self.withheld.get("assistant_model"))
+        internals.check_mode(model, mode, generation_config, self.withheld)
+        if model_kwargs.get("attention_mask") is not None:
+            model_kwargs["attention_mask"] = model_kwargs["attention_mask"].to(model.device)
+        prepared = input_ids, logits_processor, stopping_criteria, generation_config
+        users_code = any(
+            map(is_users, (*logits_processor, *stopping_criteria, self.withheld.get("streamer")))
+        )
+        if mode in (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE):
+            return self._search_beams(model, prepared, model_kwargs, users_code)
+        if mode == GenerationMode.ASSISTED_GENERATION and self._can_draft(
+            input_ids, generation_config, model_kwargs
+        ):
+            with (
+                self._runner(model) as runner,
+                assisting(
+                    self.withheld.get("assistant_model"), fuse=self.fuse, users_code=users_code
+                ) as assistant,
+            ):
+                options = self.withheld | {"assistant_model": assistant, "inputs_tensor": inputs_tensor}
+                forward = OnRectangle(runner, self.cache, users_code=users_code)
+                return internals.decode_assisted(forward, *prepared, **options, **model_kwargs)
+
+        progress = Progress(*prepared, self.withheld.get("streamer"))
+        with self._rows(model, input_ids, generation_config, model_kwargs) as rows:
+            if rows is not None and decode_on_pages(rows, progress, model_kwargs):
+                return progress.result(None)
+        with self._runner(model) as runner:
+            return decode(runner, progress, model_kwargs, users_cache=self.users_cache)
+
+    def _search_beams(self, model: Any, prepared: Any, model_kwargs: dict[str, Any], users_code: bool) -> Any:
+        input_ids, *_, config = prepared
+        if not users_code:  # which might change the model, and this loop cannot move to a rectangle
+            with self._rows(model, input_ids, config, model_kwargs) as rows:
+                if rows is not None:
+                    return internals.search_beams(BeamsOnPages(rows), *prepared, **model_kwargs)
+        with self._runner(model) as runner:
+            forward = OnRectangle(runner, self.cache, users_code=users_code)
+            return internals.search_beams(forward, *prepared, **model_kwargs)
+
+    def _can_draft(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> bool:
+        """The assisted loop takes its ids for the whole text, so they have to include any cached ones."""
+        if not self.cache._length():
+            return True
+        width = internals.mask_width(config, model_kwargs)
+        return model_kwargs.get("inputs_embeds") is None and width == input_ids.shape[1]
+
+    def _rows(
+        self, model: Any, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]
+    ) -> contextlib.AbstractContextManager[PagedRows | None]:
+        if self.users_cache or self.compile:
+            return contextlib.nullcontext()
+        return rows_on_pages(model, input_ids, config, model_kwargs, self.kv_dtype, self.fuse)
+
+    @contextlib.contextmanager
+    def _runner(self, model: Any) -> Iterator[Runner]:
+        with (
+            Rectangle(model, self.cache, always_padded=self.compile) as binding,
+            Runner(model, binding, compile=self.compile, fuse=self.fuse) as runner,
+        ):
+            yield runner

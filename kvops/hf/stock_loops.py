@@ -1,0 +1,94 @@
+"""What transformers' own beam search and assisted decoding get in place of a model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from kvops.hf import evidence, internals
+from kvops.hf.cache import Cache
+from kvops.hf.decoding import step_inputs
+from kvops.hf.internals import CACHE_KEY, LoopModel
+from kvops.hf.paged_rows import PagedRows
+from kvops.hf.runner import Runner
+from kvops.layout import power_of_two
+
+MAX_QUERIES = 64  # of a replayed pass; a window can always take back as many
+
+
+class OnRectangle(LoopModel):
+    """A call's first pass is eager. Later ones are replayed, with their tokens padded to a power of two.
+
+    `users_code` is whether any runs between passes, where it might change the model.
+    """
+
+    def __init__(self, runner: Runner, cache: Cache, *, users_code: bool) -> None:
+        super().__init__(runner.model)
+        self._runner, self._cache, self._users_code = runner, cache, users_code
+        self._positions = evidence.position_limit(runner.model)
+        self._started = False
+
+    def prefill(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> Any:
+        started, self._started = self._started, True
+        return internals.prefill(self if started else self._runner, input_ids, config, model_kwargs)
+
+    def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
+        if self._started:
+            return step_inputs(self._runner, input_ids, **kwargs)
+        if length := self._cache._length():  # the assisted loop would feed the cached tokens again
+            kwargs["next_sequence_length"] = input_ids.shape[1] - length
+        return self.model.prepare_inputs_for_generation(input_ids, **kwargs)
+
+    def reorder(self, sources: torch.Tensor) -> None:
+        self._cache.reorder_cache(sources)
+
+    def __call__(self, **inputs: Any) -> Any:
+        started, self._started = self._started, True
+        if self._users_code:
+            self._runner.follow_changes()
+        queries = inputs["input_ids"].shape[1] if started else None
+        if queries is None or queries > MAX_QUERIES or self._runner.on_stock():
+            return self._runner(**inputs)
+
+        length, extra = self._cache._length() or 0, power_of_two(queries) - queries
+        # A hook of the user's would see the padding, and a table of positions may end before it does.
+        if extra and self._runner.sees_all and length + queries + extra <= (self._positions or 2**31):
+            inputs = _padded(inputs, extra)
+        if "logits_to_keep" in inputs:
+            inputs["logits_to_keep"] = 0  # all, so that it is the same in every pass
+        logits = self._runner.step(**inputs | {"return_dict": True}).logits
+        for layer in self._cache._attention_layers() if extra else ():
+            layer.settled().truncate(length + queries)
+        return CausalLMOutputWithPast(logits=logits[:, :queries], **{CACHE_KEY: self._cache})
+
+
+def _padded(inputs: dict[str, Any], extra: int) -> dict[str, Any]:
+    """The last token again, at the same position. No earlier token sees it."""
+    grown = internals.per_token(inputs)
+    if inputs.get("attention_mask") is not None:
+        grown["attention_mask"] = inputs["attention_mask"]
+    return inputs | {
+        name: torch.cat([x, x[..., -1:].expand(*x.shape[:-1], extra)], -1) for name, x in grown.items()
+    }
+
+
+class BeamsOnPages(LoopModel):
+    """Beams are forks, so they share their prompt and all else that they have in common."""
+
+    def __init__(self, rows: PagedRows) -> None:
+        super().__init__(rows.runner.model)
+        self._rows = rows
+
+    def prefill(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> Any:
+        return CausalLMOutputWithPast(logits=self._rows.prefill()[:, None])
+
+    def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
+        return {"input_ids": input_ids}
+
+    def reorder(self, sources: torch.Tensor) -> None:
+        self._rows.reorder(sources.tolist())
+
+    def __call__(self, input_ids: torch.Tensor, **kwargs: Any) -> Any:
+        return CausalLMOutputWithPast(logits=self._rows.step(input_ids[:, -1])[:, None])
