@@ -8,7 +8,8 @@ from harness import DEVICE, GPU
 from transformers import AutoConfig, AutoModelForCausalLM
 
 LLAMA_8B, QWEN_06B, LORA_1B = "Llama-3.1-8B", "Qwen3-0.6B", "Llama-3.2-1B with LoRA"
-QWEN_8B = "Qwen3-8B"
+QWEN_8B, LLAMA_1B, DRAFT = "Qwen3-8B", "Llama-3.2-1B", "a 4-layer Llama"
+HYBRID, LATENT, EXPERTS = "qwen3_5", "deepseek_v3", "qwen3_moe"
 
 FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim"
 SHAPES = {
@@ -16,24 +17,35 @@ SHAPES = {
     QWEN_06B: ("qwen3", (151936, 1024, 3072, 28, 16, 128)),
     QWEN_8B: ("qwen3", (151936, 4096, 12288, 36, 32, 128)),
     LORA_1B: ("llama", (128256, 2048, 8192, 16, 32, 64)),
+    LLAMA_1B: ("llama", (128256, 2048, 8192, 16, 32, 64)),
+    DRAFT: ("llama", (128256, 1024, 4096, 4, 16, 64)),
+    HYBRID: ("qwen3_5_text", (248320, 1024, 3584, 24, 8, 256)),
+    LATENT: ("deepseek_v3", (102400, 2048, 6144, 16, 16, 64)),
+    EXPERTS: ("qwen3_moe", (50304, 2048, 8192, 8, 16, 128)),
+}
+MORE: dict[str, dict[str, Any]] = {
+    HYBRID: {"num_key_value_heads": 2, "linear_num_value_heads": 16}
+    | ({} if GPU else {"num_hidden_layers": 2, "full_attention_interval": 2}),
+    LATENT: {"num_key_value_heads": 16, "q_lora_rank": None, "first_k_dense_replace": 16, "head_dim": 64},
+    EXPERTS: {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 1024 if GPU else 8},
 }
 TINY = (256, 128, 64, 1, 16, 8)
 
 
 @functools.lru_cache(maxsize=1)
-def make_model(name: str) -> Any:
+def make_model(name: str, dtype: torch.dtype = torch.bfloat16) -> Any:
     kind, sizes = SHAPES[name]
     config = AutoConfig.for_model(
         kind,
-        **dict(zip(FIELDS.split(), sizes if GPU else TINY, strict=True)),
-        num_key_value_heads=8,
+        **dict(zip(FIELDS.split(), sizes if GPU else TINY, strict=True), num_key_value_heads=8)
+        | MORE.get(name, {}),
         max_position_embeddings=131072,
         eos_token_id=None,
         tie_word_embeddings=False,  # or the floor would leave out the output matrix
     )
     torch.manual_seed(0)
     with DEVICE:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     if name == LORA_1B:
         from peft import LoraConfig, get_peft_model
 

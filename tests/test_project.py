@@ -159,6 +159,8 @@ def test_the_docs_examples_run(page):
         ("bench_decode", "8 x 8192|first|LoRA|Qwen"),
         ("bench_paged", ""),
         ("bench_batch", "8B, rollouts|6B, fewshot: kvops$"),
+        ("bench_calls", ""),
+        ("bench_latent", ""),
         ("eval_quality", "outliers"),
     ],
 )
