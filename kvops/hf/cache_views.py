@@ -12,6 +12,8 @@ from transformers.cache_utils import Cache as BaseCache
 
 from kvops.cache import access as rectangle_access
 from kvops.hf.adapters.deferred import computed
+from kvops.hf.cache import Layer
+from kvops.hf.fallback import Unsupported
 from kvops.hf.internals import holds_nothing
 from kvops.hf.stand_ins import CachedKV, KeyCount
 from kvops.paged import access as paged_access
@@ -41,8 +43,12 @@ class CacheView(DynamicCache):
 
 class RectangleView(CacheView):
     def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
-        layers = [x for x in (self.layers[layer_idx], *self.layers) if hasattr(x, "kv")]
-        return layers[0].kv.seq_lens[0].long() if layers else super().get_seq_length(layer_idx)
+        layer = next((x for x in (self.layers[layer_idx], *self.layers) if isinstance(x, Layer)), None)
+        if layer is None:
+            return super().get_seq_length(layer_idx)
+        if (lengths := layer.kv.seq_lens) is None:
+            raise Unsupported("the model leaves a layer of its cache empty")
+        return lengths[0].long()
 
     def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
         kv = self.layers[layer].kv

@@ -24,7 +24,7 @@ FP32_ROWS = 4  # without matrix units, an unused row costs as much as a used one
 
 def takes(weight: torch.Tensor, bias: Maybe) -> bool:
     tensors = [weight] if bias is None else [weight, bias]
-    plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)
+    plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)  # so not quantized
     dense = plain and all(x.is_contiguous() and x.dtype == weight.dtype for x in tensors)
     return dense and weight.dtype in DTYPES and weight.ndim == 3 and 0 < math.prod(weight.shape[1:]) < 2**31
 

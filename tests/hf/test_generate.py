@@ -19,6 +19,7 @@ from kvops.hf.internals import CACHE_KEY
 from kvops.memory import virtual_memory
 from tests.helpers import DEVICE, FP8, GPU
 from tests.hf.checks import WHOLE, assert_same_output, check_as_stock, falls_back, fresh, no_fallback
+from tests.hf.families import member
 from tests.hf.models import BASE, CONFIGS, FALL_BACK, NO_GRAPH, prompt, randomized, tiny
 
 pytestmark = no_fallback
@@ -61,8 +62,12 @@ def test_other_calls_fall_back(options, reason):
         check_as_stock(tiny("llama"), prompt(batch=1), **options)
 
 
-@pytest.mark.skipif(CACHE_KEY == "cache", reason="after 5.17 its state is in the cache")
-def test_a_model_with_recurrent_state_falls_back_before_anything_runs(quick):
+def test_a_model_that_leaves_a_layer_of_its_cache_empty_falls_back(quick):
+    with falls_back("leaves a layer of its cache empty|works on its cache"):
+        check_as_stock(member("mllama"), prompt())
+
+
+def test_a_model_with_recurrent_state_outside_its_cache_falls_back(quick):
     """Its convolutions read what attention made of the padding, which kvops' attention leaves at 0."""
     config = AutoConfig.for_model("recurrent_gemma", **BASE | {"num_hidden_layers": 4, "head_dim": 8})
     model = randomized(AutoModelForCausalLM.from_config(config, attn_implementation="eager"))

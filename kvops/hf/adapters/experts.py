@@ -6,6 +6,7 @@ token, and `grouped_mm` waits too, but for bf16 on some GPUs.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -23,13 +24,13 @@ def routed_forwards(model: Any) -> dict[Module, Forward]:
     """For modules that leave their back end to the config, unless that names one of the user's."""
     if backend(model.device) == "torch":
         return {}
-    return {
-        module: _forward
-        for module in model.modules()
-        if (function := internals.experts_function(module))
-        and "forward" not in vars(module)
-        and is_stock(function, type(module).forward)
-    }
+    forwards, stock = dict[Module, Forward](), functools.cache(is_stock)
+    for module in model.modules():
+        if function := internals.experts_function(module):
+            forwards |= {module: _forward} if stock(function) else {}
+        elif type(module).__name__ == "LongcatFlashExperts" and "has_gate" not in vars(module):
+            forwards[module] = _with_identity_experts
+    return {x: f for x, f in forwards.items() if "forward" not in vars(x) and stock(type(x).forward)}
 
 
 def _forward(twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -47,4 +48,21 @@ def _forward(twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.T
     y = internals.activate_experts(twin, y)
     y = experts.multiply(y.to(down[0].dtype), *down, routes, twin.is_transposed)
     y = internals.norm_experts(twin, y, choices)
-    return (y.view(len(x), -1, y.shape[1]) * weights.reshape(len(x), -1, 1)).sum(1).to(x.dtype)
+    return _weighted(y.view(len(x), -1, y.shape[1]), weights).to(x.dtype)
+
+
+def _with_identity_experts(
+    twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    """LongCat's on 5.17, where it has no back ends. The experts past those with weights pass `x` on."""
+    up, down = twin.gate_up_proj, twin.down_proj
+    if not (experts.takes(up, None) and experts.takes(down, None)) or x.dtype != up.dtype:
+        return type(twin).forward(twin, x, choices, weights)
+    routes = experts.route(choices, len(down))
+    gate, y = experts.multiply(x, up[: len(down)], None, routes, False).chunk(2, 1)
+    y = experts.multiply(twin.act_fn(gate) * y, down, None, routes, False).view(*choices.shape, -1)
+    return _weighted(torch.where(choices[..., None] < len(down), y, x[:, None]), weights).to(x.dtype)
+
+
+def _weighted(y: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return (y * weights.reshape(len(y), -1, 1)).sum(1)

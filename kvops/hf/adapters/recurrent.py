@@ -65,6 +65,8 @@ class RecurrentState:
         tensors, home = self._tensors(), kept.recurrent
         if any(layer.record_past for layer in self._layers):
             raise Unsupported("its recurrent layers record their past")
+        if not any(any(layer.has_previous_state.values()) for layer in self._layers):
+            raise Unsupported("the model keeps state in its layers")  # since it has left none here
         if home is None or _forms(home.tensors) != _forms(tensors):
             with torch.inference_mode(False):
                 home = Home(list(map(torch.empty_like, tensors)), GraphCache())
