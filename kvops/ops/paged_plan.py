@@ -24,6 +24,7 @@ FEW_SPANS, MANY_SPANS = 128, 512  # that the plan takes at a time
 FAN = 128  # running totals that a program searches at a time
 MERGE_PER_PROCESSOR = 16  # programs of one warp
 MERGE_HEADS, MERGE_PARTIALS = 4, 16  # a program's heads when queries are many, and what it loads at once
+MERGE_FLOATS = 4096  # that its registers hold of those
 
 
 class Table(NamedTuple):
@@ -257,16 +258,17 @@ def _plan_merge(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Launc
     """A merge is a few round trips to memory. So all of a decode step's run at once, one to a program."""
     all_heads, programs = call.q.shape[1], gpu.processors * MERGE_PER_PROCESSOR
     heads = 1 if call.tokens * all_heads <= programs else min(gpu.tile(MERGE_HEADS), power_of_two(all_heads))
-    parts = cdiv(all_heads, heads)
+    parts, config = cdiv(all_heads, heads), _config(call, shape, gpu)
+    partials = min(MERGE_PARTIALS, MERGE_FLOATS // config.result.tile_dim)
     return kernels.launch.Launch(
         kernels.paged_attention.merge_spans,
         call.q.device,
         min(call.tokens, max(programs // parts, 1)) * parts,
         p=_problem(call),
-        C=_config(call, shape, gpu),
+        C=config,
         CHAINED=gpu.chains_launches,
         HEADS=heads,
-        AT_ONCE=max(_at_most(MERGE_PARTIALS, gpu) // heads, 1),
+        AT_ONCE=max(_at_most(partials, gpu) // heads, 1),
         num_warps=1,
         num_stages=1,
     )
