@@ -23,6 +23,10 @@ class Shape(NamedTuple):
     per_processor: int  # programs
 
 
+# By their rows, for 16 bits on sm_90. One program fills a processor's registers or its shared memory.
+LATENT_SHAPES = {16: Shape(16, 32, 4, 3, 1), 32: Shape(32, 64, 8, 3, 1), 64: Shape(64, 64, 8, 2, 1)}
+
+
 def is_latent(q: Layout, k: Layout) -> bool:
     """Only then are checked queries wider than `k`."""
     return q.shape[3] != k.shape[3]
@@ -54,6 +58,8 @@ def choose_shape(
     k_dim, v_dim, width = _tile_dim(k), _tile_dim(v), _dot_type(q, k, v).itemsize
     quantized, loaded = k.dtype == FP8, k_dim + v_dim
     if is_latent(q, k):
+        if gpu.capability == 90 and width == 2 and not quantized and loaded <= 512 + 64:
+            return LATENT_SHAPES[min(max(power_of_two(pairs), 16), 64)]
         v_dim = k_dim
     # The accumulator bounds the rows. Without matrix units, fp32 unrolls every product.
     tallest = 128 if gpu.capability == 90 and v_dim == 128 else 64  # halves a prefill's reads of L2

@@ -128,7 +128,7 @@ def cases():
         "filters": lambda: draw(Sampling(False, top_k=50, top_p=0.9), Sampling(False, top_p=0.9)),
         "dequantize": lambda: fp8_cache().keys,
         "experts": lambda: (routed(1), routed(1, torch.float32), routed(256, transposed=True)),
-        "latent": lambda: latent(16),
+        "latent": lambda: (latent(16), latent(128)),
         "latent, 128 heads in fp8": lambda: latent(128, dtype=FP8),
         "head_dim 512": lambda: kvops.attention(*[empty(1, 1, 99, 512)] * 3),
         "fp32": lambda: kvops.attention(*[empty(1, 1, 99, 80, dtype=torch.float32)] * 3),
