@@ -74,8 +74,9 @@ def _mask_if_worthwhile(
     padded, starts = not real.all(), ids[:, :PAGE_SIZE].tolist()
     if not padded and len(set(map(tuple, starts))) == len(ids):
         return None
-    positions = real.cumsum(1) - 1
-    given_positions = given.get("position_ids", positions).to(ids.device)
+    # A model that generate gives no positions may count the padding.
+    positions, columns = real.cumsum(1) - 1, torch.arange(ids.shape[1], device=ids.device)[None]
+    given_positions = given.get("position_ids", columns).to(ids.device)
     if (
         given_positions.shape not in (ids.shape, (1, ids.shape[1]))
         or ((given_positions != positions) & real).any()

@@ -9,7 +9,8 @@ from kvops.hf.internals import CACHE_KEY
 from tests.helpers import DEVICE
 from tests.hf.batch.checks import ragged, text
 from tests.hf.checks import Recorder, fresh, no_fallback
-from tests.hf.models import CONFIGS, NO_GRAPH, tiny
+from tests.hf.families import member
+from tests.hf.models import CONFIGS, NO_GRAPH, prompt, tiny
 
 pytestmark = no_fallback
 ENDS = {"eos_token_id": list(range(20, 35)), "max_new_tokens": 9}
@@ -117,3 +118,8 @@ def test_a_model_that_changes_in_the_call_goes_on_in_a_rectangle(both_backends, 
 
     check(prepare, left_padded([text(7), text(7), text(7 - 4 * padded, 1)]), name)
     assert 4 <= len(paged_steps) <= 5
+
+
+def test_a_model_that_counts_its_padding_keeps_its_rectangle(quick):
+    model, options = member("whisper"), prompt(padded=True) | {"max_new_tokens": 6, "num_beams": 2}
+    assert torch.equal(kvops.hf.generate(model, **options), model.generate(**options))
