@@ -32,18 +32,20 @@ OPTIONS = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": None, "pad_t
 
 
 def conversations(generate: Callable[..., Any], *, second_turn: bool) -> list[list[list[int]]]:
-    """The tokens of a plain call, a padded one, and a padded turn after that."""
+    """The tokens of a padded call, of a plain one that returns its cache, and of a padded turn on that."""
     ids = torch.randint(3, VOCAB // 2, (2, 12), generator=torch.Generator().manual_seed(0)).to(DEVICE)
     prompt, turn, mask = ids[:, :8], ids[:, 8:], torch.ones_like(ids)
     mask[1, :3] = mask[0, 8:10] = 0
-    call = partial(generate, **OPTIONS, return_dict_in_generate=True)
-    outputs = [call(prompt, attention_mask=each) for each in (torch.ones_like(prompt), mask[:, :8])]
+    padded = generate(prompt, attention_mask=mask[:, :8], **OPTIONS)
+    first = generate(prompt, attention_mask=torch.ones_like(prompt), **OPTIONS, return_dict_in_generate=True)
+    results = [padded, first.sequences]
     if second_turn:
-        before = outputs[-1].sequences
-        mask = torch.cat([mask[:, :8], torch.ones_like(before[:, 8:]), mask[:, 8:]], 1)
-        cache = {CACHE_KEY: outputs[-1][CACHE_KEY]}
-        outputs.append(call(torch.cat([before, turn], 1), attention_mask=mask, **cache))
-    return [output.sequences.tolist() for output in outputs]
+        mask = torch.cat([torch.ones_like(first.sequences), mask[:, 8:]], 1)
+        cache = {CACHE_KEY: first[CACHE_KEY]}
+        results.append(
+            generate(torch.cat([first.sequences, turn], 1), attention_mask=mask, **cache, **OPTIONS)
+        )
+    return [result.tolist() for result in results]
 
 
 def stock_conversations(model: Any) -> list[list[list[int]]]:
