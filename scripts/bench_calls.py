@@ -21,7 +21,7 @@ import kvops.hf
 from kvops.hf.internals import CACHE_KEY
 
 NEW_TOKENS, PROMPT, CYCLE = (64, 1024, 256) if GPU else (4, 24, 8)
-LOOKUP = {"prompt_lookup_num_tokens": 10}
+LOOKUP, WITH_CACHE = {"prompt_lookup_num_tokens": 10}, {"return_dict_in_generate": True}
 Inputs = dict[str, Any]
 
 
@@ -59,7 +59,7 @@ class Case(NamedTuple):
 CASES = {
     "greedy": Case(),
     "4 beams": Case(options=lambda: {"num_beams": 4}),
-    "4 beams, with their scores": Case(options=lambda: {"num_beams": 4, "return_dict_in_generate": True}),
+    "4 beams, with their scores": Case(options=lambda: {"num_beams": 4} | WITH_CACHE),
     "prompt lookup": Case(options=lambda: LOOKUP),
     "an assistant": Case(options=lambda: {"assistant_model": make_model.__wrapped__(DRAFT)}),
     "32 questions after a prefix": Case(text=questions),
@@ -68,7 +68,7 @@ CASES = {
     "latent attention": Case(LATENT),
     **{
         f"experts, {rows} x 128, {str(dtype).removeprefix('torch.')}": Case(
-            EXPERTS, partial(random_text, rows=rows, tokens=PROMPT // 8), dtype=dtype
+            EXPERTS, partial(random_text, rows=rows, tokens=PROMPT // 8), lambda: WITH_CACHE, dtype
         )
         for dtype in (torch.bfloat16, torch.float16, torch.float32)
         for rows in (1, 32)
@@ -90,7 +90,7 @@ def cached_prefix(model: Any, inputs: Inputs, kind: Any) -> Inputs:
 
 
 def run(generate: Callable[..., Any], inputs: Inputs, cache: Inputs, tokens: int) -> tuple[float, float, Any]:
-    """Milliseconds, the most GiB that torch has held, and the tokens."""
+    """Milliseconds, the most GiB held, and the tokens."""
     cache = copy.deepcopy(cache)
     torch.backends.cuda.enable_cudnn_sdp(True)
     synchronize()
@@ -98,11 +98,9 @@ def run(generate: Callable[..., Any], inputs: Inputs, cache: Inputs, tokens: int
     result = generate(**inputs, **cache, max_new_tokens=tokens, do_sample=False, pad_token_id=0)
     synchronize()
     elapsed = (time.perf_counter() - start) * 1000
-    return (
-        elapsed,
-        torch.cuda.max_memory_reserved() / 2**30 if GPU else 0,
-        getattr(result, "sequences", result),
-    )
+    mapped = getattr(getattr(result, CACHE_KEY, None), "nbytes", 0)  # kvops' cache may lie outside torch
+    peak = torch.cuda.max_memory_reserved() + mapped if GPU else 0
+    return elapsed, peak / 2**30, getattr(result, "sequences", result)
 
 
 def likelihood(model: Any, inputs: Inputs, ids: torch.Tensor) -> float:
