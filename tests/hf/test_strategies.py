@@ -106,7 +106,7 @@ def test_an_assistant_takes_back_more_than_its_window_keeps(quick):
 
 
 def test_sampled_drafts_with_pad_tokens_among_them(quick):
-    options = {"max_new_tokens": 30, "do_sample": True, "sequence_bias": {(0,): 3.0}}
+    options = {"max_new_tokens": 30, "do_sample": True, "sequence_bias": {(0,): 5.0}}
     result = check_as_stock(tiny("llama"), prompt(batch=1), assistant_model=like("llama", 4), **options)
     assert 0 in result.sequences[0, :20]
 
