@@ -172,6 +172,16 @@ def test_a_benchmark_runs_small_without_a_gpu(tmp_path, script, pattern):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_list_of_architectures(tmp_path):
+    pattern, rows = "^(bloom|lfm2|xlstm)$", tmp_path / "rows.json"
+    output_of("scripts/list_architectures.py", "--filter", pattern, "--jobs", "1", "--json", rows)
+    assert [(row["path"], row["tokens"]) for row in json.loads(rows.read_text())] == [
+        ("fallback", "stock's"),
+        ("graph", "stock's"),
+        ("not built", ""),
+    ]
+
+
 def test_the_profile_says_that_it_needs_a_gpu():
     process = python("scripts/profile_decode.py")
     assert process.returncode == 1 and process.stderr.endswith("There is no GPU to profile.\n")
