@@ -181,7 +181,7 @@ METHODS = {
     "stock generate": stock_generate,
     "stock generate_batch": stock_generate_batch,
 }
-PLOTTED = ["kvops", "kvops, generate", "stock generate", "stock generate_batch"]
+PLOTTED = ["kvops", "kvops, generate", "stock generate"]
 
 
 def all_cases() -> dict[str, tuple[str, str, str]]:
