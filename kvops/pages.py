@@ -1,7 +1,7 @@
 """How a paged cache and its steps lie in memory: what the host and the kernels agree on.
 
 A layer is one array of pages. A page holds the keys, then the values, each `[heads, PAGE_SIZE, head_dim]`,
-and for fp8 the scales of each, `[heads, PAGE_SIZE]`. So growing only extends the end, and one copy
+and in 8 bits the scales of each, `[heads, PAGE_SIZE]`. So growing only extends the end, and one copy
 moves a page. Kernels find the array through the layer's descriptor, so a graph outlives any move.
 """
 

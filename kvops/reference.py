@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 
 from kvops import splitmix
-from kvops.codec import FP8, FP8_MAX, MIN_SCALE
+from kvops.codec import FP8, LARGEST, MIN_SCALE
 
 _SCORES_AT_ONCE = 2**24
 
@@ -42,11 +42,14 @@ def sum(
     out.copy_(total)
 
 
-def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """fp8, and a scale for each vector that puts its largest finite element at FP8_MAX."""
-    x = x.float()
-    scale = (x.abs().nan_to_num(0, 0).amax(-1) * (1 / FP8_MAX)).clamp(min=MIN_SCALE)
-    return convert(x * scale.reciprocal()[..., None], FP8), scale
+def quantize(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """8-bit vectors, and a scale for each that puts its largest finite element at the type's largest."""
+    x, limit = x.float(), LARGEST[dtype]
+    scale = (x.abs().nan_to_num(0, 0).amax(-1) * (1 / limit)).clamp(min=MIN_SCALE)
+    scaled = (x * scale.reciprocal()[..., None]).clamp(-limit, limit)
+    if dtype == FP8:
+        return scaled.to(FP8), scale
+    return scaled.nan_to_num(0).round().to(dtype), scale.masked_fill(x.isnan().any(-1), torch.nan)
 
 
 def dequantize(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

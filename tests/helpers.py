@@ -15,7 +15,7 @@ from kvops.ops import checks
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
 OTHER_DEVICE = "cpu" if GPU else "meta"
-FP8 = torch.float8_e4m3fn
+FP8, INT8 = EIGHT_BITS = torch.float8_e4m3fn, torch.int8
 REAL = (torch.bool, *checks.INTEGERS, *checks.FP8, *checks.FLOATS)
 GUARD = 0xA5
 
@@ -144,10 +144,19 @@ def probe(start, count, batch=1, dim=16):
     return torch.zeros(batch, 1, count, dim, device=DEVICE), values.expand(batch, 1, count, dim)
 
 
-def through_fp8(x):
-    """What an fp8 cache holds of `x`, in fp32."""
-    scale = x.float().abs().amax(-1, keepdim=True) * (1 / 448)
-    return (x * scale.reciprocal()).clamp(-448, 448).to(FP8).float() * scale
+def in_8_bits(x, dtype):
+    """What a cache of that type holds of `x`, in fp32."""
+    limit = 448 if dtype == FP8 else 127
+    scale = (x.float().abs().amax(-1, keepdim=True) * (1 / limit)).clamp(min=2**-64)
+    scaled = (x * scale.reciprocal()).clamp(-limit, limit)
+    return (scaled if dtype == FP8 else scaled.round()).to(dtype).float() * scale
+
+
+def as_stored(k, v, dtype):
+    """What a cache holds of keys and values from position 0 on."""
+    if dtype not in EIGHT_BITS:
+        return [x.to(dtype or x.dtype) for x in (k, v)]
+    return [in_8_bits(k, dtype), in_8_bits(v, dtype)]
 
 
 def torchrun(*args, interpret="1"):

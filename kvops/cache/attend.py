@@ -5,7 +5,7 @@ import torch
 from kvops import reference
 from kvops.cache import tokens
 from kvops.cache.storage import Storage
-from kvops.codec import FP8
+from kvops.codec import LARGEST
 from kvops.descriptor import LENGTHS, MAX_LENGTH, Format
 from kvops.layout import Layout, Signature, signature
 from kvops.ops import checks
@@ -38,7 +38,7 @@ def _plan(
     )
     check_operands(without_rest(q, k, v) if latent else q, k, v, None, seq_starts, sinks)
     for x in (k, v):
-        checks.check_dtype("the cache", x.dtype, (*DTYPES, FP8))
+        checks.check_dtype("the cache", x.dtype, (*DTYPES, *LARGEST))
     seq_lens = Layout.dense((format.batch,), torch.int64, format.device)
     return plan_checked(
         Call(q, k, v, seq_lens, seq_starts, sinks, format.window, scale, softcap, cached=True, masked=masked)

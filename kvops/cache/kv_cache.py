@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from kvops.cache import operators, saving, tokens
 from kvops.cache.attend import attend
 from kvops.cache.history import History
-from kvops.codec import FP8
+from kvops.codec import LARGEST
 from kvops.descriptor import LENGTHS, MAX_LENGTH
 from kvops.ops import checks
 from kvops.ops.attention import Maybe, check_factors, given
@@ -33,7 +33,7 @@ class KVCache:
     Args:
         capacity: tokens to make room for at first. The cache grows past it.
         window: a token sees itself and the `window - 1` before it; older ones are evicted.
-        dtype: the stored type. `torch.float8_e4m3fn` keeps a scale for each token of each head.
+        dtype: the stored type. `torch.int8` and `torch.float8_e4m3fn` keep a scale for each vector.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class KVCache:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Append, and return all that the new tokens may attend to, with each head `n_rep` times."""
         history = self._history
-        as_stored = type(n_rep) is int and n_rep == 1 and history.dtype is not FP8
+        as_stored = type(n_rep) is int and n_rep == 1 and history.dtype not in LARGEST
         if as_stored and not is_dynamo_compiling() and history.append_again(k, v):
             keys, values = history.storage.views(0, history.positions.length)  # type: ignore[union-attr]
         else:

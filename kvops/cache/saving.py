@@ -12,7 +12,7 @@ import torch
 
 from kvops.cache import growth, tokens
 from kvops.cache.storage import Storage
-from kvops.codec import FP8
+from kvops.codec import LARGEST
 from kvops.descriptor import MAX_LENGTH, RING_GRANULE, Format, ring_slots
 from kvops.layout import Layout, round_up, signature
 from kvops.ops import checks
@@ -73,9 +73,9 @@ def _check_tokens(saved: Any, dtype: torch.dtype | None, window: int | None) -> 
         check_fields(name, side, ["data", "scales", "dtype"])
         data, scales, shown = side["data"], side["scales"], side["dtype"]
         checks.check_tensor(f"{name}'s data", data)
-        checks.check_dtype(name, shown, checks.FLOATS if dtype in (None, FP8) else [dtype])
-        checks.check_dtype(f"{name}'s data", data.dtype, [torch.uint8 if dtype == FP8 else shown])
-        if dtype == FP8:
+        checks.check_dtype(name, shown, checks.FLOATS if dtype is None or dtype in LARGEST else [dtype])
+        checks.check_dtype(f"{name}'s data", data.dtype, [torch.uint8 if dtype in LARGEST else shown])
+        if dtype in LARGEST:
             checks.check_tensor(f"{name}'s scales", scales)
             checks.check_dtype(f"{name}'s scales", scales.dtype, [torch.float32])
             checks.check_shape(f"{name}'s scales", scales, data.shape[:3])
@@ -101,7 +101,7 @@ def load_tokens(
 
     storage = Storage(format, capacity)
     for index, side in enumerate(saved):
-        data = side["data"].view(FP8) if format.quantized else side["data"]
+        data = side["data"].view(format.sides[index].stored)
         tokens.write_stored(storage, index, length - held, data, side["scales"])
     storage.set_length(length)
     return storage, length - held

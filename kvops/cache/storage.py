@@ -15,7 +15,7 @@ from kvops.torch_internals import bump_versions
 
 
 class Storage:
-    """`buffers` are the keys, the values and, for fp8, their scales: the descriptor's order."""
+    """`buffers` are the keys, the values and, in 8 bits, their scales: the descriptor's order."""
 
     def __init__(self, format: Format, capacity: int) -> None:
         self.format = format

@@ -239,7 +239,7 @@ class Cache(DynamicCache):
     Args:
         config: the model's config.
         capacity: tokens to make room for at first; it grows past that.
-        kv_dtype: the stored type, such as `torch.float8_e4m3fn`.
+        kv_dtype: the stored type, such as `torch.int8`.
     """
 
     def __init__(

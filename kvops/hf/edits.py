@@ -27,7 +27,7 @@ class Edits:
         self.tensors[side] = x
 
     def lend(self, side: int, copy: torch.Tensor) -> None:
-        """An fp8 layer or a wrapped window hands out copies, and what is written to one must come back."""
+        """An 8-bit layer or a wrapped window hands out copies, and what is written to one must come back."""
         self.tensors[side] = copy
 
     def applied_to(self, kv: KVCache, stored: Callable[[int], Any]) -> KVCache:
@@ -71,5 +71,5 @@ def _shape(x: torch.Tensor | None) -> list[int] | None:
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Rounding an fp8 layer's tokens a second time would change them."""
+    """Rounding an 8-bit layer's tokens a second time would change them."""
     return bool(((a == b) | (a.isnan() & b.isnan())).all())

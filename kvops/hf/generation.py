@@ -48,7 +48,7 @@ def generate(
     What kvops cannot run as the model would goes to the model's own code, with one `FallbackWarning`.
 
     Args:
-        kv_dtype: the cache's stored type, such as `torch.float8_e4m3fn`.
+        kv_dtype: the cache's stored type, such as `torch.int8`.
         compile: also compile the model's step, once for all lengths.
         fuse: run its norms, residual adds, RoPE and gated activation on kvops' kernels.
     """

@@ -33,7 +33,7 @@ class PagedCache:
     It forgets all that when the model computes something else than at the last call.
 
     Args:
-        kv_dtype: the stored type, such as `torch.float8_e4m3fn`.
+        kv_dtype: the stored type, such as `torch.int8`.
         max_bytes: the most that its pages may take.
     """
 

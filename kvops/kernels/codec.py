@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import triton.language as tl
 
 from kvops import codec
-from kvops.kernels.elements import convert, multiple, pointer, to_fp8
+from kvops.kernels.elements import convert, multiple, pointer, to_fp8, to_int8
 from kvops.kernels.interpreter import inline, int64
 
-FP8_MAX = tl.constexpr(codec.FP8_MAX)
+FP8_MAX, INT8_MAX = (tl.constexpr(codec.LARGEST[dtype]) for dtype in (codec.FP8, torch.int8))
 MIN_SCALE = tl.constexpr(codec.MIN_SCALE)
 
 
@@ -44,20 +45,23 @@ def whole(live, CODEC: tl.constexpr):
 
 
 @inline
-def quantize(x, NATIVE_FP8: tl.constexpr):
-    """fp8 bytes, and a scale for each vector that puts its largest finite element at FP8_MAX."""
+def quantize(x, TYPE: tl.constexpr, NATIVE_FP8: tl.constexpr):
+    """Bytes, and a scale for each vector that puts its largest finite element at the type's largest."""
+    LIMIT: tl.constexpr = FP8_MAX if TYPE.is_fp8() else INT8_MAX
     magnitude = tl.abs(x)
     largest = tl.max(tl.where(magnitude < float("inf"), magnitude, 0.0), 1)
-    scale = tl.maximum(largest * (1 / FP8_MAX), MIN_SCALE)
-    return to_fp8(
-        x * tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)[:, None], tl.float8e4nv, NATIVE_FP8
-    ), scale
+    scale = tl.maximum(largest * (1 / LIMIT), MIN_SCALE)
+    scaled = x * tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)[:, None]
+    if TYPE.is_fp8():
+        return to_fp8(scaled, TYPE, NATIVE_FP8), scale
+    else:  # int8 has no NaN, so the scale carries it
+        return to_int8(scaled), tl.where(tl.max((x != x).to(tl.int32), 1) != 0, float("nan"), scale)
 
 
 @inline
 def put(x, live, target, target_scales, place, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr):
-    if CODEC.stored.is_fp8():
-        x, scale = quantize(convert(x, CODEC.outside, tl.float32), NATIVE_FP8)
+    if CODEC.stored.primitive_bitwidth == 8:
+        x, scale = quantize(convert(x, CODEC.outside, tl.float32), CODEC.stored, NATIVE_FP8)
         tl.store(target_scales + place[1], scale, live)
     else:
         x = convert(x, CODEC.outside, CODEC.stored)

@@ -91,6 +91,19 @@ def to_fp8(x, TYPE: tl.constexpr, NATIVE: tl.constexpr):
 
 
 @inline
+def from_int8(byte):
+    """The low bytes of uint16 words as fp16. A GPU's own conversion is too slow for a cache's bandwidth."""
+    return (byte ^ 0x6480).to(tl.float16, bitcast=True) - 1152  # 1024 + (128 + the integer)
+
+
+@inline
+def to_int8(x):
+    """fp32 as int8: rounded to nearest even, and saturated at 127 either way."""
+    anchored = tl.minimum(tl.maximum(x, -127.0), 127.0) + 3 * 2.0**22  # whose last bit is worth 1
+    return anchored.to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@inline
 def convert(x, FROM: tl.constexpr, TO: tl.constexpr, NATIVE_FP8: tl.constexpr = False):
     """What was loaded through a pointer to FROM, ready to store through a pointer to TO."""
     if FROM != TO:

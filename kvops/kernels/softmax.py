@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from kvops.kernels.elements import convert, from_fp8, from_fp8_pairs, multiple, pointer
+from kvops.kernels.elements import convert, from_fp8, from_fp8_pairs, from_int8, multiple, pointer
 from kvops.kernels.interpreter import dot, inline, int64, loop, tanh
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -36,6 +36,7 @@ class Config:
     v: Operand
     result: Operand  # `v`, or for latent attention `k`
     latent: bool
+    quantized: bool
     kv_heads: int
     group: int
     rows: int
@@ -95,6 +96,8 @@ def load_queries(starts, live, strides, C: tl.constexpr):
 def for_dot(x, X: tl.constexpr, C: tl.constexpr):
     if X.dtype.is_fp8():
         return from_fp8(x, X.dtype, C.native_fp8).to(C.dot_type)
+    elif C.quantized:
+        return from_int8(x.to(tl.uint8, bitcast=True).to(tl.uint16)).to(C.dot_type)
     else:
         return convert(x, X.dtype, C.dot_type)
 
@@ -109,14 +112,21 @@ def load_pairs(starts, live, X: tl.constexpr, C: tl.constexpr):
     ALIGNMENT: tl.constexpr = X.grain
     words = tl.multiple_of(starts.to(tl.pointer_type(tl.uint16)), ALIGNMENT)
     x = tl.load(words[:, None] + pair[None, :], live[:, None] & (pair < X.dim // 2)[None, :], other=0)
-    even, odd = from_fp8_pairs(x, C.native_fp8)
+    if X.dtype.is_fp8():
+        even, odd = from_fp8_pairs(x, C.native_fp8)
+    else:
+        even, odd = from_int8(x & 0xFF), from_int8(x >> 8)
     return even.to(C.dot_type), odd.to(C.dot_type)
 
 
 @inline
-def finite(scale):
-    """A scale as it is, and any other bits as some finite number."""
-    return tl.minimum(scale.to(tl.uint32, bitcast=True), 0x7F000000).to(tl.float32, bitcast=True)
+def value_scales(scales, live, X: tl.constexpr):
+    """Finite where they are not live, whatever the memory holds. Only int8 has live ones that are NaN."""
+    scale = tl.load(scales)
+    if X.dtype.is_fp8():
+        return tl.minimum(scale.to(tl.uint32, bitcast=True), 0x7F000000).to(tl.float32, bitcast=True)
+    else:
+        return tl.where(live, scale, 1.0)
 
 
 @inline
@@ -199,7 +209,7 @@ def online_softmax(
     """
     K: tl.constexpr = C.k
     V: tl.constexpr = C.v
-    SCALED_FP16: tl.constexpr = K.dtype.is_fp8() and C.dot_type == tl.float16
+    SCALED_FP16: tl.constexpr = C.quantized and C.dot_type == tl.float16
     first_tile, last_tile = tiles
     found = LOOK_UP(source, first_tile * C.keys, sight, C)
     q, factor = prepare_queries(queries[0], p.scale, C)
@@ -221,13 +231,12 @@ def online_softmax(
         v = LOCATE(source, source.v, first_key, here, p.v_strides, V, C)
         key_tile = for_dot(load_vectors(k.vectors, live, p.k_strides, K), K, C)
         score = products(q, key_tile, K, C)
-        if K.dtype.is_fp8():
-            # What an unwritten scale holds is masked, or made finite.
-            score *= tl.load(k.scales)[None, :]
-            value_scale = finite(tl.load(k.scales if C.latent else v.scales))[None, :]
+        if C.quantized:
+            score *= tl.load(k.scales)[None, :]  # an unwritten one's score is masked below
+            value_scale = value_scales(k.scales if C.latent else v.scales, live, V)[None, :]
         if C.latent:
             rest = products(q_rest, for_dot(load_vectors(v.vectors, live, p.v_strides, V), V, C), V, C)
-            if K.dtype.is_fp8():
+            if C.quantized:
                 rest *= tl.load(v.scales)[None, :]
             score = score * first_factor[:, None] + rest * rest_factor[:, None]
         if C.capped:
@@ -245,7 +254,7 @@ def online_softmax(
         new_peak = tl.maximum(peak, tl.max(reach, 1))
         decay, weights = tl.exp2(peak - new_peak), tl.exp2(score - new_peak[:, None])
         peak, weight = new_peak, weight * decay + tl.sum(weights, 1)
-        if K.dtype.is_fp8():
+        if C.quantized:
             weights *= value_scale
         weights = convert(weights, tl.float32, C.dot_type)
         if C.latent:

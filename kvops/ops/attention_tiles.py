@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvops import kernels
-from kvops.codec import FP8
+from kvops.codec import LARGEST
 from kvops.descriptor import RING_GRANULE, SCALE_RUN
 from kvops.devices import Hardware
 from kvops.layout import Layout, power_of_two
@@ -46,7 +46,7 @@ def _operand(x: Layout) -> kernels.softmax.Operand:
 
 
 def _dot_type(q: Layout, k: Layout, v: Layout) -> torch.dtype:
-    if k.dtype == FP8:
+    if k.dtype in LARGEST:
         return torch.float32 if q.dtype == torch.float32 else torch.float16
     return q.dtype if q.dtype == k.dtype == v.dtype else torch.float32
 
@@ -56,7 +56,7 @@ def choose_shape(
 ) -> Shape:
     """For `pairs` (query, head) pairs that read the same keys."""
     k_dim, v_dim, width = _tile_dim(k), _tile_dim(v), _dot_type(q, k, v).itemsize
-    quantized, loaded = k.dtype == FP8, k_dim + v_dim
+    quantized, loaded = k.dtype in LARGEST, k_dim + v_dim
     if is_latent(q, k):
         if gpu.capability == 90 and width == 2 and not quantized and loaded <= 512 + 64:
             return LATENT_SHAPES[min(max(power_of_two(pairs), 16), 64)]
@@ -104,12 +104,13 @@ def softmax_fields(
         "v": _operand(v),
         "result": _operand(k if latent else v),
         "latent": latent,
+        "quantized": k.dtype in LARGEST,
         "kv_heads": k.shape[1],
         "group": q.shape[1] // k.shape[1],
         "rows": shape.rows,
         "keys": shape.keys,
         "dot_type": types[_dot_type(q, k, v)],
-        "paired": not latent and v.dtype == FP8 and v.shape[3] % 2 == 0 and v.shape[3] > MIN_DOT,
+        "paired": not latent and v.dtype in LARGEST and v.shape[3] % 2 == 0 and v.shape[3] > MIN_DOT,
         "capped": softcap is not None,
         "sinks_type": types[sinks.dtype] if sinks else None,
         "native_fp8": gpu.native_fp8,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvops import kernels, reference
-from kvops.codec import FP8, MAX_DIM, Codec
+from kvops.codec import LARGEST, MAX_DIM, Codec
 from kvops.devices import Hardware
 from kvops.layout import Layout, power_of_two
 from kvops.ops import checks
@@ -19,7 +19,7 @@ TILE = 2048  # elements of the keys, and as many of the values
 
 def check_stored_dtype(dtype: Any) -> None:
     if dtype is not None:
-        checks.check_dtype("dtype", dtype, (*checks.FLOATS, FP8))
+        checks.check_dtype("dtype", dtype, (*checks.FLOATS, *LARGEST))
 
 
 def choose_codec(name: str, x: Layout, dtype: torch.dtype | None) -> Codec:
@@ -33,7 +33,7 @@ def choose_codec(name: str, x: Layout, dtype: torch.dtype | None) -> Codec:
             f"and a head_dim of 1 to {MAX_DIM}"
         )
     stored = dtype or x.dtype
-    return Codec(heads, dim, stored, x.dtype if stored == FP8 else stored)
+    return Codec(heads, dim, stored, x.dtype if stored in LARGEST else stored)
 
 
 def check_appended(k: Layout, v: Layout, codecs: Sequence[Codec], batch: int, device: torch.device) -> None:
@@ -65,4 +65,4 @@ def vectors_per_tile(codecs: Sequence[Codec], count: int, gpu: Hardware) -> int:
 
 def encode_with_torch(x: torch.Tensor, codec: Codec) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The data to copy into the cache, and its scales if it has any."""
-    return reference.quantize(x) if codec.quantized else (x, None)
+    return reference.quantize(x, codec.stored) if codec.quantized else (x, None)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from kvops import kernels
-from kvops.codec import FP8
+from kvops.codec import LARGEST
 from kvops.descriptor import MAX_LENGTH
 from kvops.devices import Hardware, hardware
 from kvops.layout import Layout, cdiv, power_of_two, round_up
@@ -157,7 +157,7 @@ def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
         return shape
     rows = min(shape.rows, max(power_of_two(call.group), NARROW_ROWS))
     stages = 2 if call.k.shape[3] + call.v.shape[3] > 128 else 3
-    if call.k.dtype == FP8:
+    if call.k.dtype in LARGEST:
         return shape._replace(rows=rows, stages=stages, per_processor=4)
     return Shape(rows, max(_at_most(64, gpu), MIN_DOT), warps=4, stages=stages, per_processor=3)
 

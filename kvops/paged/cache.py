@@ -34,7 +34,7 @@ class PagedCache:
         layers: how many there are.
         device: by default, that of the first append.
         window: one for all layers, or a list. A token sees itself and the `window - 1` before it.
-        dtype: the stored type. `torch.float8_e4m3fn` keeps a scale for each token of each head.
+        dtype: the stored type. `torch.int8` and `torch.float8_e4m3fn` keep a scale for each vector.
         max_bytes: the most that its pages may take, remembered prefixes included.
     """
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from kvops import kernels, reference
-from kvops.codec import FP8
+from kvops.codec import LARGEST
 from kvops.devices import backend, hardware
 from kvops.layout import Layout, Signature, cdiv, signature
 from kvops.ops import checks
@@ -131,7 +131,7 @@ def plan_attend(
         without_rest(q, k, v) if latent else q, k.narrow(0, 0, 1), v.narrow(0, 0, 1), None, None, sinks
     )
     for x in (k, v):
-        checks.check_dtype("the cache", x.dtype, (*DTYPES, FP8))
+        checks.check_dtype("the cache", x.dtype, (*DTYPES, *LARGEST))
     if backend(format.device) == "torch" or not q.numel:
         return None
     return PagedLaunch(Call(q, k, v, sinks, scale, softcap, sequences, long_keys))

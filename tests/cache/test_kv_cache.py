@@ -14,6 +14,7 @@ from tests.helpers import (
     DEVICE,
     FP8,
     GPU,
+    INT8,
     OTHER_DEVICE,
     assert_same_bits,
     probe,
@@ -22,7 +23,7 @@ from tests.helpers import (
     unchanged,
 )
 
-OPTIONS = [{}, {"window": 8}, {"dtype": FP8}, {"window": 8, "dtype": FP8}]
+OPTIONS = [{}, {"window": 8}, {"dtype": FP8}, {"window": 8, "dtype": INT8}]
 
 
 def filled(tokens=5, batch=3, **options):
@@ -272,7 +273,7 @@ def test_a_refused_call_changes_nothing(options, call, error, message):
         ({"capacity": -1}, ValueError),
         ({"window": 0}, ValueError),
         ({"window": 1.5}, TypeError),
-        ({"dtype": torch.int8}, TypeError),
+        ({"dtype": torch.uint8}, TypeError),
         ({"dtype": torch.float8_e5m2}, TypeError),
     ],
 )

@@ -7,7 +7,7 @@ import kvops
 from kvops.cache import access as rectangle_access
 from kvops.paged import access as paged_access
 from tests.attention_model import check_attention
-from tests.helpers import DEVICE, FP8, name_of, randn
+from tests.helpers import DEVICE, FP8, as_stored, name_of, randn
 
 SHAPES = [
     (16, 512, 64, 1, torch.bfloat16, None),
@@ -15,19 +15,14 @@ SHAPES = [
     (40, 32, 16, 20, torch.float16, None),
     (4, 64, 16, 1, torch.bfloat16, FP8),
     (4, 64, 16, 2, torch.float32, FP8),
+    (4, 64, 16, 1, torch.bfloat16, torch.int8),
+    (4, 40, 6, 2, torch.float32, torch.int8),
 ]
 shapes = pytest.mark.parametrize("heads, rank, rope, queries, dtype, stored", SHAPES, ids=name_of)
 
 
-def as_stored(x, dtype):
-    """In fp32, since an 8-bit cache is read with no rounding to the model's type."""
-    cache = kvops.KVCache(dtype=dtype)
-    cache.append(x.float(), x.float())
-    return cache.keys
-
-
 def check(result, q, latent, k_rope, stored, **options):
-    latent, k_rope = as_stored(latent, stored), as_stored(k_rope, stored)
+    latent, k_rope = as_stored(latent, k_rope, stored)
     check_attention(result, q, torch.cat([latent, k_rope], 3), latent, scale=0.1, **options)
 
 

@@ -25,9 +25,10 @@ def test_a_copy_is_independent():
 
 
 def test_format_1_opens_whole():
-    """The file holds a cache for each of OPTIONS, after 300 probes. It is never written again."""
+    """The file holds a cache for each of these options, after 300 probes. It is never written again."""
     caches = torch.load(Path(__file__).with_name("format_1.pt"), map_location=DEVICE)
-    for cache, options in zip(caches, OPTIONS, strict=True):
+    saved_with = [{}, {"window": 8}, {"dtype": FP8}, {"window": 8, "dtype": FP8}]
+    for cache, options in zip(caches, saved_with, strict=True):
         assert cache.length == 300
         expected = probe(0, 300, dim=2)[1][:, :, -options.get("window", 300) :]
         torch.testing.assert_close(cache.values, expected)

@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 
 import kvops
 from tests.attention_model import Errors
-from tests.helpers import DEVICE, FP8, assert_same_bits, randn, through_fp8
+from tests.helpers import DEVICE, EIGHT_BITS, as_stored, assert_same_bits, randn
 
 
 def through_torch_save(cache):
@@ -32,11 +32,15 @@ def machine(window, dtype, errors):
         @initialize(capacity=st.sampled_from([None, 1, 70]))
         def start(self, capacity):
             self.cache = kvops.KVCache(capacity=capacity, window=window, dtype=dtype)
-            self.model, self.batch, self.greatest = None, 2, 0
+            self.given, self.batch, self.greatest = None, 2, 0
+
+        @property
+        def model(self):
+            return self.given and as_stored(*self.given, dtype)
 
         @property
         def length(self):
-            return 0 if self.model is None else self.model[0].shape[2]
+            return 0 if self.given is None else self.given[0].shape[2]
 
         @rule(
             tokens=st.sampled_from([1, 1, 2, 0, 63, 130, 300]),
@@ -46,11 +50,8 @@ def machine(window, dtype, errors):
         def update(self, tokens, n_rep, attend):
             new = [randn(self.batch, tokens, 2, dim).transpose(1, 2) for dim in (16, 8)]
             seen = self.cache.update(*new, n_rep=n_rep)
-            stored = [through_fp8(x) if dtype == FP8 else x.to(dtype or x.dtype) for x in new]
-            self.model = (
-                [torch.cat(pair, 2) for pair in zip(self.model, stored, strict=True)]
-                if self.model
-                else stored
+            self.given = (
+                [torch.cat(pair, 2) for pair in zip(self.given, new, strict=True)] if self.given else new
             )
             self.greatest = max(self.greatest, self.length)
             first = max(self.length - tokens - window + 1, 0) if window else 0
@@ -69,7 +70,7 @@ def machine(window, dtype, errors):
                     self.cache.attend(q, seq_starts=starts), q, *self.model, window=window, seq_starts=starts
                 )
 
-        @precondition(lambda self: self.model)
+        @precondition(lambda self: self.given)
         @rule(back=st.sampled_from([1, 0, 30, 64, 200, 10**6]))
         def truncate(self, back):
             length = max(self.length - back, 0)
@@ -78,14 +79,14 @@ def machine(window, dtype, errors):
             except RuntimeError:
                 assert window and 0 < length < self.greatest - 64
             else:
-                self.model = [x[:, :, :length] for x in self.model]
+                self.given = [x[:, :, :length] for x in self.given]
 
-        @precondition(lambda self: self.model)
+        @precondition(lambda self: self.given)
         @rule(data=st.data(), batch=st.sampled_from([None, None, 1, 3]))
         def reorder(self, data, batch):
             rows = data.draw(st.tuples(*[st.integers(0, self.batch - 1)] * (batch or self.batch)))
             self.cache.reorder(torch.tensor(rows, device=DEVICE))
-            self.model, self.batch = [x[list(rows)] for x in self.model], len(rows)
+            self.given, self.batch = [x[list(rows)] for x in self.given], len(rows)
 
         @rule(capacity=st.integers(0, 700))
         def reserve(self, capacity):
@@ -96,7 +97,7 @@ def machine(window, dtype, errors):
         @rule(batch=st.integers(1, 3))
         def reset(self, batch):
             self.cache.reset()
-            self.model, self.batch, self.greatest = None, batch, 0
+            self.given, self.batch, self.greatest = None, batch, 0
 
         @rule(
             through=st.sampled_from(
@@ -109,7 +110,7 @@ def machine(window, dtype, errors):
         @invariant()
         def agrees(self):
             assert self.cache.length == self.length
-            if self.model:
+            if self.given:
                 assert self.cache.seq_lens.tolist() == [self.length] * self.batch
                 for actual, whole in zip((self.cache.keys, self.cache.values), self.model, strict=True):
                     assert_same_bits(actual, whole[:, :, -(window or 2**30) :])
@@ -118,7 +119,7 @@ def machine(window, dtype, errors):
 
 
 @pytest.mark.parametrize("window", [None, 5, 100])
-@pytest.mark.parametrize("dtype", [None, torch.float16, FP8], ids=str)
+@pytest.mark.parametrize("dtype", [None, torch.float16, *EIGHT_BITS], ids=str)
 def test_any_sequence_of_calls(both_backends, window, dtype):
     errors, limits = Errors(), settings(max_examples=8, stateful_step_count=25)
     run_state_machine_as_test(machine(window, dtype, errors), settings=limits)

@@ -178,7 +178,7 @@ def test_the_layer_methods_act_as_the_stock_ones():
     assert not any(issubclass(layer, Layer) for layer in cache_utils.DYNAMIC_LAYER_TYPE_MAPPING.values())
 
 
-@pytest.mark.parametrize("kv_dtype, error", [(FP8, 0.2), (torch.bfloat16, 0.02)], ids=str)
+@pytest.mark.parametrize("kv_dtype, error", [(FP8, 0.2), (torch.int8, 0.05), (torch.bfloat16, 0.02)], ids=str)
 def test_kv_dtype(on_kernels, kv_dtype, error):
     model, inputs = tiny("gemma2"), prompt()
     cache, plain = kvops.hf.Cache(model.config, kv_dtype=kv_dtype), kvops.hf.Cache(model.config)

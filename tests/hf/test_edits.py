@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 import kvops.hf
 from kvops.hf.internals import CACHE_KEY
-from tests.helpers import FP8, randn, through_fp8
+from tests.helpers import FP8, in_8_bits, randn
 from tests.hf.checks import WHOLE, assert_same_output, check_on_copies, no_fallback
 from tests.hf.models import prompt, tiny
 
@@ -80,7 +80,7 @@ def test_an_fp8_layer_keeps_an_edit_and_is_not_rounded_again_by_a_read(both_back
     layer.values[:, :, 3] = written = randn(2, 2, 8, dtype=torch.bfloat16)
     after = layer.settled().__getstate__()["tokens"]
     assert all(torch.equal(before[0][part], after[0][part]) for part in ("data", "scales"))
-    assert torch.equal(layer.values[:, :, 3], through_fp8(written).bfloat16())
+    assert torch.equal(layer.values[:, :, 3], in_8_bits(written, FP8).bfloat16())
 
 
 def test_a_processor_may_prune_the_cache_between_replays(on_kernels):

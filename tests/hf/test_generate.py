@@ -17,7 +17,7 @@ import kvops.hf
 from kvops.hf import kept, snapshot
 from kvops.hf.internals import CACHE_KEY
 from kvops.memory import virtual_memory
-from tests.helpers import DEVICE, FP8, GPU
+from tests.helpers import DEVICE, EIGHT_BITS, GPU
 from tests.hf.checks import WHOLE, assert_same_output, check_as_stock, falls_back, fresh, no_fallback
 from tests.hf.families import member
 from tests.hf.models import BASE, CONFIGS, FALL_BACK, NO_GRAPH, prompt, randomized, tiny
@@ -158,17 +158,18 @@ def test_a_chat_goes_on_in_the_cache_passed_in(on_kernels, key):
         }
 
 
-def test_kv_dtype(on_kernels):
+@pytest.mark.parametrize("dtype", EIGHT_BITS, ids=str)
+def test_kv_dtype(on_kernels, dtype):
     model = tiny("gemma2")
-    ours = kvops.hf.generate(model, **prompt(), max_new_tokens=6, kv_dtype=FP8)
+    ours = kvops.hf.generate(model, **prompt(), max_new_tokens=6, kv_dtype=dtype)
     assert torch.equal(
         ours,
         model.generate(
-            **prompt(), max_new_tokens=6, **{CACHE_KEY: kvops.hf.Cache(model.config, kv_dtype=FP8)}
+            **prompt(), max_new_tokens=6, **{CACHE_KEY: kvops.hf.Cache(model.config, kv_dtype=dtype)}
         ),
     )
     with pytest.raises(ValueError, match="kv_dtype"):
-        kvops.hf.generate(model, **prompt(), kv_dtype=FP8, cache=DynamicCache(config=model.config))
+        kvops.hf.generate(model, **prompt(), kv_dtype=dtype, cache=DynamicCache(config=model.config))
 
 
 @pytest.mark.compiled_step

@@ -119,31 +119,33 @@ def cases():
         "sum ragged": lambda: kvops.sum(empty(99, 1001), 1),
         "prefill": lambda: kvops.attention(empty(2, 32, 256, 128), x, x, seq_starts=starts),
         "decode": lambda: cache_with(1).attend(empty(2, 32, 1, 128), softcap=30, sinks=empty(32)),
-        "decode fp8": lambda: fp8_cache().attend(empty(2, 32, 1, 128)),
+        "decode fp8": lambda: ring_of(FP8).attend(empty(2, 32, 1, 128)),
+        "decode int8": lambda: ring_of(torch.int8).attend(empty(2, 32, 1, 128)),
     }
     others = {
         "from fp8": lambda: kvops.copy(empty(9, dtype=torch.float8_e5m2), empty(9, dtype=FP8)),
         "to complex": lambda: kvops.copy(empty(9, dtype=torch.complex64), empty(9, dtype=torch.bool)),
         "sample": lambda: draw(Sampling(), Sampling(False, 0.6)),
         "filters": lambda: draw(Sampling(False, top_k=50, top_p=0.9), Sampling(False, top_p=0.9)),
-        "dequantize": lambda: fp8_cache().keys,
+        "dequantize": lambda: (ring_of(FP8).keys, ring_of(torch.int8).keys),
         "experts": lambda: (routed(1), routed(1, torch.float32), routed(256, transposed=True)),
         "latent": lambda: (latent(16), latent(128)),
-        "latent, 128 heads in fp8": lambda: latent(128, dtype=FP8),
+        "latent, 8 bits": lambda: (latent(128, dtype=FP8), latent(16, dtype=torch.int8)),
         "head_dim 512": lambda: kvops.attention(*[empty(1, 1, 99, 512)] * 3),
         "fp32": lambda: kvops.attention(*[empty(1, 1, 99, 80, dtype=torch.float32)] * 3),
     }
     paged = {
         "cache": lambda: paged_step(9),
         "fp8 cache": lambda: paged_step(9, dtype=FP8, window=99),
+        "int8 cache": lambda: paged_step(9, dtype=torch.int8),
         "prefill": lambda: over_pages(999, 2),
     }
     others["pages of head_dim 512"] = lambda: over_pages(9, 2, 512)
     return {"aligned": aligned, "wide loads": wide_loads, "paged": paged, "others": others}
 
 
-def fp8_cache():
-    cache = kvops.KVCache(window=4096, dtype=FP8)
+def ring_of(dtype):
+    cache = kvops.KVCache(window=4096, dtype=dtype)
     cache.append(empty(2, 8, 1, 128), empty(2, 8, 1, 128))
     return cache
 

@@ -6,7 +6,7 @@ import torch
 
 import kvops
 from tests.attention_model import Errors, definition
-from tests.helpers import DEVICE, FP8, assert_same_bits, probe, randn, through_fp8
+from tests.helpers import DEVICE, EIGHT_BITS, as_stored, assert_same_bits, probe, randn
 
 PAGE = kvops.pages.PAGE_SIZE
 STATES = 2003
@@ -78,8 +78,7 @@ class Model:
         return [x[:, :, states[1:]] for x in self.vectors[layer]]
 
     def stored(self, tokens, layer):
-        convert = through_fp8 if self.dtype == FP8 else lambda x: x.to(self.dtype or x.dtype)
-        return [convert(x) for x in self.inputs(tokens, layer)]
+        return as_stored(*self.inputs(tokens, layer), self.dtype)
 
     def _forward(self, *qkv):
         results = []
@@ -143,7 +142,7 @@ class Model:
             assert sequence.length == len(tokens)
             for layer, (window, *_) in enumerate(self.layers if tokens else ()):
                 for actual, whole in zip(sequence.read(layer), self.stored(tokens, layer), strict=True):
-                    shown = whole.to(self.given) if self.dtype == FP8 else whole
+                    shown = whole.to(self.given) if self.dtype in EIGHT_BITS else whole
                     assert_same_bits(actual, shown[:, :, -(window or 2**30) :])
         if self.errors.ours:
             self.errors.check()

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.helpers import FP8, GPU
+from tests.helpers import FP8, GPU, INT8
 from tests.paged.model import PAGE, Model
 
 FULL, WINDOW, SHORT_WINDOW = (None, 4, 2, 16, 8), (150, 2, 1, 32, 32), (5, 2, 2, 16, 16)
@@ -14,6 +14,7 @@ SETUPS = {
     "plain": {"layers": [FULL]},
     "window": {"layers": [WINDOW], "given": torch.bfloat16},
     "fp8": {"layers": [FULL, WINDOW], "dtype": FP8, "given": torch.float16},
+    "int8": {"layers": [FULL, WINDOW], "dtype": INT8},
     "full pool": {"layers": [FULL], "dtype": torch.float16, "max_bytes": 12 * PAGE * 96},
     "full pools": {"layers": [SHORT_WINDOW, FULL], "max_bytes": 26 * PAGE * 224},
 }
@@ -118,7 +119,7 @@ def test_random_histories_on_kernels(on_kernels, setup, graphs):
     assert run_history(setup, 400 if GPU else 60, seed=1, graphs=graphs)
 
 
-@pytest.mark.parametrize("setup", ["plain", "fp8"])
+@pytest.mark.parametrize("setup", ["plain", "fp8", "int8"])
 def test_random_histories_on_small_tiles(use_backend, setup):
     use_backend("small tiles")
     assert run_history(setup, 35, seed=2)

@@ -8,7 +8,7 @@ import torch
 
 import kvops.hf
 from tests.attention_model import check_attention
-from tests.helpers import DEVICE, assert_same_bits, through_fp8
+from tests.helpers import DEVICE, as_stored, assert_same_bits
 from tests.released.caches import KINDS, LENGTH, tokens
 
 pytestmark = [pytest.mark.parametrize("kind", KINDS), pytest.mark.parametrize("suffix", ["pt", "pickle"])]
@@ -23,7 +23,7 @@ def check_whole(cache, window, dtype, layer=0):
     """It has every token, goes back as far as a window promises, and takes more."""
     device = cache.keys.device
     k, v = (x.to(device) for x in tokens(0, LENGTH, layer))
-    stored = [through_fp8(x) if dtype else x for x in (k, v)]
+    stored = as_stored(k, v, dtype)
     for length in (LENGTH, LENGTH - 64):
         cache.truncate(length)
         for actual, whole in zip((cache.keys, cache.values), stored, strict=True):

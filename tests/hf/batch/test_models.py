@@ -51,11 +51,12 @@ def test_a_pretrained_model(quick, name):
 
 @no_fallback
 @pytest.mark.parametrize("name", ["llama", "mixtral", "gemma3_text"])
-def test_sixteen_bits_and_fp8_stay_on_pages(quick, name):
+@pytest.mark.parametrize("narrow", [FP8, torch.int8], ids=str)
+def test_sixteen_and_eight_bits_stay_on_pages(quick, name, narrow):
     model = fresh(name).bfloat16()
     exact, rounded = (
         kvops.hf.generate_batch(model, ragged(), max_new_tokens=1, return_logprobs=True, kv_dtype=dtype)
-        for dtype in (None, FP8)
+        for dtype in (None, narrow)
     )
     errors = [
         abs(a.logprobs[0] - b.logprobs[0]) for a, b in zip(exact.values(), rounded.values(), strict=True)
