@@ -14,9 +14,10 @@ from kvops.layout import round_up
 
 # The descriptor's fields. DROPPED is set by an append that did not fit; a length per row ends it.
 # MASK is the address of any dense bool [batch, MASK_WIDTH], which is False for positions that no query sees.
-KEYS, VALUES, KEY_SCALES, VALUE_SCALES, CAPACITY, MASK, MASK_WIDTH, DROPPED, LENGTHS = range(9)
+KEYS, VALUES, KEY_SCALES, VALUE_SCALES, CENTERS, CAPACITY, MASK, MASK_WIDTH, DROPPED, LENGTHS = range(10)
 
 SCALE_RUN = 64  # scales are fp32 [capacity / run, batch, heads, run]: a tile of keys reads one run
+# The keys' centers are [capacity / CENTER_RUN, batch, heads, head_dim].
 
 ROLLBACK = 64  # tokens that a window can always be truncated by
 RING_GRANULE = 128  # the longest tile of keys, so that none wraps in its middle
@@ -42,6 +43,7 @@ def ring_slots(window: int | None, tokens: int = 1) -> int:
     """The capacity at which an append of `tokens` may overwrite the oldest ones."""
     if window is None:
         return MAX_LENGTH
-    # A ring moves in whole runs of scales, which may drop one run less a token.
+    # A ring moves in whole runs of scales, and overwrites a run's center with its first token.
+    # Either may drop one run less a token.
     slots = window + max(ROLLBACK, tokens) + SCALE_RUN - 1
     return min(round_up(slots, RING_GRANULE), MAX_LENGTH)

@@ -1,8 +1,9 @@
 """How a paged cache and its steps lie in memory: what the host and the kernels agree on.
 
 A layer is one array of pages. A page holds the keys, then the values, each `[heads, PAGE_SIZE, head_dim]`,
-and in 8 bits the scales of each, `[heads, PAGE_SIZE]`. So growing only extends the end, and one copy
-moves a page. Kernels find the array through the layer's descriptor, so a graph outlives any move.
+in 8 bits the scales of each, `[heads, PAGE_SIZE]`, and any centers, `[heads, head_dim]`. So growing only
+extends the end, and one copy moves a page. Kernels find the array through the layer's descriptor, so a graph
+outlives any move.
 """
 
 from itertools import accumulate
@@ -10,17 +11,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvops.codec import Codec
-from kvops.descriptor import VALUE_SCALES
-from kvops.layout import Layout
+from kvops.codec import CENTER_DTYPE, CENTER_RUN, Codec
+from kvops.descriptor import CENTERS
+from kvops.layout import VECTOR_BYTES, Layout, round_up
 
-PAGE_SIZE = 32
+PAGE_SIZE = CENTER_RUN  # so that a page has its own center
 MAX_PAGES = 2**31 // PAGE_SIZE  # a slot, `page * PAGE_SIZE + offset`, is 32 bits
 NO_WINDOW = 2**31 - 1
 
-# A descriptor is int64. It begins as a KVCache's, with the addresses of the first page's four parts.
+# A descriptor is int64. It begins as a KVCache's, with the addresses of the first page's five parts.
 # STEP is the address of the step's description. ZERO is never written, and describes no step.
-STEP, PAGE_BYTES, ZERO, DESCRIPTOR_FIELDS = range(VALUE_SCALES + 1, VALUE_SCALES + 5)
+STEP, PAGE_BYTES, ZERO, DESCRIPTOR_FIELDS = range(CENTERS + 1, CENTERS + 5)
 
 # A step's description is int32: a header, three arrays of one entry a token, the spans, and the page table.
 TOKENS, SPAN_COUNT, HEADER_FIELDS = range(3)
@@ -59,10 +60,12 @@ class PageFormat(NamedTuple):
 
     @property
     def offsets(self) -> list[int]:
-        """Bytes into a page of the keys, the values, the scales of each, and its end."""
+        """Bytes into a page of the keys, the values, the scales of each, the centers, and its end."""
         sizes = [codec.heads * codec.dim * codec.stored.itemsize for codec in self.codecs]
         sizes += [codec.heads * torch.float32.itemsize * codec.quantized for codec in self.codecs]
-        return list(accumulate((size * PAGE_SIZE for size in sizes), initial=0))
+        k = self.codecs[0]
+        centers = round_up(k.heads * k.dim * CENTER_DTYPE.itemsize * k.centered, 2 * VECTOR_BYTES)  # a sector
+        return list(accumulate([*(size * PAGE_SIZE for size in sizes), centers], initial=0))
 
     @property
     def page_bytes(self) -> int:
@@ -70,6 +73,6 @@ class PageFormat(NamedTuple):
 
     def layout(self, side: int) -> Layout:
         """Of the keys (0) or the values (1), as [pages, heads, PAGE_SIZE, head_dim]."""
-        heads, dim, dtype, _ = self.codecs[side]
+        heads, dim, dtype, *_ = self.codecs[side]
         strides = self.page_bytes // dtype.itemsize, PAGE_SIZE * dim, dim, 1
         return Layout((MAX_PAGES, heads, PAGE_SIZE, dim), strides, dtype, self.device)

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 
 from kvops import splitmix
-from kvops.codec import FP8, LARGEST, MIN_SCALE
+from kvops.codec import CENTER_DTYPE, FP8, LARGEST, MIN_SCALE
 
 _SCORES_AT_ONCE = 2**24
 
@@ -42,9 +42,19 @@ def sum(
     out.copy_(total)
 
 
-def quantize(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def as_center(key: torch.Tensor) -> torch.Tensor:
+    return key.float().to(CENTER_DTYPE).nan_to_num(0, 0, 0)
+
+
+def quantize(
+    x: torch.Tensor, dtype: torch.dtype, centers: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """8-bit vectors, and a scale for each that puts its largest finite element at the type's largest."""
     x, limit = x.float(), LARGEST[dtype]
+    if centers is not None:
+        nearer = (x - centers).square().sum(-1) < x.square().sum(-1)
+        data, scale = quantize(torch.where(nearer[..., None], x - centers, x), dtype)
+        return data, torch.where(nearer, -scale, scale)
     scale = (x.abs().nan_to_num(0, 0).amax(-1) * (1 / limit)).clamp(min=MIN_SCALE)
     scaled = (x * scale.reciprocal()[..., None]).clamp(-limit, limit)
     if dtype == FP8:
@@ -52,8 +62,9 @@ def quantize(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.T
     return scaled.nan_to_num(0).round().to(dtype), scale.masked_fill(x.isnan().any(-1), torch.nan)
 
 
-def dequantize(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return data.float() * scales[..., None]
+def dequantize(data: torch.Tensor, scales: torch.Tensor, centers: torch.Tensor | None) -> torch.Tensor:
+    x = data.float() * scales[..., None]
+    return x if centers is None else torch.where(scales[..., None] < 0, centers - x, x)
 
 
 def as_latent(k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from hypothesis import strategies as st
 
+from kvops.codec import CENTERED
 from kvops.ops import checks
 
 GPU = torch.cuda.is_available()
@@ -156,7 +157,18 @@ def as_stored(k, v, dtype):
     """What a cache holds of keys and values from position 0 on."""
     if dtype not in EIGHT_BITS:
         return [x.to(dtype or x.dtype) for x in (k, v)]
-    return [in_8_bits(k, dtype), in_8_bits(v, dtype)]
+    keys = in_8_bits(k, dtype)
+    if dtype in CENTERED:
+        centers = k[:, :, ::32].bfloat16().float().repeat_interleave(32, 2)[:, :, : k.shape[2]]
+        nearer = (k - centers).norm(dim=3, keepdim=True) < k.float().norm(dim=3, keepdim=True)
+        keys = torch.where(nearer, centers + in_8_bits(k - centers, dtype), keys)
+    return [keys, in_8_bits(v, dtype)]
+
+
+def random_keys(*shape, dtype=torch.float32):
+    """[batch, heads, tokens, head_dim]. About half are nearer to another than to 0, so centers count."""
+    shared = torch.linspace(-2, 2, shape[3]) * (torch.rand(*shape[:3], 1) < 0.75)
+    return (torch.randn(shape) + shared).to(DEVICE, dtype)
 
 
 def torchrun(*args, interpret="1"):

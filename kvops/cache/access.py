@@ -5,7 +5,6 @@ import torch
 from kvops.cache import operators, tokens
 from kvops.cache.kv_cache import KVCache
 from kvops.cache.storage import Storage
-from kvops.ops.codec import encode_with_torch
 
 
 def dtype_of(cache: KVCache) -> torch.dtype | None:
@@ -35,8 +34,8 @@ def overwrite(cache: KVCache, side: int, x: torch.Tensor) -> None:
     """Replace the last keys (0) or values (1) that the cache holds."""
     storage = cache._history.storage
     assert storage is not None
-    stored = encode_with_torch(x.detach(), storage.format.sides[side])
-    tokens.write_stored(storage, side, cache.length - x.shape[2], *stored)
+    position = cache.length - x.shape[2]
+    tokens.write_stored(storage, side, position, tokens.encode(storage, side, position, x.detach()))
 
 
 def attend_latent(

@@ -264,7 +264,7 @@ class History:
             yield
         except BaseException:
             if self.storage is not None and positions.length != before[0]:
-                positions.evicted = max(positions.evicted, positions.length - self.capacity)
+                positions.evicted = max(positions.evicted, positions.overwritten(self.capacity))
                 self.storage.set_length(before[0])
             positions.length, positions.last_tokens, self.fresh = before
             self.storage, self._last_append = self.storage if stored else None, None

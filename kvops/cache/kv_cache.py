@@ -133,7 +133,7 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        """Bytes held, scales included."""
+        """Bytes held, with any scales and centers."""
         storage = self._host("nbytes").storage
         return 0 if storage is None else storage.nbytes
 
@@ -180,8 +180,9 @@ class KVCache:
             KVCache.__init__(self, capacity=state["capacity"], window=state["window"], dtype=state["dtype"])
             if state["tokens"] is not None:
                 history, length = self._history, int(state["length"])
+                saved = saving.upgraded(state["tokens"], state["format"])
                 loaded = saving.load_tokens(
-                    state["tokens"], length, history.first_capacity, history.dtype, history.window
+                    saved, length, history.first_capacity, history.dtype, history.window
                 )
                 history.adopt(*loaded, length)
                 self._take_outline()

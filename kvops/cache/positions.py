@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+from kvops.codec import CENTER_RUN
 from kvops.descriptor import ROLLBACK
+from kvops.layout import round_up
 
 
 class Positions:
@@ -24,7 +26,11 @@ class Positions:
             return 0
         back_to = self.length - max(ROLLBACK, self.last_tokens)
         back_to = back_to if self.pinned is None else min(back_to, self.pinned)
-        return max(self.evicted, back_to - self.window, self.length - capacity)
+        return max(self.evicted, back_to - self.window, self.overwritten(capacity))
+
+    def overwritten(self, capacity: int) -> int:
+        """The positions before this have lost their slot, or their center."""
+        return round_up(self.length - capacity, CENTER_RUN)
 
     def visible_from(self, queries: int) -> int:
         """The first position that the last `queries` tokens see."""

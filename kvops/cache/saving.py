@@ -1,7 +1,7 @@
 """A cache's tokens as plain values and tensors, for pickle, torch.save and deepcopy.
 
 Every release opens every earlier format. Changing what `save_tokens` writes needs a new number,
-and a step in `load_tokens` that brings the old one up to date.
+and a step in `upgraded` that brings the old one up to date.
 """
 
 import contextlib
@@ -12,13 +12,12 @@ import torch
 
 from kvops.cache import growth, tokens
 from kvops.cache.storage import Storage
-from kvops.codec import LARGEST
+from kvops.codec import CENTER_DTYPE, CENTER_RUN, LARGEST, Codec, runs_of
 from kvops.descriptor import MAX_LENGTH, RING_GRANULE, Format, ring_slots
 from kvops.layout import Layout, round_up, signature
 from kvops.ops import checks
-from kvops.ops.concat import concat
 
-FORMAT = 1
+FORMAT = 2
 
 
 @contextlib.contextmanager
@@ -54,15 +53,42 @@ def check_state(state: Any) -> None:
             raise ValueError(f"it has no tokens for a length of {length}")
 
 
+def upgraded(saved: Any, format: int) -> Any:
+    """The tokens of an earlier format as today's."""
+    if format == 1 and isinstance(saved, list):  # it has no centers
+        return [side | {"centers": None} if isinstance(side, dict) else side for side in saved]
+    return saved
+
+
 def save_tokens(storage: Storage, first: int, length: int) -> list[dict[str, Any]]:
     """The keys' and the values' positions `first` to `length`, as they are stored."""
     saved = []
     for index, side in enumerate(storage.format.sides):
-        data, scales = concat(storage.spans(index, first, length), 2), None
-        if side.quantized:  # pickle cannot load fp8 tensors
-            data, scales = data.view(torch.uint8), storage.scales(index, first, length).contiguous()
-        saved.append({"data": data, "scales": scales, "dtype": side.shown})
+        data, scales, centers = tokens.read_stored(storage, index, first, length)
+        data = data.view(torch.uint8) if side.quantized else data  # pickle cannot load fp8 tensors
+        saved.append({"data": data, "scales": scales, "centers": centers, "dtype": side.shown})
     return saved
+
+
+def _check_part(name: str, x: Any, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> None:
+    checks.check_tensor(name, x)
+    checks.check_dtype(name, x.dtype, [dtype])
+    checks.check_shape(name, x, shape)
+    checks.check_device(name, x, device)
+
+
+def _centers(name: str, side: dict[str, Any], codec: Codec, runs: range) -> torch.Tensor | None:
+    """Keys that were saved with none get zeros, which change no key."""
+    data, centers = side["data"], side["centers"]
+    shape = (*data.shape[:2], len(runs), codec.dim)
+    if centers is None:
+        if codec.quantized and not data.is_meta and (side["scales"] < 0).any():
+            raise ValueError(f"{name} has negative scales, but no centers")
+        return data.new_zeros(shape, dtype=CENTER_DTYPE) if codec.centered else None
+    if not codec.centered:
+        raise ValueError(f"{name} has centers: expected none for its side and type")
+    _check_part(f"{name}'s centers", centers, CENTER_DTYPE, shape, data.device)
+    return centers
 
 
 def _check_tokens(saved: Any, dtype: torch.dtype | None, window: int | None) -> tuple[Format, int]:
@@ -70,16 +96,13 @@ def _check_tokens(saved: Any, dtype: torch.dtype | None, window: int | None) -> 
     if not isinstance(saved, list) or len(saved) != 2:
         raise ValueError("tokens is not a list of the keys and the values")
     for name, side in zip("kv", saved, strict=True):
-        check_fields(name, side, ["data", "scales", "dtype"])
+        check_fields(name, side, ["data", "scales", "centers", "dtype"])
         data, scales, shown = side["data"], side["scales"], side["dtype"]
         checks.check_tensor(f"{name}'s data", data)
         checks.check_dtype(name, shown, checks.FLOATS if dtype is None or dtype in LARGEST else [dtype])
         checks.check_dtype(f"{name}'s data", data.dtype, [torch.uint8 if dtype in LARGEST else shown])
         if dtype in LARGEST:
-            checks.check_tensor(f"{name}'s scales", scales)
-            checks.check_dtype(f"{name}'s scales", scales.dtype, [torch.float32])
-            checks.check_shape(f"{name}'s scales", scales, data.shape[:3])
-            checks.check_device(f"{name}'s scales", scales, data.device)
+            _check_part(f"{name}'s scales", scales, torch.float32, data.shape[:3], data.device)
         elif scales is not None:
             raise ValueError(f"{name} has scales, but the cache's dtype is {dtype}")
     k, v = (Layout(*signature(side["data"]))._replace(dtype=side["dtype"]) for side in saved)
@@ -97,11 +120,15 @@ def load_tokens(
     capacity = max(capacity, growth.roomy(format, held))
     if window is not None:
         ring = ring_slots(window)
-        capacity = round_up(max(held, ring if held < length else min(capacity, ring)), RING_GRANULE)
+        # Once it has wrapped, its first and last runs need a center each.
+        least = max(held + CENTER_RUN - 1, ring) if held < length else max(held, min(capacity, ring))
+        capacity = round_up(least, RING_GRANULE)
 
-    storage = Storage(format, capacity)
-    for index, side in enumerate(saved):
-        data = side["data"].view(format.sides[index].stored)
-        tokens.write_stored(storage, index, length - held, data, side["scales"])
+    storage, first = Storage(format, capacity), length - held
+    for index, (side, codec) in enumerate(zip(saved, format.sides, strict=True)):
+        centers = _centers("kv"[index], side, codec, runs_of(first, length))
+        tokens.write_stored(
+            storage, index, first, tokens.Encoded(side["data"].view(codec.stored), side["scales"], centers)
+        )
     storage.set_length(length)
-    return storage, length - held
+    return storage, first

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from kvops.descriptor import CAPACITY, DROPPED, LENGTHS, MASK, MASK_WIDTH, SCALE_RUN, Format
+from kvops.codec import CENTER_DTYPE, CENTER_RUN, runs_of
+from kvops.descriptor import CAPACITY, CENTERS, DROPPED, LENGTHS, MASK, MASK_WIDTH, SCALE_RUN, Format
 from kvops.layout import cdiv
 from kvops.memory.buffer import Buffer, pieces, resize_all
 from kvops.ops.move_rows import move_rows
@@ -15,7 +16,7 @@ from kvops.torch_internals import bump_versions
 
 
 class Storage:
-    """`buffers` are the keys, the values and, in 8 bits, their scales: the descriptor's order."""
+    """`buffers` are in the descriptor's order: the keys, the values, and any scales and centers."""
 
     def __init__(self, format: Format, capacity: int) -> None:
         self.format = format
@@ -23,6 +24,9 @@ class Storage:
         shapes = [(side.heads, side.dim, side.stored, 1) for side in format.sides]
         if format.quantized:
             shapes += [(side.heads, SCALE_RUN, torch.float32, SCALE_RUN) for side in format.sides]
+        k, v = format.sides
+        if k.centered:
+            shapes += [(k.heads, k.dim, CENTER_DTYPE, CENTER_RUN)]
         with torch.inference_mode(False):
             self.descriptor = torch.zeros(LENGTHS + format.batch, dtype=torch.int64, device=format.device)
             self.buffers = [
@@ -31,7 +35,6 @@ class Storage:
             ]
         self.address = self.descriptor.data_ptr()
         self.mask: torch.Tensor | None = None
-        k, v = format.sides
         self._geometry = (format.batch, k.heads, k.dim, format.strides(k), v.heads, v.dim, format.strides(v))
         self.resize(capacity, 0, 0)
 
@@ -123,6 +126,19 @@ class Storage:
     def _scale_index(self, start: int, stop: int) -> tuple[torch.Tensor | slice, ...]:
         slot = torch.arange(start, stop, device=self.format.device) % max(self.capacity, 1)
         return slot // SCALE_RUN, slice(None), slice(None), slot % SCALE_RUN
+
+    def centers(self, start: int, stop: int) -> torch.Tensor:
+        """A copy of those of `runs_of(start, stop)`, as [batch, heads, runs, head_dim]."""
+        runs = runs_of(start, stop)
+        return self.buffers[CENTERS].tensor[self._center_index(runs.start, len(runs))].permute(1, 2, 0, 3)
+
+    def set_centers(self, start: int, centers: torch.Tensor) -> None:
+        index = self._center_index(start // CENTER_RUN, centers.shape[2])
+        self.buffers[CENTERS].tensor[index] = centers.permute(2, 0, 1, 3)
+
+    def _center_index(self, first_run: int, runs: int) -> torch.Tensor:
+        held = self.buffers[CENTERS].tensor
+        return torch.arange(first_run, first_run + runs, device=held.device) % max(len(held), 1)
 
     def reordered(self, rows: Sequence[int], length: int) -> Storage:
         """Row `i` as the old row `rows[i]`: this storage if the batch keeps its size, else a new one."""

@@ -9,10 +9,11 @@ import torch
 
 from kvops import kernels, reference
 from kvops.cache.storage import Storage
+from kvops.codec import CENTER_RUN
 from kvops.descriptor import LENGTHS, Format, ring_slots
 from kvops.devices import backend, hardware
 from kvops.layout import Layout, Signature, cdiv
-from kvops.ops.codec import check_appended, choose_codec, encode_with_torch, kernel_codec, vectors_per_tile
+from kvops.ops.codec import check_appended, choose_codecs, encode_with_torch, kernel_codec, vectors_per_tile
 from kvops.ops.concat import concat
 from kvops.ops.transfer import cached_plan, copy_into
 
@@ -30,7 +31,7 @@ def format_of(
 ) -> Format:
     """The format that a first append of these sets."""
     k, v = Layout(*k_signature), Layout(*v_signature)
-    sides = choose_codec("k", k, dtype), choose_codec("v", v, dtype)
+    sides = choose_codecs(k, v, dtype)
     return Format(k.shape[0], sides, k.device, window)
 
 
@@ -81,22 +82,53 @@ def plan_append(format: Format, k_signature: Signature, v_signature: Signature) 
     return Append(tokens, write_then_advance)
 
 
+class Encoded(NamedTuple):
+    """Keys or values as they are stored."""
+
+    data: torch.Tensor
+    scales: torch.Tensor | None
+    centers: torch.Tensor | None  # of each run that they reach into
+
+
 def append_with_torch(storage: Storage, position: int, k: torch.Tensor, v: torch.Tensor) -> None:
-    stored = [encode_with_torch(x, codec) for x, codec in zip((k, v), storage.format.sides, strict=True)]
-    for side, (x, scales) in enumerate(stored):
-        write_stored(storage, side, position, x, scales)
+    encoded = [encode(storage, side, position, x) for side, x in enumerate((k, v))]
+    for side, each in enumerate(encoded):
+        write_stored(storage, side, position, each)
     storage.descriptor[LENGTHS:] += k.shape[2]
 
 
-def write_stored(
-    storage: Storage, side: int, position: int, x: torch.Tensor, scales: torch.Tensor | None
-) -> None:
-    """Write keys (0) or values (1) that are quantized already, or need not be."""
-    spans = storage.spans(side, position, position + x.shape[2])
-    for span, piece in zip(spans, x.split([span.shape[2] for span in spans], 2), strict=True):
+def encode(storage: Storage, side: int, position: int, x: torch.Tensor) -> Encoded:
+    codec = storage.format.sides[side]
+    if not codec.centered:
+        return Encoded(*encode_with_torch(x, codec, None), None)
+    firsts = x[:, :, -position % CENTER_RUN :: CENTER_RUN]
+    centers = torch.cat([storage.centers(position, position), reference.as_center(firsts)], 2)
+    return Encoded(*encode_with_torch(x, codec, _for_each_token(centers, position, x.shape[2])), centers)
+
+
+def _for_each_token(centers: torch.Tensor, position: int, tokens: int) -> torch.Tensor:
+    return centers.repeat_interleave(CENTER_RUN, 2).narrow(2, position % CENTER_RUN, tokens)
+
+
+def write_stored(storage: Storage, side: int, position: int, encoded: Encoded) -> None:
+    """Write keys (0) or values (1)."""
+    spans = storage.spans(side, position, position + encoded.data.shape[2])
+    for span, piece in zip(spans, encoded.data.split([span.shape[2] for span in spans], 2), strict=True):
         copy_into(span, piece)
-    if scales is not None:
-        storage.set_scales(side, position, scales)
+    if encoded.scales is not None:
+        storage.set_scales(side, position, encoded.scales)
+    if encoded.centers is not None:
+        storage.set_centers(position, encoded.centers)
+
+
+def read_stored(storage: Storage, side: int, start: int, stop: int) -> Encoded:
+    """A copy."""
+    codec = storage.format.sides[side]
+    return Encoded(
+        concat(storage.spans(side, start, stop), 2),
+        storage.scales(side, start, stop).contiguous() if codec.quantized else None,
+        storage.centers(start, stop).contiguous() if codec.centered else None,
+    )
 
 
 def read(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
@@ -114,8 +146,10 @@ def read(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
 
 
 def dequantize_with_torch(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
+    data, scales, centers = read_stored(storage, side, start, stop)
+    assert scales is not None
     return reference.dequantize(
-        concat(storage.spans(side, start, stop), 2), storage.scales(side, start, stop)
+        data, scales, None if centers is None else _for_each_token(centers, start, stop - start)
     )
 
 
@@ -137,4 +171,5 @@ def _plan_dequantize(format: Format, index: int, tokens: int) -> tuple[Layout, k
         CODEC=kernel_codec(result, side),
         VECTORS=vectors,
         NATIVE_FP8=gpu.native_fp8,
+        enable_fp_fusion=False,  # every back end reads the same bits
     )

@@ -1,6 +1,6 @@
 """Opening a saved `kvops.hf.Cache`: where its fields are checked, and become today's attributes.
 
-Format 1 is a dict of fields for the cache and one for each layer. Its number is in the layers' KVCaches.
+It is a dict of fields for the cache and one for each layer. The format's number is in the layers' KVCaches.
 Any other entry is an attribute that a user or transformers set, and is carried as it is.
 """
 

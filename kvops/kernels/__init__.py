@@ -14,6 +14,7 @@ else:
     from kvops.kernels import (
         append,
         attention,
+        centers,
         codec,
         copy,
         elements,

@@ -3,22 +3,33 @@
 import triton
 import triton.language as tl
 
-from kvops.kernels.codec import put, vectors_of, whole
+from kvops.kernels.centers import CENTER_RUN
+from kvops.kernels.codec import put, settle_centers, vectors_of, whole
 from kvops.kernels.elements import convert
 from kvops.kernels.interpreter import inline, int64, loop, only_if
 from kvops.kernels.launch import chain
-from kvops.kernels.slots import CAPACITY, DROPPED, LENGTHS, data, field, scale_offset, scales
+from kvops.kernels.slots import (
+    CAPACITY,
+    DROPPED,
+    LENGTHS,
+    center_offset,
+    centers,
+    data,
+    field,
+    scale_offset,
+    scales,
+)
 
 
 @inline
 def places(vector, first, capacity, row, batch, CODEC: tl.constexpr, RING: tl.constexpr):
-    """The offsets in the cache of those vectors and of their scales, from position `first` on."""
+    """The offsets in the cache of those vectors, their scales and their centers, from position `first` on."""
     slot = (first + vector // CODEC.heads).to(tl.uint32)
     if RING:
         slot = slot % tl.maximum(capacity, 1).to(tl.uint32)
     lane, lanes = int64(row) * CODEC.heads + vector % CODEC.heads, int64(batch) * CODEC.heads
     offset = ((int64(slot) * lanes + lane) * CODEC.dim)[:, None] + tl.arange(0, CODEC.tile_dim)[None, :]
-    return offset, scale_offset(slot, lane, lanes)
+    return offset, scale_offset(slot, lane, lanes), center_offset(slot, lane, lanes, CODEC.dim)
 
 
 @inline
@@ -72,8 +83,13 @@ def append(
         new_values = tl.load(v_source, whole(v_live, V), other=0.0)
         k_place = places(vector, length, capacity, row, batch, K, RING)
         v_place = places(vector, length, capacity, row, batch, V, RING)
-        put(new_keys, only_if(k_live, fits), keys, key_scales, k_place, K, NATIVE_FP8)
-        put(new_values, only_if(v_live, fits), values, value_scales, v_place, V, NATIVE_FP8)
+        k_live, center = only_if(k_live, fits), None
+        if K.centered:
+            token = vector // K.heads
+            into_run, held = (length + token) % CENTER_RUN, centers(cache) + k_place[2]
+            center = settle_centers(k_source, k_strides, into_run, into_run <= token, k_live, held, K)
+        put(new_keys, center, k_live, keys, key_scales, k_place, K, NATIVE_FP8)
+        put(new_values, None, only_if(v_live, fits), values, value_scales, v_place, V, NATIVE_FP8)
     if parts == 1:
         tl.debug_barrier()  # every warp has read the old length
         commit(cache, row, length + tokens, fits)
@@ -105,9 +121,14 @@ def dequantize(
     vector = int64(tl.program_id(0) % parts) * VECTORS + tl.arange(0, VECTORS)
     target, live = vectors_of(out, strides, row, vector, tokens, CODEC)
     mask = whole(live, CODEC)
-    offset, scale_at = places(vector, first, tl.load(field(cache, CAPACITY)), row, batch, CODEC, True)
+    capacity = tl.load(field(cache, CAPACITY))
+    offset, scale_at, center_at = places(vector, first, capacity, row, batch, CODEC, True)
     x = convert(
         tl.load(data(cache, INDEX, CODEC.stored) + offset, mask), CODEC.stored, tl.float32, NATIVE_FP8
     )
-    scale = tl.load(scales(cache, INDEX) + scale_at, live)
-    tl.store(target, convert(x * scale[:, None], tl.float32, CODEC.outside), mask)
+    scale = tl.load(scales(cache, INDEX) + scale_at, live)[:, None]
+    x *= scale
+    if CODEC.centered:
+        center = tl.load(centers(cache) + center_at[:, None] + tl.arange(0, CODEC.tile_dim)[None, :], mask)
+        x = tl.where(scale < 0, convert(center, tl.bfloat16, tl.float32) - x, x)
+    tl.store(target, convert(x, tl.float32, CODEC.outside), mask)

@@ -7,10 +7,21 @@ import triton
 import triton.language as tl
 
 from kvops.kernels import softmax
+from kvops.kernels.centers import CENTER_RUN
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64
 from kvops.kernels.launch import chain
-from kvops.kernels.slots import CAPACITY, MASK, MASK_WIDTH, data, field, scale_offset, scales
+from kvops.kernels.slots import (
+    CAPACITY,
+    MASK,
+    MASK_WIDTH,
+    center_offset,
+    centers,
+    data,
+    field,
+    scale_offset,
+    scales,
+)
 from kvops.kernels.softmax import (
     NOTHING,
     Stored,
@@ -57,7 +68,7 @@ class Problem(NamedTuple):
 class Head(NamedTuple):
     """One KV head of one row."""
 
-    k: Stored  # the vectors of its first tile, and the scales of the whole cache
+    k: Stored  # the vectors of its first tile, and the whole cache's scales and centers
     v: Stored
     number: Any  # among the heads of all rows
     of: Any  # how many those are
@@ -93,7 +104,9 @@ def head_of(k, v, row, kv_head, p, C: tl.constexpr):
     if C.masked:
         width = tl.load(field(k, MASK_WIDTH)).to(tl.int32)
         mask = pointer(tl.load(field(k, MASK)), tl.uint8) + int64(row) * width
-    return Head(Stored(keys, key_scales), Stored(values, value_scales), number, of, capacity, mask, width)
+    key_centers = centers(k) if C.centered else keys
+    stored = Stored(keys, key_scales, key_centers), Stored(values, value_scales, values)
+    return Head(stored[0], stored[1], number, of, capacity, mask, width)
 
 
 @inline
@@ -111,7 +124,10 @@ def locate(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.const
     slot = first_key % head.capacity if C.ring else first_key
     # A tile lies within one run of scales.
     scale = multiple(scale_offset(slot, head.number, head.of), C.keys) + tl.arange(0, C.keys)
-    return Stored(stored.vectors + offset(slot, strides[2], X), stored.scales + scale)
+    runs = ()
+    for i in tl.static_range(max(C.keys // CENTER_RUN, 1) * C.centered):
+        runs += (stored.centers + center_offset(slot + i * CENTER_RUN, head.number, head.of, X.dim),)
+    return Stored(stored.vectors + offset(slot, strides[2], X), stored.scales + scale, runs)
 
 
 @inline

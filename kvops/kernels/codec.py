@@ -23,6 +23,7 @@ class Codec:
     tile_dim: int
     outside: Any
     stored: Any
+    centered: bool
     unit: bool  # whether head_dim has stride 1 outside
     grain: int
 
@@ -59,10 +60,32 @@ def quantize(x, TYPE: tl.constexpr, NATIVE_FP8: tl.constexpr):
 
 
 @inline
-def put(x, live, target, target_scales, place, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr):
+def settle_centers(source, strides, into_run, fresh, live, held, CODEC: tl.constexpr):
+    """Each key's center. `held` points to the cache's, which a run's first key writes.
+
+    A run is `fresh` if it starts in this append. Its center then comes from that key, `into_run` tokens
+    before `source`, so that no program waits for another.
+    """
+    first = source - (int64(into_run) * multiple(strides[2], CODEC.grain))[:, None]
+    key = convert(tl.load(first, whole(live & fresh, CODEC), other=0.0), CODEC.outside, tl.float32)
+    new = convert(convert(key, tl.float32, tl.bfloat16), tl.bfloat16, tl.float32)
+    new = tl.where(tl.abs(new) < float("inf"), new, 0.0)
+    held = held[:, None] + tl.arange(0, CODEC.tile_dim)[None, :]
+    old = convert(tl.load(held, whole(live & ~fresh, CODEC), other=0.0), tl.bfloat16, tl.float32)
+    tl.store(held, convert(new, tl.float32, tl.bfloat16), whole(live & (into_run == 0), CODEC))
+    return tl.where(fresh[:, None], new, old)
+
+
+@inline
+def put(x, center, live, target, target_scales, place, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr):
     if CODEC.stored.primitive_bitwidth == 8:
-        x, scale = quantize(convert(x, CODEC.outside, tl.float32), CODEC.stored, NATIVE_FP8)
-        tl.store(target_scales + place[1], scale, live)
+        x = convert(x, CODEC.outside, tl.float32)
+        if CODEC.centered:
+            rest = x - center
+            nearer = tl.sum(rest * rest, 1) < tl.sum(x * x, 1)
+            x = tl.where(nearer[:, None], rest, x)
+        x, scale = quantize(x, CODEC.stored, NATIVE_FP8)
+        tl.store(target_scales + place[1], tl.where(nearer, -scale, scale) if CODEC.centered else scale, live)
     else:
         x = convert(x, CODEC.outside, CODEC.stored)
     tl.store(target + place[0], x, whole(live, CODEC))

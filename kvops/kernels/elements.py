@@ -90,10 +90,35 @@ def to_fp8(x, TYPE: tl.constexpr, NATIVE: tl.constexpr):
         return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
 
 
+# A GPU's own conversion of integers is too slow for a cache's bandwidth. With its sign bit flipped, a byte
+# is the low half of the fp16 number 1152 (0x6480) plus that integer.
+def _widen_int8(*selectors: int) -> tl.constexpr:
+    """PTX that takes four bytes, and fills a register with the two that each `prmt` selector picks."""
+    start = f"{{.reg .b32 t, base; xor.b32 t, ${len(selectors)}, 0x80808080; mov.b32 base, 0x64806480;"
+    widen = " prmt.b32 ${0}, t, base, {1:#x}; sub.f16x2 ${0}, ${0}, base;"
+    return tl.constexpr(start + "".join(widen.format(*each) for each in enumerate(selectors)) + "}")
+
+
+_INT8_ALL, _INT8_LOW, _INT8_HIGH = _widen_int8(0x5150, 0x5352), _widen_int8(0x5250), _widen_int8(0x5351)
+
+
 @inline
-def from_int8(byte):
-    """The low bytes of uint16 words as fp16. A GPU's own conversion is too slow for a cache's bandwidth."""
-    return (byte ^ 0x6480).to(tl.float16, bitcast=True) - 1152  # 1024 + (128 + the integer)
+def from_int8(x, PTX: tl.constexpr):
+    """int8 as fp16."""
+    if PTX:
+        return tl.inline_asm_elementwise(_INT8_ALL, "=r,=r,r", [x], tl.float16, is_pure=True, pack=4)
+    else:
+        return (x.to(tl.uint8, bitcast=True).to(tl.uint16) ^ 0x6480).to(tl.float16, bitcast=True) - 1152
+
+
+@inline
+def from_int8_pairs(words, PTX: tl.constexpr):
+    """The low and the high bytes of 16-bit words, as fp16."""
+    if PTX:
+        low = tl.inline_asm_elementwise(_INT8_LOW, "=r,r", [words], tl.float16, is_pure=True, pack=2)
+        return low, tl.inline_asm_elementwise(_INT8_HIGH, "=r,r", [words], tl.float16, is_pure=True, pack=2)
+    else:
+        return from_int8(words.to(tl.uint8), False), from_int8((words >> 8).to(tl.uint8), False)
 
 
 @inline

@@ -24,7 +24,7 @@ from kvops.kernels.schedule import (
     read_header,
     read_span,
 )
-from kvops.kernels.slots import data, scales
+from kvops.kernels.slots import centers, data, scales
 from kvops.kernels.softmax import (
     NOTHING,
     Sight,
@@ -110,8 +110,9 @@ def head_of(at, span, kv_head, p, C: tl.constexpr):
         keys, values = pointer(at.k, K.dtype, K.grain), pointer(at.v, V.dtype, V.grain)
         key_scales, value_scales = keys, values  # never used
         table = pointer(at.table, C.table_type) + int64(span.table) * p.table_stride
-    k = Stored(keys + offset(kv_head, p.k_strides[1], K), key_scales + kv_head * C.page_size)
-    v = Stored(values + offset(kv_head, p.v_strides[1], V), value_scales + kv_head * C.page_size)
+    key_centers = centers(at.k) + kv_head * K.dim if C.centered else keys
+    k = Stored(keys + offset(kv_head, p.k_strides[1], K), key_scales + kv_head * C.page_size, key_centers)
+    v = Stored(values + offset(kv_head, p.v_strides[1], V), value_scales + kv_head * C.page_size, values)
     return Head(k, v, table, tl.cast(p.pages - 1, tl.uint32))
 
 
@@ -152,9 +153,13 @@ def slots_of(
 
 @inline
 def locate(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.constexpr):
+    runs = ()
+    for i in tl.static_range(len(found) * C.centered):
+        runs += (stored.centers + int64(found[i]) * (X.page_stride // 2),)  # of bytes, to bf16
     return Stored(
         slots_of(stored.vectors, head, first_key, found, X.page_stride, X.slot_stride, X.grain, C),
         slots_of(stored.scales, head, first_key, found, X.page_stride // 4, 1, 4, C),  # of bytes, to fp32
+        runs,
     )
 
 

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from kvops import pages
-from kvops.kernels.codec import put, vectors_of, whole
+from kvops.kernels.codec import put, settle_centers, vectors_of, whole
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64, loop
 from kvops.kernels.launch import chain
-from kvops.kernels.slots import data, field, scales
+from kvops.kernels.slots import centers, data, field, scales
 
 PAGE_SIZE = tl.constexpr(pages.PAGE_SIZE)
 STEP = tl.constexpr(pages.STEP)
@@ -35,17 +35,35 @@ def section(step, SECTION: tl.constexpr, tokens):
 
 @inline
 def write(
-    x, vector, live, descriptor, tokens, SIDE: tl.constexpr, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr
+    x,
+    source,
+    strides,
+    vector,
+    live,
+    descriptor,
+    tokens,
+    SIDE: tl.constexpr,
+    CODEC: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
 ):
     """Keys (SIDE 0) or values (1), each to its token's slot. Padding has a slot of -1."""
-    slot = tl.load(section(step_of(descriptor), SLOTS, tokens) + vector // CODEC.heads, live, other=-1)
+    token, head = vector // CODEC.heads, vector % CODEC.heads
+    slots = section(step_of(descriptor), SLOTS, tokens)
+    slot = tl.load(slots + token, live, other=-1)
     page_start = int64(slot // PAGE_SIZE) * multiple(tl.load(field(descriptor, PAGE_BYTES)), 16)
-    in_page = vector % CODEC.heads * PAGE_SIZE + slot % PAGE_SIZE
+    into_page = slot % PAGE_SIZE
+    in_page = head * PAGE_SIZE + into_page
     BYTES: tl.constexpr = CODEC.stored.primitive_bitwidth // 8
     offset = multiple(page_start // BYTES, 16 // BYTES) + in_page * CODEC.dim
     place = offset[:, None] + tl.arange(0, CODEC.tile_dim)[None, :], page_start // 4 + in_page
-    target = data(descriptor, SIDE, CODEC.stored)
-    put(x, slot >= 0, target, scales(descriptor, SIDE), place, CODEC, NATIVE_FP8)
+    target, center = data(descriptor, SIDE, CODEC.stored), None
+    if CODEC.centered:
+        first_slot = tl.load(slots + token - into_page, (slot >= 0) & (token >= into_page), other=-1)
+        held = centers(descriptor) + multiple(page_start // 2, 8) + head * CODEC.dim
+        center = settle_centers(
+            source, strides, into_page, first_slot == slot - into_page, slot >= 0, held, CODEC
+        )
+    put(x, center, slot >= 0, target, scales(descriptor, SIDE), place, CODEC, NATIVE_FP8)
 
 
 @triton.jit
@@ -71,8 +89,8 @@ def append_to_pages(
         tl.load(k_source, whole(k_live, K), other=0.0),
         tl.load(v_source, whole(v_live, V), other=0.0),
     )
-    write(keys, vector, k_live, descriptor, tokens, 0, K, NATIVE_FP8)
-    write(values, vector, v_live, descriptor, tokens, 1, V, NATIVE_FP8)
+    write(keys, k_source, k_strides, vector, k_live, descriptor, tokens, 0, K, NATIVE_FP8)
+    write(values, v_source, v_strides, vector, v_live, descriptor, tokens, 1, V, NATIVE_FP8)
 
 
 @triton.jit

@@ -3,11 +3,13 @@
 import triton.language as tl
 
 from kvops import descriptor
+from kvops.kernels.centers import CENTER_RUN
 from kvops.kernels.elements import pointer
 from kvops.kernels.interpreter import inline, int64
 
 KEYS = tl.constexpr(descriptor.KEYS)
 KEY_SCALES = tl.constexpr(descriptor.KEY_SCALES)
+CENTERS = tl.constexpr(descriptor.CENTERS)
 CAPACITY = tl.constexpr(descriptor.CAPACITY)
 MASK = tl.constexpr(descriptor.MASK)
 MASK_WIDTH = tl.constexpr(descriptor.MASK_WIDTH)
@@ -30,6 +32,16 @@ def data(cache, SIDE: tl.constexpr, TYPE: tl.constexpr):
 @inline
 def scales(cache, SIDE: tl.constexpr):
     return pointer(tl.load(field(cache, KEY_SCALES + SIDE)), tl.float32, 4)
+
+
+@inline
+def centers(cache):
+    return pointer(tl.load(field(cache, CENTERS)), tl.bfloat16, 8)
+
+
+@inline
+def center_offset(slot, lane, lanes, DIM: tl.constexpr):
+    return (int64(slot // CENTER_RUN) * lanes + lane) * DIM
 
 
 @inline

@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from kvops.kernels.elements import convert, from_fp8, from_fp8_pairs, from_int8, multiple, pointer
+from kvops.kernels.centers import add_weighted_centers, center_scores, load_centers
+from kvops.kernels.elements import (
+    convert,
+    from_fp8,
+    from_fp8_pairs,
+    from_int8,
+    from_int8_pairs,
+    multiple,
+    pointer,
+)
 from kvops.kernels.interpreter import dot, inline, int64, loop, tanh
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -37,6 +46,7 @@ class Config:
     result: Operand  # `v`, or for latent attention `k`
     latent: bool
     quantized: bool
+    centered: bool
     kv_heads: int
     group: int
     rows: int
@@ -47,6 +57,7 @@ class Config:
     prefill: bool  # whether arithmetic is the bound, so that it pays to skip a mask that hides nothing
     sinks_type: Any  # None where there are none
     native_fp8: bool
+    ptx: bool  # whether the GPU is NVIDIA's
     reciprocal: bool  # whether a row divides once and multiplies, which a short piece of work notices
     masked: bool  # whether what is looked up about a tile is a mask of its keys
 
@@ -61,10 +72,11 @@ class Sight(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """Pointers to keys or to values. Only 8-bit ones have scales."""
+    """Pointers to keys or to values. Only 8-bit ones have scales, and only centered keys have centers."""
 
     vectors: Any
     scales: Any
+    centers: Any  # in a tile, one for each run
 
 
 @inline
@@ -97,7 +109,7 @@ def for_dot(x, X: tl.constexpr, C: tl.constexpr):
     if X.dtype.is_fp8():
         return from_fp8(x, X.dtype, C.native_fp8).to(C.dot_type)
     elif C.quantized:
-        return from_int8(x.to(tl.uint8, bitcast=True).to(tl.uint16)).to(C.dot_type)
+        return from_int8(x, C.ptx).to(C.dot_type)
     else:
         return convert(x, X.dtype, C.dot_type)
 
@@ -115,15 +127,15 @@ def load_pairs(starts, live, X: tl.constexpr, C: tl.constexpr):
     if X.dtype.is_fp8():
         even, odd = from_fp8_pairs(x, C.native_fp8)
     else:
-        even, odd = from_int8(x & 0xFF), from_int8(x >> 8)
+        even, odd = from_int8_pairs(x, C.ptx)
     return even.to(C.dot_type), odd.to(C.dot_type)
 
 
 @inline
-def value_scales(scales, live, X: tl.constexpr):
+def value_scales(scales, live, C: tl.constexpr):
     """Finite where they are not live, whatever the memory holds. Only int8 has live ones that are NaN."""
-    scale = tl.load(scales)
-    if X.dtype.is_fp8():
+    scale = tl.abs(tl.load(scales)) if C.centered and C.latent else tl.load(scales)
+    if C.v.dtype.is_fp8():
         return tl.minimum(scale.to(tl.uint32, bitcast=True), 0x7F000000).to(tl.float32, bitcast=True)
     else:
         return tl.where(live, scale, 1.0)
@@ -232,8 +244,12 @@ def online_softmax(
         key_tile = for_dot(load_vectors(k.vectors, live, p.k_strides, K), K, C)
         score = products(q, key_tile, K, C)
         if C.quantized:
-            score *= tl.load(k.scales)[None, :]  # an unwritten one's score is masked below
-            value_scale = value_scales(k.scales if C.latent else v.scales, live, V)[None, :]
+            key_scale = tl.load(k.scales)  # an unwritten one's score is masked below
+            score *= (tl.abs(key_scale) if C.centered else key_scale)[None, :]
+            value_scale = value_scales(k.scales if C.latent else v.scales, live, C)[None, :]
+        if C.centered:
+            centers = load_centers(k.centers, first_key, sight, K)
+            score += center_scores(q, centers, key_scale < 0)
         if C.latent:
             rest = products(q_rest, for_dot(load_vectors(v.vectors, live, p.v_strides, V), V, C), V, C)
             if C.quantized:
@@ -254,11 +270,15 @@ def online_softmax(
         new_peak = tl.maximum(peak, tl.max(reach, 1))
         decay, weights = tl.exp2(peak - new_peak), tl.exp2(score - new_peak[:, None])
         peak, weight = new_peak, weight * decay + tl.sum(weights, 1)
+        if C.latent:
+            total *= decay[:, None]
+            if C.centered:
+                total = add_weighted_centers(total, weights, centers, key_scale < 0)
         if C.quantized:
             weights *= value_scale
         weights = convert(weights, tl.float32, C.dot_type)
         if C.latent:
-            total = dot(weights, key_tile, total * decay[:, None])
+            total = dot(weights, key_tile, total)
         elif C.paired:
             even, odd = load_pairs(v.vectors, live, V, C)
             total, odd_total = (

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvops import kernels
-from kvops.codec import LARGEST
+from kvops.codec import CENTERED, LARGEST
 from kvops.descriptor import RING_GRANULE, SCALE_RUN
 from kvops.devices import Hardware
 from kvops.layout import Layout, power_of_two
@@ -105,6 +105,7 @@ def softmax_fields(
         "result": _operand(k if latent else v),
         "latent": latent,
         "quantized": k.dtype in LARGEST,
+        "centered": k.dtype in CENTERED,
         "kv_heads": k.shape[1],
         "group": q.shape[1] // k.shape[1],
         "rows": shape.rows,
@@ -114,4 +115,5 @@ def softmax_fields(
         "capped": softcap is not None,
         "sinks_type": types[sinks.dtype] if sinks else None,
         "native_fp8": gpu.native_fp8,
+        "ptx": gpu.capability > 0,
     }

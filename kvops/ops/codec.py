@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvops import kernels, reference
-from kvops.codec import LARGEST, MAX_DIM, Codec
+from kvops.codec import CENTERED, LARGEST, MAX_DIM, Codec
 from kvops.devices import Hardware
 from kvops.layout import Layout, power_of_two
 from kvops.ops import checks
@@ -22,8 +22,12 @@ def check_stored_dtype(dtype: Any) -> None:
         checks.check_dtype("dtype", dtype, (*checks.FLOATS, *LARGEST))
 
 
-def choose_codec(name: str, x: Layout, dtype: torch.dtype | None) -> Codec:
-    """The codec that a first append of `x` sets, in a cache of that `dtype`."""
+def choose_codecs(k: Layout, v: Layout, dtype: torch.dtype | None) -> tuple[Codec, Codec]:
+    """Those that a first append of these sets, in a cache of that `dtype`."""
+    return _choose("k", k, dtype, centered=dtype in CENTERED), _choose("v", v, dtype, centered=False)
+
+
+def _choose(name: str, x: Layout, dtype: torch.dtype | None, *, centered: bool) -> Codec:
     checks.check_four_axes(name, x)
     checks.check_dtype(name, x.dtype, checks.FLOATS)
     batch, heads, _, dim = x.shape
@@ -33,7 +37,7 @@ def choose_codec(name: str, x: Layout, dtype: torch.dtype | None) -> Codec:
             f"and a head_dim of 1 to {MAX_DIM}"
         )
     stored = dtype or x.dtype
-    return Codec(heads, dim, stored, x.dtype if stored in LARGEST else stored)
+    return Codec(heads, dim, stored, x.dtype if stored in LARGEST else stored, centered)
 
 
 def check_appended(k: Layout, v: Layout, codecs: Sequence[Codec], batch: int, device: torch.device) -> None:
@@ -54,6 +58,7 @@ def kernel_codec(x: Layout, codec: Codec) -> kernels.codec.Codec:
         power_of_two(codec.dim),
         types[outside],
         types[stored],
+        codec.centered,
         x.strides[3] == 1,
         x.vector_grain,
     )
@@ -63,6 +68,8 @@ def vectors_per_tile(codecs: Sequence[Codec], count: int, gpu: Hardware) -> int:
     return gpu.clip(max(gpu.tile(TILE) // power_of_two(max(codec.dim for codec in codecs)), 1), count)
 
 
-def encode_with_torch(x: torch.Tensor, codec: Codec) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The data to copy into the cache, and its scales if it has any."""
-    return reference.quantize(x, codec.stored) if codec.quantized else (x, None)
+def encode_with_torch(
+    x: torch.Tensor, codec: Codec, centers: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The data to copy into the cache, and its scales if it has any. `centers` has one for each vector."""
+    return reference.quantize(x, codec.stored, centers) if codec.quantized else (x, None)

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import torch
 
 from kvops import kernels, reference
-from kvops.codec import LARGEST
+from kvops.codec import CENTER_DTYPE, LARGEST
+from kvops.descriptor import CENTERS
 from kvops.devices import backend, hardware
 from kvops.layout import Layout, Signature, cdiv, signature
 from kvops.ops import checks
 from kvops.ops.attention import DTYPES, Maybe, check_operands, without_rest
-from kvops.ops.codec import check_appended, choose_codec, encode_with_torch, kernel_codec, vectors_per_tile
+from kvops.ops.codec import check_appended, choose_codecs, encode_with_torch, kernel_codec, vectors_per_tile
 from kvops.ops.paged_plan import Call, PagedLaunch
 from kvops.ops.transfer import cached_plan
 from kvops.paged.description import Description
@@ -27,8 +28,7 @@ def format_of(
     k: torch.Tensor, v: torch.Tensor, dtype: torch.dtype | None, device: torch.device
 ) -> PageFormat:
     """The format that a first append of these sets."""
-    k_layout, v_layout = Layout(*signature(k)), Layout(*signature(v))
-    return PageFormat((choose_codec("k", k_layout, dtype), choose_codec("v", v_layout, dtype)), device)
+    return PageFormat(choose_codecs(Layout(*signature(k)), Layout(*signature(v)), dtype), device)
 
 
 def _check_tokens(name: str, x: Layout, tokens: int) -> None:
@@ -74,9 +74,13 @@ def _parts(pages: torch.Tensor, format: PageFormat, side: int) -> tuple[torch.Te
     return vectors.unflatten(1, (heads, PAGE_SIZE, -1)), scales.unflatten(1, (heads, PAGE_SIZE, -1))
 
 
+def _centers(pages: torch.Tensor, format: PageFormat) -> torch.Tensor:
+    """A view, [pages, heads, head_dim]."""
+    keys, words = format.codecs[0], pages[:, format.offsets[CENTERS] :].view(CENTER_DTYPE)
+    return words[:, : keys.heads * keys.dim].unflatten(1, (keys.heads, keys.dim))
+
+
 def _as_bytes(x: torch.Tensor) -> torch.Tensor:
-    """[1, heads, tokens, width] as [tokens, heads, bytes]."""
-    x = x[0].transpose(0, 1)
     return x.new_empty(x.shape).copy_(x).view(torch.uint8)
 
 
@@ -85,7 +89,12 @@ def append_with_torch(layer: Layer, step: Description, k: torch.Tensor, v: torch
     slots = torch.from_numpy(step.slots[step.slots >= 0]).to(k.device)
     place = slots // PAGE_SIZE, slice(None), slots % PAGE_SIZE
     for side, (x, codec) in enumerate(zip((k, v), layer.format.codecs, strict=True)):
-        stored, scales = encode_with_torch(x[:, :, : len(slots)], codec)
+        x, centers = x[0, :, : len(slots)].transpose(0, 1), None  # [tokens, heads, head_dim]
+        if codec.centered:
+            all_centers, first = _centers(layer.buffer.tensor, layer.format), slots % PAGE_SIZE == 0
+            all_centers[place[0][first]] = reference.as_center(x[first])
+            centers = all_centers[place[0]]
+        stored, scales = encode_with_torch(x, codec, centers)
         all_vectors, all_scales = _parts(layer.buffer.tensor, layer.format, side)
         all_vectors[place] = _as_bytes(stored.to(codec.stored))
         if scales is not None:
@@ -106,7 +115,8 @@ def read(layer: Layer, row: Row, start: int, stop: int) -> list[torch.Tensor]:
         vectors, scales = _parts(layer.buffer.tensor, format, side)
         x = vectors[place].view(codec.stored)
         if codec.quantized:
-            x = reference.dequantize(x, scales[place].view(torch.float32)[..., 0])
+            centers = _centers(layer.buffer.tensor, format)[place[0]] if codec.centered else None
+            x = reference.dequantize(x, scales[place].view(torch.float32)[..., 0], centers)
         found.append(x.transpose(0, 1)[None])
     return found
 

@@ -1,13 +1,26 @@
 """fp8 and int8 storage."""
 
+import copy
 import math
 
 import pytest
 import torch
 
 import kvops
-from tests.attention_model import check_attention
-from tests.helpers import DEVICE, EIGHT_BITS, FP8, INT8, name_of, randn
+from kvops.codec import CENTERED
+from tests.attention_model import check_attention, definition
+from tests.helpers import (
+    DEVICE,
+    EIGHT_BITS,
+    FP8,
+    INT8,
+    as_stored,
+    assert_same_bits,
+    in_8_bits,
+    name_of,
+    randn,
+    random_keys,
+)
 
 either_type = pytest.mark.parametrize("dtype", EIGHT_BITS, ids=name_of)
 
@@ -79,7 +92,7 @@ def test_attention_has_the_range_of_bf16(on_kernels, dtype, q_size, v_size):
 def test_a_prefill_at_each_width(on_kernels, dtype, k_dim, v_dim):
     """Tall tiles take other matrix instructions than decoding does."""
     sizes = (4, k_dim), (2, k_dim), (2, v_dim)
-    q, k, v = (randn(1, heads, 290, dim, dtype=torch.bfloat16) for heads, dim in sizes)
+    q, k, v = (random_keys(1, heads, 290, dim, dtype=torch.bfloat16) for heads, dim in sizes)
     cache, exact = kvops.KVCache(dtype=dtype), kvops.KVCache(dtype=dtype)
     cache.append(k, v)
     check_attention(cache.attend(q), q, *exact.update(k.float(), v.float()))
@@ -88,7 +101,79 @@ def test_a_prefill_at_each_width(on_kernels, dtype, k_dim, v_dim):
 @pytest.mark.parametrize("dtype", [None, *EIGHT_BITS], ids=str)
 @pytest.mark.parametrize("dim, group", [(40, 8), (64, 3), (64, 16), (128, 4), (256, 2), (512, 1)])
 def test_decoding_at_each_width(on_kernels, dtype, dim, group):
-    q, k, v = (randn(2, *shape, dim, dtype=torch.bfloat16) for shape in ((group, 1), (1, 290), (1, 290)))
+    q, k, v = (
+        random_keys(2, *shape, dim, dtype=torch.bfloat16) for shape in ((group, 1), (1, 290), (1, 290))
+    )
     cache, exact = kvops.KVCache(dtype=dtype), kvops.KVCache(dtype=dtype)
     cache.append(k, v)
     check_attention(cache.attend(q), q, *exact.update(k.float(), v.float()))
+
+
+centered_types = pytest.mark.parametrize("dtype", CENTERED, ids=name_of)
+
+
+def with_huge_channels(tokens, size=300):
+    q, k, v = randn(2, 4, 16, 64), randn(2, 2, tokens, 64), randn(2, 2, tokens, 64)
+    k[..., :4] += size * torch.tensor([1, -0.8, 0.6, -0.4], device=DEVICE)
+    return q, k, v
+
+
+def error_of(q, k, v, dtype, **options):
+    cache = kvops.KVCache(dtype=dtype)
+    cache.append(k, v)
+    exact = definition(q.double(), k, v, **options)
+    return ((cache.attend(q, **options) - exact).norm() / exact.norm()).item()
+
+
+@centered_types
+def test_huge_channels_cost_little(every_backend, dtype):
+    plain, huge = (error_of(*with_huge_channels(150, size), dtype) for size in (0, 300))
+    assert huge < 2 * plain
+
+
+@centered_types
+@pytest.mark.parametrize("first", [0, 1e4, 3.4e38, math.inf, math.nan])
+def test_a_runs_first_key_spoils_no_other(both_backends, dtype, first):
+    q, k, v = with_huge_channels(40, 0)
+    k[:, :, 0], starts, cache = (
+        first,
+        torch.ones(2, dtype=torch.int64, device=DEVICE),
+        kvops.KVCache(dtype=dtype),
+    )
+    keys, values = cache.update(k, v)
+    assert torch.equal(keys[:, :, 1:32], in_8_bits(k[:, :, 1:32], dtype))
+    check_attention(cache.attend(q, seq_starts=starts), q, keys, values, seq_starts=starts)
+
+
+@either_type
+@pytest.mark.parametrize("window", [None, 40])
+def test_no_history_of_calls_changes_what_is_stored(both_backends, dtype, window):
+    _, k, v = with_huge_channels(330)
+    cache, expected = kvops.KVCache(dtype=dtype, window=window), as_stored(k.flip(0), v.flip(0), dtype)
+    for stop in (1, 31, 32, 33, 95, 288, 300):
+        cache.append(k[:, :, cache.length : stop], v[:, :, cache.length : stop])
+        cache.append(-k[:, :, :40], v[:, :, :40])  # drafts, into the next run
+        cache.truncate(stop)
+    cache.reorder([1, 0])
+    seen = copy.deepcopy(cache).update(k.flip(0)[:, :, 300:], v.flip(0)[:, :, 300:])
+    for actual, whole in zip(seen, expected, strict=True):
+        assert_same_bits(actual, whole[:, :, -actual.shape[2] :])
+
+
+@centered_types
+def test_a_ring_that_is_saved_nearly_full(both_backends, dtype):
+    """It holds 256 tokens, from the middle of one run to the middle of another."""
+    _, k, v = with_huge_channels(300)
+    cache = kvops.KVCache(dtype=dtype, window=6)
+    for part in (slice(50), slice(50, 300)):
+        cache.append(k[:, :, part], v[:, :, part])
+    twin = copy.deepcopy(cache)
+    twin.truncate(50)
+    assert_same_bits(twin.keys, as_stored(k, v, dtype)[0][:, :, 44:50])
+
+
+@centered_types
+def test_a_softcap_and_sinks_see_the_whole_score(every_backend, dtype):
+    (q, k, v), cache = with_huge_channels(70, 10), kvops.KVCache(dtype=dtype)
+    seen, options = cache.update(k, v), {"softcap": 3.0, "sinks": randn(4)}
+    check_attention(cache.attend(q, **options), q, *seen, **options)

@@ -7,7 +7,7 @@ import kvops
 from kvops.cache import access as rectangle_access
 from kvops.paged import access as paged_access
 from tests.attention_model import check_attention
-from tests.helpers import DEVICE, FP8, as_stored, name_of, randn
+from tests.helpers import DEVICE, FP8, as_stored, name_of, randn, random_keys
 
 SHAPES = [
     (16, 512, 64, 1, torch.bfloat16, None),
@@ -28,7 +28,7 @@ def check(result, q, latent, k_rope, stored, **options):
 
 @shapes
 def test_a_rectangle(every_backend, heads, rank, rope, queries, dtype, stored):
-    latent, k_rope = randn(2, 1, 150, rank, dtype=dtype), 3 * randn(2, 1, 150, rope, dtype=dtype)
+    latent, k_rope = random_keys(2, 1, 150, rank, dtype=dtype), 3 * randn(2, 1, 150, rope, dtype=dtype)
     q, starts = randn(2, heads, queries, rank + rope, dtype=dtype), torch.tensor([0, 70], device=DEVICE)
     cache = kvops.KVCache(dtype=stored)
     cache.append(latent, k_rope)
@@ -38,7 +38,7 @@ def test_a_rectangle(every_backend, heads, rank, rope, queries, dtype, stored):
 
 @shapes
 def test_forks_on_pages(every_backend, heads, rank, rope, queries, dtype, stored):
-    sides = [randn(1, 1, 100 + 2 * queries, width, dtype=dtype) for width in (rank, rope)]
+    sides = [random_keys(1, 1, 100 + 2 * queries, width, dtype=dtype) for width in (rank, rope)]
     q, cache = randn(1, heads, 2 * queries, rank + rope, dtype=dtype), kvops.PagedCache(1, dtype=stored)
     parent = cache.sequence()
     with cache.step([parent], 100):

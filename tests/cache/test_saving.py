@@ -8,7 +8,7 @@ import torch
 
 import kvops
 from tests.cache.test_kv_cache import OPTIONS, ask, filled
-from tests.helpers import DEVICE, FP8, probe, randn
+from tests.helpers import DEVICE, FP8, INT8, probe, randn
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -39,8 +39,8 @@ def test_format_1_opens_whole():
 
 
 def test_a_later_format_is_refused():
-    with pytest.raises(ValueError, match=r"format 2.*upgrade kvops"):
-        kvops.KVCache().__setstate__(filled().__getstate__() | {"format": 2})
+    with pytest.raises(ValueError, match=r"format 3.*upgrade kvops"):
+        kvops.KVCache().__setstate__(filled().__getstate__() | {"format": 3})
 
 
 @pytest.mark.parametrize(
@@ -57,6 +57,14 @@ def test_a_later_format_is_refused():
         ({"dtype": FP8}, lambda s: s["tokens"][1].update(scales=None), "v's scales is a NoneType"),
         ({"dtype": FP8}, lambda s: s["tokens"][0].update(scales=randn(3, 2, 4)), "k's scales has shape"),
         ({"dtype": FP8}, lambda s: s["tokens"][0].update(scales=randn(3, 2, 5).half()), "scales has dtype"),
+        ({"dtype": INT8}, lambda s: s["tokens"][0].update(centers=None), "negative scales, but no centers"),
+        ({"dtype": INT8}, lambda s: s["tokens"][0].update(centers=randn(3, 2, 1, 16)), "centers has dtype"),
+        (
+            {"dtype": INT8},
+            lambda s: s["tokens"][1].update(centers=s["tokens"][0]["centers"]),
+            "v has centers",
+        ),
+        ({"dtype": INT8, "window": 2}, lambda s: s.update(length=34), "k's centers has shape"),
         ({}, lambda s: s["tokens"][0].update(scales=randn(3, 2, 5)), "k has scales"),
         ({}, lambda s: s["tokens"][1].update(data=randn(3, 2, 4, 8)), "v has shape"),
         ({}, lambda s: s["tokens"].pop(), "not a list of the keys and the values"),
@@ -73,7 +81,7 @@ def test_a_damaged_state_is_refused_by_its_cause(options, damage, message):
 def test_no_field_may_be_missing_or_junk(options, junk):
     cache = filled(**options)
     fields = [(None, name) for name in cache.__getstate__()]
-    for side, name in [*fields, *itertools.product((0, 1), ("data", "scales", "dtype"))]:
+    for side, name in [*fields, *itertools.product((0, 1), ("data", "scales", "centers", "dtype"))]:
         state = cache.__getstate__()
         part = state if side is None else state["tokens"][side]
         part[name] = junk

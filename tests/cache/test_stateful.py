@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 
 import kvops
 from tests.attention_model import Errors
-from tests.helpers import DEVICE, EIGHT_BITS, as_stored, assert_same_bits, randn
+from tests.helpers import DEVICE, EIGHT_BITS, as_stored, assert_same_bits, randn, random_keys
 
 
 def through_torch_save(cache):
@@ -48,7 +48,7 @@ def machine(window, dtype, errors):
             attend=st.sampled_from([True, False]),
         )
         def update(self, tokens, n_rep, attend):
-            new = [randn(self.batch, tokens, 2, dim).transpose(1, 2) for dim in (16, 8)]
+            new = [random_keys(self.batch, tokens, 2, dim).transpose(1, 2) for dim in (16, 8)]
             seen = self.cache.update(*new, n_rep=n_rep)
             self.given = (
                 [torch.cat(pair, 2) for pair in zip(self.given, new, strict=True)] if self.given else new

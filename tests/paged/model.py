@@ -6,7 +6,7 @@ import torch
 
 import kvops
 from tests.attention_model import Errors, definition
-from tests.helpers import DEVICE, EIGHT_BITS, as_stored, assert_same_bits, probe, randn
+from tests.helpers import DEVICE, EIGHT_BITS, as_stored, assert_same_bits, probe, randn, random_keys
 
 PAGE = kvops.pages.PAGE_SIZE
 STATES = 2003
@@ -44,7 +44,7 @@ class Model:
             len(layers), window=[layer[0] for layer in layers], dtype=dtype, **options
         )
         self.vectors = [
-            [randn(1, heads, STATES, dim, dtype=given) for dim in dims] for _, _, heads, *dims in layers
+            [random_keys(1, heads, STATES, dim, dtype=given) for dim in dims] for _, _, heads, *dims in layers
         ]
         self.tokens, self.errors = {}, Errors()
         self.forward = kvops.graphed(self._forward, self.cache) if graphs else self._forward
