@@ -19,6 +19,8 @@ KINDS = {
     "windowed": (WINDOW, None),
     "fp8": (None, FP8),
     "windowed_fp8": (WINDOW, FP8),
+    "int8": (None, torch.int8),  # from format 2 on
+    "windowed_int8": (WINDOW, torch.int8),
 }
 
 

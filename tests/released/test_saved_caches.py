@@ -1,4 +1,7 @@
-"""format_1/ was written by commit 1656afb, with torch 2.11 and transformers 5.17, and never changes."""
+"""Each format's folder was written by that format's commit, with torch 2.11 and transformers 5.17.
+
+They never change.
+"""
 
 import pickle
 from pathlib import Path
@@ -11,11 +14,15 @@ from tests.attention_model import check_attention
 from tests.helpers import DEVICE, as_stored, assert_same_bits
 from tests.released.caches import KINDS, LENGTH, tokens
 
-pytestmark = [pytest.mark.parametrize("kind", KINDS), pytest.mark.parametrize("suffix", ["pt", "pickle"])]
+SAVED = [(format, kind) for format in (1, 2) for kind in KINDS if format > 1 or "int8" not in kind]
+pytestmark = [
+    pytest.mark.parametrize("format, kind", SAVED),
+    pytest.mark.parametrize("suffix", ["pt", "pickle"]),
+]
 
 
-def load(name, suffix):
-    path = Path(__file__).with_name("format_1") / f"{name}.{suffix}"
+def load(format, name, suffix):
+    path = Path(__file__).with_name(f"format_{format}") / f"{name}.{suffix}"
     return torch.load(path, map_location=DEVICE) if suffix == "pt" else pickle.loads(path.read_bytes())
 
 
@@ -32,14 +39,14 @@ def check_whole(cache, window, dtype, layer=0):
     check_attention(cache.attend(k[:, :, -2:]), k[:, :, -2:], *stored, window=window)
 
 
-def test_a_kv_cache_opens_whole(kind, suffix):
-    cache = load("kv_cache", suffix)[kind]
+def test_a_kv_cache_opens_whole(format, kind, suffix):
+    cache = load(format, "kv_cache", suffix)[kind]
     assert cache.length == LENGTH
     check_whole(cache, *KINDS[kind])
 
 
-def test_a_transformers_cache_opens_whole(kind, suffix):
-    cache, (window, dtype) = load("hf_cache", suffix)[kind], KINDS[kind]
+def test_a_transformers_cache_opens_whole(format, kind, suffix):
+    cache, (window, dtype) = load(format, "hf_cache", suffix)[kind], KINDS[kind]
     assert type(cache) is kvops.hf.Cache and cache.get_seq_length() == LENGTH
     assert cache.is_sliding == [window is not None] * 2
     assert cache.get_mask_sizes(1, 0)[0] == (window or LENGTH + 1)
