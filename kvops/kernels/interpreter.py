@@ -120,8 +120,8 @@ def dot(a, b, accumulator):
 
 @inline
 def tanh(x):
-    # The interpreter has no libdevice. fp64 absorbs the cancellation near 0.
+    # The interpreter has no libdevice. fp64 absorbs the cancellation, until tanh(x) rounds to x.
     if INTERPRETED:
-        return (1 - 2 / (tl.exp(2 * x.to(tl.float64)) + 1)).to(tl.float32)
+        return tl.where(tl.abs(x) < 2**-12, x, (1 - 2 / (tl.exp(2 * x.to(tl.float64)) + 1)).to(tl.float32))
     else:
         return libdevice.tanh(x)

@@ -21,6 +21,8 @@ from kvops.ops.transfer import cached_plan
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = checks.INTEGERS[:5]  # the signed ones, and uint8
 MAX_HEAD_DIM = 512
+MAX_SCALE = 2.0**127  # scores are fp32, and in base 2
+MIN_SOFTCAP, MAX_SOFTCAP = 2.0**-32, 2.0**64  # a smaller cap levels all scores too; a larger one changes none
 
 Maybe = torch.Tensor | None
 
@@ -64,11 +66,12 @@ def check_factors(scale: Any, softcap: Any) -> tuple[float | None, float | None]
     for name, value in (("scale", scale), ("softcap", softcap)):
         if value is not None and (isinstance(value, bool) or not isinstance(value, float | numbers.Real)):
             raise TypeError(f"{name} is {value!r}: expected a number or None")
-    if scale is not None and not -math.inf < scale < math.inf:
-        raise ValueError(f"scale is {scale}: expected a finite number")
+    if scale is not None and not -MAX_SCALE < scale < MAX_SCALE:
+        raise ValueError(f"scale is {scale}: expected a finite number, below 2**127 either way")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap is {softcap}: expected a positive, finite number, or None for no cap")
-    return None if scale is None else float(scale), None if softcap is None else float(softcap)
+    softcap = None if softcap is None or softcap >= MAX_SOFTCAP else max(float(softcap), MIN_SOFTCAP)
+    return None if scale is None else float(scale), softcap
 
 
 def check_vector(

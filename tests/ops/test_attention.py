@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import kvops
 from kvops.ops.attention import DTYPES
-from tests.attention_model import Errors, check_attention
+from tests.attention_model import Errors, check_attention, definition
 from tests.helpers import DEVICE, GPU, OTHER_DEVICE, examples, name_of, placed, placements, probe, randn
 
 
@@ -126,6 +126,14 @@ def test_prefill_tiles_that_only_a_gpu_takes(on_kernels, dtype, k_dim, v_dim):
     check_attention(kvops.attention(q, k, v, **options), q, k, v, **options)
 
 
+@pytest.mark.parametrize("softcap", [1e-300, 1e-30, 1e12, 1e19, 3e38, 1e39])
+def test_a_softcap_of_any_size(both_backends, softcap):
+    q, k, v = randn(3, 2, 2, 20, 16)
+    k[:, :, 3] = 0
+    exact = definition(q.double(), k, v, softcap=softcap)
+    torch.testing.assert_close(kvops.attention(q, k, v, softcap=softcap), exact.float())
+
+
 def test_one_row_is_split_over_programs(launches):
     q, k, v = randn(1, 4, 1, 64), randn(1, 1, 2000, 64), randn(1, 1, 2000, 64)
     check_attention(kvops.attention(q, k, v), q, k, v)
@@ -187,6 +195,7 @@ def test_a_backward_pass_raises():
         ({"sinks": randn(2)}, ValueError, "sinks has shape"),
         ({"window": 0}, ValueError, "window is 0"),
         ({"softcap": 0}, ValueError, "softcap is 0"),
+        ({"scale": -1e39}, ValueError, r"scale is -1e\+39"),
         ({"scale": math.nan}, ValueError, "scale is nan"),
     ],
 )
