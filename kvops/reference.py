@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 
 from kvops import splitmix
-from kvops.codec import CENTER_DTYPE, FP8, LARGEST, MIN_SCALE
+from kvops.codec import CENTER_DTYPE, FP8, FP16_MAX, FP16_OVERSHOOT, LARGEST, MIN_SCALE
 
 _SCORES_AT_ONCE = 2**24
 
@@ -65,6 +65,13 @@ def quantize(
 def dequantize(data: torch.Tensor, scales: torch.Tensor, centers: torch.Tensor | None) -> torch.Tensor:
     x = data.float() * scales[..., None]
     return x if centers is None else torch.where(scales[..., None] < 0, centers - x, x)
+
+
+def from_rounded(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`x.to(dtype)` for what was computed from rounded numbers, and so may have passed fp16's largest."""
+    if dtype == torch.float16 != x.dtype:
+        x = torch.where(x.abs() < FP16_OVERSHOOT, x.clamp(-FP16_MAX, FP16_MAX), x)
+    return x.to(dtype)
 
 
 def as_latent(k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

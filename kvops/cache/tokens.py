@@ -138,7 +138,9 @@ def read(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
         spans = storage.spans(side, start, stop)
         return spans[0] if len(spans) == 1 else concat(spans, 2)
     if backend(format.device) == "torch" or start == stop:
-        return dequantize_with_torch(storage, side, start, stop).to(format.sides[side].shown)
+        return reference.from_rounded(
+            dequantize_with_torch(storage, side, start, stop), format.sides[side].shown
+        )
     result, launch = _plan_dequantize(format, side, stop - start)
     out = result.empty()
     launch(storage.address, out.data_ptr(), start)

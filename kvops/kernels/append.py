@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kvops.kernels.centers import CENTER_RUN
 from kvops.kernels.codec import put, settle_centers, vectors_of, whole
-from kvops.kernels.elements import convert
+from kvops.kernels.elements import convert, from_rounded
 from kvops.kernels.interpreter import inline, int64, loop, only_if
 from kvops.kernels.launch import chain
 from kvops.kernels.slots import (
@@ -131,4 +131,4 @@ def dequantize(
     if CODEC.centered:
         center = tl.load(centers(cache) + center_at[:, None] + tl.arange(0, CODEC.tile_dim)[None, :], mask)
         x = tl.where(scale < 0, convert(center, tl.bfloat16, tl.float32) - x, x)
-    tl.store(target, convert(x, tl.float32, CODEC.outside), mask)
+    tl.store(target, from_rounded(x, CODEC.outside), mask)

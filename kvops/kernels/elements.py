@@ -3,7 +3,10 @@
 import torch
 import triton.language as tl
 
+from kvops import codec
 from kvops.kernels.interpreter import from_bf16, inline, int64, to_bf16
+
+FP16_MAX, FP16_OVERSHOOT = tl.constexpr(codec.FP16_MAX), tl.constexpr(codec.FP16_OVERSHOOT)
 
 TYPES = {
     torch.bool: tl.int1,
@@ -150,3 +153,11 @@ def convert(x, FROM: tl.constexpr, TO: tl.constexpr, NATIVE_FP8: tl.constexpr = 
         else:
             x = x.to(TO)
     return x
+
+
+@inline
+def from_rounded(x, TO: tl.constexpr):
+    """`convert` for fp32 that was computed from rounded numbers, and so may have passed fp16's largest."""
+    if tl.float16 == TO:
+        x = tl.where(tl.abs(x) < FP16_OVERSHOOT, tl.minimum(tl.maximum(x, -FP16_MAX), FP16_MAX), x)
+    return convert(x, tl.float32, TO)

@@ -19,6 +19,7 @@ from kvops.kernels.elements import (
     from_fp8_pairs,
     from_int8,
     from_int8_pairs,
+    from_rounded,
     multiple,
     pointer,
 )
@@ -304,7 +305,7 @@ def normalize(total, weight, peak, sinks, head, live, p, C: tl.constexpr):
         x = total * tl.div_rn(tl.full(weight.shape, 1, tl.float32), weight)
     else:
         x = tl.div_rn(total, weight)
-    return convert(x, tl.float32, C.q.dtype)
+    return from_rounded(x, C.q.dtype) if C.dot_type == tl.float16 else convert(x, tl.float32, C.q.dtype)
 
 
 @inline

@@ -12,6 +12,7 @@ from kvops.paged import layers
 from kvops.paged.state import State
 from kvops.paged.table import PageTable, Row
 from kvops.pages import PAGE_SIZE
+from kvops.reference import from_rounded
 
 
 class PagedSequence:
@@ -66,7 +67,7 @@ class PagedSequence:
             raise RuntimeError(f"layer {index} has no shape yet: it takes one from its first append")
         start = max(row.length - (table.window or row.length), 0)
         k, v = layers.read(state.layers[index], row, start, row.length)
-        return k.to(format.codecs[0].shown), v.to(format.codecs[1].shown)
+        return from_rounded(k, format.codecs[0].shown), from_rounded(v, format.codecs[1].shown)
 
     def free(self) -> None:
         """Give its pages back now, rather than when it is collected. Freeing it again does nothing."""

@@ -177,3 +177,31 @@ def test_a_softcap_and_sinks_see_the_whole_score(every_backend, dtype):
     (q, k, v), cache = with_huge_channels(70, 10), kvops.KVCache(dtype=dtype)
     seen, options = cache.update(k, v), {"softcap": 3.0, "sinks": randn(4)}
     check_attention(cache.attend(q, **options), q, *seen, **options)
+
+
+@pytest.mark.parametrize("dtype", [None, *EIGHT_BITS], ids=name_of)
+def test_the_largest_fp16_numbers_stay_finite(both_backends, dtype):
+    """All weights but the first round up by nearly 2**-11."""
+    q, k = torch.zeros(2, 1, 1, 24, 16, dtype=torch.float16, device=DEVICE)
+    q[..., 0], k[:, :, 1:, 0] = 1, -1
+    v, scale = torch.full_like(k, 65504), -math.log(0.50025)
+    v[..., ::2] *= -1
+    cache, pages = kvops.KVCache(dtype=dtype), kvops.PagedCache(1, dtype=dtype)
+    cache.append(k, v)
+    with pages.step([pages.sequence()], 24):
+        pages.append(0, k, v)
+        results = pages.attend(0, q, scale=scale), cache.attend(q, scale=scale)
+    for result in results:
+        torch.testing.assert_close(result, v)
+
+
+@centered_types
+def test_the_largest_fp16_keys_are_read_as_finite(both_backends, dtype):
+    k = torch.full((1, 1, 32, 16), 65504, dtype=torch.float16, device=DEVICE)
+    k[..., :8], k[:, :, 1:, 0] = 60000, torch.linspace(-65504, 0, 31)
+    k[:, :, 1:, 1:8] = 65504
+    cache, pages = kvops.KVCache(dtype=dtype), kvops.PagedCache(1, dtype=dtype)
+    with pages.step([sequence := pages.sequence()], 32):
+        pages.append(0, k, k)
+    for keys in (cache.update(k, k)[0], sequence.read(0)[0]):
+        torch.testing.assert_close(keys, k, rtol=0, atol=65504 / (8 if dtype == FP8 else 120))
