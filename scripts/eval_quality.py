@@ -1,5 +1,6 @@
-"""What an fp8 cache costs in quality: on a pretrained model over prose, and on keys with a few huge channels.
+"""What 8-bit caches cost in quality: on a pretrained model over prose, and on keys with a few huge channels.
 
+KL is from a cache of the model's own type, which is exact with --dtype float32.
 The default text is chapter 1 of Mark Twain's "The Adventures of Tom Sawyer" (1876, public domain).
 """
 
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import kvops.hf
 from kvops.hf.internals import CACHE_KEY
 
-FP8 = torch.float8_e4m3fn
+TYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn, "int8": torch.int8}
 
 
 def log_probabilities(model: Any, ids: torch.Tensor, kv_dtype: torch.dtype | None) -> torch.Tensor:
@@ -39,21 +40,22 @@ def model_rows(args: argparse.Namespace) -> list[Row]:
         raise SystemExit(f"{args.text} and --tokens leave {ids.shape[1]} tokens: expected at least 2")
     ids = ids.to(DEVICE)
 
-    own, narrow = (log_probabilities(model, ids, kv_dtype) for kv_dtype in (None, FP8))
-    perplexities = [torch.nn.functional.nll_loss(x, ids[0, 1:]).exp().item() for x in (own, narrow)]
-    return [
-        {
+    def perplexity(x: torch.Tensor) -> float:
+        return torch.nn.functional.nll_loss(x, ids[0, 1:]).exp().item()
+
+    def row(name: str, x: torch.Tensor) -> Row:
+        return {
             "case": name,
             "tokens": ids.shape[1],
-            "perplexity": perplexity,
-            "change, %": 100 * (perplexity / perplexities[0] - 1),
+            "perplexity": perplexity(x),
+            "change, %": 100 * (perplexity(x) / perplexity(own) - 1),
             "KL, millinats": 1000 * (own.exp() * (own - x)).sum(-1).mean().item(),
             "top-1 agreement, %": 100 * (own.argmax(-1) == x.argmax(-1)).float().mean().item(),
         }
-        for name, x, perplexity in zip(
-            (str(model.dtype).removeprefix("torch."), "fp8"), (own, narrow), perplexities, strict=True
-        )
-    ]
+
+    own = log_probabilities(model, ids, None)
+    others = [row(name, log_probabilities(model, ids, x)) for name, x in TYPES.items() if x != model.dtype]
+    return [row(str(model.dtype).removeprefix("torch."), own), *others]
 
 
 def outlier_row(bias: float) -> Row:
@@ -62,7 +64,7 @@ def outlier_row(bias: float) -> Row:
     q, k, v = (torch.randn(1, 8, tokens, 128, generator=generator).to(DEVICE) for tokens in (16, 1024, 1024))
     k[..., :4] += bias * torch.tensor([1, -0.8, 0.6, -0.4], device=DEVICE)
     exact, row = kvops.attention(q, k, v), {"case": f"channels of up to {bias}"}
-    for name, dtype in (("bf16", torch.bfloat16), ("fp8", FP8)):
+    for name, dtype in TYPES.items():
         cache = kvops.KVCache(dtype=dtype)
         cache.append(k, v)
         row[name] = 100 * ((cache.attend(q) - exact).norm() / exact.norm()).item()  # type: ignore[assignment]
@@ -78,16 +80,14 @@ def main() -> None:
     options.add_argument(
         "--text", type=Path, default=Path(__file__).with_name("tom_sawyer.txt"), help="UTF-8 text"
     )
-    options.add_argument("--tokens", type=int, default=4096, help="use at most this many")
+    options.add_argument("--tokens", type=int, default=2048, help="use at most this many")
     args = options.parse_args()
     with torch.no_grad():
         on_model = model_rows(args) if args.filter.search("model") else []
         outliers = [outlier_row(bias) for bias in (0, 10, 30, 100, 300) if args.filter.search("outliers")]
 
     def plot(figure: Any) -> None:
-        bars(
-            figure, outliers, ["bf16", "fp8"], "error of the attention result, %", lambda row, name: row[name]
-        )
+        bars(figure, outliers, list(TYPES), "error of the attention result, %", lambda row, name: row[name])
 
     report(
         args, {"model": on_model, "outliers: error of the attention result, %": outliers}, plot, timed=False
