@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from harness import GPU, Row, bars, chosen, device_time, parser, randn, report, rotation, synchronize
-from paged_peers import DECODE_PEERS, FLASHINFER_PEERS, PREFILL_PEERS, Batch, Request, Work
+from harness import GPU, Row, bars, chosen, parser, randn, report, synchronize
+from paged_peers import DECODE_PEERS, FLASHINFER_PEERS, PREFILL_PEERS, Request, Work, time_peers
 
 import kvops
 
@@ -77,23 +77,6 @@ HOST: dict[str, tuple[int, int, list[int | None]]] = {
     "step of 2560 in groups of 8": (2560, 8, [None]),
     "step of 256 in groups of 8, every other layer windowed": (256, 8, [None, 512]),
 }
-
-
-def time_peers(name: str, work: Work, peers: dict[str, Any]) -> Row:
-    batch = Batch(work if GPU else work.small())
-    row: Row = {"case": name}
-    for peer, prepare in peers.items():
-        if (first := prepare(batch)) is None:
-            continue
-        error = batch.error(first())
-        assert error < (0.06 if work.dtype == FP8 else 0.01), f"{peer} is wrong on {name}: {error}"
-        calls = [first, *rotation(partial(prepare, batch), work.nbytes)[1:]]
-        microseconds = device_time(lambda call: call(), [[call] for call in calls])
-        column = peer.partition(":")[0]  # a peer's variants share one, which shows the best
-        row[column] = min(microseconds, row.get(column, microseconds))
-        del first, calls
-        batch.steps.close()
-    return row
 
 
 def time_decode(name: str, work: Work) -> Row:

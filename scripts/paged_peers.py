@@ -1,4 +1,4 @@
-"""For bench_paged.py: one batch of requests, laid out as each peer wants it.
+"""One batch of requests, laid out as each peer wants it, checked and timed.
 
 A peer takes a `Batch` and returns a call that gives [queries, heads, head_dim] or a `Regrouped`.
 It returns None for a batch that it has no part in.
@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-from harness import DEVICE, randn
+from harness import DEVICE, GPU, Row, device_time, randn, rotation
 from torch.nn.functional import pad
 
 import kvops
@@ -218,6 +218,23 @@ def flashinfer_cascade(batch: Batch, shared_backend: str) -> Call | None:
         return Regrouped([state[0][:, :, None]], order)
 
     return call
+
+
+def time_peers(name: str, work: Work, peers: dict[str, Any]) -> Row:
+    batch = Batch(work if GPU else work.small())
+    row: Row = {"case": name}
+    for peer, prepare in peers.items():
+        if (first := prepare(batch)) is None:
+            continue
+        error = batch.error(first())
+        assert error < (0.06 if work.dtype.itemsize == 1 else 0.01), f"{peer} is wrong on {name}: {error}"
+        calls = [first, *rotation(partial(prepare, batch), work.nbytes)[1:]]
+        microseconds = device_time(lambda call: call(), [[call] for call in calls])
+        column = peer.partition(":")[0]  # a peer's variants share one, which shows the best
+        row[column] = min(microseconds, row.get(column, microseconds))
+        del first, calls
+        batch.steps.close()
+    return row
 
 
 DECODE_PEERS: dict[str, Any] = {"PagedCache": paged_cache, "paged_attention": paged_attention}
