@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from harness import DEVICE, GPU, Row, bars, chosen, device_time, parser, randn, report, rotation
+from harness import DEVICE, GPU, Row, bars, chosen, device_time, parser, randn, report, rotation, token_bytes
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -33,6 +33,7 @@ class Case(NamedTuple):
 CASES = {
     **{f"decode {batch} x {tokens}": Case(batch, tokens) for batch, tokens in DECODE},
     **{f"fp8 decode {batch} x {tokens}": Case(batch, tokens, dtype=FP8) for batch, tokens in DECODE},
+    **{f"int8 decode {batch} x {tokens}": Case(batch, tokens, dtype=torch.int8) for batch, tokens in DECODE},
     "4 queries, 8 x 8192": Case(8, 8192, queries=4),
     "prefill 4 x 4096": Case(4, 4096, queries=4096),
     # Last: it frees tens of GiB, and that slows whatever is timed next.
@@ -92,22 +93,24 @@ def measure(name: str, case: Case) -> Row:
     if not GPU:
         case = Case(min(case.batch, 2), 64, min(case.queries, 64), case.dtype)
     peers = {"kvops": kvops_peer(case)}
-    if case.dtype != FP8 and case.queries in (1, case.tokens) and not case.capacity:
+    quantized = case.dtype.itemsize == 1
+    if not quantized and case.queries in (1, case.tokens) and not case.capacity:
         peers["flash"] = sdpa_peer(SDPBackend.FLASH_ATTENTION)
         if GPU:
             peers["cuDNN"] = sdpa_peer(SDPBackend.CUDNN_ATTENTION)
-    if GPU and case.queries == 1 and not case.capacity and importlib.util.find_spec("flashinfer"):
+    plain_decode = case.queries == 1 and not case.capacity and case.dtype != torch.int8
+    if GPU and plain_decode and importlib.util.find_spec("flashinfer"):
         peers["FlashInfer"] = flashinfer_peer(case)
 
     q = randn(case.batch, Q_HEADS, case.queries, DIM)
     k, v = (randn(case.batch, KV_HEADS, case.tokens, DIM) for _ in range(2))
     expected = last_queries(q, k, v)
-    nbytes = 2 * k.numel() * case.dtype.itemsize + (2 * 4 * k.numel() // DIM if case.dtype == FP8 else 0)
+    nbytes = int(case.batch * case.tokens * token_bytes(KV_HEADS, DIM, case.dtype))
     row: Row = {"case": name, "MiB": nbytes / 2**20}
     for peer, (call, prepare) in peers.items():
         sets = rotation(partial(prepare, q, k, v), nbytes)
         error = (call(*sets[-1])[:, :, -1] - expected).norm() / expected.norm()
-        assert error < (0.06 if case.dtype == FP8 else 0.01), f"{peer} is wrong on {name}: {error}"
+        assert error < (0.06 if quantized else 0.01), f"{peer} is wrong on {name}: {error}"
         row[peer] = device_time(call, sets)
         del sets
     if case.queries < case.tokens:

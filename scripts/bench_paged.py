@@ -61,6 +61,8 @@ DECODE = {
     "32/32 heads x 64, 64 of 100 to 2048": alone(ragged(64, 100, 2048), heads=(32, 32), dim=64),
     "fp8, 64 x 2048": alone([2048] * 64, dtype=FP8),
     "fp8, 256 of 100 to 2048": alone(ragged(256, 100, 2048), dtype=FP8),
+    "int8, 64 x 2048": alone([2048] * 64, dtype=torch.int8),
+    "int8, 256 of 100 to 2048": alone(ragged(256, 100, 2048), dtype=torch.int8),
 }
 PREFILL = {
     "prefill 4 x 4096": prompts([4096] * 4),

@@ -20,6 +20,7 @@ from rich.progress import track
 from rich.table import Table
 
 import kvops
+from kvops import codec
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -68,6 +69,12 @@ def chosen(cases: Mapping[str, T], pattern: re.Pattern[str]) -> Iterable[tuple[s
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.randn(shape, device=DEVICE, dtype=dtype)
+
+
+def token_bytes(heads: int, dim: int, dtype: torch.dtype) -> float:
+    """Of a token's keys and values in a kvops cache, with their scales and their share of a center."""
+    center = dim * codec.CENTER_DTYPE.itemsize / codec.CENTER_RUN * (dtype in codec.CENTERED)
+    return heads * (2 * (dim * dtype.itemsize + torch.float32.itemsize * (dtype in codec.LARGEST)) + center)
 
 
 def synchronize() -> None:

@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-from harness import DEVICE, GPU, Row, device_time, randn, rotation
+from harness import DEVICE, GPU, Row, device_time, randn, rotation, token_bytes
 from torch.nn.functional import pad
 
 import kvops
@@ -39,8 +39,8 @@ class Work(NamedTuple):
     @property
     def nbytes(self) -> int:
         """Of the distinct tokens."""
-        vector = self.dim * self.dtype.itemsize + 4 * (self.dtype.itemsize == 1)
-        return (sum(self.prefixes) + sum(each.own for each in self.requests)) * 2 * self.heads[1] * vector
+        tokens = sum(self.prefixes) + sum(each.own for each in self.requests)
+        return int(tokens * token_bytes(self.heads[1], self.dim, self.dtype))
 
     def small(self) -> "Work":
         requests = [
@@ -177,9 +177,11 @@ def _flashinfer_plan(batch: Batch, wrapper: Any, backend: str, *table: torch.Ten
     return planned
 
 
-def flashinfer_decode(batch: Batch) -> Call:
+def flashinfer_decode(batch: Batch) -> Call | None:
     from flashinfer import BatchDecodeWithPagedKVCacheWrapper as Wrapper
 
+    if batch.work.dtype == torch.int8:
+        return None
     pages, numbers = batch.shuffled_pages()
     table = _flashinfer_table(
         [[page for i in path for page in numbers[i]] for path in batch.paths], batch.lengths

@@ -149,7 +149,7 @@ def every_kernel(args: Any) -> None:
     small_layers()
     x = randn(3, 67, 72)
     same(kvops.copy(x.new_empty(3, 72, 67), x.mT), x.mT)
-    for window, dtype in itertools.product((None, 70), (None, FP8)):
+    for window, dtype in itertools.product((None, 70), (None, FP8, torch.int8)):
         pages_and_forks(window, dtype)
         cache, twin = kvops.KVCache(capacity=1, window=window, dtype=dtype), kvops.KVCache(dtype=dtype)
         for count in (1, 3, 290, 1):
