@@ -52,6 +52,14 @@ def small_call(ours: Callable[..., torch.Tensor], theirs: Callable[..., torch.Te
     return wall_times(peers, CALLS)
 
 
+def small_concat(count: int) -> Row:
+    parts = [randn(1, 8, 1, 128) for _ in range(count)]
+    assert torch.equal(kvops.concat(parts, 2), torch.cat(parts, 2))
+    return wall_times(
+        {"kvops": partial(kvops.concat, parts, 2), "torch": partial(torch.cat, parts, 2)}, CALLS
+    )
+
+
 def reorder(tokens: int) -> Row:
     """Keys and values of [8, 8, tokens, 128] each, with every row moved."""
     k, v, cache = randn(8, 8, tokens, 128), randn(8, 8, tokens, 128), kvops.KVCache()
@@ -73,6 +81,7 @@ CASES: dict[str, Callable[[], Row]] = {
         small_call, lambda _, x: kvops.repeat_kv(x, 4), lambda _, x: x.repeat_interleave(4, 1)
     ),
     "small sum": partial(small_call, lambda _, x: kvops.sum(x, 3), lambda _, x: x.sum(3)),
+    **{f"concat of {count} tokens": partial(small_concat, count) for count in (32, 512)},
     **{
         f"beam reorder of {tokens} tokens": partial(reorder, tokens)
         for tokens in ((8192, 1024, 64, 4) if GPU else (4,))
