@@ -63,10 +63,11 @@ class Batch:
     def __init__(self, work: Work) -> None:
         self.work, self.counts = work, [each.queries for each in work.requests]
         lengths = work.prefixes + [each.own for each in work.requests]
-        self.segments = [randn(2, length, work.heads[1], work.dim) for length in lengths]
+        dtype = torch.bfloat16 if work.dtype.itemsize == 1 else work.dtype
+        self.segments = [randn(2, length, work.heads[1], work.dim, dtype=dtype) for length in lengths]
         self.paths = [(*each.prefixes, len(work.prefixes) + i) for i, each in enumerate(work.requests)]
         self.lengths = [sum(lengths[i] for i in path) for path in self.paths]
-        self.q = randn(sum(self.counts), work.heads[0], work.dim)
+        self.q = randn(sum(self.counts), work.heads[0], work.dim, dtype=dtype)
         self.last_queries = offsets(self.counts)[1:] - 1
         self.expected = torch.stack([self._in_fp32(i, q) for i, q in enumerate(self.q[self.last_queries])])
         self.steps = contextlib.ExitStack()

@@ -161,6 +161,7 @@ def test_the_docs_examples_run(page):
         ("bench_batch", "8B, rollouts|6B, fewshot: kvops$"),
         ("bench_calls", ""),
         ("bench_latent", ""),
+        ("bench_sweep", r"^\d\d?: "),
         ("eval_quality", "outliers"),
     ],
 )

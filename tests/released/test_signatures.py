@@ -100,6 +100,7 @@ REPORTS = "--filter --json --plot"
         ("bench_latent", REPORTS),
         ("bench_ops", REPORTS),
         ("bench_paged", REPORTS),
+        ("bench_sweep", f"{REPORTS} --seed --shapes"),
         ("eval_quality", f"{REPORTS} --model --dtype --text --tokens"),
         ("generate", "--model --prompt --max-new-tokens --check --batch"),
         ("list_architectures", "--filter --json --jobs"),
