@@ -13,14 +13,27 @@ CENTER_RUN = tl.constexpr(codec.CENTER_RUN)
 
 
 @inline
+def load_center(start, seen, K: tl.constexpr):
+    """In fp32. It is read in pairs where it can be: Triton pipelines no load of under 32 bits a thread."""
+    if K.dim % 2 == 0:
+        pair = tl.arange(0, K.tile_dim // 2)
+        words = tl.load(
+            start.to(tl.pointer_type(tl.uint32)) + pair, only_if(pair < K.dim // 2, seen), other=0
+        )
+        return tl.interleave(words << 16, words >> 16 << 16).to(tl.float32, bitcast=True)
+    else:
+        dim = tl.arange(0, K.tile_dim)
+        return convert(tl.load(start + dim, only_if(dim < K.dim, seen), other=0.0), tl.bfloat16, tl.float32)
+
+
+@inline
 def load_centers(starts, first_key, sight, K: tl.constexpr):
     """One for each run in a tile. That of a run which no row sees may be unwritten, and reads as 0."""
-    dim, centers = tl.arange(0, K.tile_dim), ()
+    centers = ()
     for i in tl.static_range(len(starts)):
         run = first_key // CENTER_RUN + i
         seen = (run >= sight.low // CENTER_RUN) & (run * CENTER_RUN < sight.high)
-        center = tl.load(starts[i] + dim, only_if(dim < K.dim, seen), other=0.0)
-        centers += (convert(center, tl.bfloat16, tl.float32),)
+        centers += (load_center(starts[i], seen, K),)
     return centers
 
 
