@@ -202,7 +202,7 @@ def test_the_decoder_side_of_an_encoder_decoder_cache(on_kernels):
     options = {"num_beams": 2, "max_new_tokens": 6, "min_new_tokens": 6}
     expected = model.generate(**prompt(), **options)
     assert torch.equal(generate(model, cache, prompt(), **options).sequences, expected)
-    with pytest.warns(UserWarning, match="beam search"):
+    with pytest.warns(UserWarning, match="has an encoder"):
         assert torch.equal(kvops.hf.generate(model, **prompt(), **options), expected)
 
 
