@@ -39,6 +39,11 @@ class Hardware(NamedTuple):
         return self.capability >= 89
 
     @property
+    def matrix_units(self) -> bool:
+        """Whether Triton multiplies 16-bit tiles in them. Before sm_80 it widens the tiles to fp32."""
+        return not 0 < self.capability < 80
+
+    @property
     def chains_launches(self) -> bool:
         """Whether it has programmatic dependent launch."""
         return self.capability >= 90

@@ -55,7 +55,8 @@ def choose_shape(
     q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware, *, few_heads: bool = False
 ) -> Shape:
     """For `pairs` (query, head) pairs that read the same keys."""
-    k_dim, v_dim, width = _tile_dim(k), _tile_dim(v), _dot_type(q, k, v).itemsize
+    k_dim, v_dim = _tile_dim(k), _tile_dim(v)
+    width = _dot_type(q, k, v).itemsize if gpu.matrix_units else 4
     quantized, loaded = k.dtype in LARGEST, k_dim + v_dim
     if is_latent(q, k):
         if gpu.capability == 90 and width == 2 and not quantized and loaded <= 512 + 64:
@@ -88,6 +89,9 @@ def choose_shape(
             stages -= 1
         else:
             break
+    q_dim = loaded if is_latent(q, k) else k_dim
+    if (keys + rows) * q_dim * width > gpu.shared_bytes:  # the operands of one product, with nothing queued
+        rows //= 2
     return Shape(rows, keys, warps, stages, per_processor)
 
 

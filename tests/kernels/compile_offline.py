@@ -19,6 +19,7 @@ from kvops.ops.sample import Sampling, sample
 from kvops.paged import access as paged_access
 
 TARGETS = {
+    "sm_75": (GPUTarget("cuda", 75, 32), devices.Hardware(40, 75, 64 << 10)),
     "sm_80": (GPUTarget("cuda", 80, 32), devices.Hardware(108, 80, 163 << 10)),
     "sm_89": (GPUTarget("cuda", 89, 32), devices.Hardware(128, 89, 99 << 10)),
     "sm_90": (GPUTarget("cuda", 90, 32), devices.Hardware(132, 90, 227 << 10)),
@@ -181,6 +182,17 @@ def continue_with(tokens):
     small_layers(tokens)
 
 
+def widest(name):
+    """Only the tiles that take the most shared memory: without matrix units, each is slow to compile."""
+    compiled = pretend(name)
+    for dim in (256, 512):
+        kvops.attention(*[empty(1, 1, 99, dim, dtype=torch.float16)] * 3)
+    over_pages(9, 2, 256, torch.float16)
+    latent(128)
+    routed(256, torch.float16)
+    print(json.dumps([describe(kernel) for kernel in compiled]))
+
+
 def main(name):
     compiled, report = pretend(name), {}
     for group, calls in cases().items():
@@ -208,4 +220,4 @@ def main(name):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    (widest if sys.argv[1] == "sm_75" else main)(sys.argv[1])

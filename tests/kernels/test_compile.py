@@ -23,16 +23,25 @@ def all_kernels():
     }
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "gfx942"])
-def test_compiles(target):
+def compiled_for(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.compile_offline", target]
     process = subprocess.run(
         command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
     assert process.returncode == 0, process.stderr
-    report = json.loads(process.stdout.splitlines()[-1])
+    return json.loads(process.stdout.splitlines()[-1])
 
+
+def test_the_widest_tiles_fit_a_small_gpu():
+    compiled = compiled_for("sm_75")
+    assert {"attend", "attend_wide", "attend_narrow", "multiply"} <= {kernel["kernel"] for kernel in compiled}
+    assert [kernel for kernel in compiled if not kernel["fits"]] == []
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "gfx942"])
+def test_compiles(target):
+    report = compiled_for(target)
     assert report.pop("compiled in 300 steps") == []
     compiled = [
         (group, case, kernel)
