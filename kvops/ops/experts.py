@@ -106,6 +106,9 @@ def _plan_multiply(
     columns, depth = (
         max(gpu.clip(gpu.tile(tile), size), MIN_DOT) for tile, size in ((columns, outputs), (depth, inputs))
     )
+    stages = min(STAGES, max(gpu.shared_bytes // ((rows + columns) * depth * width), 1))
+    if rows < MIN_DOT and not gpu.capability:
+        stages = 1  # on AMD, Triton 3.6 aborts when it pipelines a product that uses no matrix units
     config = kernels.experts.Config(
         dtype=kernels.elements.TYPES[x.dtype],
         grain=math.gcd(x.vector_grain, weight.vector_grain, outputs),
@@ -127,5 +130,5 @@ def _plan_multiply(
         per_input=pairs // x.shape[0],
         C=config,
         CHAINED=gpu.chains_launches,
-        num_stages=min(STAGES, max(gpu.shared_bytes // ((rows + columns) * depth * width), 1)),
+        num_stages=stages,
     )
