@@ -28,8 +28,10 @@ pytestmark = no_fallback
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name not in NO_GRAPH])
 def test_architectures_on_the_graph_path(launches, name, padded):
+    kept.copies_scalars.discard(tiny(name))
     check_as_stock(tiny(name), prompt(padded), max_new_tokens=6, do_sample=padded)
-    assert launches.count("append") == 2 * 3  # a prefill, a warm-up and a capture
+    warm_ups = 2 if GPU and name == "gemma3n_text" else 1  # a GPU refuses to capture its copy of a number
+    assert launches.count("append") == 2 * (1 + warm_ups + 1)  # between a prefill and a capture
 
 
 @pytest.mark.parametrize(
