@@ -54,6 +54,10 @@ class Layout(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
     def span(self) -> int:
         """Bytes from the start of the first element to the end of the last."""
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))

@@ -15,6 +15,7 @@ from kvops.layout import VECTOR_BYTES, Axis, Layout, cdiv, grain, merge_axes, po
 THREADS = 128
 TILE_BYTES = 4096  # read plus written: with less, an H100 cannot start programs fast enough
 TRANSPOSE_BYTES = 16384
+LEAST_FILL = 7 / 8  # of a row's tiles
 MAX_TILE = 4096  # elements, where loads are narrow and each takes its own registers
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -46,6 +47,19 @@ def _transposed_axis(axes: Sequence[Axis]) -> int:
     """The index of the first source's fastest axis: 0 unless the copy transposes."""
     moving = [i for i, axis in enumerate(axes) if axis.strides[1]]
     return min(moving, key=lambda i: axes[i].strides[1]) if 0 in moving else 0
+
+
+def fold_columns(axes: list[Axis], tiled: Tiling) -> list[Axis]:
+    """Where rows leave their tiles partly empty, the same walk with each row cut into rows of one vector.
+
+    A tile is a power of two wide, and a program that moves fewer bytes takes as long to start.
+    """
+    cols, vector = tiled.walk.col_axis, tiled.tile.col_grain
+    filled = cols.size >= LEAST_FILL * tiled.walk.col_tiles * tiled.tile.cols
+    if filled or tiled.walk.rows == 1 or _transposed_axis(axes):
+        return axes
+    vectors = Axis(cols.size // vector, tuple(stride * vector for stride in cols.strides))
+    return [Axis(vector, cols.strides), vectors, *axes[1:]]
 
 
 def _access(layout: Layout, index: int, axes: Sequence[Axis], also: int, most: int) -> kernels.tiles.Access:

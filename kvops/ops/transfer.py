@@ -17,6 +17,7 @@ from kvops.ops.pairs import plan_pairs
 MAX_JOBS = 8  # sources in one launch; each adds its own code to the kernel
 MAX_REPEATS = 128  # a longer broadcast is spread over programs instead
 SHARED_ROW_BYTES = 2048
+FOLD_BYTES = 1 << 20  # a smaller copy takes as long as its launch, and is not worth another kernel
 
 # Plans are cached on their arguments' signatures, so a call of a known shape only launches.
 cached_plan = functools.lru_cache(maxsize=1024, typed=True)
@@ -120,6 +121,9 @@ class _Job(NamedTuple):
             self.axes, self.part, gpu, repeat_stride=self.repeat.strides[0], tile_rows=tile_rows
         )
 
+    def folded(self, gpu: Hardware) -> tiling.Tiling:
+        return self._replace(axes=tiling.fold_columns(self.axes, self.tiled(gpu))).tiled(gpu)
+
 
 def _job(source: int, dst: Layout, src: Layout) -> _Job:
     if dst.dtype == src.dtype:
@@ -163,6 +167,7 @@ def _launch(group: Sequence[tuple[_Job, tiling.Tiling]], sources: int, gpu: Hard
         tilings = [job.tiled(gpu, tile_rows) for job in jobs]
         firsts = [0] * len(jobs)
     else:
+        tilings = [job.folded(gpu) if job.part.dst.nbytes >= gpu.tile(FOLD_BYTES) else t for job, t in group]
         firsts = list(itertools.accumulate((tiled.programs for tiled in tilings[:-1]), initial=0))
 
     launch = kernels.launch.Launch(

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvops
-from kvops.ops import checks
+from kvops.ops import checks, transfer
 from tests.helpers import (
     DEVICE,
     GPU,
@@ -56,6 +56,22 @@ def test_copy_converts_between_any_layouts(every_backend, data, shape, types):
     with only_writes(dst):
         kvops.copy(dst, src)
     assert_same_values(dst, src.cpu().to(types[1]))
+
+
+@pytest.mark.parametrize("width", [3, 20, 40, 96, 136, 1160])
+@pytest.mark.parametrize("to", [torch.bfloat16, torch.float32], ids=name_of)
+def test_a_large_copy_fills_its_tiles_at_any_width(use_backend, monkeypatch, width, to):
+    use_backend("kernels" if GPU else "small tiles")
+    monkeypatch.setattr(transfer, "FOLD_BYTES", 0)
+    tilings, plan = [], transfer._Job.folded
+    monkeypatch.setattr(transfer._Job, "folded", lambda *args: tilings.append(plan(*args)) or tilings[-1])
+    src = randn(2, 2400 // width + 1, 3, width, dtype=torch.bfloat16).transpose(1, 2)
+    dst = guard_bytes((src[..., 0].numel() * (width + 8),), to).view(*src.shape[:3], -1)[..., :width]
+    with only_writes(dst):
+        kvops.copy(dst, src)
+    assert_same_values(dst, src.cpu().to(to))
+    ((walk, tile, _),) = tilings
+    assert walk.col_axis.size >= 7 / 8 * walk.col_tiles * tile.cols
 
 
 @pytest.mark.parametrize("rank", range(9))
