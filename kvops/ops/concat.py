@@ -5,21 +5,26 @@ from typing import Any
 
 import torch
 
+from kvops.devices import backend
 from kvops.layout import Layout, Signature, signature
 from kvops.ops import checks
 from kvops.ops.checks import Shaped, integer
 from kvops.ops.library import check_in_place, check_inputs, define, direct
-from kvops.ops.transfer import Part, Transfer, cached_plan
+from kvops.ops.transfer import MAX_JOBS, Part, Transfer, cached_plan
 from kvops.torch_internals import bump_versions
+
+SMALL_BYTES = 1 << 20  # of the mean input
 
 
 def concat(tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor | None = None) -> torch.Tensor:
-    """`torch.cat`, with up to eight inputs in each launch. `out` is never resized."""
+    """`torch.cat`, but faster on large or strided inputs. `out` is never resized."""
     if not isinstance(tensors, list | tuple):
         raise TypeError(f"tensors is a {type(tensors).__name__}: expected a list or tuple of tensors")
     if len(tensors) == 0:
         raise ValueError("tensors is empty: expected at least one")
     dim = integer("dim", dim)
+    if len(tensors) > MAX_JOBS and (result := _concat_small(tensors, dim, out)) is not None:
+        return result
     if direct(*tensors) and (out is None or direct(out)):
         return _run(tensors, dim, None, out)
 
@@ -29,6 +34,26 @@ def concat(tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor |
         return _operator(tensors, dim, _check(tensors, dim, None)[1])
     check_in_place("concat", out=out, **named)
     return out.copy_(_operator(tensors, dim, _check(tensors, dim, out)[1]))
+
+
+def _concat_small(tensors: Sequence[Any], dim: int, out: Any) -> torch.Tensor | None:
+    """Many small inputs go to torch's loop in C++: Python takes longer to look at one than a GPU to copy it.
+
+    Returns None, with nothing written, for any other call. Those that torch refuses get kvops' own errors.
+    """
+    first = tensors[0]
+    # The interpreter is there to run the kernels.
+    if not (direct(first) and (out is None or direct(out))) or backend(first.device) == "interpreter":
+        return None
+    try:
+        if sum(map(torch.Tensor.numel, tensors)) * first.itemsize > SMALL_BYTES * len(tensors):
+            return None
+        joined = torch.cat(tuple(tensors), dim)
+    except (TypeError, ValueError, IndexError, RuntimeError):
+        return None
+    if not direct(joined) or joined.dtype not in checks.COPYABLE:
+        return None
+    return joined if out is None and joined.is_contiguous() else _run([joined], dim, None, out)
 
 
 def _counts(shape: Sequence[int]) -> bool:

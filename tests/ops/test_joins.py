@@ -49,10 +49,40 @@ def test_concat(every_backend, data, shape, dtype):
 
 
 @pytest.mark.parametrize("count, expected_launches", [(2, 1), (8, 1), (30, 4)])
-def test_concat_takes_eight_inputs_in_a_launch(launches, count, expected_launches):
+def test_concat_takes_eight_inputs_in_a_launch(monkeypatch, launches, count, expected_launches):
+    monkeypatch.setattr("kvops.ops.concat.SMALL_BYTES", 0)
     tensors = [randn(3, 9 + i % 7, 16) for i in range(count)]
     assert torch.equal(kvops.concat(tensors, 1), torch.cat(tensors, 1))
     assert launches == ["strided_copy"] * expected_launches
+
+
+@pytest.fixture
+def outside_the_interpreter(monkeypatch):
+    monkeypatch.setattr("kvops.ops.concat.backend", lambda device: "triton")
+
+
+def test_many_small_inputs_take_no_launch_each(outside_the_interpreter, launches):
+    tensors = [randn(1, 8, 1 + i % 3, 16) for i in range(512)]
+    assert torch.equal(kvops.concat(tensors, 2), torch.cat(tensors, 2)) and launches == []
+    out = randn(40, 3)
+    expected = out.flip(0)
+    assert torch.equal(kvops.concat(out.split(1)[::-1], out=out), expected) and launches == ["strided_copy"]
+
+
+def test_many_small_inputs_follow_the_same_rules(outside_the_interpreter):
+    tensors = [randn(2, 3, 4, 5).to(memory_format=torch.channels_last) for _ in range(20)]
+    assert kvops.concat(tensors).is_contiguous()
+    with pytest.raises(ValueError, match=r"tensors\[20\] has shape"):
+        kvops.concat([*tensors, randn(2, 3, 4, 6)])
+    with pytest.raises(TypeError, match=r"tensors\[20\] is a NoneType"):
+        kvops.concat([*tensors, None])
+    with pytest.raises(ValueError, match="out has shape"):
+        kvops.concat(tensors, out=randn(0))
+    tensors[7].requires_grad_()
+    with pytest.raises(RuntimeError, match=r"tensors\[7\] requires a gradient"):
+        kvops.concat(tensors, out=randn(40, 3, 4, 5))
+    kvops.concat(tensors).sum().backward()
+    assert tensors[7].grad.eq(1).all()
 
 
 def test_concat_of_short_rows(every_backend):
