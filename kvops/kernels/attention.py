@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from kvops.kernels import softmax
-from kvops.kernels.centers import CENTER_RUN
+from kvops.kernels.centers import center_keys
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64
 from kvops.kernels.launch import chain
@@ -92,6 +92,7 @@ def head_of(k, v, row, kv_head, p, C: tl.constexpr):
     else:
         keys, values = pointer(k, K.dtype, K.grain), pointer(v, V.dtype, V.grain)
         capacity, key_scales, value_scales = p.keys, keys, values  # never used
+    key_centers = centers(k) if C.centered else keys
     key = tl.arange(0, C.keys)
     keys += (
         offset(row, p.k_strides[0], K) + offset(kv_head, p.k_strides[1], K) + offset(key, p.k_strides[2], K)
@@ -104,8 +105,7 @@ def head_of(k, v, row, kv_head, p, C: tl.constexpr):
     if C.masked:
         width = tl.load(field(k, MASK_WIDTH)).to(tl.int32)
         mask = pointer(tl.load(field(k, MASK)), tl.uint8) + int64(row) * width
-    key_centers = centers(k) if C.centered else keys
-    stored = Stored(keys, key_scales, key_centers), Stored(values, value_scales, values)
+    stored = Stored(keys, key_scales, key_centers), Stored(values, value_scales, key_centers)
     return Head(stored[0], stored[1], number, of, capacity, mask, width)
 
 
@@ -124,9 +124,10 @@ def locate(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.const
     slot = first_key % head.capacity if C.ring else first_key
     # A tile lies within one run of scales.
     scale = multiple(scale_offset(slot, head.number, head.of), C.keys) + tl.arange(0, C.keys)
-    runs = ()
-    for i in tl.static_range(max(C.keys // CENTER_RUN, 1) * C.centered):
-        runs += (stored.centers + center_offset(slot + i * CENTER_RUN, head.number, head.of, X.dim),)
+    runs = stored.centers
+    if C.centered:
+        runs += center_offset(slot, head.number, head.of, X.dim)
+        runs += center_offset(center_keys(C.keys), 0, head.of, X.dim)
     return Stored(stored.vectors + offset(slot, strides[2], X), stored.scales + scale, runs)
 
 

@@ -1,58 +1,70 @@
-"""Centered keys in attention: what was subtracted from a key comes back in fp32, once for each run.
+"""Centered keys in attention: `q . key` is `q . rest + q . center`. kvops/codec.py has the format.
 
-`q . key` is `q . rest + q . center`. kvops/codec.py has the format.
+A tile's keys span one or two runs. Their centers take turns in a tile of their own, which matrix units
+multiply as they do the keys. Each thread gets two neighbouring columns of a product, and so has both.
 """
 
 import triton.language as tl
 
 from kvops import codec
 from kvops.kernels.elements import convert
-from kvops.kernels.interpreter import inline, only_if
+from kvops.kernels.interpreter import dot, inline
 
 CENTER_RUN = tl.constexpr(codec.CENTER_RUN)
+CENTERS = tl.constexpr(16)  # in their tile: eight for each of two warps
 
 
 @inline
-def load_center(start, seen, K: tl.constexpr):
-    """In fp32. It is read in pairs where it can be: Triton pipelines no load of under 32 bits a thread."""
-    if K.dim % 2 == 0:
-        pair = tl.arange(0, K.tile_dim // 2)
-        words = tl.load(
-            start.to(tl.pointer_type(tl.uint32)) + pair, only_if(pair < K.dim // 2, seen), other=0
-        )
-        return tl.interleave(words << 16, words >> 16 << 16).to(tl.float32, bitcast=True)
-    else:
-        dim = tl.arange(0, K.tile_dim)
-        return convert(tl.load(start + dim, only_if(dim < K.dim, seen), other=0.0), tl.bfloat16, tl.float32)
+def center_keys(KEYS: tl.constexpr):
+    """For each of a tile's centers, the first key of its run, counted from the tile's."""
+    tl.static_assert(KEYS <= 2 * CENTER_RUN)
+    return tl.arange(0, CENTERS) % 2 * (CENTER_RUN if KEYS > CENTER_RUN else 0)
 
 
 @inline
-def load_centers(starts, first_key, sight, K: tl.constexpr):
-    """One for each run in a tile. That of a run which no row sees may be unwritten, and reads as 0."""
-    centers = ()
-    for i in tl.static_range(len(starts)):
-        run = first_key // CENTER_RUN + i
-        seen = (run >= sight.low // CENTER_RUN) & (run * CENTER_RUN < sight.high)
-        centers += (load_center(starts[i], seen, K),)
-    return centers
+def seen_centers(first_key, sight, KEYS: tl.constexpr):
+    """That of a run which no row sees may be unwritten."""
+    start = first_key // CENTER_RUN * CENTER_RUN + center_keys(KEYS)
+    return (start + CENTER_RUN > sight.low) & (start < sight.high)
 
 
 @inline
-def center_scores(q, centers, centered):
-    """[rows, keys] products of the queries with the centers of the keys that are `centered`."""
-    key = tl.arange(0, centered.shape[0])
-    scores = tl.full([q.shape[0], centered.shape[0]], 0, tl.float32)
-    for i in tl.static_range(len(centers)):
-        product = tl.sum(q.to(tl.float32) * centers[i][None, :], 1)
-        scores = tl.where((centered & (key // CENTER_RUN == i))[None, :], product[:, None], scores)
-    return scores
+def bf16_terms(x, TYPE: tl.constexpr):
+    """Operands for a product with centers that loses nothing: bf16 tiles whose sum is `x`, as TYPE has it."""
+    x, terms = x.to(tl.float32), ()
+    for _ in tl.static_range(TYPE.fp_mantissa_width // 8 + 1):
+        term = (x.to(tl.uint32, bitcast=True) >> 16 << 16).to(tl.float32, bitcast=True)
+        terms += (convert(term, tl.float32, tl.bfloat16),)
+        x -= term
+    return terms
 
 
 @inline
-def add_weighted_centers(total, weights, centers, centered):
-    """For latent attention, where a key is also the value."""
-    key = tl.arange(0, centered.shape[0])
-    for i in tl.static_range(len(centers)):
-        weight = tl.sum(tl.where((centered & (key // CENTER_RUN == i))[None, :], weights, 0.0), 1)
-        total += weight[:, None] * centers[i][None, :]
+def add_product(total, terms, centers):
+    for i in tl.static_range(len(terms)):
+        total = dot(terms[len(terms) - 1 - i], centers, total)  # the smallest first
     return total
+
+
+@inline
+def for_each_key(products, KEYS: tl.constexpr):
+    """[rows, CENTERS] as [rows, KEYS]. A key takes the copy of its run's column that its thread holds."""
+    ROWS: tl.constexpr = products.shape[0]
+    if KEYS == CENTERS:
+        return products
+    else:
+        by_run = tl.permute(tl.reshape(products, [ROWS, CENTERS // 2, 2]), [0, 2, 1])
+        by_run = by_run[:, :, None, :, None]
+        spread = tl.broadcast_to(by_run, [ROWS, 2, KEYS // 2 // CENTERS, CENTERS // 2, 2])
+        return tl.reshape(spread, [ROWS, KEYS])
+
+
+@inline
+def run_weights(weights, centered):
+    """[rows, CENTERS]: the weight of each run's centered keys, in one of its columns."""
+    key, column = tl.arange(0, centered.shape[0]), tl.arange(0, CENTERS)[None, :]
+    sums = tl.full([weights.shape[0], CENTERS], 0, tl.float32)
+    for run in tl.static_range(max(centered.shape[0] // CENTER_RUN, 1)):
+        weight = tl.sum(tl.where((centered & (key // CENTER_RUN == run))[None, :], weights, 0.0), 1)
+        sums = tl.where(column == run, weight[:, None], sums)
+    return sums

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from kvops.kernels import softmax
+from kvops.kernels.centers import center_keys
 from kvops.kernels.elements import pointer
 from kvops.kernels.interpreter import condition, inline, int64, loop
 from kvops.kernels.launch import chain
@@ -153,9 +154,10 @@ def slots_of(
 
 @inline
 def locate(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.constexpr):
-    runs = ()
-    for i in tl.static_range(len(found) * C.centered):
-        runs += (stored.centers + int64(found[i]) * (X.page_stride // 2),)  # of bytes, to bf16
+    runs = stored.centers
+    if C.centered:  # a page is a run
+        page = tl.where(center_keys(C.keys) == 0, found[0], found[len(found) - 1])
+        runs += int64(page) * (X.page_stride // 2)  # of bytes, to bf16
     return Stored(
         slots_of(stored.vectors, head, first_key, found, X.page_stride, X.slot_stride, X.grain, C),
         slots_of(stored.scales, head, first_key, found, X.page_stride // 4, 1, 4, C),  # of bytes, to fp32

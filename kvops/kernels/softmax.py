@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from kvops.kernels.centers import add_weighted_centers, center_scores, load_centers
+from kvops.kernels.centers import CENTERS, add_product, bf16_terms, for_each_key, run_weights, seen_centers
 from kvops.kernels.elements import (
     convert,
     from_fp8,
@@ -77,7 +77,7 @@ class Stored(NamedTuple):
 
     vectors: Any
     scales: Any
-    centers: Any  # in a tile, one for each run
+    centers: Any
 
 
 @inline
@@ -229,6 +229,7 @@ def online_softmax(
     if C.latent:
         q_rest, rest_factor = prepare_queries(queries[1], p.scale, C)
         first_factor, factor = factor, tl.full([C.rows], 1, tl.float32)
+    q_terms = bf16_terms(q, C.q.dtype) if C.centered else q
     key = tl.arange(0, C.keys)
     common_low, common_high = tl.max(sight.oldest, 0), tl.min(sight.newest, 0) + 1  # what every row sees
 
@@ -249,8 +250,9 @@ def online_softmax(
             score *= (tl.abs(key_scale) if C.centered else key_scale)[None, :]
             value_scale = value_scales(k.scales if C.latent else v.scales, live, C)[None, :]
         if C.centered:
-            centers = load_centers(k.centers, first_key, sight, K)
-            score += center_scores(q, centers, key_scale < 0)
+            centers = load_vectors(k.centers, seen_centers(first_key, sight, C.keys), p.k_strides, K)
+            by_center = add_product(tl.full([C.rows, CENTERS], 0, tl.float32), q_terms, tl.trans(centers))
+            score += tl.where(key_scale[None, :] < 0, for_each_key(by_center, C.keys), 0.0)
         if C.latent:
             rest = products(q_rest, for_dot(load_vectors(v.vectors, live, p.v_strides, V), V, C), V, C)
             if C.quantized:
@@ -274,7 +276,9 @@ def online_softmax(
         if C.latent:
             total *= decay[:, None]
             if C.centered:
-                total = add_weighted_centers(total, weights, centers, key_scale < 0)
+                total = add_product(
+                    total, bf16_terms(run_weights(weights, key_scale < 0), tl.float32), centers
+                )
         if C.quantized:
             weights *= value_scale
         weights = convert(weights, tl.float32, C.dot_type)
