@@ -40,6 +40,14 @@ def bf16_terms(x, TYPE: tl.constexpr):
 
 
 @inline
+def query_terms(q, TYPE: tl.constexpr):
+    terms = ()
+    for i in tl.static_range(len(q)):
+        terms += (bf16_terms(q[i], TYPE),)
+    return terms
+
+
+@inline
 def add_product(total, terms, centers):
     for i in tl.static_range(len(terms)):
         total = dot(terms[len(terms) - 1 - i], centers, total)  # the smallest first
@@ -60,11 +68,23 @@ def for_each_key(products, KEYS: tl.constexpr):
 
 
 @inline
-def run_weights(weights, centered):
-    """[rows, CENTERS]: the weight of each run's centered keys, in one of its columns."""
+def center_scores(q_terms, centers, centered):
+    """[rows, keys] products of the queries with the centers of the keys that are `centered`."""
+    products = tl.full([q_terms[0][0].shape[0], CENTERS], 0, tl.float32)
+    for i in tl.static_range(len(centers)):
+        products = add_product(products, q_terms[i], tl.trans(centers[i]))
+    return tl.where(centered[None, :], for_each_key(products, centered.shape[0]), 0.0)
+
+
+@inline
+def add_weighted_centers(totals, weights, centers, centered):
+    """For latent attention, where a key is also the value. A run's weight goes to one copy of its center."""
     key, column = tl.arange(0, centered.shape[0]), tl.arange(0, CENTERS)[None, :]
-    sums = tl.full([weights.shape[0], CENTERS], 0, tl.float32)
+    run_weights = tl.full([weights.shape[0], CENTERS], 0, tl.float32)
     for run in tl.static_range(max(centered.shape[0] // CENTER_RUN, 1)):
         weight = tl.sum(tl.where((centered & (key // CENTER_RUN == run))[None, :], weights, 0.0), 1)
-        sums = tl.where(column == run, weight[:, None], sums)
-    return sums
+        run_weights = tl.where(column == run, weight[:, None], run_weights)
+    terms, result = bf16_terms(run_weights, tl.float32), ()
+    for i in tl.static_range(len(totals)):
+        result += (add_product(totals[i], terms, centers[i]),)
+    return result

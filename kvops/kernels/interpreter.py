@@ -105,7 +105,7 @@ def to_bf16(x):
 
 
 @inline
-def dot(a, b, accumulator):
+def dot(a, b, accumulator, BF16X6: tl.constexpr = False):
     """`accumulator + a @ b`, where fp32 operands keep all their bits."""
     # The interpreter multiplies bf16 as the integers that it stores them in.
     if INTERPRETED:
@@ -113,7 +113,7 @@ def dot(a, b, accumulator):
             a, b = from_bf16(a), from_bf16(b)
         return tl.dot(a.to(tl.float32), b.to(tl.float32), accumulator)
     elif a.dtype == tl.float32:
-        return tl.dot(a, b, accumulator, input_precision="ieee")
+        return tl.dot(a, b, accumulator, input_precision="bf16x6" if BF16X6 else "ieee")
     else:
         return tl.dot(a, b, accumulator)
 

@@ -276,7 +276,7 @@ def merge_query(at, spans, job, head, live, state, p, C: tl.constexpr, AT_ONCE: 
             partial = partial_at(at.partials, partial * (C.kv_heads * C.group) + head[None, :], C)
             total, weight, peak = fold((total, weight, peak), partial, (split < splits) & live[None, :], C)
         index = span.parent
-    return int64(token), (total, weight, peak)
+    return int64(token), ((total,), weight, peak)
 
 
 @triton.jit
@@ -297,6 +297,6 @@ def merge_spans(at, p, C: tl.constexpr, CHAINED: tl.constexpr, HEADS: tl.constex
         token, state = merge_query(at, header.spans, job, head, live, (total, weight, peak), p, C, AT_ONCE)
         store_results(at.out, token * ALL_HEADS + head, state, at.sinks, head, live, p, C)
     if C.cached and header.spans < 0:  # a graph replayed in the wrong step: no number would be right
-        unknown = total + float("nan"), weight, peak
+        unknown = (total + float("nan"),), weight, peak
         for place in loop(first_job, p.tokens, workers):
             store_results(at.out, int64(place) * ALL_HEADS + head, unknown, at.sinks, head, live, p, C)

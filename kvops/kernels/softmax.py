@@ -5,6 +5,8 @@ whole group. Scores are in base 2. Dense tensors, rings and pages differ only in
 
 In latent attention a key is a stored `k` and `v` side by side, and `k` is also the value: one load serves
 both products.
+
+A tile is a power of two wide, so vectors are held as a tuple of one or two parts: 96 as 64 and 32.
 """
 
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from kvops.kernels.centers import CENTERS, add_product, bf16_terms, for_each_key, run_weights, seen_centers
+from kvops.kernels.centers import add_weighted_centers, center_scores, query_terms, seen_centers
 from kvops.kernels.elements import (
     convert,
     from_fp8,
@@ -23,7 +25,7 @@ from kvops.kernels.elements import (
     multiple,
     pointer,
 )
-from kvops.kernels.interpreter import dot, inline, int64, loop, tanh
+from kvops.kernels.interpreter import dot, from_bf16, inline, int64, loop, tanh
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NOTHING = tl.constexpr(-1e38)  # the maximum of no scores; finite, so that differences are never NaN
@@ -34,6 +36,7 @@ class Operand:
     dtype: Any
     dim: int
     tile_dim: int
+    parts: tuple[int, ...]  # their widths
     unit: bool  # whether head_dim has stride 1
     grain: int
 
@@ -53,6 +56,7 @@ class Config:
     rows: int
     keys: int
     dot_type: Any
+    bf16x6: bool  # whether matrix units multiply fp32, as three bf16 terms each
     paired: bool  # whether 8-bit values are read two at a time
     capped: bool
     prefill: bool  # whether arithmetic is the bound, so that it pays to skip a mask that hides nothing
@@ -86,11 +90,23 @@ def offset(index, stride, X: tl.constexpr):
 
 
 @inline
+def dims_of(X: tl.constexpr, PART: tl.constexpr, AT_ONCE: tl.constexpr = 1):
+    """The places in a vector of that part's elements, or of its words of AT_ONCE elements."""
+    WIDTH: tl.constexpr = X.parts[PART] // AT_ONCE
+    return PART * X.parts[0] // AT_ONCE + tl.arange(0, WIDTH)
+
+
+@inline
 def load_vectors(starts, live, strides, X: tl.constexpr):
     """What is not live reads as 0, whatever the memory holds."""
-    dim = tl.arange(0, X.tile_dim)
-    step = dim if X.unit else int64(dim) * strides[3]
-    return tl.load(starts[:, None] + step[None, :], live[:, None] & (dim < X.dim)[None, :], other=0.0)
+    parts = ()
+    for i in tl.static_range(len(X.parts)):
+        dim = dims_of(X, i)
+        step = dim if X.unit else int64(dim) * strides[3]
+        parts += (
+            tl.load(starts[:, None] + step[None, :], live[:, None] & (dim < X.dim)[None, :], other=0.0),
+        )
+    return parts
 
 
 @inline
@@ -106,30 +122,35 @@ def load_queries(starts, live, strides, C: tl.constexpr):
 
 
 @inline
-def for_dot(x, X: tl.constexpr, C: tl.constexpr):
-    if X.dtype.is_fp8():
-        return from_fp8(x, X.dtype, C.native_fp8).to(C.dot_type)
-    elif C.quantized:
-        return from_int8(x, C.ptx).to(C.dot_type)
-    else:
-        return convert(x, X.dtype, C.dot_type)
+def load_operands(starts, live, strides, X: tl.constexpr, C: tl.constexpr):
+    parts, operands = load_vectors(starts, live, strides, X), ()
+    for i in tl.static_range(len(parts)):
+        if X.dtype.is_fp8():
+            operands += (from_fp8(parts[i], X.dtype, C.native_fp8).to(C.dot_type),)
+        elif C.quantized:
+            operands += (from_int8(parts[i], C.ptx).to(C.dot_type),)
+        else:
+            operands += (convert(parts[i], X.dtype, C.dot_type),)
+    return operands
 
 
 @inline
 def load_pairs(starts, live, X: tl.constexpr, C: tl.constexpr):
-    """The even and the odd elements of 8-bit vectors, as operands.
+    """The even and the odd elements of each part of 8-bit vectors, as operands.
 
     A GPU transposes 16-bit words on their way out of shared memory; bytes it would fetch one by one.
     """
-    pair = tl.arange(0, X.tile_dim // 2)
     ALIGNMENT: tl.constexpr = X.grain
-    words = tl.multiple_of(starts.to(tl.pointer_type(tl.uint16)), ALIGNMENT)
-    x = tl.load(words[:, None] + pair[None, :], live[:, None] & (pair < X.dim // 2)[None, :], other=0)
-    if X.dtype.is_fp8():
-        even, odd = from_fp8_pairs(x, C.native_fp8)
-    else:
-        even, odd = from_int8_pairs(x, C.ptx)
-    return even.to(C.dot_type), odd.to(C.dot_type)
+    words, operands = tl.multiple_of(starts.to(tl.pointer_type(tl.uint16)), ALIGNMENT), ()
+    for i in tl.static_range(len(X.parts)):
+        pair = dims_of(X, i, 2)
+        x = tl.load(words[:, None] + pair[None, :], live[:, None] & (pair < X.dim // 2)[None, :], other=0)
+        if X.dtype.is_fp8():
+            even, odd = from_fp8_pairs(x, C.native_fp8)
+        else:
+            even, odd = from_int8_pairs(x, C.ptx)
+        operands += (even.to(C.dot_type), odd.to(C.dot_type))
+    return operands
 
 
 @inline
@@ -143,15 +164,22 @@ def value_scales(scales, live, C: tl.constexpr):
 
 
 @inline
-def products(q, k, K: tl.constexpr, C: tl.constexpr):
+def products(q, k, C: tl.constexpr):
     """`q @ k.T`. In fp32 a dot is one chain of roundings, so it is cut into several, as cuBLAS would."""
-    CHAINS: tl.constexpr = min(K.tile_dim // 16, 8) if C.dot_type == tl.float32 else 1
-    if CHAINS == 1:
-        return dot(q, tl.trans(k), tl.full([C.rows, C.keys], 0, tl.float32))
-    else:
-        q = tl.permute(tl.reshape(q, [C.rows, CHAINS, K.tile_dim // CHAINS]), [1, 0, 2])
-        k = tl.permute(tl.reshape(k, [C.keys, CHAINS, K.tile_dim // CHAINS]), [1, 2, 0])
-        return tl.sum(dot(q, k, tl.full([CHAINS, C.rows, C.keys], 0, tl.float32)), 0)
+    total = tl.full([C.rows, C.keys], 0, tl.float32)
+    for i in tl.static_range(len(q)):
+        if C.dot_type == tl.float32 and not C.bf16x6 and q[i].shape[1] > 16:
+            total += in_chains(q[i], k[i], min(q[i].shape[1] // 16, 8), C)
+        else:
+            total = dot(q[i], tl.trans(k[i]), total, C.bf16x6)
+    return total
+
+
+@inline
+def in_chains(q, k, CHAINS: tl.constexpr, C: tl.constexpr):
+    q = tl.permute(tl.reshape(q, [C.rows, CHAINS, q.shape[1] // CHAINS]), [1, 0, 2])
+    k = tl.permute(tl.reshape(k, [C.keys, CHAINS, k.shape[1] // CHAINS]), [1, 2, 0])
+    return tl.sum(dot(q, k, tl.full([CHAINS, C.rows, C.keys], 0, tl.float32)), 0)
 
 
 @inline
@@ -163,15 +191,21 @@ def exponent(x):
 @inline
 def prepare_queries(q, scale, C: tl.constexpr):
     """The queries as operands, and each row's factor from a product to a score."""
+    operands, factor = (), tl.full([C.rows], 1, tl.float32) * scale
     if C.q.dtype == tl.bfloat16 and C.dot_type == tl.float16:
         # 8-bit keys widen fastest to fp16. A power of two for each row brings bf16 into its range.
-        q = convert(q, tl.bfloat16, tl.float32)
-        shift = tl.minimum(13 - exponent(tl.max(tl.abs(q), 1)), 64)
+        largest = tl.full([C.rows], 0, tl.float32)
+        for i in tl.static_range(len(q)):
+            largest = tl.maximum(largest, tl.max(tl.abs(from_bf16(q[i])), 1))
+        shift = tl.minimum(13 - exponent(largest), 64)
         up = ((127 + shift) << 23).to(tl.float32, bitcast=True)
-        down = ((127 - shift) << 23).to(tl.float32, bitcast=True)
-        return (q * up[:, None]).to(tl.float16), down * scale
+        factor *= ((127 - shift) << 23).to(tl.float32, bitcast=True)
+        for i in tl.static_range(len(q)):
+            operands += ((from_bf16(q[i]) * up[:, None]).to(tl.float16),)
     else:
-        return convert(q, C.q.dtype, C.dot_type), tl.full([C.rows], 1, tl.float32) * scale
+        for i in tl.static_range(len(q)):
+            operands += (convert(q[i], C.q.dtype, C.dot_type),)
+    return operands, factor
 
 
 @inline
@@ -211,10 +245,44 @@ def share(sight, split, splits, C: tl.constexpr):
 
 
 @inline
+def no_totals(C: tl.constexpr):
+    """Zeros for each operand that the values come in."""
+    RESULT: tl.constexpr = C.result
+    totals = ()
+    for i in tl.static_range(len(RESULT.parts) * (1 + C.paired)):
+        totals += (tl.full([C.rows, RESULT.parts[i // (1 + C.paired)] // (1 + C.paired)], 0, tl.float32),)
+    return totals
+
+
+@inline
+def decayed(totals, decay):
+    result = ()
+    for i in tl.static_range(len(totals)):
+        result += (totals[i] * decay[:, None],)
+    return result
+
+
+@inline
+def add_weighted(totals, weights, values, C: tl.constexpr):
+    weights, result = convert(weights, tl.float32, C.dot_type), ()
+    for i in tl.static_range(len(totals)):
+        result += (dot(weights, values[i], totals[i], C.bf16x6),)
+    return result
+
+
+@inline
+def unpaired(totals):
+    result = ()
+    for i in tl.static_range(0, len(totals), 2):
+        result += (tl.interleave(totals[i], totals[i + 1]),)
+    return result
+
+
+@inline
 def online_softmax(
     queries, sight, tiles, source, LOOK_UP: tl.constexpr, LOCATE: tl.constexpr, p, C: tl.constexpr
 ):
-    """Each row's weighted values [rows, v_dim] and their weight, both relative to 2**peak; and that peak.
+    """Each row's weighted values, in parts, and their weight, both relative to 2**peak; and that peak.
 
     `LOCATE` gives pointers [keys] to a tile of `source.k` or `source.v`, from what `LOOK_UP` read about it.
     That read is made one tile early: a load that waits for another in its own iteration is pipelined
@@ -229,32 +297,30 @@ def online_softmax(
     if C.latent:
         q_rest, rest_factor = prepare_queries(queries[1], p.scale, C)
         first_factor, factor = factor, tl.full([C.rows], 1, tl.float32)
-    q_terms = bf16_terms(q, C.q.dtype) if C.centered else q
+    q_terms = query_terms(q, C.q.dtype) if C.centered else q
     key = tl.arange(0, C.keys)
     common_low, common_high = tl.max(sight.oldest, 0), tl.min(sight.newest, 0) + 1  # what every row sees
 
     peak = tl.full([C.rows], NOTHING, tl.float32)
     weight = tl.full([C.rows], 0, tl.float32)
-    total = tl.full([C.rows, V.tile_dim // 2 if C.paired else C.result.tile_dim], 0, tl.float32)
-    odd_total = total
+    totals = no_totals(C)
     for tile in loop(first_tile, last_tile):
         first_key = tile * C.keys
         here, found = found, LOOK_UP(source, first_key + C.keys, sight, C)
         live = (first_key - sight.low + key).to(tl.uint32) < (sight.high - sight.low).to(tl.uint32)
         k = LOCATE(source, source.k, first_key, here, p.k_strides, K, C)
         v = LOCATE(source, source.v, first_key, here, p.v_strides, V, C)
-        key_tile = for_dot(load_vectors(k.vectors, live, p.k_strides, K), K, C)
-        score = products(q, key_tile, K, C)
+        keys = load_operands(k.vectors, live, p.k_strides, K, C)
+        score = products(q, keys, C)
         if C.quantized:
             key_scale = tl.load(k.scales)  # an unwritten one's score is masked below
             score *= (tl.abs(key_scale) if C.centered else key_scale)[None, :]
             value_scale = value_scales(k.scales if C.latent else v.scales, live, C)[None, :]
         if C.centered:
             centers = load_vectors(k.centers, seen_centers(first_key, sight, C.keys), p.k_strides, K)
-            by_center = add_product(tl.full([C.rows, CENTERS], 0, tl.float32), q_terms, tl.trans(centers))
-            score += tl.where(key_scale[None, :] < 0, for_each_key(by_center, C.keys), 0.0)
+            score += center_scores(q_terms, centers, key_scale < 0)
         if C.latent:
-            rest = products(q_rest, for_dot(load_vectors(v.vectors, live, p.v_strides, V), V, C), V, C)
+            rest = products(q_rest, load_operands(v.vectors, live, p.v_strides, V, C), C)
             if C.quantized:
                 rest *= tl.load(v.scales)[None, :]
             score = score * first_factor[:, None] + rest * rest_factor[:, None]
@@ -273,29 +339,17 @@ def online_softmax(
         new_peak = tl.maximum(peak, tl.max(reach, 1))
         decay, weights = tl.exp2(peak - new_peak), tl.exp2(score - new_peak[:, None])
         peak, weight = new_peak, weight * decay + tl.sum(weights, 1)
+        totals = decayed(totals, decay)
         if C.latent:
-            total *= decay[:, None]
+            values = keys
             if C.centered:
-                total = add_product(
-                    total, bf16_terms(run_weights(weights, key_scale < 0), tl.float32), centers
-                )
-        if C.quantized:
-            weights *= value_scale
-        weights = convert(weights, tl.float32, C.dot_type)
-        if C.latent:
-            total = dot(weights, key_tile, total)
+                totals = add_weighted_centers(totals, weights, centers, key_scale < 0)
         elif C.paired:
-            even, odd = load_pairs(v.vectors, live, V, C)
-            total, odd_total = (
-                dot(weights, even, total * decay[:, None]),
-                dot(weights, odd, odd_total * decay[:, None]),
-            )
+            values = load_pairs(v.vectors, live, V, C)
         else:
-            value_tile = for_dot(load_vectors(v.vectors, live, p.v_strides, V), V, C)
-            total = dot(weights, value_tile, total * decay[:, None])
-    if C.paired:
-        total = tl.interleave(total, odd_total)
-    return total, weight, peak
+            values = load_operands(v.vectors, live, p.v_strides, V, C)
+        totals = add_weighted(totals, weights * value_scale if C.quantized else weights, values, C)
+    return unpaired(totals) if C.paired else totals, weight, peak
 
 
 @inline
@@ -325,16 +379,21 @@ def partial_at(partials, index, C: tl.constexpr):
 
 @inline
 def store_results(out, index, state, sinks, head, live, p, C: tl.constexpr):
-    total, weight, peak = state
-    dim = tl.arange(0, C.result.tile_dim)[None, :]
-    x = normalize(total, weight[:, None], peak[:, None], sinks, head[:, None], live[:, None], p, C)
-    tl.store(result_at(out, index[:, None], C) + dim, x, live[:, None] & (dim < C.result.dim))
+    RESULT: tl.constexpr = C.result
+    totals, weight, peak = state
+    for i in tl.static_range(len(totals)):
+        dim = dims_of(RESULT, i)[None, :]
+        x = normalize(totals[i], weight[:, None], peak[:, None], sinks, head[:, None], live[:, None], p, C)
+        tl.store(result_at(out, index[:, None], C) + dim, x, live[:, None] & (dim < C.result.dim))
 
 
 @inline
 def store_partials(partials, index, state, live, C: tl.constexpr):
-    total, weight, peak = state
-    dim, partial = tl.arange(0, C.result.tile_dim)[None, :], partial_at(partials, index, C)
-    tl.store(partial[:, None] + dim, total, live[:, None] & (dim < C.result.dim))
+    RESULT: tl.constexpr = C.result
+    totals, weight, peak = state
+    partial = partial_at(partials, index, C)
+    for i in tl.static_range(len(totals)):
+        dim = dims_of(RESULT, i)[None, :]
+        tl.store(partial[:, None] + dim, totals[i], live[:, None] & (dim < C.result.dim))
     tl.store(partial + C.result.tile_dim, peak, live)
     tl.store(partial + C.result.tile_dim + 1, weight, live)

@@ -13,6 +13,7 @@ from kvops.devices import Hardware
 from kvops.layout import Layout, power_of_two
 
 MIN_DOT = 16  # a matrix instruction's rows, and its depth
+LEAST_PART = 32  # of a vector: its pairs still fill a matrix instruction
 
 
 class Shape(NamedTuple):
@@ -40,9 +41,16 @@ def _tile_dim(x: Layout) -> int:
     return max(power_of_two(x.shape[3]), MIN_DOT)
 
 
+def _parts(x: Layout) -> tuple[int, ...]:
+    """Two tiles, where together they are narrower than one."""
+    half = _tile_dim(x) // 2
+    rest = max(power_of_two(x.shape[3] - half), LEAST_PART)
+    return (half, rest) if rest < half else (2 * half,)
+
+
 def _operand(x: Layout) -> kernels.softmax.Operand:
-    element = kernels.elements.TYPES[x.dtype]
-    return kernels.softmax.Operand(element, x.shape[3], _tile_dim(x), x.strides[3] == 1, x.vector_grain)
+    element, unit = kernels.elements.TYPES[x.dtype], x.strides[3] == 1
+    return kernels.softmax.Operand(element, x.shape[3], _tile_dim(x), _parts(x), unit, x.vector_grain)
 
 
 def _dot_type(q: Layout, k: Layout, v: Layout) -> torch.dtype:
@@ -115,6 +123,7 @@ def softmax_fields(
         "rows": shape.rows,
         "keys": shape.keys,
         "dot_type": types[_dot_type(q, k, v)],
+        "bf16x6": False,
         "paired": not latent and v.dtype in LARGEST and v.shape[3] % 2 == 0 and v.shape[3] > MIN_DOT,
         "capped": softcap is not None,
         "sinks_type": types[sinks.dtype] if sinks else None,

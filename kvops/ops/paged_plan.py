@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -259,13 +260,14 @@ def _plan_merge(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Launc
     all_heads, programs = call.q.shape[1], gpu.processors * MERGE_PER_PROCESSOR
     heads = 1 if call.tokens * all_heads <= programs else min(gpu.tile(MERGE_HEADS), power_of_two(all_heads))
     parts, config = cdiv(all_heads, heads), _config(call, shape, gpu)
+    whole = dataclasses.replace(config.result, parts=(config.result.tile_dim,))
     partials = min(MERGE_PARTIALS, MERGE_FLOATS // config.result.tile_dim)
     return kernels.launch.Launch(
         kernels.paged_attention.merge_spans,
         call.q.device,
         min(call.tokens, max(programs // parts, 1)) * parts,
         p=_problem(call),
-        C=config,
+        C=dataclasses.replace(config, result=whole),
         CHAINED=gpu.chains_launches,
         HEADS=heads,
         AT_ONCE=max(_at_most(partials, gpu) // heads, 1),
