@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 
 from kvops.kernels.centers import CENTER_RUN
-from kvops.kernels.codec import put, settle_centers, vectors_of, whole
-from kvops.kernels.elements import convert, from_rounded
+from kvops.kernels.codec import get, put, settle_centers, vectors_of, whole
 from kvops.kernels.interpreter import inline, int64, loop, only_if
 from kvops.kernels.launch import chain
 from kvops.kernels.slots import (
@@ -120,15 +119,8 @@ def dequantize(
     row = tl.program_id(0) // parts
     vector = int64(tl.program_id(0) % parts) * VECTORS + tl.arange(0, VECTORS)
     target, live = vectors_of(out, strides, row, vector, tokens, CODEC)
-    mask = whole(live, CODEC)
     capacity = tl.load(field(cache, CAPACITY))
     offset, scale_at, center_at = places(vector, first, capacity, row, batch, CODEC, True)
-    x = convert(
-        tl.load(data(cache, INDEX, CODEC.stored) + offset, mask), CODEC.stored, tl.float32, NATIVE_FP8
-    )
-    scale = tl.load(scales(cache, INDEX) + scale_at, live)[:, None]
-    x *= scale
-    if CODEC.centered:
-        center = tl.load(centers(cache) + center_at[:, None] + tl.arange(0, CODEC.tile_dim)[None, :], mask)
-        x = tl.where(scale < 0, convert(center, tl.bfloat16, tl.float32) - x, x)
-    tl.store(target, from_rounded(x, CODEC.outside), mask)
+    stored = data(cache, INDEX, CODEC.stored) + offset
+    x = get(stored, scales(cache, INDEX) + scale_at, centers(cache) + center_at, live, CODEC, NATIVE_FP8)
+    tl.store(target, x, whole(live, CODEC))

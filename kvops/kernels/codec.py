@@ -1,4 +1,4 @@
-"""Vectors on their way into a cache, whichever it is: read from a tensor, encoded and stored."""
+"""Vectors on their way into a cache, whichever it is, and 8-bit ones on their way out."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 
 from kvops import codec
-from kvops.kernels.elements import convert, multiple, pointer, to_fp8, to_int8
+from kvops.kernels.elements import convert, from_rounded, multiple, pointer, to_fp8, to_int8
 from kvops.kernels.interpreter import inline, int64
 
 FP8_MAX, INT8_MAX = (tl.constexpr(codec.LARGEST[dtype]) for dtype in (codec.FP8, torch.int8))
@@ -89,3 +89,15 @@ def put(x, center, live, target, target_scales, place, CODEC: tl.constexpr, NATI
     else:
         x = convert(x, CODEC.outside, CODEC.stored)
     tl.store(target + place[0], x, whole(live, CODEC))
+
+
+@inline
+def get(vectors, scales, centers, live, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr):
+    """8-bit vectors in their type outside the cache. `scales` and `centers` have a pointer for each."""
+    x = convert(tl.load(vectors, whole(live, CODEC)), CODEC.stored, tl.float32, NATIVE_FP8)
+    scale = tl.load(scales, live)[:, None]
+    x *= scale
+    if CODEC.centered:
+        center = tl.load(centers[:, None] + tl.arange(0, CODEC.tile_dim)[None, :], whole(live, CODEC))
+        x = tl.where(scale < 0, convert(center, tl.bfloat16, tl.float32) - x, x)
+    return from_rounded(x, CODEC.outside)

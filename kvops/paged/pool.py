@@ -119,9 +119,13 @@ class Pool:
             no_step = layer.descriptor + ZERO * fields.itemsize
             fields[STEP] = no_step if self._step is None else self._step.tensor.data_ptr()
             if layer.format is not None:
-                *offsets, fields[PAGE_BYTES] = layer.format.offsets
-                fields[: len(offsets)] = np.add(offsets, layer.buffer.tensor.data_ptr())
+                fill_addresses(fields, layer.format, layer.buffer.tensor)
         upload_into(self.descriptors, descriptors)
+
+
+def fill_addresses(descriptor: np.ndarray[Any, Any], format: PageFormat, pages: torch.Tensor) -> None:
+    *offsets, descriptor[PAGE_BYTES] = format.offsets
+    descriptor[: len(offsets)] = np.add(offsets, pages.data_ptr())
 
 
 @cached_plan
