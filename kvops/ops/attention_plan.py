@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from kvops import kernels
+from kvops.codec import LARGEST
 from kvops.descriptor import MAX_LENGTH
-from kvops.devices import hardware
+from kvops.devices import Hardware, hardware
 from kvops.layout import Layout, cdiv, power_of_two
-from kvops.ops.attention_tiles import choose_shape, softmax_fields
+from kvops.ops.attention_tiles import Shape, choose_shape, is_decoding, softmax_fields
 
 MAX_SPLITS = 128
+LEAST_FILL = 0.72  # of a wave of programs
 MERGE_TILE = 512  # partial results for one warp
 FEW_QUERIES = 16  # More make a prefill, whose kernels are the same for every length.
 PREFILL_SPLITS, PREFILL_DIMS = 32, 64  # its merge's tile
@@ -40,19 +43,34 @@ class Call(NamedTuple):
 AttentionLaunch = Callable[[int, int, int, int, int, int, int], None]
 
 
+def count_splits(call: Call, tiles: int, shape: Shape, gpu: Hardware) -> int:
+    """Into how many parts to cut each tile's keys, so that the programs fill the GPU."""
+    wave = gpu.processors * shape.per_processor
+    if not is_decoding(call.q, call.k, call.v, shape.rows, gpu):
+        return max(wave // tiles, 1)
+    if call.k.dtype not in LARGEST:  # most of the processors are enough to keep memory busy
+        return max(wave // tiles, math.ceil(LEAST_FILL * wave / tiles))
+    # Here instructions are a bound too, so a last wave that is mostly empty takes as long as a full one.
+    fits = (
+        size // tiles
+        for size in (wave, 2 * wave, 4 * wave, 8 * wave)
+        if size % tiles <= (1 - LEAST_FILL) * size
+    )
+    return next(fits, 1)
+
+
 def plan_attention(call: Call) -> AttentionLaunch:
     gpu = hardware(call.q.device)
     batch, q_heads, queries, dim = call.q.shape
     _, kv_heads, keys, _ = call.v.shape
     group, window = q_heads // kv_heads, min(call.window or keys, keys) or 1
-    few_heads = batch * kv_heads * 8 <= gpu.processors
     prefill = queries > FEW_QUERIES
     # The interpreter compiles nothing, and pays for unused rows.
     pairs = MAX_LENGTH if prefill and gpu.tile_scale == 1 else queries * group
-    shape = choose_shape(call.q, call.k, call.v, pairs, gpu, few_heads=few_heads)
+    shape = choose_shape(call.q, call.k, call.v, pairs, gpu, heads=batch * kv_heads)
     query_tiles = cdiv(queries * group, shape.rows)
     tiles = batch * kv_heads * query_tiles
-    most_splits = max(min(gpu.processors * shape.per_processor // tiles, MAX_SPLITS), 1)
+    most_splits = min(count_splits(call, tiles, shape, gpu), MAX_SPLITS)
     splits = min(most_splits, cdiv(window, shape.keys), PREFILL_SPLITS if prefill else MAX_SPLITS)
 
     types = kernels.elements.TYPES

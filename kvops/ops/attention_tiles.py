@@ -24,6 +24,11 @@ class Shape(NamedTuple):
     per_processor: int  # programs
 
 
+DECODE_ROWS = 16  # or fewer leave the matrix units idle: memory is the bound
+DECODE_TILE = (
+    16384  # elements of keys and values. One program with such tiles keeps a processor's share busy.
+)
+
 # By their rows, for 16 bits on sm_90. One program fills a processor's registers or its shared memory.
 LATENT_SHAPES = {16: Shape(16, 32, 4, 3, 1), 32: Shape(32, 64, 8, 3, 1), 64: Shape(64, 64, 8, 2, 1)}
 
@@ -42,10 +47,10 @@ def _tile_dim(x: Layout) -> int:
 
 
 def _parts(x: Layout) -> tuple[int, ...]:
-    """Two tiles, where together they are narrower than one."""
+    """Two tiles, where together they are narrower than one. ptxas serializes products that are 256 wide."""
     half = _tile_dim(x) // 2
     rest = max(power_of_two(x.shape[3] - half), LEAST_PART)
-    return (half, rest) if rest < half else (2 * half,)
+    return (half, rest) if rest < half or half == 128 else (2 * half,)
 
 
 def _operand(x: Layout) -> kernels.softmax.Operand:
@@ -59,55 +64,83 @@ def _dot_type(q: Layout, k: Layout, v: Layout) -> torch.dtype:
     return q.dtype if q.dtype == k.dtype == v.dtype else torch.float32
 
 
-def choose_shape(
-    q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware, *, few_heads: bool = False
-) -> Shape:
-    """For `pairs` (query, head) pairs that read the same keys."""
-    k_dim, v_dim = _tile_dim(k), _tile_dim(v)
-    width = _dot_type(q, k, v).itemsize if gpu.matrix_units else 4
-    quantized, loaded = k.dtype in LARGEST, k_dim + v_dim
-    if is_latent(q, k):
-        if gpu.capability == 90 and width == 2 and not quantized and loaded <= 512 + 64:
-            return LATENT_SHAPES[min(max(power_of_two(pairs), 16), 64)]
-        v_dim = k_dim
-    # The accumulator bounds the rows. Without matrix units, fp32 unrolls every product.
-    tallest = 128 if gpu.capability == 90 and v_dim == 128 else 64  # halves a prefill's reads of L2
-    most_rows = MIN_DOT if width == 4 else min(tallest, 16384 // max(k_dim, v_dim))
-    if quantized:  # 64 rows take sm_90's wgmma, where Triton 3.6 gets paired values of head_dim 64 wrong
-        most_rows = min(most_rows, 32)
+def _width(q: Layout, k: Layout, v: Layout, gpu: Hardware) -> int:
+    """Bytes in an operand of a product."""
+    return _dot_type(q, k, v).itemsize if gpu.matrix_units else 4
+
+
+def is_decoding(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware) -> bool:
+    """Whether so few (query, head) pairs read the same keys that the work is in reading them."""
+    narrow = max(_tile_dim(k), _tile_dim(v)) <= 256 and not is_latent(q, k)
+    return pairs <= DECODE_ROWS and narrow and _width(q, k, v, gpu) == 2
+
+
+def _decode_shape(k: Layout, v: Layout, pairs: int, heads: int, gpu: Hardware) -> Shape:
+    rows, loaded = max(power_of_two(pairs), 8), sum(_parts(k) + _parts(v))
+    if k.dtype in LARGEST:  # widening takes instructions, so more programs share a processor
+        return Shape(rows, SCALE_RUN, 2, 3, 2) if loaded <= 256 else Shape(rows, SCALE_RUN, 4, 3, 1)
+    keys = min(DECODE_TILE // power_of_two(loaded), RING_GRANULE)
+    if heads >= 2 * gpu.processors and loaded < 256:  # short reads: smaller programs overlap their starts
+        return Shape(rows, keys // 2, 2, 3, 2)
+    return Shape(4 if pairs <= 4 else rows, keys, 4, 3, 1)
+
+
+def _hopper_shape(k: Layout, v: Layout, pairs: int, width: int) -> Shape:
+    """For 64 rows or more, which an sm_90 multiplies straight from shared memory."""
+    widest = max(sum(_parts(k)), sum(_parts(v)))
+    if width == 4:
+        return Shape(64, 32, 4, 2, 2) if widest <= 128 else Shape(64, 32, 8, 1, 1)
+    if k.dtype in LARGEST:
+        return Shape(64, 64 if widest <= 128 else 32, 4, 2, 2)
+    if pairs > 64 and sum(_parts(v)) > 64:  # halves the reads of L2, and leaves no room for a second program
+        return Shape(128, 64, 8, 3 if widest < 256 else 2, 1)
+    return Shape(64, 64 if widest <= 128 else 32, 4, 3, 2)
+
+
+def _general_shape(k_dim: int, result_dim: int, pairs: int, width: int, gpu: Hardware) -> Shape:
+    """The accumulator bounds the rows. Without matrix units, fp32 unrolls every product."""
+    most_rows = MIN_DOT if width == 4 else min(64, 16384 // max(k_dim, result_dim))
     rows = max(min(power_of_two(pairs), gpu.tile(most_rows), 256), MIN_DOT)
-    keys, warps, per_processor = 32 if width == 4 else 64, 8 if rows * v_dim >= 16384 else 4, 2
-    if rows == 128:  # its registers leave no room for a second program
-        per_processor = 1
-    elif width == 2 and rows * v_dim <= 2048:  # decoding
-        least_rows = 8 if pairs <= 8 else rows
-        if quantized:
-            rows, warps = least_rows, 2
-        elif few_heads:  # fewer splits to merge
-            rows, per_processor = 4 if pairs <= 4 else least_rows, 1
-        else:  # narrow programs keep the most reads in flight
-            keys, warps = 32, 2
-    keys = max(min(gpu.tile(keys), SCALE_RUN if quantized else RING_GRANULE), MIN_DOT)
-    stages = 3
-    # Half of shared memory leaves room for a second program; more is taken only by the widest heads.
-    while (stages * keys * loaded + rows * k_dim) * width > gpu.shared_bytes * 0.6:
+    return Shape(rows, 32 if width == 4 else 64, 8 if rows * result_dim >= 16384 else 4, 3, 2)
+
+
+def choose_shape(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware, *, heads: int = 1) -> Shape:
+    """For `pairs` (query, head) pairs that read the same keys, in each of so many KV `heads`."""
+    width, quantized, latent = _width(q, k, v, gpu), k.dtype in LARGEST, is_latent(q, k)
+    k_dim, v_dim = sum(_parts(k)), sum(_parts(v))
+    if gpu.capability == 90 and latent and width == 2 and not quantized and k_dim + v_dim <= 512 + 64:
+        return LATENT_SHAPES[min(max(power_of_two(pairs), 16), 64)]
+    if gpu.capability == 90 and not latent and pairs > 32 and max(k_dim, v_dim) <= 256:
+        return _hopper_shape(k, v, pairs, width)
+    if is_decoding(q, k, v, pairs, gpu):
+        shape = _decode_shape(k, v, pairs, heads, gpu)
+    else:
+        shape = _general_shape(_tile_dim(k), _tile_dim(k if latent else v), pairs, width, gpu)
+    keys = max(min(gpu.tile(shape.keys), SCALE_RUN if quantized else RING_GRANULE), MIN_DOT)
+    return _fitted(shape._replace(keys=keys), k_dim, v_dim, k_dim + v_dim * latent, width, gpu)
+
+
+def _fitted(shape: Shape, k_dim: int, v_dim: int, q_dim: int, width: int, gpu: Hardware) -> Shape:
+    """Half of shared memory leaves room for a second program; more is taken only by the widest heads."""
+    rows, keys, _, stages, _ = shape
+    while (stages * keys * (k_dim + v_dim) + rows * k_dim) * width > gpu.shared_bytes * 0.6:
         if keys > 32 or (keys > MIN_DOT and stages < 3):
             keys //= 2
         elif stages > 1:
             stages -= 1
         else:
             break
-    q_dim = loaded if is_latent(q, k) else k_dim
     if (keys + rows) * q_dim * width > gpu.shared_bytes:  # the operands of one product, with nothing queued
         rows //= 2
-    return Shape(rows, keys, warps, stages, per_processor)
+    return shape._replace(rows=rows, keys=keys, stages=stages)
 
 
 def softmax_fields(
     q: Layout, k: Layout, v: Layout, sinks: Layout | None, softcap: float | None, shape: Shape, gpu: Hardware
 ) -> dict[str, Any]:
     """`kernels.softmax.Config`'s fields, but for three. The layouts are [any, heads, tokens, head_dim]."""
-    types, latent = kernels.elements.TYPES, is_latent(q, k)
+    types, latent, dot_type = kernels.elements.TYPES, is_latent(q, k), _dot_type(q, k, v)
+    pairable = not latent and v.dtype in LARGEST and v.shape[3] % 2 == 0 and v.shape[3] > MIN_DOT
     first = q.narrow(3, 0, k.shape[3])
     return {
         "q": _operand(first),
@@ -122,9 +155,10 @@ def softmax_fields(
         "group": q.shape[1] // k.shape[1],
         "rows": shape.rows,
         "keys": shape.keys,
-        "dot_type": types[_dot_type(q, k, v)],
-        "bf16x6": False,
-        "paired": not latent and v.dtype in LARGEST and v.shape[3] % 2 == 0 and v.shape[3] > MIN_DOT,
+        "dot_type": types[dot_type],
+        "bf16x6": dot_type == torch.float32 and gpu.capability == 90 and shape.rows >= 64,
+        # 64 rows take sm_90's wgmma, where Triton 3.6 gets paired values of head_dim 64 wrong.
+        "paired": pairable and (shape.rows < 64 or gpu.tile_scale > 1),
         "capped": softcap is not None,
         "sinks_type": types[sinks.dtype] if sinks else None,
         "native_fp8": gpu.native_fp8,

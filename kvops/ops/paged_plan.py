@@ -12,7 +12,7 @@ from kvops.codec import LARGEST
 from kvops.descriptor import MAX_LENGTH
 from kvops.devices import Hardware, hardware
 from kvops.layout import Layout, cdiv, power_of_two, round_up
-from kvops.ops.attention_tiles import MIN_DOT, Shape, choose_shape, result_dim, softmax_fields
+from kvops.ops.attention_tiles import MIN_DOT, Shape, choose_shape, is_decoding, result_dim, softmax_fields
 from kvops.pages import NO_WINDOW
 
 NARROW_ROWS, WIDE_ROWS, PREFILL_ROWS = 8, 64, 128
@@ -153,14 +153,16 @@ def _workers(call: Call, per_processor: float, gpu: Hardware) -> int:
 
 def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
     """Dense decoding's, with more programs on a processor: they hide each other's starts on new spans."""
-    shape = choose_shape(call.q, call.k, call.v, max(call.group, NARROW_ROWS), gpu)
-    if shape.warps > 2:
+    pairs = max(call.group, NARROW_ROWS)
+    shape, loaded = choose_shape(call.q, call.k, call.v, pairs, gpu), call.k.shape[3] + call.v.shape[3]
+    if not is_decoding(call.q, call.k, call.v, pairs, gpu):
         return shape
-    rows = min(shape.rows, max(power_of_two(call.group), NARROW_ROWS))
-    stages = 2 if call.k.shape[3] + call.v.shape[3] > 128 else 3
+    if loaded > 256:
+        return shape._replace(per_processor=2)
+    stages = 2 if loaded > 128 else 3
     if call.k.dtype in LARGEST:
-        return shape._replace(rows=rows, stages=stages, per_processor=4)
-    return Shape(rows, max(_at_most(64, gpu), MIN_DOT), warps=4, stages=stages, per_processor=3)
+        return shape._replace(stages=stages, per_processor=4)
+    return Shape(shape.rows, max(_at_most(64, gpu), MIN_DOT), warps=4, stages=stages, per_processor=3)
 
 
 def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> kernels.launch.Launch:
