@@ -1,15 +1,18 @@
 """Attention over a storage, through its descriptor."""
 
+import contextlib
+from collections.abc import Callable
+
 import torch
 
 from kvops import reference
 from kvops.cache import tokens
 from kvops.cache.storage import Storage
-from kvops.codec import LARGEST
+from kvops.codec import LARGEST, WIDEN_PAIRS
 from kvops.descriptor import LENGTHS, MAX_LENGTH, Format
 from kvops.layout import Layout, Signature, signature
 from kvops.ops import checks
-from kvops.ops.attention import DTYPES, Maybe, check_operands, plan_checked, without_rest
+from kvops.ops.attention import DTYPES, Maybe, attention, check_operands, plan_checked, without_rest
 from kvops.ops.attention_plan import AttentionLaunch, Call
 from kvops.ops.transfer import cached_plan
 
@@ -53,9 +56,10 @@ def attend(
     sinks: Maybe,
     scale: float | None,
     softcap: float | None,
-    latent: bool = False,
+    latent: bool,
+    replayed: bool,
 ) -> torch.Tensor:
-    """`length` is the host's, for the torch back end. The kernel reads the descriptor's."""
+    """`length` is the host's. The kernel reads the descriptor's, which a call that is `replayed` has to."""
     starts_signature, starts_address = (
         (None, 0) if seq_starts is None else (signature(seq_starts), seq_starts.data_ptr())
     )
@@ -71,17 +75,45 @@ def attend(
         latent,
     )
     if launch is not None:
+        if not (replayed or latent) and _pays_to_widen(storage, q):
+            with contextlib.suppress(torch.OutOfMemoryError):  # reading in place takes no memory
+                k, v, starts, _ = _seen(storage, length, q, seq_starts, tokens.read)
+                return attention(
+                    q,
+                    k,
+                    v,
+                    seq_starts=starts,
+                    window=storage.format.window,
+                    scale=scale,
+                    softcap=softcap,
+                    sinks=sinks,
+                )
         out = result.empty()
         lengths = storage.address + LENGTHS * torch.int64.itemsize
         launch(out.data_ptr(), q.data_ptr(), storage.address, 0, lengths, starts_address, sinks_address)
         return out
 
-    window = storage.format.window
-    first = 0 if window is None else max(length - q.shape[2] - window + 1, 0)
     read = tokens.dequantize_with_torch if storage.format.quantized else tokens.read
-    k, v = (read(storage, side, min(first, length), length) for side in (0, 1))
+    k, v, starts, mask = _seen(storage, length, q, seq_starts, read)
     if latent:
         k, v = reference.as_latent(k, v)
+    return reference.attention(q, k, v, None, starts, sinks, storage.format.window, scale, softcap, mask)
+
+
+def _pays_to_widen(storage: Storage, q: torch.Tensor) -> bool:
+    """In place, each tile of a prefill's queries would widen the same 8-bit keys again."""
+    k, v = storage.format.sides
+    if not k.quantized or storage.mask is not None:
+        return False
+    return q.shape[1] * q.shape[2] >= WIDEN_PAIRS * k.heads and q.dtype == k.shown == v.shown
+
+
+def _seen(
+    storage: Storage, length: int, q: torch.Tensor, seq_starts: Maybe, read: Callable[..., torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor, Maybe, Maybe]:
+    """The keys and values from the first that `q` sees, with the rows' starts and the mask to match."""
+    window = storage.format.window
+    first = 0 if window is None else max(length - q.shape[2] - window + 1, 0)
+    k, v = (read(storage, side, min(first, length), length) for side in (0, 1))
     starts = None if seq_starts is None else seq_starts.long().clamp(min=0) - first
-    mask = None if storage.mask is None else storage.mask[:, first:length]
-    return reference.attention(q, k, v, None, starts, sinks, window, scale, softcap, mask)
+    return k, v, starts, None if storage.mask is None else storage.mask[:, first:length]

@@ -241,15 +241,10 @@ class KVCache:
     ) -> torch.Tensor:
         history = self._admitted()
         checks.check_four_axes("q", q)
+        storage = history.ready_for(q.shape[2])
+        replayed = recording.get() is not None or history.capturing()
         return attend(
-            history.ready_for(q.shape[2]),
-            history.positions.length,
-            q,
-            seq_starts,
-            sinks,
-            scale,
-            softcap,
-            latent,
+            storage, history.positions.length, q, seq_starts, sinks, scale, softcap, latent, replayed
         )
 
     def _seq_lens(self) -> torch.Tensor:

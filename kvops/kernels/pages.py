@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from kvops import pages
-from kvops.kernels.codec import put, settle_centers, vectors_of, whole
+from kvops.kernels.codec import get, put, settle_centers, vectors_of, whole
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64, loop
 from kvops.kernels.launch import chain
@@ -91,6 +91,44 @@ def append_to_pages(
     )
     write(keys, k_source, k_strides, vector, k_live, descriptor, tokens, 0, K, NATIVE_FP8)
     write(values, v_source, v_strides, vector, v_live, descriptor, tokens, 1, V, NATIVE_FP8)
+
+
+@inline
+def page_at(descriptor, page, TYPE: tl.constexpr):
+    """Its offset from page 0, in elements of TYPE."""
+    BYTES: tl.constexpr = TYPE.primitive_bitwidth // 8
+    return int64(page) * multiple(tl.load(field(descriptor, PAGE_BYTES)) // BYTES, 16 // BYTES)
+
+
+@inline
+def widen(
+    target, source, entry, page, vector, SIDE: tl.constexpr, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr
+):
+    live = vector < CODEC.heads * PAGE_SIZE
+    element = (vector * CODEC.dim)[:, None] + tl.arange(0, CODEC.tile_dim)[None, :]
+    stored = data(source, SIDE, CODEC.stored) + page_at(source, page, tl.int8) + element
+    scale = scales(source, SIDE) + page_at(source, page, tl.float32) + vector
+    center = centers(source) + page_at(source, page, tl.bfloat16) + vector // PAGE_SIZE * CODEC.dim
+    out = data(target, SIDE, CODEC.outside) + page_at(target, entry, CODEC.outside) + element
+    tl.store(out, get(stored, scale, center, live, CODEC, NATIVE_FP8), whole(live, CODEC))
+
+
+@triton.jit
+def widen_pages(
+    target,
+    source,
+    table,
+    parts,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    VECTORS: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+):
+    """A program widens one tile of an 8-bit page, into the page that has its place in the step's `table`."""
+    entry, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    page, vector = tl.load(step_of(source) + table + entry), part * VECTORS + tl.arange(0, VECTORS)
+    widen(target, source, entry, page, vector, 0, K, NATIVE_FP8)
+    widen(target, source, entry, page, vector, 1, V, NATIVE_FP8)
 
 
 @triton.jit

@@ -18,10 +18,10 @@ class Description(NamedTuple):
     data: Array  # int32
     tokens: int
     bounds: Bounds
-    sequences: (
-        int  # each token of padding counts as one, so that a decode step's plan depends on its size alone
-    )
+    sequences: int  # a token of padding counts as one, so that a decode step's plan depends on its size alone
+    entries: int  # in its page table, which ends `data`
     long_keys: bool
+    readers: float  # queries that read a listed page, in the mean
 
     @property
     def positions(self) -> Array:
@@ -54,7 +54,8 @@ def describe(table: PageTable, rows: Sequence[Row], counts: Array, tokens: int) 
     else:
         listed = [row.pages[first:] for row, first in zip(rows, skipped.tolist(), strict=True)]
     pages = np.frombuffer(b"".join(listed), np.int32)
-    entry_0 = _starts((stops - 1) // PAGE_SIZE + 1 - skipped) - skipped  # where a row's page 0 would be
+    entries = (stops - 1) // PAGE_SIZE + 1 - skipped
+    entry_0 = _starts(entries) - skipped  # where a row's page 0 would be
 
     # Rows that may share come first, in the tree's order. The others follow longest first, to start first.
     oldest = np.maximum(stops - window, 0)
@@ -92,12 +93,14 @@ def describe(table: PageTable, rows: Sequence[Row], counts: Array, tokens: int) 
     parts: list[Any] = [(tokens, len(spans)), positions, slots, order, spans.ravel(), pages]
     chained = columns.queries[(columns.parent >= 0) | (columns.own == 0)].sum()
     most = columns.queries[columns.stop > columns.start].max(initial=0)
-    bounds, long_keys = (
-        Bounds(len(spans), int(most), int(chained)),
-        len(pages) * PAGE_SIZE >= LONG_KEYS * len(rows),
-    )
     return Description(
-        np.concatenate(parts, dtype=np.int32), tokens, bounds, len(rows) + tokens - real, long_keys
+        data=np.concatenate(parts, dtype=np.int32),
+        tokens=tokens,
+        bounds=Bounds(len(spans), int(most), int(chained)),
+        sequences=len(rows) + tokens - real,
+        entries=len(pages),
+        long_keys=len(pages) * PAGE_SIZE >= LONG_KEYS * len(rows),
+        readers=int(counts @ entries) / max(len(pages), 1),
     )
 
 

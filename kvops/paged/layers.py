@@ -128,9 +128,9 @@ def plan_attend(
     sinks_signature: Signature | None,
     scale: float | None,
     softcap: float | None,
-    tokens: int,
     sequences: int,
     long_keys: bool,
+    tokens: int,
     latent: bool,
 ) -> PagedLaunch | None:
     """It depends on no length and no sharing, so a captured launch serves all of them."""

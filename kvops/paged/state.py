@@ -19,6 +19,7 @@ from kvops.paged.pool import Layer, Pool
 from kvops.paged.prefixes import PrefixIndex
 from kvops.paged.step import Step
 from kvops.paged.table import PageTable, Row
+from kvops.paged.widened import pays_to_widen, widen
 from kvops.replay import Uses, recorded_uses, recording, scratch
 from kvops.torch_internals import current_stream
 
@@ -151,17 +152,8 @@ class State:
         layer, table = self.layers[index], self.table_of[index]
         description = step.descriptions[table]
         sinks_signature, sinks_address = (None, 0) if sinks is None else (signature(sinks), sinks.data_ptr())
-        launch = layers.plan_attend(
-            layer.format,
-            signature(q),
-            sinks_signature,
-            scale,
-            softcap,
-            step.tokens,
-            description.sequences,
-            description.long_keys,
-            latent,
-        )
+        call = signature(q), sinks_signature, scale, softcap, description.sequences, description.long_keys
+        launch = layers.plan_attend(layer.format, *call, step.tokens, latent)
         if uses is not None:
             uses.append((ATTEND, index))
         if launch is None:
@@ -171,12 +163,19 @@ class State:
                 layer, step.rows[table], step.counts, q, sinks, scale, softcap, latent
             )
         replayed = uses is not None or self.capturing()
+        descriptor = layer.descriptor
+        if not (replayed or latent) and pays_to_widen(layer, description, q):
+            with contextlib.suppress(torch.OutOfMemoryError):  # reading in place takes no memory
+                widened = widen(layer, description)
+                launch = layers.plan_attend(widened.format, *call, step.tokens, latent)
+                descriptor = widened.descriptor
+        assert launch is not None
         bounds = any_bounds(step.tokens) if replayed else description.bounds
         # A graph is replayed whole, so in one the layers of a table can share a schedule.
         stream = current_stream(q.device.index) if q.is_cuda else None
         schedules = None if uses is None else scratch().setdefault((self, table, stream), {})
-        addresses = q.data_ptr(), layer.descriptor, 0, sinks_address
-        return launch(bounds, *addresses, seq_lens=layer.descriptor, schedules=schedules)
+        addresses = q.data_ptr(), descriptor, 0, sinks_address
+        return launch(bounds, *addresses, seq_lens=descriptor, schedules=schedules)
 
     def open_step(self, what: str) -> Step:
         if self.step is None:

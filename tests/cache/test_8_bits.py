@@ -98,6 +98,37 @@ def test_a_prefill_at_each_width(on_kernels, dtype, k_dim, v_dim):
     check_attention(cache.attend(q), q, *exact.update(k.float(), v.float()))
 
 
+@either_type
+@pytest.mark.parametrize("window", [None, 70])
+def test_a_long_prefill_widens_its_keys_once(on_kernels, launches, dtype, window):
+    sizes = (16, 40), (2, 40), (2, 16)
+    q, k, v = (random_keys(2, heads, 200, dim, dtype=torch.float16) for heads, dim in sizes)
+    options = {"seq_starts": torch.tensor([0, 130], device=DEVICE), "softcap": 9.0, "sinks": randn(16)}
+    cache, stored = kvops.KVCache(dtype=dtype, window=window), as_stored(k, v, dtype)
+    for part in (slice(72), slice(72, 200)):
+        cache.append(k[:, :, part], v[:, :, part])
+    check_attention(cache.attend(q[:, :, 72:], **options), q[:, :, 72:], *stored, window=window, **options)
+    assert launches.count("dequantize") == 2
+
+    pages = kvops.PagedCache(1, dtype=dtype, window=window)
+    sequences = [pages.sequence(), pages.sequence()]
+    for part in (slice(72), slice(72, 200)):
+        packed = [x[:, :, part].transpose(0, 1).flatten(1, 2)[None] for x in (q, k, v)]
+        with pages.step(sequences, packed[0].shape[2] // 2):
+            pages.append(0, *packed[1:])
+            result = pages.attend(0, packed[0])[0].unflatten(1, (2, -1)).transpose(0, 1)
+    check_attention(result, q[:, :, 72:], *stored, window=window)
+    assert launches.count("widen_pages") == 1
+
+
+def test_a_long_prefill_in_a_graph_follows_the_length(on_kernels, launches):
+    cache, (q, k, v) = kvops.KVCache(dtype=INT8), (random_keys(1, heads, 96, 16) for heads in (32, 1, 1))
+    step = kvops.graphed(lambda q, k, v: (cache.append(k, v), cache.attend(q))[1], cache)
+    results = [step(*chunk) for chunk in zip(*(x.split(32, 2) for x in (q, k, v)), strict=True)]
+    check_attention(torch.cat(results, 2), q, *as_stored(k, v, INT8))
+    assert "dequantize" not in launches
+
+
 @pytest.mark.parametrize("dtype", [None, *EIGHT_BITS], ids=str)
 @pytest.mark.parametrize("dim, group", [(40, 8), (64, 3), (64, 16), (128, 4), (256, 2), (512, 1)])
 def test_decoding_at_each_width(on_kernels, dtype, dim, group):

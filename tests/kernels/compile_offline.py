@@ -62,6 +62,13 @@ def paged_step(tokens, dim=128, **options):
             kvops.graphed(layer, cache)()
 
 
+def paged_prefill(**options):
+    cache, x = kvops.PagedCache(1, device="cpu", **options), empty(1, 8, 256, 128)
+    with cache.step([cache.sequence()], 256):
+        cache.append(0, x, x)
+        cache.attend(0, empty(1, 32, 256, 128))
+
+
 def latent(heads, **options):
     cache, pages = kvops.KVCache(**options), kvops.PagedCache(1, device="cpu", **options)
     sides, q = (empty(1, 1, 1, 512), empty(1, 1, 1, 64)), empty(1, heads, 1, 576)
@@ -129,6 +136,8 @@ def cases():
         "sample": lambda: draw(Sampling(), Sampling(False, 0.6)),
         "filters": lambda: draw(Sampling(False, top_k=50, top_p=0.9), Sampling(False, top_p=0.9)),
         "dequantize": lambda: (ring_of(FP8).keys, ring_of(torch.int8).keys),
+        "a long prefill on fp8": lambda: paged_prefill(dtype=FP8),
+        "wide prefills": lambda: [kvops.attention(*[empty(1, 1, 99, dim)] * 3) for dim in (192, 256)],
         "experts": lambda: (routed(1), routed(1, torch.float32), routed(256, transposed=True)),
         "latent": lambda: (latent(16), latent(128)),
         "latent, 8 bits": lambda: (latent(128, dtype=FP8), latent(16, dtype=torch.int8)),

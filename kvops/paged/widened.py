@@ -1,0 +1,71 @@
+"""A long prefill on 8-bit pages, by way of a copy of the step's pages in the queries' type.
+
+In place, each tile of the queries would widen the same keys again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from kvops import kernels
+from kvops.codec import WIDEN_PAIRS
+from kvops.devices import hardware
+from kvops.layout import Layout, cdiv
+from kvops.memory.upload import upload
+from kvops.ops.codec import kernel_codec, vectors_per_tile
+from kvops.ops.transfer import cached_plan
+from kvops.paged.description import Description
+from kvops.paged.pool import Layer, fill_addresses
+from kvops.pages import DESCRIPTOR_FIELDS, PAGE_SIZE, STEP, PageFormat
+
+
+class Widened(NamedTuple):
+    """A layer for one call. Its page `i` is the `i`th entry of the step's page table."""
+
+    format: PageFormat
+    descriptor: int
+    memory: Sequence[torch.Tensor]
+
+
+def pays_to_widen(layer: Layer, step: Description, q: torch.Tensor) -> bool:
+    assert layer.format is not None
+    k, v = layer.format.codecs
+    return (
+        k.quantized and q.dtype == k.shown == v.shown and step.readers * q.shape[1] >= WIDEN_PAIRS * k.heads
+    )
+
+
+def widen(layer: Layer, step: Description) -> Widened:
+    assert layer.format is not None
+    format, launch = _plan(layer.format, step.entries)
+    device, table = format.device, len(step.data) - step.entries
+    pages = Layout.dense((step.entries, format.page_bytes), torch.uint8, device).empty()
+    described = upload(np.concatenate([step.data[:table], np.arange(step.entries)]), device, torch.int32)
+    fields = np.zeros(DESCRIPTOR_FIELDS, np.int64)
+    fill_addresses(fields, format, pages)
+    fields[STEP] = described.data_ptr()
+    descriptor = upload(fields, device)
+    launch(descriptor.data_ptr(), layer.descriptor, table)
+    return Widened(format, descriptor.data_ptr(), (pages, described, descriptor))
+
+
+@cached_plan
+def _plan(format: PageFormat, entries: int) -> tuple[PageFormat, kernels.launch.Launch]:
+    k, v = (codec._replace(stored=codec.shown, centered=False) for codec in format.codecs)
+    wide, gpu = format._replace(codecs=(k, v)), hardware(format.device)
+    count = PAGE_SIZE * max(k.heads, v.heads)
+    vectors = vectors_per_tile(format.codecs, count, gpu)
+    return wide, kernels.launch.Launch(
+        kernels.pages.widen_pages,
+        format.device,
+        entries * cdiv(count, vectors),
+        parts=cdiv(count, vectors),
+        K=kernel_codec(wide.layout(0), format.codecs[0]),
+        V=kernel_codec(wide.layout(1), format.codecs[1]),
+        VECTORS=vectors,
+        NATIVE_FP8=gpu.native_fp8,
+    )
