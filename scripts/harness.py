@@ -26,6 +26,7 @@ GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
 COLD_BYTES = 200 << 20  # four times an H100's L2
 REPLAYS = 11
+HOST_CYCLES = 2_000_000  # of the GPU's clock: more than the host takes to queue any one call
 
 Row = dict[str, Any]  # "case", then one entry for each column
 T = TypeVar("T")
@@ -99,11 +100,30 @@ def device_time(call: Callable[..., Any], input_sets: Sequence[Sequence[Any]]) -
         results = [call(*inputs) for inputs in input_sets]  # kept, so that results rotate too
         graph.capture_end()
     for _ in range(REPLAYS + 1):  # queued back to back, so that the host's part is never timed
-        start = torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+        start = _event()
         graph.replay()
-        times.append((start, torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))))
+        times.append((start, _event()))
     synchronize()
     return statistics.median(start.elapsed_time(end) for start, end in times[1:]) * 1000 / len(results)
+
+
+def eager_device_time(call: Callable[..., Any], input_sets: Sequence[Sequence[Any]]) -> float:
+    """`device_time` for a call that runs other kernels in a graph. A busy GPU hides the host's part."""
+    if not GPU:
+        return device_time(call, input_sets)
+    times = []
+    for _ in range(REPLAYS // 2 + 1):
+        synchronize()
+        torch.cuda._sleep(HOST_CYCLES * len(input_sets))
+        start = _event()
+        results = [call(*inputs) for inputs in input_sets]
+        times.append((start, _event()))
+    synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in times[1:]) * 1000 / len(results)
+
+
+def _event() -> Any:
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
 
 def wall_times(

@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-from harness import DEVICE, GPU, Row, device_time, randn, rotation, token_bytes
+from harness import DEVICE, GPU, Row, device_time, eager_device_time, randn, rotation, token_bytes
 from torch.nn.functional import pad
 
 import kvops
@@ -232,7 +232,9 @@ def time_peers(name: str, work: Work, peers: dict[str, Any]) -> Row:
         error = batch.error(first())
         assert error < (0.06 if work.dtype.itemsize == 1 else 0.01), f"{peer} is wrong on {name}: {error}"
         calls = [first, *rotation(partial(prepare, batch), work.nbytes)[1:]]
-        microseconds = device_time(lambda call: call(), [[call] for call in calls])
+        # Only outside a graph does a prefill widen its 8-bit keys first.
+        timer = eager_device_time if work.dtype.itemsize == 1 and max(batch.counts) > 1 else device_time
+        microseconds = timer(lambda call: call(), [[call] for call in calls])
         column = peer.partition(":")[0]  # a peer's variants share one, which shows the best
         row[column] = min(microseconds, row.get(column, microseconds))
         del first, calls

@@ -160,6 +160,7 @@ def test_the_docs_examples_run(page):
         ("bench_paged", ""),
         ("bench_batch", "8B, rollouts|6B, fewshot: kvops$"),
         ("bench_calls", ""),
+        ("bench_cliffs", ""),
         ("bench_latent", ""),
         ("bench_sweep", r"^\d\d?: "),
         ("eval_quality", "outliers"),

@@ -96,6 +96,7 @@ REPORTS = "--filter --json --plot"
         ("bench_batch", REPORTS),
         ("bench_cache", REPORTS),
         ("bench_calls", REPORTS),
+        ("bench_cliffs", REPORTS),
         ("bench_decode", REPORTS),
         ("bench_latent", REPORTS),
         ("bench_ops", REPORTS),
