@@ -15,7 +15,6 @@ from kvops.layout import cdiv
 FP8 = torch.float8_e4m3fn
 LARGEST = {FP8: 448.0, torch.int8: 127.0}  # of each 8-bit type
 MIN_SCALE = 2.0**-64  # keeps attention's weights, which carry 1 / scale, within fp32
-CENTERED = (torch.int8,)  # the types whose keys have centers
 CENTER_RUN, CENTER_DTYPE = 32, torch.bfloat16
 FP16_MAX = 65504.0
 FP16_OVERSHOOT = FP16_MAX * 9 / 8  # how far rounding to 8 bits can carry an fp16 number

@@ -74,8 +74,8 @@ def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 
 def token_bytes(heads: int, dim: int, dtype: torch.dtype) -> float:
     """Of a token's keys and values in a kvops cache, with their scales and their share of a center."""
-    center = dim * codec.CENTER_DTYPE.itemsize / codec.CENTER_RUN * (dtype in codec.CENTERED)
-    return heads * (2 * (dim * dtype.itemsize + torch.float32.itemsize * (dtype in codec.LARGEST)) + center)
+    beside = 2 * torch.float32.itemsize + dim * codec.CENTER_DTYPE.itemsize / codec.CENTER_RUN
+    return heads * (2 * dim * dtype.itemsize + beside * (dtype in codec.LARGEST))
 
 
 def synchronize() -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 from hypothesis import strategies as st
 
-from kvops.codec import CENTERED
 from kvops.ops import checks
 
 GPU = torch.cuda.is_available()
@@ -157,11 +156,9 @@ def as_stored(k, v, dtype):
     """What a cache holds of keys and values from position 0 on."""
     if dtype not in EIGHT_BITS:
         return [x.to(dtype or x.dtype) for x in (k, v)]
-    keys = in_8_bits(k, dtype)
-    if dtype in CENTERED:
-        centers = k[:, :, ::32].bfloat16().float().repeat_interleave(32, 2)[:, :, : k.shape[2]]
-        nearer = (k - centers).norm(dim=3, keepdim=True) < k.float().norm(dim=3, keepdim=True)
-        keys = torch.where(nearer, centers + in_8_bits(k - centers, dtype), keys)
+    centers = k[:, :, ::32].bfloat16().float().repeat_interleave(32, 2)[:, :, : k.shape[2]]
+    nearer = (k - centers).norm(dim=3, keepdim=True) < k.float().norm(dim=3, keepdim=True)
+    keys = torch.where(nearer, centers + in_8_bits(k - centers, dtype), in_8_bits(k, dtype))
     return [keys, in_8_bits(v, dtype)]
 
 

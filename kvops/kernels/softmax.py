@@ -50,7 +50,6 @@ class Config:
     result: Operand  # `v`, or for latent attention `k`
     latent: bool
     quantized: bool
-    centered: bool
     kv_heads: int
     group: int
     rows: int
@@ -77,7 +76,7 @@ class Sight(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """Pointers to keys or to values. Only 8-bit ones have scales, and only centered keys have centers."""
+    """Pointers to keys or to values. Only 8-bit ones have scales, and only such keys have centers."""
 
     vectors: Any
     scales: Any
@@ -156,7 +155,7 @@ def load_pairs(starts, live, X: tl.constexpr, C: tl.constexpr):
 @inline
 def value_scales(scales, live, C: tl.constexpr):
     """Finite where they are not live, whatever the memory holds. Only int8 has live ones that are NaN."""
-    scale = tl.abs(tl.load(scales)) if C.centered and C.latent else tl.load(scales)
+    scale = tl.abs(tl.load(scales)) if C.latent else tl.load(scales)
     if C.v.dtype.is_fp8():
         return tl.minimum(scale.to(tl.uint32, bitcast=True), 0x7F000000).to(tl.float32, bitcast=True)
     else:
@@ -297,7 +296,7 @@ def online_softmax(
     if C.latent:
         q_rest, rest_factor = prepare_queries(queries[1], p.scale, C)
         first_factor, factor = factor, tl.full([C.rows], 1, tl.float32)
-    q_terms = query_terms(q, C.q.dtype) if C.centered else q
+    q_terms = query_terms(q, C.q.dtype) if C.quantized else q
     key = tl.arange(0, C.keys)
     common_low, common_high = tl.max(sight.oldest, 0), tl.min(sight.newest, 0) + 1  # what every row sees
 
@@ -314,9 +313,8 @@ def online_softmax(
         score = products(q, keys, C)
         if C.quantized:
             key_scale = tl.load(k.scales)  # an unwritten one's score is masked below
-            score *= (tl.abs(key_scale) if C.centered else key_scale)[None, :]
+            score *= tl.abs(key_scale)[None, :]
             value_scale = value_scales(k.scales if C.latent else v.scales, live, C)[None, :]
-        if C.centered:
             centers = load_vectors(k.centers, seen_centers(first_key, sight, C.keys), p.k_strides, K)
             score += center_scores(q_terms, centers, key_scale < 0)
         if C.latent:
@@ -342,7 +340,7 @@ def online_softmax(
         totals = decayed(totals, decay)
         if C.latent:
             values = keys
-            if C.centered:
+            if C.quantized:
                 totals = add_weighted_centers(totals, weights, centers, key_scale < 0)
         elif C.paired:
             values = load_pairs(v.vectors, live, V, C)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvops import kernels
-from kvops.codec import CENTERED, LARGEST
+from kvops.codec import LARGEST
 from kvops.descriptor import RING_GRANULE, SCALE_RUN
 from kvops.devices import Hardware
 from kvops.layout import Layout, power_of_two
@@ -150,7 +150,6 @@ def softmax_fields(
         "result": _operand(k if latent else v),
         "latent": latent,
         "quantized": k.dtype in LARGEST,
-        "centered": k.dtype in CENTERED,
         "kv_heads": k.shape[1],
         "group": q.shape[1] // k.shape[1],
         "rows": shape.rows,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvops import kernels, reference
-from kvops.codec import CENTERED, LARGEST, MAX_DIM, Codec
+from kvops.codec import LARGEST, MAX_DIM, Codec
 from kvops.devices import Hardware
 from kvops.layout import Layout, power_of_two
 from kvops.ops import checks
@@ -24,7 +24,7 @@ def check_stored_dtype(dtype: Any) -> None:
 
 def choose_codecs(k: Layout, v: Layout, dtype: torch.dtype | None) -> tuple[Codec, Codec]:
     """Those that a first append of these sets, in a cache of that `dtype`."""
-    return _choose("k", k, dtype, centered=dtype in CENTERED), _choose("v", v, dtype, centered=False)
+    return _choose("k", k, dtype, centered=dtype in LARGEST), _choose("v", v, dtype, centered=False)
 
 
 def _choose(name: str, x: Layout, dtype: torch.dtype | None, *, centered: bool) -> Codec:

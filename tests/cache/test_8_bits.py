@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import kvops
-from kvops.codec import CENTERED
 from tests.attention_model import check_attention, definition
 from tests.helpers import (
     DEVICE,
@@ -36,7 +35,7 @@ def test_sizes():
     for cache in (plain, narrow, ring):
         cache.append(x, x)
     assert plain.nbytes == 2 * 4096 * x.nbytes
-    assert narrow.nbytes <= 0.52 * plain.nbytes and ring.nbytes <= 1.1 * plain.nbytes
+    assert narrow.nbytes <= 0.54 * plain.nbytes and ring.nbytes <= 1.1 * plain.nbytes
 
 
 @either_type
@@ -140,9 +139,6 @@ def test_decoding_at_each_width(on_kernels, dtype, dim, group):
     check_attention(cache.attend(q), q, *exact.update(k.float(), v.float()))
 
 
-centered_types = pytest.mark.parametrize("dtype", CENTERED, ids=name_of)
-
-
 def with_huge_channels(tokens, size=300):
     q, k, v = randn(2, 4, 16, 64), randn(2, 2, tokens, 64), randn(2, 2, tokens, 64)
     k[..., :4] += size * torch.tensor([1, -0.8, 0.6, -0.4], device=DEVICE)
@@ -156,13 +152,13 @@ def error_of(q, k, v, dtype, **options):
     return ((cache.attend(q, **options) - exact).norm() / exact.norm()).item()
 
 
-@centered_types
+@either_type
 def test_huge_channels_cost_little(every_backend, dtype):
     plain, huge = (error_of(*with_huge_channels(150, size), dtype) for size in (0, 300))
     assert huge < 2 * plain
 
 
-@centered_types
+@either_type
 @pytest.mark.parametrize("first", [0, 1e4, 3.4e38, math.inf, math.nan])
 def test_a_runs_first_key_spoils_no_other(both_backends, dtype, first):
     q, k, v = with_huge_channels(40, 0)
@@ -191,7 +187,7 @@ def test_no_history_of_calls_changes_what_is_stored(both_backends, dtype, window
         assert_same_bits(actual, whole[:, :, -actual.shape[2] :])
 
 
-@centered_types
+@either_type
 def test_a_ring_that_is_saved_nearly_full(both_backends, dtype):
     """It holds 256 tokens, from the middle of one run to the middle of another."""
     _, k, v = with_huge_channels(300)
@@ -203,7 +199,7 @@ def test_a_ring_that_is_saved_nearly_full(both_backends, dtype):
     assert_same_bits(twin.keys, as_stored(k, v, dtype)[0][:, :, 44:50])
 
 
-@centered_types
+@either_type
 def test_a_softcap_and_sinks_see_the_whole_score(every_backend, dtype):
     (q, k, v), cache = with_huge_channels(70, 10), kvops.KVCache(dtype=dtype)
     seen, options = cache.update(k, v), {"softcap": 3.0, "sinks": randn(4)}
@@ -226,7 +222,7 @@ def test_the_largest_fp16_numbers_stay_finite(both_backends, dtype):
         torch.testing.assert_close(result, v)
 
 
-@centered_types
+@either_type
 def test_the_largest_fp16_keys_are_read_as_finite(both_backends, dtype):
     k = torch.full((1, 1, 32, 16), 65504, dtype=torch.float16, device=DEVICE)
     k[..., :8], k[:, :, 1:, 0] = 60000, torch.linspace(-65504, 0, 31)

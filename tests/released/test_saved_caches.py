@@ -11,7 +11,7 @@ import torch
 
 import kvops.hf
 from tests.attention_model import check_attention
-from tests.helpers import DEVICE, as_stored, assert_same_bits
+from tests.helpers import DEVICE, FP8, as_stored, assert_same_bits, in_8_bits
 from tests.released.caches import KINDS, LENGTH, tokens
 
 SAVED = [(format, kind) for format in (1, 2) for kind in KINDS if format > 1 or "int8" not in kind]
@@ -26,23 +26,28 @@ def load(format, name, suffix):
     return torch.load(path, map_location=DEVICE) if suffix == "pt" else pickle.loads(path.read_bytes())
 
 
-def check_whole(cache, window, dtype, layer=0):
+def check_whole(format, cache, window, dtype, layer=0):
     """It has every token, goes back as far as a window promises, and takes more."""
     device = cache.keys.device
     k, v = (x.to(device) for x in tokens(0, LENGTH, layer))
     stored = as_stored(k, v, dtype)
+    uncentered = dtype == FP8 and format != "2_centered_fp8"
+    if uncentered:
+        stored[0] = in_8_bits(k, dtype)
     for length in (LENGTH, LENGTH - 64):
         cache.truncate(length)
         for actual, whole in zip((cache.keys, cache.values), stored, strict=True):
             assert_same_bits(actual, whole[:, :, length - (window or length) : length].bfloat16())
     cache.append(k[:, :, -64:], v[:, :, -64:])
+    if uncentered:  # runs that begin from here on get centers
+        stored[0][:, :, 96:] = as_stored(k, v, dtype)[0][:, :, 96:]
     check_attention(cache.attend(k[:, :, -2:]), k[:, :, -2:], *stored, window=window)
 
 
 def test_a_kv_cache_opens_whole(format, kind, suffix):
     cache = load(format, "kv_cache", suffix)[kind]
     assert cache.length == LENGTH
-    check_whole(cache, *KINDS[kind])
+    check_whole(format, cache, *KINDS[kind])
 
 
 def test_a_transformers_cache_opens_whole(format, kind, suffix):
@@ -52,7 +57,7 @@ def test_a_transformers_cache_opens_whole(format, kind, suffix):
     assert cache.get_mask_sizes(1, 0)[0] == (window or LENGTH + 1)
     for i, layer in enumerate(cache.layers):
         assert (layer.dtype, layer.device) == (torch.bfloat16, layer.keys.device)
-        check_whole(layer.kv, window, dtype, i)
+        check_whole(format, layer.kv, window, dtype, i)
         cache.update(*(x.to(layer.device) for x in tokens(LENGTH, LENGTH + 2)), i)
     cache.crop(-1)
     assert cache.get_seq_length() == LENGTH + 1
