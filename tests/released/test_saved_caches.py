@@ -1,6 +1,6 @@
 """Each format's folder was written by that format's commit, with torch 2.11 and transformers 5.17.
 
-They never change.
+They never change. In format 2, fp8 keys may come with centers or without.
 """
 
 import pickle
@@ -14,7 +14,8 @@ from tests.attention_model import check_attention
 from tests.helpers import DEVICE, FP8, as_stored, assert_same_bits, in_8_bits
 from tests.released.caches import KINDS, LENGTH, tokens
 
-SAVED = [(format, kind) for format in (1, 2) for kind in KINDS if format > 1 or "int8" not in kind]
+SAVED = [(format, kind) for format in ("1", "2") for kind in KINDS if format != "1" or "int8" not in kind]
+SAVED += [("2_centered_fp8", "fp8"), ("2_centered_fp8", "windowed_fp8")]
 pytestmark = [
     pytest.mark.parametrize("format, kind", SAVED),
     pytest.mark.parametrize("suffix", ["pt", "pickle"]),
