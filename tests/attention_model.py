@@ -5,6 +5,13 @@ from collections import defaultdict
 
 import torch
 
+# Of keys and of values: each way to cut a head into tiles.
+PREFILL_WIDTHS = [(dim, dim) for dim in (16, 32, 64, 96, 128, 160, 192, 256)] + [
+    (72, 100),
+    (16, 128),
+    (192, 128),
+]
+
 
 def definition(q, k, v, *, seq_lens=None, seq_starts=None, window=None, scale=None, softcap=None, sinks=None):
     """Row by row over just the live keys, in q's dtype: what eager torch attention does."""

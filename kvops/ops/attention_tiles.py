@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,9 @@ from kvops.layout import Layout, power_of_two
 
 MIN_DOT = 16  # a matrix instruction's rows, and its depth
 LEAST_PART = 32  # of a vector: its pairs still fill a matrix instruction
+# From 64 rows on an sm_90 takes wgmma. There Triton 3.6 gives wrong products of narrower parts that were
+# converted in registers. So 8-bit keys get no more than 32 rows, and fp32 is padded.
+LEAST_CONVERTED_PART = 64
 
 
 class Shape(NamedTuple):
@@ -28,6 +32,7 @@ DECODE_ROWS = 16  # or fewer leave the matrix units idle: memory is the bound
 DECODE_TILE = (
     16384  # elements of keys and values. One program with such tiles keeps a processor's share busy.
 )
+CROWDED = 1.2  # such programs for each processor
 
 # By their rows, for 16 bits on sm_90. One program fills a processor's registers or its shared memory.
 LATENT_SHAPES = {16: Shape(16, 32, 4, 3, 1), 32: Shape(32, 64, 8, 3, 1), 64: Shape(64, 64, 8, 2, 1)}
@@ -46,16 +51,19 @@ def _tile_dim(x: Layout) -> int:
     return max(power_of_two(x.shape[3]), MIN_DOT)
 
 
-def _parts(x: Layout) -> tuple[int, ...]:
+def _parts(x: Layout, gpu: Hardware, least: int = MIN_DOT) -> tuple[int, ...]:
     """Two tiles, where together they are narrower than one. ptxas serializes products that are 256 wide."""
-    half = _tile_dim(x) // 2
-    rest = max(power_of_two(x.shape[3] - half), LEAST_PART)
-    return (half, rest) if rest < half or half == 128 else (2 * half,)
+    half = max(_tile_dim(x), least) // 2
+    rest = max(power_of_two(x.shape[3] - half), LEAST_PART, least)
+    # From sm_100 on, Triton has got two products into one accumulator wrong (triton#10821).
+    return (half, rest) if (rest < half or half == 128) and gpu.capability < 100 else (2 * half,)
 
 
-def _operand(x: Layout) -> kernels.softmax.Operand:
-    element, unit = kernels.elements.TYPES[x.dtype], x.strides[3] == 1
-    return kernels.softmax.Operand(element, x.shape[3], _tile_dim(x), _parts(x), unit, x.vector_grain)
+def _operand(x: Layout, gpu: Hardware, least_part: int) -> kernels.softmax.Operand:
+    element, parts = kernels.elements.TYPES[x.dtype], _parts(x, gpu, least_part)
+    return kernels.softmax.Operand(
+        element, x.shape[3], _tile_dim(x), parts, x.strides[3] == 1, x.vector_grain
+    )
 
 
 def _dot_type(q: Layout, k: Layout, v: Layout) -> torch.dtype:
@@ -75,47 +83,50 @@ def is_decoding(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware) -> b
     return pairs <= DECODE_ROWS and narrow and _width(q, k, v, gpu) == 2
 
 
-def _decode_shape(k: Layout, v: Layout, pairs: int, heads: int, gpu: Hardware) -> Shape:
-    rows, loaded = max(power_of_two(pairs), 8), sum(_parts(k) + _parts(v))
-    if k.dtype in LARGEST:  # widening takes instructions, so more programs share a processor
-        return Shape(rows, SCALE_RUN, 2, 3, 2) if loaded <= 256 else Shape(rows, SCALE_RUN, 4, 3, 1)
+def _decode_shape(loaded: int, quantized: bool, pairs: int, heads: int, gpu: Hardware) -> Shape:
+    """`loaded` is the width of a key's tiles and a value's together."""
+    rows = max(power_of_two(pairs), 8)
+    if quantized:  # widening takes instructions, so more programs share a processor
+        return Shape(rows, SCALE_RUN, 2 if loaded <= 256 else 4, 3, 4 if loaded <= 128 else 2)
     keys = min(DECODE_TILE // power_of_two(loaded), RING_GRANULE)
-    if heads >= 2 * gpu.processors and loaded < 256:  # short reads: smaller programs overlap their starts
-        return Shape(rows, keys // 2, 2, 3, 2)
+    # With heads to spare, smaller programs spread more evenly, and overlap each other's starts.
+    if loaded < 256 and heads * keys * loaded >= CROWDED * gpu.processors * DECODE_TILE:
+        return Shape(rows, keys // 2, 2, 3, 1)
     return Shape(4 if pairs <= 4 else rows, keys, 4, 3, 1)
 
 
-def _hopper_shape(k: Layout, v: Layout, pairs: int, width: int) -> Shape:
+def _hopper_shape(k_dim: int, v_dim: int, pairs: int, width: int) -> Shape:
     """For 64 rows or more, which an sm_90 multiplies straight from shared memory."""
-    widest = max(sum(_parts(k)), sum(_parts(v)))
+    widest = max(k_dim, v_dim)
     if width == 4:
         return Shape(64, 32, 4, 2, 2) if widest <= 128 else Shape(64, 32, 8, 1, 1)
-    if k.dtype in LARGEST:
-        return Shape(64, 64 if widest <= 128 else 32, 4, 2, 2)
-    if pairs > 64 and sum(_parts(v)) > 64:  # halves the reads of L2, and leaves no room for a second program
-        return Shape(128, 64, 8, 3 if widest < 256 else 2, 1)
-    return Shape(64, 64 if widest <= 128 else 32, 4, 3, 2)
+    stages = 3 if widest < 256 else 2
+    if pairs > 64 and v_dim > 64:  # halves the reads of L2, and leaves no room for a second program
+        return Shape(128, 64, 8, stages, 1)
+    return Shape(64, 64 if widest <= 128 else 32, 4, stages, 2)
 
 
-def _general_shape(k_dim: int, result_dim: int, pairs: int, width: int, gpu: Hardware) -> Shape:
+def _general_shape(widest: int, pairs: int, width: int, quantized: bool, gpu: Hardware) -> Shape:
     """The accumulator bounds the rows. Without matrix units, fp32 unrolls every product."""
-    most_rows = MIN_DOT if width == 4 else min(64, 16384 // max(k_dim, result_dim))
-    rows = max(min(power_of_two(pairs), gpu.tile(most_rows), 256), MIN_DOT)
-    return Shape(rows, 32 if width == 4 else 64, 8 if rows * result_dim >= 16384 else 4, 3, 2)
+    most_rows = MIN_DOT if width == 4 else min(32 if quantized else 64, 16384 // widest)
+    least_rows = 4 if width == 4 and gpu.capability else MIN_DOT  # only matrix units need 16
+    rows = max(min(power_of_two(pairs), gpu.tile(most_rows), 256), least_rows)
+    return Shape(rows, 32 if width == 4 else 64, 8 if rows * widest >= 16384 else 4, 3, 2)
 
 
 def choose_shape(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware, *, heads: int = 1) -> Shape:
     """For `pairs` (query, head) pairs that read the same keys, in each of so many KV `heads`."""
     width, quantized, latent = _width(q, k, v, gpu), k.dtype in LARGEST, is_latent(q, k)
-    k_dim, v_dim = sum(_parts(k)), sum(_parts(v))
-    if gpu.capability == 90 and latent and width == 2 and not quantized and k_dim + v_dim <= 512 + 64:
-        return LATENT_SHAPES[min(max(power_of_two(pairs), 16), 64)]
-    if gpu.capability == 90 and not latent and pairs > 32 and max(k_dim, v_dim) <= 256:
-        return _hopper_shape(k, v, pairs, width)
+    k_dim, v_dim = sum(_parts(k, gpu)), sum(_parts(v, gpu))
+    if gpu.capability == 90 and q.dtype == k.dtype == v.dtype:
+        if latent and width == 2 and k_dim + v_dim <= 512 + 64:
+            return LATENT_SHAPES[min(max(power_of_two(pairs), 16), 64)]
+        if not latent and pairs > 32 and max(k_dim, v_dim) <= 256:
+            return _hopper_shape(k_dim, v_dim, pairs, width)
     if is_decoding(q, k, v, pairs, gpu):
-        shape = _decode_shape(k, v, pairs, heads, gpu)
+        shape = _decode_shape(k_dim + v_dim, quantized, pairs, heads, gpu)
     else:
-        shape = _general_shape(_tile_dim(k), _tile_dim(k if latent else v), pairs, width, gpu)
+        shape = _general_shape(max(_tile_dim(k), _tile_dim(v)), pairs, width, quantized, gpu)
     keys = max(min(gpu.tile(shape.keys), SCALE_RUN if quantized else RING_GRANULE), MIN_DOT)
     return _fitted(shape._replace(keys=keys), k_dim, v_dim, k_dim + v_dim * latent, width, gpu)
 
@@ -140,14 +151,15 @@ def softmax_fields(
 ) -> dict[str, Any]:
     """`kernels.softmax.Config`'s fields, but for three. The layouts are [any, heads, tokens, head_dim]."""
     types, latent, dot_type = kernels.elements.TYPES, is_latent(q, k), _dot_type(q, k, v)
-    pairable = not latent and v.dtype in LARGEST and v.shape[3] % 2 == 0 and v.shape[3] > MIN_DOT
+    bf16x6 = dot_type == torch.float32 and gpu.capability == 90 and shape.rows >= 64
+    operand = functools.partial(_operand, gpu=gpu, least_part=LEAST_CONVERTED_PART if bf16x6 else MIN_DOT)
     first = q.narrow(3, 0, k.shape[3])
     return {
-        "q": _operand(first),
-        "q_rest": _operand(q.narrow(3, k.shape[3], v.shape[3]) if latent else first),
-        "k": _operand(k),
-        "v": _operand(v),
-        "result": _operand(k if latent else v),
+        "q": operand(first),
+        "q_rest": operand(q.narrow(3, k.shape[3], v.shape[3]) if latent else first),
+        "k": operand(k),
+        "v": operand(v),
+        "result": operand(k if latent else v),
         "latent": latent,
         "quantized": k.dtype in LARGEST,
         "kv_heads": k.shape[1],
@@ -155,9 +167,8 @@ def softmax_fields(
         "rows": shape.rows,
         "keys": shape.keys,
         "dot_type": types[dot_type],
-        "bf16x6": dot_type == torch.float32 and gpu.capability == 90 and shape.rows >= 64,
-        # 64 rows take sm_90's wgmma, where Triton 3.6 gets paired values of head_dim 64 wrong.
-        "paired": pairable and (shape.rows < 64 or gpu.tile_scale > 1),
+        "bf16x6": bf16x6,
+        "paired": not latent and v.dtype in LARGEST and v.shape[3] % 2 == 0 and v.shape[3] > MIN_DOT,
         "capped": softcap is not None,
         "sinks_type": types[sinks.dtype] if sinks else None,
         "native_fp8": gpu.native_fp8,

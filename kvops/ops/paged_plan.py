@@ -81,7 +81,7 @@ class PagedLaunch:
         gpu, heads, group = hardware(call.q.device), call.q.shape[1], call.group
         if call.tokens * group > MAX_LENGTH:  # the schedule counts in 32 bits
             raise ValueError(f"q has {call.tokens * group} vectors a KV head: expected at most {MAX_LENGTH}")
-        tall = call.long_keys and call.mean_pairs >= PREFILL_PAIRS
+        tall = (call.long_keys or call.v.shape[3] > 128) and call.mean_pairs >= PREFILL_PAIRS
         narrow, wide = (
             _narrow_shape(call, gpu),
             choose_shape(call.q, call.k, call.v, PREFILL_ROWS if tall else WIDE_ROWS, gpu),
@@ -157,12 +157,12 @@ def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
     shape, loaded = choose_shape(call.q, call.k, call.v, pairs, gpu), call.k.shape[3] + call.v.shape[3]
     if not is_decoding(call.q, call.k, call.v, pairs, gpu):
         return shape
-    if loaded > 256:
-        return shape._replace(per_processor=2)
-    stages = 2 if loaded > 128 else 3
     if call.k.dtype in LARGEST:
-        return shape._replace(stages=stages, per_processor=4)
-    return Shape(shape.rows, max(_at_most(64, gpu), MIN_DOT), warps=4, stages=stages, per_processor=3)
+        return shape._replace(stages=2 if loaded > 128 else 3, per_processor=4 if loaded <= 256 else 3)
+    if 128 < loaded < 256:
+        return Shape(shape.rows, max(_at_most(32, gpu), MIN_DOT), warps=2, stages=3, per_processor=4)
+    keys = max(_at_most(min(shape.keys, 64), gpu), MIN_DOT)
+    return Shape(shape.rows, keys, warps=4, stages=2 if loaded > 128 else 3, per_processor=3)
 
 
 def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> kernels.launch.Launch:

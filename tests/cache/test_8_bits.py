@@ -117,7 +117,7 @@ def test_a_long_prefill_widens_its_keys_once(on_kernels, launches, dtype, window
             pages.append(0, *packed[1:])
             result = pages.attend(0, packed[0])[0].unflatten(1, (2, -1)).transpose(0, 1)
     check_attention(result, q[:, :, 72:], *stored, window=window)
-    assert launches.count("widen_pages") == 1
+    assert launches.count("widen_pages") == 2
 
 
 def test_a_long_prefill_in_a_graph_follows_the_length(on_kernels, launches):

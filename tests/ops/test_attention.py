@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import kvops
 from kvops.ops.attention import DTYPES
-from tests.attention_model import Errors, check_attention, definition
+from tests.attention_model import PREFILL_WIDTHS, Errors, check_attention, definition
 from tests.helpers import DEVICE, GPU, OTHER_DEVICE, examples, name_of, placed, placements, probe, randn
 
 
@@ -116,13 +116,13 @@ def test_a_prefills_edges_at_and_beside_a_tiles(use_backend, window, shift):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=name_of)
-@pytest.mark.parametrize("k_dim, v_dim", [(128, 128), (96, 96), (72, 100), (16, 128), (64, 64), (256, 256)])
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize("k_dim, v_dim", PREFILL_WIDTHS)
 def test_prefill_tiles_that_only_a_gpu_takes(on_kernels, dtype, k_dim, v_dim):
     q, k, v = (randn(2, *shape, dtype=dtype) for shape in ((6, 300, k_dim), (2, 900, k_dim), (2, 900, v_dim)))
     poison_unseen(k, v, 300, (900, 777), (0, 500), 400)
     options = {"seq_lens": ints(900, 777), "seq_starts": ints(0, 500), "window": 400}
-    options |= {"softcap": 5, "sinks": randn(6, dtype=dtype)} if dtype == torch.float16 else {}
+    options |= {"softcap": 5, "sinks": randn(6, dtype=dtype)} if dtype != torch.bfloat16 else {}
     check_attention(kvops.attention(q, k, v, **options), q, k, v, **options)
 
 

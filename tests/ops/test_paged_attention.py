@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import kvops
 from kvops.ops.attention import DTYPES
-from tests.attention_model import Errors
+from tests.attention_model import PREFILL_WIDTHS, Errors
 from tests.helpers import DEVICE, GPU, OTHER_DEVICE, examples, name_of, placed, placements, randn, unchanged
 
 
@@ -84,6 +84,15 @@ def test_options_in_any_combination(
 def test_unusual_heads(on_kernels, dtype, heads, dims):
     batch = Batch([(150, 1), (70, 20)], heads, dims, dtype)
     batch.check(batch.attend())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=name_of)
+@pytest.mark.parametrize("dims", PREFILL_WIDTHS, ids=str)
+def test_prefill_tiles_that_only_a_gpu_takes(on_kernels, dtype, dims):
+    for rows in ([(314, 40), (90, 1)], [(2500, 300)]):  # the second takes the taller tiles
+        batch = Batch(rows, (8, 2), dims, dtype)
+        batch.check(batch.attend())
 
 
 @pytest.mark.parametrize(
