@@ -17,7 +17,7 @@ from kvops.layout import Layout, cdiv, power_of_two
 from kvops.ops.attention_tiles import Shape, choose_shape, is_decoding, softmax_fields
 
 MAX_SPLITS = 128
-LEAST_FILL = 0.72  # of a wave of programs
+LEAST_FILL, FULL = 0.72, 0.85  # of a wave of programs
 MERGE_TILE = 512  # partial results for one warp
 FEW_QUERIES = 16  # More make a prefill, whose kernels are the same for every length.
 PREFILL_SPLITS, PREFILL_DIMS = 32, 64  # its merge's tile
@@ -51,12 +51,10 @@ def count_splits(call: Call, tiles: int, shape: Shape, gpu: Hardware) -> int:
     if call.k.dtype not in LARGEST:  # most of the processors are enough to keep memory busy
         return max(wave // tiles, math.ceil(LEAST_FILL * wave / tiles))
     # Here instructions are a bound too, so a last wave that is mostly empty takes as long as a full one.
-    fits = (
-        size // tiles
-        for size in (wave, 2 * wave, 4 * wave, 8 * wave)
-        if size % tiles <= (1 - LEAST_FILL) * size
-    )
-    return next(fits, 1)
+    for size in (wave, 2 * wave, 4 * wave, 8 * wave):
+        if size // tiles * tiles >= max(LEAST_FILL * size, FULL * wave):
+            return size // tiles
+    return 1
 
 
 def plan_attention(call: Call) -> AttentionLaunch:

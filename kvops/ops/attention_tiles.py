@@ -125,6 +125,7 @@ def choose_shape(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware, *, 
             return _hopper_shape(k_dim, v_dim, pairs, width)
     if is_decoding(q, k, v, pairs, gpu):
         shape = _decode_shape(k_dim + v_dim, quantized, pairs, heads, gpu)
+        width = k.dtype.itemsize  # tiles are queued as they are stored
     else:
         shape = _general_shape(max(_tile_dim(k), _tile_dim(v)), pairs, width, quantized, gpu)
     keys = max(min(gpu.tile(shape.keys), SCALE_RUN if quantized else RING_GRANULE), MIN_DOT)

@@ -158,7 +158,7 @@ def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
     if not is_decoding(call.q, call.k, call.v, pairs, gpu):
         return shape
     if call.k.dtype in LARGEST:
-        return shape._replace(stages=2 if loaded > 128 else 3, per_processor=4 if loaded <= 256 else 3)
+        return shape._replace(stages=2, per_processor=4) if 128 < loaded <= 256 else shape
     if 128 < loaded < 256:
         return Shape(shape.rows, max(_at_most(32, gpu), MIN_DOT), warps=2, stages=3, per_processor=4)
     keys = max(_at_most(min(shape.keys, 64), gpu), MIN_DOT)
