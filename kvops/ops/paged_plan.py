@@ -258,12 +258,17 @@ def _plan_attend(
 
 
 def _plan_merge(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Launch:
-    """A merge is a few round trips to memory. So all of a decode step's run at once, one to a program."""
+    """A merge is a few round trips to memory. So all of a decode step's run at once, one to a program.
+
+    Where few sequences have all the workers, each is cut into many parts, and more warps load them.
+    """
     all_heads, programs = call.q.shape[1], gpu.processors * MERGE_PER_PROCESSOR
     heads = 1 if call.tokens * all_heads <= programs else min(gpu.tile(MERGE_HEADS), power_of_two(all_heads))
     parts, config = cdiv(all_heads, heads), _config(call, shape, gpu)
     whole = dataclasses.replace(config.result, parts=(config.result.tile_dim,))
-    partials = min(MERGE_PARTIALS, MERGE_FLOATS // config.result.tile_dim)
+    warps, partials = 1, min(MERGE_PARTIALS, MERGE_FLOATS // config.result.tile_dim)
+    if heads == 1 and call.sequences * partials < _workers(call, shape.per_processor, gpu):
+        warps, partials = 4, 4 * min(2 * MERGE_PARTIALS, MERGE_FLOATS // config.result.tile_dim)
     return kernels.launch.Launch(
         kernels.paged_attention.merge_spans,
         call.q.device,
@@ -273,6 +278,6 @@ def _plan_merge(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Launc
         CHAINED=gpu.chains_launches,
         HEADS=heads,
         AT_ONCE=max(_at_most(partials, gpu) // heads, 1),
-        num_warps=1,
+        num_warps=warps,
         num_stages=1,
     )
