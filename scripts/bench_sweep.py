@@ -98,7 +98,9 @@ def kv_cache(batch: Batch) -> Call:
 def sdpa(batch: Batch, backend: SDPBackend) -> Call | None:
     """It has no 8-bit cache, and reads bf16 in its place."""
     q, k, v = rectangles(batch)
-    if backend == SDPBackend.EFFICIENT_ATTENTION:  # which takes no groups
+    if backend == SDPBackend.EFFICIENT_ATTENTION:  # which takes no groups, and is only the best in fp32
+        if q.dtype != torch.float32:
+            return None
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
 
     def call() -> Regrouped:
