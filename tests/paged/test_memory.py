@@ -132,7 +132,7 @@ def test_release_keeps_only_the_live_pages(both_backends):
 
 def test_8_bit_layers_of_two_head_sizes_in_a_nearly_full_pool(every_backend):
     layers = [(None, 4, 2, 64, 64), (None, 3, 1, 24, 10)]
-    page_bytes = PAGE * (2 * (64 + 64 + 8) + (24 + 10 + 8))
+    page_bytes = PAGE * (2 * (64 + 64 + 8) + (24 + 10 + 8)) + 256 + 64  # centers fill whole sectors
     model = Model(layers, dtype=FP8, given=torch.bfloat16, max_bytes=5 * page_bytes)
     first, second = model.filled(ids(2 * PAGE - 1)), model.filled(ids(2 * PAGE, 1))
     model.step({first: [1], second: ids(PAGE - 1)})
