@@ -89,8 +89,9 @@ def _decode_shape(loaded: int, quantized: bool, pairs: int, heads: int, gpu: Har
     if quantized:  # widening takes instructions, so more programs share a processor
         return Shape(rows, SCALE_RUN, 2 if loaded <= 256 else 4, 3, 4 if loaded <= 128 else 2)
     keys = min(DECODE_TILE // power_of_two(loaded), RING_GRANULE)
-    # With heads to spare, smaller programs spread more evenly, and overlap each other's starts.
-    if loaded < 256 and heads * keys * loaded >= CROWDED * gpu.processors * DECODE_TILE:
+    # With heads to spare, smaller programs spread more evenly. At 256 that pays only while all run at once.
+    crowded = heads * keys * loaded >= CROWDED * gpu.processors * DECODE_TILE
+    if crowded and (loaded < 256 or (loaded == 256 and heads <= 4 * gpu.processors)):
         return Shape(rows, keys // 2, 2, 3, 1)
     return Shape(4 if pairs <= 4 else rows, keys, 4, 3, 1)
 
