@@ -53,7 +53,8 @@ def test_a_pretrained_model(quick, name):
 @pytest.mark.parametrize("name", ["llama", "mixtral", "gemma3_text"])
 @pytest.mark.parametrize("narrow", [FP8, torch.int8], ids=str)
 def test_sixteen_and_eight_bits_stay_on_pages(quick, name, narrow):
-    model = fresh(name).bfloat16()
+    # With a choice of experts, any rounding may tip a near tie between two of them.
+    model = fresh(name, **{"num_experts_per_tok": 4} if name == "mixtral" else {}).bfloat16()
     exact, rounded = (
         kvops.hf.generate_batch(model, ragged(), max_new_tokens=1, return_logprobs=True, kv_dtype=dtype)
         for dtype in (None, narrow)
