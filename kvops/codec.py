@@ -18,7 +18,7 @@ MIN_SCALE = 2.0**-64  # keeps attention's weights, which carry 1 / scale, within
 CENTER_RUN, CENTER_DTYPE = 32, torch.bfloat16
 FP16_MAX = 65504.0
 FP16_OVERSHOOT = FP16_MAX * 9 / 8  # how far rounding to 8 bits can carry an fp16 number
-WIDEN_PAIRS = 512  # (query, head) pairs that read a key, from which it pays to widen it once for them all
+WIDEN_PAIRS = 192  # (query, head) pairs that read a key, from which it pays to widen it once for them all
 MAX_DIM = 8192  # an append holds a whole vector in one tile
 
 
