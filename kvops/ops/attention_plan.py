@@ -46,15 +46,16 @@ AttentionLaunch = Callable[[int, int, int, int, int, int, int], None]
 def count_splits(call: Call, tiles: int, shape: Shape, gpu: Hardware) -> int:
     """Into how many parts to cut each tile's keys, so that the programs fill the GPU."""
     wave = gpu.processors * shape.per_processor
-    if not is_decoding(call.q, call.k, call.v, shape.rows, gpu):
-        return max(wave // tiles, 1)
-    if call.k.dtype not in LARGEST:  # most of the processors are enough to keep memory busy
+    if call.k.dtype in LARGEST and call.q.shape[2] <= FEW_QUERIES:
+        # Widening makes instructions a bound too, so a last wave takes as long however empty it is.
+        for size in (wave, 2 * wave, 4 * wave, 8 * wave):
+            if size // tiles * tiles >= max(LEAST_FILL * size, FULL * wave):
+                return size // tiles
+    elif is_decoding(
+        call.q, call.k, call.v, shape.rows, gpu
+    ):  # most processors are enough to keep memory busy
         return max(wave // tiles, math.ceil(LEAST_FILL * wave / tiles))
-    # Here instructions are a bound too, so a last wave that is mostly empty takes as long as a full one.
-    for size in (wave, 2 * wave, 4 * wave, 8 * wave):
-        if size // tiles * tiles >= max(LEAST_FILL * size, FULL * wave):
-            return size // tiles
-    return 1
+    return max(wave // tiles, 1)
 
 
 def plan_attention(call: Call) -> AttentionLaunch:
