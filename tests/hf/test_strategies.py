@@ -7,7 +7,7 @@ import torch
 import kvops.hf
 from kvops.cache.history import History
 from kvops.hf.internals import CACHE_KEY
-from tests.helpers import DEVICE, FP8
+from tests.helpers import DEVICE, EIGHT_BITS, FP8
 from tests.hf.checks import (
     WHOLE,
     Recorder,
@@ -81,6 +81,38 @@ def test_long_searches_on_pages(quick, paged_steps, name, options):
 def test_prompt_lookup(on_kernels, captures, name, padded):
     check_as_stock(tiny(name), repetitive(padded), **LOOKUP)
     assert captures
+
+
+def with_huge_keys():
+    """Half of each head is not rotated, and has a channel that only the right center takes out."""
+    model = fresh("phi")
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias.view(2, -1)[:, -1] = 50
+    return model
+
+
+def in_a_fresh_cache(model, ids, dtype):
+    return model(ids, **{CACHE_KEY: kvops.hf.Cache(model.config, kv_dtype=dtype)}).logits.log_softmax(-1)
+
+
+@pytest.mark.parametrize("dtype", EIGHT_BITS, ids=str)
+def test_beams_move_8_bit_state_across_a_runs_end(quick, paged_steps, dtype):
+    model, inputs = with_huge_keys(), prompt(batch=1, tokens=29)
+    options = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 9, "length_penalty": 0.0}
+    result = kvops.hf.generate(model, **inputs, **options, **WHOLE, kv_dtype=dtype)
+    scores = in_a_fresh_cache(model, result.sequences[:, :-1], dtype).gather(2, result.sequences[:, 1:, None])
+    torch.testing.assert_close(result.sequences_scores, scores[:, 28:].sum((1, 2)), rtol=0, atol=0.01)
+    assert not paged_steps
+    assert torch.equal(kvops.hf.generate(model, **inputs, **options, kv_dtype=dtype), result.sequences)
+    assert paged_steps
+
+
+@pytest.mark.parametrize("dtype", EIGHT_BITS, ids=str)
+def test_prompt_lookup_takes_8_bit_drafts_back_across_a_runs_end(quick, dtype):
+    model = with_huge_keys()
+    result = kvops.hf.generate(model, **repetitive(), **LOOKUP, **WHOLE, max_new_tokens=24, kv_dtype=dtype)
+    expected = in_a_fresh_cache(model, result.sequences[:, :-1], dtype)[:, 79:]
+    torch.testing.assert_close(torch.stack(result.logits, 1).log_softmax(-1), expected, rtol=0, atol=0.01)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
