@@ -8,17 +8,19 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from harness import DEVICE, GPU, Row, bars, chosen, parser, report, synchronize
 from models import LLAMA_8B, LORA_1B, QWEN_06B, make_model
+from torch.nn.functional import pad
 
 import kvops.hf
 
 FLOOR_BYTES_PER_MS = 3.0e9
 NEW_TOKENS = 64 if GPU else 6
+FORCED, CHECKED_ROWS = 5, 2
 FIRST_CALL = "the first call of a process"
 
 METHODS: dict[str, Callable[..., Any]] = {
@@ -106,26 +108,39 @@ def measure_first_call() -> Row:
     return {"case": FIRST_CALL, "first, s": first, "later, s": statistics.median(later)}
 
 
-def measure(case: Case, first_logits: dict[str, torch.Tensor]) -> Row:
+def forced_logits(call: Callable[..., Any], tokens: int = FORCED + 1, **inputs: Any) -> torch.Tensor:
+    """Of the first rows, after FORCED new tokens of 0. Random weights leave near ties, so none is chosen."""
+    force = [lambda ids, scores: torch.zeros_like(scores).index_fill_(1, ids.new_zeros(1), 1)]
+    options = {"logits_processor": force, "return_dict_in_generate": True, "output_logits": True}
+    return call(**inputs, **options, max_new_tokens=tokens, streamer=Clock()).logits[FORCED][:CHECKED_ROWS]
+
+
+@cache
+def stock_logits(case: Case) -> tuple[torch.Tensor, float]:
+    """Those of one pass with no cache, and how far stock's own decoding is from them, by rounding alone."""
+    model = make_model(case.model)
+    ids, mask = (x[:CHECKED_ROWS] for x in make_inputs(model, case).values())
+    decoded = forced_logits(make_call(case), input_ids=ids, attention_mask=mask)
+    ids, mask = pad(ids, (0, FORCED)), pad(mask, (0, FORCED), value=1)
+    with torch.no_grad():
+        inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+        logits = model(ids, **inputs, use_cache=False, logits_to_keep=1).logits[:, 0].float()
+    return logits, max(float((decoded - logits).norm()), torch.finfo(model.dtype).eps * float(logits.norm()))
+
+
+def measure(case: Case) -> Row:
     model, call = make_model(case.model), make_call(case)
     tokens = make_inputs(model, case)["input_ids"].numel()
+    expected, rounding = stock_logits(case._replace(method="DynamicCache"))
     torch.compiler.reset()  # or a second batch size would be compiled for all sizes
     gc.collect()
     if GPU:
         torch.cuda.empty_cache()
 
-    # Random weights leave near ties, so all methods are made to take the same tokens, and logits compared.
-    forced = [lambda ids, scores: torch.zeros_like(scores).index_fill_(1, ids[0, :1], 1)]
-    warm_up = NEW_TOKENS if "Static" in case.method else 6  # a StaticCache compiles for its length
-    logits = call(
-        max_new_tokens=warm_up,
-        logits_processor=forced,
-        return_dict_in_generate=True,
-        output_logits=True,
-        streamer=Clock(),
-    ).logits[5]
-    expected = first_logits.setdefault(case.shape, logits)
-    assert (logits - expected).norm() < 0.15 * expected.norm(), f"{case.method} disagrees on {case.shape}"
+    logits = forced_logits(
+        call, NEW_TOKENS if "Static" in case.method else FORCED + 1
+    )  # it compiles by length
+    assert (logits - expected).norm() < 2 * rounding, f"{case.method} disagrees on {case.shape}"
 
     rounds = 3 if tokens <= 2048 and GPU else 1
     capturing = []
@@ -136,11 +151,11 @@ def measure(case: Case, first_logits: dict[str, torch.Tensor]) -> Row:
 
     config = model.config
     weights = sum(p.nbytes for p in model.parameters()) - model.get_input_embeddings().weight.nbytes
-    cache = tokens * config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 2
+    cached = tokens * config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 2
     per_token = 1000 * statistics.median(
         b - a for c in clocks for a, b in zip(c.times[1:], c.times[2:], strict=False)
     )
-    floor = (weights + cache) / FLOOR_BYTES_PER_MS
+    floor = (weights + cached) / FLOOR_BYTES_PER_MS
     return {
         "case": case.shape,
         "method": case.method,
@@ -156,14 +171,13 @@ def measure(case: Case, first_logits: dict[str, torch.Tensor]) -> Row:
 
 def main() -> None:
     args = parser(__doc__).parse_args()
-    first_logits: dict[str, torch.Tensor] = {}
     first: list[Row] = []
     rows: list[Row] = []
     for _, case in chosen({FIRST_CALL: None} | all_cases(), args.filter):
         if case is None:
             first.append(measure_first_call())
         else:
-            rows.append(measure(case, first_logits))
+            rows.append(measure(case))
 
     def plot(figure: Any) -> None:
         by_shape: dict[str, Row] = {}
