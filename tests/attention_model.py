@@ -46,6 +46,7 @@ class Errors:
 
     On a few outputs torch's error is partly luck: held against itself case by case, torch fails this.
     So its error is taken over equivalent orders of its operations, and a property test pools its cases.
+    Each case also has a wider bound of its own, so that an easy one cannot hide behind a hard one.
     """
 
     def __init__(self):
@@ -62,6 +63,8 @@ class Errors:
         ]
         size = exact.abs().max().item() or 1e-300
         ours, *torchs = ((x - exact).abs().max().item() / size for x in (result, *by_torch))
+        roundings = 16 if q.dtype == torch.float32 else 2  # in 16 bits, sums are still in fp32
+        assert ours <= max(4 * max(torchs), roundings * torch.finfo(q.dtype).eps), (ours, torchs)
         self.ours[q.dtype] = max(self.ours[q.dtype], ours)
         self.torchs[q.dtype] = max(self.torchs[q.dtype], *torchs)
 
