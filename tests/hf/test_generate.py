@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import transformers
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -65,7 +66,9 @@ def test_other_calls_fall_back(options, reason):
 
 
 def test_a_model_that_leaves_a_layer_of_its_cache_empty_falls_back(quick):
-    with falls_back("leaves a layer of its cache empty|works on its cache"):
+    """After 5.17 the model reads its cache's length on the host, and that is met first."""
+    oldest = transformers.__version__.startswith("5.17.")
+    with falls_back("leaves a layer of its cache empty" if oldest else "works on its cache during a step"):
         check_as_stock(member("mllama"), prompt())
 
 

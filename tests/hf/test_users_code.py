@@ -74,15 +74,18 @@ def test_an_attention_function_of_ones_own_runs(monkeypatch, quick, place):
 
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize(
-    "positions",
+    "positions, reason",
     [
-        lambda mask: (mask.cumsum(1) - 1).clamp(min=0) * 3,
-        lambda mask: torch.cumsum(mask, 1) * 2 if isinstance(mask, torch.Tensor) else None,
-        lambda mask: torch.arange(mask.shape[1], device=DEVICE)[None] * 2,
+        (lambda mask: (mask.cumsum(1) - 1).clamp(min=0) * 3, "reads its attention mask"),
+        (
+            lambda mask: torch.cumsum(mask, 1) * 2 if isinstance(mask, torch.Tensor) else None,
+            "reads its attention mask",
+        ),
+        (lambda mask: torch.arange(mask.shape[1], device=DEVICE)[None] * 2, "the number of its keys"),
     ],
     ids=["values", "if a tensor", "width"],
 )
-def test_a_forward_that_reads_its_mask_gets_it(quick, positions, compile):
+def test_a_forward_that_reads_its_mask_gets_it(quick, positions, reason, compile):
     class Reader(modeling_llama.LlamaForCausalLM):
         def forward(self, input_ids, attention_mask=None, past_key_values=None, cache=None, **kwargs):
             kwargs["position_ids"] = positions(attention_mask)[:, -input_ids.shape[1] :]
@@ -91,7 +94,7 @@ def test_a_forward_that_reads_its_mask_gets_it(quick, positions, compile):
 
     model = fresh()
     model.__class__ = Reader
-    with falls_back("reads its attention mask|the number of its keys"):
+    with falls_back(reason):
         check_as_stock(model, prompt(padded=True), own={"compile": compile})
 
 
