@@ -3,14 +3,19 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?=
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint test-oldest
+.PHONY: demo test test-slow lint test-oldest
 
 demo: $(VENV)/installed
 	$(BIN)/python scripts/generate.py --batch $(ARGS)
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# More architectures and GPUs, pretrained models, torch.compile, the scripts and the docs' examples.
+test-slow: $(VENV)/installed
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -30,6 +30,7 @@ settings.load_profile("kvops")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: is left to `make test-slow`")
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "whole_gpu: fills a GPU, so it does not run beside other tests")
     config.addinivalue_line(
@@ -37,6 +38,13 @@ def pytest_configure(config):
     )
     config.addinivalue_line("markers", "callers: runs pipeline, TRL or lm-eval on an enabled model")
     config.addinivalue_line("markers", "hub: downloads a pretrained model, unless HF_HUB_OFFLINE is set")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"hub", "callers", "compiled_step"} & {mark.name for mark in item.iter_markers()}:
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

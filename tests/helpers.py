@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import strategies as st
 
@@ -136,6 +137,11 @@ def far_apart(dtype=torch.int8):
     """[3, 16] with its rows 2**30 elements apart, so that the last lies past 2**31."""
     x = torch.empty(2**31 + 16, dtype=dtype, device=DEVICE).as_strided((3, 16), (2**30, 1))
     return x.copy_(torch.arange(48).view(3, 16))
+
+
+def mostly_slow(values, quick=1):
+    """Parameters of which `make test` runs the first few."""
+    return [pytest.param(value, marks=[pytest.mark.slow] * (i >= quick)) for i, value in enumerate(values)]
 
 
 def probe(start, count, batch=1, dim=16):

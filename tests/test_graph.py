@@ -7,7 +7,7 @@ import torch
 
 import kvops
 from tests.cache.test_kv_cache import OPTIONS, filled
-from tests.helpers import DEVICE, FP8, GPU, probe, randn
+from tests.helpers import DEVICE, FP8, GPU, mostly_slow, probe, randn
 
 
 class Decoder:
@@ -32,7 +32,7 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", mostly_slow(OPTIONS), ids=str)
 def test_the_nth_call_is_the_nth_eager_call(on_kernels, options):
     eager, replayed = Decoder(capacity=4, **options), Decoder(capacity=4, **options)
     step, results = kvops.graphed(replayed, replayed.caches), []
@@ -120,6 +120,7 @@ def test_inputs_changed_in_place_and_gradients():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_torch_compile_compiles_once_for_every_length_and_cache(on_kernels, backend):
     torch.compiler.reset()
     compiled = torch.compile(Decoder.forward, fullgraph=True, backend=backend)

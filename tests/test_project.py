@@ -166,6 +166,7 @@ def test_the_docs_examples_run(page):
         ("eval_quality", "outliers"),
     ],
 )
+@pytest.mark.slow
 def test_a_benchmark_runs_small_without_a_gpu(tmp_path, script, pattern):
     figures, plot = tmp_path / "figures.json", tmp_path / "plot.png"
     printed = output_of(f"scripts/{script}.py", "--filter", pattern, "--json", figures, "--plot", plot)
@@ -174,6 +175,7 @@ def test_a_benchmark_runs_small_without_a_gpu(tmp_path, script, pattern):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_list_of_architectures(tmp_path):
     pattern, rows = "^(bloom|lfm2|xlstm)$", tmp_path / "rows.json"
     output_of("scripts/list_architectures.py", "--filter", pattern, "--jobs", "1", "--json", rows)
@@ -189,6 +191,7 @@ def test_the_profile_says_that_it_needs_a_gpu():
     assert process.returncode == 1 and process.stderr.endswith("There is no GPU to profile.\n")
 
 
+@pytest.mark.slow
 def test_the_stress_script_runs_small():
     assert output_of("scripts/stress.py").count("passed") == 7
 

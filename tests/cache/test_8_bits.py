@@ -88,6 +88,7 @@ def test_attention_has_the_range_of_bf16(on_kernels, dtype, q_size, v_size):
 @pytest.mark.parametrize(
     "k_dim, v_dim", [(72, 40), (128, 64), (64, 128), (192, 128), (32, 16), (64, 64), (128, 128), (256, 256)]
 )
+@pytest.mark.slow
 def test_a_prefill_at_each_width(on_kernels, monkeypatch, dtype, k_dim, v_dim):
     """Tall tiles take other matrix instructions than decoding does."""
     monkeypatch.setattr("kvops.cache.attend.WIDEN_PAIRS", math.inf)

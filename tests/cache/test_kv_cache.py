@@ -135,6 +135,7 @@ def test_queries_are_the_last_tokens(both_backends):
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.slow
 def test_attend_with_every_option(every_backend, options, dtype):
     cache, whole = kvops.KVCache(**options), kvops.KVCache(dtype=options.get("dtype"))
     for tokens in (100, 100, 55, 3):

@@ -37,6 +37,7 @@ def test_a_rectangle(every_backend, heads, rank, rope, queries, dtype, stored):
 
 
 @shapes
+@pytest.mark.slow
 def test_forks_on_pages(every_backend, heads, rank, rope, queries, dtype, stored):
     sides = [random_keys(1, 1, 100 + 2 * queries, width, dtype=dtype) for width in (rank, rope)]
     q, cache = randn(1, heads, 2 * queries, rank + rope, dtype=dtype), kvops.PagedCache(1, dtype=stored)

@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 
 import kvops
 from tests.attention_model import Errors
-from tests.helpers import DEVICE, EIGHT_BITS, as_stored, assert_same_bits, randn, random_keys
+from tests.helpers import DEVICE, EIGHT_BITS, as_stored, assert_same_bits, mostly_slow, randn, random_keys
 
 
 def through_torch_save(cache):
@@ -119,7 +119,7 @@ def machine(window, dtype, errors):
 
 
 @pytest.mark.parametrize("window", [None, 5, 100])
-@pytest.mark.parametrize("dtype", [None, torch.float16, *EIGHT_BITS], ids=str)
+@pytest.mark.parametrize("dtype", mostly_slow([None, *EIGHT_BITS, torch.float16], quick=2), ids=str)
 def test_any_sequence_of_calls(both_backends, window, dtype):
     errors, limits = Errors(), settings(max_examples=8, stateful_step_count=25)
     run_state_machine_as_test(machine(window, dtype, errors), settings=limits)

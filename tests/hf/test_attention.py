@@ -35,6 +35,7 @@ def assert_close(actual, expected):
     ids=["kvops", "dynamic", "static"],
 )
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "phimoe", "deepseek_v3"])
+@pytest.mark.slow
 def test_padding_windows_softcap_and_sinks_go_to_the_kernel(launches, name, make_cache):
     model, options = (
         tiny(name),

@@ -68,6 +68,7 @@ def test_decoding_strategies(both_backends, name, options):
 
 @pytest.mark.parametrize("strategy", ["greedy", "beams", "assistant", "lookup"])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gemma3_text", "gpt_oss"])
+@pytest.mark.slow
 def test_tokens_well_past_the_window(on_kernels, name, strategy):
     options = {
         "beams": {"num_beams": 2},

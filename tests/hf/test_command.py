@@ -165,6 +165,7 @@ def test_other_mistakes(job, capsys):
     assert "is not a file" in refused(job, capsys)
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_a_kill_lose_and_double_nothing(job):
     job.write({"prompt": f"question {i}"} for i in range(1200))
     options = ["--max-new-tokens", "2", "--temperature", "2", "--seed", "1", "--max-bytes", "500000"]
@@ -185,6 +186,7 @@ def test_ctrl_c_and_a_kill_lose_and_double_nothing(job):
     assert resumed == job.run(*options) and len(resumed) == 1200
 
 
+@pytest.mark.slow
 def test_two_ranks_share_a_job_and_draw_as_one_does(job):
     expected = job.run(*SAMPLED)
     job.output.write_bytes(job.output.read_bytes()[:150])

@@ -17,6 +17,7 @@ pytestmark = no_fallback
 
 
 @pytest.mark.parametrize("name", ["olmoe", "qwen2_moe", "gpt_oss", "nemotron_h", "glm4_moe", "granitemoe"])
+@pytest.mark.slow
 def test_layouts_of_weights(launches, captures, name):
     check_as_stock(member(name), prompt(padded=True), max_new_tokens=4)
     assert len(captures) == 1 and launches.count("multiply") == 2 * launches.count("route") > 0
@@ -24,6 +25,7 @@ def test_layouts_of_weights(launches, captures, name):
 
 @pytest.mark.parametrize("back_end", ["eager", "batched_mm", "grouped_mm"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.slow
 def test_any_back_end_and_dtype(launches, captures, back_end, dtype):
     model = fresh("mixtral").to(dtype)
     model.set_experts_implementation(back_end)

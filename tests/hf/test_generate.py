@@ -18,7 +18,7 @@ import kvops.hf
 from kvops.hf import kept, snapshot
 from kvops.hf.internals import CACHE_KEY
 from kvops.memory import virtual_memory
-from tests.helpers import DEVICE, EIGHT_BITS, GPU
+from tests.helpers import DEVICE, EIGHT_BITS, GPU, mostly_slow
 from tests.hf.checks import WHOLE, assert_same_output, check_as_stock, falls_back, fresh, no_fallback
 from tests.hf.families import member
 from tests.hf.models import BASE, CONFIGS, FALL_BACK, NO_GRAPH, prompt, randomized, tiny
@@ -26,7 +26,7 @@ from tests.hf.models import BASE, CONFIGS, FALL_BACK, NO_GRAPH, prompt, randomiz
 pytestmark = no_fallback
 
 
-@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("padded", mostly_slow([True, False]))
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name not in NO_GRAPH])
 def test_architectures_on_the_graph_path(launches, name, padded):
     kept.copies_scalars.discard(tiny(name))
@@ -132,6 +132,7 @@ def test_a_model_that_syncs_falls_back():
     ],
     ids=lambda options: "-".join(options),
 )
+@pytest.mark.slow
 def test_generates_own_arguments(on_kernels, options):
     check_as_stock(tiny("gemma2"), prompt(padded=True), **options)
 

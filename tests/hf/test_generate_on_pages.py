@@ -100,6 +100,7 @@ def test_whatever_could_tell_gets_its_rectangle(quick, paged_steps):
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])
 @pytest.mark.parametrize("padded", [True, False])
+@pytest.mark.slow
 def test_a_model_that_changes_in_the_call_goes_on_in_a_rectangle(both_backends, paged_steps, name, padded):
     def prepare(model):
         def steer(token):

@@ -15,6 +15,7 @@ pytestmark = no_fallback
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "gpt2", "gemma3n_text"])
 @pytest.mark.parametrize("hidden", [slice(4, 6), slice(5, 7)], ids=["a hole", "right padding"])
+@pytest.mark.slow
 def test_a_prompt(on_kernels, captures, name, hidden):
     inputs = prompt(padded=True)
     inputs["attention_mask"][0, hidden] = 0

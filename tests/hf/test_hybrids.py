@@ -10,7 +10,7 @@ import kvops.hf
 from kvops.hf import kept
 from kvops.hf.adapters import recurrent
 from kvops.hf.internals import CACHE_KEY
-from tests.helpers import FP8
+from tests.helpers import FP8, mostly_slow
 from tests.hf.checks import (
     WHOLE,
     Recorder,
@@ -30,7 +30,7 @@ HYBRIDS = """
 """
 
 
-@pytest.mark.parametrize("name", HYBRIDS.split())
+@pytest.mark.parametrize("name", mostly_slow(HYBRIDS.split()))
 def test_a_padded_chat(captures, name):
     check_second_turn(member(name))
     assert len(captures) == 2  # the second has holes

@@ -8,6 +8,7 @@ import pytest
 import kvops.hf
 from kvops.cache.history import History
 from kvops.hf.internals import CACHE_KEY
+from tests.helpers import mostly_slow
 from tests.hf.checks import (
     WHOLE,
     assert_same_output,
@@ -24,7 +25,7 @@ pytestmark = no_fallback
 LATENT = "axk1 bailing_hybrid deepseek_v2 deepseek_v3 glm4_moe_lite kimi_linear longcat_flash minicpm3 youtu"
 
 
-@pytest.mark.parametrize("name", LATENT.split())
+@pytest.mark.parametrize("name", mostly_slow(LATENT.split()))
 def test_a_padded_chat(captures, name):
     check_second_turn(member(name))
     assert len(captures) == 2  # the second has holes

@@ -42,6 +42,7 @@ def like(name, drafts=5, **changes):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "lfm2"])
+@pytest.mark.slow
 def test_beams_on_a_rectangle(on_kernels, captures, name):
     check_as_stock(tiny(name), prompt(padded=True), num_beams=2, max_new_tokens=5)
     assert len(captures) == 1
@@ -78,6 +79,7 @@ def test_long_searches_on_pages(quick, paged_steps, name, options):
 
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("name", ["llama", "gemma2", "deepseek_v3"])
+@pytest.mark.slow
 def test_prompt_lookup(on_kernels, captures, name, padded):
     check_as_stock(tiny(name), repetitive(padded), **LOOKUP)
     assert captures

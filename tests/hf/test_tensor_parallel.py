@@ -6,6 +6,7 @@ import sys
 from tests.helpers import torchrun
 
 
+@pytest.mark.slow
 def test_two_gloo_ranks_give_the_same_tokens(tmp_path):
     from tests.hf.models import tiny
 

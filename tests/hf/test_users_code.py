@@ -232,6 +232,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("by", ["processor", "streamer"])
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_callback_may_change_the_model(on_kernels, captures, change, by):
     def prepare(model):
         def processor(ids, scores):

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from scripts.tiny_models import tiny_config, tiny_model
-from tests.helpers import DEVICE, randn
+from tests.helpers import DEVICE, mostly_slow, randn
 from tests.hf.checks import check_as_stock, check_second_turn, no_fallback
 from tests.hf.families import member
 from tests.hf.models import prompt
@@ -79,13 +79,14 @@ def with_image(name, padded):
     return model, inputs | ({types: (inputs["input_ids"] == IMAGE).long()} if types else {})
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", mostly_slow(MODELS))
 def test_an_image_and_a_second_turn(captures, name):
     check_second_turn(*with_image(name, padded=True))
     assert len(captures) == 2  # the second has holes
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+@pytest.mark.slow
 def test_later_images_capture_nothing(captures, name):
     model, inputs = with_image(name, padded=False)
     for _ in range(3):
@@ -96,6 +97,7 @@ def test_later_images_capture_nothing(captures, name):
 
 
 @pytest.mark.parametrize("name", ["gemma4_text", "gemma4_unified"])
+@pytest.mark.slow
 def test_layers_that_share_keys(captures, name):
     model = member(name)
     assert model.config.get_text_config().num_kv_shared_layers == 2

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from kvops import kernels
+from tests.helpers import mostly_slow
 
 
 def all_kernels():
@@ -33,13 +34,14 @@ def compiled_for(target):
     return json.loads(process.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_the_widest_tiles_fit_a_small_gpu():
     compiled = compiled_for("sm_75")
     assert {"attend", "attend_wide", "attend_narrow", "multiply"} <= {kernel["kernel"] for kernel in compiled}
     assert [kernel for kernel in compiled if not kernel["fits"]] == []
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "gfx942"])
+@pytest.mark.parametrize("target", mostly_slow(["sm_90", "sm_80", "sm_89", "gfx942"]))
 def test_compiles(target):
     report = compiled_for(target)
     assert report.pop("compiled in 300 steps") == []

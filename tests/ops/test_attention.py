@@ -93,6 +93,7 @@ def test_unusual_heads(on_kernels, dtype, q_heads, k_dim, v_dim):
 
 
 @pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.slow
 def test_a_long_padded_prefill(both_backends, window):
     q, k, v = (randn(2, heads, 1100, 128, dtype=torch.bfloat16) for heads in (2, 1, 1))
     poison_unseen(k, v, 1100, (1100, 1100), (0, 333), window)

@@ -81,6 +81,7 @@ def test_options_in_any_combination(
     "heads, dims",
     [((7, 1), (56, 56)), ((71, 1), (80, 80)), ((2, 2), (512, 512)), ((4, 1), (192, 128)), ((300, 1), (1, 3))],
 )
+@pytest.mark.slow
 def test_unusual_heads(on_kernels, dtype, heads, dims):
     batch = Batch([(150, 1), (70, 20)], heads, dims, dtype)
     batch.check(batch.attend())

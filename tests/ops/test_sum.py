@@ -112,6 +112,7 @@ def test_narrow_integers_do_not_wrap_at_32_bits(on_kernels, dtype, value, terms)
     ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float16], ids=name_of)
+@pytest.mark.slow
 def test_long_sums_are_split_and_reproducible(use_backend, launches, shape, dims, dtype):
     use_backend("kernels" if DEVICE.type == "cuda" else "small tiles")
     x = values(shape, dtype)

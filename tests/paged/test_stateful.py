@@ -115,11 +115,13 @@ def test_random_histories_on_torch(use_backend, setup):
 
 @pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphs"])
+@pytest.mark.slow
 def test_random_histories_on_kernels(on_kernels, setup, graphs):
     assert run_history(setup, 400 if GPU else 60, seed=1, graphs=graphs)
 
 
 @pytest.mark.parametrize("setup", ["plain", "fp8", "int8"])
+@pytest.mark.slow
 def test_random_histories_on_small_tiles(use_backend, setup):
     use_backend("small tiles")
     assert run_history(setup, 35, seed=2)

@@ -109,6 +109,7 @@ REPORTS = "--filter --json --plot"
         ("stress", "--filter --cases --processes"),
     ],
 )
+@pytest.mark.slow
 def test_a_script_keeps_its_flags(script, flags):
     assert set(flags.split()) <= set(output_of(f"scripts/{script}.py", "--help").split())
 

@@ -158,6 +158,7 @@ def test_inputs_are_read_lazily_and_results_come_as_they_finish(monkeypatch):
     assert [x.request_id for x in outputs] == ["req_1", "req_2", "req_0"]
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_lazy_requests_in_flat_memory(monkeypatch):
     """The forward pass is left out, and the rest is real."""
     model = tiny("llama", num_hidden_layers=1)
