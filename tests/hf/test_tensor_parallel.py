@@ -3,6 +3,8 @@
 import os
 import sys
 
+import pytest
+
 from tests.helpers import torchrun
 
 
