@@ -121,9 +121,8 @@ def attention(
             if sinks is not None:
                 scores = torch.cat([scores, sinks.float()[:, None, None].expand(batch, heads, count, 1)], -1)
             weights = scores.softmax(-1)[..., :keys].masked_fill(~seen[:, None], 0)
-            out[:, :, first : first + count] = (weights.reshape(batch, kv_heads, -1, keys) @ v).view(
-                batch, heads, count, -1
-            )
+            mixed = weights.reshape(batch, kv_heads, -1, keys) @ v
+            out[:, :, first : first + count] = mixed.view(batch, heads, count, -1)
     return out
 
 
@@ -151,9 +150,8 @@ def paged_attention(
         key = torch.arange(min(start, length), length, device=q.device)
         page, slot = (table[key // page_size].long() % 2**32).clamp(max=pages - 1), key % page_size
         row = [x.transpose(0, 1)[None] for x in (q[first:last], k_pages[page, slot], v_pages[page, slot])]
-        out[first:last] = attention(row[0], row[1], row[2], None, None, sinks, window, scale, softcap)[
-            0
-        ].transpose(0, 1)
+        result = attention(row[0], row[1], row[2], None, None, sinks, window, scale, softcap)
+        out[first:last] = result[0].transpose(0, 1)
     return out
 
 

@@ -30,9 +30,8 @@ def _plan(
 ) -> tuple[Layout, AttentionLaunch | None]:
     """It depends on neither length nor capacity, so a captured launch serves all of them."""
     q = Layout(*q_signature)
-    seq_starts, sinks = (
-        None if each is None else Layout(*each) for each in (starts_signature, sinks_signature)
-    )
+    seq_starts = None if starts_signature is None else Layout(*starts_signature)
+    sinks = None if sinks_signature is None else Layout(*sinks_signature)
     k, v = (
         Layout(
             (format.batch, side.heads, MAX_LENGTH, side.dim), format.strides(side), side.stored, format.device
@@ -60,9 +59,8 @@ def attend(
     replayed: bool,
 ) -> torch.Tensor:
     """`length` is the host's. The kernel reads the descriptor's, which a call that is `replayed` has to."""
-    starts_signature, starts_address = (
-        (None, 0) if seq_starts is None else (signature(seq_starts), seq_starts.data_ptr())
-    )
+    starts_signature = None if seq_starts is None else signature(seq_starts)
+    starts_address = 0 if seq_starts is None else seq_starts.data_ptr()
     sinks_signature, sinks_address = (None, 0) if sinks is None else (signature(sinks), sinks.data_ptr())
     result, launch = _plan(
         storage.format,

@@ -43,9 +43,9 @@ class History:
 
     @property
     def capacity(self) -> int:
-        return (
-            growth.fitted(self.first_capacity, self.window) if self.storage is None else self.storage.capacity
-        )
+        if self.storage is None:
+            return growth.fitted(self.first_capacity, self.window)
+        return self.storage.capacity
 
     @property
     def oldest(self) -> int:

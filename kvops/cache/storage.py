@@ -45,9 +45,8 @@ class Storage:
     def resize(self, capacity: int, first: int, length: int) -> None:
         """Change the capacity, keeping positions `first` to `length`. If it fails, nothing has changed."""
         buffers = resize_all(self.buffers, capacity, first, length, may_map=self.format.window is None)
-        header = (
-            [buffer.tensor.data_ptr() for buffer in buffers] + [0] * (CAPACITY - len(buffers)) + [capacity]
-        )
+        addresses = [buffer.tensor.data_ptr() for buffer in buffers]
+        header = addresses + [0] * (CAPACITY - len(buffers)) + [capacity]
         self.descriptor[: len(header)].copy_(torch.tensor(header, device="cpu"), non_blocking=self.on_gpu)
         if any(old.addresses is not None for old in self.buffers):
             self.invalidate_views()  # they share memory with the new tensors, but not a version
@@ -110,18 +109,16 @@ class Storage:
     def spans(self, side: int, start: int, stop: int) -> list[torch.Tensor]:
         """Views that hold the positions `start` to `stop` of the keys (0) or the values (1), in order."""
         found = pieces(start, stop, self.capacity)
-        return [self.views(first % self.capacity, count)[side] for first, count in found] or [
-            self.views(0, 0)[side]
-        ]
+        views = [self.views(first % self.capacity, count)[side] for first, count in found]
+        return views or [self.views(0, 0)[side]]
 
     def scales(self, side: int, start: int, stop: int) -> torch.Tensor:
         """A copy of those positions' scales, as [batch, heads, tokens]."""
         return self.buffers[2 + side].tensor[self._scale_index(start, stop)].permute(1, 2, 0)
 
     def set_scales(self, side: int, start: int, scales: torch.Tensor) -> None:
-        self.buffers[2 + side].tensor[self._scale_index(start, start + scales.shape[2])] = scales.permute(
-            2, 0, 1
-        )
+        index = self._scale_index(start, start + scales.shape[2])
+        self.buffers[2 + side].tensor[index] = scales.permute(2, 0, 1)
 
     def _scale_index(self, start: int, stop: int) -> tuple[torch.Tensor | slice, ...]:
         slot = torch.arange(start, stop, device=self.format.device) % max(self.capacity, 1)
@@ -145,10 +142,8 @@ class Storage:
         if len(rows) == self.format.batch:
             target, moves = self, [(to, source) for to, source in enumerate(rows) if to != source]
         else:
-            target, moves = (
-                Storage(self.format._replace(batch=len(rows)), self.capacity),
-                list(enumerate(rows)),
-            )
+            target = Storage(self.format._replace(batch=len(rows)), self.capacity)
+            moves = list(enumerate(rows))
             target.set_length(length)
         slots = min(length, self.capacity)
         if moves and slots:

@@ -83,12 +83,8 @@ def head_of(k, v, row, kv_head, p, C: tl.constexpr):
     V: tl.constexpr = C.v
     if C.cached:
         capacity = tl.load(field(k, CAPACITY)).to(tl.int32)
-        keys, values, key_scales, value_scales = (
-            data(k, 0, K.dtype),
-            data(k, 1, V.dtype),
-            scales(k, 0),
-            scales(k, 1),
-        )
+        keys, values = data(k, 0, K.dtype), data(k, 1, V.dtype)
+        key_scales, value_scales = scales(k, 0), scales(k, 1)
     else:
         keys, values = pointer(k, K.dtype, K.grain), pointer(v, V.dtype, V.grain)
         capacity, key_scales, value_scales = p.keys, keys, values  # never used
@@ -105,8 +101,9 @@ def head_of(k, v, row, kv_head, p, C: tl.constexpr):
     if C.masked:
         width = tl.load(field(k, MASK_WIDTH)).to(tl.int32)
         mask = pointer(tl.load(field(k, MASK)), tl.uint8) + int64(row) * width
-    stored = Stored(keys, key_scales, key_centers), Stored(values, value_scales, key_centers)
-    return Head(stored[0], stored[1], number, of, capacity, mask, width)
+    stored_k = Stored(keys, key_scales, key_centers)
+    stored_v = Stored(values, value_scales, key_centers)
+    return Head(stored_k, stored_v, number, of, capacity, mask, width)
 
 
 @inline
@@ -197,9 +194,9 @@ def merge(
     peak = tl.max(peaks, 0)
     decay = tl.exp2(peaks - peak)
     head = result // p.queries % (C.kv_heads * C.group)
-    x = normalize(
-        tl.sum(totals * decay[:, None], 0), tl.sum(weights * decay, 0), peak, sinks, head, head >= 0, p, C
-    )
+    total = tl.sum(totals * decay[:, None], 0)
+    weight = tl.sum(weights * decay, 0)
+    x = normalize(total, weight, peak, sinks, head, head >= 0, p, C)
     # Stored from the first split's threads, where it already is, with no exchange through shared memory.
     target = result_at(out, result, C) + dim[None, :]
     mask = (split == 0)[:, None] & (dim < C.result.dim)[None, :]

@@ -60,9 +60,8 @@ def write(
     if CODEC.centered:
         first_slot = tl.load(slots + token - into_page, (slot >= 0) & (token >= into_page), other=-1)
         held = centers(descriptor) + multiple(page_start // 2, 8) + head * CODEC.dim
-        center = settle_centers(
-            source, strides, into_page, first_slot == slot - into_page, slot >= 0, held, CODEC
-        )
+        fresh = first_slot == slot - into_page
+        center = settle_centers(source, strides, into_page, fresh, slot >= 0, held, CODEC)
     put(x, center, slot >= 0, target, scales(descriptor, SIDE), place, CODEC, NATIVE_FP8)
 
 
@@ -85,10 +84,8 @@ def append_to_pages(
     k_source, k_live = vectors_of(k, k_strides, 0, vector, tokens, K)
     v_source, v_live = vectors_of(v, v_strides, 0, vector, tokens, V)
     chain(CHAINED)
-    keys, values = (
-        tl.load(k_source, whole(k_live, K), other=0.0),
-        tl.load(v_source, whole(v_live, V), other=0.0),
-    )
+    keys = tl.load(k_source, whole(k_live, K), other=0.0)
+    values = tl.load(v_source, whole(v_live, V), other=0.0)
     write(keys, k_source, k_strides, vector, k_live, descriptor, tokens, 0, K, NATIVE_FP8)
     write(values, v_source, v_strides, vector, v_live, descriptor, tokens, 1, V, NATIVE_FP8)
 

@@ -142,15 +142,13 @@ def span_of_row(row, seq_lens, cu_seqlens_q, p, C: tl.constexpr):
 def sized_spans(index, count, source, cu_seqlens_q, p, C: tl.constexpr):
     """Those spans; the key tiles of the narrow ones and of the wide ones; and their tiles of wide rows."""
     if C.cached:
-        span = read_span(
-            section(step_of(source), SPANS, p.tokens) + int64(index) * SPAN_FIELDS, 1, index < count
-        )
+        at = section(step_of(source), SPANS, p.tokens) + int64(index) * SPAN_FIELDS
+        span = read_span(at, 1, index < count)
     else:
         span = span_of_row(index - 1, source, cu_seqlens_q, p, C)
     pairs = span.queries * C.group
-    narrow = tl.where(
-        (pairs > 0) & (pairs <= C.narrow_rows), count_tiles(span.start, span.stop, C.narrow_keys), 0
-    )
+    is_narrow = (pairs > 0) & (pairs <= C.narrow_rows)
+    narrow = tl.where(is_narrow, count_tiles(span.start, span.stop, C.narrow_keys), 0)
     wide = tl.where(pairs > C.narrow_rows, count_tiles(span.start, span.stop, C.wide_keys), 0)
     return span, narrow, wide, tl.cdiv(pairs, C.wide_rows)
 
@@ -167,9 +165,8 @@ def choose_sizes(count, source, cu_seqlens_q, p, C: tl.constexpr):
     narrow_spans, narrow_cost, dearest = zero, zero, zero
     wide_cost = tl.full([], 0, tl.float32)  # a long prefill's would overflow an integer
     for first in loop(0, count, C.block):
-        _, narrow, wide, row_tiles = sized_spans(
-            first + tl.arange(0, C.block), count, source, cu_seqlens_q, p, C
-        )
+        index = first + tl.arange(0, C.block)
+        _, narrow, wide, row_tiles = sized_spans(index, count, source, cu_seqlens_q, p, C)
         narrow_spans += tl.sum((narrow > 0).to(tl.int32), 0)
         narrow_cost += tl.sum(narrow, 0)
         dearest = tl.maximum(dearest, tl.max(narrow, 0) + C.span_cost)
@@ -208,9 +205,8 @@ def plan(schedule, stride, source, cu_seqlens_q, p, C: tl.constexpr, CHAINED: tl
     for first in loop(0, count, C.block):
         index = first + tl.arange(0, C.block)
         span, narrow, wide, row_tiles = sized_spans(index, count, source, cu_seqlens_q, p, C)
-        narrow_end, cost = running_total(
-            tl.where(narrow > 0, tl.maximum(narrow + C.span_cost, least_cost), 0), cost
-        )
+        costs = tl.where(narrow > 0, tl.maximum(narrow + C.span_cost, least_cost), 0)
+        narrow_end, cost = running_total(costs, cost)
         stretches = (narrow_end - 1) // stretch - (narrow_end - narrow) // stretch + 1
         parts = tl.where(wide > 0, tl.maximum(wide // piece, 1), 0)
         splits = tl.where(narrow > 0, stretches, parts)

@@ -102,9 +102,8 @@ def load_vectors(starts, live, strides, X: tl.constexpr):
     for i in tl.static_range(len(X.parts)):
         dim = dims_of(X, i)
         step = dim if X.unit else int64(dim) * strides[3]
-        parts += (
-            tl.load(starts[:, None] + step[None, :], live[:, None] & (dim < X.dim)[None, :], other=0.0),
-        )
+        pointers = starts[:, None] + step[None, :]
+        parts += (tl.load(pointers, live[:, None] & (dim < X.dim)[None, :], other=0.0),)
     return parts
 
 
@@ -238,9 +237,9 @@ def count_tiles(low, high, KEYS: tl.constexpr):
 def share(sight, split, splits, C: tl.constexpr):
     """The first tile and the one past the last, for one of `splits` equal parts."""
     first, tiles = sight.low // C.keys, int64(count_tiles(sight.low, sight.high, C.keys))
-    return first + (tiles * split // splits).to(tl.int32), first + (tiles * (split + 1) // splits).to(
-        tl.int32
-    )
+    start = first + (tiles * split // splits).to(tl.int32)
+    stop = first + (tiles * (split + 1) // splits).to(tl.int32)
+    return start, stop
 
 
 @inline

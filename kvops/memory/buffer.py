@@ -49,11 +49,8 @@ class Buffer(NamedTuple):
             return self
         addresses = self.addresses
         if addresses is None or nbytes > addresses.size:
-            addresses = (
-                AddressRange.reserve(old.device, nbytes, self.share)
-                if may_map and nbytes > SMALL_BYTES
-                else None
-            )
+            worth_mapping = may_map and nbytes > SMALL_BYTES
+            addresses = AddressRange.reserve(old.device, nbytes, self.share) if worth_mapping else None
         if addresses is None:
             new = Layout.dense(shape, old.dtype, old.device).empty()
         else:

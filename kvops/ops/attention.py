@@ -123,9 +123,8 @@ def _check(q: Shaped, k: Shaped, v: Shaped, *vectors: Shaped | None) -> tuple[in
 
 def plan_checked(call: Call) -> tuple[Layout, AttentionLaunch | None]:
     """The result's layout, and its launch unless torch computes it or it is empty."""
-    result = Layout.dense(
-        (*call.q.shape[:3], result_dim(call.q, call.k, call.v)), call.q.dtype, call.q.device
-    )
+    shape = (*call.q.shape[:3], result_dim(call.q, call.k, call.v))
+    result = Layout.dense(shape, call.q.dtype, call.q.device)
     return result, plan_attention(call) if result.numel and backend(result.device) != "torch" else None
 
 
@@ -150,9 +149,8 @@ def _run(
     softcap: float | None,
 ) -> torch.Tensor:
     tensors = (q, k, v, seq_lens, seq_starts, sinks)
-    result, launch = _plan(
-        tuple([None if x is None else signature(x) for x in tensors]), window, scale, softcap
-    )
+    signatures = tuple([None if x is None else signature(x) for x in tensors])
+    result, launch = _plan(signatures, window, scale, softcap)
     if launch is None:
         return reference.attention(q, k, v, seq_lens, seq_starts, sinks, window, scale, softcap)
     out = result.empty()

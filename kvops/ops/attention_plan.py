@@ -51,9 +51,8 @@ def count_splits(call: Call, tiles: int, shape: Shape, gpu: Hardware) -> int:
         for size in (wave, 2 * wave, 4 * wave, 8 * wave):
             if size // tiles * tiles >= max(LEAST_FILL * size, FULL * wave):
                 return size // tiles
-    elif is_decoding(
-        call.q, call.k, call.v, shape.rows, gpu
-    ):  # most processors are enough to keep memory busy
+    elif is_decoding(call.q, call.k, call.v, shape.rows, gpu):
+        # Memory is the bound, and LEAST_FILL of a wave is enough to keep it busy.
         return max(wave // tiles, math.ceil(LEAST_FILL * wave / tiles))
     return max(wave // tiles, 1)
 

@@ -29,9 +29,8 @@ class Shape(NamedTuple):
 
 
 DECODE_ROWS = 16  # or fewer leave the matrix units idle: memory is the bound
-DECODE_TILE = (
-    16384  # elements of keys and values. One program with such tiles keeps a processor's share busy.
-)
+# Elements in a tile of keys and a tile of values. One such program uses a processor's share of bandwidth.
+DECODE_TILE = 16384
 CROWDED = 1.2  # such programs for each processor
 
 # By their rows, for 16 bits on sm_90. One program fills a processor's registers or its shared memory.

@@ -103,9 +103,8 @@ def _plan_multiply(
     # Narrower tiles where a few experts could not keep memory busy.
     columns = COLUMNS if tiles * cdiv(outputs, COLUMNS) >= 2 * gpu.processors else COLUMNS // 2
     depth = DEPTH_BYTES // width // (2 if width == 4 or rows == MOST_ROWS else 1)
-    columns, depth = (
-        max(gpu.clip(gpu.tile(tile), size), MIN_DOT) for tile, size in ((columns, outputs), (depth, inputs))
-    )
+    columns = max(gpu.clip(gpu.tile(columns), outputs), MIN_DOT)
+    depth = max(gpu.clip(gpu.tile(depth), inputs), MIN_DOT)
     stages = min(STAGES, max(gpu.shared_bytes // ((rows + columns) * depth * width), 1))
     if rows < MIN_DOT and not gpu.capability:
         stages = 1  # on AMD, Triton 3.6 aborts when it pipelines a product that uses no matrix units

@@ -73,10 +73,10 @@ def rope(
     settings = norms and (norms[0].eps, norms[1].eps, norms[0].offset)
     results, launch = _plan_rope(tuple(map(signature, tensors)), settings)
     if launch is None:
-        wide = (
-            [reference.rms_norm(x, *norm) for x, norm in zip((q, k), norms, strict=True)] if norms else (q, k)
-        )
-        return reference.rope(wide[0], cos, sin).to(q.dtype), reference.rope(wide[1], cos, sin).to(q.dtype)
+        dtype = q.dtype
+        if norms:
+            q, k = reference.rms_norm(q, *norms[0]), reference.rms_norm(k, *norms[1])
+        return reference.rope(q, cos, sin).to(dtype), reference.rope(k, cos, sin).to(dtype)
     q_out, k_out = results[0].empty(), results[1].empty()
     launch(q_out.data_ptr(), k_out.data_ptr(), *[x.data_ptr() for x in tensors])
     return q_out.transpose(1, 2), k_out.transpose(1, 2)

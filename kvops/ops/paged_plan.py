@@ -82,10 +82,8 @@ class PagedLaunch:
         if call.tokens * group > MAX_LENGTH:  # the schedule counts in 32 bits
             raise ValueError(f"q has {call.tokens * group} vectors a KV head: expected at most {MAX_LENGTH}")
         tall = (call.long_keys or call.v.shape[3] > 128) and call.mean_pairs >= PREFILL_PAIRS
-        narrow, wide = (
-            _narrow_shape(call, gpu),
-            choose_shape(call.q, call.k, call.v, PREFILL_ROWS if tall else WIDE_ROWS, gpu),
-        )
+        narrow = _narrow_shape(call, gpu)
+        wide = choose_shape(call.q, call.k, call.v, PREFILL_ROWS if tall else WIDE_ROWS, gpu)
         narrow_workers, wide_workers = (_workers(call, shape.per_processor, gpu) for shape in (narrow, wide))
         # A prefill has a program for each piece, and the GPU balances them. Decoding pays for one empty wave.
         wide_pieces = cdiv(call.tokens * group, wide.rows) + call.sequences * (call.mean_pairs > narrow.rows)

@@ -42,9 +42,8 @@ def sample(logits: torch.Tensor, jobs: torch.Tensor, sampling: Sampling) -> tupl
     launch = _plan(signature(logits), count, sampling)
     listed = launch.bound["C"].groups or launch.bound["C"].top_p
     shortlists = Layout.dense((count if listed else 0, logits.shape[1]), torch.int32, device).empty()
-    tokens, logprobs = (
-        Layout.dense((count,), dtype, device).empty() for dtype in (torch.int64, torch.float32)
-    )
+    tokens = Layout.dense((count,), torch.int64, device).empty()
+    logprobs = Layout.dense((count,), torch.float32, device).empty()
     launch(tokens.data_ptr(), logprobs.data_ptr(), logits.data_ptr(), jobs.data_ptr(), shortlists.data_ptr())
     return tokens, logprobs
 

@@ -34,9 +34,8 @@ def sum(
 
     With `out`: `out = sum + beta * out`, in its dtype. With `beta == 0` it is never read.
     """
-    dims = tuple(
-        [integer("dim", d) for d in (dim if isinstance(dim, list | tuple) else () if dim is None else [dim])]
-    )
+    listed = dim if isinstance(dim, list | tuple) else () if dim is None else [dim]
+    dims = tuple([integer("dim", d) for d in listed])
     if not isinstance(keepdim, bool):
         raise TypeError(f"keepdim is {keepdim!r}: expected True or False")
     if dtype is not None:

@@ -42,9 +42,8 @@ def plan_sum(out: Layout, x: Layout, dims: Sequence[int], accumulator: torch.dty
     # Partial sums lie densely, in the input's order.
     strides = [math.prod(axis.size for axis in kept[:i]) for i in range(len(kept))]
     scratch = Layout.dense((first.splits, out.numel), accumulator, x.device)
-    spread = first.launch(
-        scratch, [Axis(a.size, (a.strides[0], s)) for a, s in zip(kept, strides, strict=True)], False
-    )
+    scratch_axes = [Axis(a.size, (a.strides[0], s)) for a, s in zip(kept, strides, strict=True)]
+    spread = first.launch(scratch, scratch_axes, False)
     kept = merge_axes([axis.size for axis in kept], strides, [axis.strides[1] for axis in kept])
     second = _Pass(scratch, kept, [Axis(first.splits, (out.numel, 0))], accumulator, may_split=False)
     gather = second.launch(out, kept, add)
@@ -127,9 +126,8 @@ class _Pass:
         if self.keep_cols:
             # Outputs come first while there are enough of them: their sums never cross threads.
             share = self.kept * self.cols // wanted
-            narrowest = min(
-                (SECTOR_BYTES if self.x.numel * width <= SMALL_BYTES else LINE_BYTES) // width, cols
-            )
+            least_bytes = SECTOR_BYTES if self.x.numel * width <= SMALL_BYTES else LINE_BYTES
+            narrowest = min(least_bytes // width, cols)
             outputs = min(max(power_of_two(share + 1) // 2, narrowest), elements)
             runs = min(power_of_two(self.runs), elements // outputs)
             cols = min(cols, elements // runs)

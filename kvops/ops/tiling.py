@@ -34,12 +34,9 @@ def as_words(dst: Layout, src: Layout) -> tuple[Layout, Layout]:
     run = axes.pop(0).size if axes and axes[0].strides == (1, 1) else 1
     word = math.gcd(8, run, dst.alignment, src.alignment, *(s for axis in axes for s in axis.strides))
     shape = (run // word, *(axis.size for axis in axes))
-    dst, src = (
-        layout._replace(
-            shape=shape, strides=(1, *(axis.strides[i] // word for axis in axes)), dtype=WORDS[word]
-        )
-        for i, layout in enumerate((dst, src))
-    )
+    dst_strides, src_strides = ((1, *(axis.strides[i] // word for axis in axes)) for i in (0, 1))
+    dst = dst._replace(shape=shape, strides=dst_strides, dtype=WORDS[word])
+    src = src._replace(shape=shape, strides=src_strides, dtype=WORDS[word])
     return dst, src
 
 
@@ -96,9 +93,8 @@ def tile_axes(
     tensors = tuple(_access(x, i, axes, 0 if i else repeat_stride, most) for i, x in enumerate(layouts))
     col_grain, row_grain = (max((t.grain for t in tensors if t.unit_axis == i), default=1) for i in (0, 1))
 
-    elements = power_of_two(
-        (TRANSPOSE_BYTES if across else TILE_BYTES) // sum(x.dtype.itemsize for x in layouts)
-    )
+    tile_bytes = TRANSPOSE_BYTES if across else TILE_BYTES
+    elements = power_of_two(tile_bytes // sum(x.dtype.itemsize for x in layouts))
     elements = gpu.tile(min(elements, MAX_TILE * min(tensor.grain for tensor in tensors)))
     if across:
         side = min(power_of_two(axes[1].size), power_of_two(math.isqrt(elements)))

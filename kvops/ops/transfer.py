@@ -77,9 +77,8 @@ def copy_into(dst: torch.Tensor, src: torch.Tensor) -> None:
 
 def staged(x: torch.Tensor) -> torch.Tensor:
     """`x` in memory of its own. A broadcast axis stays one."""
-    compact = x.as_strided(
-        [min(n, 1) if s == 0 else n for n, s in zip(x.shape, x.stride(), strict=True)], x.stride()
-    )
+    shape = [min(n, 1) if s == 0 else n for n, s in zip(x.shape, x.stride(), strict=True)]
+    compact = x.as_strided(shape, x.stride())
     result = Layout.dense(compact.shape, x.dtype, x.device).empty()
     copy_into(result, compact)
     return result.expand(x.shape)
@@ -123,6 +122,12 @@ class _Job(NamedTuple):
 
     def folded(self, gpu: Hardware) -> tiling.Tiling:
         return self._replace(axes=tiling.fold_columns(self.axes, self.tiled(gpu))).tiled(gpu)
+
+    def for_kernel(self, tiled: tiling.Tiling, first: int) -> "kernels.copy.Job":
+        (dst, src), (repeats, strides) = self.part, self.repeat
+        return kernels.copy.Job(
+            tiled.walk, first, tiled.programs, dst.offset, src.offset, repeats, strides[0]
+        )
 
 
 def _job(source: int, dst: Layout, src: Layout) -> _Job:
@@ -174,12 +179,7 @@ def _launch(group: Sequence[tuple[_Job, tiling.Tiling]], sources: int, gpu: Hard
         kernels.copy.strided_copy,
         jobs[0].part.dst.device,
         max(first + tiled.programs for first, tiled in zip(firsts, tilings, strict=True)),
-        jobs=tuple(
-            kernels.copy.Job(tiled.walk, first, tiled.programs, dst.offset, src.offset, repeats, strides[0])
-            for (_, (dst, src), _, (repeats, strides)), tiled, first in zip(
-                jobs, tilings, firsts, strict=True
-            )
-        ),
+        jobs=tuple(job.for_kernel(t, first) for job, t, first in zip(jobs, tilings, firsts, strict=True)),
         TILES=tuple(tiled.tile for tiled in tilings),
         NATIVE_FP8=gpu.native_fp8,
         CHAINED=gpu.chains_launches,

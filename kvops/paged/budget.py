@@ -84,10 +84,9 @@ class Budget:
             if pages and pool.page_bytes:  # in the first step, pages have no size yet
                 # Each pool leaves the others their share of what remains.
                 affordable = max(beyond_needs, 0) // (len(self._pools) * pool.page_bytes)
-                headroom = (
-                    0 if spare is None else min(max(pool.headroom(capacity + pages), spare), affordable)
-                )
-                pages = min(pages + headroom, left // pool.page_bytes, MAX_PAGES - capacity)
+                if spare is not None:
+                    pages += min(max(pool.headroom(capacity + pages), spare), affordable)
+                pages = min(pages, left // pool.page_bytes, MAX_PAGES - capacity)
                 left -= pages * pool.page_bytes
             if pages:
                 pool.grow(capacity + pages)

@@ -93,10 +93,8 @@ class PagedCache:
         if tokens > MAX_STEP_TOKENS:
             raise ValueError(f"the step has {tokens} tokens: expected at most {MAX_STEP_TOKENS}")
         if not all(counts):
-            rows, counts = (
-                [each for each, count in zip(rows, counts, strict=True) if count],
-                list(filter(None, counts)),
-            )
+            rows = [each for each, count in zip(rows, counts, strict=True) if count]
+            counts = [count for count in counts if count]
         by_table = [[each[t] for each in rows] for t in range(len(state.tables))]
         with state.stepping(Step(state.tables, by_table, counts, tokens), listed):
             yield

@@ -85,9 +85,8 @@ def describe(table: PageTable, rows: Sequence[Row], counts: Array, tokens: int) 
     token = np.arange(real)
     positions, slots, order = np.zeros(tokens, np.int64), np.full(tokens, -1), np.arange(tokens)
     position = positions[:real] = token + np.repeat(lengths - first_token, counts)
-    slots[:real] = (
-        pages[np.repeat(entry_0, counts) + position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
-    )
+    page = pages[np.repeat(entry_0, counts) + position // PAGE_SIZE]
+    slots[:real] = page * PAGE_SIZE + position % PAGE_SIZE
     order[token + np.repeat(first_query - first_token, counts)] = token
 
     parts: list[Any] = [(tokens, len(spans)), positions, slots, order, spans.ravel(), pages]
@@ -121,22 +120,21 @@ def _cut_at_prefixes(spans: Array, tree: Tree) -> Array:
     own = Span(*spans[: len(tree.deepest)].T)
     first, last = own.first[tree.first], (own.first + own.queries)[tree.last - 1]
     shared = Span(
-        first,
-        last - first,
-        own.table[tree.first],
-        tree.start,
-        tree.stop,
-        tree.stop,
-        NO_WINDOW,
-        tree.parent,
-        0,
+        first=first,
+        queries=last - first,
+        table=own.table[tree.first],
+        start=tree.start,
+        stop=tree.stop,
+        position=tree.stop,
+        window=NO_WINDOW,
+        parent=tree.parent,
+        own=0,
     )
 
     # With a window, a row may see keys before those that all of its group see.
     lagging = (own.start < tree.shared_from).nonzero()[0]
-    early = _table_of(own._replace(stop=tree.shared_from, parent=tree.deepest, own=0), len(tree.deepest))[
-        lagging
-    ]
+    before_shared = own._replace(stop=tree.shared_from, parent=tree.deepest, own=0)
+    early = _table_of(before_shared, len(tree.deepest))[lagging]
 
     own.start[:] = np.where(tree.deepest < 0, own.start, tree.stop[tree.deepest])
     own.parent[:] = tree.deepest

@@ -46,17 +46,13 @@ class Pool:
     def headroom(self, capacity: int) -> int:
         """Pages beyond `capacity` that pay for the next growth."""
         large = capacity * self.page_bytes > SMALL_BYTES * len(self.layers)
-        return int(
-            capacity * (MAPPED_HEADROOM if large and virtual_memory.granule(self.device) else COPIED_HEADROOM)
-        )
+        mapped = large and virtual_memory.granule(self.device)
+        return int(capacity * (MAPPED_HEADROOM if mapped else COPIED_HEADROOM))
 
     def set_format(self, layer: Layer, format: PageFormat) -> None:
         # Addresses for four times an equal share of the device, since layers may differ in size.
-        empty = Buffer(
-            torch.empty(0, format.page_bytes, dtype=torch.uint8, device=self.device),
-            1,
-            share=4 / len(self.layers),
-        )
+        no_pages = torch.empty(0, format.page_bytes, dtype=torch.uint8, device=self.device)
+        empty = Buffer(no_pages, 1, share=4 / len(self.layers))
         (layer.buffer,) = resize_all([empty], self.table.capacity, 0, 0, may_map=True)
         layer.format = format
         self._formatted.append(layer)
@@ -104,9 +100,8 @@ class Pool:
             for layer in self.layers:
                 layer.buffer.tensor[pairs[:, 1]] = layer.buffer.tensor[pairs[:, 0]]
         else:
-            _plan_copy(self.device, len(self.layers))(
-                self.descriptors.data_ptr(), pairs.data_ptr(), len(moves)
-            )
+            launch = _plan_copy(self.device, len(self.layers))
+            launch(self.descriptors.data_ptr(), pairs.data_ptr(), len(moves))
 
     def _drop_step(self) -> None:
         if self._step is not None:

@@ -61,9 +61,8 @@ def _tree(common: Array, oldest: Array, least: int) -> Tree | None:
         first = (~joined[:-1]).nonzero()[0]
         last = np.append(first[1:], len(oldest))
         start = np.maximum.reduceat(floor, first)
-        stop = np.minimum.reduceat(np.where(joined[1:], np.append(common, 0), common.max()), first) * (
-            last - first > 1
-        )
+        with_next = np.where(joined[1:], np.append(common, 0), common.max())
+        stop = np.minimum.reduceat(with_next, first) * (last - first > 1)
         # A run has nothing to share if one row's window has passed its keys. Smaller runs may, further on.
         useful = start < stop
         number = np.where(useful, prefixes.shape[1] + useful.cumsum() - 1, -1).repeat(last - first)

@@ -224,8 +224,6 @@ class State:
 
 def _likely_device() -> torch.device:
     """For `positions`, until the first append shows the real one."""
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")

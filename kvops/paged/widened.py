@@ -34,9 +34,9 @@ class Widened(NamedTuple):
 def pays_to_widen(layer: Layer, step: Description, q: torch.Tensor) -> bool:
     assert layer.format is not None
     k, v = layer.format.codecs
-    return (
-        k.quantized and q.dtype == k.shown == v.shown and step.readers * q.shape[1] >= WIDEN_PAIRS * k.heads
-    )
+    if not k.quantized:
+        return False
+    return q.dtype == k.shown == v.shown and step.readers * q.shape[1] >= WIDEN_PAIRS * k.heads
 
 
 def widen(layer: Layer, step: Description) -> Widened:
