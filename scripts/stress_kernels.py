@@ -1,0 +1,198 @@
+"""The checks of `stress.py` on single calls: random layouts, every kernel once, and huge tensors."""
+
+import functools
+import itertools
+import math
+import multiprocessing
+import random
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+from harness import DEVICE, GPU, randn
+
+import kvops
+from kvops import reference
+from kvops.ops import fused
+
+FP8 = torch.float8_e4m3fn
+DTYPES = [
+    torch.bool,
+    torch.int8,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+]
+
+
+def same(actual: Any, expected: torch.Tensor) -> None:
+    if actual.dtype != expected.dtype or not torch.equal(actual, expected):
+        raise AssertionError(f"{actual.dtype} {list(actual.shape)} differs from torch's result")
+
+
+def scattered(rng: random.Random, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Small whole numbers, so that every sum is exact, in a random layout that ends with its allocation."""
+    order = list(reversed(range(len(shape))))
+    if rng.random() < 0.4:
+        rng.shuffle(order)
+    strides, reach = [0] * len(shape), 1
+    for dim in order:
+        strides[dim] = reach * rng.choice([1] * 7 + [2])
+        reach = strides[dim] * shape[dim] + rng.choice([0, 0, 0, 1, 16])
+    offset = rng.choice([0, 0, 1, 2, 4])
+    size = offset + 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    return torch.randint(4, (size,), device=DEVICE).to(dtype).as_strided(shape, strides, offset)
+
+
+def random_case(seed: int) -> None:
+    rng = random.Random(seed)
+    dtype, operation = (
+        rng.choice(DTYPES),
+        rng.choice(["copy", "copy", "concat", "repeat_kv", "interleave", "sum", "sum"]),
+    )
+    shape = [
+        rng.choice([1, 2, 3, 7, 16, 33, 64, 128, 1000])
+        for _ in range(4 if operation == "repeat_kv" else rng.randint(1, 5))
+    ]
+    while math.prod(shape) > (2**20 if GPU else 2**10):
+        shape[shape.index(max(shape))] //= 3
+    x, y, dim = scattered(rng, shape, dtype), scattered(rng, shape, dtype), rng.randrange(len(shape))
+    dims = rng.sample(range(len(shape)), dim + 1)
+    target = rng.choice([dtype, dtype, torch.float32])
+    calls: dict[str, tuple[Callable[[torch.Tensor], Any], Callable[[], torch.Tensor]]] = {
+        "copy": (lambda out: kvops.copy(out, x), lambda: x.to(target)),
+        "concat": (lambda out: kvops.concat([x, y], dim, out=out), lambda: torch.cat([x, y], dim)),
+        "repeat_kv": (lambda out: kvops.repeat_kv(x, 3, out=out), lambda: x.repeat_interleave(3, 1)),
+        "interleave": (lambda out: kvops.interleave(x, y, out=out), lambda: torch.stack([x, y], -1)),
+        "sum": (lambda out: kvops.sum(x, dims, out=out), lambda: x.double().sum(dims).to(x.sum().dtype)),
+    }
+    ours, theirs = calls[operation]
+    expected = theirs()
+    out = scattered(rng, expected.shape, expected.dtype)
+    whole = out.as_strided((out.untyped_storage().nbytes() // out.itemsize,), (1,), 0)
+    twin = whole.clone()
+    twin.as_strided(out.shape, out.stride(), out.storage_offset()).copy_(expected)
+    ours(out)
+    if not torch.equal(whole, twin):
+        raise AssertionError(f"random case {seed} ({operation}, {dtype}, {shape}) differs from torch")
+
+
+def random_layouts(args: Any) -> None:
+    """Most of the time goes to compiling, hence the processes."""
+    with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(random_case, range(args.cases), chunksize=10))
+
+
+def probe(positions: torch.Tensor, heads: int = 1, dim: int = 16) -> tuple[torch.Tensor, torch.Tensor]:
+    """With keys and queries of 0, attention gives the mean of the values that it sees."""
+    values = positions.float()[:, None, :, None].expand(-1, heads, -1, dim)
+    return torch.zeros_like(values), values
+
+
+def pages_and_forks(window: int | None, dtype: torch.dtype | None) -> None:
+    """A prefill, then its forks in one step, as they are and through `paged_attention`."""
+    cache = kvops.PagedCache(1, window=window, dtype=dtype)
+    sequences = [cache.sequence()]
+    for counts in ([300], [1, 2, 1, 1, 1, 20, 1]):
+        sequences += [sequences[0].fork() for _ in counts[1:]]
+        with cache.step(sequences, counts, pad_to=8):
+            positions = cache.positions
+            k, v = probe(positions[None], 2, 72)
+            cache.append(0, k, v)
+            means = cache.attend(0, k.repeat(1, 2, 1, 1))[0, 3, :, 71]
+        oldest = (positions - (window or 2**30) + 1).clamp(min=0)
+        torch.testing.assert_close(means, (oldest + positions) / 2, rtol=1e-5, atol=0)
+    pages = probe(torch.arange(320, device=DEVICE).view(20, 16), 2, 72)[1].transpose(1, 2).half()
+    table, ints = (
+        torch.arange(20, device=DEVICE).expand(2, -1),
+        functools.partial(torch.tensor, device=DEVICE),
+    )
+    q = pages.new_zeros(41, 4, 72)
+    result = kvops.paged_attention(q, pages, pages, table, ints([320, 99]), cu_seqlens_q=ints([0, 1, 41]))
+    torch.testing.assert_close(result[:, 0, 0], (ints([319, *range(59, 99)]) / 2).half())
+
+
+def small_layers() -> None:
+    """Widths that fill no tile."""
+    x, heads, norm = randn(3, 7, 1000), randn(3, 7, 5, 72).transpose(1, 2), fused.Norm(randn(72), 1e-6, 1.0)
+    cos, sin = randn(2, 3, 7, 72)
+    close = functools.partial(torch.testing.assert_close, rtol=0.02, atol=0.02, check_dtype=False)
+    close(fused.rms_norm(heads, norm, heads)[1], reference.rms_norm(heads * 2, *norm))
+    gate, up = x.chunk(2, 2)
+    close(fused.gated(gate, up, gelu=False), reference.gated(gate, up, gelu=False))
+    normed = fused.rope(heads, heads[:, :2], cos, sin, (norm, norm))[0]
+    close(normed, reference.rope(reference.rms_norm(heads, *norm), cos, sin))
+    cos, sin = cos[..., :20], sin[..., :20]
+    close(fused.rope(heads, heads[:, :2], cos, sin)[1], reference.rope(heads[:, :2], cos, sin))
+
+
+def every_kernel(args: Any) -> None:
+    for seed in range(40 if GPU else 4):
+        random_case(seed)
+    for summed in (randn(2, 40001), randn(9000, 48), randn(999, 17)):  # ragged runs, and two launches
+        for dim in (0, 1):
+            torch.testing.assert_close(kvops.sum(summed, dim), summed.double().sum(dim).bfloat16())
+    q, kv = randn(1, 4, 150, 128), randn(1, 1, 300, 128)  # the tallest tile of queries
+    torch.testing.assert_close(
+        kvops.attention(q, kv, kv)[:, :, -1:], kvops.attention(q[:, :, -1:], kv, kv), rtol=0.02, atol=0.02
+    )
+    small_layers()
+    x = randn(3, 67, 72)
+    same(kvops.copy(x.new_empty(3, 72, 67), x.mT), x.mT)
+    for window, dtype in itertools.product((None, 70), (None, FP8, torch.int8)):
+        pages_and_forks(window, dtype)
+        cache, twin = kvops.KVCache(capacity=1, window=window, dtype=dtype), kvops.KVCache(dtype=dtype)
+        for count in (1, 3, 290, 1):
+            q, k, v = randn(3, 4, count, 72), randn(3, 2, count, 72), randn(3, 2, count, 40)
+            cache.append(k, v)
+            keys, values = twin.update(k, v)
+            bounds: Any = {"seq_starts": torch.tensor([0, -5, 10**6], device=DEVICE), "sinks": randn(4)}
+            expected = kvops.attention(
+                q, keys, values, window=window, seq_lens=bounds["seq_starts"] * 0 + 10**6, **bounds
+            )
+            torch.testing.assert_close(cache.attend(q, **bounds), expected, atol=0.03, rtol=0.03)
+        for rows in ([2, 0, 1], [1, 1]):
+            held: Any = cache.keys
+            expected = held[rows]
+            cache.reorder(rows)
+            same(cache.keys, expected)
+
+
+def past_32_bits(args: Any) -> None:
+    """More than 2**31 elements, all of them touched."""
+    tokens = 2**20 + 3 if GPU else 67
+    x = torch.randint(-8, 8, (2, 8, tokens, 128), dtype=torch.int8, device=DEVICE)
+    same(kvops.copy(x.new_empty(x.mT.shape), x.mT), x.mT)
+    same(kvops.copy(x.new_empty(x.shape, dtype=torch.half), x), x.half())
+    same(kvops.slice_set(x.new_empty(2, 8, tokens, 129), x, 3, 1)[..., 1:], x)
+    same(kvops.copy2d(torch.empty_like(x), x, x.numel(), 1, dst_stride=1, src_stride=1), x)
+    column = x.new_empty(x.numel(), 3)  # more than 2**31 rows
+    same(kvops.copy(column[:, :2], x.view(-1, 1))[:, 1], x.view(-1))
+    same(kvops.sum(column[:, :2], 1, dtype=torch.int8), 2 * x.view(-1))
+    del column
+    same(kvops.concat([x, x[:, :, :1]], 2), torch.cat([x, x[:, :, :1]], 2))
+    same(kvops.repeat_kv(x, 2), x.repeat_interleave(2, 1))
+    same(kvops.interleave(x, -x), torch.stack([x, -x], -1))
+    for dims in (3, 2, 0, (0, 1, 2, 3)):
+        same(kvops.sum(x, dims, dtype=torch.int8), x.sum(dims, dtype=torch.int8))
+    v = x.half()
+    same(kvops.attention(v, v, v, window=1), v)
+
+
+def a_million_tokens(args: Any) -> None:
+    length, step = (2**20, 2**16) if GPU else (64, 32)
+    for dtype in (torch.float32, FP8):
+        cache = kvops.KVCache(dtype=dtype)
+        for start in range(0, length, step):
+            k, v = probe(torch.arange(start, start + step, device=DEVICE).expand(3, -1), 8, 128)
+            cache.append(k, v)
+        cache.reorder([1, 2, 0])
+        starts = torch.tensor([0, length // 2, length - 1], device=DEVICE)
+        means = cache.attend(k[:, :, :1], seq_starts=starts)
+        torch.testing.assert_close(
+            means, ((starts + length - 1) / 2).view(3, 1, 1, 1).expand_as(means), rtol=1e-4, atol=0
+        )
