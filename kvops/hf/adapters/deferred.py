@@ -1,7 +1,7 @@
-"""Results that wait for their next operation, so that one kernel can do both.
+"""Tensors whose computation waits for the next operation, so that one kernel can do both.
 
-The model's own forward still runs, and decides what is computed. Whatever else it does with one of
-these gets the ordinary tensor.
+The model's own forward still runs, and decides what is computed. An operation that cannot be fused computes
+the ordinary tensor first.
 """
 
 from __future__ import annotations
@@ -30,11 +30,11 @@ class Deferred(torch.Tensor):
         raise NotImplementedError
 
     def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
-        """The result of `self.operation(*args)`, if there is a better way to it."""
+        """The result of `self.operation(*args)` if it can be fused or deferred further, else None."""
         raise NotImplementedError
 
     def settle(self, result: torch.Tensor) -> None:
-        vars(self).clear()  # a prefill's operands are large
+        vars(self).clear()  # free the operands, which are large in a prefill
         self.result = result
 
     @classmethod
@@ -71,7 +71,7 @@ def _alike(x: torch.Tensor, y: Any) -> bool:
 
 
 class Residual(Deferred):
-    """`x + branch`, which the next norm adds. Every sum with a Residual is one too."""
+    """`x + branch`, left for the next norm's kernel to add. Adding to a Residual gives another Residual."""
 
     def __init__(self, x: torch.Tensor, branch: torch.Tensor | None = None) -> None:
         self.branch = branch
@@ -88,7 +88,7 @@ class Residual(Deferred):
 
 
 class Activated(Deferred):
-    """`activation(x)`, which the product with `up` applies."""
+    """`activation(x)`, left for the kernel that multiplies it by the MLP's `up` projection."""
 
     def __init__(self, x: torch.Tensor, activation: Module, gelu: bool) -> None:
         self.activation, self.gelu = activation, gelu
@@ -103,7 +103,7 @@ class Activated(Deferred):
 
 
 class Normed(Deferred):
-    """The norm of each head of `x`, which RoPE applies."""
+    """The RMSNorm of each head of `x`, left for the RoPE kernel to apply."""
 
     def __init__(self, x: torch.Tensor, norm: fused.Norm) -> None:
         self.head_norm = norm

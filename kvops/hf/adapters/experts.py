@@ -1,7 +1,7 @@
-"""Mixtures of experts in a graph.
+"""Mixture-of-experts forwards that can run in a CUDA graph.
 
-Of transformers' own back ends, `eager` waits for the device, `batched_mm` copies an expert's weights for each
-token, and `grouped_mm` waits too, but for bf16 on some GPUs.
+transformers' own back ends do not suit: `eager` syncs with the device, `batched_mm` copies an expert's
+weights for each token, and `grouped_mm` syncs too, except for bf16 on some GPUs.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from kvops.ops.library import wants_gradient
 
 
 def routed_forwards(model: Any) -> dict[Module, Forward]:
-    """For modules that leave their back end to the config, unless that names one of the user's."""
+    """Forwards for the experts modules whose config chooses their back end, unless it is the user's own."""
     if backend(model.device) == "torch":
         return {}
     forwards, stock = dict[Module, Forward](), functools.cache(is_stock)
@@ -34,7 +34,7 @@ def routed_forwards(model: Any) -> dict[Module, Forward]:
 
 
 def _forward(twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """[tokens, hidden], and twice [tokens, choices]."""
+    """`x` and the result are [tokens, hidden]. `choices` (expert ids) and `weights` are [tokens, top_k]."""
     first = "gate_up_proj" if twin.has_gate else "up_proj"
     up, down = (
         (getattr(twin, name), getattr(twin, f"{name}_bias") if twin.has_bias else None)
@@ -45,7 +45,7 @@ def _forward(twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.T
 
     routes = experts.route(choices, len(up[0]))
     y = experts.multiply(x.to(up[0].dtype), *up, routes, twin.is_transposed)
-    y = internals.activate_experts(twin, y)
+    y = internals.activate_experts(twin, y)  # [tokens * top_k, intermediate]
     y = experts.multiply(y.to(down[0].dtype), *down, routes, twin.is_transposed)
     y = internals.norm_experts(twin, y, choices)
     return _weighted(y.view(len(x), -1, y.shape[1]), weights).to(x.dtype)
@@ -54,7 +54,7 @@ def _forward(twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.T
 def _with_identity_experts(
     twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
-    """LongCat's on 5.17, where it has no back ends. The experts past those with weights pass `x` on."""
+    """LongCat's forward, which has no back ends in transformers 5.17. Experts with no weights return `x`."""
     up, down = twin.gate_up_proj, twin.down_proj
     if not (experts.takes(up, None) and experts.takes(down, None)) or x.dtype != up.dtype:
         return type(twin).forward(twin, x, choices, weights)
@@ -65,4 +65,5 @@ def _with_identity_experts(
 
 
 def _weighted(y: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Sum `y`, [tokens, top_k, hidden], over each token's experts."""
     return (y * weights.reshape(len(y), -1, 1)).sum(1)

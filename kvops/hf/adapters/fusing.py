@@ -34,6 +34,8 @@ def fused_forwards(model: Module) -> dict[Module, Forward]:
 
 
 class _Survey:
+    """Finds the modules of a model that can be fused, and collects their new forwards in `forwards`."""
+
     def __init__(self, model: Module) -> None:
         self.forwards: dict[Module, Forward] = {}
         self._is_stock, self._with_rope = functools.cache(is_stock), functools.cache(_with_fused_rope)
@@ -52,7 +54,7 @@ class _Survey:
         return all(map(is_stock, filter(callable, vars(module).values())))
 
     def _probe(self, probe: Callable[[Module], Any], module: Module) -> Any:
-        """Once for all modules of one class and settings. None for a module that is not as it was built."""
+        """`probe(module)`, run once for each class and settings. None if the module is hooked or patched."""
         if not self._untouched(module):
             return None
         settings = {name: x for name, x in vars(module).items() if not name.startswith("_")}
@@ -75,7 +77,7 @@ class _Survey:
                 self.forwards[child] = functools.partial(_activation, child, gelu)
 
     def _fuse_residuals(self, decoder: Module, layers: torch.nn.ModuleList) -> None:
-        """Only where no one else's code would be handed a Residual."""
+        """Make the first layer start a chain of Residuals, unless user code might be handed one."""
         final_norm = decoder._modules.get("norm")
         norms = [final_norm, *(layer._modules.get("input_layernorm") for layer in layers)]
         near = [decoder, *layers, *(child for layer in layers for child in layer.children())]
@@ -116,7 +118,7 @@ def _activation(module: Module, gelu: bool, twin: Module, x: torch.Tensor) -> to
 
 
 def _with_fused_rope(forward: Any) -> Forward | None:
-    """An attention module's forward, seeing another function under the name of its RoPE."""
+    """A copy of an attention forward whose `apply_rotary_pos_emb` is fused, or None if it cannot be."""
     inner = inspect.unwrap(forward)
     own = (
         inner.__globals__.get(ROPE) if inspect.isfunction(inner) and ROPE in inner.__code__.co_names else None
@@ -149,6 +151,7 @@ def _rope(own: Callable[..., Any], partly: bool, *args: Any, **kwargs: Any) -> A
 
 
 def _rotatable(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, partly: bool) -> bool:
+    """Whether the kernel takes `q` and `k`, [batch, heads, tokens, dim], and [batch or 1, tokens, rotary]."""
     if not (fused.can_fuse(q, k, cos, sin) and (q.ndim, k.ndim, cos.ndim) == (4, 4, 3)):
         return False
     (batch, _, tokens, dim), rotary = q.shape, cos.shape[2]

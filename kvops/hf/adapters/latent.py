@@ -1,4 +1,4 @@
-"""Latent attention on the compressed cache, where it lies.
+"""Multi-head latent attention (MLA) that reads the compressed cache in place.
 
 The cache holds a latent and a RoPE key for each token, and `expand_kv` would widen all of them with
 `kv_b_proj`. That map is linear, so its key half can act on the query, and its value half on the result.
@@ -26,7 +26,7 @@ EXPAND = "expand_kv"
 
 
 def folded_expansions(model: Module) -> dict[tuple[Module, str], Forward]:
-    """Any other module gets a stand-in that its own `expand_kv` cannot use, and the call falls back."""
+    """An `expand_kv` for each module that can be folded. In other latent modules, the call falls back."""
     known = functools.cache(lambda expand: is_stock(expand) and probes.widens_latents(expand))
     return {
         (module, EXPAND): _expand
@@ -39,7 +39,7 @@ def folded_expansions(model: Module) -> dict[tuple[Module, str], Forward]:
 
 
 def _is_linear(layer: Any) -> bool:
-    """A plain one or LoRA's, with no bias, dropout or code of the user's."""
+    """Whether it is a plain or LoRA linear layer, with no bias, dropout or user code."""
     lora = getattr(sys.modules.get("peft.tuners.lora"), "Linear", None)
     if type(layer) not in (torch.nn.Linear, lora) or any(ambient_hooks()) or not is_stock(type(layer)):
         return False
@@ -53,7 +53,7 @@ def _is_linear(layer: Any) -> bool:
 
 
 def _matrix(layer: Any, latent: torch.Tensor) -> torch.Tensor:
-    """[outputs, rank]. With adapters, it is what they make of the identity."""
+    """The layer's matrix, [outputs, rank]. With adapters, it comes from running the layer on an identity."""
     if type(layer) is torch.nn.Linear and type(layer.weight) is torch.nn.Parameter:
         return layer.weight
     return layer(torch.eye(latent.shape[3], dtype=latent.dtype, device=latent.device)).T
@@ -74,7 +74,7 @@ def _expand(twin: Any, latent: Any, k_rope: Any) -> tuple[Any, Any]:
             raise Unsupported("its latent attention has a softcap or sinks")
         folded = torch.cat([torch.einsum("bhqn,hnr->bhqr", q[..., :nope], to_keys), q[..., nope:]], 3)
         scale = q.shape[3] ** -0.5 if scale is None else scale
-        mixed = cached.attend_latent(folded, rank, scale=scale, **padding)
+        mixed = cached.attend_latent(folded, rank, scale=scale, **padding)  # [batch, heads, queries, rank]
         return torch.einsum("bhqr,hvr->bhqv", mixed, to_values)
 
     widened = dataclasses.replace(cached, attend=attend)

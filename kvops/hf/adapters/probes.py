@@ -20,13 +20,14 @@ ROWS = 8
 
 @functools.cache
 def _sample(*shape: int, seed: int = 0, spread: bool = False) -> torch.Tensor:
-    """From a generator of its own: the user's seeded draws must not notice."""
+    """Random inputs from a private generator, so that the user's seeded draws do not change."""
     options: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
     x = torch.randn(shape, generator=torch.Generator().manual_seed(seed), **options)
     return x * torch.logspace(-4, 3, shape[0], **options).view(-1, *[1] * (len(shape) - 1)) if spread else x
 
 
 def _gives(function: Callable[..., Any], inputs: list[torch.Tensor], *expected: torch.Tensor) -> bool:
+    """Whether `function(*inputs)` returns `expected` and leaves its inputs unchanged."""
     copies = [x.clone() for x in inputs]
     try:
         result = function(*copies)
@@ -47,7 +48,7 @@ def _gives(function: Callable[..., Any], inputs: list[torch.Tensor], *expected: 
 
 
 def _close(actual: Any, expected: torch.Tensor) -> bool:
-    """To fp32's precision, measured against each row's largest element."""
+    """Whether they agree to fp32's precision, relative to each row's largest element."""
     alike = isinstance(actual, torch.Tensor) and (actual.shape, actual.dtype) == (
         expected.shape,
         expected.dtype,
@@ -56,7 +57,7 @@ def _close(actual: Any, expected: torch.Tensor) -> bool:
 
 
 def norm_settings(module: Module) -> tuple[float, float] | None:
-    """The epsilon of an RMSNorm, and what it adds to its weight."""
+    """The epsilon of an RMSNorm and the offset that it adds to its weight, or None for any other module."""
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if not isinstance(eps, float) or len(inspect.signature(module.forward).parameters) != 1:
         return None
@@ -80,7 +81,7 @@ def is_gelu(activation: Module) -> bool | None:
 
 
 def rotates_halves(apply_rope: Callable[..., Any], *, partly: bool) -> bool:
-    """Whether it pairs each element with the one half the angles' width away, on whole heads or on a part."""
+    """Whether it is RoPE of the `rotate_half` kind, on whole heads or, if `partly`, on their first part."""
     q, k = (_sample(ROWS, heads, 3, 16, seed=heads, spread=True) for heads in (4, 2))
     cos, sin = _sample(2, ROWS, 3, 8 if partly else 16)
     return _gives(apply_rope, [q, k, cos, sin], reference.rope(q, cos, sin), reference.rope(k, cos, sin))

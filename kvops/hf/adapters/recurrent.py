@@ -20,11 +20,11 @@ from kvops.hf.internals import RECURRENT_FLAGS, RECURRENT_TENSORS
 from kvops.hf.kept import Kept
 from kvops.torch_internals import copy_all
 
-MAX_KEPT_BYTES = 256 << 20  # a larger state goes with its call, and so do its graphs
+MAX_KEPT_BYTES = 256 << 20  # a larger state, and its graphs, are not kept after the call
 
 
 class Home(NamedTuple):
-    """Where graphs find the state, and those graphs."""
+    """Buffers that hold the state at fixed addresses, and the graphs that were captured on them."""
 
     tensors: list[torch.Tensor]
     graphs: GraphCache
@@ -38,10 +38,10 @@ class RecurrentState:
     def __init__(self, layers: list[Any]) -> None:
         self._layers = layers
         self._home: list[torch.Tensor] = []
-        self._flags: list[Any] = []  # as they were when it moved there
+        self._flags: list[Any] = []  # the layers' flags when the state moved to `_home`
 
     def checkpoint(self) -> Callable[[], None]:
-        """Returns what puts the state back as it is now."""
+        """Returns a function that puts the state back as it is now."""
         if self._home:
             self._go_home()
         names = (*RECURRENT_TENSORS, *RECURRENT_FLAGS)
@@ -61,12 +61,12 @@ class RecurrentState:
 
     @contextlib.contextmanager
     def at_home(self, kept: Kept) -> Iterator[GraphCache]:
-        """For a while it lies where earlier calls' graphs had theirs."""
+        """Move the state into the buffers that earlier calls' graphs use, and yield those graphs."""
         tensors, home = self._tensors(), kept.recurrent
         if any(layer.record_past for layer in self._layers):
             raise Unsupported("its recurrent layers record their past")
         if not any(any(layer.has_previous_state.values()) for layer in self._layers):
-            raise Unsupported("the model keeps state in its layers")  # since it has left none here
+            raise Unsupported("the model keeps state in its layers")  # the prefill left none in the cache
         if home is None or _forms(home.tensors) != _forms(tensors):
             with torch.inference_mode(False):
                 home = Home(list(map(torch.empty_like, tensors)), GraphCache())
@@ -82,13 +82,13 @@ class RecurrentState:
                     table[key] = table[key].clone()
 
     def check_in_place(self) -> None:
-        """Around a step whose Python runs: a replay would repeat nothing but its writes."""
+        """Raises if the state's tensors or flags were replaced: a replay repeats only in-place writes."""
         moved = list(map(id, self._tensors())) != list(map(id, self._home))
         if moved or self._current_flags() != self._flags:
             raise Unsupported("the model replaces its recurrent state")
 
     def _go_home(self) -> None:
-        """Beam search replaces the tensors between steps."""
+        """Copy any replaced tensor back into its buffer. Beam search replaces them between steps."""
         slots = self._slots()
         if len(slots) != len(self._home):
             return
@@ -97,7 +97,7 @@ class RecurrentState:
                 table[key] = home.copy_(table[key])
 
     def _slots(self) -> list[tuple[dict[Any, Any], Any]]:
-        """A table and a key for each tensor."""
+        """The dict and key under which each state tensor is stored."""
         slots: list[Any] = []
         for layer in self._layers:
             for name in RECURRENT_TENSORS:

@@ -13,7 +13,10 @@ def copies_from_host(error: BaseException) -> bool:
 
 
 class ScalarsAsFills(TorchFunctionMode):
-    """A fill carries its value with it. Use it only for code whose numbers are the same at each step."""
+    """Turns those copies into fills, which a graph can hold.
+
+    The graph fixes the value, so use it only for code whose numbers are the same at each step.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, x = kwargs or {}, args[0] if args else None

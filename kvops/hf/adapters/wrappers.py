@@ -14,9 +14,9 @@ def inner_model(model: Any) -> Any:
 
 
 def learns_prompts(model: Any) -> bool:
-    """Prompt and prefix tuning add tokens as they prepare each step, and bring a cache of their own.
+    """Whether it uses prompt or prefix tuning, which add tokens at each step and bring their own cache.
 
-    Asked of the inner model, it is true during the wrapper's `generate`.
+    For the inner model, this is true only while the wrapper's `generate` runs.
     """
     wrapper = getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", model)
     configs = getattr(wrapper, "peft_config", {})
@@ -24,7 +24,11 @@ def learns_prompts(model: Any) -> bool:
 
 
 def with_adapters_listed(attributes: dict[str, Any]) -> dict[str, Any]:
-    """A PEFT layer names its adapter by a string until `set_adapter`, and by a list after. It acts alike."""
+    """A module's attributes, with `_active_adapter` as a tuple.
+
+    PEFT stores a string until `set_adapter` and a list afterwards. A snapshot must not take that for a
+    change.
+    """
     names = attributes.get("_active_adapter")
     if not isinstance(names, str | list):
         return attributes
@@ -32,14 +36,18 @@ def with_adapters_listed(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def reads_prompts(model: Any) -> bool:
-    """Activated LoRA starts at certain tokens, which the wrapper's `generate` finds in each row."""
+    """Whether it uses activated LoRA, which starts at tokens that the wrapper's `generate` looks for."""
     return any(
         getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()
     )
 
 
 def real_base_layers(model: Any) -> dict[tuple[Any, str], Any]:
-    """LoRA on a parameter, as on experts, parametrizes its module for each pass. A twin then reads that."""
+    """Make `get_base_layer` return the original module instead of its twin.
+
+    LoRA on a parameter, as on experts, parametrizes that module in each pass. The twin reads the result from
+    it.
+    """
     wrapper = getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", ())
     return {
         (module, "get_base_layer"): lambda twin, module=module: module.get_base_layer()
