@@ -1,4 +1,4 @@
-"""The public calls."""
+"""The public functions `generate_batch` and `generate_as_completed`."""
 
 from __future__ import annotations
 

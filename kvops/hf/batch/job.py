@@ -25,7 +25,7 @@ from kvops.paged import access
 
 
 class NeverFits(ValueError, torch.OutOfMemoryError):
-    """A request needs more pages than there can be."""
+    """A request needs more pages than the memory limit allows, even when it runs alone."""
 
 
 class Job:
@@ -86,6 +86,7 @@ class Job:
             yield from Loop(paged, scheduler, sampler, lazy=lazy)
 
     def _fitting(self, groups: Iterable[Group], paged: Paged, reader: Reader) -> Iterator[Group]:
+        """Passes the groups on, raising `NeverFits` at one that is too long for the memory limit."""
         for group in groups:
             sample = group[0]
             if (needed := access.bytes_for(paged.cache, sample.limit - 1)) > paged.max_bytes:

@@ -1,6 +1,6 @@
-"""Continuous batching. The device is given each forward pass before the host reads the last one's tokens.
+"""Continuous batching. Each forward pass is queued before the host reads the previous pass's tokens.
 
-So a sample that ends unforeseen costs one more row in one pass, and nothing is drawn for it.
+A sample that stops before its length limit therefore wastes one row of one pass. No token is drawn from it.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class Loop:
         self._draw: Draw | None = None
         self._runs_users_code = lazy or sampler.options.calls_users_code
         self._weights = self._checksums() if self._runs_users_code else None
-        self._remember = paged.outlives_call  # whole answers, for a chat's next turn
+        self._remember = paged.outlives_call  # keep whole answers as prefixes, for a chat's next turn
 
     def __iter__(self) -> Iterator[Sample]:
         """Samples as they finish."""
@@ -42,7 +42,7 @@ class Loop:
 
     @torch.no_grad()
     def _step(self) -> list[Sample] | None:
-        """None when all are done."""
+        """Run one pass. Returns the samples that the previous pass finished, or None when all are done."""
         plan, last = self._scheduler.plan(), self._draw
         if not plan.samples and last is None:
             return None
@@ -53,7 +53,8 @@ class Loop:
         except torch.OutOfMemoryError as error:
             no_pages = isinstance(error, NoPages)
             save = self._scheduler.save_pages if no_pages else self._scheduler.save_activations
-            # The last tokens come first: they may end some samples, and a preempted one needs all of its own.
+            # If tokens are undelivered, deliver them and retry before preempting: they may finish some
+            # samples, and a preempted sample needs all of its tokens on the host.
             if (self._on_ranks and not no_pages) or (last is None and not save(plan)):
                 raise
 
@@ -64,7 +65,7 @@ class Loop:
         return finished
 
     def _follow_changes(self, admitting: bool) -> None:
-        """Running samples go on with the keys that they have. New ones must not start from those."""
+        """If the model has changed, running samples keep their keys, but new samples must not reuse them."""
         runner = self._paged.runner
         changed = runner.follow_changes() and runner.sees_all  # a user's hook may only be keeping notes
         if admitting:

@@ -21,15 +21,18 @@ from kvops.hf.batch.samples import Sample
 from kvops.ops.checks import integer
 from kvops.ops.sample import Sampling
 
+# Options that kvops implements itself.
 _OURS = """
     max_new_tokens max_length min_new_tokens min_length eos_token_id stop_strings num_return_sequences
     do_sample temperature top_k top_p min_p repetition_penalty prefill_chunk_size continuous_batching_config
 """
+# Options left to transformers' processors, after which kvops' kernel applies the sampling filters.
 _BEFORE_FILTERS = """
     sequence_bias bad_words_ids no_repeat_ngram_size encoder_no_repeat_ngram_size encoder_repetition_penalty
     forced_bos_token_id forced_eos_token_id remove_invalid_values exponential_decay_length_penalty
     suppress_tokens begin_suppress_tokens
 """
+# Options that act between or after the filters, so transformers' processors must apply the filters too.
 _AMONG_FILTERS = "top_h typical_p epsilon_cutoff eta_cutoff watermarking_config renormalize_logits"
 # These tune how transformers computes the same tokens, or belong to a strategy that is refused anyway.
 _IDLE = """
@@ -118,19 +121,19 @@ class Options:
             )
 
     def in_effect(self) -> dict[str, Any]:
-        """Those that decide the tokens, as JSON holds them."""
+        """The options that affect the tokens, as JSON values."""
         names, values = _changed(self._model, self.config) & _KNOWN - {*_IDLE.split()}, self.config.to_dict()
         return {name: values[name] for name in sorted(names)}
 
     def least_length(self, sample: Sample) -> int:
-        """Before which no end token is drawn."""
+        """The length before which the sample may not draw an end token."""
         config = self.config
         return (
             config.min_length or 0 if config.min_new_tokens is None else sample.start + config.min_new_tokens
         )
 
     def processors_for(self, sample: Sample, device: torch.device) -> Any:
-        """As `generate` would make them for its prompt alone."""
+        """The logits processors that `generate` would build for this sample's prompt alone."""
         config, allowed = copy.copy(self.config), self._allowed_tokens
         config.max_length, config.min_length = sample.limit, self.least_length(sample)
         config.do_sample, config.num_return_sequences = config.do_sample and self._filters_are_theirs, 1

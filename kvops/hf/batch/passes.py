@@ -19,26 +19,26 @@ from kvops.layout import power_of_two, round_up
 from kvops.memory.upload import upload
 from kvops.paged.sequence import PagedSequence
 
-PREFILL_WITH_ALL_LOGITS = 2048  # tokens a step, for a model that cannot leave any out
+PREFILL_WITH_ALL_LOGITS = 2048  # tokens per step, for a model that does not take `logits_to_keep`
 
 
 class Logits(NamedTuple):
-    """Those that samples' next tokens are drawn from."""
+    """The logits from which the samples' next tokens are drawn."""
 
     values: torch.Tensor  # [rows, vocab]
-    rows: list[int]  # one for each sample. Forks share one
+    rows: list[int]  # each sample's row of `values`; forks of one prompt share a row
     samples: list[Sample]
 
 
 class Undelivered(NamedTuple):
     """Tokens that were drawn, and that the host has not read yet."""
 
-    tokens: torch.Tensor
+    tokens: torch.Tensor  # [samples], on the device
     samples: list[Sample]
 
 
 class NoPages(torch.OutOfMemoryError):
-    """The step could not begin."""
+    """There were too few pages to begin the step, as opposed to too little memory for activations."""
 
 
 def bucket(rows: int) -> int:
@@ -73,7 +73,7 @@ class Passes:
         return Logits(values, places if row_of is None else [row_of[place] for place in places], samples)
 
     def decode(self, sequences: list[PagedSequence], ids: torch.Tensor) -> torch.Tensor:
-        """Logits for one more token of each sequence, and after them those of any padding."""
+        """From one token per sequence, [sequences], the logits [rows, vocab]. Padding rows come last."""
         rows = bucket(len(ids)) if self._pads else len(ids)
         if rows > len(ids):
             ids = torch.nn.functional.pad(ids, (0, rows - len(ids)))
@@ -82,6 +82,7 @@ class Passes:
             return forward(input_ids=ids[None], return_dict=True).logits[0]
 
     def _prefill(self, plan: Plan, ids: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+        """From packed `ids`, [tokens], the logits at the indices `wanted`, [len(wanted), vocab]."""
         with self._step(plan.sequences, plan.counts, None):
             if self._keeps_some:
                 logits = self._runner(input_ids=ids[None], logits_to_keep=wanted, return_dict=True).logits[0]
@@ -100,7 +101,11 @@ class Passes:
             yield
 
     def _input_ids(self, plan: Plan, undelivered: Undelivered | None) -> torch.Tensor:
-        """An id below 0 stands for an undelivered token, counted from their end."""
+        """The plan's packed ids, [tokens].
+
+        The host does not know undelivered tokens, so it uploads a negative index into `undelivered.tokens`
+        for each, which the device resolves.
+        """
         if undelivered is not None and undelivered.samples == plan.samples:
             return undelivered.tokens
         drawn = undelivered.samples if undelivered else []

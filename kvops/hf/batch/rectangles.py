@@ -17,8 +17,8 @@ from kvops.hf.batch.samples import Sample
 from kvops.hf.generation import generate
 from kvops.hf.paged_cache import Storage
 
-MAX_ROWS, MAX_TOKENS = 64, 2**16  # of a rectangle, new tokens and padding included
-SORTED_AT_ONCE = 512  # samples, of lazy inputs
+MAX_ROWS, MAX_TOKENS = 64, 2**16  # limits of one batch; the tokens include new ones and padding
+SORTED_AT_ONCE = 512  # how many samples of lazy inputs are read and sorted together
 
 
 class Rectangles:
@@ -57,6 +57,7 @@ class Rectangles:
             if ranks.all_are_done(self._model, not waiting):
                 return
             if not waiting:
+                # Other ranks still need this rank's share of the weights, so run a dummy call.
                 evidence.stock_logits(self._model, self._generate, [evidence.some_tokens(self._model, 1)], 0)
                 continue
             rows = self._take(waiting)
@@ -85,7 +86,7 @@ class Rectangles:
         return rows
 
     def _complete(self, rows: list[Sample]) -> None:
-        """`generate` decodes greedily, from scores that leave it only the sampler's tokens."""
+        """The sampler draws each token, and greedy `generate` is given scores that force that token."""
 
         def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             if (draw := self._sampler.draw(scores, list(range(len(rows))), rows)) is not None:
@@ -110,7 +111,7 @@ class Rectangles:
 
 
 def _token_bytes(model: Any, kv_dtype: torch.dtype | None) -> int:
-    """If each layer were plain attention."""
+    """An estimate of the cache's bytes per token, which takes every layer for plain attention."""
     config = evidence.text_config(model)
     heads = getattr(config, "num_attention_heads", 1)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads

@@ -29,7 +29,7 @@ def numbered(inputs: Any, options: Options) -> Numbered:
 
 
 class Reader:
-    """`name` says what a message calls the prompt at a place."""
+    """`name` gives the words that error messages use for the prompt at an index of the inputs."""
 
     def __init__(self, model: Any, options: Options, name: Callable[[int], str] | None = None) -> None:
         self._options, self._vocab = options, evidence.vocabulary_size(model)
@@ -70,6 +70,7 @@ class Reader:
         return ids
 
     def _limit(self, place: int, start: int) -> int:
+        """The length at which the prompt's samples stop, including their first `start` tokens."""
         config, lengths = self._options.config, self._options.new_tokens
         if lengths is not None:
             if place >= len(lengths):

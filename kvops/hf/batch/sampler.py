@@ -31,7 +31,10 @@ class Sampler:
         self._state = splitmix.nth(options.seed, 1)
 
     def draw(self, logits: torch.Tensor, rows: list[int], samples: list[Sample]) -> Draw | None:
-        """A token for each sample that is not done, from its row of `logits`. Earlier ones are delivered."""
+        """Draw a token for each unfinished sample from its row of `logits`, [rows, vocab].
+
+        The previous draw must have been delivered.
+        """
         if done := {i for i, sample in enumerate(samples) if sample.done}:
             rows = [row for i, row in enumerate(rows) if i not in done]
             samples = [sample for sample in samples if not sample.done]
@@ -41,7 +44,7 @@ class Sampler:
             logits, rows = adjusted, list(range(len(samples)))
         streams = splitmix.nth(self._state, [sample.index for sample in samples])
         keys = splitmix.nth(streams, [sample.length for sample in samples]).view(np.int64)
-        jobs = upload(np.stack([rows, keys], 1), logits.device)
+        jobs = upload(np.stack([rows, keys], 1), logits.device)  # [samples, 2]: a row and a random key
         tokens, logprobs = draw_tokens(logits, jobs, self.options.sampling)
         for sample in samples:
             sample.length += 1
@@ -70,7 +73,7 @@ class Sampler:
         return [sample for sample in samples if sample.done]
 
     def _adjusted(self, logits: torch.Tensor, rows: list[int], samples: list[Sample]) -> torch.Tensor | None:
-        """[samples, vocab], if anything has to happen to them before the kernel's filters."""
+        """[samples, vocab] after processors, penalty and minimum length, or None if none of them applies."""
         options, device = self.options, logits.device
         short = (
             [i for i, x in enumerate(samples) if x.length < options.least_length(x)]
@@ -106,13 +109,13 @@ def _ids(sample: Sample, device: torch.device) -> torch.Tensor:
 
 
 def _penalized(scores: torch.Tensor, samples: list[Sample], penalty: float) -> torch.Tensor:
-    """A token that repeats is written more than once, with the same value."""
+    """Apply the repetition penalty to [samples, vocab]. A repeated token is rewritten with the same value."""
     device, vocab = scores.device, scores.shape[1]
     seen = upload(np.frombuffer(b"".join(sample.tokens for sample in samples), np.int64), device)
     row = torch.repeat_interleave(
         upload([sample.length for sample in samples], device), output_size=len(seen)
     )
-    # A model may take ids that it never gives. A spare score stands for those.
+    # Input ids can lie beyond the output vocabulary. One spare score at the end absorbs those.
     flat = torch.nn.functional.pad(scores.view(-1), (0, 1))
     places = torch.where(seen < vocab, row * vocab + seen, len(flat) - 1)
     x = flat[places]
@@ -121,7 +124,7 @@ def _penalized(scores: torch.Tensor, samples: list[Sample], penalty: float) -> t
 
 
 def _stop_at_strings(criterion: Any, samples: list[Sample]) -> None:
-    """transformers' own test, on the host, for all that have as many tokens as it looks at."""
+    """Run transformers' criterion on the host, on batches of samples whose tails have the same length."""
     tails = defaultdict(list)
     for sample in samples:
         tails[min(sample.length, criterion.maximum_token_len)].append(sample)

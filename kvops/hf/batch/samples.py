@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Sample:
-    """Lengths count the prompt too. With an encoder, they count the decoder's first token in its place."""
+    """Lengths include the prompt. For an encoder-decoder, they include the decoder's start token instead."""
 
     def __init__(
         self, index: int, prompt_index: int, prompt: array[int], start: array[int], limit: int
@@ -20,8 +20,8 @@ class Sample:
         self.restart()
 
     def restart(self) -> None:
-        self.tokens = self.tokens[: self.start]  # those that the host knows
-        self.length = self.start  # with one that is still on its way from the device
+        self.tokens = self.tokens[: self.start]  # the tokens that have reached the host
+        self.length = self.start  # also counts a token that is drawn but not yet delivered
         self.logprobs: list[float] = []
         self.times: list[float] = []
         self.processors: Any = None

@@ -16,20 +16,20 @@ from kvops.paged.cache import PagedCache
 from kvops.paged.sequence import PagedSequence
 from kvops.pages import PAGE_SIZE
 
-MAX_ROWS, MAX_PREFILL = 512, 16384  # of a step: sequences, and prompt tokens
-GROWTH = 128  # tokens for which each running sample has to have room before another joins
-# A step with a prompt in it is no graph, and costs the host ten decode steps. So once rows or memory have
-# run out, the waiting join together, when only this share is still running.
+MAX_ROWS, MAX_PREFILL = 512, 16384  # the most sequences, and prompt tokens, in one step
+GROWTH = 128  # a sample is admitted only if every running one has room for this many more tokens
+# A step with a prompt in it is not replayed, and costs the host as much as ten decode steps. So once rows or
+# memory have run out, waiting samples are admitted together, when only this share is still running.
 RESUME_SHARE = 7 / 8
 
-Group = list[Sample]  # with the same tokens: the first computes them, and the others are its forks
+Group = list[Sample]  # samples with equal tokens: the first is prefilled, and the others fork from it
 
 
 class Plan(NamedTuple):
     samples: list[Sample]
     sequences: list[PagedSequence]
-    starts: list[int]  # the tokens that each sequence has
-    counts: list[int]  # and those that it gets
+    starts: list[int]  # each sequence's length before the step
+    counts: list[int]  # the number of tokens that the step adds to each
 
 
 class Scheduler:
@@ -42,11 +42,11 @@ class Scheduler:
         self._cache, self._unread, self._max_bytes, self._read_ahead = cache, groups, max_bytes, read_ahead
         self._waiting: deque[Group] = deque()
         self._running: dict[Sample, PagedSequence] = {}  # oldest first
-        self._forks: dict[Sample, Group] = {}  # of each running sample that is still in its prefill
+        self._forks: dict[Sample, Group] = {}  # for each sample in prefill, those that will fork from it
         self._resume_at = self._prefill_cap = math.inf
 
     def read(self) -> bool:
-        """Call it before `plan`. Returns whether that will look for remembered prefixes."""
+        """Read more prompts if rows are free. Returns whether the following `plan` may admit any."""
         if len(self._running) > self._resume_at:
             return False
         self._resume_at, rows = math.inf, self._free_rows()
@@ -55,7 +55,7 @@ class Scheduler:
         return bool(self._waiting)
 
     def plan(self) -> Plan:
-        """It is empty when no sample has a token to compute."""
+        """The next step: decoding samples, then chunks of prompts. Empty if there is nothing to compute."""
         decoding = [x for x in self._running if x.length < x.limit and x not in self._forks]
         sequences = list(map(self._running.__getitem__, decoding))
         plan = Plan(decoding, sequences, [x.length - 1 for x in decoding], [1] * len(decoding))
@@ -115,13 +115,13 @@ class Scheduler:
         return self.max_rows > 0
 
     def _preempt(self, sample: Sample) -> None:
-        """It waits again. Its tokens stay, and its keys and values go."""
+        """Put a sample back in the queue. It keeps its tokens, and its keys and values are freed."""
         self._waiting.appendleft([sample, *self._forks.pop(sample, ())])
         self.retire(sample)
         self._resume_at = len(self._running) * RESUME_SHARE
 
     def _add_prefill(self, plan: Plan, sample: Sample, budget: float) -> int:
-        """Returns how many of its tokens."""
+        """Add a chunk of at most `budget` of the sample's tokens to `plan`. Returns the chunk's length."""
         sequence = self._running[sample]
         if count := int(min(sample.length - sequence.length, budget)):
             plan.samples.append(sample)
@@ -131,6 +131,7 @@ class Scheduler:
         return count
 
     def _admit(self, plan: Plan, budget: float) -> None:
+        """Start waiting samples while rows, memory and the `budget` of prompt tokens last."""
         rows = self._free_rows()
         promised = sum(self._bytes_to_come(*each) for each in self._running.items())
         claims, later = _Claims(), list[Group]()
@@ -166,13 +167,13 @@ class Scheduler:
         return self.max_rows - len(self._running) - sum(map(len, self._forks.values()))
 
     def _bytes_to_come(self, sample: Sample, sequence: PagedSequence | None) -> int:
-        """For the rest of its prompt and its next tokens. A fork has no sequence yet, and starts a page."""
+        """Bytes for the rest of the prompt and `GROWTH` tokens. A fork (no `sequence`) also copies a page."""
         length = min(sample.length + GROWTH, sample.limit - 1)
         missing = length - (sample.length - PAGE_SIZE if sequence is None else sequence.length)
         return access.bytes_for(self._cache, max(missing, 0))
 
     def _read(self, wanted: float) -> None:
-        """In this order, prompts that begin alike are neighbours, and each comes before its prefixes."""
+        """Queue about `wanted` samples. Similar prompts are adjacent, and each comes before its prefixes."""
         groups: dict[bytes, Group] = {}
         while wanted > 0 and (group := next(self._unread, None)) is not None:
             groups.setdefault(group[0].tokens.tobytes(), []).extend(group)
@@ -181,7 +182,10 @@ class Scheduler:
 
 
 class _Claims:
-    """The next page of each prefill under way. A prompt that has it too waits until it is remembered."""
+    """The prefixes that running prefills will have computed once their next page is full.
+
+    A prompt that starts with one of them waits, so that it can reuse the page instead of computing it too.
+    """
 
     def __init__(self) -> None:
         self._prefixes: dict[int, set[bytes]] = {}  # by their lengths

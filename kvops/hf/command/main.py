@@ -126,7 +126,7 @@ def _load(name: str, dtype: str | None, device: torch.device) -> tuple[Any, Any]
 
 
 def _identity(model: Any, tokenizer: Any, job: Job, args: argparse.Namespace) -> dict[str, Any]:
-    """It goes by contents, so a model may move, and a checkpoint that was overwritten is another."""
+    """What identifies a job for resuming. The model is known by its contents, not by its path."""
     config = sorted((model.config.to_diff_dict() | {"transformers_version": None}).items())
     contents = (
         checksums(model.parameters()),
@@ -144,7 +144,7 @@ def _identity(model: Any, tokenizer: Any, job: Job, args: argparse.Namespace) ->
 
 
 def _completed(job: Job, tokenizer: Any, records: Iterator[Record], source: Path) -> Iterator[bytes]:
-    """Output lines, as they finish. A record's place is its line, whichever others are left to do."""
+    """Output lines, as they finish. A prompt's index is its line, so resuming does not change its draws."""
     open_records, finished = dict[int, Record](), defaultdict[int, list[Sample]](list)
 
     def name(place: int) -> str:

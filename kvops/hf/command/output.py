@@ -13,7 +13,7 @@ from kvops.hf.command.records import ADDED_FIELDS, BadFile, read_records
 
 
 class Output:
-    """Nothing is changed before `resume` has checked all that there is."""
+    """The locked output file. Its contents are not changed until `resume` has checked them all."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._job_path = path, path.with_name(f"{path.name}.job")

@@ -11,7 +11,7 @@ ADDED_FIELDS = ("line", "completions")
 
 
 class BadFile(ValueError):
-    """Its message is all that the user needs."""
+    """A problem with the input or output file, reported to the user without a traceback."""
 
 
 class Record(NamedTuple):
@@ -20,7 +20,7 @@ class Record(NamedTuple):
     fields: dict[str, Any]
 
     def completed(self, completions: list[str]) -> bytes:
-        """Its own text is kept, so no number is rounded on the way."""
+        """The output line. It extends the record's original text, so no number in the record is rounded."""
         added = json.dumps(dict(zip(ADDED_FIELDS, (self.line, completions), strict=True)), ensure_ascii=False)
         return f"{self.text[:-1].rstrip()}, {added[1:]}\n".encode()
 

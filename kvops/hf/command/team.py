@@ -68,7 +68,7 @@ class Team:
             self._progress.update()
 
     def _receive(self, rank: int) -> None:
-        """Until that rank sends None."""
+        """Write the lines that `rank` sends, until it sends None."""
         while True:
             message: list[Any] = [None]
             distributed.recv_object_list(message, rank)
