@@ -1,4 +1,4 @@
-"""An assistant whose drafts are replayed too, with one cache and one runner for all the rounds of a call."""
+"""Runs the draft model of assisted decoding on kvops, with one cache and one runner for a whole call."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from kvops.hf.stock_loops import OnRectangle
 
 @contextlib.contextmanager
 def assisting(assistant: Any, *, fuse: bool, users_code: bool) -> Iterator[Any]:
-    """What the assisted loop gets in place of `assistant`."""
+    """Yields the object that transformers' assisted loop should use in place of `assistant`."""
     if assistant is None:
         yield None
         return
@@ -47,7 +47,7 @@ class _Assistant(LoopModel):
         self._generate = next_generate(forward.model)
 
     def generate(self, **kwargs: Any) -> Any:
-        """A round of drafts."""
+        """Draft one round of tokens. transformers passes no cache when the drafts start from scratch."""
         if kwargs.get(CACHE_KEY) is None:
             for layer in self._cache._attention_layers():
                 layer.reset()
@@ -64,7 +64,7 @@ class _Assistant(LoopModel):
         generation_config: Any,
         **model_kwargs: Any,
     ) -> Any:
-        """A round is often one token long, so no step runs ahead."""
+        """The decoding loop of one round. A round is often one token long, so no step is queued ahead."""
         forward = self._forward
         progress = Progress(input_ids, logits_processor, stopping_criteria, generation_config, None)
         outputs = forward.prefill(input_ids, generation_config, model_kwargs)

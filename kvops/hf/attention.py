@@ -16,7 +16,7 @@ from kvops.ops.library import wants_gradient
 
 NAME = "kvops"
 
-# Tensors that models hand down to every layer. Any other might change what attention computes.
+# Tensor arguments that are known to be safe. Any other might change what attention computes.
 _UNDERSTOOD = {
     "s_aux",
     "position_ids",
@@ -43,7 +43,11 @@ def kvops_attention(
     scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    query, key = computed(query), computed(key)  # a layer with no RoPE leaves their norms waiting
+    """`query` is [batch, heads, queries, head_dim], and the result is [batch, queries, heads, v_dim].
+
+    `key` and `value` are [batch, kv_heads, keys, head_dim or v_dim], or both the same `CachedKV`.
+    """
+    query, key = computed(query), computed(key)  # in a layer with no RoPE, their norms are still deferred
     kwargs |= {"dropout": dropout, "scaling": scaling}
     options: Any = {"scale": scaling, "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
     extras = [name for name, x in kwargs.items() if isinstance(x, torch.Tensor) and name not in _UNDERSTOOD]
@@ -97,6 +101,6 @@ def _kernel_takes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -
 
 
 def _is_whole_prompt(bounds: Bounds, query: torch.Tensor, key: torch.Tensor) -> bool:
-    """An unpadded prefill, at which SDPA is hard to beat."""
+    """Whether this is an unpadded prefill with no history, at which SDPA is hard to beat."""
     unbounded = bounds.seq_lens is None and bounds.seq_starts is None
     return unbounded and 1 < query.shape[2] == key.shape[2] <= (bounds.window or key.shape[2])

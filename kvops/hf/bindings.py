@@ -1,4 +1,4 @@
-"""What the runner needs of each kind of cache: a pass's inputs, and a way to take the pass back."""
+"""Bindings adapt each kind of cache to the runner: they build a pass's inputs, and can undo the pass."""
 
 from __future__ import annotations
 
@@ -30,34 +30,37 @@ _CACHE_ATTRIBUTES = {*vars(DynamicCache()), "shared_layers"}
 
 
 class Binding(Protocol):
+    """What a `Runner` needs of a cache. `Rectangle` and `Pages` implement it."""
+
     stock_can_read: bool  # whether the user's own model can take over on this cache
-    formats: Hashable  # caches of other formats need other graphs
-    graphs: GraphCache  # those that outlive the call
-    padding_matters: bool  # whether what attention makes of padding may reach the tokens after it
+    formats: Hashable  # the cache's storage formats, which are part of a graph's key
+    graphs: GraphCache  # the graphs that are kept after the call
+    padding_matters: bool  # whether attention's output at padding can reach later tokens
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
-        """Called before each pass. Returns what takes that pass back, or as much of it as ran."""
+        """Called before each pass. Returns a function that undoes the pass, even if only part of it ran."""
 
     def eager_inputs(self, inputs: Inputs) -> Inputs:
-        """The model's, for a pass that is not replayed."""
+        """The model's keyword arguments for a pass that is not replayed."""
 
     def graph_inputs(self, inputs: Inputs, *, stock_code: bool) -> tuple[list[Any], Inputs]:
-        """The caches that a graph uses, and those inputs which do not grow with the history.
+        """The caches that a graph uses, and the inputs that do not grow with the history.
 
-        `stock_code` is whether the model has none of the user's.
+        `stock_code` is whether the model contains only library code.
         """
 
     def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:
-        """The model's, inside the graph."""
+        """The model's keyword arguments inside the graph, built from what `graph_inputs` returned."""
 
     def check_step(self) -> None:
-        """After a step whose Python ran. Raises `Unsupported` if it did what no replay would."""
+        """Called after a step ran in Python. Raises `Unsupported` if a replay could not repeat the step."""
 
 
 class Rectangle(contextlib.ExitStack):
-    """A `kvops.hf.Cache`, whose rows advance together.
+    """The binding of a `kvops.hf.Cache`, whose rows all have the same length.
 
-    While it is open, descriptors that the model keeps describe its layers, so earlier calls' graphs serve.
+    From the first step until it is closed, the cache's layers use descriptors that are kept for the model. A
+    graph knows a cache only by its descriptors, so graphs from earlier calls work on this cache too.
     """
 
     stock_can_read = True
@@ -70,14 +73,18 @@ class Rectangle(contextlib.ExitStack):
         self._layers = cache._attention_layers()
         self._recurrent = RecurrentState(recurrent_layers(cache))
         self.padding_matters = bool(recurrent_layers(cache))
-        self._shapes: dict[int, list[Any]] = {}  # of the first step's inputs, by its tokens in a row
-        self._padding: Padding | None = None  # of the first step's mask. Later ones only add ones to it
+        # The first input shapes seen for each number of query tokens.
+        self._shapes: dict[int, list[Any]] = {}
+        # Read from the first step's mask. Later steps only append ones to that mask.
+        self._padding: Padding | None = None
         self._masked, self._masks = False, self.enter_context(contextlib.ExitStack())
         self.formats: Hashable = None
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
         before = [(layer, kv := layer.settled(), kv.length) for layer in self._layers]
-        given: Any = inputs.get(CACHE_KEY)  # for a short prompt a DynamicCache, which replaces its tensors
+        # A short prompt runs on a staging DynamicCache (see decoding.py). Its layers replace their tensors
+        # instead of writing to them, so restoring their attributes undoes the pass.
+        given: Any = inputs.get(CACHE_KEY)
         staged = [(layer, dict(vars(layer))) for layer in given.layers] if type(given) is DynamicCache else []
 
         restore_recurrent = self._recurrent.checkpoint()
@@ -98,18 +105,18 @@ class Rectangle(contextlib.ExitStack):
         inputs, queries, length = dict(inputs), _tokens(inputs).shape[1], self._cache._length()
         if inputs.pop(CACHE_KEY, None) is not self._cache:
             raise Unsupported("the model replaces its cache")
-        if stock_code:  # 5.17 leaves the token types of M-RoPE whole, which a step does not read
+        if stock_code:  # transformers 5.17 passes M-RoPE's token types at full length; no step reads them
             inputs |= {
                 name: x[..., -queries:] for name, x in per_token(inputs).items() if x.shape[-1] > queries
             }
         elif any(not name.startswith("_") for name in vars(self._cache).keys() - _CACHE_ATTRIBUTES):
-            raise Unsupported("the model keeps state of its own on its cache")  # a view of it would lack that
+            raise Unsupported("the model keeps state of its own on its cache")  # a CacheView would lack it
         mask = inputs.pop("attention_mask", None)
         if mask is not None and length is not None and mask.shape[1:] != (length + queries,):
             raise Unsupported("the attention mask does not match the cached tokens")
         if not self._shapes:
             self._start()
-            # Given no mask, BART and its kind make one as long as the history.
+            # Given no mask, BART and similar models build one as long as the history.
             self._masked = self._always_padded or (stock_code and self._takes_mask())
         if self._padding is None:
             self._padding = self._read_padding(mask, _tokens(inputs))
@@ -138,7 +145,7 @@ class Rectangle(contextlib.ExitStack):
         self._recurrent.check_in_place()
 
     def forget_padding(self) -> None:
-        """The next step's mask may be any other."""
+        """Make the next step read its padding again, because its mask may be unrelated to the last one."""
         self._masks.close()
         self._padding = None
 
@@ -146,7 +153,7 @@ class Rectangle(contextlib.ExitStack):
         return bool(self._layers) and "attention_mask" in inspect.signature(self._model.forward).parameters
 
     def _start(self) -> None:
-        """Move the cache to where kept graphs look for it."""
+        """Move the cache's descriptors and recurrent state to the addresses that kept graphs read."""
         if recurrent_layers(self._cache):
             self.graphs = self.enter_context(self._recurrent.at_home(self._kept))
         storages = [storage_of(layer.kv) for layer in self._layers]
@@ -173,7 +180,10 @@ def _tokens(inputs: Inputs) -> torch.Tensor:
 
 
 class Pages:
-    """A `PagedCache` inside its step. Tokens are packed, [1, tokens], and their positions are the cache's."""
+    """The binding of a `PagedCache`, for passes that run inside `cache.step`.
+
+    All sequences' tokens are packed into one row, [1, tokens], and the cache supplies their positions.
+    """
 
     stock_can_read = padding_matters = False
     formats: Hashable = None  # its graphs serve this one cache
@@ -199,4 +209,4 @@ class Pages:
         } | graph_inputs
 
     def check_step(self) -> None:
-        """The cache's own step does."""
+        """Nothing to do: `cache.step` makes its own checks."""

@@ -25,7 +25,7 @@ from kvops.hf.edits import Edits
 class Layer(DynamicLayer):
     """Stands in for a `DynamicLayer`. Saved caches name this class."""
 
-    _edits: Edits | None = None  # until the layer is next used
+    _edits: Edits | None = None  # the user's pending edits of `keys` and `values`
 
     def __init__(self, kv: KVCache) -> None:  # the base class would assign to `keys`
         self.kv = kv
@@ -48,7 +48,7 @@ class Layer(DynamicLayer):
         self._open_edits().assign(1, x)
 
     def settled(self) -> KVCache:
-        """`kv` with every edit in it, ready to change. Tensors that were handed out no longer count."""
+        """Apply pending edits and return `kv`. Later writes to copies that were handed out are ignored."""
         if self._edits is not None:
             self._apply_edits()
             self._edits = None
@@ -60,6 +60,7 @@ class Layer(DynamicLayer):
         kv.truncate(length)
 
     def _stored(self, side: int) -> torch.Tensor | None:
+        """The keys (side 0) or values (1), without pending edits: [batch, kv_heads, tokens, head_dim]."""
         x = self.kv.values if side else self.kv.keys
         return x if self.is_initialized else None
 
@@ -76,7 +77,7 @@ class Layer(DynamicLayer):
         return x
 
     def _apply_edits(self) -> None:
-        """They stay open: the user may still write to the tensors."""
+        """Apply the edits but keep tracking them, since the user may still write to the tensors."""
         if self._edits is not None and (kv := self._edits.applied_to(self.kv, self._stored)) is not self.kv:
             self.kv, self.is_initialized = kv, False
             if (keys := kv.keys) is not None:
@@ -106,7 +107,7 @@ class Layer(DynamicLayer):
     def crop(self, tokens_to_remove: int) -> None:
         count, length = int(tokens_to_remove), self.settled().length
         if count > 0:
-            DynamicLayer().crop(count)  # 5.17 warns and takes it for a length; later releases refuse it
+            DynamicLayer().crop(count)  # transformers 5.17 warns and takes it as a length; later ones raise
             self.kv.truncate(min(count, length))
         elif count < 0:
             self.kv.truncate(max(length + count, 0))
@@ -162,10 +163,11 @@ class SlidingLayer(Layer):
 
     def _stored(self, side: int) -> torch.Tensor | None:
         x = super()._stored(side)
+        # A DynamicSlidingWindowLayer exposes only the last `sliding_window - 1` tokens.
         return x[:, :, 1:] if x is not None and x.shape[2] == self.sliding_window else x
 
     def activate_past_recording(self, **kwargs: Any) -> None:
-        """A crop may follow that goes back as far as the last one."""
+        """From now on, keep enough of the ring for a crop to go back as far as the previous crop."""
         if not self.record_past:
             self._last_crop, self.record_past = self.settled().length, True
 
@@ -191,7 +193,7 @@ class SlidingLayer(Layer):
 
 
 class _WithRecurrentState(Layer):
-    """Comes first in a layer that has transformers' recurrent state beside its keys and values."""
+    """The first base class of a layer that has transformers' recurrent state beside its keys and values."""
 
     def __init__(self, states: int, *args: Any) -> None:
         LinearAttentionLayer.__init__(self, number_of_states=states)
@@ -274,7 +276,10 @@ class Cache(DynamicCache):
         return [layer for layer in self.layers if isinstance(layer, Layer)]
 
     def _length(self) -> int | None:
-        """As the host knows it. A recurrent layer's `get_seq_length` may be a tensor on the device."""
+        """The attention layers' length, or None if there are none.
+
+        Recurrent layers are not asked, because their `get_seq_length` may return a tensor on the device.
+        """
         return next((layer.get_seq_length() for layer in self.layers if isinstance(layer, Layer)), None)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:

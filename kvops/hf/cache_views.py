@@ -21,6 +21,8 @@ from kvops.paged.cache import PagedCache
 
 
 class CacheView(DynamicCache):
+    """Its `update` appends, and returns a `CachedKV` stand-in in place of the keys and values."""
+
     def __init__(self, layers: list[Any], key_count: KeyCount) -> None:
         BaseCache.__init__(self, layers=layers)
         self.key_count = key_count
@@ -37,7 +39,7 @@ class CacheView(DynamicCache):
         return self.key_count, 0
 
     def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
-        """Returns that layer's `attend` and `attend_latent`."""
+        """Append [batch, kv_heads, tokens, head_dim]. Returns the layer's `attend` and `attend_latent`."""
         raise NotImplementedError
 
 
@@ -57,16 +59,16 @@ class RectangleView(CacheView):
 
 
 class PagedView(CacheView):
-    """`layers` only tell the model which of them slide."""
+    """The tokens are in `cache`. `layers` hold none: they only say what kind each layer is."""
 
     def __init__(self, layers: list[Any], key_count: KeyCount, cache: PagedCache) -> None:
         super().__init__(layers, key_count)
         self.cache = cache
-        # Layers that read another's keys have no pages.
+        # Each model layer's index in `cache`. Layers that read another layer's keys have no pages.
         self.places = list(accumulate((not holds_nothing(layer) for layer in layers), initial=0))
 
     def get_seq_length(self, layer_idx: int = 0) -> KeyCount:
-        return self.key_count  # each sequence has its own
+        return self.key_count  # a stand-in, since each sequence has its own length
 
     def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
         cache, place = self.cache, self.places[layer]

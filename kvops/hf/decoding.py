@@ -1,4 +1,4 @@
-"""`generate`'s loop on a rectangle."""
+"""The greedy and sampling loop of `generate`, on a `kvops.hf.Cache`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,11 @@ SHORT_PROMPT = 2048  # tokens in the batch
 
 
 def _staging_cache(cache: Cache, input_ids: torch.Tensor) -> DynamicCache | None:
-    """A short prefill is bound by the host, so its first token does not wait for storage to be set up."""
+    """A temporary cache for a short prompt, or None if the prompt should go straight into `cache`.
+
+    A short prefill is bound by the host, so setting up kvops' storage would delay the first token. The keys
+    and values move into `cache` once that token is out.
+    """
     plain = all(type(layer) is Layer and dtype_of(layer.kv) is None for layer in cache.layers)
     if not (plain and 0 < input_ids.numel() <= SHORT_PROMPT):
         return None
@@ -38,7 +42,7 @@ def _move(staging: DynamicCache, cache: Cache) -> None:
 
 
 def step_inputs(runner: Runner, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
-    """A graph knows only the padding of its first step."""
+    """A step's inputs. Falls back if the model rewrites its mask, since padding is read only once."""
     inputs = runner.model.prepare_inputs_for_generation(input_ids, **kwargs)
     if inputs.get("attention_mask") is not kwargs.get("attention_mask") and kwargs[CACHE_KEY]._kvs():
         runner.fall_back("the model rewrites its attention mask")
@@ -62,7 +66,7 @@ def decode(runner: Runner, progress: Progress, model_kwargs: dict[str, Any], *, 
     )
     if staging is not None and outputs.get(CACHE_KEY, staging) is staging:
         outputs = CausalLMOutputWithPast(logits=outputs.logits)
-    else:  # the model has made a cache of its own, which goes on as in the stock loop
+    else:  # no staging, or the model returned a cache of its own, which is then used as in the stock loop
         staging = None
     while True:
         model_kwargs = internals.advance(model, outputs, model_kwargs)
@@ -75,9 +79,9 @@ def decode(runner: Runner, progress: Progress, model_kwargs: dict[str, Any], *, 
         # the forward pass runs ahead, so processors and the random generator never see it.
         ahead = (
             runner.replaying
-            and not (progress.users_streamer and users_cache)  # it would find the cache a token too long
+            and not (progress.users_streamer and users_cache)  # it would see one token too many
             and progress.input_ids.shape[1] < progress.max_length
-            and (positions is None or cache._length() != positions)  # a table of positions may end here
+            and (positions is None or cache._length() != positions)  # learned positions may end here
         )
         outputs, stands = step() if ahead else None, False
         try:

@@ -1,6 +1,7 @@
-"""A user's edits to a layer's `keys` and `values`, which wait until the layer is next used.
+"""A user's edits to a layer's `keys` and `values`, which are applied when the layer is next used.
 
-They wait because the two are assigned one after the other, and a tensor may be written to after that.
+They cannot be applied at once: the two are assigned one after the other, and the user may write to a tensor
+after assigning it.
 """
 
 from collections.abc import Callable
@@ -27,11 +28,11 @@ class Edits:
         self.tensors[side] = x
 
     def lend(self, side: int, copy: torch.Tensor) -> None:
-        """An 8-bit layer or a wrapped window hands out copies, and what is written to one must come back."""
+        """Track a copy that an 8-bit layer or a wrapped window handed out, so that writes to it count."""
         self.tensors[side] = copy
 
     def applied_to(self, kv: KVCache, stored: Callable[[int], Any]) -> KVCache:
-        """`kv` itself if the shapes stay, else a new cache. If it raises, `kv` is as it was."""
+        """`kv`, edited in place, if the shapes are unchanged, else a new cache. Errors leave `kv` intact."""
         old = [stored(side) for side in (0, 1)]
         k, v = new = [self.tensors.get(side, old[side]) for side in (0, 1)]
         if list(map(_form, new)) == list(map(_form, old)):
@@ -71,5 +72,5 @@ def _shape(x: torch.Tensor | None) -> list[int] | None:
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Rounding an 8-bit layer's tokens a second time would change them."""
+    """Equality, with NaN equal to NaN. Unchanged tokens must be skipped, or 8-bit ones round again."""
     return bool(((a == b) | (a.isnan() & b.isnan())).all())

@@ -18,16 +18,16 @@ Model = TypeVar("Model")
 def enable(
     model: Model, *, kv_dtype: torch.dtype | None = None, compile: bool = False, fuse: bool = True
 ) -> Model:
-    """Make `model.generate` and `model.generate_batch` kvops', with these options. Returns `model`."""
+    """Route `model.generate` and `model.generate_batch` to kvops, with these options. Returns `model`."""
     check_call(model, kv_dtype)
     disable(model)
     owner = owner_of_generate(model)
     patches = [(inner_model(owner), "generate", generate), (inner_model(owner), "generate_batch", as_method)]
     if owner is not inner_model(owner) and (learns_prompts(owner) or reads_prompts(owner)):
-        # The wrapper would hand out its inner model's, which skips what the wrapper does to a prompt.
+        # The wrapper would delegate to its inner model, skipping what the wrapper does to a prompt.
         patches.append((owner, "generate_batch", as_method))
     for target, name, function in patches:
-        # A partial is copied and pickled with its model.
+        # Unlike a closure, a partial is copied and pickled with its model.
         patch: Any = functools.partial(function, target, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
         patch.replaced = vars(target).get(name)
         setattr(target, name, patch)
@@ -62,7 +62,7 @@ def as_method(
     warmup: bool = True,
     **options: Any,
 ) -> Any:
-    """`generate_batch` with transformers' arguments. Pickles of an enabled model name it."""
+    """`generate_batch` with transformers' signature. Pickles of an enabled model refer to it by name."""
     if continuous_batching_config is not None:
         options["continuous_batching_config"] = continuous_batching_config
     if options.get("cache_implementation") == "paged":  # `generate` has passed on all its arguments

@@ -1,4 +1,4 @@
-"""A few tokens through a model, arranged in ways that ought to give the same logits."""
+"""Helpers for testing a model: run a few tokens in arrangements that should give the same logits."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from kvops.hf.fallback import quietly
 
 Generate = Callable[..., Any]
 
-# The logits' root-mean-square difference, over their spread. Unrelated logits are 1.4 apart.
+# Limits on the logits' RMS difference divided by their standard deviation. Unrelated logits give 1.4.
 FP32_TOLERANCE = 1e-3
 ROUNDING_TOLERANCE = 1 / 3  # in 16 bits, pythia's differ from kernel to kernel by a tenth
 _KEPT_OPTIONS = ("bos_token_id", "decoder_start_token_id", "pad_token_id", "transformers_version")
 
 
 def some_tokens(model: Any, count: int) -> list[int]:
-    """Special tokens lie at either end of a vocabulary."""
+    """Token ids from the middle of the vocabulary, since special tokens lie at either end."""
     vocab = vocabulary_size(model)
     return [(vocab // 3 + 3 * i) % vocab for i in range(count)]
 
 
 def vocabulary_size(model: Any) -> int:
-    """The ids that it takes. The weight itself may be sharded away."""
+    """The number of input ids. It is not read from the embedding's weight, which may be sharded."""
     return getattr(model.get_input_embeddings(), "num_embeddings", None) or text_config(model).vocab_size
 
 
@@ -34,14 +34,17 @@ def text_config(model: Any) -> Any:
 
 
 def position_limit(model: Any) -> int | None:
-    """The size of its table of positions, if it has one."""
+    """The size of the model's table of positions, or None if it has no such limit, as with RoPE."""
     config = text_config(model)
     limit = getattr(config, "max_position_embeddings", None) or 0
     return limit if limit > 0 and not getattr(config, "rope_parameters", None) else None
 
 
 def rope_follows_longest_row(model: Any) -> bool:
-    """Trying it would change the model, which keeps the frequencies of its last pass."""
+    """Whether RoPE's frequencies depend on the longest row in the batch.
+
+    This goes by name, because a trial would change the model: it keeps the frequencies of its last pass.
+    """
     kinds = [str(vars(module).get("rope_type")) for module in model.modules()]  # one, or a dict of them
     return any("dynamic" in kind or "longrope" in kind for kind in kinds)
 
@@ -51,7 +54,7 @@ def drops_out(model: Any) -> bool:
 
 
 def tolerance(model: Any) -> float:
-    """Between passes of different shapes."""
+    """How far the logits of passes with different shapes may differ from rounding or dropout alone."""
     device = model.device
     rounds = torch.is_autocast_enabled(device.type) or any(x.itemsize < 4 for x in model.parameters())
     tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -68,7 +71,7 @@ def agree(logits: torch.Tensor, expected: torch.Tensor, tolerance: float) -> boo
 def generate_plainly(
     model: Any, generate: Generate, prompts: Sequence[Sequence[int]], **options: Any
 ) -> torch.Tensor:
-    """Greedy decoding of a left-padded batch, with nothing of the model's generation config."""
+    """Greedy decoding of a left-padded batch. Of the model's generation config, only token ids apply."""
     config, defaults = model.generation_config, internals.default_options(model)
     unset = [name for name, x in vars(config).items() if x is not None and not name.startswith("_")]
     plain = {name: defaults.get(name) for name in unset if name not in _KEPT_OPTIONS} | {"max_length": None}
@@ -85,7 +88,7 @@ def generate_plainly(
 def stock_logits(
     model: Any, generate: Generate, prompts: Sequence[Sequence[int]], token: int
 ) -> torch.Tensor:
-    """[2, vocab]: the last prompt's, and those after one more token."""
+    """[2, vocab]: the logits after the last of `prompts`, and after `token` is appended to that prompt."""
     found = []
 
     def record(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

@@ -25,7 +25,7 @@ def warn_of_fallback(reason: str) -> None:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """For the calls that kvops makes itself. Unlike a warnings filter, it leaves other threads alone."""
+    """Silence `FallbackWarning` for kvops' own calls. Unlike a warnings filter, it spares other threads."""
     token = _quiet.set(True)
     try:
         yield

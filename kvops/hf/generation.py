@@ -55,7 +55,7 @@ def generate(
     check_call(model, kv_dtype)
     model = owner_of_generate(model)
     inner, stock = inner_model(model), next_generate(model)
-    if inner is not model and is_ours(vars(inner).get("generate")):  # the wrapper's call comes back here
+    if inner is not model and is_ours(vars(inner).get("generate")):  # the wrapper will call us again
         return stock(*args, **kwargs, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
 
     passed = [cache for key in ("past_key_values", "cache") if (cache := kwargs.pop(key, None)) is not None]
@@ -84,7 +84,7 @@ def generate(
         warn_of_fallback(reason)
         return stock(*args, **kwargs)
 
-    # With a custom loop, generate forgets the tokenizer.
+    # `generate` does not pass the tokenizer on when it has a custom loop, so build the criterion here.
     if config.stop_strings is not None and kwargs.get("tokenizer") is not None:
         stop = StopStringCriteria(kwargs["tokenizer"], config.stop_strings)
         kwargs |= {
@@ -97,7 +97,7 @@ def generate(
     return stock(*args, **kwargs | {"custom_generate": loop})
 
 
-generate.__module__ = "kvops.hf"  # a pickle of an enabled model names it
+generate.__module__ = "kvops.hf"  # pickles of an enabled model refer to it by this public path
 
 
 def _obstacles(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> Iterator[str]:
@@ -110,7 +110,7 @@ def _obstacles(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> I
 
 
 def _resolve_config(model: Any, kwargs: dict[str, Any]) -> Any:
-    """The call's settings over the model's; None is unset. generate's own merging takes milliseconds."""
+    """The model's generation config, overridden by the call's. generate's own merging takes milliseconds."""
     config = copy.copy(model.generation_config)
     config.cache_implementation = None  # the model's default gives way to kvops' cache
     if (given := kwargs.get("generation_config")) is not None:
@@ -141,12 +141,15 @@ def _check_stores(cache: Any, kv_dtype: torch.dtype | None) -> None:
 
 @contextlib.contextmanager
 def _storing(model: Any, kv_dtype: torch.dtype | None, *, possible: bool) -> Iterator[Twins | None]:
-    """For `kv_dtype` under a model's own `generate`: a twin whose every new cache is a kvops one."""
+    """Yields a twin whose new caches are kvops ones, so `kv_dtype` holds under a model's own `generate`.
+
+    Yields None if there is no `kv_dtype`.
+    """
     if kv_dtype is None:
         yield None
         return
     if not (possible and isinstance(model, GenerationMixin)) or learns_prompts(model):
-        _check_stores(None, kv_dtype)
+        _check_stores(None, kv_dtype)  # always raises
 
     def prepare_cache(config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if model_kwargs.get(CACHE_KEY) is None:

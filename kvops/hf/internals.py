@@ -27,7 +27,7 @@ NOT_FOR_FORWARD = {
     "_require_grads_hook",
     "_require_grads_hooks",
     "_output_capturing_hooks_installed",
-    "rope_deltas",  # M-RoPE's, new for each prompt. A forward reads it only if it is given no positions
+    "rope_deltas",  # M-RoPE's, new for each prompt. Read only by a forward that is given no positions
 }
 # Inputs whose last axis is the tokens.
 _PER_TOKEN = (
@@ -89,7 +89,7 @@ def samples_as_usual(model: Any) -> bool:
 
 
 def prepares_cache_as_usual(model: Any) -> bool:
-    """transformers' own overrides accept the cache that they are given."""
+    """Whether a library wrote the method. transformers' overrides accept a cache that they are given."""
     function = getattr(getattr(model, PREPARE_CACHE), "__func__", None)
     return function is not None and from_library(function)
 
@@ -107,13 +107,13 @@ def tensor_parallel_group(model: Any) -> Any:
 
 
 def is_sharded(model: Any) -> bool:
-    """Whether ranks with prompts of their own gather its weights at each pass."""
+    """Whether it is under FSDP or ZeRO-3, where ranks have their own prompts and gather weights each pass."""
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return distributed and (is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules())))
 
 
 def has_state_in_modules(model: Any) -> bool:
-    """Recurrent state that is not in its cache, so that no pass can be taken back. Only 5.17 has such."""
+    """Whether it has recurrent state outside its cache, which cannot be undone (transformers 5.17 only)."""
     stateful = getattr(model, "_is_stateful", False)
     return stateful and not any(
         isinstance(layer, LinearAttentionLayer) for layer in DynamicCache(config=model.config).layers
@@ -121,13 +121,15 @@ def has_state_in_modules(model: Any) -> bool:
 
 
 def holds_nothing(cache_layer: Any) -> bool:
-    """That of a layer which reads another's keys and values."""
+    """Whether this is the placeholder for a model layer that reads another layer's keys and values."""
     return type(cache_layer).__name__ == "DummyLayer"
 
 
 def is_inert(hook: Any) -> bool:
-    """transformers leaves these behind: one for each time that activation checkpointing is turned on, as TRL
-    does after every rollout, and one on every layer once hidden states were asked for. They change no result.
+    """Whether this is a hook that transformers leaves behind and that changes no result.
+
+    It adds one each time activation checkpointing is turned on, as TRL does after every rollout, and one on
+    every layer once hidden states have been asked for.
     """
     names = ("make_inputs_require_grads", "output_capturing_hook")
     return getattr(hook, "__name__", "") in names and from_library(hook)
@@ -139,7 +141,7 @@ def keeps_some_logits(model: Any) -> bool:
 
 
 def default_options(model: Any) -> dict[str, Any]:
-    """What generate takes for options that neither the call nor the model sets, but for None."""
+    """generate's defaults for options that neither the call nor the model sets, except those of None."""
     return model.generation_config._get_default_generation_params()
 
 
@@ -149,7 +151,7 @@ def full_config(model: Any, generation_config: Any) -> Any:
 
 
 def logits_processors(model: Any, config: Any, length: int, prompt: torch.Tensor, **users: Any) -> Any:
-    """Those that generate would make for one prompt, with `length` tokens before the first new one."""
+    """The processors that generate would build for one prompt, with `length` tokens before the new ones."""
     model._prepare_special_tokens(config, device=prompt.device)
     return model._get_logits_processor(config, length, prompt, device=prompt.device, **users)
 
@@ -175,7 +177,7 @@ def advance(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str,
 
 
 def mask_width(generation_config: Any, model_kwargs: dict[str, Any]) -> int | None:
-    """After 5.17, generate drops a mask that hides nothing."""
+    """The attention mask's width, even if generate dropped a mask of all ones, as it does after 5.17."""
     mask = model_kwargs.get("attention_mask")
     return getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
 
@@ -196,7 +198,7 @@ search_beams, decode_assisted = GenerationMixin._beam_search, GenerationMixin._a
 
 
 class LoopModel:
-    """Those two loops' `self`. Whatever a subclass does not define is the model's."""
+    """Passed as `self` to `search_beams` and `decode_assisted`. Undefined attributes come from the model."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -206,7 +208,7 @@ class LoopModel:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """They tell some models by its name."""
+        """Those loops recognise some models by their class name."""
         return type(self.model)
 
     def _prefill(
@@ -220,11 +222,11 @@ class LoopModel:
 
 
 def twin_settings(model: Any, attention: str, *, for_steps: bool) -> dict[str, Any]:
-    """What a twin's config has in place of the model's."""
+    """The config values in which a twin differs from the model."""
     settings: dict[str, Any] = {"_attn_implementation_internal": attention}
     config = model.config.get_text_config(decoder=True)
     if for_steps and vars(config).get("use_bidirectional_attention") == "vision":
-        settings["use_bidirectional_attention"] = None  # no generated token is an image's
+        settings["use_bidirectional_attention"] = None  # generated tokens are never image tokens
     return settings
 
 

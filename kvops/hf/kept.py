@@ -1,4 +1,4 @@
-"""What a model keeps from one call to the next. None of it holds the model, its weights or any keys."""
+"""What is kept for a model between calls. None of it holds the model, its weights or any cached tokens."""
 
 import contextlib
 import types
@@ -19,7 +19,7 @@ class Kept:
         self.graphs = GraphCache()
         self.descriptors: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
         self.pages: dict[torch.dtype | None, Any] = {}  # by kv_dtype, an empty paged cache with its graphs
-        self.recurrent: Any = None  # room for a hybrid's latest state, with the graphs that point there
+        self.recurrent: Any = None  # a hybrid's latest `Home`: buffers for its state, and their graphs
 
 
 _idle: weakref.WeakKeyDictionary[Any, list[Kept]] = weakref.WeakKeyDictionary()
@@ -29,7 +29,7 @@ _compiled: weakref.WeakKeyDictionary[Any, tuple[types.CodeType, Any]] = weakref.
 
 @contextlib.contextmanager
 def borrowed(model: Any) -> Iterator[Kept]:
-    """A second thread, or a call inside a call, gets a set of its own."""
+    """Lend the model's `Kept` to one call. A concurrent or nested call gets a separate one."""
     idle = _idle.setdefault(model, [])
     try:
         kept = idle.pop()
@@ -46,7 +46,10 @@ def logits_of(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
 
 
 def compiled_logits_of(model: Any) -> Callable[[Any, dict[str, Any]], torch.Tensor]:
-    """A new function after `torch.compiler.reset`, so that no graph of the old one's kernels is used."""
+    """`logits_of`, compiled for this model.
+
+    After `torch.compiler.reset` it is a new function, so no graph replays the old function's kernels.
+    """
     if model not in _compiled or not has_compiled(_compiled[model][0]):
         # torch.compile allows a code object only a few variants, so each model gets its own.
         own = types.FunctionType(logits_of.__code__.replace(), logits_of.__globals__)

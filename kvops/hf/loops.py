@@ -21,13 +21,13 @@ from kvops.hf.progress import Progress, is_users
 from kvops.hf.runner import Runner
 from kvops.hf.stock_loops import BeamsOnPages, OnRectangle
 
-# generate hands a custom loop none of these.
+# `generate` does not pass these arguments to a custom loop, so `Call` carries them.
 WITHHELD = ("streamer", "assistant_model", "tokenizer", "assistant_tokenizer")
 
 
 @dataclasses.dataclass
 class Call:
-    """It is `generate`'s `custom_generate`."""
+    """Passed to stock `generate` as `custom_generate`, which calls it with the prepared inputs."""
 
     cache: Cache
     users_cache: bool
@@ -78,7 +78,8 @@ class Call:
 
     def _search_beams(self, model: Any, prepared: Any, model_kwargs: dict[str, Any], users_code: bool) -> Any:
         input_ids, *_, config = prepared
-        if not users_code:  # which might change the model, and this loop cannot move to a rectangle
+        # User code might change the model, and beam search cannot move from pages to a rectangle midway.
+        if not users_code:
             with self._rows(model, input_ids, config, model_kwargs) as rows:
                 if rows is not None:
                     return internals.search_beams(BeamsOnPages(rows), *prepared, **model_kwargs)
@@ -87,7 +88,7 @@ class Call:
             return internals.search_beams(forward, *prepared, **model_kwargs)
 
     def _can_draft(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> bool:
-        """The assisted loop takes its ids for the whole text, so they have to include any cached ones."""
+        """The assisted loop treats `input_ids` as the whole text, so they must include any cached tokens."""
         if not self.cache._length():
             return True
         width = internals.mask_width(config, model_kwargs)

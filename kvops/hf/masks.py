@@ -1,4 +1,4 @@
-"""The mask function for kvops attention: bounds where they say it all, else a dense mask."""
+"""The mask function for kvops attention: `Bounds` where they can express the mask, else a dense mask."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from kvops.hf.stand_ins import Bounds, KeyCount, PaddingMask
 
 
 class Padding(NamedTuple):
-    seq_starts: torch.Tensor | None = None  # each row's count of leading padding, if any has some
-    holes: torch.Tensor | None = None  # the mask as bools, if there is padding after a token
+    seq_starts: torch.Tensor | None = None  # [batch]: each row's count of leading padding, if any has some
+    holes: torch.Tensor | None = None  # [batch, keys]: the mask as bools, if padding follows a token
 
 
 def padding_of(attention_mask: torch.Tensor) -> Padding:
@@ -36,7 +36,7 @@ def _definition(function: Any) -> Any:
 
 
 def _is_plain(mask_function: Callable[..., Any], window: int | None) -> bool:
-    """Chunked attention comes with a window's size too, so only the function itself can tell."""
+    """Whether the mask is causal or sliding. `window` cannot tell, since chunked attention has one too."""
     if window is None:
         return mask_function is masking_utils.causal_mask_function
     if torch.compiler.is_dynamo_compiling():

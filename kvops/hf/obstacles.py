@@ -1,4 +1,4 @@
-"""The reasons to leave a call to transformers that can be told before anything runs."""
+"""The reasons to leave a call to transformers that are known before anything runs."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _BEAMS, _ASSISTED = (
 
 
 def own_generation(model: Any, inner: Any, generate: Any, kwargs: dict[str, Any]) -> Iterator[str]:
-    """Code that decides for itself how to use a cache, and so is given none that it did not ask for."""
+    """Reasons why custom code manages the cache. Such code gets no cache that it did not ask for."""
     if getattr(generate, "__func__", None) is not GenerationMixin.generate:
         yield "the model has a generate method of its own"
     if not is_stock(GenerationMixin.generate) or not internals.prepares_cache_as_usual(inner):
@@ -56,7 +56,7 @@ def in_call(config: Any, kwargs: dict[str, Any]) -> Iterator[str]:
     ):
         if getattr(config, name, None):
             yield f"{name} is set"
-    if "Assistant" in type(kwargs.get("assistant_model")).__name__:  # as transformers tells Gemma 4's
+    if "Assistant" in type(kwargs.get("assistant_model")).__name__:  # how transformers spots Gemma 4's
         yield "its assistant reads the model's hidden states"
 
 
@@ -91,13 +91,13 @@ def in_cache(cache: Any, config: Any) -> Iterator[str]:
         ):
             yield f"the model keeps state in a {type(layer).__name__}"
     updaters: list[Any] = [cache, *cache._attention_layers()]
-    for x in updaters:  # a step appends without calling it
+    for x in updaters:  # a step appends without calling `update`
         if getattr(x.update, "__func__", None) is not type(x).update or not is_stock(type(x).update):
             yield "the cache has an update method of its own"
 
 
 def in_model(model: Any, *, tensor_parallel: bool = False) -> Iterator[str]:
-    """`tensor_parallel` is whether the loop can take such a model."""
+    """`tensor_parallel` is whether the calling loop supports tensor-parallel models."""
     if not internals.takes_attention_function(model) and not _is_all_recurrent(model):
         yield "the model's attention cannot be replaced"
     if internals.has_state_in_modules(model):
@@ -118,7 +118,7 @@ def _is_all_recurrent(model: Any) -> bool:
 
 
 def _in_attention(model: Any, name: str) -> Iterator[str]:
-    """kvops' attention runs in place of the model's, so that has to be one whose result is known."""
+    """kvops' attention replaces the model's, so the model's must be one whose result kvops knows."""
     known = name in ("eager", "sdpa", "flex_attention", attention.NAME) or "flash" in name
     names = (name, attention.NAME) if name.isidentifier() else (attention.NAME,)  # else a kernel from the hub
     replaced = [registry.get(each) for each in names for registry in _REGISTRIES]
@@ -141,7 +141,7 @@ _REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
 
 
 def _eager_function(kind: type[torch.nn.Module]) -> Any:
-    """That of an attention module's class, or None for any other module."""
+    """The `eager_attention_forward` that this class's forward calls, or None if it calls none."""
     for base in kind.__mro__:
         forward = inspect.unwrap(vars(base).get("forward", len))
         if inspect.isfunction(forward) and EAGER in forward.__code__.co_names:

@@ -1,6 +1,7 @@
-"""Whose code a function or a class is: that of a library whose ways kvops knows, or anyone else's.
+"""Whether a function or class belongs to a library whose behaviour kvops knows.
 
-It goes by where the file lies, since a user's module may have any name.
+Except for torch, transformers and kvops, the file's location decides, since a user's module may have any
+name.
 """
 
 import functools
@@ -17,7 +18,7 @@ _INSTALLED = ("peft", "trl", "accelerate", "kernels")
 
 
 def from_library(x: Any) -> bool:
-    """Of a function, a class or a module. The standard library counts."""
+    """`x` is a function, a class or a module. The standard library counts as a known library."""
     if isinstance(x, types.FunctionType):
         namespace = x.__globals__  # `functools.wraps` rewrites `__module__`, but not this
     else:

@@ -1,6 +1,7 @@
-"""Whether a model gives each sequence its own result when all lie in one row, with their keys in pages.
+"""Whether a model can be packed: all sequences' tokens in one row, with their keys and values in pages.
 
-A model that mixes tokens outside attention runs without complaint, and is wrong. So it is tried.
+A model that mixes tokens outside attention would run without an error and give wrong results, so each model
+is tried on a few tokens first.
 """
 
 from __future__ import annotations
@@ -26,9 +27,10 @@ from kvops.paged import access
 from kvops.paged.cache import PagedCache
 from kvops.paged.state import AppendCountError
 
-LENGTH = 4  # of each sequence that is tried
-MAX_VERDICTS = 8  # for a model
-# Between passes of one shape. Only experts, whose batches follow the tokens, then round differently.
+LENGTH = 4  # tokens in each trial sequence
+MAX_VERDICTS = 8  # remembered for each model
+# For comparing passes of the same shape. Only experts round differently then, since the size of each expert's
+# batch depends on the tokens.
 SAME_SHAPE_TOLERANCE, EXPERTS_TOLERANCE = 2**-8, 1 / 6
 
 MIXES_TOKENS = "the model mixes tokens outside attention"
@@ -36,7 +38,7 @@ DIFFERS = "the model gives other logits when its tokens are packed"
 
 
 class Shapes(NamedTuple):
-    """What a model's pages are like."""
+    """What a `PagedCache` needs to know to lay out a model's pages."""
 
     windows: tuple[int | None, ...]
     codecs: access.Codecs
@@ -45,7 +47,7 @@ class Shapes(NamedTuple):
 
 class Packing(NamedTuple):
     shapes: Shapes
-    seen: snapshot.Snapshot  # the model as it was found to be right
+    seen: snapshot.Snapshot  # the model's state when it passed the trial
 
 
 _verdicts: weakref.WeakKeyDictionary[Any, dict[Any, Shapes | str]] = weakref.WeakKeyDictionary()
@@ -98,8 +100,9 @@ def _try(model: Any, inner: Any, fuse: bool) -> Shapes:
     with _same_dropout(inner, random):
         expected = evidence.stock_logits(inner, next_generate(model), [text], following)
 
-    # The second time, the neighbours crowd the experts of the text's last token, and stand far away.
-    # Dropout goes by the place in the row, so then the text keeps its own.
+    # The text must give the same logits with other neighbours: they repeat its last token, to crowd that
+    # token's experts, and one is at a distant position. The text moves to the end of the row too, unless
+    # there is dropout, which depends on the place in the row.
     crowd, place = text[-1:] * LENGTH, 1 if random else 2
     config = evidence.text_config(inner)
     far = getattr(config, "max_position_embeddings", 0) if getattr(config, "rope_parameters", None) else 0
@@ -111,7 +114,7 @@ def _try(model: Any, inner: Any, fuse: bool) -> Shapes:
             moved = trial.logits(texts, position_ids=positions.view(1, -1))[place]
         with _same_dropout(inner, random):
             packed = trial.logits([before, text, after])[1]
-        with _same_dropout(inner, random):  # which is stock's only for a text that is alone
+        with _same_dropout(inner, random):  # dropout matches stock's only if the text is alone
             first = trial.logits([text])[0] if random else packed
             later = trial.logits([[following]] * (1 if random else 3), go_on=True)[0 if random else 1]
 
@@ -127,7 +130,7 @@ def _try(model: Any, inner: Any, fuse: bool) -> Shapes:
 
 
 def _same_dropout(model: Any, enabled: bool) -> contextlib.AbstractContextManager[Any]:
-    """It also leaves the caller's random numbers as they were."""
+    """If `enabled`, restores the random state on exit, so that every such block gets the same dropout."""
     return torch.random.fork_rng([model.device] if model.device.type == "cuda" else [], enabled=enabled)
 
 
@@ -144,7 +147,7 @@ class Trial(contextlib.ExitStack):
         self.enter_context(torch.no_grad())
 
     def logits(self, texts: list[list[int]], *, go_on: bool = False, **inputs: Any) -> torch.Tensor:
-        """[texts, tokens, vocab], of texts of one length: new sequences, or more of the last ones."""
+        """[texts, tokens, vocab] for texts of equal length. With `go_on` they extend the last sequences."""
         if not go_on:
             self._sequences = [self.cache.sequence() for _ in texts]
         ids = torch.tensor(texts, device=self._runner.device)

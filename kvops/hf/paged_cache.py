@@ -22,8 +22,8 @@ from kvops.ops.checks import integer
 from kvops.paged import access
 from kvops.paged import cache as paged
 
-MAX_GRAPHS = 96  # every bucket of rows, for three states of a model's adapters
-DEVICE_SHARE = 0.85  # of the free memory, that pages may take; the rest is for activations
+MAX_GRAPHS = 96  # enough for every bucket of rows in three states of a model's adapters
+DEVICE_SHARE = 0.85  # the share of free memory that pages may take; the rest is for activations
 UNLIMITED = 2**62
 
 
@@ -44,7 +44,7 @@ class PagedCache:
         self._model = weakref.ref(inner_model(owner_of_generate(model)))
         self._kv_dtype = kv_dtype
         self._max_bytes = None if max_bytes is None else integer("max_bytes", max_bytes, 0)
-        self._pages, self._graphs = paged.PagedCache(1), GraphCache()  # until a call shows the shapes
+        self._pages, self._graphs = paged.PagedCache(1), GraphCache()  # placeholders until the first call
         self._shapes: Shapes | None = None
         self._fingerprint: Any = None
         self._in_use = threading.Lock()
@@ -108,7 +108,7 @@ class Paged(NamedTuple):
 def on_pages(
     model: Any, packing: Packing, storage: Storage, *, compile: bool, fuse: bool, leave_room: bool = True
 ) -> Iterator[Paged]:
-    """However the block ends, its sequences are emptied. Only a user's cache keeps its memory."""
+    """A runner and pages for one call. On exit, sequences are emptied. Only a user's cache keeps memory."""
     with contextlib.ExitStack() as stack:
         cache, is_users = storage.cache, storage.cache is not None
         if cache is None:
@@ -135,7 +135,7 @@ def on_pages(
         try:
             yield Paged(runner, pages, limit, is_users)
         except BaseException as error:
-            keep &= isinstance(error, Exception | GeneratorExit)  # Ctrl-C can come in the middle of anything
+            keep &= isinstance(error, Exception | GeneratorExit)  # Ctrl-C may leave the page tables broken
             raise
         finally:
             if keep:
@@ -146,7 +146,7 @@ def on_pages(
 
 
 def _shaped(cache: PagedCache, shapes: Shapes) -> paged.PagedCache:
-    """A model that was cast or moved needs other pages, and other graphs."""
+    """The cache's pages, replaced along with their graphs if `shapes` changed, as after a cast or a move."""
     if cache._shapes != shapes:
         windows, codecs, device = shapes
         pages = paged.PagedCache(len(windows), window=windows, device=device, dtype=cache._kv_dtype)

@@ -12,7 +12,10 @@ from kvops.hf.progress import Progress
 
 
 def decode_on_pages(rows: PagedRows, progress: Progress, model_kwargs: dict[str, Any]) -> bool:
-    """Whether it has finished the call. If not, `model_kwargs` are ready for the rectangle's loop."""
+    """Returns whether the call is finished. If not, the tokens have moved to the cache in `model_kwargs`.
+
+    `model_kwargs` are then ready for `decoding.decode` to go on.
+    """
     if _decode(rows, progress):
         return True
     width = progress.input_ids.shape[1]
@@ -25,9 +28,10 @@ def decode_on_pages(rows: PagedRows, progress: Progress, model_kwargs: dict[str,
 
 
 def _decode(rows: PagedRows, progress: Progress) -> bool:
-    """False if the user's code has changed the model, which might now tell pages from a rectangle."""
+    """False if user code changed the model, which may then no longer be safe to run on pages."""
     runner = rows.runner
-    drops = progress.pads and not progress.users_processor  # which might read a finished row's scores
+    # A processor of the user's might read a finished row's scores, so then no row is dropped.
+    drops = progress.pads and not progress.users_processor
     step = rows.prefill(), rows.live_rows
     while True:
         progress.extend(*step)

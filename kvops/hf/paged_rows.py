@@ -1,7 +1,7 @@
 """A `generate` call's rows as sequences on pages, where no padding or repeated prefix is computed.
 
-It serves the calls in which nothing could tell: the cache is not handed back, and no one else's code is in
-the model.
+It is used only where the caller cannot see the difference: the cache is not returned, and the model contains
+no user code.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def _packing(model: Any, fuse: bool) -> packing.Packing | None:
 def _mask_if_worthwhile(
     model: Any, ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]
 ) -> torch.Tensor | None:
-    """Of plain prompts with left padding, or of which some begin alike."""
+    """The bool mask, [batch, tokens], if the prompts are plain, and left-padded or begin alike. Else None."""
     given = {name: x for name, x in model_kwargs.items() if x is not None}
     if len(ids) < 2 or not ids.shape[1] or config.return_dict_in_generate or given.keys() - _PLAIN_INPUTS:
         return None
@@ -88,6 +88,8 @@ def _mask_if_worthwhile(
 
 
 class PagedRows:
+    """The rows of `ids` and `mask`, both [batch, tokens], each as a paged sequence without its padding."""
+
     def __init__(self, paged: Paged, ids: torch.Tensor, mask: torch.Tensor, chunk_size: int | None) -> None:
         self.runner, self.mask, self._cache = paged.runner, mask, paged.cache
         self._padding = (~mask).sum(1).tolist()
@@ -98,11 +100,11 @@ class PagedRows:
         self._scheduler = Scheduler(paged.cache, groups, paged.max_bytes, read_ahead=math.inf)
         self._scheduler.max_rows = len(prompts)
         self._passes = Passes(paged, self._scheduler, chunk_size)
-        self._live: dict[int, PagedSequence] = {}  # by their rows
-        self.live_rows: torch.Tensor | None = None  # the same, once some have gone
+        self._live: dict[int, PagedSequence] = {}  # the unfinished sequences, by row
+        self.live_rows: torch.Tensor | None = None  # the keys of `_live`; None until a row is dropped
 
     def prefill(self) -> torch.Tensor:
-        """Each row's logits, [batch, vocab]. To the scheduler, samples end with their prompts."""
+        """Each row's logits, [batch, vocab]. The scheduler is used only here, to run the prompts."""
         scheduler, parts, order = self._scheduler, [], []
         scheduler.read()
         while (plan := scheduler.plan()).samples:
@@ -114,7 +116,7 @@ class PagedRows:
         return torch.cat(parts)[upload(order, parts[0].device).argsort()]
 
     def step(self, column: torch.Tensor) -> torch.Tensor:
-        """From a token for each row, the live rows' logits."""
+        """From each row's newest token, [batch], the logits of the unfinished rows, [live rows, vocab]."""
         ids = column if self.live_rows is None else column[self.live_rows]
         return self._passes.decode(list(self._live.values()), ids.to(self.runner.device))[: len(ids)]
 
@@ -135,7 +137,7 @@ class PagedRows:
             sequence.free()
 
     def move_to(self, cache: Any, length: int) -> None:
-        """The first `length` columns. Padding and finished rows get zeros."""
+        """Copy the first `length` columns into a `kvops.hf.Cache`. Padding and finished rows get zeros."""
         for row, sequence in self._live.items():
             sequence.truncate(length - self._padding[row])
         for i, layer in enumerate(cache._attention_layers()):

@@ -1,4 +1,4 @@
-"""`model.generate` as a chain: kvops' patch, anyone else's, the class's method, and that of its bases."""
+"""Finds the `generate` to call, among kvops' patch, other patches, and the methods of the model's classes."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ def check_call(model: Any, kv_dtype: torch.dtype | None) -> None:
 
 
 def is_ours(patch: Any) -> bool:
-    """`enable`'s, or one like it that the user wrote."""
+    """Whether `patch` is `kvops.hf.generate`, bound by `enable` or in a similar way by the user."""
     function = patch.func if isinstance(patch, functools.partial) else getattr(patch, "__func__", patch)
     return function is sys.modules["kvops.hf"].generate
 
 
 def owner_of_generate(model: Any) -> Any:
-    """A wrapper such as `torch.compile`'s only hands out its inner model's `generate`."""
+    """The object that `model.generate` is bound to. Wrappers such as `torch.compile`'s only delegate it."""
     if "generate" in vars(model) or hasattr(type(model), "generate"):
         return model
     method = model.generate
@@ -37,7 +37,7 @@ def owner_of_generate(model: Any) -> Any:
 
 
 def next_generate(model: Any) -> Any:
-    """What `model.generate` would be without the links that lead to kvops, or that have led here."""
+    """`model.generate`, skipping kvops' patch and any override that is already running and would recurse."""
     patch = vars(model).get("generate")
     if is_ours(patch):
         patch = getattr(patch, "replaced", None)
@@ -51,7 +51,7 @@ def next_generate(model: Any) -> Any:
 
 
 def _is_running(patch: Any, model: Any) -> bool:
-    """Whether this thread is inside it; for a class's method, with `model` as an argument."""
+    """Whether this thread is inside `patch`. If `model` is given, only a frame that holds it counts."""
     codes = {function.__code__ for function in _functions(patch) if not from_library(function)}
     frame = inspect.currentframe() if codes else None
     while frame is not None:

@@ -1,4 +1,4 @@
-"""A `generate` call's rectangle of tokens: from each step's logits to its next column, as stock goes."""
+"""The tokens of a `generate` call so far, extended from each step's logits as transformers would do it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kvops.hf.origins import from_library
 from kvops.memory.upload import Download
 from kvops.memory.virtual_memory import capture_lock
 
-# These treat every row alike and by itself, so they can be given only some.
+# These process each row independently and alike, so they can be given only the unfinished rows.
 _ROW_BY_ROW = (
     generation.TemperatureLogitsWarper,
     generation.TopKLogitsWarper,
@@ -34,7 +34,8 @@ class Progress:
         self.users_processor = any(map(is_users, processors))
         self.users_scoring = self.users_processor or any(map(is_users, criteria))
         self.users_streamer = is_users(streamer)
-        self.pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)  # finished rows
+        # Whether finished rows are filled with the pad token.
+        self.pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         self._processors, self._criteria, self._streamer = processors, criteria, streamer
         self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
@@ -42,7 +43,7 @@ class Progress:
         self._weights: torch.Tensor | None = None
 
     def extend(self, logits: torch.Tensor, rows: torch.Tensor | None = None) -> None:
-        """`logits` are [batch, vocab], or those of `rows`, if all others have finished."""
+        """Append a token to each row. `logits` are [batch, vocab], or only those of the unfinished `rows`."""
         ids = self.input_ids
         logits = logits.to(ids.device, torch.float32, copy=True)
         if rows is not None and not all(type(each) in _ROW_BY_ROW for each in self._processors):
@@ -58,7 +59,7 @@ class Progress:
         self._report = Download(torch.stack([tokens, self._unfinished]))
 
     def unfinished(self) -> list[int]:
-        """1 or 0 for each row. It waits for the last column, and for no later work, and streams it."""
+        """1 or 0 for each row. Waits for the newest tokens, but not for later GPU work, and streams them."""
         ((tokens, unfinished),) = self._report.wait()
         if self._streamer is not None:
             self._streamer.put(tokens.clone())
@@ -79,7 +80,8 @@ class Progress:
             best = scores.argmax(-1)
             return best if rows is None else best.new_zeros(batch).index_copy_(0, rows, best)
         weights = scores.softmax(-1)
-        if rows is not None:  # finished rows take their random numbers too, or the others' would be others
+        # Finished rows must draw too, or the other rows would get different random numbers.
+        if rows is not None:
             if self._weights is None:
                 self._weights = weights.new_ones(batch, weights.shape[1])
             weights = self._weights.index_copy_(0, rows, weights)
@@ -88,7 +90,7 @@ class Progress:
 
 
 def is_users(callback: Any) -> bool:
-    """Whether it runs code that might change the model."""
+    """Whether a processor, criterion or streamer runs user code, which might change the model."""
     if callback is None or isinstance(callback, PrefixConstrainedLogitsProcessor):
         return callback is not None
     return not type(callback).__module__.startswith("transformers.") or not from_library(type(callback))

@@ -9,13 +9,13 @@ from kvops.hf import internals
 
 
 def least_of(model: Any, value: int) -> int:
-    """Over tensor-parallel ranks, which follow one schedule."""
+    """The minimum of `value` over tensor-parallel ranks, which must all follow the same schedule."""
     group = internals.tensor_parallel_group(model)
     return value if group is None else _least(value, model.device, group)
 
 
 def all_are_done(model: Any, done: bool) -> bool:
-    """Ranks that hold parts of the weights have to go on with passes until the last is done."""
+    """Whether every rank is done. Ranks that shard the weights must keep running passes until then."""
     return bool(_least(done, model.device, None)) if internals.is_sharded(model) else done
 
 

@@ -21,15 +21,17 @@ from kvops.hf.stand_ins import misused
 from kvops.hf.twin import Twins
 from kvops.torch_internals import is_compile_error
 
-MAX_CHANGES = 2  # between two replays. A first step may set something up; a graph cannot follow more.
+# Changes allowed between two replays. A first step may set something up, but a model that keeps changing
+# cannot use a graph.
+MAX_CHANGES = 2
 
 
 class Runner(contextlib.ExitStack):
-    """Stands for `model` in a generation loop: calling it is a forward pass, and `step` is a replayed one.
+    """Stands for `model` in a generation loop: calling it is an eager pass, and `step` is a replayed one.
 
-    Passes run on a twin of the model, with kvops' attention. One that fails is taken back. If the cause
-    is a declared one, the user's model takes over, with a warning. It cannot read pages, so there the twin
-    goes on without graphs, and raises what that does not cure.
+    Passes run on a twin of the model, with kvops' attention. A pass that fails is undone. If the cause is a
+    known limit (see `_declared_reason`), the user's model takes over, with a warning. The user's model cannot
+    read pages, so on pages the twin goes on without graphs, and raises if the graph was not the cause.
     """
 
     def __init__(
@@ -49,9 +51,9 @@ class Runner(contextlib.ExitStack):
         self._compiled = kept.compiled_logits_of(model) if compile else None
         self._twins: dict[bool, Twins] = {}  # by whether they are for steps
         self.callback(self._drop_twins)
-        self._reason: str | None = None  # for falling back
+        self._reason: str | None = None  # why the runner fell back, once it has
         self._warned, self._changes = False, 0
-        self._snapshot = seen  # or taken at the first step, so that the first token does not wait for it
+        self._snapshot = seen  # if None, taken at the first step, so as not to delay the first token
         self._constants = snapshot.Snapshot([])
         self._key: Any = None
         self._graphs = binding.graphs
@@ -68,15 +70,15 @@ class Runner(contextlib.ExitStack):
 
     @property
     def sees_all(self) -> bool:
-        """Whether the model, when it was last looked at, had only code whose ways kvops knows."""
+        """Whether the model's latest snapshot found only library code."""
         return self._look().complete
 
     def fall_back(self, reason: str) -> None:
-        """From the next pass on."""
+        """Stop using graphs, from the next pass on. The first reason given is the one in the warning."""
         self._reason, self.replaying = self._reason or reason, False
 
     def follow_changes(self, *, thoroughly: bool = False) -> bool:
-        """Whether the model has changed since the last look. Call it after code of the user's has run."""
+        """Whether the model has changed since its last snapshot. Call it after user code has run."""
         if self._snapshot is None:
             self._drop_twins()
             return False
@@ -112,7 +114,7 @@ class Runner(contextlib.ExitStack):
                 if not (self._binding.stock_can_read or only_the_graph):
                     raise Unsupported(reason) from error
                 self.fall_back(reason)
-        try:  # if the fault is the call's own, this raises it, with no warning
+        try:  # if the call itself is at fault, this raises its error before any warning
             outputs = self.model(**inputs) if self.on_stock() else self._run_eagerly(inputs)
         except BaseException:
             self.take_back()
@@ -151,7 +153,7 @@ class Runner(contextlib.ExitStack):
         )
         if self.replaying:
             self._changes = 0
-        else:  # only a new snapshot sees all that code from elsewhere may have done
+        else:  # Python ran. Only a full new snapshot sees everything that user code may have changed
             self.follow_changes(thoroughly=not model.complete and capture.supported(self._device))
         return CausalLMOutputWithPast(logits=logits)
 
@@ -159,13 +161,13 @@ class Runner(contextlib.ExitStack):
         return self.model in kept.copies_scalars and self.sees_all and self._compiled is None
 
     def _start_filling(self) -> bool:
-        """Whether that is something new to try."""
+        """Turn on `ScalarsAsFills` for this model. Returns whether that makes a retry worthwhile."""
         before = self._fills_scalars()
         kept.copies_scalars.add(self.model)
         return self._fills_scalars() and not before
 
     def _update_key(self, model: snapshot.Snapshot, tensors: Inputs, constants: Inputs) -> bool:
-        """What a graph depends on, beside its inputs' shapes. Returns whether it is new."""
+        """Set the key: all that a graph depends on, beside its inputs' shapes. Returns whether it is new."""
         before, self._constants = self._constants, snapshot.Snapshot([list(tensors), constants], self._device)
         if self._key is not None and self._constants.facts != before.facts:
             self._count_change("the model's inputs change from step to step")
@@ -177,7 +179,7 @@ class Runner(contextlib.ExitStack):
             self._binding.formats,
             self._compiled or self._fuse,
         )
-        self._key = frozenset([facts])  # which hashes its thousands of facts only once
+        self._key = frozenset([facts])  # a frozenset caches its hash, and there are thousands of facts
         self._graphs = self._binding.graphs if model.complete and self._constants.complete else GraphCache()
         return True
 
@@ -204,7 +206,7 @@ class Runner(contextlib.ExitStack):
 
 
 def _declared_reason(error: BaseException) -> str | None:
-    """None for any other error: the user's own, a lack of memory, or a fault in kvops."""
+    """The reason to fall back. None for the user's own errors, a lack of memory, or a fault in kvops."""
     first_line = str(error).strip().partition("\n")[0]
     if isinstance(error, Unsupported | CaptureError):
         return first_line

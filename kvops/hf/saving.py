@@ -1,7 +1,7 @@
-"""Opening a saved `kvops.hf.Cache`: where its fields are checked, and become today's attributes.
+"""Loading a saved `kvops.hf.Cache`: checks its fields, and turns them into this release's attributes.
 
-It is a dict of fields for the cache and one for each layer. The format's number is in the layers' KVCaches.
-Any other entry is an attribute that a user or transformers set, and is carried as it is.
+The saved state is a dict of fields for the cache and one for each layer. The format's number is in the
+layers' KVCaches. Unknown entries are attributes that a user or transformers set, and are kept unchanged.
 """
 
 from typing import Any

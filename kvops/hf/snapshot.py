@@ -1,6 +1,6 @@
-"""All that a model's Python can decide by, so that a graph is replayed only while it would be the same.
+"""Records all that a model's Python could branch on, so that a graph is replayed only while it is valid.
 
-A graph fixes which tensors are read, and every setting and branch. It reads the tensors' values anew.
+A graph fixes which tensors are read, and every setting and branch. Only the tensors' values may change.
 """
 
 from __future__ import annotations
@@ -45,15 +45,16 @@ MAX_FACTS = 400_000  # a hundred times Llama 8B's
 
 
 class Snapshot:
-    """Of some objects, and all that they reach. It keeps their tensors' memory alive.
+    """A description of `roots` and all that they reach. It keeps their tensors' memory alive.
 
-    `complete` is False if they reach code or data from elsewhere, which might read anything. So is `stock`,
-    which stays true of a model while one of torch's tracers watches it.
+    `facts` is the hashable description. `stock` is False if the objects reach code or data from outside the
+    known libraries, which might read anything. `complete` is the same, except that `of_model` also clears it
+    while one of torch's tracers is active.
     """
 
     def __init__(self, roots: list[Any], device: torch.device | None = None) -> None:
         self.complete, self._device = True, device
-        # Where things were found, to look again without a walk.
+        # Where things were found, so that `untouched` can check them without walking the objects again.
         self._tables: list[dict[Any, Any]] = []
         self._slots: tuple[list[dict[Any, Any]], list[Any]] = [], []  # a table and a key for each
         self._views: list[Iterable[Any]] = []
@@ -78,9 +79,9 @@ class Snapshot:
         self._slots[1].extend(keys)
 
     def _describe(self, pending: list[Any]) -> list[Any]:
-        """Hashable facts, which keep nothing alive."""
+        """Walk the objects in `pending`. Returns hashable facts that keep none of them alive."""
         facts: list[Any] = []
-        places: dict[int, int] = {}  # in `facts`, of each object that was seen
+        places: dict[int, int] = {}  # by id, the index in `facts` of each object seen
         seen = []  # holding them keeps their ids from being used again
         while pending and len(facts) < MAX_FACTS:
             x = pending.pop()
@@ -114,7 +115,7 @@ class Snapshot:
         return tuple(key if type(key) in _PLAIN else id(key) for key in table)
 
     def _module(self, module: torch.nn.Module, pending: list[Any]) -> tuple[str, ...]:
-        """A model has thousands, and most of what torch keeps in each is empty."""
+        """A fast path: a model has thousands of modules, and most of torch's tables in each are empty."""
         state = with_adapters_listed(vars(module))
         names = [name for name in state if name not in _NOT_OWN]
         self._watch(vars(module), names)
@@ -125,7 +126,7 @@ class Snapshot:
                 self._tables.append(table)
                 continue
             self._watch(table, table)
-            if name in HOOK_TABLES:  # their keys count up through the process
+            if name in HOOK_TABLES:  # a hook's key comes from a global counter, so leave it out
                 pending += [(name, hook) for hook in table.values() if not is_inert(hook)]
             else:
                 names += table
@@ -199,7 +200,7 @@ class _View:
 
 
 def of_model(model: torch.nn.Module, device: torch.device) -> Snapshot:
-    """With all else that acts on a forward pass."""
+    """A snapshot of the model and of the global functions, hooks and settings that affect its forward."""
     functional = _code(vars(torch.nn.functional).values())
     snapshot = Snapshot([model, functional, ambient_hooks(), _settings()], device)
     snapshot.complete &= not observed()
@@ -238,7 +239,7 @@ def _code(values: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def _signs_of_use(x: Any) -> list[Any]:
-    """What changes when a forward pass writes to, or takes from, something that cannot be seen into."""
+    """For an opaque object, values that change when a forward pass writes to it or consumes it."""
     if type(x) in _TENSORS and not x.is_inference():  # on another device, where a replay would not write
         return [id(x), version(x)]
     return [repr(x), operator.length_hint(x)] if isinstance(x, Iterator) else []

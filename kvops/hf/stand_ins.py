@@ -1,6 +1,6 @@
-"""What a model is handed where a graph cannot give it the real thing: its history, its mask, their length.
+"""Placeholders for what a graph cannot give a model: its cached keys and values, its mask, and their length.
 
-A model that only passes these on to attention cannot tell. Any other use raises `Unsupported`.
+A model that only passes them on to attention works as usual. Any other use raises `Unsupported`.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _USES = [
 
 
 class _NoSuchAttribute(Unsupported, AttributeError):
-    """`hasattr` still answers no."""
+    """Also an AttributeError, so that `hasattr` returns False instead of raising."""
 
 
 class StandIn:
@@ -47,12 +47,12 @@ for _use in _USES:
 
 @dataclasses.dataclass(eq=False)
 class CachedKV(StandIn):
-    """A layer's keys and values alike, which stay in the cache."""
+    """Stands for both the keys and the values of a layer, which stay in the cache."""
 
     attend: Callable[..., torch.Tensor]
     attend_latent: Callable[..., torch.Tensor]
     window: int | None
-    last_keys: torch.Tensor  # as they were appended
+    last_keys: torch.Tensor  # this pass's, [batch, kv_heads, tokens, head_dim]
     last_values: torch.Tensor
     reason = "the model works on its cached keys and values before attention"
 
@@ -65,7 +65,7 @@ class KeyCount(StandIn):
     """The number of keys, which changes from replay to replay. It carries what the mask function needs."""
 
     seq_starts: torch.Tensor | None = None
-    compiled: bool = False  # then an earlier pass has shown that the masks are plain
+    compiled: bool = False  # if so, an earlier eager pass has shown that the masks are plain
     reason = "the model computes with the number of its keys"
 
 
@@ -74,14 +74,16 @@ class Bounds(StandIn):
     """A causal mask, as `kvops.attention` takes it."""
 
     window: int | None
-    keys: int | None = None  # how many it was made for; None where they stay in the cache
+    keys: int | None = None  # the number of keys that it was made for; None if they stay in the cache
     seq_lens: torch.Tensor | None = None
     seq_starts: torch.Tensor | None = None
-    ndim = 4  # with a StaticCache it goes through mask creation again, which leaves alone what is not 2-D
+    # With a StaticCache, transformers passes the mask through mask creation again, which leaves it alone
+    # unless it is 2-D.
+    ndim = 4
     reason = "the model works on its causal mask before attention"
 
     def __getitem__(self, index: Any) -> Bounds:
-        """Its last queries' rows, which Gemma 4 takes for the layers that share keys."""
+        """Allows only a slice of the last queries, which Gemma 4 takes for the layers that share keys."""
         match index:
             case (rows, heads, slice(start=int(start), stop=None, step=None), keys) if start <= 0:
                 if all(isinstance(x, slice) and x == slice(None) for x in (rows, heads, keys)):
@@ -89,7 +91,7 @@ class Bounds(StandIn):
         self.refuse()
 
     def dense(self, q: torch.Tensor, keys: int) -> torch.Tensor:
-        """As eager attention adds it to the scores."""
+        """The additive mask that eager attention takes, [batch, 1, queries, keys]."""
         key, queries = torch.arange(keys, device=q.device), q.shape[2]
         length = keys if self.seq_lens is None else self.seq_lens.to(q.device).view(-1, 1, 1, 1)
         position = length - queries + torch.arange(queries, device=q.device).view(1, 1, -1, 1)
@@ -100,7 +102,7 @@ class Bounds(StandIn):
 
 
 class PaddingMask(torch.Tensor):
-    """`attention_mask`, [batch, keys]. It is a tensor, since code that reads a mask often asks that first."""
+    """Stands for `attention_mask`, [batch, keys]. It is a Tensor, since models often check a mask's type."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -118,6 +120,6 @@ class PaddingMask(torch.Tensor):
 
 
 def misused(error: BaseException) -> str | None:
-    """The reason, if a function written in C refused a stand-in, which it does without calling it."""
+    """The stand-in's reason if `error` is a C function rejecting one, which calls none of its methods."""
     kinds = (CachedKV, KeyCount, Bounds) if isinstance(error, TypeError) else ()
     return next((kind.reason for kind in kinds if re.search(rf"\b{kind.__name__}\b", str(error))), None)

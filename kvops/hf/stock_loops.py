@@ -15,13 +15,13 @@ from kvops.hf.paged_rows import PagedRows
 from kvops.hf.runner import Runner
 from kvops.layout import power_of_two
 
-MAX_QUERIES = 64  # of a replayed pass; a window can always take back as many
+MAX_QUERIES = 64  # tokens per row in a replayed pass; a sliding window can always undo this many
 
 
 class OnRectangle(LoopModel):
     """A call's first pass is eager. Later ones are replayed, with their tokens padded to a power of two.
 
-    `users_code` is whether any runs between passes, where it might change the model.
+    `users_code` is whether user code runs between passes, where it might change the model.
     """
 
     def __init__(self, runner: Runner, cache: Cache, *, users_code: bool) -> None:
@@ -57,7 +57,7 @@ class OnRectangle(LoopModel):
         if extra and self._runner.sees_all and length + queries + extra <= (self._positions or 2**31):
             inputs = _padded(inputs, extra)
         if "logits_to_keep" in inputs:
-            inputs["logits_to_keep"] = 0  # all, so that it is the same in every pass
+            inputs["logits_to_keep"] = 0  # keep all, so that this constant of the graph never changes
         logits = self._runner.step(**inputs | {"return_dict": True}).logits
         for layer in self._cache._attention_layers() if extra else ():
             layer.settled().truncate(length + queries)
@@ -65,7 +65,7 @@ class OnRectangle(LoopModel):
 
 
 def _padded(inputs: dict[str, Any], extra: int) -> dict[str, Any]:
-    """The last token again, at the same position. No earlier token sees it."""
+    """Pad with `extra` copies of the last token and its position. No earlier token attends to them."""
     grown = internals.per_token(inputs)
     if inputs.get("attention_mask") is not None:
         grown["attention_mask"] = inputs["attention_mask"]
@@ -75,7 +75,7 @@ def _padded(inputs: dict[str, Any], extra: int) -> dict[str, Any]:
 
 
 class BeamsOnPages(LoopModel):
-    """Beams are forks, so they share their prompt and all else that they have in common."""
+    """Each beam is a fork of a paged sequence, so beams share the pages of their common prefix."""
 
     def __init__(self, rows: PagedRows) -> None:
         super().__init__(rows.runner.model)

@@ -19,11 +19,11 @@ from kvops.torch_internals import HOOK_TABLES, MODULE_STATE, hooks_of, uncompile
 Forward = Callable[..., Any]  # takes the twin first, as a method does
 Methods = Mapping[tuple[Module, str], Forward]  # by a module and a method's name
 
-PATCH_DEPTH = 12  # wrappers around wrappers
+PATCH_DEPTH = 12  # how many nested wrappers `rebound` follows
 
 
 class _Twin:
-    """Comes before the module's own class."""
+    """The first base of a twin's class. The second base is the module's own class."""
 
     _original: Module
 
@@ -41,7 +41,8 @@ class _Twin:
             self.__dict__[name] = value
 
     def __delattr__(self, name: str) -> None:
-        # A parametrization begins so, and would go on to give the module a subclass of the twin's class.
+        # Registering a parametrization starts by deleting the parameter. It would go on to give the module a
+        # subclass of the twin's class.
         if isinstance(getattr(self._original, name, None), Parameter):
             raise Unsupported("the model removes a parameter during a pass")
         delattr(self._original, name)
@@ -55,7 +56,7 @@ class _Twin:
 
 
 def _hooks(table: str, twin: _Twin) -> Mapping[int, Any]:
-    """The module's own, as they are now, and called with the module itself."""
+    """The original module's current hooks, wrapped so that they receive that module and not the twin."""
     module = twin._original
     hooks = getattr(module, table)
     return hooks and {key: functools.partial(_call_with, module, hook) for key, hook in hooks.items()}
@@ -77,7 +78,7 @@ def _twin_class(cls: Any) -> Any:
 
 
 class Twins:
-    """`root` runs as `model` would if its configs had these values, and its modules these methods."""
+    """A model's twins. `root` runs as `model` would with `settings` in its config and these `methods`."""
 
     def __init__(self, model: Any, settings: Mapping[str, Any], methods: Methods | None = None) -> None:
         text_config = model.config.get_text_config(decoder=True)
@@ -95,7 +96,7 @@ class Twins:
             self._rebind_patches(twin)
 
     def close(self) -> None:
-        """A twin's bound methods refer to it, and would keep the weights until the next collection."""
+        """Break the twins' reference cycles, which would hold the weights until garbage is collected."""
         for twin in self._twins:
             vars(twin).clear()
 
@@ -105,7 +106,7 @@ class Twins:
         state = vars(module)
         if not (state["_modules"] or "config" in state or module in self._methods):
             return module
-        self._replaced[id(module)] = module  # until it is known, should the tree lead back here
+        self._replaced[id(module)] = module  # provisional, in case the tree has a cycle
         children = {name: self._twin(child) for name, child in module._modules.items()}
         config = self._replaced.get(id(state.get("config")))
         if config is None and module not in self._methods and children == module._modules:
@@ -117,7 +118,8 @@ class Twins:
 
         cls = _twin_class(module.__class__)
         twin = self._replaced[id(module)] = object.__new__(cls)
-        # Neither what torch looks up in `__dict__`, nor what the class has too, would reach `__getattr__`.
+        # Copy the attributes that `__getattr__` would never be asked for: those that torch reads from
+        # `__dict__`, and those that the class defines too.
         vars(twin).update({name: x for name, x in state.items() if name in _names(cls)})
         vars(twin).update(
             _original=module,
@@ -136,9 +138,9 @@ class Twins:
                 vars(twin)[name] = rebound
 
     def rebound(self, x: Any, depth: int = PATCH_DEPTH) -> Any:
-        """A patch that is tied to a module, tied to its twin. It may wrap the patch before it.
+        """The callable `x`, with its references to modules replaced by their twins, through nested wrappers.
 
-        One that is missed runs the user's own modules, whose attention then refuses kvops' stand-ins.
+        A patch that this misses runs the user's own modules, whose attention then refuses kvops' stand-ins.
         """
         if not (depth and callable(x)) or isinstance(x, Module | type):
             return x
@@ -166,7 +168,7 @@ def _names(cls: type) -> frozenset[str]:
 def rebuilt(
     function: types.FunctionType, swap: Callable[[Any], Any], namespace: dict[str, Any] | None = None
 ) -> types.FunctionType:
-    """`function`, with `swap` applied to what it encloses, and other globals. Other cells stay shared."""
+    """`function` with `swap` applied to its closure, and `namespace` as globals. Other cells stay shared."""
     cells = list(function.__closure__ or ())
     for i, cell in enumerate(cells):
         if cell != types.CellType() and (swapped := swap(cell.cell_contents)) is not cell.cell_contents:

@@ -10,7 +10,7 @@ from kvops.hf.packing import LENGTH, Trial
 
 
 def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """Of their bits, since writes through `.data` and fused optimizers leave no other trace."""
+    """A sum of each tensor's bits. Writes through `.data` and by fused optimizers leave no other trace."""
     sums = []
     for tensor in tensors:
         x = getattr(tensor, "to_local", tensor.detach)().detach()
@@ -21,7 +21,7 @@ def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
 
 
 def fingerprint(model: Any, fuse: bool) -> tuple[list[int], bytes]:
-    """Its weights, and a few tokens' logits, which show adapters, settings and hooks at work."""
+    """Checksums of the weights, and a few tokens' logits, which reflect adapters, settings and hooks."""
     with Trial(model, fuse) as trial:
         logits = trial.logits([evidence.some_tokens(model, LENGTH)])[0, -1]
     return checksums([*model.parameters(), *model.buffers()]), logits.float().cpu().numpy().tobytes()
