@@ -73,8 +73,11 @@ def generate(
     # Only the inputs stay positional: a wrapper may look for them there.
     args, kwargs = args[:1], dict(**dict(zip(_ARGUMENTS[1 : len(args)], args[1:], strict=True)), **kwargs)
     config = _resolve_config(model, kwargs)
-    cache = passed[0] if passed else _new_cache(inner, config, kv_dtype)
-    _check_stores(cache, kv_dtype)
+    if passed:
+        cache = passed[0]
+    else:
+        cache = _new_cache(inner, config, kv_dtype)
+        _check_stores(cache, kv_dtype)
     if cache is not None:
         kwargs[CACHE_KEY] = cache
         if model.generation_config.cache_implementation is not None and config.cache_implementation is None:
