@@ -159,11 +159,13 @@ class Rectangle(contextlib.ExitStack):
         storages = [storage_of(layer.kv) for layer in self._layers]
         self.formats = tuple(storage and storage.format for storage in storages)
         for i, storage in enumerate(storages):
-            if storage is not None:
+            if storage is None:
+                continue
+            key = i, storage.format
+            if (descriptor := self._kept.descriptors.get(key)) is None:
                 with torch.inference_mode(False):
-                    unused = torch.empty_like(storage.descriptor)
-                descriptor = self._kept.descriptors.setdefault((i, storage.format), unused)
-                self.enter_context(storage.described_through(descriptor))
+                    descriptor = self._kept.descriptors[key] = torch.empty_like(storage.descriptor)
+            self.enter_context(storage.described_through(descriptor))
 
     def _read_padding(self, mask: torch.Tensor | None, tokens: torch.Tensor) -> Padding:
         starts, holes = Padding() if mask is None else padding_of(mask)
