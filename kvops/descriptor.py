@@ -26,17 +26,17 @@ MAX_LENGTH = 2**30  # positions are 32 bits in the kernels
 
 class Format(NamedTuple):
     batch: int
-    sides: tuple[Codec, Codec]  # the keys' and the values'
+    codecs: tuple[Codec, Codec]  # the keys' and the values'
     device: torch.device
     window: int | None
 
     @property
     def quantized(self) -> bool:
-        return self.sides[0].quantized
+        return self.codecs[0].quantized
 
-    def strides(self, side: Codec) -> tuple[int, int, int, int]:
+    def strides(self, codec: Codec) -> tuple[int, int, int, int]:
         """Of a side seen as [batch, heads, tokens, head_dim]."""
-        return side.heads * side.dim, side.dim, self.batch * side.heads * side.dim, 1
+        return codec.heads * codec.dim, codec.dim, self.batch * codec.heads * codec.dim, 1
 
 
 def ring_slots(window: int | None, tokens: int = 1) -> int:

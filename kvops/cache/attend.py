@@ -34,9 +34,12 @@ def _plan(
     sinks = None if sinks_signature is None else Layout(*sinks_signature)
     k, v = (
         Layout(
-            (format.batch, side.heads, MAX_LENGTH, side.dim), format.strides(side), side.stored, format.device
+            (format.batch, codec.heads, MAX_LENGTH, codec.dim),
+            format.strides(codec),
+            codec.stored,
+            format.device,
         )
-        for side in format.sides
+        for codec in format.codecs
     )
     check_operands(without_rest(q, k, v) if latent else q, k, v, None, seq_starts, sinks)
     for x in (k, v):
@@ -100,7 +103,7 @@ def attend(
 
 def _pays_to_widen(storage: Storage, q: torch.Tensor) -> bool:
     """In place, each tile of a prefill's queries would widen the same 8-bit keys again."""
-    k, v = storage.format.sides
+    k, v = storage.format.codecs
     if not k.quantized or storage.mask is not None:
         return False
     return q.shape[1] * q.shape[2] >= WIDEN_PAIRS * k.heads and q.dtype == k.shown == v.shown

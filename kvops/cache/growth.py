@@ -8,9 +8,9 @@ from kvops.memory.buffer import COPIED_HEADROOM, MAPPED_HEADROOM, SMALL_BYTES
 FIRST_CAPACITY = 256
 
 
-def roomy(format: Format, tokens: int) -> int:
+def with_headroom(format: Format, tokens: int) -> int:
     """`tokens`, and headroom that pays for the next growth."""
-    token_bytes = max(format.strides(side)[2] * side.stored.itemsize for side in format.sides)
+    token_bytes = max(format.strides(codec)[2] * codec.stored.itemsize for codec in format.codecs)
     large = format.window is None and tokens * token_bytes > SMALL_BYTES
     if large and (granule := virtual_memory.granule(format.device)):
         spare = max(tokens * MAPPED_HEADROOM, granule // token_bytes)
@@ -30,4 +30,4 @@ def grown(format: Format, length: int, longest: int) -> int:
     """The capacity to grow to when `length` tokens no longer fit."""
     if length > ring_slots(format.window):  # a long append's memory is for one step: no headroom
         return fitted(length, format.window, longest)
-    return fitted(roomy(format, length), format.window)
+    return fitted(with_headroom(format, length), format.window)

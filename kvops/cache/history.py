@@ -103,8 +103,8 @@ class History:
         positions.length = end
         return True
 
-    def append(self, k: torch.Tensor, v: torch.Tensor, *, followed: bool) -> None:
-        """`followed` says that `graphed` is the caller, and will account for each replay."""
+    def append(self, k: torch.Tensor, v: torch.Tensor, *, in_graphed: bool) -> None:
+        """`in_graphed` says that `graphed` is the caller, and will account for each replay."""
         self._last_append = None
         if self.fresh:
             self._start(k, v)
@@ -113,9 +113,9 @@ class History:
         plan = tokens.plan_append(storage.format, signature(k), signature(v))
         k_address, v_address = k.data_ptr(), v.data_ptr()
         if plan.tokens and storage.holds(k_address, v_address):
-            return self.append(staged(k), staged(v), followed=followed)
+            return self.append(staged(k), staged(v), in_graphed=in_graphed)
         if self.capturing():
-            return self._capture_append(plan, k_address, v_address, followed)
+            return self._capture_append(plan, k_address, v_address, in_graphed)
 
         self.make_room([plan.tokens])
         if plan.launch is not None:
@@ -123,7 +123,7 @@ class History:
         elif plan.tokens:
             tokens.append_with_torch(storage, self.positions.length, k, v)
         self.appended([plan.tokens])
-        routine = self.window is None and not (followed or self.user_graphs.append)
+        routine = self.window is None and not (in_graphed or self.user_graphs.append)
         aligned = not (k_address | v_address) % VECTOR_BYTES
         if routine and aligned and plan.launch and direct(k, v) and not (k.requires_grad or v.requires_grad):
             self._last_append = _LastAppend(matcher(k, v), plan.launch, storage)
@@ -133,14 +133,14 @@ class History:
         self._last_append = None
         self.positions.advance(appends, self.capacity)
 
-    def _capture_append(self, plan: tokens.Append, k_address: int, v_address: int, followed: bool) -> None:
+    def _capture_append(self, plan: tokens.Append, k_address: int, v_address: int, in_graphed: bool) -> None:
         assert self.storage is not None
         if plan.launch is not None:
             plan.launch(self.storage.address, k_address, v_address)
         elif plan.tokens:
             raise RuntimeError("a KVCache cannot be captured in a CUDA graph without Triton")
         self._captured_tokens = plan.tokens
-        if not followed:
+        if not in_graphed:
             self.user_graphs.append = self.user_graphs.use_storage = True
 
     def _start(self, k: torch.Tensor, v: torch.Tensor) -> None:

@@ -214,19 +214,19 @@ class KVCache:
     def _take_outline(self) -> None:
         if self._history.storage is not None:
             format = self._history.storage.format
-            self._outline = (format.batch, format.sides[1].dim, format.device)
+            self._outline = (format.batch, format.codecs[1].dim, format.device)
 
     def _append(self, k: torch.Tensor, v: torch.Tensor) -> None:
         history = self._history
         uses = recorded_uses(history, "KVCache")
         fresh = history.fresh
-        history.append(k, v, followed=uses is not None)
+        history.append(k, v, in_graphed=uses is not None)
         if fresh:
             self._take_outline()
         if uses is not None:
             uses.append(k.shape[2])
 
-    def _admitted(self) -> History:
+    def _checked_history(self) -> History:
         recorded_uses(self._history, "KVCache")
         return self._history
 
@@ -239,7 +239,7 @@ class KVCache:
         softcap: float | None,
         latent: bool = False,
     ) -> torch.Tensor:
-        history = self._admitted()
+        history = self._checked_history()
         checks.check_four_axes("q", q)
         storage = history.ready_for(q.shape[2])
         replayed = recording.get() is not None or history.capturing()
@@ -248,7 +248,7 @@ class KVCache:
         )
 
     def _seq_lens(self) -> torch.Tensor:
-        return self._admitted().ready_for(0).descriptor[LENGTHS:].to(torch.int32)
+        return self._checked_history().ready_for(0).descriptor[LENGTHS:].to(torch.int32)
 
 
 def _check_capacity(capacity: int) -> int:

@@ -56,17 +56,17 @@ def check_state(state: Any) -> None:
 def upgraded(saved: Any, format: int) -> Any:
     """The tokens of an earlier format as today's."""
     if format == 1 and isinstance(saved, list):  # it has no centers
-        return [side | {"centers": None} if isinstance(side, dict) else side for side in saved]
+        return [entry | {"centers": None} if isinstance(entry, dict) else entry for entry in saved]
     return saved
 
 
 def save_tokens(storage: Storage, first: int, length: int) -> list[dict[str, Any]]:
     """The keys' and the values' positions `first` to `length`, as they are stored."""
     saved = []
-    for index, side in enumerate(storage.format.sides):
-        data, scales, centers = tokens.read_stored(storage, index, first, length)
-        data = data.view(torch.uint8) if side.quantized else data  # pickle cannot load fp8 tensors
-        saved.append({"data": data, "scales": scales, "centers": centers, "dtype": side.shown})
+    for side, codec in enumerate(storage.format.codecs):
+        data, scales, centers = tokens.read_stored(storage, side, first, length)
+        data = data.view(torch.uint8) if codec.quantized else data  # pickle cannot load fp8 tensors
+        saved.append({"data": data, "scales": scales, "centers": centers, "dtype": codec.shown})
     return saved
 
 
@@ -77,12 +77,12 @@ def _check_part(name: str, x: Any, dtype: torch.dtype, shape: Sequence[int], dev
     checks.check_device(name, x, device)
 
 
-def _centers(name: str, side: dict[str, Any], codec: Codec, runs: range) -> torch.Tensor | None:
+def _centers(name: str, entry: dict[str, Any], codec: Codec, runs: range) -> torch.Tensor | None:
     """Keys that were saved with none get zeros, which change no key."""
-    data, centers = side["data"], side["centers"]
+    data, centers = entry["data"], entry["centers"]
     shape = (*data.shape[:2], len(runs), codec.dim)
     if centers is None:
-        if codec.quantized and not data.is_meta and (side["scales"] < 0).any():
+        if codec.quantized and not data.is_meta and (entry["scales"] < 0).any():
             raise ValueError(f"{name} has negative scales, but no centers")
         return data.new_zeros(shape, dtype=CENTER_DTYPE) if codec.centered else None
     if not codec.centered:
@@ -95,9 +95,9 @@ def _check_tokens(saved: Any, dtype: torch.dtype | None, window: int | None) -> 
     """The format of the saved tokens, and how many they are."""
     if not isinstance(saved, list) or len(saved) != 2:
         raise ValueError("tokens is not a list of the keys and the values")
-    for name, side in zip("kv", saved, strict=True):
-        check_fields(name, side, ["data", "scales", "centers", "dtype"])
-        data, scales, shown = side["data"], side["scales"], side["dtype"]
+    for name, entry in zip("kv", saved, strict=True):
+        check_fields(name, entry, ["data", "scales", "centers", "dtype"])
+        data, scales, shown = entry["data"], entry["scales"], entry["dtype"]
         checks.check_tensor(f"{name}'s data", data)
         checks.check_dtype(name, shown, checks.FLOATS if dtype is None or dtype in LARGEST else [dtype])
         checks.check_dtype(f"{name}'s data", data.dtype, [torch.uint8 if dtype in LARGEST else shown])
@@ -105,7 +105,7 @@ def _check_tokens(saved: Any, dtype: torch.dtype | None, window: int | None) -> 
             _check_part(f"{name}'s scales", scales, torch.float32, data.shape[:3], data.device)
         elif scales is not None:
             raise ValueError(f"{name} has scales, but the cache's dtype is {dtype}")
-    k, v = (Layout(*signature(side["data"]))._replace(dtype=side["dtype"]) for side in saved)
+    k, v = (Layout(*signature(entry["data"]))._replace(dtype=entry["dtype"]) for entry in saved)
     format = tokens.format_of(k, v, dtype, window)
     return format, tokens.plan_append(format, k, v).tokens
 
@@ -117,7 +117,7 @@ def load_tokens(
     format, held = _check_tokens(saved, dtype, window)
     if held > length or held < min(length, window or length):
         raise ValueError(f"it has {held} tokens for a length of {length}")
-    capacity = max(capacity, growth.roomy(format, held))
+    capacity = max(capacity, growth.with_headroom(format, held))
     if window is not None:
         ring = ring_slots(window)
         # Once it has wrapped, its first and last runs need a center each.
@@ -125,10 +125,10 @@ def load_tokens(
         capacity = round_up(least, RING_GRANULE)
 
     storage, first = Storage(format, capacity), length - held
-    for index, (side, codec) in enumerate(zip(saved, format.sides, strict=True)):
-        centers = _centers("kv"[index], side, codec, runs_of(first, length))
+    for side, (entry, codec) in enumerate(zip(saved, format.codecs, strict=True)):
+        centers = _centers("kv"[side], entry, codec, runs_of(first, length))
         tokens.write_stored(
-            storage, index, first, tokens.Encoded(side["data"].view(codec.stored), side["scales"], centers)
+            storage, side, first, tokens.Encoded(entry["data"].view(codec.stored), entry["scales"], centers)
         )
     storage.set_length(length)
     return storage, first

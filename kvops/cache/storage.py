@@ -21,10 +21,10 @@ class Storage:
     def __init__(self, format: Format, capacity: int) -> None:
         self.format = format
         self.on_gpu = format.device.type == "cuda"
-        shapes = [(side.heads, side.dim, side.stored, 1) for side in format.sides]
+        shapes = [(codec.heads, codec.dim, codec.stored, 1) for codec in format.codecs]
         if format.quantized:
-            shapes += [(side.heads, SCALE_RUN, torch.float32, SCALE_RUN) for side in format.sides]
-        k, v = format.sides
+            shapes += [(codec.heads, SCALE_RUN, torch.float32, SCALE_RUN) for codec in format.codecs]
+        k, v = format.codecs
         if k.centered:
             shapes += [(k.heads, k.dim, CENTER_DTYPE, CENTER_RUN)]
         with torch.inference_mode(False):
@@ -106,7 +106,7 @@ class Storage:
             self._values.as_strided((batch, v_heads, count, v_dim), v_strides, slot * v_strides[2]),
         )
 
-    def spans(self, side: int, start: int, stop: int) -> list[torch.Tensor]:
+    def slices(self, side: int, start: int, stop: int) -> list[torch.Tensor]:
         """Views that hold the positions `start` to `stop` of the keys (0) or the values (1), in order."""
         found = pieces(start, stop, self.capacity)
         views = [self.views(first % self.capacity, count)[side] for first, count in found]

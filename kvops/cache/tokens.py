@@ -31,36 +31,35 @@ def format_of(
 ) -> Format:
     """The format that a first append of these sets."""
     k, v = Layout(*k_signature), Layout(*v_signature)
-    sides = choose_codecs(k, v, dtype)
-    return Format(k.shape[0], sides, k.device, window)
+    codecs = choose_codecs(k, v, dtype)
+    return Format(k.shape[0], codecs, k.device, window)
 
 
 @cached_plan
 def plan_append(format: Format, k_signature: Signature, v_signature: Signature) -> Append:
     k, v = Layout(*k_signature), Layout(*v_signature)
-    check_appended(k, v, format.sides, format.batch, format.device)
+    check_appended(k, v, format.codecs, format.batch, format.device)
     tokens = k.shape[2]
     if backend(format.device) == "torch" or not tokens:
         return Append(tokens, None)
 
     gpu = hardware(format.device)
-    sides = [kernel_codec(x, side) for x, side in zip((k, v), format.sides, strict=True)]
-    count = tokens * max(side.heads for side in sides)
-    vectors = vectors_per_tile(format.sides, count, gpu)
+    count = tokens * max(codec.heads for codec in format.codecs)
+    vectors = vectors_per_tile(format.codecs, count, gpu)
     tiles = cdiv(count, vectors)
-    parts = 1 if tokens == 1 or tiles <= MAX_TILES_IN_ONE_LAUNCH else tiles
+    row_programs = 1 if tokens == 1 or tiles <= MAX_TILES_IN_ONE_LAUNCH else tiles
     lengths = {"tokens": tokens, "ring_slots": ring_slots(format.window, tokens)}
     write = kernels.launch.Launch(
         kernels.append.append,
         format.device,
-        format.batch * parts,
+        format.batch * row_programs,
         k_strides=k.strides,
         v_strides=v.strides,
         batch=format.batch,
-        parts=parts,
-        tiles=tiles // parts,
-        K=sides[0],
-        V=sides[1],
+        row_programs=row_programs,
+        tiles=tiles // row_programs,
+        K=kernel_codec(k, format.codecs[0]),
+        V=kernel_codec(v, format.codecs[1]),
         VECTORS=vectors,
         RING=format.window is not None,
         NATIVE_FP8=gpu.native_fp8,
@@ -70,7 +69,7 @@ def plan_append(format: Format, k_signature: Signature, v_signature: Signature) 
     advance = kernels.launch.Launch(
         kernels.append.advance, format.device, format.batch, num_warps=1, **lengths
     )
-    if parts == 1:
+    if row_programs == 1:
         if tokens > 1:
             advance.precompile()
         return Append(tokens, write)
@@ -98,7 +97,7 @@ def append_with_torch(storage: Storage, position: int, k: torch.Tensor, v: torch
 
 
 def encode(storage: Storage, side: int, position: int, x: torch.Tensor) -> Encoded:
-    codec = storage.format.sides[side]
+    codec = storage.format.codecs[side]
     if not codec.centered:
         return Encoded(*encode_with_torch(x, codec, None), None)
     firsts = x[:, :, -position % CENTER_RUN :: CENTER_RUN]
@@ -112,9 +111,9 @@ def _for_each_token(centers: torch.Tensor, position: int, tokens: int) -> torch.
 
 def write_stored(storage: Storage, side: int, position: int, encoded: Encoded) -> None:
     """Write keys (0) or values (1)."""
-    spans = storage.spans(side, position, position + encoded.data.shape[2])
-    for span, piece in zip(spans, encoded.data.split([span.shape[2] for span in spans], 2), strict=True):
-        copy_into(span, piece)
+    slices = storage.slices(side, position, position + encoded.data.shape[2])
+    for view, piece in zip(slices, encoded.data.split([view.shape[2] for view in slices], 2), strict=True):
+        copy_into(view, piece)
     if encoded.scales is not None:
         storage.set_scales(side, position, encoded.scales)
     if encoded.centers is not None:
@@ -123,9 +122,9 @@ def write_stored(storage: Storage, side: int, position: int, encoded: Encoded) -
 
 def read_stored(storage: Storage, side: int, start: int, stop: int) -> Encoded:
     """A copy."""
-    codec = storage.format.sides[side]
+    codec = storage.format.codecs[side]
     return Encoded(
-        concat(storage.spans(side, start, stop), 2),
+        concat(storage.slices(side, start, stop), 2),
         storage.scales(side, start, stop).contiguous() if codec.quantized else None,
         storage.centers(start, stop).contiguous() if codec.centered else None,
     )
@@ -135,11 +134,11 @@ def read(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
     """Positions `start` to `stop` of the keys (0) or the values (1): a view, where one will do."""
     format = storage.format
     if not format.quantized:
-        spans = storage.spans(side, start, stop)
-        return spans[0] if len(spans) == 1 else concat(spans, 2)
+        slices = storage.slices(side, start, stop)
+        return slices[0] if len(slices) == 1 else concat(slices, 2)
     if backend(format.device) == "torch" or start == stop:
         return reference.from_rounded(
-            dequantize_with_torch(storage, side, start, stop), format.sides[side].shown
+            dequantize_with_torch(storage, side, start, stop), format.codecs[side].shown
         )
     result, launch = _plan_dequantize(format, side, stop - start)
     out = result.empty()
@@ -156,21 +155,21 @@ def dequantize_with_torch(storage: Storage, side: int, start: int, stop: int) ->
 
 
 @cached_plan
-def _plan_dequantize(format: Format, index: int, tokens: int) -> tuple[Layout, kernels.launch.Launch]:
-    gpu, side = hardware(format.device), format.sides[index]
-    result = Layout.dense((format.batch, side.heads, tokens, side.dim), side.shown, format.device)
-    vectors = vectors_per_tile([side], tokens * side.heads, gpu)
-    parts = cdiv(tokens * side.heads, vectors)
+def _plan_dequantize(format: Format, side: int, tokens: int) -> tuple[Layout, kernels.launch.Launch]:
+    gpu, codec = hardware(format.device), format.codecs[side]
+    result = Layout.dense((format.batch, codec.heads, tokens, codec.dim), codec.shown, format.device)
+    vectors = vectors_per_tile([codec], tokens * codec.heads, gpu)
+    row_programs = cdiv(tokens * codec.heads, vectors)
     return result, kernels.launch.Launch(
         kernels.append.dequantize,
         format.device,
-        format.batch * parts,
+        format.batch * row_programs,
         strides=result.strides,
         batch=format.batch,
         tokens=tokens,
-        parts=parts,
-        INDEX=index,
-        CODEC=kernel_codec(result, side),
+        row_programs=row_programs,
+        SIDE=side,
+        CODEC=kernel_codec(result, codec),
         VECTORS=vectors,
         NATIVE_FP8=gpu.native_fp8,
         enable_fp_fusion=False,  # every back end reads the same bits

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from kvops.kernels.centers import CENTER_RUN
-from kvops.kernels.codec import get, put, settle_centers, vectors_of, whole
+from kvops.kernels.codec import element_mask, get, put, settle_centers, vectors_of
 from kvops.kernels.interpreter import inline, int64, loop, only_if
 from kvops.kernels.launch import chain
 from kvops.kernels.slots import (
@@ -26,9 +26,12 @@ def places(vector, first, capacity, row, batch, CODEC: tl.constexpr, RING: tl.co
     slot = (first + vector // CODEC.heads).to(tl.uint32)
     if RING:
         slot = slot % tl.maximum(capacity, 1).to(tl.uint32)
-    lane, lanes = int64(row) * CODEC.heads + vector % CODEC.heads, int64(batch) * CODEC.heads
-    offset = ((int64(slot) * lanes + lane) * CODEC.dim)[:, None] + tl.arange(0, CODEC.tile_dim)[None, :]
-    return offset, scale_offset(slot, lane, lanes), center_offset(slot, lane, lanes, CODEC.dim)
+    flat_head = int64(row) * CODEC.heads + vector % CODEC.heads
+    flat_heads = int64(batch) * CODEC.heads
+    start = (int64(slot) * flat_heads + flat_head) * CODEC.dim
+    offset = start[:, None] + tl.arange(0, CODEC.tile_dim)[None, :]
+    scale_at = scale_offset(slot, flat_head, flat_heads)
+    return offset, scale_at, center_offset(slot, flat_head, flat_heads, CODEC.dim)
 
 
 @inline
@@ -54,7 +57,7 @@ def append(
     batch,
     tokens,
     ring_slots,
-    parts,
+    row_programs,
     tiles,
     K: tl.constexpr,
     V: tl.constexpr,
@@ -68,18 +71,18 @@ def append(
     If it has the row to itself it advances that length. Otherwise others are still reading it,
     and `advance` follows.
     """
-    row, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    row, program = tl.program_id(0) // row_programs, tl.program_id(0) % row_programs
     chain(CHAINED)
     length, capacity, fits = room(cache, row, tokens, ring_slots)
     keys, key_scales = data(cache, 0, K.stored), scales(cache, 0)
     values, value_scales = data(cache, 1, V.stored), scales(cache, 1)
     for tile in loop(0, tiles):
-        vector = (int64(part) * tiles + tile) * VECTORS + tl.arange(0, VECTORS)
+        vector = (int64(program) * tiles + tile) * VECTORS + tl.arange(0, VECTORS)
         k_source, k_live = vectors_of(k, k_strides, row, vector, tokens, K)
         v_source, v_live = vectors_of(v, v_strides, row, vector, tokens, V)
         # Neither load waits for the descriptor or for a store, so an append is one round trip.
-        new_keys = tl.load(k_source, whole(k_live, K), other=0.0)
-        new_values = tl.load(v_source, whole(v_live, V), other=0.0)
+        new_keys = tl.load(k_source, element_mask(k_live, K), other=0.0)
+        new_values = tl.load(v_source, element_mask(v_live, V), other=0.0)
         k_place = places(vector, length, capacity, row, batch, K, RING)
         v_place = places(vector, length, capacity, row, batch, V, RING)
         k_live, center = only_if(k_live, fits), None
@@ -89,7 +92,7 @@ def append(
             center = settle_centers(k_source, k_strides, into_run, into_run <= token, k_live, held, K)
         put(new_keys, center, k_live, keys, key_scales, k_place, K, NATIVE_FP8)
         put(new_values, None, only_if(v_live, fits), values, value_scales, v_place, V, NATIVE_FP8)
-    if parts == 1:
+    if row_programs == 1:
         tl.debug_barrier()  # every warp has read the old length
         commit(cache, row, length + tokens, fits)
 
@@ -109,18 +112,18 @@ def dequantize(
     strides,
     batch,
     tokens,
-    parts,
-    INDEX: tl.constexpr,
+    row_programs,
+    SIDE: tl.constexpr,
     CODEC: tl.constexpr,
     VECTORS: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
 ):
-    """A program widens one tile of a row's 8-bit keys (INDEX 0) or values (1), from position `first` on."""
-    row = tl.program_id(0) // parts
-    vector = int64(tl.program_id(0) % parts) * VECTORS + tl.arange(0, VECTORS)
+    """A program widens one tile of a row's 8-bit keys (SIDE 0) or values (1), from position `first` on."""
+    row = tl.program_id(0) // row_programs
+    vector = int64(tl.program_id(0) % row_programs) * VECTORS + tl.arange(0, VECTORS)
     target, live = vectors_of(out, strides, row, vector, tokens, CODEC)
     capacity = tl.load(field(cache, CAPACITY))
     offset, scale_at, center_at = places(vector, first, capacity, row, batch, CODEC, True)
-    stored = data(cache, INDEX, CODEC.stored) + offset
-    x = get(stored, scales(cache, INDEX) + scale_at, centers(cache) + center_at, live, CODEC, NATIVE_FP8)
-    tl.store(target, x, whole(live, CODEC))
+    stored = data(cache, SIDE, CODEC.stored) + offset
+    x = get(stored, scales(cache, SIDE) + scale_at, centers(cache) + center_at, live, CODEC, NATIVE_FP8)
+    tl.store(target, x, element_mask(live, CODEC))

@@ -33,7 +33,7 @@ from kvops.kernels.softmax import (
     partial_at,
     result_at,
     rows_of,
-    share,
+    split_range,
     store_partials,
     store_results,
 )
@@ -70,8 +70,8 @@ class Head(NamedTuple):
 
     k: Stored  # the vectors of its first tile, and the whole cache's scales and centers
     v: Stored
-    number: Any  # among the heads of all rows
-    of: Any  # how many those are
+    flat_head: Any  # among the heads of all rows
+    flat_heads: Any  # how many those are
     capacity: Any
     mask: Any  # its row's
     mask_width: Any
@@ -96,14 +96,14 @@ def head_of(k, v, row, kv_head, p, C: tl.constexpr):
     values += (
         offset(row, p.v_strides[0], V) + offset(kv_head, p.v_strides[1], V) + offset(key, p.v_strides[2], V)
     )
-    number, of = int64(row) * C.kv_heads + kv_head, int64(p.batch) * C.kv_heads
+    flat_head, flat_heads = int64(row) * C.kv_heads + kv_head, int64(p.batch) * C.kv_heads
     mask, width = keys, capacity  # never used
     if C.masked:
         width = tl.load(field(k, MASK_WIDTH)).to(tl.int32)
         mask = pointer(tl.load(field(k, MASK)), tl.uint8) + int64(row) * width
     stored_k = Stored(keys, key_scales, key_centers)
     stored_v = Stored(values, value_scales, key_centers)
-    return Head(stored_k, stored_v, number, of, capacity, mask, width)
+    return Head(stored_k, stored_v, flat_head, flat_heads, capacity, mask, width)
 
 
 @inline
@@ -120,11 +120,11 @@ def look_up(head, first_key, sight, C: tl.constexpr):
 def locate(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.constexpr):
     slot = first_key % head.capacity if C.ring else first_key
     # A tile lies within one run of scales.
-    scale = multiple(scale_offset(slot, head.number, head.of), C.keys) + tl.arange(0, C.keys)
+    scale = multiple(scale_offset(slot, head.flat_head, head.flat_heads), C.keys) + tl.arange(0, C.keys)
     runs = stored.centers
     if C.quantized:
-        runs += center_offset(slot, head.number, head.of, X.dim)
-        runs += center_offset(center_keys(C.keys), 0, head.of, X.dim)
+        runs += center_offset(slot, head.flat_head, head.flat_heads, X.dim)
+        runs += center_offset(center_keys(C.keys), 0, head.flat_heads, X.dim)
     return Stored(stored.vectors + offset(slot, strides[2], X), stored.scales + scale, runs)
 
 
@@ -164,7 +164,7 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINE
     source = head_of(k, v, row, kv_head, p, C)
     start, length = bounds(seq_lens, seq_starts, row, p, C)
     sight = causal_sight(query_tile, query, length - p.queries, p.window, start, length, C)
-    state = online_softmax(q, sight, share(sight, split, p.splits, C), source, look_up, locate, p, C)
+    state = online_softmax(q, sight, split_range(sight, split, p.splits, C), source, look_up, locate, p, C)
 
     result = (int64(row) * (C.kv_heads * C.group) + head) * p.queries + query
     if C.split:
@@ -178,9 +178,9 @@ def merge(
     out, partials, sinks, p, C: tl.constexpr, CHAINED: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr
 ):
     """A program combines the splits for DIMS elements of one result."""
-    PARTS: tl.constexpr = (C.result.dim + DIMS - 1) // DIMS
-    result = int64(tl.program_id(0) // PARTS)
-    dim = tl.program_id(0) % PARTS * DIMS + tl.arange(0, DIMS)
+    DIM_TILES: tl.constexpr = (C.result.dim + DIMS - 1) // DIMS
+    result = int64(tl.program_id(0) // DIM_TILES)
+    dim = tl.program_id(0) % DIM_TILES * DIMS + tl.arange(0, DIMS)
     split = tl.arange(0, SPLITS)
     live = split < p.splits
     partial = partial_at(partials, result * p.splits + split, C)

@@ -11,14 +11,14 @@ from kvops.kernels.elements import convert
 from kvops.kernels.interpreter import dot, inline
 
 CENTER_RUN = tl.constexpr(codec.CENTER_RUN)
-CENTERS = tl.constexpr(16)  # in their tile: eight for each of two warps
+CENTER_ROWS = tl.constexpr(16)  # in their tile: eight for each of two warps
 
 
 @inline
 def center_keys(KEYS: tl.constexpr):
     """For each of a tile's centers, the first key of its run, counted from the tile's."""
     tl.static_assert(KEYS <= 2 * CENTER_RUN)
-    return tl.arange(0, CENTERS) % 2 * (CENTER_RUN if KEYS > CENTER_RUN else 0)
+    return tl.arange(0, CENTER_ROWS) % 2 * (CENTER_RUN if KEYS > CENTER_RUN else 0)
 
 
 @inline
@@ -56,21 +56,21 @@ def add_product(total, terms, centers):
 
 @inline
 def for_each_key(products, KEYS: tl.constexpr):
-    """[rows, CENTERS] as [rows, KEYS]. A key takes the copy of its run's column that its thread holds."""
+    """[rows, CENTER_ROWS] as [rows, KEYS]."""
     ROWS: tl.constexpr = products.shape[0]
-    if KEYS == CENTERS:
+    if KEYS == CENTER_ROWS:
         return products
     else:
-        by_run = tl.permute(tl.reshape(products, [ROWS, CENTERS // 2, 2]), [0, 2, 1])
+        by_run = tl.permute(tl.reshape(products, [ROWS, CENTER_ROWS // 2, 2]), [0, 2, 1])
         by_run = by_run[:, :, None, :, None]
-        spread = tl.broadcast_to(by_run, [ROWS, 2, KEYS // 2 // CENTERS, CENTERS // 2, 2])
+        spread = tl.broadcast_to(by_run, [ROWS, 2, KEYS // 2 // CENTER_ROWS, CENTER_ROWS // 2, 2])
         return tl.reshape(spread, [ROWS, KEYS])
 
 
 @inline
 def center_scores(q_terms, centers, centered):
     """[rows, keys] products of the queries with the centers of the keys that are `centered`."""
-    products = tl.full([q_terms[0][0].shape[0], CENTERS], 0, tl.float32)
+    products = tl.full([q_terms[0][0].shape[0], CENTER_ROWS], 0, tl.float32)
     for i in tl.static_range(len(centers)):
         products = add_product(products, q_terms[i], tl.trans(centers[i]))
     return tl.where(centered[None, :], for_each_key(products, centered.shape[0]), 0.0)
@@ -79,8 +79,8 @@ def center_scores(q_terms, centers, centered):
 @inline
 def add_weighted_centers(totals, weights, centers, centered):
     """For latent attention, where a key is also the value. A run's weight goes to one copy of its center."""
-    key, column = tl.arange(0, centered.shape[0]), tl.arange(0, CENTERS)[None, :]
-    run_weights = tl.full([weights.shape[0], CENTERS], 0, tl.float32)
+    key, column = tl.arange(0, centered.shape[0]), tl.arange(0, CENTER_ROWS)[None, :]
+    run_weights = tl.full([weights.shape[0], CENTER_ROWS], 0, tl.float32)
     for run in tl.static_range(max(centered.shape[0] // CENTER_RUN, 1)):
         weight = tl.sum(tl.where((centered & (key // CENTER_RUN == run))[None, :], weights, 0.0), 1)
         run_weights = tl.where(column == run, weight[:, None], run_weights)

@@ -35,12 +35,12 @@ def vectors_of(address, strides, row, vector, tokens, CODEC: tl.constexpr):
     start = pointer(address, CODEC.outside, CODEC.grain) + int64(row) * multiple(strides[0], CODEC.grain)
     offset = vector % CODEC.heads * multiple(strides[1], CODEC.grain)
     offset += vector // CODEC.heads * multiple(strides[2], CODEC.grain)
-    step = dim if CODEC.unit else int64(dim) * strides[3]
-    return start + offset[:, None] + step[None, :], vector // CODEC.heads < tokens
+    element = dim if CODEC.unit else int64(dim) * strides[3]
+    return start + offset[:, None] + element[None, :], vector // CODEC.heads < tokens
 
 
 @inline
-def whole(live, CODEC: tl.constexpr):
+def element_mask(live, CODEC: tl.constexpr):
     """A mask for vectors as one for their elements."""
     return live[:, None] & (tl.arange(0, CODEC.tile_dim) < CODEC.dim)[None, :]
 
@@ -67,12 +67,12 @@ def settle_centers(source, strides, into_run, fresh, live, held, CODEC: tl.const
     before `source`, so that no program waits for another.
     """
     first = source - (int64(into_run) * multiple(strides[2], CODEC.grain))[:, None]
-    key = convert(tl.load(first, whole(live & fresh, CODEC), other=0.0), CODEC.outside, tl.float32)
+    key = convert(tl.load(first, element_mask(live & fresh, CODEC), other=0.0), CODEC.outside, tl.float32)
     new = convert(convert(key, tl.float32, tl.bfloat16), tl.bfloat16, tl.float32)
     new = tl.where(tl.abs(new) < float("inf"), new, 0.0)
     held = held[:, None] + tl.arange(0, CODEC.tile_dim)[None, :]
-    old = convert(tl.load(held, whole(live & ~fresh, CODEC), other=0.0), tl.bfloat16, tl.float32)
-    tl.store(held, convert(new, tl.float32, tl.bfloat16), whole(live & (into_run == 0), CODEC))
+    old = convert(tl.load(held, element_mask(live & ~fresh, CODEC), other=0.0), tl.bfloat16, tl.float32)
+    tl.store(held, convert(new, tl.float32, tl.bfloat16), element_mask(live & (into_run == 0), CODEC))
     return tl.where(fresh[:, None], new, old)
 
 
@@ -88,16 +88,16 @@ def put(x, center, live, target, target_scales, place, CODEC: tl.constexpr, NATI
         tl.store(target_scales + place[1], tl.where(nearer, -scale, scale) if CODEC.centered else scale, live)
     else:
         x = convert(x, CODEC.outside, CODEC.stored)
-    tl.store(target + place[0], x, whole(live, CODEC))
+    tl.store(target + place[0], x, element_mask(live, CODEC))
 
 
 @inline
 def get(vectors, scales, centers, live, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr):
     """8-bit vectors in their type outside the cache. `scales` and `centers` have a pointer for each."""
-    x = convert(tl.load(vectors, whole(live, CODEC)), CODEC.stored, tl.float32, NATIVE_FP8)
+    x = convert(tl.load(vectors, element_mask(live, CODEC)), CODEC.stored, tl.float32, NATIVE_FP8)
     scale = tl.load(scales, live)[:, None]
     x *= scale
     if CODEC.centered:
-        center = tl.load(centers[:, None] + tl.arange(0, CODEC.tile_dim)[None, :], whole(live, CODEC))
+        center = tl.load(centers[:, None] + tl.arange(0, CODEC.tile_dim)[None, :], element_mask(live, CODEC))
         x = tl.where(scale < 0, convert(center, tl.bfloat16, tl.float32) - x, x)
     return from_rounded(x, CODEC.outside)

@@ -73,23 +73,23 @@ def multiply(out, x, weight, bias, routes, tiles, per_input, C: tl.constexpr, CH
     """A program computes some columns for one tile of pairs. `per_input` pairs share a row of `x`."""
     # An expert's tiles run together, and find its columns in L2.
     tile, routes = tl.program_id(0) % tiles, pointer(routes, tl.int32)
-    column, step = tl.program_id(0) // tiles * C.columns + tl.arange(0, C.columns), tl.arange(0, C.depth)
+    column, inner = tl.program_id(0) // tiles * C.columns + tl.arange(0, C.columns), tl.arange(0, C.depth)
     chain(CHAINED)
     expert, first, end = find_tile(routes, tile, C)
     if first < end:
         place = first + tl.arange(0, C.rows)
         live, in_columns = place < end, column < C.outputs
         pair = tl.load(routes + 2 * C.experts + place, live, other=0)
-        rows = pointer(x, C.dtype, C.grain) + int64(pair // per_input)[:, None] * C.inputs + step[None, :]
+        rows = pointer(x, C.dtype, C.grain) + int64(pair // per_input)[:, None] * C.inputs + inner[None, :]
         matrix = pointer(weight, C.dtype, C.grain) + int64(expert) * (C.inputs * C.outputs)
         if C.transposed:
-            matrix += step[:, None] * C.outputs + column[None, :]
+            matrix += inner[:, None] * C.outputs + column[None, :]
         else:
-            matrix += step[:, None] + column[None, :] * C.inputs
+            matrix += inner[:, None] + column[None, :] * C.inputs
 
         total = tl.full([C.rows, C.columns], 0, tl.float32)
         for done in range(0, C.inputs, C.depth):
-            left = step < C.inputs - done
+            left = inner < C.inputs - done
             a = tl.load(rows + done, live[:, None] & left[None, :], other=0.0)
             b = tl.load(
                 matrix + done * (C.outputs if C.transposed else 1),

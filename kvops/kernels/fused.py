@@ -153,9 +153,9 @@ def gated(
     out, gate, up, gate_stride, up_stride, count, T: tl.constexpr, GELU: tl.constexpr, CHAINED: tl.constexpr
 ):
     """A program computes one tile of `activation(gate) * up`: SiLU, or GELU in its tanh form."""
-    PARTS: tl.constexpr = (T.width + T.columns - 1) // T.columns
-    row, live = tile_rows(tl.program_id(0) // PARTS, count, T)
-    column = (tl.program_id(0) % PARTS * T.columns + tl.arange(0, T.columns))[None, :]
+    COLUMN_TILES: tl.constexpr = (T.width + T.columns - 1) // T.columns
+    row, live = tile_rows(tl.program_id(0) // COLUMN_TILES, count, T)
+    column = (tl.program_id(0) % COLUMN_TILES * T.columns + tl.arange(0, T.columns))[None, :]
     mask = live & (column < T.width)
     chain(CHAINED)
 

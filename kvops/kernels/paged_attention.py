@@ -37,7 +37,7 @@ from kvops.kernels.softmax import (
     online_softmax,
     partial_at,
     rows_of,
-    share,
+    split_range,
     store_partials,
     store_results,
 )
@@ -194,8 +194,8 @@ def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr):
     sight = causal_sight(row_tile, query, span.position, span.window, span.start, span.stop, C)
     # The queries of a span that is not their own stand past its keys.
     sight = Sight(sight.oldest, tl.minimum(sight.newest, span.stop - 1), sight.low, sight.high)
-    part = share(sight, split, splits, C) if tiles is None else tiles
-    state = online_softmax(q, sight, part, head_of(at, span, kv_head, p, C), look_up, locate, p, C)
+    key_tiles = split_range(sight, split, splits, C) if tiles is None else tiles
+    state = online_softmax(q, sight, key_tiles, head_of(at, span, kv_head, p, C), look_up, locate, p, C)
 
     HEADS: tl.constexpr = C.kv_heads * C.group
     if is_whole(span, splits):
@@ -286,9 +286,13 @@ def merge_spans(at, p, C: tl.constexpr, CHAINED: tl.constexpr, HEADS: tl.constex
     A query that sees no key has no split, and gets its 0 here.
     """
     ALL_HEADS: tl.constexpr = C.kv_heads * C.group
-    PARTS: tl.constexpr = (ALL_HEADS + HEADS - 1) // HEADS
-    head = tl.program_id(0) % PARTS * HEADS + tl.arange(0, HEADS)
-    first_job, workers, live = tl.program_id(0) // PARTS, tl.num_programs(0) // PARTS, head < ALL_HEADS
+    HEAD_TILES: tl.constexpr = (ALL_HEADS + HEADS - 1) // HEADS
+    head = tl.program_id(0) % HEAD_TILES * HEADS + tl.arange(0, HEADS)
+    first_job, workers, live = (
+        tl.program_id(0) // HEAD_TILES,
+        tl.num_programs(0) // HEAD_TILES,
+        head < ALL_HEADS,
+    )
     total, weight = tl.full([HEADS, C.result.tile_dim], 0, tl.float32), tl.full([HEADS], 0, tl.float32)
     peak = tl.full([HEADS], NOTHING, tl.float32)
     chain(CHAINED)

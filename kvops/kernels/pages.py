@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from kvops import pages
-from kvops.kernels.codec import get, put, settle_centers, vectors_of, whole
+from kvops.kernels.codec import element_mask, get, put, settle_centers, vectors_of
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64, loop
 from kvops.kernels.launch import chain
@@ -84,8 +84,8 @@ def append_to_pages(
     k_source, k_live = vectors_of(k, k_strides, 0, vector, tokens, K)
     v_source, v_live = vectors_of(v, v_strides, 0, vector, tokens, V)
     chain(CHAINED)
-    keys = tl.load(k_source, whole(k_live, K), other=0.0)
-    values = tl.load(v_source, whole(v_live, V), other=0.0)
+    keys = tl.load(k_source, element_mask(k_live, K), other=0.0)
+    values = tl.load(v_source, element_mask(v_live, V), other=0.0)
     write(keys, k_source, k_strides, vector, k_live, descriptor, tokens, 0, K, NATIVE_FP8)
     write(values, v_source, v_strides, vector, v_live, descriptor, tokens, 1, V, NATIVE_FP8)
 
@@ -107,7 +107,7 @@ def widen(
     scale = scales(source, SIDE) + page_at(source, page, tl.float32) + vector
     center = centers(source) + page_at(source, page, tl.bfloat16) + vector // PAGE_SIZE * CODEC.dim
     out = data(target, SIDE, CODEC.outside) + page_at(target, entry, CODEC.outside) + element
-    tl.store(out, get(stored, scale, center, live, CODEC, NATIVE_FP8), whole(live, CODEC))
+    tl.store(out, get(stored, scale, center, live, CODEC, NATIVE_FP8), element_mask(live, CODEC))
 
 
 @triton.jit
@@ -115,15 +115,15 @@ def widen_pages(
     target,
     source,
     table,
-    parts,
+    page_tiles,
     K: tl.constexpr,
     V: tl.constexpr,
     VECTORS: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
 ):
     """A program widens one tile of an 8-bit page, into the page that has its place in the step's `table`."""
-    entry, part = tl.program_id(0) // parts, tl.program_id(0) % parts
-    page, vector = tl.load(step_of(source) + table + entry), part * VECTORS + tl.arange(0, VECTORS)
+    entry, tile = tl.program_id(0) // page_tiles, tl.program_id(0) % page_tiles
+    page, vector = tl.load(step_of(source) + table + entry), tile * VECTORS + tl.arange(0, VECTORS)
     widen(target, source, entry, page, vector, 0, K, NATIVE_FP8)
     widen(target, source, entry, page, vector, 1, V, NATIVE_FP8)
 

@@ -29,7 +29,7 @@ class Config:
 
 
 class Settings(NamedTuple):
-    coldness: float  # 1 / temperature
+    inv_temperature: float
     top_k: int
     top_p: float
     # How far below the peak a score can lie, and still be in the nucleus; and still pass min-p.
@@ -44,7 +44,7 @@ class Tokens(NamedTuple):
     shortlist: Any
     count: Any
     peak: Any  # the row's best score
-    coldness: Any
+    inv_temperature: Any
 
 
 @inline
@@ -67,7 +67,7 @@ def tile_of(tokens, first, C: tl.constexpr, LISTED: tl.constexpr):
 
 @inline
 def log_weight(tokens, score):
-    return (score - tokens.peak) * tokens.coldness
+    return (score - tokens.peak) * tokens.inv_temperature
 
 
 @inline
@@ -92,7 +92,9 @@ def shortlisted(tokens, least, C: tl.constexpr):
         count += tl.sum(kept, 0)
         total += tl.exp(log_weight(tokens, score))
     tl.debug_barrier()  # each thread goes on to read what others wrote
-    return Tokens(tokens.logits, tokens.shortlist, count, tokens.peak, tokens.coldness), tl.sum(total, 0)
+    return Tokens(tokens.logits, tokens.shortlist, count, tokens.peak, tokens.inv_temperature), tl.sum(
+        total, 0
+    )
 
 
 @inline
@@ -162,7 +164,7 @@ def sample(drawn, logprobs, logits, jobs, shortlists, row_stride, s, C: tl.const
     best, broken = survey(row_logits, C)
     peak, least = tl.max(best, 0), tl.full([], -LARGEST, tl.float32)
     shortlist = pointer(shortlists, tl.int32) + job * C.vocab
-    tokens = Tokens(row_logits, shortlist, tl.full([], C.vocab, tl.int32), peak, s.coldness)
+    tokens = Tokens(row_logits, shortlist, tl.full([], C.vocab, tl.int32), peak, s.inv_temperature)
     if C.groups > 0:
         if C.groups <= C.tile:  # k or more groups each have a score this good, and few other tokens do
             least = tl.maximum(least, tl.min(tl.max(tl.reshape(best, [C.tile // C.groups, C.groups]), 0), 0))

@@ -88,11 +88,11 @@ def read_header(schedule):
 
 
 @inline
-def read_span(at, step, live):
+def read_span(at, stride, live):
     """The span whose fields lie `step` apart. One that is not live has no queries."""
     fields = ()
     for i in tl.static_range(SPAN_FIELDS):
-        fields += (tl.load(at + i * step, live, other=0),)
+        fields += (tl.load(at + i * stride, live, other=0),)
     return Span(*fields)
 
 
@@ -162,29 +162,29 @@ def running_total(x, before):
 def choose_sizes(count, source, cu_seqlens_q, p, C: tl.constexpr):
     """A narrow worker's stretch, the least cost of a narrow span, and the key tiles of a wide piece."""
     zero = tl.full([], 0, tl.int32)
-    narrow_spans, narrow_cost, dearest = zero, zero, zero
+    narrow_spans, narrow_cost, max_cost = zero, zero, zero
     wide_cost = tl.full([], 0, tl.float32)  # a long prefill's would overflow an integer
     for first in loop(0, count, C.block):
         index = first + tl.arange(0, C.block)
         _, narrow, wide, row_tiles = sized_spans(index, count, source, cu_seqlens_q, p, C)
         narrow_spans += tl.sum((narrow > 0).to(tl.int32), 0)
         narrow_cost += tl.sum(narrow, 0)
-        dearest = tl.maximum(dearest, tl.max(narrow, 0) + C.span_cost)
+        max_cost = tl.maximum(max_cost, tl.max(narrow, 0) + C.span_cost)
         wide_cost += tl.sum(wide.to(tl.float32) * row_tiles, 0)
     narrow_cost += narrow_spans * C.span_cost
 
     # Spans of about one size go to the workers whole, if that keeps enough of them busy: nothing is merged.
     each = tl.maximum(tl.cdiv(narrow_spans, p.narrow_workers), 1)
-    even = dearest.to(tl.float32) * narrow_spans <= narrow_cost * C.evenness
+    even = max_cost.to(tl.float32) * narrow_spans <= narrow_cost * C.evenness
     whole = even & (narrow_spans >= each * p.busy_workers)
     stretch = tl.where(
-        whole, each * dearest, tl.maximum(tl.cdiv(narrow_cost, p.narrow_workers), C.least_stretch)
+        whole, each * max_cost, tl.maximum(tl.cdiv(narrow_cost, p.narrow_workers), C.least_stretch)
     )
 
     # More waves of smaller pieces even out better. Whole waves leave no processor idle in the last.
     waves = tl.minimum(tl.maximum(tl.floor(wide_cost / (p.wide_workers * C.wave_piece)), 1), C.most_waves)
     piece = tl.minimum(tl.maximum(tl.ceil(wide_cost / (p.wide_workers * waves)), C.least_piece), 2**30)
-    return stretch, tl.where(whole, dearest, 0), piece.to(tl.int32)
+    return stretch, tl.where(whole, max_cost, 0), piece.to(tl.int32)
 
 
 @triton.jit
@@ -208,9 +208,9 @@ def plan(schedule, stride, source, cu_seqlens_q, p, C: tl.constexpr, CHAINED: tl
         costs = tl.where(narrow > 0, tl.maximum(narrow + C.span_cost, least_cost), 0)
         narrow_end, cost = running_total(costs, cost)
         stretches = (narrow_end - 1) // stretch - (narrow_end - narrow) // stretch + 1
-        parts = tl.where(wide > 0, tl.maximum(wide // piece, 1), 0)
-        splits = tl.where(narrow > 0, stretches, parts)
-        wide_end, pieces = running_total(parts * row_tiles, pieces)
+        wide_splits = tl.where(wide > 0, tl.maximum(wide // piece, 1), 0)
+        splits = tl.where(narrow > 0, stretches, wide_splits)
+        wide_end, pieces = running_total(wide_splits * row_tiles, pieces)
         unfinished = tl.where(is_whole(span, splits), 0, span.queries)
         partials_end, partials = running_total(unfinished * splits, partials)
         merge_end, merged = running_total(unfinished * span.own, merged)

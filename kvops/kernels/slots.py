@@ -40,11 +40,11 @@ def centers(cache):
 
 
 @inline
-def center_offset(slot, lane, lanes, DIM: tl.constexpr):
-    return (int64(slot // CENTER_RUN) * lanes + lane) * DIM
+def center_offset(slot, flat_head, flat_heads, DIM: tl.constexpr):
+    return (int64(slot // CENTER_RUN) * flat_heads + flat_head) * DIM
 
 
 @inline
-def scale_offset(slot, lane, lanes):
-    """Where a slot's scale is. `lane` counts the `lanes` heads of all rows."""
-    return (int64(slot // SCALE_RUN) * lanes + lane) * SCALE_RUN + slot % SCALE_RUN
+def scale_offset(slot, flat_head, flat_heads):
+    """Where a slot's scale is. `flat_head` is `row * heads + head`, and `flat_heads` is `batch * heads`."""
+    return (int64(slot // SCALE_RUN) * flat_heads + flat_head) * SCALE_RUN + slot % SCALE_RUN

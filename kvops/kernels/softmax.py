@@ -101,8 +101,8 @@ def load_vectors(starts, live, strides, X: tl.constexpr):
     parts = ()
     for i in tl.static_range(len(X.parts)):
         dim = dims_of(X, i)
-        step = dim if X.unit else int64(dim) * strides[3]
-        pointers = starts[:, None] + step[None, :]
+        element = dim if X.unit else int64(dim) * strides[3]
+        pointers = starts[:, None] + element[None, :]
         parts += (tl.load(pointers, live[:, None] & (dim < X.dim)[None, :], other=0.0),)
     return parts
 
@@ -234,7 +234,7 @@ def count_tiles(low, high, KEYS: tl.constexpr):
 
 
 @inline
-def share(sight, split, splits, C: tl.constexpr):
+def split_range(sight, split, splits, C: tl.constexpr):
     """The first tile and the one past the last, for one of `splits` equal parts."""
     first, tiles = sight.low // C.keys, int64(count_tiles(sight.low, sight.high, C.keys))
     start = first + (tiles * split // splits).to(tl.int32)

@@ -76,24 +76,24 @@ def load_tile(x, kept, first_run, run_stop, first_col, walk, TILE: tl.constexpr)
     else:
         length = multiple(walk.col_axis.size, TILE.grain)
     col = (multiple(first_col, TILE.cols) + tl.arange(0, TILE.cols))[None, None, :]
-    step = col if TILE.unit else col * walk.col_axis.strides[0]
-    return tl.load(x + start + step, live & (col < length), other=0)
+    col_offset = col if TILE.unit else col * walk.col_axis.strides[0]
+    return tl.load(x + start + col_offset, live & (col < length), other=0)
 
 
 @inline
 def load_vector(x, first, live, walk, TILE: tl.constexpr):
     """Aligned vectors, of which the input's last may be cut short."""
-    lane = tl.arange(0, TILE.grain)[None, None, :]
+    element = tl.arange(0, TILE.grain)[None, None, :]
     whole = multiple(int64(walk.end), TILE.grain)
-    last = tl.load(x + whole + lane, whole + lane < walk.end, other=0)
-    return convert(tl.load(x + first + lane, live & (first < whole), last), TILE.input, TILE.accumulator)
+    last = tl.load(x + whole + element, whole + element < walk.end, other=0)
+    return convert(tl.load(x + first + element, live & (first < whole), last), TILE.input, TILE.accumulator)
 
 
 @inline
 def sum_ends(x, kept, first_run, run_stop, walk, TILE: tl.constexpr):
     """What ragged runs have in the vectors before and after their aligned middle, summed to [kept, 1]."""
     total = tl.full([TILE.kept, TILE.runs, 1], 0, TILE.accumulator)
-    lane = tl.arange(0, TILE.grain)[None, None, :]
+    element = tl.arange(0, TILE.grain)[None, None, :]
     for run in loop(first_run, run_stop, TILE.runs):
         start, live = run_starts(kept, run, run_stop, walk, TILE)
         middle, length = whole_vectors(start, walk, TILE)
@@ -101,7 +101,7 @@ def sum_ends(x, kept, first_run, run_stop, walk, TILE: tl.constexpr):
         after = tl.where(live, walk.col_axis.size - length - before, 0).to(tl.int32)
         head = load_vector(x, middle - TILE.grain, before > 0, walk, TILE)
         tail = load_vector(x, middle + length, after > 0, walk, TILE)
-        ends = tl.where(lane >= TILE.grain - before, head, 0) + tl.where(lane < after, tail, 0)
+        ends = tl.where(element >= TILE.grain - before, head, 0) + tl.where(element < after, tail, 0)
         total += tl.sum(ends, 2, keep_dims=True)
     return tl.sum(total, 1)
 

@@ -56,7 +56,7 @@ def _concat_small(tensors: Sequence[Any], dim: int, out: Any) -> torch.Tensor | 
     return joined if out is None and joined.is_contiguous() else _run([joined], dim, None, out)
 
 
-def _counts(shape: Sequence[int]) -> bool:
+def _is_counted(shape: Sequence[int]) -> bool:
     """torch.cat lets `empty(0)` stand among tensors of any shape."""
     return len(shape) != 1 or shape[0] != 0
 
@@ -64,12 +64,12 @@ def _counts(shape: Sequence[int]) -> bool:
 def _check(tensors: Sequence[Shaped], dim: int, out: Shaped | None) -> tuple[list[int], torch.dtype]:
     """The result's shape and dtype."""
     dtype = checks.promote("tensors", [x.dtype for x in tensors])
-    counted = [x for x in tensors if _counts(x.shape)] or [tensors[0]]
+    counted = [x for x in tensors if _is_counted(x.shape)] or [tensors[0]]
     shape = list(counted[0].shape)
-    dim = checks.axis(dim, len(shape)) if _counts(shape) else 0
+    dim = checks.axis(dim, len(shape)) if _is_counted(shape) else 0
     for i, x in enumerate(tensors):
         checks.check_device(f"tensors[{i}]", x, tensors[0].device)
-        if _counts(x.shape):
+        if _is_counted(x.shape):
             checks.check_same_except(f"tensors[{i}]", x, shape, dim)
     shape[dim] = sum(x.shape[dim] for x in counted)
     if out is None:
@@ -90,7 +90,7 @@ def _plan(
     dim %= len(shape)
     parts, start = [], 0
     for source in sources:
-        length = source.shape[dim] if _counts(source.shape) else 0
+        length = source.shape[dim] if _is_counted(source.shape) else 0
         parts.append(Part(result.narrow(dim, start, length), source))
         start += length
     return result, Transfer(parts)
@@ -123,7 +123,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
     grads, start = [], 0
     for shape, is_complex in ctx.inputs:
         piece = grad.new_empty(0)
-        if _counts(shape):
+        if _is_counted(shape):
             piece = grad.narrow(ctx.dim, start, shape[ctx.dim])
             start += shape[ctx.dim]
         grads.append(piece if is_complex else piece.real)

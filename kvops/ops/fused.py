@@ -94,11 +94,11 @@ def gated(gate: torch.Tensor, up: torch.Tensor, gelu: bool) -> torch.Tensor:
     return out.view(shape)
 
 
-def _tile(layouts: list[Layout], count: int, part: int) -> kernels.fused.Tile:
-    """For `count` rows, of which a program holds `part` elements each. A GPU's does not depend on `count`."""
-    x, columns = layouts[0], power_of_two(part)
+def _tile(layouts: list[Layout], count: int, per_row: int) -> kernels.fused.Tile:
+    """For `count` rows, of which a program holds `per_row` elements each."""
+    x, columns = layouts[0], power_of_two(per_row)
     gpu = hardware(x.device)
-    grain = math.gcd(part, *(each.vector_grain for each in layouts))
+    grain = math.gcd(per_row, *(each.vector_grain for each in layouts))
     rows = gpu.clip(max(gpu.tile(TILE) // columns, 1), count)
     return kernels.fused.Tile(kernels.elements.TYPES[x.dtype], grain, rows, x.shape[-1], columns)
 

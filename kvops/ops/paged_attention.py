@@ -113,7 +113,7 @@ def _plan(
     call = Call(
         q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), sinks, scale, softcap, rows, long_keys, table
     )
-    return PagedLaunch(call), Bounds(spans=rows + 2, queries=tokens if cu_seqlens_q else 1, chained=0)
+    return PagedLaunch(call), Bounds(spans=rows + 2, queries=tokens if cu_seqlens_q else 1, linked=0)
 
 
 def _run(

@@ -73,7 +73,7 @@ class Bounds(NamedTuple):
 
     spans: int
     queries: int  # in one span
-    chained: int  # queries, summed over the spans that have a parent or are one
+    linked: int  # queries, summed over the spans that have a parent or are one
 
 
 class PagedLaunch:
@@ -122,7 +122,7 @@ class PagedLaunch:
         """
         schedules = {} if schedules is None else schedules
         stride, device = round_up(bounds.spans + 1, 32), self._result.device
-        floats = (bounds.chained + self._cut_partials) * self._partial_floats
+        floats = (bounds.linked + self._cut_partials) * self._partial_floats
         if (schedule := schedules.get(self)) is None:
             schedule = Layout((kernels.schedule.COLUMNS * stride,), (1,), torch.int32, device).empty()
             self._plan(schedule.data_ptr(), stride, seq_lens, cu_seqlens_q)
@@ -262,7 +262,7 @@ def _plan_merge(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Launc
     """
     all_heads, programs = call.q.shape[1], gpu.processors * MERGE_PER_PROCESSOR
     heads = 1 if call.tokens * all_heads <= programs else min(gpu.tile(MERGE_HEADS), power_of_two(all_heads))
-    parts, config = cdiv(all_heads, heads), _config(call, shape, gpu)
+    head_tiles, config = cdiv(all_heads, heads), _config(call, shape, gpu)
     whole = dataclasses.replace(config.result, parts=(config.result.tile_dim,))
     warps, partials = 1, min(MERGE_PARTIALS, MERGE_FLOATS // config.result.tile_dim)
     if heads == 1 and call.sequences * partials < _workers(call, shape.per_processor, gpu):
@@ -270,7 +270,7 @@ def _plan_merge(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Launc
     return kernels.launch.Launch(
         kernels.paged_attention.merge_spans,
         call.q.device,
-        min(call.tokens, max(programs // parts, 1)) * parts,
+        min(call.tokens, max(programs // head_tiles, 1)) * head_tiles,
         p=_problem(call),
         C=dataclasses.replace(config, result=whole),
         CHAINED=gpu.chains_launches,

@@ -15,7 +15,7 @@ from kvops.ops.transfer import cached_plan
 
 TILE, LIST_TILE, WARPS = 8192, 2048, 16
 LEAST_GROUPS = 64  # so that the usual values of top_k share a kernel
-DEEPEST = 1e38
+HUGE = 1e38
 
 
 class Sampling(NamedTuple):
@@ -57,11 +57,11 @@ def _plan(logits_signature: Signature, count: int, sampling: Sampling) -> kernel
 
     def depth(share: float) -> float:
         """Below the peak, of a token with that share of the peak's weight."""
-        return min(-math.log(share) * temperature, DEEPEST) if share > 0 else math.inf
+        return min(-math.log(share) * temperature, HUGE) if share > 0 else math.inf
 
     # Tokens with less than (1 - top_p) / vocab each cannot add up to what top-p leaves out.
     settings = kernels.sample.Settings(
-        min(1 / temperature, DEEPEST),
+        min(1 / temperature, HUGE),
         min(top_k, vocab),
         float(top_p),
         depth((1 - top_p) / vocab),

@@ -97,8 +97,8 @@ def tile_axes(
     elements = power_of_two(tile_bytes // sum(x.dtype.itemsize for x in layouts))
     elements = gpu.tile(min(elements, MAX_TILE * min(tensor.grain for tensor in tensors)))
     if across:
-        side = min(power_of_two(axes[1].size), power_of_two(math.isqrt(elements)))
-        tile_cols = min(power_of_two(cols), elements // side)
+        edge = min(power_of_two(axes[1].size), power_of_two(math.isqrt(elements)))
+        tile_cols = min(power_of_two(cols), elements // edge)
     else:
         # A flat copy keeps one shape at every length, so that a growing tensor compiles nothing.
         tile_cols = elements if rows == 1 else min(power_of_two(cols), elements)

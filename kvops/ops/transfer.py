@@ -22,7 +22,7 @@ FOLD_BYTES = 1 << 20  # a smaller copy takes as long as its launch, and is not w
 # Plans are cached on their arguments' signatures, so a call of a known shape only launches.
 cached_plan = functools.lru_cache(maxsize=1024, typed=True)
 
-Step = Callable[[int, tuple[int, ...]], None]  # takes the destination's and the sources' addresses
+CopyLaunch = Callable[[int, tuple[int, ...]], None]  # takes the destination's and the sources' addresses
 
 
 class Part(NamedTuple):
@@ -39,7 +39,7 @@ class Transfer:
         self._parts = parts
         extent = _extent([dst for dst, _ in parts])
         self._close = [close_distances(extent, src) for _, src in parts]
-        self._steps = None if backend(parts[0].dst.device) == "torch" else _plan_steps(parts)
+        self._launches = None if backend(parts[0].dst.device) == "torch" else _plan_launches(parts)
 
     def __call__(self, dst: torch.Tensor, *sources: torch.Tensor) -> None:
         start = dst.data_ptr()
@@ -47,13 +47,13 @@ class Transfer:
         for address, close in zip(addresses, self._close):  # noqa: B905 (strict costs 0.2 us)
             if address - start in close and self._overlaps(start, addresses):
                 return self._stage(dst, sources)
-        if self._steps is None:
+        if self._launches is None:
             for part, source in zip(self._parts, sources, strict=True):
                 if part.dst.numel:
                     reference.copy(part.dst.view(dst), part.src.view(source))
         else:
-            for step in self._steps:
-                step(start, addresses)
+            for launch in self._launches:
+                launch(start, addresses)
 
     def _overlaps(self, start: int, addresses: Sequence[int]) -> bool:
         return any(
@@ -142,27 +142,28 @@ def _job(source: int, dst: Layout, src: Layout) -> _Job:
     return _Job(source, Part(dst, src), [axis for axis in axes if axis is not repeat], repeat)
 
 
-def _plan_steps(parts: Sequence[Part]) -> list[Step]:
+def _plan_launches(parts: Sequence[Part]) -> list[CopyLaunch]:
     gpu = hardware(parts[0].dst.device)
-    steps: list[Step] = []
+    launches: list[CopyLaunch] = []
     jobs = []
     for source, (dst, src) in enumerate(parts):
         if dst.numel and dst.dtype.is_complex and not src.dtype.is_complex:
-            steps.append(_real_to_complex(source, dst, src))
+            launches.append(_real_to_complex(source, dst, src))
         elif dst.numel:
             job = _job(source, dst, src)
             jobs.append((job, job.tiled(gpu)))
     # Like tiles go together, so that many ragged inputs compile few kernels.
     jobs.sort(key=lambda pair: repr((len(pair[0].axes), pair[1].tile)) if len(jobs) > MAX_JOBS else "")
-    return steps + [_launch(jobs[i : i + MAX_JOBS], len(parts), gpu) for i in range(0, len(jobs), MAX_JOBS)]
+    launches += [_launch(jobs[i : i + MAX_JOBS], len(parts), gpu) for i in range(0, len(jobs), MAX_JOBS)]
+    return launches
 
 
-def _real_to_complex(source: int, dst: Layout, src: Layout) -> Step:
+def _real_to_complex(source: int, dst: Layout, src: Layout) -> CopyLaunch:
     launch = plan_pairs(dst.as_real(), [src], src.dtype)
     return lambda start, addresses: launch(start + dst.offset, addresses[source] + src.offset, 0)
 
 
-def _launch(group: Sequence[tuple[_Job, tiling.Tiling]], sources: int, gpu: Hardware) -> Step:
+def _launch(group: Sequence[tuple[_Job, tiling.Tiling]], sources: int, gpu: Hardware) -> CopyLaunch:
     jobs, tilings = [job for job, _ in group], [tiled for _, tiled in group]
     rows = tilings[0].walk.rows
     row_bytes = sum(tiled.walk.col_axis.size * job.part.dst.dtype.itemsize for job, tiled in group)

@@ -21,8 +21,8 @@ def codecs_of(cache: PagedCache) -> Codecs:
 def set_shapes(cache: PagedCache, codecs: Codecs, device: torch.device) -> None:
     """Those of another cache, so that the size of a page is known before the first token."""
     with cache.step([]):
-        for layer, sides in enumerate(codecs):
-            k, v = (torch.empty(1, x.heads, 0, x.dim, dtype=x.stored, device=device) for x in sides)
+        for layer, pair in enumerate(codecs):
+            k, v = (torch.empty(1, x.heads, 0, x.dim, dtype=x.stored, device=device) for x in pair)
             cache.append(layer, k, v)
 
 

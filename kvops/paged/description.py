@@ -34,7 +34,7 @@ class Description(NamedTuple):
 
 def any_bounds(tokens: int) -> Bounds:
     """Of every step of so many tokens. A query has its own span, a window's start, and shared ones."""
-    return Bounds(spans=3 * tokens + 1, queries=tokens, chained=(MAX_DEPTH + 2) * tokens)
+    return Bounds(spans=3 * tokens + 1, queries=tokens, linked=(MAX_DEPTH + 2) * tokens)
 
 
 def describe(table: PageTable, rows: Sequence[Row], counts: Array, tokens: int) -> Description:
@@ -90,12 +90,12 @@ def describe(table: PageTable, rows: Sequence[Row], counts: Array, tokens: int) 
     order[token + np.repeat(first_query - first_token, counts)] = token
 
     parts: list[Any] = [(tokens, len(spans)), positions, slots, order, spans.ravel(), pages]
-    chained = columns.queries[(columns.parent >= 0) | (columns.own == 0)].sum()
+    linked = columns.queries[(columns.parent >= 0) | (columns.own == 0)].sum()
     most = columns.queries[columns.stop > columns.start].max(initial=0)
     return Description(
         data=np.concatenate(parts, dtype=np.int32),
         tokens=tokens,
-        bounds=Bounds(len(spans), int(most), int(chained)),
+        bounds=Bounds(len(spans), int(most), int(linked)),
         sequences=len(rows) + tokens - real,
         entries=len(pages),
         long_keys=len(pages) * PAGE_SIZE >= LONG_KEYS * len(rows),

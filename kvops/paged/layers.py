@@ -67,7 +67,9 @@ def plan_append(
     )
 
 
-def _parts(pages: torch.Tensor, format: PageFormat, side: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _vectors_and_scales(
+    pages: torch.Tensor, format: PageFormat, side: int
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Views of the keys (0) or the values (1) and of their scales, each [pages, heads, PAGE_SIZE, bytes]."""
     edges, heads = format.offsets, format.codecs[side].heads
     vectors, scales = (pages[:, edges[part] : edges[part + 1]] for part in (side, 2 + side))
@@ -84,9 +86,9 @@ def _as_bytes(x: torch.Tensor) -> torch.Tensor:
     return x.new_empty(x.shape).copy_(x).view(torch.uint8)
 
 
-def append_with_torch(layer: Layer, step: Description, k: torch.Tensor, v: torch.Tensor) -> None:
+def append_with_torch(layer: Layer, description: Description, k: torch.Tensor, v: torch.Tensor) -> None:
     assert layer.format is not None
-    slots = torch.from_numpy(step.slots[step.slots >= 0]).to(k.device)
+    slots = torch.from_numpy(description.slots[description.slots >= 0]).to(k.device)
     place = slots // PAGE_SIZE, slice(None), slots % PAGE_SIZE
     for side, (x, codec) in enumerate(zip((k, v), layer.format.codecs, strict=True)):
         x, centers = x[0, :, : len(slots)].transpose(0, 1), None  # [tokens, heads, head_dim]
@@ -95,7 +97,7 @@ def append_with_torch(layer: Layer, step: Description, k: torch.Tensor, v: torch
             all_centers[place[0][first]] = reference.as_center(x[first])
             centers = all_centers[place[0]]
         stored, scales = encode_with_torch(x, codec, centers)
-        all_vectors, all_scales = _parts(layer.buffer.tensor, layer.format, side)
+        all_vectors, all_scales = _vectors_and_scales(layer.buffer.tensor, layer.format, side)
         all_vectors[place] = _as_bytes(stored.to(codec.stored))
         if scales is not None:
             all_scales[place] = _as_bytes(scales[..., None])
@@ -112,7 +114,7 @@ def read(layer: Layer, row: Row, start: int, stop: int) -> list[torch.Tensor]:
     place = pages[position // PAGE_SIZE - first], slice(None), position % PAGE_SIZE
     found = []
     for side, codec in enumerate(format.codecs):
-        vectors, scales = _parts(layer.buffer.tensor, format, side)
+        vectors, scales = _vectors_and_scales(layer.buffer.tensor, format, side)
         x = vectors[place].view(codec.stored)
         if codec.quantized:
             centers = _centers(layer.buffer.tensor, format)[place[0]] if codec.centered else None
@@ -173,10 +175,10 @@ def attend_with_torch(
     return out
 
 
-def positions(layer: Layer, step: Description, device: torch.device) -> torch.Tensor:
-    if backend(device) == "torch" or not step.tokens:
-        return torch.from_numpy(step.positions).to(device, torch.int64)
-    result, launch = _plan_positions(device, step.tokens)
+def positions(layer: Layer, description: Description, device: torch.device) -> torch.Tensor:
+    if backend(device) == "torch" or not description.tokens:
+        return torch.from_numpy(description.positions).to(device, torch.int64)
+    result, launch = _plan_positions(device, description.tokens)
     out = result.empty()
     launch(out.data_ptr(), layer.descriptor)
     return out

@@ -31,14 +31,14 @@ class PagedSequence:
 
     def fork(self) -> PagedSequence:
         """A new sequence with the same tokens. They share their pages until one writes into the last."""
-        rows = self._settled("fork")
+        rows = self._rows_between_steps("fork")
         return PagedSequence(
             self._state, [table.add_row(row.pages, row.first, row.length) for table, row in rows]
         )
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` tokens. A window can go back 64 from its greatest length, or to 0."""
-        rows, length = self._settled("truncate"), integer("length", length, 0)
+        rows, length = self._rows_between_steps("truncate"), integer("length", length, 0)
         if length > self.length:
             raise ValueError(f"length is {length}: expected at most the sequence's {self.length}")
         least = max(row.first and row.first * PAGE_SIZE + (table.window or 0) for table, row in rows)
@@ -52,7 +52,7 @@ class PagedSequence:
 
     def remember(self, tokens: Any) -> None:
         """These were its first tokens: later sequences may start from them, even after this one is freed."""
-        self._settled("remember")
+        self._rows_between_steps("remember")
         ids = token_ids(tokens)
         if len(ids) > self.length:
             raise ValueError(f"tokens has {len(ids)} ids: expected at most the sequence's {self.length}")
@@ -61,7 +61,7 @@ class PagedSequence:
     def read(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Copies of its keys and values, [1, heads, tokens, head_dim]. Of a windowed layer, the window's."""
         state, index = self._state, self._state.check_layer(layer)
-        table, row = self._live("read")[state.table_of[index]]
+        table, row = self._live_rows("read")[state.table_of[index]]
         format = state.layers[index].format if state.layers else None
         if format is None:
             raise RuntimeError(f"layer {index} has no shape yet: it takes one from its first append")
@@ -72,7 +72,7 @@ class PagedSequence:
     def free(self) -> None:
         """Give its pages back now, rather than when it is collected. Freeing it again does nothing."""
         if self._rows:
-            self._settled("free")
+            self._rows_between_steps("free")
             self.__del__()
             self._state.collect()
 
@@ -89,14 +89,14 @@ class PagedSequence:
             "a PagedCache's sequence cannot be pickled or copied: fork it, or save what `read` gives"
         )
 
-    def _live(self, what: str) -> list[tuple[PageTable, Row]]:
+    def _live_rows(self, what: str) -> list[tuple[PageTable, Row]]:
         self._state.on_host(f"a sequence's {what}")
         if not self._rows:
             raise ValueError(f"cannot {what} a sequence that has been freed")
         return list(zip(self._state.tables, self._rows, strict=True))
 
-    def _settled(self, what: str) -> list[tuple[PageTable, Row]]:
-        rows = self._live(what)
+    def _rows_between_steps(self, what: str) -> list[tuple[PageTable, Row]]:
+        rows = self._live_rows(what)
         if self in self._state.stepping_sequences:
             raise RuntimeError(f"cannot {what} a sequence during its step: do it after the `with` block")
         return rows

@@ -50,7 +50,7 @@ class PageTable:
         self.used = 0  # pages that some row holds
         # What the last step found its rows to share. Rows that only grow go on sharing just that.
         self.last_sharing: Any = None
-        self._memories: list[int] = []  # prefixes, for each page
+        self._prefix_counts: list[int] = []  # prefixes, for each page
         self._free: list[int] = []  # a heap: the lowest go first, so that the pool can shrink
         self._rows: set[Row] = set()
 
@@ -86,18 +86,18 @@ class PageTable:
         row.first, row.length = min(row.first, kept), length
 
     def remember(self, page: int) -> None:
-        self._memories[page] += 1
+        self._prefix_counts[page] += 1
 
     def forget(self, page: int) -> None:
-        self._memories[page] -= 1
+        self._prefix_counts[page] -= 1
         self._free_if_unused(page)
 
     def demand(self, rows: Sequence[Row], counts: Sequence[int]) -> Demand:
-        holders, memories = self.holders, self._memories
+        holders, prefix_counts = self.holders, self._prefix_counts
         sharing, growing = [], []
         for row, count in zip(rows, counts, strict=True):
             room = -row.length % PAGE_SIZE
-            if room and holders[last := row.pages[-1]] + memories[last] > 1:
+            if room and holders[last := row.pages[-1]] + prefix_counts[last] > 1:
                 sharing.append(row)
             if count > room:
                 growing.append((row, cdiv(count - room, PAGE_SIZE)))
@@ -107,7 +107,7 @@ class PageTable:
         for row in sorted(sharing, key=lambda row: row.length):
             page = row.pages[-1]
             left[page] += 1
-            if left[page] < holders[page] or memories[page]:
+            if left[page] < holders[page] or prefix_counts[page]:
                 copying.append(row)
                 for_prefixes += left[page] == holders[page]
         needed = len(copying) + sum(count for _, count in growing)
@@ -154,19 +154,19 @@ class PageTable:
         for row in self._rows:
             row.pages, row.first, row.length = array("i"), 0, 0
         capacity, self.last_sharing = self.capacity, None
-        self.holders, self.used, self._memories, self._free = array("i"), 0, [], []
+        self.holders, self.used, self._prefix_counts, self._free = array("i"), 0, [], []
         self.grow(capacity)
 
     def grow(self, capacity: int) -> None:
         added = range(self.capacity, capacity)
         self._free += added  # above every page in the heap, so it stays one
         self.holders.extend([0] * len(added))
-        self._memories += [0] * len(added)
+        self._prefix_counts += [0] * len(added)
 
     def compaction(self, capacity: int) -> Moves:
         """The moves that empty the pages from `capacity` on."""
         taken = [
-            page for page in range(capacity, self.capacity) if self.holders[page] or self._memories[page]
+            page for page in range(capacity, self.capacity) if self.holders[page] or self._prefix_counts[page]
         ]
         return list(zip(taken, heapq.nsmallest(len(taken), self._free), strict=True))
 
@@ -174,11 +174,13 @@ class PageTable:
         moved = dict(moves)
         for row in self._rows if moves else ():
             row.pages = array("i", [moved.get(page, page) for page in row.pages])
-        for counts in (self.holders, self._memories):
+        for counts in (self.holders, self._prefix_counts):
             for old, new in moves:
                 counts[new] = counts[old]
             del counts[capacity:]
-        self._free = [page for page in range(capacity) if not (self.holders[page] or self._memories[page])]
+        self._free = [
+            page for page in range(capacity) if not (self.holders[page] or self._prefix_counts[page])
+        ]
 
     def check(self, remembered: Iterable[int]) -> None:
         """Count everything again, between steps. `remembered` is what the prefixes hold."""
@@ -187,11 +189,11 @@ class PageTable:
             assert row.first <= self.first_page(row.length), "a row gave back a page that it needs"
         places = {(page, i) for row in self._rows for i, page in enumerate(row.pages) if i >= row.first}
         held = Counter(page for row in self._rows for page in row.pages[row.first :])
-        memories = Counter(remembered)
+        prefix_counts = Counter(remembered)
         assert len(places) == len(held) == self.used, "a page is at two positions, or miscounted"
         assert held == Counter(dict(enumerate(self.holders))), "holders are miscounted"
-        assert memories == Counter(dict(enumerate(self._memories))), "prefixes are miscounted"
-        assert sorted([*self._free, *(held | memories)]) == list(range(self.capacity)), (
+        assert prefix_counts == Counter(dict(enumerate(self._prefix_counts))), "prefixes are miscounted"
+        assert sorted([*self._free, *(held | prefix_counts)]) == list(range(self.capacity)), (
             "a page is lost, or free and taken"
         )
 
@@ -208,5 +210,5 @@ class PageTable:
             self._free_if_unused(page)
 
     def _free_if_unused(self, page: int) -> None:
-        if not (self.holders[page] or self._memories[page]):
+        if not (self.holders[page] or self._prefix_counts[page]):
             heapq.heappush(self._free, page)

@@ -31,20 +31,22 @@ class Widened(NamedTuple):
     memory: Sequence[torch.Tensor]
 
 
-def pays_to_widen(layer: Layer, step: Description, q: torch.Tensor) -> bool:
+def pays_to_widen(layer: Layer, description: Description, q: torch.Tensor) -> bool:
     assert layer.format is not None
     k, v = layer.format.codecs
     if not k.quantized:
         return False
-    return q.dtype == k.shown == v.shown and step.readers * q.shape[1] >= WIDEN_PAIRS * k.heads
+    return q.dtype == k.shown == v.shown and description.readers * q.shape[1] >= WIDEN_PAIRS * k.heads
 
 
-def widen(layer: Layer, step: Description) -> Widened:
+def widen(layer: Layer, description: Description) -> Widened:
     assert layer.format is not None
-    format, launch = _plan(layer.format, step.entries)
-    device, table = format.device, len(step.data) - step.entries
-    pages = Layout.dense((step.entries, format.page_bytes), torch.uint8, device).empty()
-    described = upload(np.concatenate([step.data[:table], np.arange(step.entries)]), device, torch.int32)
+    format, launch = _plan(layer.format, description.entries)
+    device, table = format.device, len(description.data) - description.entries
+    pages = Layout.dense((description.entries, format.page_bytes), torch.uint8, device).empty()
+    described = upload(
+        np.concatenate([description.data[:table], np.arange(description.entries)]), device, torch.int32
+    )
     fields = np.zeros(DESCRIPTOR_FIELDS, np.int64)
     fill_addresses(fields, format, pages)
     fields[STEP] = described.data_ptr()
@@ -63,7 +65,7 @@ def _plan(format: PageFormat, entries: int) -> tuple[PageFormat, kernels.launch.
         kernels.pages.widen_pages,
         format.device,
         entries * cdiv(count, vectors),
-        parts=cdiv(count, vectors),
+        page_tiles=cdiv(count, vectors),
         K=kernel_codec(wide.layout(0), format.codecs[0]),
         V=kernel_codec(wide.layout(1), format.codecs[1]),
         VECTORS=vectors,
