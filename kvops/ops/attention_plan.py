@@ -14,7 +14,8 @@ from kvops.codec import LARGEST
 from kvops.descriptor import MAX_LENGTH
 from kvops.devices import Hardware, hardware
 from kvops.layout import Layout, cdiv, power_of_two
-from kvops.ops.attention_tiles import Shape, choose_shape, is_decoding, softmax_fields
+from kvops.ops.attention_config import softmax_fields
+from kvops.ops.attention_tiles import Shape, choose_shape, is_decoding
 
 MAX_SPLITS = 128
 LEAST_FILL, FULL = 0.72, 0.85  # of a wave of programs

@@ -1,13 +1,11 @@
-"""The online softmax's tiles: shapes that fit in registers and shared memory, and its constexprs."""
+"""Choosing the online softmax's tile shapes, so that they fit in registers and shared memory."""
 
 from __future__ import annotations
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from kvops import kernels
 from kvops.codec import LARGEST
 from kvops.descriptor import RING_GRANULE, SCALE_RUN
 from kvops.devices import Hardware
@@ -15,9 +13,6 @@ from kvops.layout import Layout, power_of_two
 
 MIN_DOT = 16  # a matrix instruction's rows, and its depth
 LEAST_PART = 32  # of a vector: its pairs still fill a matrix instruction
-# From 64 rows on an sm_90 takes wgmma. There Triton 3.6 gives wrong products of narrower parts that were
-# converted in registers. So 8-bit keys get no more than 32 rows, and fp32 is padded.
-LEAST_CONVERTED_PART = 64
 
 
 class Shape(NamedTuple):
@@ -46,26 +41,19 @@ def result_dim(q: Layout, k: Layout, v: Layout) -> int:
     return (k if is_latent(q, k) else v).shape[3]
 
 
-def _tile_dim(x: Layout) -> int:
+def tile_dim(x: Layout) -> int:
     return max(power_of_two(x.shape[3]), MIN_DOT)
 
 
-def _parts(x: Layout, gpu: Hardware, least: int = MIN_DOT) -> tuple[int, ...]:
+def part_widths(x: Layout, gpu: Hardware, least: int = MIN_DOT) -> tuple[int, ...]:
     """Two tiles, where together they are narrower than one. ptxas serializes products that are 256 wide."""
-    half = max(_tile_dim(x), least) // 2
+    half = max(tile_dim(x), least) // 2
     rest = max(power_of_two(x.shape[3] - half), LEAST_PART, least)
     # From sm_100 on, Triton has got two products into one accumulator wrong (triton#10821).
     return (half, rest) if (rest < half or half == 128) and gpu.capability < 100 else (2 * half,)
 
 
-def _operand(x: Layout, gpu: Hardware, least_part: int) -> kernels.softmax.Operand:
-    element, parts = kernels.elements.TYPES[x.dtype], _parts(x, gpu, least_part)
-    return kernels.softmax.Operand(
-        element, x.shape[3], _tile_dim(x), parts, x.strides[3] == 1, x.vector_grain
-    )
-
-
-def _dot_type(q: Layout, k: Layout, v: Layout) -> torch.dtype:
+def dot_dtype(q: Layout, k: Layout, v: Layout) -> torch.dtype:
     if k.dtype in LARGEST:
         return torch.float32 if q.dtype == torch.float32 else torch.float16
     return q.dtype if q.dtype == k.dtype == v.dtype else torch.float32
@@ -73,12 +61,12 @@ def _dot_type(q: Layout, k: Layout, v: Layout) -> torch.dtype:
 
 def _width(q: Layout, k: Layout, v: Layout, gpu: Hardware) -> int:
     """Bytes in an operand of a product."""
-    return _dot_type(q, k, v).itemsize if gpu.matrix_units else 4
+    return dot_dtype(q, k, v).itemsize if gpu.matrix_units else 4
 
 
 def is_decoding(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware) -> bool:
     """Whether so few (query, head) pairs read the same keys that the work is in reading them."""
-    narrow = max(_tile_dim(k), _tile_dim(v)) <= 256 and not is_latent(q, k)
+    narrow = max(tile_dim(k), tile_dim(v)) <= 256 and not is_latent(q, k)
     return pairs <= DECODE_ROWS and narrow and _width(q, k, v, gpu) == 2
 
 
@@ -117,7 +105,7 @@ def _general_shape(widest: int, pairs: int, width: int, quantized: bool, gpu: Ha
 def choose_shape(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware, *, heads: int = 1) -> Shape:
     """For `pairs` (query, head) pairs that read the same keys, in each of so many KV `heads`."""
     width, quantized, latent = _width(q, k, v, gpu), k.dtype in LARGEST, is_latent(q, k)
-    k_dim, v_dim = sum(_parts(k, gpu)), sum(_parts(v, gpu))
+    k_dim, v_dim = sum(part_widths(k, gpu)), sum(part_widths(v, gpu))
     if gpu.capability == 90 and q.dtype == k.dtype == v.dtype:
         if latent and width == 2 and k_dim + v_dim <= 512 + 64:
             return LATENT_SHAPES[min(max(power_of_two(pairs), 16), 64)]
@@ -127,7 +115,7 @@ def choose_shape(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware, *, 
         shape = _decode_shape(k_dim + v_dim, quantized, pairs, heads, gpu)
         width = k.dtype.itemsize  # tiles are queued as they are stored
     else:
-        shape = _general_shape(max(_tile_dim(k), _tile_dim(v)), pairs, width, quantized, gpu)
+        shape = _general_shape(max(tile_dim(k), tile_dim(v)), pairs, width, quantized, gpu)
     keys = max(min(gpu.tile(shape.keys), SCALE_RUN if quantized else RING_GRANULE), MIN_DOT)
     return _fitted(shape._replace(keys=keys), k_dim, v_dim, k_dim + v_dim * latent, width, gpu)
 
@@ -145,33 +133,3 @@ def _fitted(shape: Shape, k_dim: int, v_dim: int, q_dim: int, width: int, gpu: H
     if (keys + rows) * q_dim * width > gpu.shared_bytes:  # the operands of one product, with nothing queued
         rows //= 2
     return shape._replace(rows=rows, keys=keys, stages=stages)
-
-
-def softmax_fields(
-    q: Layout, k: Layout, v: Layout, sinks: Layout | None, softcap: float | None, shape: Shape, gpu: Hardware
-) -> dict[str, Any]:
-    """`kernels.softmax.Config`'s fields, but for three. The layouts are [any, heads, tokens, head_dim]."""
-    types, latent, dot_type = kernels.elements.TYPES, is_latent(q, k), _dot_type(q, k, v)
-    bf16x6 = dot_type == torch.float32 and gpu.capability == 90 and shape.rows >= 64
-    operand = functools.partial(_operand, gpu=gpu, least_part=LEAST_CONVERTED_PART if bf16x6 else MIN_DOT)
-    first = q.narrow(3, 0, k.shape[3])
-    return {
-        "q": operand(first),
-        "q_rest": operand(q.narrow(3, k.shape[3], v.shape[3]) if latent else first),
-        "k": operand(k),
-        "v": operand(v),
-        "result": operand(k if latent else v),
-        "latent": latent,
-        "quantized": k.dtype in LARGEST,
-        "kv_heads": k.shape[1],
-        "group": q.shape[1] // k.shape[1],
-        "rows": shape.rows,
-        "keys": shape.keys,
-        "dot_type": types[dot_type],
-        "bf16x6": bf16x6,
-        "paired": not latent and v.dtype in LARGEST and v.shape[3] % 2 == 0 and v.shape[3] > MIN_DOT,
-        "capped": softcap is not None,
-        "sinks_type": types[sinks.dtype] if sinks else None,
-        "native_fp8": gpu.native_fp8,
-        "ptx": gpu.capability > 0,
-    }

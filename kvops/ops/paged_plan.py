@@ -12,7 +12,8 @@ from kvops.codec import LARGEST
 from kvops.descriptor import MAX_LENGTH
 from kvops.devices import Hardware, hardware
 from kvops.layout import Layout, cdiv, power_of_two, round_up
-from kvops.ops.attention_tiles import MIN_DOT, Shape, choose_shape, is_decoding, result_dim, softmax_fields
+from kvops.ops.attention_config import softmax_fields
+from kvops.ops.attention_tiles import MIN_DOT, Shape, choose_shape, is_decoding, result_dim
 from kvops.pages import NO_WINDOW
 
 NARROW_ROWS, WIDE_ROWS, PREFILL_ROWS = 8, 64, 128
