@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvops.devices import backend
-from kvops.memory import virtual_memory
+from kvops.memory import driver, virtual_memory
 from kvops.torch_internals import abandon_capture, current_stream
 
 DRIVER_BYTES = 512 << 20
@@ -62,7 +62,7 @@ class _Lane:
     def __init__(self, device: torch.device) -> None:
         # cuBLAS keeps a workspace for each stream. On a stream that others use, it would lie outside the
         # pool, and could be freed under the graphs that point to it.
-        self._device, self._stream = device, virtual_memory.unshared_stream(device)
+        self._device, self._stream = device, _unshared_stream(device)
         self._turn = threading.Lock()
         self._latest: torch.cuda.CUDAGraph | None = None  # keeps the pool alive; never replayed from here
 
@@ -84,6 +84,15 @@ class _Lane:
 
 
 _lanes: dict[tuple[int, int], _Lane] = {}  # by device and replaying stream
+
+
+def _unshared_stream(device: torch.device) -> torch.cuda.Stream:
+    """A new stream that is never destroyed. `torch.cuda.Stream` would hand out the same 32 in turn."""
+    if virtual_memory.granule(device) is None:  # the driver's bindings may be missing
+        return torch.cuda.Stream(device)
+    with torch.cuda.device(device):
+        stream = driver.call("cuStreamCreate", int(driver.bindings().CUstream_flags.CU_STREAM_NON_BLOCKING))
+    return torch.cuda.ExternalStream(int(stream), device)
 
 
 def no_cached_casts(device: torch.device) -> torch.autocast:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import threading
 import types
 import weakref
@@ -12,6 +11,8 @@ from typing import Any
 import torch
 
 from kvops.layout import round_up
+from kvops.memory.driver import bindings
+from kvops.memory.driver import call as _call
 
 # Unmapping waits for the whole device, which would spoil a capture in any thread.
 capture_lock = threading.RLock()
@@ -20,24 +21,10 @@ _abandoned: list[tuple[torch.device, int, int, list[int]]] = []
 
 
 @functools.cache
-def _driver() -> Any:
-    return importlib.import_module("cuda.bindings.driver")
-
-
-def _call(function: str, *args: Any) -> Any:
-    status, *results = getattr(_driver(), function)(*args)
-    if status == _driver().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise torch.OutOfMemoryError(f"CUDA out of memory in {function}")
-    if status != _driver().CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"{function} failed with {status.name}")
-    return results[0] if results else None
-
-
-@functools.cache
 def _properties(index: int) -> Any:
-    properties = _driver().CUmemAllocationProp()
-    properties.type = _driver().CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type = _driver().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties = bindings().CUmemAllocationProp()
+    properties.type = bindings().CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = bindings().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     properties.location.id = index
     return properties
 
@@ -48,22 +35,13 @@ def granule(device: torch.device) -> int | None:
     if device.type != "cuda" or torch.version.hip:
         return None
     try:
-        least = _driver().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        supported = _driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+        least = bindings().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        supported = bindings().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
         if _call("cuDeviceGetAttribute", supported, _call("cuDeviceGet", device.index)):
             return _call("cuMemGetAllocationGranularity", _properties(device.index), least)
     except ImportError:
         pass
     return None
-
-
-def unshared_stream(device: torch.device) -> torch.cuda.Stream:
-    """One that is never destroyed. `torch.cuda.Stream` hands out the same 32 in turn, and is the fallback."""
-    if granule(device) is None:
-        return torch.cuda.Stream(device)
-    with torch.cuda.device(device):
-        stream = _call("cuStreamCreate", int(_driver().CUstream_flags.CU_STREAM_NON_BLOCKING))
-    return torch.cuda.ExternalStream(int(stream), device)
 
 
 def _unmap(address: int, ends: list[int], keep: int) -> None:
@@ -158,9 +136,9 @@ class AddressRange:
         finally:
             _call("cuMemRelease", handle)  # the mapping now holds the memory
         self._ends.append(end)
-        access = _driver().CUmemAccessDesc()
+        access = bindings().CUmemAccessDesc()
         access.location = properties.location
-        access.flags = _driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        access.flags = bindings().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         try:
             _call("cuMemSetAccess", self.address + start, end - start, [access], 1)
         except BaseException:
