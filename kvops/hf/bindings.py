@@ -74,7 +74,7 @@ class Rectangle(contextlib.ExitStack):
         self._recurrent = RecurrentState(recurrent_layers(cache))
         self.padding_matters = bool(recurrent_layers(cache))
         # The first input shapes seen for each number of query tokens.
-        self._shapes: dict[int, list[Any]] = {}
+        self._input_shapes: dict[int, list[Any]] = {}
         # Read from the first step's mask. Later steps only append ones to that mask.
         self._padding: Padding | None = None
         self._masked, self._masks = False, self.enter_context(contextlib.ExitStack())
@@ -114,15 +114,15 @@ class Rectangle(contextlib.ExitStack):
         mask = inputs.pop("attention_mask", None)
         if mask is not None and length is not None and mask.shape[1:] != (length + queries,):
             raise Unsupported("the attention mask does not match the cached tokens")
-        if not self._shapes:
-            self._start()
+        if not self._input_shapes:
+            self._move_to_kept_addresses()
             # Given no mask, BART and similar models build one as long as the history.
             self._masked = self._always_padded or (stock_code and self._takes_mask())
         if self._padding is None:
             self._padding = self._read_padding(mask, _tokens(inputs))
             self._masked |= mask is not None
         shapes = [(name, x.shape) for name, x in inputs.items() if isinstance(x, torch.Tensor)]
-        if shapes != self._shapes.setdefault(queries, shapes):
+        if shapes != self._input_shapes.setdefault(queries, shapes):
             raise Unsupported("the model's inputs change shape from step to step")
         self._recurrent.check_in_place()
         kvs = [layer.kv for layer in self._layers]
@@ -152,7 +152,7 @@ class Rectangle(contextlib.ExitStack):
     def _takes_mask(self) -> bool:
         return bool(self._layers) and "attention_mask" in inspect.signature(self._model.forward).parameters
 
-    def _start(self) -> None:
+    def _move_to_kept_addresses(self) -> None:
         """Move the cache's descriptors and recurrent state to the addresses that kept graphs read."""
         if recurrent_layers(self._cache):
             self.graphs = self.enter_context(self._recurrent.at_home(self._kept))

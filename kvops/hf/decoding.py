@@ -83,19 +83,19 @@ def decode(runner: Runner, progress: Progress, model_kwargs: dict[str, Any], *, 
             and progress.input_ids.shape[1] < progress.max_length
             and (positions is None or cache._length() != positions)  # learned positions may end here
         )
-        outputs, stands = step() if ahead else None, False
+        outputs, keep_step = step() if ahead else None, False
         try:
             going = any(progress.unfinished())
-            stands = going and not (progress.users_streamer and runner.follow_changes())
+            keep_step = going and not (progress.users_streamer and runner.follow_changes())
         finally:
-            if ahead and not stands:
+            if ahead and not keep_step:
                 runner.take_back()
         if staging is not None:
             _move(staging, cache)
             staging = None
         if not going:
             break
-        if not (ahead and stands):
+        if not (ahead and keep_step):
             outputs = step()
 
     return progress.result(model_kwargs[CACHE_KEY])

@@ -62,11 +62,11 @@ def generate(
     if len(passed) > 1:
         raise ValueError("both past_key_values and cache were given: expected one")
     if passed:
-        _check_stores(passed[0], kv_dtype)
+        _check_kv_dtype(passed[0], kv_dtype)
         kwargs[CACHE_KEY] = passed[0]
     named = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
     if reason := next(obstacles.own_generation(model, inner, next_generate(inner), named), None):
-        with _storing(inner, None if passed else kv_dtype, possible=inner is model) as twin:
+        with _twin_for_kv_dtype(inner, None if passed else kv_dtype, possible=inner is model) as twin:
             warn_of_fallback(reason)
             return (stock if twin is None else twin.rebound(stock))(*args, **kwargs)
 
@@ -77,7 +77,7 @@ def generate(
         cache = passed[0]
     else:
         cache = _new_cache(inner, config, kv_dtype)
-        _check_stores(cache, kv_dtype)
+        _check_kv_dtype(cache, kv_dtype)
     if cache is not None:
         kwargs[CACHE_KEY] = cache
         if model.generation_config.cache_implementation is not None and config.cache_implementation is None:
@@ -133,7 +133,7 @@ def _new_cache(model: Any, config: Any, kv_dtype: torch.dtype | None) -> Any:
     return cache
 
 
-def _check_stores(cache: Any, kv_dtype: torch.dtype | None) -> None:
+def _check_kv_dtype(cache: Any, kv_dtype: torch.dtype | None) -> None:
     cache = getattr(cache, "self_attention_cache", cache)
     stores = isinstance(cache, Cache) and all(dtype_of(kv) == kv_dtype for kv in cache._kvs())
     if kv_dtype is not None and not stores:
@@ -143,7 +143,7 @@ def _check_stores(cache: Any, kv_dtype: torch.dtype | None) -> None:
 
 
 @contextlib.contextmanager
-def _storing(model: Any, kv_dtype: torch.dtype | None, *, possible: bool) -> Iterator[Twins | None]:
+def _twin_for_kv_dtype(model: Any, kv_dtype: torch.dtype | None, *, possible: bool) -> Iterator[Twins | None]:
     """Yields a twin whose new caches are kvops ones, so `kv_dtype` holds under a model's own `generate`.
 
     Yields None if there is no `kv_dtype`.
@@ -152,12 +152,12 @@ def _storing(model: Any, kv_dtype: torch.dtype | None, *, possible: bool) -> Ite
         yield None
         return
     if not (possible and isinstance(model, GenerationMixin)) or learns_prompts(model):
-        _check_stores(None, kv_dtype)  # always raises
+        _check_kv_dtype(None, kv_dtype)  # always raises
 
     def prepare_cache(config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if model_kwargs.get(CACHE_KEY) is None:
             model_kwargs[CACHE_KEY] = _new_cache(model, config, kv_dtype)
-        _check_stores(model_kwargs[CACHE_KEY], kv_dtype)
+        _check_kv_dtype(model_kwargs[CACHE_KEY], kv_dtype)
         return getattr(model, internals.PREPARE_CACHE)(config, model_kwargs, *args, **kwargs)
 
     with contextlib.closing(Twins(model, {})) as twins:

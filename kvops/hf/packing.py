@@ -64,7 +64,7 @@ def examine(model: Any, *, fuse: bool, seen: snapshot.Snapshot | None = None) ->
     verdict = verdicts.get((seen.facts, setting))
     if verdict is None:
         try:
-            verdict = _try(model, inner, fuse)
+            verdict = _run_trial(model, inner, fuse)
         except Unsupported as error:
             verdict = str(error)
         seen = snapshot.of_model(inner, device)  # a first pass may set something up
@@ -93,7 +93,7 @@ def _obstacles(model: Any, inner: Any) -> Iterator[str]:
         yield "the model's RoPE follows the longest row"
 
 
-def _try(model: Any, inner: Any, fuse: bool) -> Shapes:
+def _run_trial(model: Any, inner: Any, fuse: bool) -> Shapes:
     *tokens, following = evidence.some_tokens(inner, 3 * LENGTH + 1)
     before, text, after = (tokens[i : i + LENGTH] for i in range(0, len(tokens), LENGTH))
     random = evidence.drops_out(inner)

@@ -117,7 +117,7 @@ def on_pages(
         if not cache._in_use.acquire(blocking=False):
             raise RuntimeError("cache is in use by another call: finish or close that one first")
         stack.callback(cache._in_use.release)
-        pages = _shaped(cache, packing.shapes)
+        pages = _pages_for(cache, packing.shapes)
         if is_users:
             now = fingerprint(model, fuse)
             if not ranks.least_of(model, now == cache._fingerprint):
@@ -145,7 +145,7 @@ def on_pages(
                 pages.release()
 
 
-def _shaped(cache: PagedCache, shapes: Shapes) -> paged.PagedCache:
+def _pages_for(cache: PagedCache, shapes: Shapes) -> paged.PagedCache:
     """The cache's pages, replaced along with their graphs if `shapes` changed, as after a cast or a move."""
     if cache._shapes != shapes:
         windows, codecs, device = shapes

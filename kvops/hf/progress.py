@@ -40,7 +40,7 @@ class Progress:
         self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self._unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
-        self._weights: torch.Tensor | None = None
+        self._probabilities: torch.Tensor | None = None
 
     def extend(self, logits: torch.Tensor, rows: torch.Tensor | None = None) -> None:
         """Append a token to each row. `logits` are [batch, vocab], or only those of the unfinished `rows`."""
@@ -56,11 +56,11 @@ class Progress:
             tokens = torch.where(self._unfinished, tokens, internals.pad_token(self.config).to(ids.device))
         self.input_ids = torch.cat([ids, tokens[:, None]], -1)
         self._unfinished = self._unfinished & ~self._criteria(self.input_ids, self._scores).bool()
-        self._report = Download(torch.stack([tokens, self._unfinished]))
+        self._download = Download(torch.stack([tokens, self._unfinished]))
 
     def unfinished(self) -> list[int]:
         """1 or 0 for each row. Waits for the newest tokens, but not for later GPU work, and streams them."""
-        ((tokens, unfinished),) = self._report.wait()
+        ((tokens, unfinished),) = self._download.wait()
         if self._streamer is not None:
             self._streamer.put(tokens.clone())
         return unfinished.tolist()
@@ -79,14 +79,14 @@ class Progress:
         if not self.config.do_sample:
             best = scores.argmax(-1)
             return best if rows is None else best.new_zeros(batch).index_copy_(0, rows, best)
-        weights = scores.softmax(-1)
+        probabilities = scores.softmax(-1)
         # Finished rows must draw too, or the other rows would get different random numbers.
         if rows is not None:
-            if self._weights is None:
-                self._weights = weights.new_ones(batch, weights.shape[1])
-            weights = self._weights.index_copy_(0, rows, weights)
+            if self._probabilities is None:
+                self._probabilities = probabilities.new_ones(batch, probabilities.shape[1])
+            probabilities = self._probabilities.index_copy_(0, rows, probabilities)
         with capture_lock:  # torch refuses to draw on the GPU while another thread captures
-            return torch.multinomial(weights, 1)[:, 0]
+            return torch.multinomial(probabilities, 1)[:, 0]
 
 
 def is_users(callback: Any) -> bool:

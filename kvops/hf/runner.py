@@ -71,7 +71,7 @@ class Runner(contextlib.ExitStack):
     @property
     def sees_all(self) -> bool:
         """Whether the model's latest snapshot found only library code."""
-        return self._look().complete
+        return self._model_snapshot().complete
 
     def fall_back(self, reason: str) -> None:
         """Stop using graphs, from the next pass on. The first reason given is the one in the warning."""
@@ -91,7 +91,7 @@ class Runner(contextlib.ExitStack):
         self._count_change("the model, or a hook on it, changes in Python from step to step")
         return True
 
-    def _look(self) -> snapshot.Snapshot:
+    def _model_snapshot(self) -> snapshot.Snapshot:
         self._snapshot = self._snapshot or snapshot.of_model(self.model, self._device)
         return self._snapshot
 
@@ -106,7 +106,7 @@ class Runner(contextlib.ExitStack):
                 return run(inputs)
             except BaseException as error:
                 self.take_back()
-                if isinstance(error, CaptureError) and copies_from_host(error) and self._start_filling():
+                if isinstance(error, CaptureError) and copies_from_host(error) and self._enable_fills():
                     return self._attempt(run, inputs)
                 if (reason := _declared_reason(error)) is None:
                     raise
@@ -128,11 +128,11 @@ class Runner(contextlib.ExitStack):
         return self._twin(for_steps=False)(**self._binding.eager_inputs(inputs))
 
     def _run_graphed(self, inputs: Inputs) -> Any:
-        model = self._look()
-        caches, inputs = self._binding.graph_inputs(inputs, stock_code=model.complete)
+        seen = self._model_snapshot()
+        caches, inputs = self._binding.graph_inputs(inputs, stock_code=seen.complete)
         tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
         constants = {name: x for name, x in inputs.items() if name not in tensors}
-        is_new = self._update_key(model, tensors, constants)
+        is_new = self._update_key(seen, tensors, constants)
         # A compiled pass cannot check what the model does with its stand-ins, so an eager one comes first.
         checking = self._compiled is not None and is_new and not self._graphs.knows(self._key)
         logits_of = kept.logits_of if checking or self._compiled is None else self._compiled
@@ -154,33 +154,28 @@ class Runner(contextlib.ExitStack):
         if self.replaying:
             self._changes = 0
         else:  # Python ran. Only a full new snapshot sees everything that user code may have changed
-            self.follow_changes(thoroughly=not model.complete and capture.supported(self._device))
+            self.follow_changes(thoroughly=not seen.complete and capture.supported(self._device))
         return CausalLMOutputWithPast(logits=logits)
 
     def _fills_scalars(self) -> bool:
         return self.model in kept.copies_scalars and self.sees_all and self._compiled is None
 
-    def _start_filling(self) -> bool:
+    def _enable_fills(self) -> bool:
         """Turn on `ScalarsAsFills` for this model. Returns whether that makes a retry worthwhile."""
         before = self._fills_scalars()
         kept.copies_scalars.add(self.model)
         return self._fills_scalars() and not before
 
-    def _update_key(self, model: snapshot.Snapshot, tensors: Inputs, constants: Inputs) -> bool:
+    def _update_key(self, seen: snapshot.Snapshot, tensors: Inputs, constants: Inputs) -> bool:
         """Set the key: all that a graph depends on, beside its inputs' shapes. Returns whether it is new."""
         before, self._constants = self._constants, snapshot.Snapshot([list(tensors), constants], self._device)
         if self._key is not None and self._constants.facts != before.facts:
             self._count_change("the model's inputs change from step to step")
         if self._key is not None:
             return False
-        facts = (
-            model.facts,
-            self._constants.facts,
-            self._binding.formats,
-            self._compiled or self._fuse,
-        )
+        facts = seen.facts, self._constants.facts, self._binding.formats, self._compiled or self._fuse
         self._key = frozenset([facts])  # a frozenset caches its hash, and there are thousands of facts
-        self._graphs = self._binding.graphs if model.complete and self._constants.complete else GraphCache()
+        self._graphs = self._binding.graphs if seen.complete and self._constants.complete else GraphCache()
         return True
 
     def _count_change(self, reason: str) -> None:

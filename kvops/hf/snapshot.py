@@ -61,15 +61,15 @@ class Snapshot:
         self._tensors: list[torch.Tensor] = []
         self.facts = tuple(self._describe(roots))
         self.stock = self.complete
-        self._numbers, self._contents = self._look()
+        self._numbers, self._contents = self._current_state()
         self._memory = list(map(torch.Tensor.untyped_storage, self._tensors))
 
     def untouched(self) -> bool:
         """Whether nothing was added, removed or replaced since. It takes a tenth of a new snapshot's time."""
-        numbers, contents = self._look()
+        numbers, contents = self._current_state()
         return numbers == self._numbers and all(map(operator.is_, contents, self._contents))
 
-    def _look(self) -> tuple[list[int], list[Any]]:
+    def _current_state(self) -> tuple[list[int], list[Any]]:
         contents = [*map(dict.get, *self._slots), *chain.from_iterable(self._views)]
         return [len(contents), *map(len, self._tables), *map(torch.Tensor.data_ptr, self._tensors)], contents
 

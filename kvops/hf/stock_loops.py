@@ -27,7 +27,7 @@ class OnRectangle(LoopModel):
     def __init__(self, runner: Runner, cache: Cache, *, users_code: bool) -> None:
         super().__init__(runner.model)
         self._runner, self._cache, self._users_code = runner, cache, users_code
-        self._positions = evidence.position_limit(runner.model)
+        self._position_limit = evidence.position_limit(runner.model)
         self._started = False
 
     def prefill(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> Any:
@@ -54,7 +54,7 @@ class OnRectangle(LoopModel):
 
         length, extra = self._cache._length() or 0, power_of_two(queries) - queries
         # A hook of the user's would see the padding, and a table of positions may end before it does.
-        if extra and self._runner.sees_all and length + queries + extra <= (self._positions or 2**31):
+        if extra and self._runner.sees_all and length + queries + extra <= (self._position_limit or 2**31):
             inputs = _padded(inputs, extra)
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = 0  # keep all, so that this constant of the graph never changes

@@ -19,7 +19,7 @@ ROWS = 8
 
 
 @functools.cache
-def _sample(*shape: int, seed: int = 0, spread: bool = False) -> torch.Tensor:
+def _random(*shape: int, seed: int = 0, spread: bool = False) -> torch.Tensor:
     """Random inputs from a private generator, so that the user's seeded draws do not change."""
     options: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
     x = torch.randn(shape, generator=torch.Generator().manual_seed(seed), **options)
@@ -62,7 +62,7 @@ def norm_settings(module: Module) -> tuple[float, float] | None:
     if not isinstance(eps, float) or len(inspect.signature(module.forward).parameters) != 1:
         return None
     width = len(module.get_parameter("weight"))
-    x, weight = _sample(ROWS, 1, width, spread=True), _sample(width)
+    x, weight = _random(ROWS, 1, width, spread=True), _random(width)
     on_cpu = copy.copy(module)
     vars(on_cpu)["_parameters"] = {"weight": weight}
     for offset in (0.0, 1.0):
@@ -73,7 +73,7 @@ def norm_settings(module: Module) -> tuple[float, float] | None:
 
 def is_gelu(activation: Module) -> bool | None:
     """False for SiLU, True for GELU in its tanh form, and None for anything else."""
-    x = _sample(ROWS, 64, spread=True)
+    x = _random(ROWS, 64, spread=True)
     for gelu in (False, True):
         if _gives(activation.forward, [x], reference.gated(x, torch.ones_like(x), gelu)):
             return gelu
@@ -82,16 +82,16 @@ def is_gelu(activation: Module) -> bool | None:
 
 def rotates_halves(apply_rope: Callable[..., Any], *, partly: bool) -> bool:
     """Whether it is RoPE of the `rotate_half` kind, on whole heads or, if `partly`, on their first part."""
-    q, k = (_sample(ROWS, heads, 3, 16, seed=heads, spread=True) for heads in (4, 2))
-    cos, sin = _sample(2, ROWS, 3, 8 if partly else 16)
+    q, k = (_random(ROWS, heads, 3, 16, seed=heads, spread=True) for heads in (4, 2))
+    cos, sin = _random(2, ROWS, 3, 8 if partly else 16)
     return _gives(apply_rope, [q, k, cos, sin], reference.rope(q, cos, sin), reference.rope(k, cos, sin))
 
 
 def widens_latents(expand_kv: Callable[..., Any]) -> bool:
     """Whether `kv_b_proj` gives each head a key and then a value, and the shared RoPE part ends each key."""
     heads, rank, nope, rope, v_dim = 2, 8, 4, 2, 3
-    latent, k_rope = _sample(2, 1, 3, rank), _sample(2, 1, 3, rope)
-    weight = _sample(heads * (nope + v_dim), rank)
+    latent, k_rope = _random(2, 1, 3, rank), _random(2, 1, 3, rope)
+    weight = _random(heads * (nope + v_dim), rank)
     module = types.SimpleNamespace(
         kv_b_proj=lambda x: x @ weight.T, qk_nope_head_dim=nope, qk_rope_head_dim=rope, v_head_dim=v_dim
     )

@@ -46,7 +46,7 @@ class Job:
     ) -> None:
         check_call(model, kv_dtype)
         self._model = owner_of_generate(model)
-        self._inner, self._how = inner_model(self._model), {"compile": compile, "fuse": fuse}
+        self._inner, self._runner_options = inner_model(self._model), {"compile": compile, "fuse": fuse}
         self._storage = storage_for(self._inner, cache, kv_dtype, max_bytes)
         self.options = Options(
             self._inner,
@@ -65,17 +65,19 @@ class Job:
         groups: Iterable[Group] = reader.read(prompts) if lazy else list(reader.read(prompts))
         capture.make_room(self._inner.device)
         try:
-            packed = packing.examine(self._model, fuse=self._how["fuse"])
+            packed = packing.examine(self._model, fuse=self._runner_options["fuse"])
         except Unsupported as error:
             packed, reason = None, str(error)
         if packed is None:
             may_pad = reason not in (packing.MIXES_TOKENS, packing.DIFFERS)
-            rectangles = Rectangles(self._model, sampler, self._storage, may_pad=may_pad, **self._how)
+            rectangles = Rectangles(
+                self._model, sampler, self._storage, may_pad=may_pad, **self._runner_options
+            )
             warn_of_fallback(reason)
             yield from rectangles.run(iter(groups), lazy=lazy)
             return
 
-        with on_pages(self._inner, packed, self._storage, **self._how) as paged:
+        with on_pages(self._inner, packed, self._storage, **self._runner_options) as paged:
             fitting = self._fitting(groups, paged, reader)
             scheduler = Scheduler(
                 paged.cache,

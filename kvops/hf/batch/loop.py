@@ -24,10 +24,10 @@ class Loop:
     def __init__(self, paged: Paged, scheduler: Scheduler, sampler: Sampler, *, lazy: bool) -> None:
         self._paged, self._scheduler, self._sampler = paged, scheduler, sampler
         self._passes = Passes(paged, scheduler, sampler.options.config.prefill_chunk_size)
-        self._on_ranks = internals.tensor_parallel_group(paged.runner.model) is not None
+        self._tensor_parallel = internals.tensor_parallel_group(paged.runner.model) is not None
         self._draw: Draw | None = None
         self._runs_users_code = lazy or sampler.options.calls_users_code
-        self._weights = self._checksums() if self._runs_users_code else None
+        self._weight_checksums = self._checksums() if self._runs_users_code else None
         self._remember = paged.outlives_call  # keep whole answers as prefixes, for a chat's next turn
 
     def __iter__(self) -> Iterator[Sample]:
@@ -55,7 +55,7 @@ class Loop:
             save = self._scheduler.save_pages if no_pages else self._scheduler.save_activations
             # If tokens are undelivered, deliver them and retry before preempting: they may finish some
             # samples, and a preempted sample needs all of its tokens on the host.
-            if (self._on_ranks and not no_pages) or (last is None and not save(plan)):
+            if (self._tensor_parallel and not no_pages) or (last is None and not save(plan)):
                 raise
 
         finished = [] if last is None else self._sampler.deliver(last)
@@ -69,8 +69,8 @@ class Loop:
         runner = self._paged.runner
         changed = runner.follow_changes() and runner.sees_all  # a user's hook may only be keeping notes
         if admitting:
-            before, self._weights = self._weights, self._checksums()
-            changed |= before != self._weights
+            before, self._weight_checksums = self._weight_checksums, self._checksums()
+            changed |= before != self._weight_checksums
         if not ranks.least_of(runner.model, not changed):
             self._scheduler.forget()
             self._remember = False

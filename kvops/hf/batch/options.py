@@ -22,7 +22,7 @@ from kvops.ops.checks import integer
 from kvops.ops.sample import Sampling
 
 # Options that kvops implements itself.
-_OURS = """
+_NATIVE = """
     max_new_tokens max_length min_new_tokens min_length eos_token_id stop_strings num_return_sequences
     do_sample temperature top_k top_p min_p repetition_penalty prefill_chunk_size continuous_batching_config
 """
@@ -35,12 +35,12 @@ _BEFORE_FILTERS = """
 # Options that act between or after the filters, so transformers' processors must apply the filters too.
 _AMONG_FILTERS = "top_h typical_p epsilon_cutoff eta_cutoff watermarking_config renormalize_logits"
 # These tune how transformers computes the same tokens, or belong to a strategy that is refused anyway.
-_IDLE = """
+_IGNORED = """
     pad_token_id bos_token_id decoder_start_token_id transformers_version use_cache cache_implementation
     max_cache_len compile_config disable_compile low_memory length_penalty early_stopping num_assistant_tokens
     num_assistant_tokens_schedule assistant_confidence_threshold assistant_lookbehind target_lookbehind
 """
-_KNOWN = {*f"{_OURS} {_BEFORE_FILTERS} {_AMONG_FILTERS} {_IDLE}".split()}
+_KNOWN = {*f"{_NATIVE} {_BEFORE_FILTERS} {_AMONG_FILTERS} {_IGNORED}".split()}
 
 
 class Options:
@@ -96,7 +96,7 @@ class Options:
         if config.prefill_chunk_size is not None:
             integer("prefill_chunk_size", config.prefill_chunk_size, 1)
 
-        changed = _changed(model, config)
+        changed = _non_default(model, config)
         self._filters_are_theirs = not changed.isdisjoint(_AMONG_FILTERS.split())
         self.by_processors = bool(
             self._filters_are_theirs
@@ -122,7 +122,8 @@ class Options:
 
     def in_effect(self) -> dict[str, Any]:
         """The options that affect the tokens, as JSON values."""
-        names, values = _changed(self._model, self.config) & _KNOWN - {*_IDLE.split()}, self.config.to_dict()
+        names = _non_default(self._model, self.config) & (_KNOWN - {*_IGNORED.split()})
+        values = self.config.to_dict()
         return {name: values[name] for name in sorted(names)}
 
     def least_length(self, sample: Sample) -> int:
@@ -161,7 +162,7 @@ def _resolve(model: Any, generation_config: Any, given: dict[str, Any]) -> Any:
 
     # `generate` does not read what a checkpoint has added to its own config either.
     checkpoints_own = vars(model.generation_config).keys() - standard.keys()
-    refused = _changed(model, config) - _KNOWN - checkpoints_own
+    refused = _non_default(model, config) - _KNOWN - checkpoints_own
     if config.guidance_scale == 1:
         refused.discard("guidance_scale")
     if config.cache_implementation == "quantized":
@@ -172,7 +173,7 @@ def _resolve(model: Any, generation_config: Any, given: dict[str, Any]) -> Any:
     return config
 
 
-def _changed(model: Any, config: Any) -> set[str]:
+def _non_default(model: Any, config: Any) -> set[str]:
     """The options that are neither off nor at their default."""
     defaults = internals.default_options(model)
     given = {

@@ -51,10 +51,10 @@ class Passes:
     def __init__(self, paged: Paged, scheduler: Scheduler, prefill_chunk_size: int | None) -> None:
         self._runner, self._cache, self._scheduler = paged.runner, paged.cache, scheduler
         model = paged.runner.model
-        self._device, self._keeps_some = model.device, internals.keeps_some_logits(model)
+        self._device, self._selects_logits = model.device, internals.keeps_some_logits(model)
         self._graphed = internals.tensor_parallel_group(model) is None  # a rank cannot fall back by itself
         self._pads = self._graphed and capture.supported(self._device)
-        default = scheduler.max_prefill if self._keeps_some else PREFILL_WITH_ALL_LOGITS
+        default = scheduler.max_prefill if self._selects_logits else PREFILL_WITH_ALL_LOGITS
         scheduler.max_prefill = prefill_chunk_size or default
 
     def run(self, plan: Plan, undelivered: Undelivered | None = None) -> Logits:
@@ -84,7 +84,7 @@ class Passes:
     def _prefill(self, plan: Plan, ids: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
         """From packed `ids`, [tokens], the logits at the indices `wanted`, [len(wanted), vocab]."""
         with self._step(plan.sequences, plan.counts, None):
-            if self._keeps_some:
+            if self._selects_logits:
                 logits = self._runner(input_ids=ids[None], logits_to_keep=wanted, return_dict=True).logits[0]
             else:
                 logits = self._runner(input_ids=ids[None], return_dict=True).logits[0, wanted]

@@ -29,7 +29,7 @@ class Rectangles:
         self._generate = functools.partial(
             generate, model, kv_dtype=storage.kv_dtype, compile=compile, fuse=fuse
         )
-        self._positions = evidence.position_limit(self._model) or math.inf
+        self._position_limit = evidence.position_limit(self._model) or math.inf
         self._max_tokens = MAX_TOKENS
         if storage.max_bytes is not None:
             self._max_tokens = min(
@@ -79,7 +79,7 @@ class Rectangles:
         while waiting and len(rows) < self._max_rows:
             width = len(waiting[-1].prompt)
             length = width + max(sample.limit - sample.start for sample in (*rows, waiting[-1]))
-            fits = length - 1 <= self._positions and (len(rows) + 1) * length <= self._max_tokens
+            fits = length - 1 <= self._position_limit and (len(rows) + 1) * length <= self._max_tokens
             if not fits or (width > len(rows[0].prompt) and not self._may_pad):
                 break
             rows.append(waiting.pop())

@@ -33,7 +33,7 @@ class Reader:
 
     def __init__(self, model: Any, options: Options, name: Callable[[int], str] | None = None) -> None:
         self._options, self._vocab = options, evidence.vocabulary_size(model)
-        self._positions = evidence.position_limit(model)
+        self._position_limit = evidence.position_limit(model)
         self._default_limit = getattr(model.config, "max_position_embeddings", None) or 2**31
         self.name = name or (lambda place: f"inputs[{place}] (req_{place * options.samples_per_prompt})")
         start = options.config.decoder_start_token_id
@@ -46,10 +46,10 @@ class Reader:
             ids = self._ids(place, prompt)
             start = self._decoder_start or ids
             limit = self._limit(place, len(start))
-            if max(limit - 1, len(ids)) > (self._positions or 2**31 - 1):
+            if max(limit - 1, len(ids)) > (self._position_limit or 2**31 - 1):
                 raise ValueError(
                     f"{self.name(place)} has {len(ids)} tokens and may get {limit - len(start)} more, "
-                    f"but the model has {self._positions or 2**31 - 1} positions"
+                    f"but the model has {self._position_limit or 2**31 - 1} positions"
                 )
             yield [Sample(place * count + i, place, ids, start, limit) for i in range(count)]
         if lengths is not None and read < len(lengths):

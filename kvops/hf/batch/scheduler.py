@@ -134,13 +134,13 @@ class Scheduler:
         """Start waiting samples while rows, memory and the `budget` of prompt tokens last."""
         rows = self._free_rows()
         promised = sum(self._bytes_to_come(*each) for each in self._running.items())
-        claims, later = _Claims(), list[Group]()
+        pending, later = _PendingPrefixes(), list[Group]()
         for sample in self._forks:
-            claims.add(sample, self._running[sample].length)
+            pending.add(sample, self._running[sample].length)
 
         while self._waiting and budget and len(later) < rows:
             sample = self._waiting[0][0]
-            if claims.cover(sample):
+            if pending.cover(sample):
                 later.append(self._waiting.popleft())
                 continue
             sequence = self._cache.sequence(sample.tokens)
@@ -156,7 +156,7 @@ class Scheduler:
                 self._waiting.appendleft(group[size:])
             self._running[sample], self._forks[sample] = sequence, group[1:size]
             promised, rows = promised + (size - 1) * each_fork, rows - size
-            claims.add(sample, sequence.length)
+            pending.add(sample, sequence.length)
             budget -= self._add_prefill(plan, sample, budget)
 
         self._waiting.extendleft(reversed(later))
@@ -181,7 +181,7 @@ class Scheduler:
         self._waiting.extend(groups[tokens] for tokens in sorted(groups, reverse=True))
 
 
-class _Claims:
+class _PendingPrefixes:
     """The prefixes that running prefills will have computed once their next page is full.
 
     A prompt that starts with one of them waits, so that it can reuse the page instead of computing it too.
@@ -196,4 +196,4 @@ class _Claims:
             self._prefixes.setdefault(end, set()).add(sample.tokens[:end].tobytes())
 
     def cover(self, sample: Sample) -> bool:
-        return any(sample.tokens[:end].tobytes() in claimed for end, claimed in self._prefixes.items())
+        return any(sample.tokens[:end].tobytes() in prefixes for end, prefixes in self._prefixes.items())
