@@ -22,7 +22,10 @@ from kvops.kernels.slots import (
 
 @inline
 def places(vector, first, capacity, row, batch, CODEC: tl.constexpr, RING: tl.constexpr):
-    """The offsets in the cache of those vectors, their scales and their centers, from position `first` on."""
+    """Offsets in the cache of a row's vectors [VECTORS, tile_dim], and of their scales and centers.
+
+    `vector` [VECTORS] is `token * heads + head`, where token 0 is at position `first`.
+    """
     slot = (first + vector // CODEC.heads).to(tl.uint32)
     if RING:
         slot = slot % tl.maximum(capacity, 1).to(tl.uint32)
@@ -43,6 +46,7 @@ def room(cache, row, tokens, ring_slots):
 
 @inline
 def commit(cache, row, length, fits):
+    """Stores the row's new length, or marks the append as dropped if it did not fit."""
     tl.store(field(cache, LENGTHS + row), length, fits)
     tl.store(field(cache, DROPPED), 1, fits == 0)
 
@@ -68,8 +72,8 @@ def append(
 ):
     """A program writes `tiles` tiles of one row's new keys and values, at the length in the descriptor.
 
-    If it has the row to itself it advances that length. Otherwise others are still reading it,
-    and `advance` follows.
+    A program that has the row to itself also advances the length. Otherwise the row's other programs
+    may still be reading the length, so a second launch, `advance`, does that.
     """
     row, program = tl.program_id(0) // row_programs, tl.program_id(0) % row_programs
     chain(CHAINED)

@@ -42,8 +42,8 @@ from kvops.kernels.softmax import (
 @dataclass(frozen=True)
 class Config(softmax.Config):
     cached: bool  # whether `k` is a cache's descriptor
-    ring: bool
-    split: bool
+    ring: bool  # whether position `i` is in slot `i % capacity`
+    split: bool  # whether `attend` writes partial results for `merge`
     lens_type: Any  # these two are None where the argument is absent
     starts_type: Any
 
@@ -51,13 +51,13 @@ class Config(softmax.Config):
 class Problem(NamedTuple):
     batch: int
     queries: int
-    query_tiles: int
+    query_tiles: int  # tiles of (query, head) pairs for each KV head of a batch row
     keys: int
     window: int
     splits: int
     scale: float
     softcap: float
-    q_strides: tuple[int, ...]
+    q_strides: tuple[int, ...]  # all three as [batch, heads, tokens, head_dim]
     k_strides: tuple[int, ...]
     v_strides: tuple[int, ...]
     lens_stride: int
@@ -66,14 +66,14 @@ class Problem(NamedTuple):
 
 
 class Head(NamedTuple):
-    """One KV head of one row."""
+    """One KV head of one batch row: the `source` of the online softmax."""
 
-    k: Stored  # the vectors of its first tile, and the whole cache's scales and centers
+    k: Stored  # pointers [keys] to this head's first tile, and to the whole cache's scales and centers
     v: Stored
-    flat_head: Any  # among the heads of all rows
-    flat_heads: Any  # how many those are
+    flat_head: Any  # row * kv_heads + kv_head
+    flat_heads: Any  # batch * kv_heads
     capacity: Any
-    mask: Any  # its row's
+    mask: Any  # points to this row of the cache's mask
     mask_width: Any
 
 
@@ -108,7 +108,7 @@ def head_of(k, v, row, kv_head, p, C: tl.constexpr):
 
 @inline
 def look_up(head, first_key, sight, C: tl.constexpr):
-    """A rectangle has no table to read, but it may have a mask. Keys past its width are seen."""
+    """The tile's mask [keys], if the cache has one. Keys past the mask's width are not hidden."""
     if C.masked:
         key = first_key + tl.arange(0, C.keys)
         return tl.load(head.mask + key, key < head.mask_width, other=1)
@@ -118,6 +118,7 @@ def look_up(head, first_key, sight, C: tl.constexpr):
 
 @inline
 def locate(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.constexpr):
+    """Pointers to the tile's vectors [keys], their scales [keys] and its centers [CENTER_ROWS]."""
     slot = first_key % head.capacity if C.ring else first_key
     # A tile lies within one run of scales.
     scale = multiple(scale_offset(slot, head.flat_head, head.flat_heads), C.keys) + tl.arange(0, C.keys)
@@ -147,15 +148,16 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINE
     """A program runs an online softmax for one tile of rows over its share of the keys they see.
 
     The shares are cut here, from lengths on the device. With more than one, `out` is scratch
-    that `merge` reads: a partial result for each row and split.
+    that `merge` reads: partial results, [batch, heads, queries, splits].
     """
     Q: tl.constexpr = C.q
-    # A row's tiles run together, so its keys stay in L2. The last queries see the most, so they start first.
+    # The tiles of a batch row run together, so that its keys stay in L2.
+    # The last queries see the most keys, so their tiles start first.
     program = tl.program_id(0)
     kv_head, program = program % C.kv_heads, program // C.kv_heads
     query_tile, program = p.query_tiles - 1 - program % p.query_tiles, program // p.query_tiles
     row, split = program % p.batch, program // p.batch
-    query, head, live = rows_of(query_tile, kv_head, p.queries, C)
+    query, head, live = rows_of(query_tile, kv_head, p.queries, C)  # [rows]
     chain(CHAINED)
 
     q = pointer(q, Q.dtype, Q.grain) + offset(row, p.q_strides[0], Q)
@@ -166,7 +168,7 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINE
     sight = causal_sight(query_tile, query, length - p.queries, p.window, start, length, C)
     state = online_softmax(q, sight, split_range(sight, split, p.splits, C), source, look_up, locate, p, C)
 
-    result = (int64(row) * (C.kv_heads * C.group) + head) * p.queries + query
+    result = (int64(row) * (C.kv_heads * C.group) + head) * p.queries + query  # in [batch, heads, queries]
     if C.split:
         store_partials(out, result * p.splits + split, state, live, C)
     else:
@@ -183,7 +185,7 @@ def merge(
     dim = tl.program_id(0) % DIM_TILES * DIMS + tl.arange(0, DIMS)
     split = tl.arange(0, SPLITS)
     live = split < p.splits
-    partial = partial_at(partials, result * p.splits + split, C)
+    partial = partial_at(partials, result * p.splits + split, C)  # [SPLITS]
     chain(CHAINED)
 
     totals = tl.load(
@@ -194,10 +196,11 @@ def merge(
     peak = tl.max(peaks, 0)
     decay = tl.exp2(peaks - peak)
     head = result // p.queries % (C.kv_heads * C.group)
-    total = tl.sum(totals * decay[:, None], 0)
+    total = tl.sum(totals * decay[:, None], 0)  # [SPLITS, DIMS] to [DIMS]
     weight = tl.sum(weights * decay, 0)
     x = normalize(total, weight, peak, sinks, head, head >= 0, p, C)
-    # Stored from the first split's threads, where it already is, with no exchange through shared memory.
+    # Stored as row 0 of a [SPLITS, DIMS] tile. Those threads have `x` already, whereas a store of [DIMS]
+    # would first exchange it through shared memory.
     target = result_at(out, result, C) + dim[None, :]
     mask = (split == 0)[:, None] & (dim < C.result.dim)[None, :]
     tl.store(target + split[:, None] * C.result.dim, x[None, :], mask)

@@ -1,7 +1,8 @@
 """Centered keys in attention: `q . key` is `q . rest + q . center`. kvops/codec.py has the format.
 
-A tile's keys span one or two runs. Their centers take turns in a tile of their own, which matrix units
-multiply as they do the keys. Each thread gets two neighbouring columns of a product, and so has both.
+A tile of keys lies in one or two runs, so it has at most two centers. They alternate down the rows of a small
+tile, [CENTER_ROWS, head_dim], which the matrix units multiply by the queries as they do the keys. Each thread
+gets two neighbouring columns of a product, so it has the result for both centers without a shuffle.
 """
 
 import triton.language as tl
@@ -11,26 +12,29 @@ from kvops.kernels.elements import convert
 from kvops.kernels.interpreter import dot, inline
 
 CENTER_RUN = tl.constexpr(codec.CENTER_RUN)
-CENTER_ROWS = tl.constexpr(16)  # in their tile: eight for each of two warps
+CENTER_ROWS = tl.constexpr(16)  # rows in the tile of centers: eight for each of two warps
 
 
 @inline
 def center_keys(KEYS: tl.constexpr):
-    """For each of a tile's centers, the first key of its run, counted from the tile's."""
+    """[CENTER_ROWS]: where each center's run starts, relative to the first: 0, CENTER_RUN, 0, ..."""
     tl.static_assert(KEYS <= 2 * CENTER_RUN)
     return tl.arange(0, CENTER_ROWS) % 2 * (CENTER_RUN if KEYS > CENTER_RUN else 0)
 
 
 @inline
 def seen_centers(first_key, sight, KEYS: tl.constexpr):
-    """That of a run which no row sees may be unwritten."""
+    """[CENTER_ROWS]: which centers to load. If no row sees a run, its center may be unwritten."""
     start = first_key // CENTER_RUN * CENTER_RUN + center_keys(KEYS)
     return (start + CENTER_RUN > sight.low) & (start < sight.high)
 
 
 @inline
 def bf16_terms(x, TYPE: tl.constexpr):
-    """Operands for a product with centers that loses nothing: bf16 tiles whose sum is `x`, as TYPE has it."""
+    """bf16 tiles that add up to `x` exactly, given that `x` has the precision of TYPE.
+
+    Centers are bf16, so multiplying them by each term in turn rounds neither operand.
+    """
     x, terms = x.to(tl.float32), ()
     for _ in tl.static_range(TYPE.fp_mantissa_width // 8 + 1):
         term = (x.to(tl.uint32, bitcast=True) >> 16 << 16).to(tl.float32, bitcast=True)
@@ -41,6 +45,7 @@ def bf16_terms(x, TYPE: tl.constexpr):
 
 @inline
 def query_terms(q, TYPE: tl.constexpr):
+    """`bf16_terms` of each part of the queries: `terms[part][term]` is [rows, width]."""
     terms = ()
     for i in tl.static_range(len(q)):
         terms += (bf16_terms(q[i], TYPE),)
@@ -56,20 +61,23 @@ def add_product(total, terms, centers):
 
 @inline
 def for_each_key(products, KEYS: tl.constexpr):
-    """[rows, CENTER_ROWS] as [rows, KEYS]."""
+    """Spreads products [rows, CENTER_ROWS] to [rows, KEYS], so that each key has that of its center.
+
+    The columns alternate between two centers. A key takes the copy that its thread holds, so no data moves.
+    """
     ROWS: tl.constexpr = products.shape[0]
     if KEYS == CENTER_ROWS:
         return products
     else:
         by_run = tl.permute(tl.reshape(products, [ROWS, CENTER_ROWS // 2, 2]), [0, 2, 1])
-        by_run = by_run[:, :, None, :, None]
+        by_run = by_run[:, :, None, :, None]  # [rows, run, 1, copy, 1]
         spread = tl.broadcast_to(by_run, [ROWS, 2, KEYS // 2 // CENTER_ROWS, CENTER_ROWS // 2, 2])
         return tl.reshape(spread, [ROWS, KEYS])
 
 
 @inline
 def center_scores(q_terms, centers, centered):
-    """[rows, keys] products of the queries with the centers of the keys that are `centered`."""
+    """[rows, keys]: `q . center` for the keys that are `centered` [keys], and 0 for the others."""
     products = tl.full([q_terms[0][0].shape[0], CENTER_ROWS], 0, tl.float32)
     for i in tl.static_range(len(centers)):
         products = add_product(products, q_terms[i], tl.trans(centers[i]))
@@ -78,7 +86,10 @@ def center_scores(q_terms, centers, centered):
 
 @inline
 def add_weighted_centers(totals, weights, centers, centered):
-    """For latent attention, where a key is also the value. A run's weight goes to one copy of its center."""
+    """Adds the centers' share of `weights @ keys` to `totals`, for latent attention's values.
+
+    The `weights` [rows, keys] of a run's centered keys are summed, and multiply one copy of its center.
+    """
     key, column = tl.arange(0, centered.shape[0]), tl.arange(0, CENTER_ROWS)[None, :]
     run_weights = tl.full([weights.shape[0], CENTER_ROWS], 0, tl.float32)
     for run in tl.static_range(max(centered.shape[0] // CENTER_RUN, 1)):

@@ -1,4 +1,4 @@
-"""Vectors on their way into a cache, whichever it is, and 8-bit ones on their way out."""
+"""Encoding vectors for either cache, and decoding 8-bit ones. kvops/codec.py has the format."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ class Codec:
     heads: int
     dim: int
     tile_dim: int
-    outside: Any
+    outside: Any  # the element type of the tensor that is appended, or read into
     stored: Any
     centered: bool
     unit: bool  # whether head_dim has stride 1 outside
@@ -30,7 +30,10 @@ class Codec:
 
 @inline
 def vectors_of(address, strides, row, vector, tokens, CODEC: tl.constexpr):
-    """Pointers to vectors of one row, numbered token by token, and which of them exist."""
+    """Pointers [vectors, tile_dim] into one batch row, and which vectors exist.
+
+    `vector` is `token * heads + head`.
+    """
     dim = tl.arange(0, CODEC.tile_dim)
     start = pointer(address, CODEC.outside, CODEC.grain) + int64(row) * multiple(strides[0], CODEC.grain)
     offset = vector % CODEC.heads * multiple(strides[1], CODEC.grain)
@@ -41,7 +44,7 @@ def vectors_of(address, strides, row, vector, tokens, CODEC: tl.constexpr):
 
 @inline
 def element_mask(live, CODEC: tl.constexpr):
-    """A mask for vectors as one for their elements."""
+    """Widens a mask [vectors] to [vectors, tile_dim], leaving out the padding past head_dim."""
     return live[:, None] & (tl.arange(0, CODEC.tile_dim) < CODEC.dim)[None, :]
 
 
@@ -61,10 +64,10 @@ def quantize(x, TYPE: tl.constexpr, NATIVE_FP8: tl.constexpr):
 
 @inline
 def settle_centers(source, strides, into_run, fresh, live, held, CODEC: tl.constexpr):
-    """Each key's center. `held` points to the cache's, which a run's first key writes.
+    """Returns each key's center, [vectors, tile_dim], and stores the centers of new runs at `held`.
 
-    A run is `fresh` if it starts in this append. Its center then comes from that key, `into_run` tokens
-    before `source`, so that no program waits for another.
+    A run is `fresh` if it starts in this append. Another program may not have stored its center yet, so the
+    center is made from the run's first key, which is `into_run` tokens before `source`.
     """
     first = source - (int64(into_run) * multiple(strides[2], CODEC.grain))[:, None]
     key = convert(tl.load(first, element_mask(live & fresh, CODEC), other=0.0), CODEC.outside, tl.float32)
@@ -78,6 +81,7 @@ def settle_centers(source, strides, into_run, fresh, live, held, CODEC: tl.const
 
 @inline
 def put(x, center, live, target, target_scales, place, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr):
+    """Encodes `x` [vectors, tile_dim] and stores it. `place` has the offsets of elements, then of scales."""
     if CODEC.stored.primitive_bitwidth == 8:
         x = convert(x, CODEC.outside, tl.float32)
         if CODEC.centered:
@@ -93,11 +97,12 @@ def put(x, center, live, target, target_scales, place, CODEC: tl.constexpr, NATI
 
 @inline
 def get(vectors, scales, centers, live, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr):
-    """8-bit vectors in their type outside the cache. `scales` and `centers` have a pointer for each."""
+    """Loads and dequantizes `vectors` [vectors, tile_dim]. `scales` and `centers` are [vectors]."""
     x = convert(tl.load(vectors, element_mask(live, CODEC)), CODEC.stored, tl.float32, NATIVE_FP8)
     scale = tl.load(scales, live)[:, None]
     x *= scale
     if CODEC.centered:
         center = tl.load(centers[:, None] + tl.arange(0, CODEC.tile_dim)[None, :], element_mask(live, CODEC))
+        # A centered key has a negative scale, so `x` is minus its difference from the center.
         x = tl.where(scale < 0, convert(center, tl.bfloat16, tl.float32) - x, x)
     return from_rounded(x, CODEC.outside)

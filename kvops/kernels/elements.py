@@ -127,7 +127,7 @@ def from_int8_pairs(words, PTX: tl.constexpr):
 @inline
 def to_int8(x):
     """fp32 as int8: rounded to nearest even, and saturated at 127 either way."""
-    anchored = tl.minimum(tl.maximum(x, -127.0), 127.0) + 3 * 2.0**22  # whose last bit is worth 1
+    anchored = tl.minimum(tl.maximum(x, -127.0), 127.0) + 3 * 2.0**22  # the sum's last bit is worth 1
     return anchored.to(tl.int32, bitcast=True).to(tl.int8)
 
 
@@ -157,7 +157,11 @@ def convert(x, FROM: tl.constexpr, TO: tl.constexpr, NATIVE_FP8: tl.constexpr = 
 
 @inline
 def from_rounded(x, TO: tl.constexpr):
-    """`convert` for fp32 that was computed from rounded numbers, and so may have passed fp16's largest."""
+    """`convert` for fp32 that was computed from quantized numbers.
+
+    Quantizing can carry a finite fp16 number a little past fp16's largest. That is clamped, not made
+    infinite.
+    """
     if tl.float16 == TO:
         x = tl.where(tl.abs(x) < FP16_OVERSHOOT, tl.minimum(tl.maximum(x, -FP16_MAX), FP16_MAX), x)
     return convert(x, tl.float32, TO)

@@ -24,22 +24,22 @@ class Config:
     outputs: int
     transposed: bool  # whether a matrix is [inputs, outputs]
     biased: bool
-    expert_tile: int  # a power of two, from `experts`
-    rows: int
+    expert_tile: int  # `experts` rounded up to a power of two
+    rows: int  # a program multiplies [rows, depth] by [depth, columns] at a time
     columns: int
     depth: int
 
 
 @inline
 def chosen_by(choices, pair, pairs, experts):
-    """A number that is no expert's stands for the nearest. Pairs past the last get `experts`."""
+    """Each pair's expert, clamped into range. Pairs past the last get `experts`, which is none."""
     expert = tl.load(pointer(choices, tl.int64) + pair, pair < pairs, other=0)
     return tl.where(pair < pairs, tl.minimum(tl.maximum(expert, 0), experts - 1), experts)
 
 
 @triton.jit
 def route(routes, choices, pairs, experts, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    """A program lists one expert's pairs. `routes` is each list's start, each one's end, and the lists."""
+    """A program lists one expert's pairs. `routes` is starts [experts], ends [experts], lists [pairs]."""
     expert, routes = tl.program_id(0), pointer(routes, tl.int32)
     chain(CHAINED)
     start = tl.full([], 0, tl.int32)
@@ -58,12 +58,12 @@ def route(routes, choices, pairs, experts, BLOCK: tl.constexpr, CHAINED: tl.cons
 
 @inline
 def find_tile(routes, tile, C: tl.constexpr):
-    """Its expert, and where it starts and where that expert ends in the lists. Past the last tile, zeros."""
+    """A tile's expert, its start in the lists, and the end of that expert's list. All 0 past the last."""
     expert = tl.arange(0, C.expert_tile)
     starts = tl.load(routes + expert, expert < C.experts, other=0)
     ends = tl.load(routes + C.experts + expert, expert < C.experts, other=0)
     tiles = (ends - starts + (C.rows - 1)) // C.rows
-    own = tile - (tl.cumsum(tiles, 0) - tiles)  # counted from each expert's first
+    own = tile - (tl.cumsum(tiles, 0) - tiles)  # [expert_tile]: counted from each expert's first tile
     here = ((own >= 0) & (own < tiles)).to(tl.int32)
     return tl.sum(here * expert, 0), tl.sum(here * (starts + own * C.rows), 0), tl.sum(here * ends, 0)
 

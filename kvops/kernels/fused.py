@@ -13,7 +13,7 @@ from kvops.kernels.launch import chain
 
 @dataclass(frozen=True)
 class Tile:
-    """What a program holds: `rows` vectors of `width` elements, in `columns` lanes each."""
+    """A program holds [rows, columns] elements of vectors that are `width` long."""
 
     dtype: Any
     grain: int  # elements in the widest load that every tensor allows
@@ -109,7 +109,7 @@ def rotate(out, x, weight, cos, sin, angle_strides, tile, batch, tokens, p, T: t
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / T.width + p.eps)[:, None]
         a *= scale * (load(weight + low, low < R.half, T) + R.offset)
         b *= scale * (load(weight + high, low < R.half, T) + R.offset)
-    # Both results come before the first store, or its loads would wait for it.
+    # Compute both halves before storing either: a load that follows a store would wait for it.
     new_a = a * load(cos + low, mask, T) - b * load(sin + low, mask, T)
     new_b = b * load(cos + high, mask, T) + a * load(sin + high, mask, T)
     store(out + low, new_a, mask, T)

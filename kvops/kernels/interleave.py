@@ -1,4 +1,4 @@
-"""Two tensors into the pairs of one. Two strided copies would write every sector twice."""
+"""Interleaving two tensors in one pass. Two strided copies would write every memory sector twice."""
 
 import triton
 import triton.language as tl

@@ -49,7 +49,7 @@ def inline(fn):
     """`triton.jit` for a function that kernels call.
 
     The interpreter spends a millisecond patching the language at each call of a jitted function.
-    Inside a kernel it is patched already, so the plain function does.
+    Inside a kernel the language is patched already, so the plain function is enough.
     """
     return fn if INTERPRETED else triton.jit(fn)
 

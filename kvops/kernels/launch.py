@@ -19,14 +19,14 @@ _RUN_IS_KNOWN = _RELEASE in ("3.6", "3.7", "3.8", "3.9")
 
 @inline
 def wait_for_previous(CHAINED: tl.constexpr):
-    """A CHAINED kernel starts before the one ahead has drained. After this, it may touch its memory."""
+    """A CHAINED kernel may start before the previous one has finished. This waits until it has."""
     if CHAINED:
         gdc_wait()
 
 
 @inline
 def let_next_launch(CHAINED: tl.constexpr):
-    """The next kernel takes its place on the GPU while this one runs."""
+    """Lets the next kernel start on the GPU while this one is still running."""
     if CHAINED:
         gdc_launch_dependents()
 
@@ -85,7 +85,7 @@ class Launch:
         return self.kernel.warmup(*_stand_in(leading, wide=True), grid=(1,), **bound, **self.options)
 
     def precompile(self) -> None:
-        """For a kernel that only other lengths launch, so that none of them has to wait for it."""
+        """Compiles now a kernel that only other lengths need, so that no later call stalls on it."""
         if self._device is not None and not INTERPRETED:
             with torch.cuda.device(self._device):
                 self.compile(*[0] * (len(self.kernel.arg_names) - len(self.bound)))

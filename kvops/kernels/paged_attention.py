@@ -45,7 +45,10 @@ from kvops.kernels.softmax import (
 
 @dataclass(frozen=True)
 class Pages(softmax.Operand):
-    """A pool's layout rarely changes. As constants, its strides save a tenth of the loop's instructions."""
+    """The keys or the values of a pool of pages.
+
+    Their strides rarely change, and as constants they save a tenth of the loop's instructions.
+    """
 
     page_stride: int
     slot_stride: int
@@ -56,8 +59,8 @@ class Config(softmax.Config):
     page_size: int
     cached: bool  # whether `k` is a layer's descriptor, which also leads to the values and the page table
     table_type: Any
-    entry_stride: int
-    fan: int  # running totals that a search tries at once
+    entry_stride: int  # between the entries of one row of the page table
+    fan: int  # entries that `schedule.find` compares at once
 
 
 class Problem(NamedTuple):
@@ -85,17 +88,19 @@ class Addresses(NamedTuple):
 
 
 class Scheduled(NamedTuple):
+    """A span, with what the schedule says of its partial results."""
+
     span: Any
     splits: Any
     first_partial: Any
 
 
 class Head(NamedTuple):
-    """One KV head of one span."""
+    """One KV head of one span: the `source` of the online softmax."""
 
-    k: Stored  # in page 0
+    k: Stored  # pointers to this head in page 0
     v: Stored
-    table: Any  # the entry for key 0
+    table: Any  # points to the page table's entry for key 0
     last_page: Any
 
 
@@ -119,7 +124,7 @@ def head_of(at, span, kv_head, p, C: tl.constexpr):
 
 @inline
 def look_up(head, first_key, sight, C: tl.constexpr):
-    """The tile's entries in the page table, as scalars. One that no row sees is not read."""
+    """The numbers of the tile's pages, as a tuple of scalars. A page that no row sees reads as 0."""
     low, first = sight.low // C.page_size, first_key // C.page_size
     seen = tl.maximum(tl.cdiv(sight.high, C.page_size) - low, 0).to(tl.uint32)
     entries, found = head.table + int64(first) * C.entry_stride, ()
@@ -140,7 +145,10 @@ def slots_of(
     GRAIN: tl.constexpr,
     C: tl.constexpr,
 ):
-    """Pointers [keys] to the tile's slots. An entry that is no page's number stands for the last page."""
+    """Pointers [keys] to the tile's slots, in the pages `found`. `first` points into page 0.
+
+    A user's page table is not checked on the host, so a number out of range is taken as the last page.
+    """
     key = tl.arange(0, C.keys)
     if C.keys < C.page_size:
         first += int64(first_key % C.page_size // C.keys) * (C.keys * SLOT_STRIDE)
@@ -154,20 +162,21 @@ def slots_of(
 
 @inline
 def locate(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.constexpr):
+    """Pointers to the tile's vectors [keys], their scales [keys] and its centers [CENTER_ROWS]."""
     runs = stored.centers
-    if C.quantized:  # a page is a run
+    if C.quantized:  # each page has one center. The stride of 8-bit pages is also their size in bytes.
         page = tl.where(center_keys(C.keys) == 0, found[0], found[len(found) - 1])
-        runs += int64(page) * (X.page_stride // 2)  # of bytes, to bf16
+        runs += int64(page) * (X.page_stride // 2)  # in bf16 elements
     return Stored(
         slots_of(stored.vectors, head, first_key, found, X.page_stride, X.slot_stride, X.grain, C),
-        slots_of(stored.scales, head, first_key, found, X.page_stride // 4, 1, 4, C),  # of bytes, to fp32
+        slots_of(stored.scales, head, first_key, found, X.page_stride // 4, 1, 4, C),  # in fp32 elements
         runs,
     )
 
 
 @inline
 def token_of(at, rank, live, p, C: tl.constexpr):
-    """The place in `q` of the query that spans count as `rank`."""
+    """The token in `q` of the `rank`th query. A cache's spans count queries in the step's ORDER."""
     if C.cached:
         return tl.load(section(step_of(at.k), ORDER, p.tokens) + rank, live, other=0)
     else:
@@ -183,16 +192,19 @@ def scheduled(at, index):
 
 @inline
 def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr):
-    """One tile of a span's rows over a part of their keys: those `tiles`, or else an equal share."""
+    """Attends with one tile of a span's rows, for one split of its keys.
+
+    `tiles` is that split's range of key tiles. If it is None, the splits take equal shares.
+    """
     Q: tl.constexpr = C.q
     span, splits, first_partial = work
-    query, head, live = rows_of(row_tile, kv_head, span.queries, C)
+    query, head, live = rows_of(row_tile, kv_head, span.queries, C)  # [rows]
     token = token_of(at, span.first + query, live, p, C)
     q = pointer(at.q, Q.dtype, Q.grain) + offset(head, p.q_strides[1], Q) + offset(token, p.q_strides[2], Q)
     q = load_queries(q, live, p.q_strides, C)
 
     sight = causal_sight(row_tile, query, span.position, span.window, span.start, span.stop, C)
-    # The queries of a span that is not their own stand past its keys.
+    # In a shared span the queries come after all the keys, so causality alone would not stop at its end.
     sight = Sight(sight.oldest, tl.minimum(sight.newest, span.stop - 1), sight.low, sight.high)
     key_tiles = split_range(sight, split, splits, C) if tiles is None else tiles
     state = online_softmax(q, sight, key_tiles, head_of(at, span, kv_head, p, C), look_up, locate, p, C)
@@ -201,7 +213,7 @@ def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr):
     if is_whole(span, splits):
         store_results(at.out, int64(token) * HEADS + head, state, at.sinks, head, live, p, C)
     else:
-        partial = int64(first_partial + split * span.queries + query)
+        partial = int64(first_partial + split * span.queries + query)  # [splits, queries, heads]
         store_partials(at.partials, partial * HEADS + head, state, live, C)
 
 
@@ -217,10 +229,11 @@ def attend_narrow(at, p, C: tl.constexpr, CHAINED: tl.constexpr):
     while condition(cursor < limit, disable_licm=True):
         index = find(ends, header.spans, cursor, C.fan)
         work, span_end = scheduled(at, index), tl.load(ends + index)
-        # A span's tiles are the last of its cost. A stretch that ends before them leaves it to the next.
+        # A span's cost is its overhead, then one for each key tile from `origin` on.
+        # A stretch that ends within the overhead leaves the whole span to the next worker.
         origin = span_end - count_tiles(work.span.start, work.span.stop, C.keys)
         if origin < limit:
-            shift = work.span.start // C.keys - origin  # from a cost to a tile
+            shift = work.span.start // C.keys - origin  # turns a place in the running cost into a key tile
             tiles = tl.maximum(cursor, origin) + shift, tl.minimum(limit, span_end) + shift
             attend_piece(at, work, 0, kv_head, worker - origin // header.stretch, tiles, p, C)
         cursor = span_end
@@ -247,7 +260,10 @@ def attend_wide(at, p, C: tl.constexpr, CHAINED: tl.constexpr):
 
 @inline
 def fold(state, partial, live, C: tl.constexpr):
-    """A query's state for some heads, with partial results [splits, heads] added."""
+    """Adds the partial results at `partial` [splits, heads] to one query's state.
+
+    The state is total [heads, tile_dim], weight [heads] and peak [heads].
+    """
     total, weight, peak = state
     dim = tl.arange(0, C.result.tile_dim)[None, None, :]
     totals = tl.load(partial[:, :, None] + dim, live[:, :, None] & (dim < C.result.dim), other=0.0)
@@ -261,7 +277,10 @@ def fold(state, partial, live, C: tl.constexpr):
 
 @inline
 def merge_query(at, spans, job, head, live, state, p, C: tl.constexpr, AT_ONCE: tl.constexpr):
-    """The place in `q` of the `job`th query that needs merging, and its state with all its splits added."""
+    """Merges the `job`th query that needs it, and returns its token in `q` and its state.
+
+    It folds in the splits of the query's own span, then those of each ancestor, AT_ONCE splits at a time.
+    """
     total, weight, peak = state
     ends = column(at.schedule, at.stride, MERGE_END)
     index = find(ends, spans, job, C.fan)
@@ -300,7 +319,7 @@ def merge_spans(at, p, C: tl.constexpr, CHAINED: tl.constexpr, HEADS: tl.constex
     for job in loop(first_job, header.merged_queries, workers):
         token, state = merge_query(at, header.spans, job, head, live, (total, weight, peak), p, C, AT_ONCE)
         store_results(at.out, token * ALL_HEADS + head, state, at.sinks, head, live, p, C)
-    if C.cached and header.spans < 0:  # a graph replayed in the wrong step: no number would be right
+    if C.cached and header.spans < 0:  # a graph was replayed outside a step of its size: give NaN
         unknown = (total + float("nan"),), weight, peak
         for place in loop(first_job, p.tokens, workers):
             store_results(at.out, int64(place) * ALL_HEADS + head, unknown, at.sinks, head, live, p, C)

@@ -25,11 +25,13 @@ SPANS = tl.constexpr(pages.SPANS)
 
 @inline
 def step_of(descriptor):
+    """A pointer to the current step's description."""
     return pointer(tl.load(field(descriptor, STEP)), tl.int32)
 
 
 @inline
 def section(step, SECTION: tl.constexpr, tokens):
+    """A pointer to one of the description's arrays: POSITIONS, SLOTS, ORDER or SPANS."""
     return step + HEADER_FIELDS + SECTION * int64(tokens)
 
 
@@ -46,7 +48,10 @@ def write(
     CODEC: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
 ):
-    """Keys (SIDE 0) or values (1), each to its token's slot. Padding has a slot of -1."""
+    """Stores keys (SIDE 0) or values (1), `x` [VECTORS, tile_dim], in their tokens' slots.
+
+    A token of padding has the slot -1, and is not stored.
+    """
     token, head = vector // CODEC.heads, vector % CODEC.heads
     slots = section(step_of(descriptor), SLOTS, tokens)
     slot = tl.load(slots + token, live, other=-1)
@@ -60,7 +65,7 @@ def write(
     if CODEC.centered:
         first_slot = tl.load(slots + token - into_page, (slot >= 0) & (token >= into_page), other=-1)
         held = centers(descriptor) + multiple(page_start // 2, 8) + head * CODEC.dim
-        fresh = first_slot == slot - into_page
+        fresh = first_slot == slot - into_page  # whether the page's first token is in this step too
         center = settle_centers(source, strides, into_page, fresh, slot >= 0, held, CODEC)
     put(x, center, slot >= 0, target, scales(descriptor, SIDE), place, CODEC, NATIVE_FP8)
 
@@ -92,7 +97,7 @@ def append_to_pages(
 
 @inline
 def page_at(descriptor, page, TYPE: tl.constexpr):
-    """Its offset from page 0, in elements of TYPE."""
+    """A page's offset from page 0, in elements of TYPE."""
     BYTES: tl.constexpr = TYPE.primitive_bitwidth // 8
     return int64(page) * multiple(tl.load(field(descriptor, PAGE_BYTES)) // BYTES, 16 // BYTES)
 
@@ -121,7 +126,10 @@ def widen_pages(
     VECTORS: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
 ):
-    """A program widens one tile of an 8-bit page, into the page that has its place in the step's `table`."""
+    """A program dequantizes one tile of a page that the step's page table lists.
+
+    The page in entry `i` goes to page `i` of `target`. `table` is the page table's offset in the description.
+    """
     entry, tile = tl.program_id(0) // page_tiles, tl.program_id(0) % page_tiles
     page, vector = tl.load(step_of(source) + table + entry), tile * VECTORS + tl.arange(0, VECTORS)
     widen(target, source, entry, page, vector, 0, K, NATIVE_FP8)
@@ -130,7 +138,7 @@ def widen_pages(
 
 @triton.jit
 def read_positions(out, descriptor, tokens, BLOCK: tl.constexpr):
-    """A program widens a block of the step's positions, wherever its description lies by now."""
+    """A program copies a block of the step's positions to `out`, as int64."""
     step, token = step_of(descriptor), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     described = tl.minimum(tl.load(step + TOKENS), tokens)
     position = tl.load(section(step, POSITIONS, tokens) + token, token < described, other=0)

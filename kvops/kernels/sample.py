@@ -1,4 +1,4 @@
-"""Drawing a token from each row of logits, with no sort: every filter is a least score that a token needs."""
+"""Drawing a token from each row of logits, with no sort: each filter becomes a threshold on the score."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,9 +22,11 @@ class Config:
     grain: int  # elements in the widest load
     vocab: int
     tile: int  # tokens that a program takes at a time
-    list_tile: int  # the same, of the shortlist
+    list_tile: int  # the same, when it reads the shortlist
     greedy: bool
-    groups: int  # for top-k, a power of two from k, and more than `tile` if there is none within it; else 0
+    # For top-k, the row is cut into this many groups, at least k, whose maxima bound the threshold.
+    # It is 0 without top-k, and exceeds `tile` if k is too large for such a bound.
+    groups: int
     top_p: bool
 
 
@@ -32,13 +34,13 @@ class Settings(NamedTuple):
     inv_temperature: float
     top_k: int
     top_p: float
-    # How far below the peak a score can lie, and still be in the nucleus; and still pass min-p.
+    # How far below the peak a score can lie and still pass top-p, and min-p.
     nucleus_depth: float
     min_p_depth: float
 
 
 class Tokens(NamedTuple):
-    """Some of one row's: all of them, or `count` that are listed at `shortlist`."""
+    """The candidates of one row: the whole vocabulary, or the `count` ids at `shortlist`."""
 
     logits: Any
     shortlist: Any
@@ -72,7 +74,7 @@ def log_weight(tokens, score):
 
 @inline
 def survey(logits, C: tl.constexpr):
-    """The best score in each lane [tile], and whether any is NaN."""
+    """The best score in each column of the row seen as [tiles, tile], and whether any score is NaN."""
     best, broken = tl.full([C.tile], -INF, tl.float32), tl.full([C.tile], 0, tl.int32)
     for first in tl.range(0, C.vocab, C.tile):
         token = first + tl.arange(0, C.tile)
@@ -83,7 +85,7 @@ def survey(logits, C: tl.constexpr):
 
 @inline
 def shortlisted(tokens, least, C: tl.constexpr):
-    """Lists those with at least that score. Returns them, and the weight of the whole row."""
+    """Lists the tokens that score at least `least`. Returns them, and the weight of the whole row."""
     count, total = tl.full([], 0, tl.int32), tl.full([C.tile], 0, tl.float32)
     for first in tl.range(0, C.vocab, C.tile):
         token, score = tile_of(tokens, first, C, False)
@@ -99,7 +101,11 @@ def shortlisted(tokens, least, C: tl.constexpr):
 
 @inline
 def split_at(tokens, pivot, C: tl.constexpr, WEIGHTED: tl.constexpr):
-    """The number or weight of the listed scores from `pivot` up, the least of those, and the best other."""
+    """Splits the shortlist at `pivot`.
+
+    Returns the count (if WEIGHTED, the weight) of the scores at or above `pivot`, the lowest of those scores,
+    and the highest score below `pivot`.
+    """
     mass = tl.full([C.list_tile], 0, tl.float32)
     above, below = tl.full([C.list_tile], INF, tl.float32), tl.full([C.list_tile], -INF, tl.float32)
     for first in loop(0, tokens.count, C.list_tile):
@@ -126,7 +132,7 @@ def cutoff(tokens, low, wanted, C: tl.constexpr, WEIGHTED: tl.constexpr):
 
 @inline
 def exponential(key, token):
-    """`reference.exponential`. The mix's last step changes none of the bits that are used."""
+    """As `reference.exponential`. SplitMix's last shift is left out: it changes no bit that is used."""
     z = key + token.to(tl.uint64) * GAMMA
     z = (z ^ (z >> 30)) * FIRST_FACTOR
     z = (z ^ (z >> 27)) * SECOND_FACTOR
@@ -136,7 +142,7 @@ def exponential(key, token):
 
 @inline
 def draw(tokens, least, key, C: tl.constexpr, LISTED: tl.constexpr):
-    """Of the tokens with at least that score: the best with its noise, and the weight of them all."""
+    """Draws among the tokens that score at least `least`. Returns the token, and their total weight."""
     TILE: tl.constexpr = C.list_tile if LISTED else C.tile
     best, winner = tl.full([TILE], -INF, tl.float32), tl.full([TILE], 0, tl.int32)
     total = tl.full([TILE], 0, tl.float32)
@@ -146,7 +152,7 @@ def draw(tokens, least, key, C: tl.constexpr, LISTED: tl.constexpr):
         total += weight
         if C.greedy:
             x = score
-        else:  # a race: the first to arrive is drawn
+        else:  # the largest weight / Exp(1) falls on each token in proportion to its weight
             x = weight / exponential(key, token)
         best, winner = tl.maximum(best, x), tl.where(x > best, token, winner)
     return tl.min(tl.where(best == tl.max(best, 0), winner, C.vocab - 1), 0), tl.sum(total, 0)
@@ -166,7 +172,7 @@ def sample(drawn, logprobs, logits, jobs, shortlists, row_stride, s, C: tl.const
     shortlist = pointer(shortlists, tl.int32) + job * C.vocab
     tokens = Tokens(row_logits, shortlist, tl.full([], C.vocab, tl.int32), peak, s.inv_temperature)
     if C.groups > 0:
-        if C.groups <= C.tile:  # k or more groups each have a score this good, and few other tokens do
+        if C.groups <= C.tile:  # k or more tokens reach the lowest of the groups' maxima, and few others do
             least = tl.maximum(least, tl.min(tl.max(tl.reshape(best, [C.tile // C.groups, C.groups]), 0), 0))
         tokens, _ = shortlisted(tokens, least, C)
         least = cutoff(tokens, least, s.top_k, C, False)

@@ -1,11 +1,11 @@
 """Cutting attention over pages into equal pieces of work, on the device, so that nothing waits for lengths.
 
 A span whose rows fit one small tile is narrow, and bound by memory. The narrow spans' key tiles are laid
-end to end, and each worker takes an equal stretch, wherever that cuts them (stream-K). The others are
-wide: a piece is one tile of rows, and of a long span only a part of the keys.
+end to end, and each worker takes an equal stretch, wherever that cuts them (stream-K). The other spans are
+wide: a piece is one tile of rows against the span's keys, or against one split of them if they are many.
 
-The schedule is int32 [COLUMNS, stride]: a header, then for each span its fields and what is below.
-Running totals stand in for lists of pieces: a program finds its span by searching one.
+The schedule is int32 [COLUMNS, stride]. Column 0 is the Header, and the others have an entry for each span.
+Pieces are not listed: a program finds its span by searching a column of running totals.
 """
 
 from dataclasses import dataclass
@@ -25,12 +25,12 @@ from kvops.pages import Span
 SPAN_FIELDS = tl.constexpr(pages.SPAN_FIELDS)
 
 HEADER = tl.constexpr(0)
-SPAN = tl.constexpr(1)
-SPLITS = tl.constexpr(1 + pages.SPAN_FIELDS)  # partial results for each of its queries
-PARTIALS = tl.constexpr(2 + pages.SPAN_FIELDS)  # where those start, as [split, query]
-NARROW_END = tl.constexpr(3 + pages.SPAN_FIELDS)  # running totals: of narrow cost, in key tiles;
-WIDE_END = tl.constexpr(4 + pages.SPAN_FIELDS)  # of wide pieces;
-MERGE_END = tl.constexpr(5 + pages.SPAN_FIELDS)  # and of queries whose result needs merging
+SPAN = tl.constexpr(1)  # the first of the Span's fields
+SPLITS = tl.constexpr(1 + pages.SPAN_FIELDS)  # how many splits the span's keys are cut into
+PARTIALS = tl.constexpr(2 + pages.SPAN_FIELDS)  # where its partial results, [splits, queries], start
+NARROW_END = tl.constexpr(3 + pages.SPAN_FIELDS)  # running total of narrow cost, in key tiles
+WIDE_END = tl.constexpr(4 + pages.SPAN_FIELDS)  # running total of wide pieces
+MERGE_END = tl.constexpr(5 + pages.SPAN_FIELDS)  # running total of queries that need merging
 COLUMNS = 6 + pages.SPAN_FIELDS
 
 
@@ -48,18 +48,18 @@ HEADER_FIELDS = tl.constexpr(len(Header._fields))
 @dataclass(frozen=True)
 class Config:
     group: int
-    narrow_rows: int
+    narrow_rows: int  # the tiles of `attend_narrow` and of `attend_wide`
     narrow_keys: int
     wide_rows: int
     wide_keys: int
     span_cost: int  # what it takes a worker to start on a span, in key tiles
     least_stretch: int
-    evenness: float  # the dearest span over the mean, up to which spans count as of one size
-    least_piece: int  # key tiles in a wide piece that is part of a span
-    wave_piece: int  # and in one that is worth a wave of its own
+    evenness: float  # narrow spans count as equal if the largest costs at most this many times the mean
+    least_piece: int  # the fewest key tiles in a split of a wide span
+    wave_piece: int  # another wave is added only if each piece still gets this many key tiles
     most_waves: int
-    block: int  # spans at a time
-    cached: bool  # whether spans come from a cache's step, or from these two:
+    block: int  # spans that `plan` handles at a time
+    cached: bool  # whether spans come from a cache's step, rather than from `seq_lens` and `cu_seqlens_q`
     lens_type: Any
     cu_seqlens_type: Any
 
@@ -67,10 +67,10 @@ class Config:
 class Problem(NamedTuple):
     tokens: int
     narrow_workers: int  # these three are for each KV head
-    busy_workers: int  # as many narrow ones as keep memory busy
+    busy_workers: int  # how many narrow workers it takes to keep memory busy
     wide_workers: int
-    rows: int  # the rest is for someone else's pages
-    longest: int
+    rows: int  # this and the rest are only for `kvops.paged_attention`
+    longest: int  # the keys that a row of the page table can hold
     window: int
     lens_stride: int
     cu_seqlens_stride: int
@@ -89,7 +89,7 @@ def read_header(schedule):
 
 @inline
 def read_span(at, stride, live):
-    """The span whose fields lie `step` apart. One that is not live has no queries."""
+    """The span whose fields lie `stride` apart. One that is not live has no queries."""
     fields = ()
     for i in tl.static_range(SPAN_FIELDS):
         fields += (tl.load(at + i * stride, live, other=0),)
@@ -98,7 +98,7 @@ def read_span(at, stride, live):
 
 @inline
 def find(ends, count, value, FAN: tl.constexpr):
-    """The first of `count` running totals that exceeds `value`. Each round trip tries FAN of them."""
+    """The index of the first of `count` running totals that exceeds `value`: a FAN-ary search."""
     low, size = tl.full([], 0, tl.int32), count
     while size > 1:
         size = tl.cdiv(size, FAN)
@@ -110,12 +110,13 @@ def find(ends, count, value, FAN: tl.constexpr):
 
 @inline
 def is_whole(span, splits):
-    """Whether one piece sees all that the span's queries do, and so writes their results itself."""
+    """Whether one piece covers all the keys of the span's queries, so that they need no merge."""
     return (span.own != 0) & (span.parent < 0) & (splits == 1)
 
 
 @inline
 def first_query(cu_seqlens_q, row, p, C: tl.constexpr):
+    """`cu_seqlens_q[row]`, clamped to the tokens that exist. Without it, each row has one query."""
     inside = (row >= 0) & (row <= p.rows)
     if C.cu_seqlens_type is not None:
         at = pointer(cu_seqlens_q, C.cu_seqlens_type) + int64(row) * p.cu_seqlens_stride
@@ -127,7 +128,11 @@ def first_query(cu_seqlens_q, row, p, C: tl.constexpr):
 
 @inline
 def span_of_row(row, seq_lens, cu_seqlens_q, p, C: tl.constexpr):
-    """Rows -1 and `p.rows` have no keys, and take the queries that no row owns."""
+    """The spans of `paged_attention`'s rows.
+
+    Two extra rows, -1 and `p.rows`, have no keys. They take the queries before the first row and after the
+    last, so that those results are written too, as 0.
+    """
     first = first_query(cu_seqlens_q, row, p, C)
     queries = tl.maximum(first_query(cu_seqlens_q, row + 1, p, C) - first, 0)
     at = pointer(seq_lens, C.lens_type) + int64(row) * p.lens_stride
@@ -140,7 +145,11 @@ def span_of_row(row, seq_lens, cu_seqlens_q, p, C: tl.constexpr):
 
 @inline
 def sized_spans(index, count, source, cu_seqlens_q, p, C: tl.constexpr):
-    """Those spans; the key tiles of the narrow ones and of the wide ones; and their tiles of wide rows."""
+    """The spans at `index` [block], and three counts for each, all [block].
+
+    The counts are its key tiles if it is narrow (else 0), its key tiles if it is wide (else 0), and the tiles
+    of rows that `attend_wide` would need for it.
+    """
     if C.cached:
         at = section(step_of(source), SPANS, p.tokens) + int64(index) * SPAN_FIELDS
         span = read_span(at, 1, index < count)
@@ -155,12 +164,13 @@ def sized_spans(index, count, source, cu_seqlens_q, p, C: tl.constexpr):
 
 @inline
 def running_total(x, before):
+    """The inclusive running totals of `x` [block] from `before` on, and the last of them."""
     return before + tl.cumsum(x, 0), before + tl.sum(x, 0)
 
 
 @inline
 def choose_sizes(count, source, cu_seqlens_q, p, C: tl.constexpr):
-    """A narrow worker's stretch, the least cost of a narrow span, and the key tiles of a wide piece."""
+    """Returns a narrow worker's stretch, the least cost of a narrow span, and a wide piece's key tiles."""
     zero = tl.full([], 0, tl.int32)
     narrow_spans, narrow_cost, max_cost = zero, zero, zero
     wide_cost = tl.full([], 0, tl.float32)  # a long prefill's would overflow an integer
@@ -173,7 +183,8 @@ def choose_sizes(count, source, cu_seqlens_q, p, C: tl.constexpr):
         wide_cost += tl.sum(wide.to(tl.float32) * row_tiles, 0)
     narrow_cost += narrow_spans * C.span_cost
 
-    # Spans of about one size go to the workers whole, if that keeps enough of them busy: nothing is merged.
+    # Spans of about one size are not cut, if enough workers stay busy, which saves merging their splits.
+    # Each then counts as the largest, so that a stretch ends where a span does.
     each = tl.maximum(tl.cdiv(narrow_spans, p.narrow_workers), 1)
     even = max_cost.to(tl.float32) * narrow_spans <= narrow_cost * C.evenness
     whole = even & (narrow_spans >= each * p.busy_workers)
@@ -191,7 +202,7 @@ def choose_sizes(count, source, cu_seqlens_q, p, C: tl.constexpr):
 def plan(schedule, stride, source, cu_seqlens_q, p, C: tl.constexpr, CHAINED: tl.constexpr):
     """The one program writes the schedule. `source` is a layer's descriptor, or `seq_lens`."""
     let_next_launch(CHAINED)
-    # No kernel writes a cache's step, so most of its planning overlaps the launch ahead.
+    # No kernel writes a step's description, so for a cache only the stores wait for the previous kernel.
     wait_for_previous(CHAINED and not C.cached)
     if C.cached:  # a user's graph may be replayed in any step, or in none
         step = step_of(source)
@@ -207,11 +218,12 @@ def plan(schedule, stride, source, cu_seqlens_q, p, C: tl.constexpr, CHAINED: tl
         span, narrow, wide, row_tiles = sized_spans(index, count, source, cu_seqlens_q, p, C)
         costs = tl.where(narrow > 0, tl.maximum(narrow + C.span_cost, least_cost), 0)
         narrow_end, cost = running_total(costs, cost)
+        # How many workers' stretches the span's key tiles fall in.
         stretches = (narrow_end - 1) // stretch - (narrow_end - narrow) // stretch + 1
         wide_splits = tl.where(wide > 0, tl.maximum(wide // piece, 1), 0)
         splits = tl.where(narrow > 0, stretches, wide_splits)
         wide_end, pieces = running_total(wide_splits * row_tiles, pieces)
-        unfinished = tl.where(is_whole(span, splits), 0, span.queries)
+        unfinished = tl.where(is_whole(span, splits), 0, span.queries)  # queries with partial results
         partials_end, partials = running_total(unfinished * splits, partials)
         merge_end, merged = running_total(unfinished * span.own, merged)
 

@@ -41,6 +41,7 @@ def centers(cache):
 
 @inline
 def center_offset(slot, flat_head, flat_heads, DIM: tl.constexpr):
+    """Where the center of a slot's run starts, in [runs, flat_heads, DIM]."""
     return (int64(slot // CENTER_RUN) * flat_heads + flat_head) * DIM
 
 

@@ -7,6 +7,8 @@ In latent attention a key is a stored `k` and `v` side by side, and `k` is also 
 both products.
 
 A tile is a power of two wide, so vectors are held as a tuple of one or two parts: 96 as 64 and 32.
+
+The running state is (totals, weight, peak), which FlashAttention calls O, l and m.
 """
 
 from dataclasses import dataclass
@@ -33,10 +35,12 @@ NOTHING = tl.constexpr(-1e38)  # the maximum of no scores; finite, so that diffe
 
 @dataclass(frozen=True)
 class Operand:
+    """What the compiler may assume about the queries, the keys or the values."""
+
     dtype: Any
     dim: int
-    tile_dim: int
-    parts: tuple[int, ...]  # their widths
+    tile_dim: int  # `dim` rounded up to a power of two, at least 16
+    parts: tuple[int, ...]  # the width of each part
     unit: bool  # whether head_dim has stride 1
     grain: int
 
@@ -44,30 +48,33 @@ class Operand:
 @dataclass(frozen=True)
 class Config:
     q: Operand
-    q_rest: Operand
+    q_rest: Operand  # in latent attention, the end of a query, which multiplies `v`
     k: Operand
     v: Operand
     result: Operand  # `v`, or for latent attention `k`
     latent: bool
     quantized: bool
     kv_heads: int
-    group: int
-    rows: int
+    group: int  # query heads for each KV head
+    rows: int  # a tile of scores is [rows, keys]
     keys: int
-    dot_type: Any
+    dot_type: Any  # the type of both operands of a product
     bf16x6: bool  # whether matrix units multiply fp32, as three bf16 terms each
     paired: bool  # whether 8-bit values are read two at a time
-    capped: bool
-    prefill: bool  # whether arithmetic is the bound, so that it pays to skip a mask that hides nothing
+    capped: bool  # whether scores are soft-capped
+    prefill: bool  # whether to skip the causal mask where it hides nothing, which pays when compute-bound
     sinks_type: Any  # None where there are none
     native_fp8: bool
     ptx: bool  # whether the GPU is NVIDIA's
-    reciprocal: bool  # whether a row divides once and multiplies, which a short piece of work notices
-    masked: bool  # whether what is looked up about a tile is a mask of its keys
+    reciprocal: bool  # whether to multiply by 1 / weight, which is faster than dividing but rounds twice
+    masked: bool  # whether LOOK_UP returns a mask [keys], which is 0 for the keys to skip
 
 
 class Sight(NamedTuple):
-    """Each row sees the keys from `oldest` to `newest`; the tile as a whole, from `low` up to `high`."""
+    """The keys that a tile's rows may attend to.
+
+    Each row sees `oldest <= key <= newest`. The scalars bound all the rows: `low <= key < high`.
+    """
 
     oldest: Any  # [rows]
     newest: Any  # [rows]
@@ -90,14 +97,14 @@ def offset(index, stride, X: tl.constexpr):
 
 @inline
 def dims_of(X: tl.constexpr, PART: tl.constexpr, AT_ONCE: tl.constexpr = 1):
-    """The places in a vector of that part's elements, or of its words of AT_ONCE elements."""
+    """The indices along head_dim of one part, [width]. They count words of AT_ONCE elements."""
     WIDTH: tl.constexpr = X.parts[PART] // AT_ONCE
     return PART * X.parts[0] // AT_ONCE + tl.arange(0, WIDTH)
 
 
 @inline
 def load_vectors(starts, live, strides, X: tl.constexpr):
-    """What is not live reads as 0, whatever the memory holds."""
+    """A tile [n, width] for each part of the vectors at `starts` [n]. Those not `live` read as 0."""
     parts = ()
     for i in tl.static_range(len(X.parts)):
         dim = dims_of(X, i)
@@ -109,7 +116,7 @@ def load_vectors(starts, live, strides, X: tl.constexpr):
 
 @inline
 def load_queries(starts, live, strides, C: tl.constexpr):
-    """The part that meets `k`, and for latent attention the part that meets `v`."""
+    """The queries for `k`, and those for `v`. Only latent attention uses the second."""
     Q: tl.constexpr = C.q
     REST: tl.constexpr = C.q_rest
     q = load_vectors(starts, live, strides, Q)
@@ -121,6 +128,7 @@ def load_queries(starts, live, strides, C: tl.constexpr):
 
 @inline
 def load_operands(starts, live, strides, X: tl.constexpr, C: tl.constexpr):
+    """Keys or values in the type of a product: [keys, width] for each part. Scales are not applied."""
     parts, operands = load_vectors(starts, live, strides, X), ()
     for i in tl.static_range(len(parts)):
         if X.dtype.is_fp8():
@@ -134,7 +142,7 @@ def load_operands(starts, live, strides, X: tl.constexpr, C: tl.constexpr):
 
 @inline
 def load_pairs(starts, live, X: tl.constexpr, C: tl.constexpr):
-    """The even and the odd elements of each part of 8-bit vectors, as operands.
+    """`load_operands` for 8-bit values, as two tiles [keys, width / 2] a part: even and odd elements.
 
     A GPU transposes 16-bit words on their way out of shared memory; bytes it would fetch one by one.
     """
@@ -153,7 +161,12 @@ def load_pairs(starts, live, X: tl.constexpr, C: tl.constexpr):
 
 @inline
 def value_scales(scales, live, C: tl.constexpr):
-    """Finite where they are not live, whatever the memory holds. Only int8 has live ones that are NaN."""
+    """The values' scales, [keys].
+
+    A key that is not live has weight 0, but its scale may be unwritten memory, and 0 * NaN is NaN. So those
+    scales are made finite. In fp8 a clamp of the bits does that. In int8 a live scale may be NaN and must
+    stay so.
+    """
     scale = tl.abs(tl.load(scales)) if C.latent else tl.load(scales)
     if C.v.dtype.is_fp8():
         return tl.minimum(scale.to(tl.uint32, bitcast=True), 0x7F000000).to(tl.float32, bitcast=True)
@@ -163,7 +176,11 @@ def value_scales(scales, live, C: tl.constexpr):
 
 @inline
 def products(q, k, C: tl.constexpr):
-    """`q @ k.T`. In fp32 a dot is one chain of roundings, so it is cut into several, as cuBLAS would."""
+    """`q @ k.T`, [rows, keys], summed over the parts.
+
+    Without matrix units, an fp32 dot rounds after each term in turn. Several shorter chains lose less, as in
+    cuBLAS.
+    """
     total = tl.full([C.rows, C.keys], 0, tl.float32)
     for i in tl.static_range(len(q)):
         if C.dot_type == tl.float32 and not C.bf16x6 and q[i].shape[1] > 16:
@@ -175,6 +192,7 @@ def products(q, k, C: tl.constexpr):
 
 @inline
 def in_chains(q, k, CHAINS: tl.constexpr, C: tl.constexpr):
+    """`q @ k.T` as the sum of CHAINS products, each over a slice of head_dim."""
     q = tl.permute(tl.reshape(q, [C.rows, CHAINS, q.shape[1] // CHAINS]), [1, 0, 2])
     k = tl.permute(tl.reshape(k, [C.keys, CHAINS, k.shape[1] // CHAINS]), [1, 2, 0])
     return tl.sum(dot(q, k, tl.full([CHAINS, C.rows, C.keys], 0, tl.float32)), 0)
@@ -188,10 +206,10 @@ def exponent(x):
 
 @inline
 def prepare_queries(q, scale, C: tl.constexpr):
-    """The queries as operands, and each row's factor from a product to a score."""
+    """The queries in the type of a product, and the factor [rows] that turns a product into a score."""
     operands, factor = (), tl.full([C.rows], 1, tl.float32) * scale
     if C.q.dtype == tl.bfloat16 and C.dot_type == tl.float16:
-        # 8-bit keys widen fastest to fp16. A power of two for each row brings bf16 into its range.
+        # 8-bit keys widen fastest to fp16. So scale each bf16 row into fp16's range, by a power of two.
         largest = tl.full([C.rows], 0, tl.float32)
         for i in tl.static_range(len(q)):
             largest = tl.maximum(largest, tl.max(tl.abs(from_bf16(q[i])), 1))
@@ -208,7 +226,7 @@ def prepare_queries(q, scale, C: tl.constexpr):
 
 @inline
 def rows_of(row_tile, kv_head, queries, C: tl.constexpr):
-    """Each row's query and head, and whether it exists."""
+    """Each row's query, its query head, and whether it exists. All are [rows]."""
     pair = int64(row_tile) * C.rows + tl.arange(0, C.rows)
     query, head = (pair // C.group).to(tl.int32), kv_head * C.group + (pair % C.group).to(tl.int32)
     return query, head, pair < int64(queries) * C.group
@@ -216,7 +234,7 @@ def rows_of(row_tile, kv_head, queries, C: tl.constexpr):
 
 @inline
 def causal_sight(row_tile, query, position, window, start, stop, C: tl.constexpr):
-    """What the rows see of the keys from `start` on. Query 0 stands at `position`, and none at `stop`."""
+    """The rows' Sight of the keys `start <= key < stop`, where query `i` is at `position + i`."""
     first_pair = int64(row_tile) * C.rows
     first, last = (first_pair // C.group).to(tl.int32), ((first_pair + C.rows - 1) // C.group).to(tl.int32)
     return Sight(
@@ -229,13 +247,16 @@ def causal_sight(row_tile, query, position, window, start, stop, C: tl.constexpr
 
 @inline
 def count_tiles(low, high, KEYS: tl.constexpr):
-    """Tiles start at multiples of their size, so that none straddles a ring's end or a run of scales."""
+    """How many tiles cover the keys `low <= key < high`.
+
+    Tiles start at multiples of their size, so that none straddles a ring's end or a run of scales.
+    """
     return tl.where(high > low, (high - 1) // KEYS + 1 - low // KEYS, 0)
 
 
 @inline
 def split_range(sight, split, splits, C: tl.constexpr):
-    """The first tile and the one past the last, for one of `splits` equal parts."""
+    """The key tiles `start <= tile < stop` of one of `splits` equal shares of the keys in sight."""
     first, tiles = sight.low // C.keys, int64(count_tiles(sight.low, sight.high, C.keys))
     start = first + (tiles * split // splits).to(tl.int32)
     stop = first + (tiles * (split + 1) // splits).to(tl.int32)
@@ -244,7 +265,7 @@ def split_range(sight, split, splits, C: tl.constexpr):
 
 @inline
 def no_totals(C: tl.constexpr):
-    """Zeros for each operand that the values come in."""
+    """Zeroed accumulators, [rows, width] for each tile that `load_operands` or `load_pairs` gives."""
     RESULT: tl.constexpr = C.result
     totals = ()
     for i in tl.static_range(len(RESULT.parts) * (1 + C.paired)):
@@ -262,6 +283,7 @@ def decayed(totals, decay):
 
 @inline
 def add_weighted(totals, weights, values, C: tl.constexpr):
+    """`totals + weights @ values` for each part: [rows, keys] times [keys, width]."""
     weights, result = convert(weights, tl.float32, C.dot_type), ()
     for i in tl.static_range(len(totals)):
         result += (dot(weights, values[i], totals[i], C.bf16x6),)
@@ -270,6 +292,7 @@ def add_weighted(totals, weights, values, C: tl.constexpr):
 
 @inline
 def unpaired(totals):
+    """Joins the even and odd accumulators of `load_pairs` into one [rows, width] for each part."""
     result = ()
     for i in tl.static_range(0, len(totals), 2):
         result += (tl.interleave(totals[i], totals[i + 1]),)
@@ -280,11 +303,14 @@ def unpaired(totals):
 def online_softmax(
     queries, sight, tiles, source, LOOK_UP: tl.constexpr, LOCATE: tl.constexpr, p, C: tl.constexpr
 ):
-    """Each row's weighted values, in parts, and their weight, both relative to 2**peak; and that peak.
+    """Attends over the range `tiles` of key tiles, and returns (totals, weight, peak).
 
-    `LOCATE` gives pointers [keys] to a tile of `source.k` or `source.v`, from what `LOOK_UP` read about it.
-    That read is made one tile early: a load that waits for another in its own iteration is pipelined
-    less deeply.
+    `totals`, [rows, width] for each part, sums the values weighted by `2**(score - peak)`. `weight`, [rows],
+    sums those weights.
+
+    The caller says how to find a tile. `LOOK_UP` reads its page numbers or its mask, and `LOCATE` turns that
+    into pointers [keys] into `source.k` or `source.v`. `LOOK_UP` runs one tile ahead, because Triton
+    pipelines a load less deeply if it depends on another load of the same iteration.
     """
     K: tl.constexpr = C.k
     V: tl.constexpr = C.v
@@ -305,15 +331,16 @@ def online_softmax(
     for tile in loop(first_tile, last_tile):
         first_key = tile * C.keys
         here, found = found, LOOK_UP(source, first_key + C.keys, sight, C)
+        # low <= key < high in one comparison: a negative difference wraps to a large one.
         live = (first_key - sight.low + key).to(tl.uint32) < (sight.high - sight.low).to(tl.uint32)
         k = LOCATE(source, source.k, first_key, here, p.k_strides, K, C)
         v = LOCATE(source, source.v, first_key, here, p.v_strides, V, C)
         keys = load_operands(k.vectors, live, p.k_strides, K, C)
-        score = products(q, keys, C)
+        score = products(q, keys, C)  # [rows, keys]
         if C.quantized:
-            key_scale = tl.load(k.scales)  # an unwritten one's score is masked below
+            key_scale = tl.load(k.scales)  # [keys]; if one is unwritten, its score is masked below
             score *= tl.abs(key_scale)[None, :]
-            value_scale = value_scales(k.scales if C.latent else v.scales, live, C)[None, :]
+            value_scale = value_scales(k.scales if C.latent else v.scales, live, C)[None, :]  # [1, keys]
             centers = load_vectors(k.centers, seen_centers(first_key, sight, C.keys), p.k_strides, K)
             score += center_scores(q_terms, centers, key_scale < 0)
         if C.latent:
@@ -331,10 +358,11 @@ def online_softmax(
         if C.masked:
             score = tl.where(here[None, :] != 0, score, float("-inf"))
 
-        # The weights carry the values' scales. Counting those in the peak keeps them within fp16.
+        # The weights are multiplied by the values' scales and then rounded to fp16. Adding each scale's
+        # exponent to the peak keeps that product in range.
         reach = score + exponent(value_scale).to(tl.float32) if SCALED_FP16 else score
-        new_peak = tl.maximum(peak, tl.max(reach, 1))
-        decay, weights = tl.exp2(peak - new_peak), tl.exp2(score - new_peak[:, None])
+        new_peak = tl.maximum(peak, tl.max(reach, 1))  # [rows]
+        decay, weights = tl.exp2(peak - new_peak), tl.exp2(score - new_peak[:, None])  # [rows], [rows, keys]
         peak, weight = new_peak, weight * decay + tl.sum(weights, 1)
         totals = decayed(totals, decay)
         if C.latent:
@@ -351,7 +379,7 @@ def online_softmax(
 
 @inline
 def normalize(total, weight, peak, sinks, head, live, p, C: tl.constexpr):
-    """The result, from weighted values and their weight, both relative to 2**peak."""
+    """`total / weight` in the queries' type, with any sink added to `weight`. No weight gives 0."""
     if C.sinks_type is not None:
         sink = tl.load(pointer(sinks, C.sinks_type) + int64(head) * p.sinks_stride, live, other=0.0)
         weight += tl.exp2(convert(sink, C.sinks_type, tl.float32) * LOG2_E - peak)
@@ -365,12 +393,13 @@ def normalize(total, weight, peak, sinks, head, live, p, C: tl.constexpr):
 
 @inline
 def result_at(out, index, C: tl.constexpr):
+    """Pointers to vectors of the output, which is dense: [results, head_dim]."""
     return pointer(out, C.q.dtype, 128 // C.q.dtype.primitive_bitwidth) + index * C.result.dim
 
 
 @inline
 def partial_at(partials, index, C: tl.constexpr):
-    """A partial result is fp32: weighted values, peak, weight, and padding that keeps the next aligned."""
+    """Pointers to partial results. Each is fp32: `tile_dim` totals, peak, weight, and 2 of padding."""
     return pointer(partials, tl.float32, 4) + index * (C.result.tile_dim + 4)
 
 

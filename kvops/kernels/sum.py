@@ -2,6 +2,9 @@
 
 A tile has three axes, in memory order: kept axes flattened, summed axes flattened (runs), and
 the input's fastest axis (columns), which is kept or summed.
+
+Runs are ragged if they start at unaligned addresses. Their aligned middles are then read with vector
+loads, and their two ends apart.
 """
 
 from dataclasses import dataclass
@@ -25,14 +28,14 @@ class Walk(NamedTuple):
     col_axis: Axis
     kept: int
     runs: int
-    cols: int  # of a ragged run, the most that its aligned middle has
-    run_span: int  # runs of one program
-    run_parts: int
+    cols: int  # if ragged, the most columns that an aligned middle can have
+    run_span: int  # runs that one program sums
+    run_parts: int  # programs along the runs
     col_span: int
     col_parts: int
     split_stride: int  # between the outputs of programs that share a sum
-    lead: int  # elements from the aligned address that a ragged input is given as, to its first
-    end: int  # and to just past its last
+    lead: int  # a ragged input's address is rounded down; its first element is this many further on
+    end: int  # elements from that address to just past the input's last
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def load_tile(x, kept, first_run, run_stop, first_col, walk, TILE: tl.constexpr)
 
 @inline
 def load_vector(x, first, live, walk, TILE: tl.constexpr):
-    """Aligned vectors, of which the input's last may be cut short."""
+    """Loads the aligned vectors at `first` [kept, runs, 1], without reading past the input's end."""
     element = tl.arange(0, TILE.grain)[None, None, :]
     whole = multiple(int64(walk.end), TILE.grain)
     last = tl.load(x + whole + element, whole + element < walk.end, other=0)
@@ -91,7 +94,7 @@ def load_vector(x, first, live, walk, TILE: tl.constexpr):
 
 @inline
 def sum_ends(x, kept, first_run, run_stop, walk, TILE: tl.constexpr):
-    """What ragged runs have in the vectors before and after their aligned middle, summed to [kept, 1]."""
+    """The sum, [kept, 1], of the elements before and after the aligned middles of ragged runs."""
     total = tl.full([TILE.kept, TILE.runs, 1], 0, TILE.accumulator)
     element = tl.arange(0, TILE.grain)[None, None, :]
     for run in loop(first_run, run_stop, TILE.runs):

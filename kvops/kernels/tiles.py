@@ -25,7 +25,7 @@ class Tile:
     cols: int
     row_grain: int  # divides the size of axis 1
     col_grain: int  # divides the size of axis 0
-    wide: bool  # whether rows outnumber 32 bits
+    wide: bool  # whether a row's index needs 64 bits
     tensors: tuple[Access, ...]
 
 
