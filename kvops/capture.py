@@ -14,13 +14,13 @@ from kvops.devices import backend
 from kvops.memory import driver, virtual_memory
 from kvops.torch_internals import abandon_capture, current_stream
 
-DRIVER_BYTES = 512 << 20
+DRIVER_BYTES = 512 << 20  # free memory below which `make_room` empties torch's cache
 
 
 class Captured(NamedTuple):
     result: Any  # the function's; each replay writes its tensors again
     replay: Callable[[], None]
-    turn: threading.Lock  # to hold from a replay until its results are copied out
+    turn: threading.Lock  # hold it from a replay until the results are copied out: graphs share memory
 
 
 def supported(device: torch.device) -> bool:
@@ -55,7 +55,7 @@ def capture(fn: Callable[[], Any], device: torch.device) -> Captured:
 class _Lane:
     """A stream to capture on and a memory pool, for the graphs that are replayed on one stream.
 
-    They run one after another and their results are copied out at once, so they can share scratch,
+    Those graphs run one after another and their results are copied out at once, so they can share scratch,
     and a graph that is dropped leaves no memory stranded in a pool of its own.
     """
 
@@ -96,7 +96,7 @@ def _unshared_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def no_cached_casts(device: torch.device) -> torch.autocast:
-    """Weights that autocast cached are freed when its block ends, and a graph would keep their addresses."""
+    """Turns off autocast's cache, whose weights would be freed while a graph has their addresses."""
     return torch.autocast(device.type, enabled=torch.is_autocast_enabled(device.type), cache_enabled=False)
 
 

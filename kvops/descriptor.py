@@ -12,8 +12,9 @@ import torch
 from kvops.codec import Codec
 from kvops.layout import round_up
 
-# The descriptor's fields. DROPPED is set by an append that did not fit; a length per row ends it.
-# MASK is the address of any dense bool [batch, MASK_WIDTH], which is False for positions that no query sees.
+# The descriptor's fields. The first five are addresses. An append that did not fit sets DROPPED.
+# LENGTHS starts an array with each row's length.
+# MASK is the address of an optional dense bool [batch, MASK_WIDTH]: False for positions that no query sees.
 KEYS, VALUES, KEY_SCALES, VALUE_SCALES, CENTERS, CAPACITY, MASK, MASK_WIDTH, DROPPED, LENGTHS = range(10)
 
 SCALE_RUN = 64  # scales are fp32 [capacity / run, batch, heads, run]: a tile of keys reads one run
@@ -35,15 +36,15 @@ class Format(NamedTuple):
         return self.codecs[0].quantized
 
     def strides(self, codec: Codec) -> tuple[int, int, int, int]:
-        """Of a side seen as [batch, heads, tokens, head_dim]."""
+        """Of the keys or the values, seen as [batch, heads, tokens, head_dim]."""
         return codec.heads * codec.dim, codec.dim, self.batch * codec.heads * codec.dim, 1
 
 
 def ring_slots(window: int | None, tokens: int = 1) -> int:
-    """The capacity at which an append of `tokens` may overwrite the oldest ones."""
+    """The capacity from which a window's append of `tokens` wraps around rather than grows."""
     if window is None:
         return MAX_LENGTH
     # A ring moves in whole runs of scales, and overwrites a run's center with its first token.
-    # Either may drop one run less a token.
+    # Either may lose up to SCALE_RUN - 1 tokens early.
     slots = window + max(ROLLBACK, tokens) + SCALE_RUN - 1
     return min(round_up(slots, RING_GRANULE), MAX_LENGTH)

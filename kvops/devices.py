@@ -40,7 +40,7 @@ class Hardware(NamedTuple):
 
     @property
     def matrix_units(self) -> bool:
-        """Whether Triton multiplies 16-bit tiles in them. Before sm_80 it widens the tiles to fp32."""
+        """Whether Triton uses tensor cores for 16-bit tiles. Before sm_80 it widens them to fp32."""
         return not 0 < self.capability < 80
 
     @property
@@ -49,14 +49,18 @@ class Hardware(NamedTuple):
         return self.capability >= 90
 
     def tile(self, size: int) -> int:
+        """A tile size that was measured on a GPU, scaled for this hardware."""
         return max(int(size * self.tile_scale), 1)
 
     def clip(self, tile: int, size: int) -> int:
-        """The interpreter pays for a tile's unused elements. A GPU would pay to compile another shape."""
+        """`tile`, cut down to `size` in the interpreter, which pays for unused elements.
+
+        On a GPU it stays as it is, since another shape would be another kernel to compile.
+        """
         return min(tile, power_of_two(size)) if self.tile_scale > 1 else tile
 
 
-# Programs run one after another there, at a millisecond each: few and large is fastest.
+# The interpreter runs programs one after another, at a millisecond each: few and large is fastest.
 INTERPRETER = Hardware(processors=1, capability=0, shared_bytes=2**30, tile_scale=64)
 
 

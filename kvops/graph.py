@@ -51,7 +51,7 @@ def _as_tuple(result: Any) -> tuple[torch.Tensor, ...]:
 
 
 def _circumstances(device: torch.device) -> tuple[Any, ...]:
-    """What a graph is made for, beside its inputs' shapes."""
+    """The stream and the torch modes in effect. A graph is valid only for those it was made under."""
     return (
         current_stream(device.index) if device.type == "cuda" else None,
         torch.is_grad_enabled(),
@@ -61,7 +61,10 @@ def _circumstances(device: torch.device) -> tuple[Any, ...]:
 
 
 class GraphCache:
-    """The latest graphs. They hold neither function nor caches, and serve any with the same anchors."""
+    """The most recently used graphs.
+
+    A graph keeps neither the function nor the caches alive, and serves any caches that have the same anchors.
+    """
 
     def __init__(self, most: int | None = None) -> None:
         self._graphs: dict[Any, _Graph] = {}
@@ -73,7 +76,7 @@ class GraphCache:
     def __call__(
         self, fn: Callable[..., Result], listed: Sequence[Any], /, *inputs: torch.Tensor, key: Hashable = None
     ) -> Any:
-        """Functions with one `key` have to launch the same work."""
+        """`fn(*inputs)`, replayed if it can be. All functions given one `key` must launch the same work."""
         for i, x in enumerate(inputs):
             check_tensor(f"inputs[{i}]", x)
         caches: list[Replayable] = [cache.__replayable__() for cache in listed]
@@ -86,7 +89,7 @@ class GraphCache:
         for i, x in enumerate(inputs):
             check_device(f"inputs[{i}]", x, device)
 
-        if wants_gradient(inputs):  # a replay could not tie its results to them
+        if wants_gradient(inputs):  # a replay could not link its results to the inputs in autograd
             return run(inputs)[0]
 
         variants = [cache.variant() for cache in caches]

@@ -1,9 +1,9 @@
 """How a paged cache and its steps lie in memory: what the host and the kernels agree on.
 
-A layer is one array of pages. A page holds the keys, then the values, each `[heads, PAGE_SIZE, head_dim]`,
-in 8 bits the scales of each, `[heads, PAGE_SIZE]`, and any centers, `[heads, head_dim]`. So growing only
-extends the end, and one copy moves a page. Kernels find the array through the layer's descriptor, so a graph
-outlives any move.
+A layer is one array of pages. A page holds the keys, then the values, each `[heads, PAGE_SIZE, head_dim]`.
+An 8-bit page goes on with the scales of each, `[heads, PAGE_SIZE]`, and the centers, `[heads, head_dim]`.
+So growing only extends the end, and one copy moves a page. Kernels find the array through the layer's
+descriptor, so a graph stays valid when the array moves.
 """
 
 from itertools import accumulate
@@ -19,37 +19,39 @@ PAGE_SIZE = CENTER_RUN  # so that a page has its own center
 MAX_PAGES = 2**31 // PAGE_SIZE  # a slot, `page * PAGE_SIZE + offset`, is 32 bits
 NO_WINDOW = 2**31 - 1
 
-# A descriptor is int64. It begins as a KVCache's, with the addresses of the first page's five parts.
-# STEP is the address of the step's description. ZERO is never written, and describes no step.
+# A descriptor is int64. Like a KVCache's it begins with five addresses: page 0's keys, values, key scales,
+# value scales and centers. STEP is the address of the step's description. ZERO is always 0: while there is
+# no description STEP points to it, and kernels read it as the header of a step with no tokens.
 STEP, PAGE_BYTES, ZERO, DESCRIPTOR_FIELDS = range(CENTERS + 1, CENTERS + 5)
 
 # A step's description is int32: a header, three arrays of one entry a token, the spans, and the page table.
 TOKENS, SPAN_COUNT, HEADER_FIELDS = range(3)
-POSITIONS, SLOTS, ORDER, SPANS = range(4)  # each starts at HEADER_FIELDS + this * tokens
+POSITIONS, SLOTS, ORDER, SPANS = range(4)  # section `i` starts at HEADER_FIELDS + i * tokens
 
 
 class Span(NamedTuple):
-    """These queries attend to these keys. A query's result joins its own span with that span's ancestors.
+    """A range of queries, and a range of keys that they attend to.
 
-    Queries are counted in the step's ORDER, which puts those that share keys next to each other.
+    A query's result merges its own span with that span's ancestors. Queries are counted in the step's ORDER,
+    which puts those that share keys next to each other.
     """
 
-    first: Any  # query
-    queries: Any
+    first: Any  # the first query
+    queries: Any  # how many
     table: Any  # where the page table has the page of key 0
-    start: Any  # key
+    start: Any  # the keys are at positions start <= key < stop
     stop: Any
     position: Any  # of the first query; the others follow it
     window: Any
-    parent: Any  # another span with these queries among its own, or -1
-    own: Any  # 1 in the one span that each query starts from
+    parent: Any  # a span with earlier keys that all these queries also attend to, or -1
+    own: Any  # 1 if it is its queries' own span, where their merge starts
 
 
 SPAN_FIELDS = len(Span._fields)
 
 
 class PageFormat(NamedTuple):
-    """One layer's."""
+    """What one layer's pages hold."""
 
     codecs: tuple[Codec, Codec]  # the keys' and the values'
     device: torch.device
@@ -60,7 +62,7 @@ class PageFormat(NamedTuple):
 
     @property
     def offsets(self) -> list[int]:
-        """Bytes into a page of the keys, the values, the scales of each, the centers, and its end."""
+        """Where in a page the keys, values, their scales and the centers start, then its size. In bytes."""
         sizes = [codec.heads * codec.dim * codec.stored.itemsize for codec in self.codecs]
         sizes += [codec.heads * torch.float32.itemsize * codec.quantized for codec in self.codecs]
         k = self.codecs[0]
@@ -72,7 +74,7 @@ class PageFormat(NamedTuple):
         return self.offsets[-1]
 
     def layout(self, side: int) -> Layout:
-        """Of the keys (0) or the values (1), as [pages, heads, PAGE_SIZE, head_dim]."""
+        """The keys (side 0) or the values (1), as [pages, heads, PAGE_SIZE, head_dim]."""
         heads, dim, dtype, *_ = self.codecs[side]
         strides = self.page_bytes // dtype.itemsize, PAGE_SIZE * dim, dim, 1
         return Layout((MAX_PAGES, heads, PAGE_SIZE, dim), strides, dtype, self.device)

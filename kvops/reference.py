@@ -68,7 +68,7 @@ def dequantize(data: torch.Tensor, scales: torch.Tensor, centers: torch.Tensor |
 
 
 def from_rounded(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`x.to(dtype)` for what was computed from rounded numbers, and so may have passed fp16's largest."""
+    """`x.to(dtype)`, but what quantizing carried just past fp16's largest is clamped, not infinite."""
     if dtype == torch.float16 != x.dtype:
         x = torch.where(x.abs() < FP16_OVERSHOOT, x.clamp(-FP16_MAX, FP16_MAX), x)
     return x.to(dtype)
@@ -89,7 +89,7 @@ def attention(
     window: int | None,
     scale: float | None,
     softcap: float | None,
-    mask: torch.Tensor | None = None,  # of the first keys
+    mask: torch.Tensor | None = None,  # [batch, width]: False hides a key, and keys past the width are seen
 ) -> torch.Tensor:
     batch, heads, queries, dim = q.shape
     kv_heads, keys = k.shape[1:3]
@@ -156,7 +156,7 @@ def paged_attention(
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float) -> torch.Tensor:
-    """In fp32, as are the next two: the caller rounds."""
+    """Returns fp32, as do `rope` and `gated`: the caller rounds."""
     x = x.float()
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * (weight.float() + offset)
 
@@ -175,7 +175,7 @@ def gated(gate: torch.Tensor, up: torch.Tensor, gelu: bool) -> torch.Tensor:
 
 
 def exponential(keys: torch.Tensor, vocab: int) -> torch.Tensor:
-    """[keys, vocab]. Dividing weights by it and taking the best draws a token by those weights."""
+    """Exp(1) noise, [keys, vocab]. The argmax of `weights / noise` is a draw by those weights."""
     bits = splitmix.nth(keys.cpu().numpy().view("uint64")[:, None], range(vocab)) >> 33
     u = ((torch.from_numpy(bits.astype("float32")).to(keys.device) + 0.5) * 2**-31).clamp(max=1 - 2**-24)
     return -(-u).log1p()  # the winners have a small u, where floats are dense

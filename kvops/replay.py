@@ -22,7 +22,7 @@ class Replayable(Protocol):
 
     @property
     def anchor(self) -> object:
-        """Owns what a graph has the address of. A graph holds it, and serves while it is the cache's."""
+        """The object that owns the addresses in a graph. A graph is valid while the cache has this one."""
 
     def variant(self) -> Hashable:
         """The state that launches depend on: each value has a graph of its own."""
@@ -36,7 +36,7 @@ class Replayable(Protocol):
         """Make room. If this raises, nothing is replayed."""
 
     def commit_replay(self, uses: Uses) -> None:
-        """Follow what the device has been given."""
+        """Update the host's state to match the replay that was just queued."""
 
 
 class Recording:
@@ -59,7 +59,7 @@ def recorded_uses(cache: Replayable, kind: str) -> Uses | None:
 
 
 def scratch() -> dict[Any, Any]:
-    """Inside a graphed function: where one use of a cache leaves what later ones need, until it returns."""
+    """A dict that lasts for one run of a graphed function, where its uses of a cache can share work."""
     current = recording.get()
     assert current is not None
     return current.scratch

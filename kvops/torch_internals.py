@@ -56,7 +56,7 @@ def ambient_hooks() -> list[Any]:
 
 
 def hooks_of(module: torch.nn.Module, *, before: bool = True) -> list[Any]:
-    """Those that run after its forward pass, and unless told otherwise those that run before it."""
+    """The module's forward hooks, and with `before` its forward pre-hooks too."""
     return [*module._forward_hooks.values(), *(module._forward_pre_hooks.values() if before else ())]
 
 
@@ -66,7 +66,10 @@ def tensor_without_data(cls: type, like: torch.Tensor) -> Any:
 
 
 def unowned(x: torch.Tensor) -> torch.Tensor:
-    """An alias that does not keep the memory, as Inductor's graphs have; or `x`, if it is no plain float."""
+    """An alias of `x` that does not keep its memory allocated, as in Inductor's CUDA graphs.
+
+    Anything but a plain float tensor is returned as it is.
+    """
     if type(x) is not torch.Tensor or x.layout != torch.strided or not x.is_floating_point() or x.is_neg():
         return x
     owner = x.untyped_storage()

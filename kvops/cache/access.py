@@ -20,7 +20,7 @@ def storage_of(cache: KVCache) -> Storage | None:
 
 
 def pin(cache: KVCache, length: int | None) -> None:
-    """Keep a window able to return to `length`, however far it moves on. None lets go."""
+    """Keep a window able to be truncated to `length`, however far it moves on. None ends that."""
     cache._history.positions.pinned = length
 
 
@@ -41,5 +41,8 @@ def overwrite(cache: KVCache, side: int, x: torch.Tensor) -> None:
 def attend_latent(
     cache: KVCache, q: torch.Tensor, rank: int, *, scale: float | None, seq_starts: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """`attend`, where a key is both stored sides together, and a value is its first `rank` elements."""
+    """`attend` for latent attention: a key is the stored `k` and `v` joined, and a value is `k`.
+
+    `rank` is the head_dim of `k`, which torch.compile needs for the result's shape.
+    """
     return operators.attend_latent(q, seq_starts, scale, rank, cache._handle)

@@ -28,7 +28,7 @@ def _plan(
     softcap: float | None,
     latent: bool,
 ) -> tuple[Layout, AttentionLaunch | None]:
-    """It depends on neither length nor capacity, so a captured launch serves all of them."""
+    """The plan depends on neither length nor capacity, so a captured launch serves all of them."""
     q = Layout(*q_signature)
     seq_starts = None if starts_signature is None else Layout(*starts_signature)
     sinks = None if sinks_signature is None else Layout(*sinks_signature)
@@ -61,7 +61,11 @@ def attend(
     latent: bool,
     replayed: bool,
 ) -> torch.Tensor:
-    """`length` is the host's. The kernel reads the descriptor's, which a call that is `replayed` has to."""
+    """Attention of `q` over the storage.
+
+    `length` is the host's copy, which a replay does not update. So a call that will be `replayed` always
+    takes the kernel that reads the length from the descriptor.
+    """
     starts_signature = None if seq_starts is None else signature(seq_starts)
     starts_address = 0 if seq_starts is None else seq_starts.data_ptr()
     sinks_signature, sinks_address = (None, 0) if sinks is None else (signature(sinks), sinks.data_ptr())
@@ -102,7 +106,7 @@ def attend(
 
 
 def _pays_to_widen(storage: Storage, q: torch.Tensor) -> bool:
-    """In place, each tile of a prefill's queries would widen the same 8-bit keys again."""
+    """Whether to dequantize a copy first. Otherwise each tile of queries dequantizes the keys again."""
     k, v = storage.format.codecs
     if not k.quantized or storage.mask is not None:
         return False

@@ -1,4 +1,8 @@
-"""What capacity a KVCache takes. `longest` is the most tokens that a window must hold beyond itself."""
+"""What capacity a KVCache takes.
+
+`longest` is the most tokens that a ring must hold on top of its window: those of one append, or all since a
+pin.
+"""
 
 from kvops.descriptor import MAX_LENGTH, RING_GRANULE, Format, ring_slots
 from kvops.layout import round_up
@@ -20,7 +24,7 @@ def with_headroom(format: Format, tokens: int) -> int:
 
 
 def fitted(capacity: int, window: int | None, longest: int = 1) -> int:
-    """A window needs no more than its ring, in whole granules."""
+    """`capacity`, or with a window, that rounded up to whole granules and capped at the full ring."""
     if window is None:
         return capacity
     return min(round_up(capacity, RING_GRANULE), ring_slots(window, longest))
@@ -28,6 +32,6 @@ def fitted(capacity: int, window: int | None, longest: int = 1) -> int:
 
 def grown(format: Format, length: int, longest: int) -> int:
     """The capacity to grow to when `length` tokens no longer fit."""
-    if length > ring_slots(format.window):  # a long append's memory is for one step: no headroom
+    if length > ring_slots(format.window):  # the next short append shrinks the ring again, so no headroom
         return fitted(length, format.window, longest)
     return fitted(with_headroom(format, length), format.window)

@@ -30,7 +30,7 @@ class _LastAppend(NamedTuple):
 
 
 class History:
-    """It is also the cache as `graphed` sees it. The uses that it notes are the sizes of its appends."""
+    """The state behind a KVCache. As a `Replayable`, its uses are the token counts of its appends."""
 
     def __init__(self, first_capacity: int, window: int | None, dtype: torch.dtype | None) -> None:
         self.first_capacity, self.window, self.dtype = first_capacity, window, dtype
@@ -104,7 +104,7 @@ class History:
         return True
 
     def append(self, k: torch.Tensor, v: torch.Tensor, *, in_graphed: bool) -> None:
-        """`in_graphed` says that `graphed` is the caller, and will account for each replay."""
+        """`in_graphed` says that this runs inside `graphed`, which tells the host of each replay."""
         self._last_append = None
         if self.fresh:
             self._start(k, v)
@@ -129,7 +129,7 @@ class History:
             self._last_append = _LastAppend(matcher(k, v), plan.launch, storage)
 
     def appended(self, appends: Sequence[int]) -> None:
-        """Follow appends that the device has been given."""
+        """Advance the host's positions past appends that are queued on the device."""
         self._last_append = None
         self.positions.advance(appends, self.capacity)
 
@@ -169,7 +169,10 @@ class History:
         self.storage, self._last_append = storage, None
 
     def make_room(self, appends: Sequence[int]) -> None:
-        """Grow for these appends, or give back what a window took for a long one unless a graph needs it."""
+        """Grow for these appends, or shrink a ring that an earlier long append enlarged.
+
+        The ring is not shrunk if a user's own graph uses the storage.
+        """
         if self.user_graphs.append:
             self.catch_up()
         storage, length, pinned = self.storage, self.positions.length, self.positions.pinned

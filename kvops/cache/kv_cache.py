@@ -43,7 +43,7 @@ class KVCache:
         window = None if window is None else integer("window", window, 1)
         self._history = History(0 if capacity is None else _check_capacity(capacity), window, dtype)
         self._handle = new_handle(self)
-        # What a trace needs of the format, which it cannot ask the storage for: batch, V's head_dim, device.
+        # Batch, V's head_dim and device. torch.compile needs them, and cannot trace into the storage.
         self._outline: tuple[int, int, torch.device] | None = None
         # Stands in the autograd graph for every appended tensor that wanted a gradient.
         self._tracked: torch.Tensor | None = None
@@ -194,7 +194,7 @@ class KVCache:
         return twin
 
     def _host(self, what: str) -> History:
-        """The history, with a length that is current; an error where the host cannot know it."""
+        """The history, with its length up to date. It raises inside a graph, where the host has none."""
         if is_dynamo_compiling():
             operators.refuse(self._handle, what)
         history = self._history
@@ -227,6 +227,7 @@ class KVCache:
             uses.append(k.shape[2])
 
     def _checked_history(self) -> History:
+        """The history. It raises inside a graphed function that did not list this cache."""
         recorded_uses(self._history, "KVCache")
         return self._history
 

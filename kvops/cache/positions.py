@@ -15,12 +15,12 @@ class Positions:
         self.length = 0
         self.last_tokens = 0  # of the last append
         self.pinned: int | None = None  # a length that a window must stay able to return to
-        self.evicted = 0  # `oldest` never goes below what it has been
+        self.evicted = 0  # a floor for `oldest`, so that truncating or growing brings no evicted token back
 
     def oldest(self, capacity: int) -> int:
         """The first position that is still held.
 
-        A ring has a few more by rounding. They are never offered, so that no caller comes to rely on them.
+        Rounding leaves a few older ones in a ring. They do not count, so that no caller relies on them.
         """
         if self.window is None:
             return 0

@@ -78,7 +78,7 @@ def _check_part(name: str, x: Any, dtype: torch.dtype, shape: Sequence[int], dev
 
 
 def _centers(name: str, entry: dict[str, Any], codec: Codec, runs: range) -> torch.Tensor | None:
-    """Keys that were saved with none get zeros, which change no key."""
+    """The saved centers, checked. Keys that were saved without any get zeros, which change no key."""
     data, centers = entry["data"], entry["centers"]
     shape = (*data.shape[:2], len(runs), codec.dim)
     if centers is None:
@@ -120,7 +120,7 @@ def load_tokens(
     capacity = max(capacity, growth.with_headroom(format, held))
     if window is not None:
         ring = ring_slots(window)
-        # Once it has wrapped, its first and last runs need a center each.
+        # In a ring that has wrapped, the first and last runs must not share a center's slot.
         least = max(held + CENTER_RUN - 1, ring) if held < length else max(held, min(capacity, ring))
         capacity = round_up(least, RING_GRANULE)
 

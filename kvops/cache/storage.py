@@ -1,4 +1,4 @@
-"""A cache's memory and its descriptor. It knows slots; which positions are live, it is told."""
+"""A KVCache's memory and its descriptor. It does not track which positions are live: callers say."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Storage:
         header = addresses + [0] * (CAPACITY - len(buffers)) + [capacity]
         self.descriptor[: len(header)].copy_(torch.tensor(header, device="cpu"), non_blocking=self.on_gpu)
         if any(old.addresses is not None for old in self.buffers):
-            self.invalidate_views()  # they share memory with the new tensors, but not a version
+            self.invalidate_views()  # old views share the new tensors' memory, but not their version counters
         self.buffers, self.capacity = buffers, capacity
         self._keys, self._values = buffers[0].tensor, buffers[1].tensor
         self._bounds = [
@@ -57,7 +57,7 @@ class Storage:
         ]
 
     def holds(self, k_address: int, v_address: int) -> bool:
-        """Whether either address is in this storage, as that of a view given out earlier is."""
+        """Whether either address lies in the keys or the values, as a view from `views` does."""
         a, b, c, d = self._bounds
         return a <= k_address < b or c <= v_address < d or c <= k_address < d or a <= v_address < b
 
@@ -72,7 +72,7 @@ class Storage:
 
     @contextlib.contextmanager
     def described_through(self, descriptor: torch.Tensor) -> Iterator[None]:
-        """Use another descriptor for a while, so that a graph which has its address serves this storage."""
+        """Inside the block, use `descriptor`, so that a graph that has its address serves this storage."""
         own = self.descriptor
         self.descriptor, self.address = descriptor.copy_(own), descriptor.data_ptr()
         try:
@@ -125,7 +125,7 @@ class Storage:
         return slot // SCALE_RUN, slice(None), slice(None), slot % SCALE_RUN
 
     def centers(self, start: int, stop: int) -> torch.Tensor:
-        """A copy of those of `runs_of(start, stop)`, as [batch, heads, runs, head_dim]."""
+        """A copy of the centers of `runs_of(start, stop)`, as [batch, heads, runs, head_dim]."""
         runs = runs_of(start, stop)
         return self.buffers[CENTERS].tensor[self._center_index(runs.start, len(runs))].permute(1, 2, 0, 3)
 

@@ -17,7 +17,7 @@ from kvops.ops.codec import check_appended, choose_codecs, encode_with_torch, ke
 from kvops.ops.concat import concat
 from kvops.ops.transfer import cached_plan, copy_into
 
-MAX_TILES_IN_ONE_LAUNCH = 4  # for more than one token; beyond it, a row's programs run side by side
+MAX_TILES_IN_ONE_LAUNCH = 4  # a longer append of several tokens takes a program a tile, then `advance`
 
 
 class Append(NamedTuple):
@@ -29,7 +29,7 @@ class Append(NamedTuple):
 def format_of(
     k_signature: Signature, v_signature: Signature, dtype: torch.dtype | None, window: int | None
 ) -> Format:
-    """The format that a first append of these sets."""
+    """The format of a cache whose first append has these signatures."""
     k, v = Layout(*k_signature), Layout(*v_signature)
     codecs = choose_codecs(k, v, dtype)
     return Format(k.shape[0], codecs, k.device, window)
@@ -86,7 +86,7 @@ class Encoded(NamedTuple):
 
     data: torch.Tensor
     scales: torch.Tensor | None
-    centers: torch.Tensor | None  # of each run that they reach into
+    centers: torch.Tensor | None  # [batch, heads, runs, head_dim], for each run that the tokens lie in
 
 
 def append_with_torch(storage: Storage, position: int, k: torch.Tensor, v: torch.Tensor) -> None:
@@ -121,7 +121,7 @@ def write_stored(storage: Storage, side: int, position: int, encoded: Encoded) -
 
 
 def read_stored(storage: Storage, side: int, start: int, stop: int) -> Encoded:
-    """A copy."""
+    """A copy of positions `start` to `stop` of the keys (0) or the values (1), still encoded."""
     codec = storage.format.codecs[side]
     return Encoded(
         concat(storage.slices(side, start, stop), 2),

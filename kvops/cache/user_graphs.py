@@ -1,4 +1,4 @@
-"""What a user's own CUDA graphs know of a KVCache. Their replays do not tell the host."""
+"""What a KVCache knows of CUDA graphs that its user captured. Their replays do not tell the host."""
 
 import torch
 
@@ -8,8 +8,8 @@ from kvops.cache.storage import Storage
 
 class UserGraphs:
     def __init__(self) -> None:
-        self.use_storage = False  # whether one has the descriptor's address
-        self.append = False  # whether one appends, so that the host's length may lag the device's
+        self.use_storage = False  # whether such a graph has the descriptor's address
+        self.append = False  # whether such a graph appends, so that the host's length may lag the device's
         self._retired: list[torch.Tensor] = []
 
     def detach(self, storage: Storage | None) -> None:

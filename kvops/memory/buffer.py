@@ -18,7 +18,7 @@ COPIED_HEADROOM = 1 / 2
 
 
 def pieces(start: int, stop: int, *rings: int) -> Iterator[tuple[int, int]]:
-    """`range(start, stop)` as (first, count) pieces that wrap in none of the rings."""
+    """`range(start, stop)` as (first, count) pieces, cut wherever a ring of one of these sizes wraps."""
     while start < stop:
         count = min(stop - start, *(ring - start % ring for ring in rings))
         yield start, count
@@ -31,7 +31,7 @@ class Buffer(NamedTuple):
     tensor: torch.Tensor
     run: int
     addresses: AddressRange | None = None
-    share: float = 1 / 8  # of the device, that it can grow to in place
+    share: float = 1 / 8  # the fraction of the device's memory to reserve addresses for
 
     @property
     def entry_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Numbers between the host and a device, with no wait for other work that is queued there."""
+"""Copying small arrays to and from a device, without making the host wait for its queued work."""
 
 from typing import Any
 

@@ -17,6 +17,7 @@ from kvops.memory.driver import call as _call
 # Unmapping waits for the whole device, which would spoil a capture in any thread.
 capture_lock = threading.RLock()
 
+# Ranges that wait to be freed: device, address, size, and the ends of their mappings.
 _abandoned: list[tuple[torch.device, int, int, list[int]]] = []
 
 
@@ -72,7 +73,7 @@ def _abandon(*remains: Any) -> None:
 
 
 class AddressRange:
-    """Lives, with all that is mapped in it, as long as any tensor that `tensor` gave."""
+    """Reserved addresses. They and their mapped memory live as long as any tensor from `tensor`."""
 
     def __init__(self, device: torch.device, size: int, unit: int) -> None:
         self.device, self.size, self._unit = device, round_up(size, unit), unit
@@ -122,7 +123,7 @@ class AddressRange:
             _unmap(self.address, self._ends, round_up(nbytes, self._unit))
 
     def tensor(self, nbytes: int) -> torch.Tensor:
-        """The first bytes. Its storage ends with them, so that cloning or saving it cannot fault."""
+        """The first `nbytes` as uint8. Its storage ends there, so cloning or saving it cannot fault."""
         interface = {"version": 2, "data": (self.address, False), "shape": (nbytes,), "typestr": "|u1"}
         return torch.as_tensor(
             types.SimpleNamespace(__cuda_array_interface__=interface, owner=self), device=self.device

@@ -22,7 +22,8 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = checks.INTEGERS[:5]  # the signed ones, and uint8
 MAX_HEAD_DIM = 512
 MAX_SCALE = 2.0**127  # scores are fp32, and in base 2
-MIN_SOFTCAP, MAX_SOFTCAP = 2.0**-32, 2.0**64  # a smaller cap levels all scores too; a larger one changes none
+# A smaller cap acts like the least, which levels all scores. A larger one is taken as no cap.
+MIN_SOFTCAP, MAX_SOFTCAP = 2.0**-32, 2.0**64
 
 Maybe = torch.Tensor | None
 
@@ -107,7 +108,7 @@ def check_operands(
 
 
 def without_rest(q: Layout, k: Layout, v: Layout) -> Layout:
-    """Queries for latent attention, as wide as `k` and `v` together, without the part that meets `v`."""
+    """Checks that latent attention's `q` is as wide as `k` and `v` together. Returns its part for `k`."""
     checks.check_shape("q", q, (*q.shape[:3], k.shape[3] + v.shape[3]))
     if q.strides[3] != 1:
         raise ValueError("q's last axis is strided: latent attention expects it dense")

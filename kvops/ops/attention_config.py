@@ -13,8 +13,9 @@ from kvops.devices import Hardware
 from kvops.layout import Layout
 from kvops.ops.attention_tiles import MIN_DOT, Shape, dot_dtype, is_latent, part_widths, tile_dim
 
-# From 64 rows on an sm_90 takes wgmma. There Triton 3.6 gives wrong products of narrower parts that were
-# converted in registers. So 8-bit keys get no more than 32 rows, and fp32 is padded.
+# From 64 rows on, an sm_90 uses wgmma. With it, Triton 3.6 gives wrong products for parts narrower than this
+# that were converted in registers. So fp32 parts are padded to this width, and `attention_tiles` gives 8-bit
+# keys no more than 32 rows.
 LEAST_CONVERTED_PART = 64
 
 
@@ -26,7 +27,10 @@ def _operand(x: Layout, gpu: Hardware, least_part: int) -> kernels.softmax.Opera
 def softmax_fields(
     q: Layout, k: Layout, v: Layout, sinks: Layout | None, softcap: float | None, shape: Shape, gpu: Hardware
 ) -> dict[str, Any]:
-    """`kernels.softmax.Config`'s fields, but for three. The layouts are [any, heads, tokens, head_dim]."""
+    """The fields of `kernels.softmax.Config`, except `prefill`, `reciprocal` and `masked`.
+
+    The layouts are [batch or pages, heads, tokens, head_dim].
+    """
     types, latent, dot_type = kernels.elements.TYPES, is_latent(q, k), dot_dtype(q, k, v)
     bf16x6 = dot_type == torch.float32 and gpu.capability == 90 and shape.rows >= 64
     operand = functools.partial(_operand, gpu=gpu, least_part=LEAST_CONVERTED_PART if bf16x6 else MIN_DOT)

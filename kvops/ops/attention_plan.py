@@ -21,7 +21,7 @@ MAX_SPLITS = 128
 LEAST_FILL, FULL = 0.72, 0.85  # of a wave of programs
 MERGE_TILE = 512  # partial results for one warp
 FEW_QUERIES = 16  # More make a prefill, whose kernels are the same for every length.
-PREFILL_SPLITS, PREFILL_DIMS = 32, 64  # its merge's tile
+PREFILL_SPLITS, PREFILL_DIMS = 32, 64  # the tile of a prefill's merge
 
 
 class Call(NamedTuple):
@@ -45,10 +45,10 @@ AttentionLaunch = Callable[[int, int, int, int, int, int, int], None]
 
 
 def count_splits(call: Call, tiles: int, shape: Shape, gpu: Hardware) -> int:
-    """Into how many parts to cut each tile's keys, so that the programs fill the GPU."""
+    """How many splits to cut the keys of each of `tiles` into, so that the programs fill the GPU."""
     wave = gpu.processors * shape.per_processor
     if call.k.dtype in LARGEST and call.q.shape[2] <= FEW_QUERIES:
-        # Widening makes instructions a bound too, so a last wave takes as long however empty it is.
+        # Dequantizing makes the kernel compute-bound too, so a partly empty wave takes as long as a full one.
         for size in (wave, 2 * wave, 4 * wave, 8 * wave):
             if size // tiles * tiles >= max(LEAST_FILL * size, FULL * wave):
                 return size // tiles
@@ -64,7 +64,8 @@ def plan_attention(call: Call) -> AttentionLaunch:
     _, kv_heads, keys, _ = call.v.shape
     group, window = q_heads // kv_heads, min(call.window or keys, keys) or 1
     prefill = queries > FEW_QUERIES
-    # The interpreter compiles nothing, and pays for unused rows.
+    # On a GPU a prefill takes the tallest tile at any length, so that it compiles once.
+    # The interpreter compiles nothing, and would pay for the unused rows.
     pairs = MAX_LENGTH if prefill and gpu.tile_scale == 1 else queries * group
     shape = choose_shape(call.q, call.k, call.v, pairs, gpu, heads=batch * kv_heads)
     query_tiles = cdiv(queries * group, shape.rows)
@@ -128,7 +129,7 @@ def plan_attention(call: Call) -> AttentionLaunch:
         C=dataclasses.replace(config, split=True),
         **shared,
     )
-    if prefill:  # another length may fall on the other side
+    if prefill:  # other lengths may or may not be split, so compile for both now
         attend_with(dataclasses.replace(config, split=splits == 1)).precompile()
         merge.precompile()
     if splits == 1:

@@ -12,7 +12,7 @@ from kvops.devices import Hardware
 from kvops.layout import Layout, power_of_two
 
 MIN_DOT = 16  # a matrix instruction's rows, and its depth
-LEAST_PART = 32  # of a vector: its pairs still fill a matrix instruction
+LEAST_PART = 32  # elements in a vector's second part: read as pairs, they still fill a matrix instruction
 
 
 class Shape(NamedTuple):
@@ -20,20 +20,21 @@ class Shape(NamedTuple):
     keys: int
     warps: int
     stages: int
-    per_processor: int  # programs
+    per_processor: int  # programs that run at once on a multiprocessor
 
 
-DECODE_ROWS = 16  # or fewer leave the matrix units idle: memory is the bound
+DECODE_ROWS = 16  # with this many rows or fewer, memory is the bound
 # Elements in a tile of keys and a tile of values. One such program uses a processor's share of bandwidth.
 DECODE_TILE = 16384
-CROWDED = 1.2  # such programs for each processor
+CROWDED = 1.2  # from this many such tiles a processor, the heads alone fill the GPU
 
-# By their rows, for 16 bits on sm_90. One program fills a processor's registers or its shared memory.
+# For 16-bit latent attention on sm_90, by rows.
+# One program fills a processor's registers or its shared memory.
 LATENT_SHAPES = {16: Shape(16, 32, 4, 3, 1), 32: Shape(32, 64, 8, 3, 1), 64: Shape(64, 64, 8, 2, 1)}
 
 
 def is_latent(q: Layout, k: Layout) -> bool:
-    """Only then are checked queries wider than `k`."""
+    """In checked calls, only latent attention has queries wider than `k`."""
     return q.shape[3] != k.shape[3]
 
 
@@ -46,7 +47,11 @@ def tile_dim(x: Layout) -> int:
 
 
 def part_widths(x: Layout, gpu: Hardware, least: int = MIN_DOT) -> tuple[int, ...]:
-    """Two tiles, where together they are narrower than one. ptxas serializes products that are 256 wide."""
+    """The widths of the one or two tiles that hold a vector.
+
+    There are two if together they are narrower than one, as 64 and 32 are for 96. A tile of 256 is also
+    halved, because ptxas serializes products that wide.
+    """
     half = max(tile_dim(x), least) // 2
     rest = max(power_of_two(x.shape[3] - half), LEAST_PART, least)
     # From sm_100 on, Triton has got two products into one accumulator wrong (triton#10821).
@@ -65,7 +70,7 @@ def _width(q: Layout, k: Layout, v: Layout, gpu: Hardware) -> int:
 
 
 def is_decoding(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware) -> bool:
-    """Whether so few (query, head) pairs read the same keys that the work is in reading them."""
+    """Whether so few (query, head) pairs share each key that reading the keys is the bound."""
     narrow = max(tile_dim(k), tile_dim(v)) <= 256 and not is_latent(q, k)
     return pairs <= DECODE_ROWS and narrow and _width(q, k, v, gpu) == 2
 
@@ -76,7 +81,8 @@ def _decode_shape(loaded: int, quantized: bool, pairs: int, heads: int, gpu: Har
     if quantized:  # widening takes instructions, so more programs share a processor
         return Shape(rows, SCALE_RUN, 2 if loaded <= 256 else 4, 3, 4 if loaded <= 128 else 2)
     keys = min(DECODE_TILE // power_of_two(loaded), RING_GRANULE)
-    # With heads to spare, smaller programs spread more evenly. At 256 that pays only while all run at once.
+    # With heads to spare, smaller programs spread more evenly. Where `loaded` is 256, that pays only
+    # while all of them run at once.
     crowded = heads * keys * loaded >= CROWDED * gpu.processors * DECODE_TILE
     if crowded and (loaded < 256 or (loaded == 256 and heads <= 4 * gpu.processors)):
         return Shape(rows, keys // 2, 2, 3, 1)
@@ -121,7 +127,10 @@ def choose_shape(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware, *, 
 
 
 def _fitted(shape: Shape, k_dim: int, v_dim: int, q_dim: int, width: int, gpu: Hardware) -> Shape:
-    """Half of shared memory leaves room for a second program; more is taken only by the widest heads."""
+    """Shrinks the tiles until they take about half of shared memory, to leave room for a second program.
+
+    The widest heads take more even with the smallest tiles.
+    """
     rows, keys, _, stages, _ = shape
     while (stages * keys * (k_dim + v_dim) + rows * k_dim) * width > gpu.shared_bytes * 0.6:
         if keys > 32 or (keys > MIN_DOT and stages < 3):

@@ -23,7 +23,7 @@ def check_stored_dtype(dtype: Any) -> None:
 
 
 def choose_codecs(k: Layout, v: Layout, dtype: torch.dtype | None) -> tuple[Codec, Codec]:
-    """Those that a first append of these sets, in a cache of that `dtype`."""
+    """The keys' and the values' codecs, for a cache of that `dtype` whose first append is `k`, `v`."""
     return _choose("k", k, dtype, centered=dtype in LARGEST), _choose("v", v, dtype, centered=False)
 
 

@@ -13,7 +13,7 @@ from kvops.ops.library import check_in_place, check_inputs, define, direct
 from kvops.ops.transfer import MAX_JOBS, Part, Transfer, cached_plan
 from kvops.torch_internals import bump_versions
 
-SMALL_BYTES = 1 << 20  # of the mean input
+SMALL_BYTES = 1 << 20  # inputs count as small up to this mean size
 
 
 def concat(tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -57,7 +57,7 @@ def _concat_small(tensors: Sequence[Any], dim: int, out: Any) -> torch.Tensor | 
 
 
 def _is_counted(shape: Sequence[int]) -> bool:
-    """torch.cat lets `empty(0)` stand among tensors of any shape."""
+    """False for the shape of `empty(0)`, which torch.cat skips among tensors of any shape."""
     return len(shape) != 1 or shape[0] != 0
 
 

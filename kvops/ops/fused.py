@@ -45,7 +45,7 @@ def can_fuse(x: torch.Tensor, *others: torch.Tensor) -> bool:
 def rms_norm(
     x: torch.Tensor, norm: Norm, residual: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`x + residual`, and its norm. Both have one shape, and the weight has their width."""
+    """Returns `x + residual` (or `x`), and its norm. `residual` has the shape of `x`."""
     x, other = x.contiguous(), x if residual is None else residual.contiguous()
     result, launch = _plan_norm(
         signature(x), residual is not None and signature(other), signature(norm.weight), *norm[1:]
@@ -67,7 +67,8 @@ def rope(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Rotates q and k, [batch, heads, tokens, head_dim], by angles of [batch or 1, tokens, rotary_dim].
 
-    `cos` and `sin` have the same strides. `norms` come first, with one offset, where whole heads rotate.
+    `cos` and `sin` must have the same strides. Any `norms` are applied to q and k before the rotation.
+    They must have the same offset, and need `rotary_dim == head_dim`.
     """
     tensors = (q, k, *((norms[0].weight, norms[1].weight) if norms else (q, k)), cos, sin)
     settings = norms and (norms[0].eps, norms[1].eps, norms[0].offset)

@@ -36,7 +36,7 @@ def define(
 
 
 def direct(*tensors: Any) -> bool:
-    """Whether a kernel may be launched on these as they are, with torch never told."""
+    """Whether a kernel may be launched on these tensors as they are, bypassing torch's dispatcher."""
     if torch.compiler.is_dynamo_compiling() or observed():
         return False
     for x in tensors:

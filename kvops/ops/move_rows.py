@@ -16,7 +16,7 @@ from kvops.ops.transfer import cached_plan
 from kvops.torch_internals import current_stream
 
 TILE_BYTES = 8192
-MAX_MOVES_IN_TILE = 256  # more than this go through scratch, when they are in place
+MAX_MOVES_IN_TILE = 256  # an in-place reorder with more moves goes through scratch
 
 
 # A target, its source, and how many of their slots are live. A target may be its source.
@@ -28,7 +28,7 @@ def move_rows(arrays: Sequence[Array], moves: tuple[tuple[int, int], ...], devic
     count = len(moves)
     pairs = _on_device(moves, device, current_stream(device.index) if device.type == "cuda" else 0)
     if backend(device) == "torch":
-        # All memory is taken before any write.
+        # Gather everything before writing, so that running out of memory changes nothing.
         moved = [source.view(torch.uint8)[:slots, pairs[:, 1]] for _, source, slots in arrays]
         for (target, _, slots), rows in zip(arrays, moved, strict=True):
             target.view(torch.uint8)[:slots, pairs[:, 0]] = rows

@@ -30,7 +30,7 @@ def may_overlap(a: Layout, b: Layout, distance: int) -> bool:
 
 
 def close_distances(a: Layout, b: Layout) -> range:
-    """The distances at which the two layouts' extents meet; at any other, they cannot overlap."""
+    """The distances in bytes, from a's tensor to b's, at which their extents meet and may overlap."""
     if not (a.numel and b.numel):
         return range(0)
     return range(a.offset - b.offset - b.span + 1, a.offset - b.offset + a.span)

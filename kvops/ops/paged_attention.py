@@ -1,4 +1,4 @@
-"""paged_attention: attention over someone else's pages."""
+"""paged_attention: attention over pages and a page table that the caller manages."""
 
 from typing import Any
 

@@ -17,20 +17,21 @@ from kvops.ops.attention_tiles import MIN_DOT, Shape, choose_shape, is_decoding,
 from kvops.pages import NO_WINDOW
 
 NARROW_ROWS, WIDE_ROWS, PREFILL_ROWS = 8, 64, 128
-PREFILL_PAIRS, LONG_KEYS = 256, 2048  # of a sequence, from which the taller tiles pay
-BUSY_WARPS = 7  # narrow ones on each processor that keep memory busy
+# Tiles of PREFILL_ROWS pay once the mean sequence has this many (query, head) pairs and keys.
+PREFILL_PAIRS, LONG_KEYS = 256, 2048
+BUSY_WARPS = 7  # warps of `attend_narrow` on each processor that it takes to keep memory busy
 # `kernels.schedule.Config` says what these are.
 SPAN_COST, LEAST_STRETCH, EVENNESS = 1, 2, 1.1
 LEAST_PIECE, WAVE_PIECE, MOST_WAVES = 4, 32, 4
-FEW_SPANS, MANY_SPANS = 128, 512  # that the plan takes at a time
+FEW_SPANS, MANY_SPANS = 128, 512  # the two sizes of `kernels.schedule.Config.block`
 FAN = 128  # running totals that a program searches at a time
 MERGE_PER_PROCESSOR = 16  # programs of one warp
 MERGE_HEADS, MERGE_PARTIALS = 4, 16  # a program's heads when queries are many, and what it loads at once
-MERGE_FLOATS = 4096  # that its registers hold of those
+MERGE_FLOATS = 4096  # the most floats of partial results that a warp holds in registers
 
 
 class Table(NamedTuple):
-    """What describes someone else's pages."""
+    """The arguments of `paged_attention` that describe the caller's pages."""
 
     page_table: Layout
     seq_lens: Layout
@@ -47,7 +48,7 @@ class Call(NamedTuple):
     sinks: Layout | None
     scale: float | None
     softcap: float | None
-    sequences: int  # these two only choose tiles and grids: any spans get the right result
+    sequences: int  # this and `long_keys` only choose tiles and grids; results do not depend on them
     long_keys: bool
     table: Table | None = None  # None for a cache, whose descriptor is then passed for k
 
@@ -70,7 +71,7 @@ class Call(NamedTuple):
 
 
 class Bounds(NamedTuple):
-    """The most that the spans may hold, which is all that the host needs to know of them."""
+    """Upper bounds on a call's spans. The host needs only these, to size scratch and to skip launches."""
 
     spans: int
     queries: int  # in one span
@@ -86,7 +87,8 @@ class PagedLaunch:
         narrow = _narrow_shape(call, gpu)
         wide = choose_shape(call.q, call.k, call.v, PREFILL_ROWS if tall else WIDE_ROWS, gpu)
         narrow_workers, wide_workers = (_workers(call, shape.per_processor, gpu) for shape in (narrow, wide))
-        # A prefill has a program for each piece, and the GPU balances them. Decoding pays for one empty wave.
+        # A prefill gets a program for each piece, and the GPU balances them. A decode step gets one wave
+        # of wide programs, which may find nothing to do.
         wide_pieces = cdiv(call.tokens * group, wide.rows) + call.sequences * (call.mean_pairs > narrow.rows)
 
         attention = kernels.paged_attention
@@ -151,7 +153,7 @@ def _workers(call: Call, per_processor: float, gpu: Hardware) -> int:
 
 
 def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
-    """Dense decoding's, with more programs on a processor: they hide each other's starts on new spans."""
+    """Dense decoding's tile, but with more programs a processor, to hide the latency of starting spans."""
     pairs = max(call.group, NARROW_ROWS)
     shape, loaded = choose_shape(call.q, call.k, call.v, pairs, gpu), call.k.shape[3] + call.v.shape[3]
     if not is_decoding(call.q, call.k, call.v, pairs, gpu):
@@ -257,9 +259,9 @@ def _plan_attend(
 
 
 def _plan_merge(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Launch:
-    """A merge is a few round trips to memory. So all of a decode step's run at once, one to a program.
+    """A merge is bound by latency, so in a decode step each (query, head) gets a program of its own.
 
-    Where few sequences have all the workers, each is cut into many parts, and more warps load them.
+    Where a few sequences have all the workers, each has many splits, and more warps load them.
     """
     all_heads, programs = call.q.shape[1], gpu.processors * MERGE_PER_PROCESSOR
     heads = 1 if call.tokens * all_heads <= programs else min(gpu.tile(MERGE_HEADS), power_of_two(all_heads))

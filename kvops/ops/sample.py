@@ -15,7 +15,7 @@ from kvops.ops.transfer import cached_plan
 
 TILE, LIST_TILE, WARPS = 8192, 2048, 16
 LEAST_GROUPS = 64  # so that the usual values of top_k share a kernel
-HUGE = 1e38
+HUGE = 1e38  # caps the settings, so that they stay finite in fp32
 
 
 class Sampling(NamedTuple):
@@ -56,7 +56,7 @@ def _plan(logits_signature: Signature, count: int, sampling: Sampling) -> kernel
     groups = max(power_of_two(min(top_k, 2 * tile)), min(LEAST_GROUPS, tile)) if 0 < top_k < vocab else 0
 
     def depth(share: float) -> float:
-        """Below the peak, of a token with that share of the peak's weight."""
+        """How far below the peak a token scores if it has that share of the peak's weight."""
         return min(-math.log(share) * temperature, HUGE) if share > 0 else math.inf
 
     # Tokens with less than (1 - top_p) / vocab each cannot add up to what top-p leaves out.

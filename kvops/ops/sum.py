@@ -83,12 +83,12 @@ def _check(
 def _accumulator(source: torch.dtype, result: torch.dtype) -> torch.dtype:
     if source.is_floating_point:
         return torch.float32 if source.itemsize == 2 and result != torch.float64 else torch.float64
-    # A float result must not wrap, and only 64-bit integers could make it.
+    # Only 64-bit integers can overflow an int64 sum, and a float result must not wrap around.
     return torch.float64 if result.is_floating_point and source.itemsize == 8 else torch.int64
 
 
 def _whole(beta: float) -> int:
-    """`beta` as the int64 that multiplies alike."""
+    """`beta` wrapped into int64, which gives the same products modulo 2**64."""
     if beta % 1 != 0:
         raise ValueError(f"beta is {beta}: expected a whole number, since out holds integers")
     return (int(beta) + 2**63) % 2**64 - 2**63

@@ -1,4 +1,7 @@
-"""The planner for sums: a tile that reads coalesced, and a grid that fills the GPU."""
+"""The planner for sums: a tile that reads coalesced, and a grid that fills the GPU.
+
+kvops/kernels/sum.py says what kept axes, runs and columns are. A step here is one tile that a program loads.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ WARPS = 4
 TILE = 4096  # elements of one or two bytes; half as many if wider, or summed along odd rows
 PROGRAMS_PER_PROCESSOR = 4
 MIN_STEPS_SAVED = 3  # a second launch takes about as long as this many dependent loads
-MAX_SCRATCH = 0.015  # of the input
+MAX_SCRATCH = 0.015  # the most bytes of partial sums, as a fraction of the input's
 MIN_RAGGED_RUN = 8
 MIN_RAGGED_HALVES = 64  # a shorter run that is aligned to half a vector is better read in halves
 MAX_SHORT_RUN = 7

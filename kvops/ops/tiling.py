@@ -15,7 +15,7 @@ from kvops.layout import VECTOR_BYTES, Axis, Layout, cdiv, grain, merge_axes, po
 THREADS = 128
 TILE_BYTES = 4096  # read plus written: with less, an H100 cannot start programs fast enough
 TRANSPOSE_BYTES = 16384
-LEAST_FILL = 7 / 8  # of a row's tiles
+LEAST_FILL = 7 / 8  # rows that fill less of their tiles are cut up by `fold_columns`
 MAX_TILE = 4096  # elements, where loads are narrow and each takes its own registers
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -47,7 +47,7 @@ def _transposed_axis(axes: Sequence[Axis]) -> int:
 
 
 def fold_columns(axes: list[Axis], tiled: Tiling) -> list[Axis]:
-    """Where rows leave their tiles partly empty, the same walk with each row cut into rows of one vector.
+    """If rows leave their tiles partly empty, cuts each row into rows of one vector.
 
     A tile is a power of two wide, and a program that moves fewer bytes takes as long to start.
     """

@@ -16,7 +16,7 @@ from kvops.ops.pairs import plan_pairs
 
 MAX_JOBS = 8  # sources in one launch; each adds its own code to the kernel
 MAX_REPEATS = 128  # a longer broadcast is spread over programs instead
-SHARED_ROW_BYTES = 2048
+SHARED_ROW_BYTES = 2048  # up to this row size, one program writes all the sources' pieces of a row
 FOLD_BYTES = 1 << 20  # a smaller copy takes as long as its launch, and is not worth another kernel
 
 # Plans are cached on their arguments' signatures, so a call of a known shape only launches.
@@ -76,7 +76,7 @@ def copy_into(dst: torch.Tensor, src: torch.Tensor) -> None:
 
 
 def staged(x: torch.Tensor) -> torch.Tensor:
-    """`x` in memory of its own. A broadcast axis stays one."""
+    """A copy of `x` in new memory. A broadcast axis stays broadcast."""
     shape = [min(n, 1) if s == 0 else n for n, s in zip(x.shape, x.stride(), strict=True)]
     compact = x.as_strided(shape, x.stride())
     result = Layout.dense(compact.shape, x.dtype, x.device).empty()
@@ -85,7 +85,7 @@ def staged(x: torch.Tensor) -> torch.Tensor:
 
 
 def clear_of(dst: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """`x`, staged if writing `dst` could change it."""
+    """`x`, or a copy of it if writing `dst` could change it."""
     target, source, close = _plan_clearance(signature(dst), signature(x))
     distance = x.data_ptr() - dst.data_ptr()
     return staged(x) if distance in close and may_overlap(target, source, distance) else x

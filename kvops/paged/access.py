@@ -19,7 +19,7 @@ def codecs_of(cache: PagedCache) -> Codecs:
 
 
 def set_shapes(cache: PagedCache, codecs: Codecs, device: torch.device) -> None:
-    """Those of another cache, so that the size of a page is known before the first token."""
+    """Give the layers another cache's shapes, so that a page's size is known before the first token."""
     with cache.step([]):
         for layer, pair in enumerate(codecs):
             k, v = (torch.empty(1, x.heads, 0, x.dim, dtype=x.stored, device=device) for x in pair)
@@ -27,7 +27,7 @@ def set_shapes(cache: PagedCache, codecs: Codecs, device: torch.device) -> None:
 
 
 def set_budget(cache: PagedCache, max_bytes: int, *, grows_for_prefixes: bool) -> None:
-    """Once its shapes are set."""
+    """Call it after `set_shapes`: a cache takes a new budget when it chooses its device."""
     budget = cache._state.budget
     budget.max_bytes, budget.grows_for_prefixes = max_bytes, grows_for_prefixes
 
@@ -46,7 +46,7 @@ def attend_latent(
 
 
 def slide_windows(sequence: PagedSequence) -> None:
-    """Give back now the pages that a window keeps for taking its last step back."""
+    """Give back now the pages that a window keeps only so that its last step can be taken back."""
     for table, row in zip(sequence._state.tables, sequence._rows, strict=True):
         table.slide(row, row.length)
 

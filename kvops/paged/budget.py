@@ -16,12 +16,12 @@ IDLE = 1 / 4  # a pool with more than this share free gives it up before any pre
 
 
 class Budget:
-    """`needs` are always pages, one number for each pool."""
+    """Decides when pools grow or shrink, and when prefixes are forgotten. `needs` count pages by pool."""
 
     def __init__(self, pools: Sequence[Pool], prefixes: PrefixIndex, max_bytes: int | None) -> None:
         self._pools, self._prefixes = pools, prefixes
         self.max_bytes = 2**63 if max_bytes is None else max_bytes
-        self.grows_for_prefixes = True  # else those that no sequence is using only take up spare pages
+        self.grows_for_prefixes = True  # if False, unused prefixes are evicted before a pool grows
 
     def admit(self, pool: Pool, layer: Layer, format: PageFormat) -> None:
         """Give a layer its format, in the first step."""
@@ -29,7 +29,10 @@ class Budget:
         pool.set_format(layer, format)
 
     def make_room(self, demands: Sequence[Demand], sequences: int) -> None:
-        """Afterwards each table has free pages for its demand as it then stands, which may be less."""
+        """Get each table the free pages that its demand needs, or raise OutOfMemoryError.
+
+        Forgetting a prefix can make a page's copy needless, so the caller must work out the demands again.
+        """
         needs, least = [each.pages for each in demands], [each.pages_if_forgotten for each in demands]
         live = [(pool, pool.table.used + need) for pool, need in zip(self._pools, least, strict=True)]
         self._refuse_beyond_limit(sum(pages * pool.page_bytes for pool, pages in live))
@@ -38,7 +41,7 @@ class Budget:
                 f"this step needs {most} pages: a PagedCache has at most {MAX_PAGES}"
             )
 
-        spare = sequences // 4  # at a token each, that lasts them eight steps
+        spare = sequences // 4  # pages; enough for about eight decode steps
         if not self.grows_for_prefixes:
             self._prefixes.evict_unused(lambda: not self._short([need + spare for need in needs]))
         self._try_to_grow(needs, spare)
@@ -73,7 +76,10 @@ class Budget:
                 return self._grow(needs, headroom)
 
     def _grow(self, needs: Sequence[int], spare: int | None) -> None:
-        """As far as `max_bytes` allows. Unless `spare` is None, with at least that many pages of headroom."""
+        """Grow the pools for `needs` within `max_bytes`. Unless `spare` is None, add headroom too.
+
+        `spare` is the least headroom to ask for, in pages.
+        """
         lacking = [max(need - pool.table.free, 0) for pool, need in zip(self._pools, needs, strict=True)]
         left = self.max_bytes - self._capacity_bytes()
         beyond_needs = left - sum(
@@ -92,7 +98,7 @@ class Budget:
                 pool.grow(capacity + pages)
 
     def _trim(self, needs: Sequence[int], idle: float) -> bool:
-        """Shrink the pools that would have more than that share free. Whether there were any."""
+        """Shrink each pool whose free pages beyond its need exceed the share `idle`. Returns whether any."""
         spare = [(pool, pool.table.free - need) for pool, need in zip(self._pools, needs, strict=True)]
         spare = [(pool, pages) for pool, pages in spare if pages > idle * pool.table.capacity]
         for pool, pages in spare:

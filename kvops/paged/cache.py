@@ -56,8 +56,8 @@ class PagedCache:
             dtype,
             None if max_bytes is None else integer("max_bytes", max_bytes, 0),
         )
-        self._v_dims = [0] * layers  # for a trace, which cannot ask the layers
-        # Stands in the autograd graph for appended tensors that wanted a gradient, and holds none.
+        self._v_dims = [0] * layers  # for torch.compile, which cannot trace into the layers
+        # Stands in the autograd graph for appended tensors that wanted a gradient, without keeping them.
         with torch.inference_mode(False):
             self._stand_in = torch.empty(0, device="cpu", requires_grad=True)
         self._tracked = False

@@ -11,7 +11,7 @@ from kvops.paged.sharing import MAX_DEPTH, Array, Tree, find_shared
 from kvops.paged.table import PageTable, Row
 from kvops.pages import HEADER_FIELDS, NO_WINDOW, PAGE_SIZE, POSITIONS, SLOTS, SPAN_FIELDS, SPANS, Span
 
-MAX_SHARING_QUERIES = 16  # a sequence with more fills tiles by itself
+MAX_SHARING_QUERIES = 16  # a sequence with more queries fills tiles by itself, and shares no spans
 
 
 class Description(NamedTuple):
@@ -19,9 +19,9 @@ class Description(NamedTuple):
     tokens: int
     bounds: Bounds
     sequences: int  # a token of padding counts as one, so that a decode step's plan depends on its size alone
-    entries: int  # in its page table, which ends `data`
+    entries: int  # the size of the page table, which is the last section of `data`
     long_keys: bool
-    readers: float  # queries that read a listed page, in the mean
+    readers: float  # the mean number of queries that read an entry of the page table
 
     @property
     def positions(self) -> Array:
@@ -33,12 +33,18 @@ class Description(NamedTuple):
 
 
 def any_bounds(tokens: int) -> Bounds:
-    """Of every step of so many tokens. A query has its own span, a window's start, and shared ones."""
+    """Bounds that hold for every step of so many tokens, as a graph needs.
+
+    A query is in at most its own span, one for the start of its window, and MAX_DEPTH shared ones.
+    """
     return Bounds(spans=3 * tokens + 1, queries=tokens, linked=(MAX_DEPTH + 2) * tokens)
 
 
 def describe(table: PageTable, rows: Sequence[Row], counts: Array, tokens: int) -> Description:
-    """The rows have pages for `counts` more tokens, at least one each. The rest of `tokens` is padding."""
+    """Describes a step in which row `i` adds `counts[i] >= 1` tokens, and padding fills up to `tokens`.
+
+    The rows must already have their pages for the new tokens.
+    """
     window, real = min(table.window or NO_WINDOW, NO_WINDOW), int(counts.sum())
     lengths = np.array([row.length for row in rows], np.int64)
     starts, stops = np.maximum(lengths - window + 1, 0), lengths + counts  # of the keys that a row reads
@@ -55,10 +61,11 @@ def describe(table: PageTable, rows: Sequence[Row], counts: Array, tokens: int) 
         listed = [row.pages[first:] for row, first in zip(rows, skipped.tolist(), strict=True)]
     pages = np.frombuffer(b"".join(listed), np.int32)
     entries = (stops - 1) // PAGE_SIZE + 1 - skipped
-    entry_0 = _starts(entries) - skipped  # where a row's page 0 would be
+    entry_0 = _starts(entries) - skipped  # the index in `pages` that each row's page 0 would have
 
-    # Rows that may share come first, in the tree's order. The others follow longest first, to start first.
-    oldest = np.maximum(stops - window, 0)
+    # Rows that may share keys come first, in the tree's order. The others follow from longest to shortest,
+    # so that the longest start first.
+    oldest = np.maximum(stops - window, 0)  # the first key that all of a row's queries see
     holders = np.frombuffer(table.holders, np.int32)[pages[entry_0 + oldest // PAGE_SIZE]]
     sharers = ((holders > 1) & (counts <= MAX_SHARING_QUERIES)).nonzero()[0]
     rank, tree = len(rows) + MAX_LENGTH - stops, None
@@ -116,7 +123,11 @@ def _table_of(span: Span, count: int) -> Array:
 
 
 def _cut_at_prefixes(spans: Array, tree: Tree) -> Array:
-    """The shared spans, then what is left of the rows' own. `spans` has all their keys, in their order."""
+    """Moves shared keys out of the rows' own spans, and into spans of their own.
+
+    `spans` has one for each row, with all its keys, in the tree's order. The result has the shared spans
+    first.
+    """
     own = Span(*spans[: len(tree.deepest)].T)
     first, last = own.first[tree.first], (own.first + own.queries)[tree.last - 1]
     shared = Span(

@@ -27,7 +27,7 @@ POSITIONS_BLOCK = 1024
 def format_of(
     k: torch.Tensor, v: torch.Tensor, dtype: torch.dtype | None, device: torch.device
 ) -> PageFormat:
-    """The format that a first append of these sets."""
+    """The format of a layer whose first append is `k`, `v`."""
     return PageFormat(choose_codecs(Layout(*signature(k)), Layout(*signature(v)), dtype), device)
 
 
@@ -44,7 +44,7 @@ def _check_tokens(name: str, x: Layout, tokens: int) -> None:
 def plan_append(
     format: PageFormat, k_signature: Signature, v_signature: Signature, tokens: int
 ) -> kernels.launch.Launch | None:
-    """It takes the descriptor's address, k's and v's. None if torch writes them."""
+    """A launch that takes the addresses of the descriptor, k and v. None if there is no kernel to run."""
     k, v = Layout(*k_signature), Layout(*v_signature)
     _check_tokens("k", k, tokens)
     check_appended(k, v, format.codecs, 1, format.device)
@@ -135,7 +135,7 @@ def plan_attend(
     tokens: int,
     latent: bool,
 ) -> PagedLaunch | None:
-    """It depends on no length and no sharing, so a captured launch serves all of them."""
+    """The plan depends on no length and no sharing, so a captured launch serves every step of its size."""
     q, sinks = Layout(*q_signature), None if sinks_signature is None else Layout(*sinks_signature)
     k, v = format.layout(0), format.layout(1)
     _check_tokens("q", q, tokens)

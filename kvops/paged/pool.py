@@ -21,7 +21,7 @@ COPY_WORDS = 4096
 
 
 class Layer:
-    """Its format and its pages, uint8 [pages, page_bytes], come with its first append."""
+    """One layer's pages. Its first append sets `format`, and `buffer`: uint8 [pages, page_bytes]."""
 
     def __init__(self, descriptor: int, window: int | None) -> None:
         self.descriptor, self.window = descriptor, window

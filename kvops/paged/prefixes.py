@@ -13,7 +13,10 @@ from kvops.pages import PAGE_SIZE
 
 
 class Node:
-    """One page of tokens after its parent's. It has a page in each table, unless a window gave that back."""
+    """The tokens of one page, which follow its parent's.
+
+    `pages[t]` is its page in table `t`. `held[t]` is False if a window had already given that page back.
+    """
 
     __slots__ = ("children", "held", "pages", "parent", "tokens")
 
@@ -56,7 +59,10 @@ class PrefixIndex:
         self._touch(node)
 
     def match(self, tokens: array[int]) -> list[Row]:
-        """New rows with the longest prefix of `tokens` that every table can go on from, short of them all."""
+        """New rows, one for each table, that hold the longest usable remembered prefix of `tokens`.
+
+        The last token is always left out, so that the caller has a token to compute logits from.
+        """
         node, path = self._root, []
         for key in _pages_of(tokens):
             if key not in node.children:
@@ -74,7 +80,7 @@ class PrefixIndex:
         ]
 
     def evict(self, enough: Callable[[], bool]) -> None:
-        """Forget the least recently used until `enough()`. What sequences are using counts as recent."""
+        """Forget the least recently used nodes until `enough()`. Nodes that sequences use go last."""
         spared: set[Node] = set()
         while self._nodes and not enough():
             node = next(iter(self._nodes))
@@ -85,7 +91,7 @@ class PrefixIndex:
                 self._drop(node)
 
     def evict_unused(self, enough: Callable[[], bool]) -> None:
-        """The same, but only of what no sequence is using."""
+        """As `evict`, but it never forgets a node that a sequence is using."""
         for node in list(self._nodes):
             if not node.children and not self._in_use(node):
                 if enough():
@@ -109,7 +115,7 @@ class PrefixIndex:
             node.pages[t] = moved.get(node.pages[t], node.pages[t])
 
     def check(self) -> None:
-        """The integrity of the index and of every table."""
+        """Assert that the index and every table are consistent."""
         seen: set[Node] = set()
         for node in self._nodes:
             assert node.parent is not None and node.parent.children[node.tokens] is node, (

@@ -26,7 +26,7 @@ class PagedSequence:
 
     @property
     def length(self) -> int:
-        """Its tokens, counted from the first even in a window. A step's count once its block has ended."""
+        """Its tokens, counting any that a window has evicted. A step's tokens count once it ends."""
         return self._rows[0].length if self._rows else 0
 
     def fork(self) -> PagedSequence:
@@ -59,7 +59,7 @@ class PagedSequence:
         self._state.prefixes.remember(ids, self._rows)
 
     def read(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Copies of its keys and values, [1, heads, tokens, head_dim]. Of a windowed layer, the window's."""
+        """Copies of its keys and values, [1, heads, tokens, head_dim]; with a window, only those in it."""
         state, index = self._state, self._state.check_layer(layer)
         table, row = self._live_rows("read")[state.table_of[index]]
         format = state.layers[index].format if state.layers else None
@@ -103,7 +103,7 @@ class PagedSequence:
 
 
 def rows_of(sequences: list[Any], state: State) -> list[list[Row]]:
-    """Each one's rows, once they are known to be distinct, live sequences of this cache."""
+    """Each sequence's rows, after checking that they are distinct, live sequences of this cache."""
     for i, each in enumerate(sequences):
         if type(each) is not PagedSequence:
             raise TypeError(f"sequences[{i}] is a {type(each).__name__}: expected a sequence of this cache")

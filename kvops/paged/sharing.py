@@ -20,13 +20,13 @@ Array = np.ndarray[Any, Any]
 class Tree(NamedTuple):
     """The sorted rows from `first` up to `last` all see the keys from `start` up to `stop`."""
 
-    first: Array  # these five are [prefixes]
+    first: Array  # `first` to `parent` are [prefixes]
     last: Array
     start: Array
     stop: Array
     parent: Array  # the prefix that stops where this one starts, or -1
     deepest: Array  # [rows]: each row's last prefix, or -1
-    shared_from: Array  # [rows]: the start of its first
+    shared_from: Array  # [rows]: the key where each row's first prefix starts
 
 
 def find_shared(tables: list[bytes], lengths: Array, oldest: Array) -> tuple[Array, Tree]:
@@ -38,6 +38,7 @@ def find_shared(tables: list[bytes], lengths: Array, oldest: Array) -> tuple[Arr
     order = padded.argsort()
     pages = padded[order].view(np.int32).reshape(len(order), -1)
     whole_pages = lengths[order] // PAGE_SIZE
+    # Leading pages that each row has in common with the next, [rows - 1].
     # Each row writes into a page of its own, so it differs somewhere from the next.
     common = np.minimum((pages[:-1] != pages[1:]).argmax(1), np.minimum(whole_pages[:-1], whole_pages[1:]))
     trees = (_tree(common * PAGE_SIZE, oldest[order], LEAST_SHARED << doublings) for doublings in count())
@@ -57,13 +58,13 @@ def _tree(common: Array, oldest: Array, least: int) -> Tree | None:
         joined[1:-1] = common - np.maximum(floor[:-1], floor[1:]) >= least
         if not joined.any():
             return Tree(*prefixes, deepest, shared_from)  # type: ignore[call-arg]
-        # Runs of joined rows. A row that is alone is a run too, which stops at 0.
+        # Groups of joined rows. A row that is alone is a group too, whose `stop` is 0.
         first = (~joined[:-1]).nonzero()[0]
         last = np.append(first[1:], len(oldest))
         start = np.maximum.reduceat(floor, first)
         with_next = np.where(joined[1:], np.append(common, 0), common.max())
         stop = np.minimum.reduceat(with_next, first) * (last - first > 1)
-        # A run has nothing to share if one row's window has passed its keys. Smaller runs may, further on.
+        # A group shares nothing if one row's window has passed the common keys. Its subgroups still may.
         useful = start < stop
         number = np.where(useful, prefixes.shape[1] + useful.cumsum() - 1, -1).repeat(last - first)
         prefixes = np.hstack([prefixes, np.array([first, last, start, stop, deepest[first]])[:, useful]])

@@ -31,7 +31,7 @@ class AppendCountError(RuntimeError):
 
 
 class State:
-    """It is also the cache as `graphed` sees it. The uses that it notes are (what, layer)."""
+    """The state behind a PagedCache. As a `Replayable`, its uses are (operation, layer) pairs."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class State:
         self.prefixes = PrefixIndex(self.tables)
         self.handle = new_handle(self)
         self.step: Step | None = None
-        self.stepping_sequences: set[object] = set()  # which the step also keeps from being collected
+        self.stepping_sequences: set[object] = set()  # holding them also keeps them from being collected
         # The garbage collector may run in the middle of any change, so it only leaves rows here.
         self.abandoned: deque[list[Row]] = deque()
         self._given_device, self._dtype, self._max_bytes = device, dtype, max_bytes
@@ -62,7 +62,7 @@ class State:
         self.anchor = [pool.descriptors for pool in pools]
 
     def on_host(self, what: str) -> State:
-        """Itself, with collected sequences freed; an error where the host's work would not be replayed."""
+        """Frees collected sequences, and returns `self`. It raises in a graph, which skips host work."""
         if torch.compiler.is_dynamo_compiling():
             operators.refuse(self.handle, what)
         if recording.get() is not None or self.capturing():
@@ -145,7 +145,7 @@ class State:
         softcap: float | None,
         latent: bool = False,
     ) -> torch.Tensor:
-        """[tokens, heads, v_head_dim]."""
+        """Returns [tokens, heads, v_head_dim]."""
         step, uses = self.open_step(ATTEND), recorded_uses(self, "PagedCache")
         if not self._has_append(step, index, uses):
             raise RuntimeError(f"layer {index} has had no append in this step: append before you attend")
@@ -216,7 +216,7 @@ class State:
         return True
 
     def prepare_replay(self, uses: Uses) -> None:
-        """Entering the step has done it all."""
+        """Nothing to do: entering the step has reserved the pages and uploaded the description."""
 
     def commit_replay(self, uses: Uses) -> None:
         self.open_step("graphed").appended.update(index for what, index in uses if what == APPEND)

@@ -13,7 +13,7 @@ from kvops.paged.table import Demand, Moves, PageTable, Row
 
 
 class Step:
-    """`rows` has, for each table, the rows of the sequences that take `counts` tokens: at least one each."""
+    """`rows[t][i]` is sequence `i`'s row in table `t`. It adds `counts[i]` tokens, at least one."""
 
     def __init__(
         self, tables: Sequence[PageTable], rows: Sequence[Sequence[Row]], counts: list[int], tokens: int

@@ -22,7 +22,8 @@ Moves = list[tuple[int, int]]  # pages to copy: from, to
 class Row:
     """One sequence. Position `p` is in `pages[p // PAGE_SIZE]`.
 
-    A window has given back the pages before `first`. Their numbers stay, so that forks still begin alike.
+    A window has given back the pages before `first`. Their numbers stay in the list, so that forks still
+    have a common prefix when `find_shared` compares them.
     """
 
     __slots__ = ("first", "length", "pages")
@@ -34,8 +35,8 @@ class Row:
 class Demand(NamedTuple):
     """What a step needs of a table."""
 
-    copying: list[Row]  # these write into a last page that is not theirs alone
-    growing: list[tuple[Row, int]]  # and these go past it, by so many pages
+    copying: list[Row]  # rows that write into a shared last page, and so need a copy of it
+    growing: list[tuple[Row, int]]  # rows that need new pages, and how many
     pages: int
     pages_if_forgotten: int  # if no prefix were remembered
 
@@ -43,14 +44,14 @@ class Demand(NamedTuple):
 class PageTable:
     def __init__(self, window: int | None) -> None:
         self.window = window
-        # Pages that a row keeps. They count from its last page's start, so that a prefix which ends there
-        # can roll back too.
+        # Pages that a row keeps: the window and ROLLBACK, counted back from the start of its last page,
+        # so that a prefix which ends there can roll back too.
         self.reach = MAX_PAGES if window is None else cdiv(window + ROLLBACK, PAGE_SIZE) + 1
-        self.holders = array("i")  # rows, for each page
+        self.holders = array("i")  # for each page, how many rows hold it
         self.used = 0  # pages that some row holds
-        # What the last step found its rows to share. Rows that only grow go on sharing just that.
+        # The last step's (rows, order, tree) from `find_shared`. It holds while the same rows only grow.
         self.last_sharing: Any = None
-        self._prefix_counts: list[int] = []  # prefixes, for each page
+        self._prefix_counts: list[int] = []  # for each page, how many remembered prefixes hold it
         self._free: list[int] = []  # a heap: the lowest go first, so that the pool can shrink
         self._rows: set[Row] = set()
 
@@ -75,11 +76,11 @@ class PageTable:
         self.truncate(row, 0)
 
     def first_page(self, length: int) -> int:
-        """The first that a row needs in order to go on from `length`."""
+        """The index of the first page that a row needs in order to go on from `length`."""
         return 0 if self.window is None else max(length - self.window, 0) // PAGE_SIZE
 
     def truncate(self, row: Row, length: int) -> None:
-        """`length` is 0, or its first page is still held."""
+        """`length` must be 0, or a length whose `first_page` the row still holds."""
         kept, self.last_sharing = cdiv(length, PAGE_SIZE), None
         self._let_go(row.pages[max(kept, row.first) :])
         del row.pages[kept:]
@@ -102,7 +103,8 @@ class PageTable:
             if count > room:
                 growing.append((row, cdiv(count - room, PAGE_SIZE)))
 
-        # The last holder keeps the page. It is the longest, so that the others' tokens outlast a failed step.
+        # If all of a page's holders write, the longest keeps the page and the others copy it. The longest
+        # writes past the others' tokens, so those are intact if the step is undone.
         copying, left, for_prefixes = [], Counter[int](), 0
         for row in sorted(sharing, key=lambda row: row.length):
             page = row.pages[-1]

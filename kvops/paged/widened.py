@@ -1,6 +1,6 @@
-"""A long prefill on 8-bit pages, by way of a copy of the step's pages in the queries' type.
+"""A long prefill on 8-bit pages attends over a dequantized (widened) copy of the step's pages.
 
-In place, each tile of the queries would widen the same keys again.
+Reading them in place, each tile of the queries would dequantize the same keys again.
 """
 
 from __future__ import annotations
