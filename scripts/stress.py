@@ -1,4 +1,4 @@
-"""Hold kvops against torch far beyond the test suite: random layouts, huge tensors, threads and long replays.
+"""Hold kvops against torch far beyond the test suite: layouts, huge tensors, replays, requests and faults.
 
 It is meant for a GPU; without one it runs small. One check launches every kernel, and suits the sanitizer
 (memcheck or racecheck), which sees each tensor's bounds once torch's caching allocator is off:
@@ -11,32 +11,48 @@ from typing import Any
 
 import torch
 from harness import DEVICE, GPU, chosen, console, parser
-from stress_graphs import replays, two_threads
+from stress_graphs import paged_replays, replays, two_threads
 from stress_kernels import a_million_tokens, every_kernel, past_32_bits, random_layouts
+from stress_requests import faults, many_requests, ten_times_the_work, two_models
 
 import kvops
 
-CHECKS: dict[str, Callable[[Any], None]] = {
+# A check may say what it came to.
+CHECKS: dict[str, Callable[[Any], str | None]] = {
     "all kernels": every_kernel,
     "random layouts": random_layouts,
     "past 32 bits": past_32_bits,
     "a million tokens": a_million_tokens,
     "two threads on two streams": two_threads,
-    "20000 replays": lambda args: replays(20_000 if GPU else 20, 0, None),
-    "20000 replays on a ring": lambda args: replays(20_000 if GPU else 20, 1, 300),
+    "20000 replays": lambda args: replays(20_010 if GPU else 20, 0, None),
+    "20000 replays on a ring": lambda args: replays(20_010 if GPU else 20, 1, 300),
+    "20000 replays on pages": paged_replays,
+    "10000 requests": many_requests,
+    "faults": faults,
+    "two threads on two models": two_models,
+    "ten times the work": ten_times_the_work,
 }
 
 
 def main() -> None:
     options = parser(__doc__, reports=False)
-    options.add_argument("--cases", type=int, default=5000 if GPU else 50, help="how many random layouts")
+    options.add_argument(
+        "--cases",
+        type=int,
+        default=5000 if GPU else 50,
+        help="how many random layouts, and the most faults in a kind of call",
+    )
     options.add_argument("--processes", type=int, default=12 if GPU else 1, help="that run them")
     args = options.parse_args()
     for name, check in chosen(CHECKS, args.filter):
-        check(args)
-        console.print(f"passed on the {kvops.backend(DEVICE)} back end: {name}")
+        outcome = check(args)
+        console.print(
+            f"passed on the {kvops.backend(DEVICE)} back end: {name}" + (f" ({outcome})" if outcome else "")
+        )
         if GPU:
             torch.cuda.empty_cache()
+    if not GPU:
+        console.print("There is no GPU, so the checks ran small and nothing was replayed.")
 
 
 if __name__ == "__main__":

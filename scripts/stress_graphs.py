@@ -1,6 +1,9 @@
 """The checks of `stress.py` on replayed steps, against plain lists of tokens."""
 
+import itertools
 import random
+from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,13 +12,17 @@ from harness import DEVICE, GPU
 from stress_kernels import probe, same
 
 import kvops
+from kvops.pages import PAGE_SIZE
 
 
-def replays(steps: int, seed: int, window: int | None) -> None:
+def replays(steps: int, seed: int, window: int | None) -> str:
     """A graphed step among growth, rollback and reorder, against a list of values for each row."""
     rng, cache, rows = random.Random(seed), kvops.KVCache(capacity=1, window=window), [[] for _ in range(4)]  # type: ignore[var-annotated]
 
+    eager: list[None] = []
+
     def fn(x: torch.Tensor) -> torch.Tensor:
+        eager.append(None)
         k, v = probe(x, 8, 128)
         cache.append(k, v)
         return cache.attend(k)[:, 7, 0, 127]
@@ -37,6 +44,94 @@ def replays(steps: int, seed: int, window: int | None) -> None:
             rows = [rows[i].copy() for i in order]
     torch.testing.assert_close(torch.stack(results).cpu(), torch.tensor(expected), rtol=1e-6, atol=0)
     same(cache.values[:, 0, :, 0].cpu(), torch.tensor(rows)[:, -(window or 0) :].float())  # type: ignore[index]
+    return f"{steps - len(eager)} replays in {steps} steps"
+
+
+class PagedRun:
+    """A PagedCache beside lists of its sequences' tokens. A token is its own value, and sets its score."""
+
+    WINDOWS, MOST_SEQUENCES, VOCAB = (None, 100), 24, 100
+
+    def __init__(self, seed: int, pages: int) -> None:
+        self.random, self.happened = random.Random(seed), Counter[str]()
+        page_bytes = len(self.WINDOWS) * PAGE_SIZE * 2 * 8 * 128 * torch.float32.itemsize
+        self.cache = kvops.PagedCache(2, window=list(self.WINDOWS), max_bytes=pages * page_bytes)
+        self.graphed = kvops.graphed(self.forward, self.cache)
+        self.tokens: dict[Any, list[int]] = {}
+        self.remembered: list[list[int]] = [[]]
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        self.happened["passes in Python"] += 1
+        v = probe(tokens[None], 8, 128)[1]
+        results = []
+        for layer in range(len(self.WINDOWS)):
+            self.cache.append(layer, v / self.VOCAB, v)
+            results.append(self.cache.attend(layer, torch.ones_like(v), scale=1 / 32)[0, 7, :, 127])
+        return torch.stack(results, 1)
+
+    def expected(self, tokens: list[int]) -> list[float]:
+        seen = [torch.tensor(tokens[-(window or 0) :], dtype=torch.float64) for window in self.WINDOWS]
+        return [float((x / self.VOCAB * 128 / 32).softmax(0) @ x) for x in seen]
+
+    def step(self, forward: Callable[..., torch.Tensor], new: dict[Any, list[int]]) -> None:
+        counts, packed = [len(each) for each in new.values()], list(itertools.chain(*new.values()))
+        passes = self.happened["passes in Python"]
+        try:
+            with self.cache.step(list(new), counts, pad_to=8):
+                result = forward(torch.tensor(packed + [0] * (-len(packed) % 8), device=DEVICE)).cpu()
+        except torch.OutOfMemoryError:
+            self.happened["full pools"] += 1
+            return self.free(max(self.tokens, key=lambda sequence: sequence.length))
+        self.happened["replays"] += self.happened["passes in Python"] == passes
+        for sequence, tokens in new.items():
+            self.tokens[sequence] += tokens
+        expected = torch.tensor([self.expected(self.tokens[sequence]) for sequence in new])
+        torch.testing.assert_close(result[torch.tensor(counts).cumsum(0) - 1], expected, rtol=1e-5, atol=1e-5)
+
+    def begin(self) -> None:
+        """From a prompt that may still be remembered, or may have been evicted."""
+        prefix = self.random.choice(self.remembered[-8:])
+        prompt = prefix[:1000] + self.random.choices(range(self.VOCAB), k=self.random.randint(1, 200))
+        sequence = self.cache.sequence(prompt)
+        if len(prefix) >= PAGE_SIZE:
+            self.happened["prefix hits" if sequence.length else "prefixes gone"] += 1
+        self.tokens[sequence] = prompt[: sequence.length]
+        self.step(self.forward, {sequence: prompt[sequence.length :]})
+        if sequence.length == len(prompt):
+            sequence.remember(prompt)
+            self.remembered.append(prompt)
+
+    def free(self, sequence: Any) -> None:
+        sequence.free()
+        del self.tokens[sequence]
+
+    def disturb(self) -> None:
+        sequence, action = self.random.choice(list(self.tokens)), self.random.random()
+        if action < 0.3 or len(self.tokens) >= self.MOST_SEQUENCES:
+            self.free(sequence)
+        elif action < 0.7:
+            self.tokens[sequence.fork()] = self.tokens[sequence].copy()
+            self.happened["forks"] += 1
+        elif action < 0.98:
+            self.begin()
+        else:  # the pool shrinks, and has to grow again
+            self.cache.release()
+            self.happened["releases"] += 1
+
+    def decode(self) -> None:
+        while not self.tokens:
+            self.begin()
+        self.step(self.graphed, {sequence: [self.random.randrange(self.VOCAB)] for sequence in self.tokens})
+        if self.tokens and self.random.random() < 0.1:
+            self.disturb()
+
+
+def paged_replays(args: Any) -> str:
+    """Among forks, frees, prefixes, eviction and growth."""
+    run = PagedRun(0, pages=120 if GPU else 30)
+    while run.happened["replays" if GPU else "passes in Python"] < (20_000 if GPU else 600):
+        run.decode()
+    return ", ".join(f"{count} {what}" for what, count in sorted(run.happened.items()))
 
 
 def two_threads(args: Any) -> None:

@@ -11,12 +11,16 @@ from typing import Any
 
 import torch
 from harness import DEVICE, GPU, randn
+from torch.nn.functional import scaled_dot_product_attention
 
 import kvops
 from kvops import reference
-from kvops.ops import fused
+from kvops.cache.access import attend_latent
+from kvops.ops import experts, fused
+from kvops.ops.sample import Sampling, sample
 
 FP8 = torch.float8_e4m3fn
+ERRORS = {None: 0.005, FP8: 0.06, torch.int8: 0.02}  # of attention in bf16, by the stored type
 DTYPES = [
     torch.bool,
     torch.int8,
@@ -93,6 +97,26 @@ def probe(positions: torch.Tensor, heads: int = 1, dim: int = 16) -> tuple[torch
     return torch.zeros_like(values), values
 
 
+def check_attention(
+    result: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    error: float,
+    window: int | None = None,
+    starts: torch.Tensor | None = None,
+) -> None:
+    """Against SDPA in fp64, by the norm of the difference."""
+    key = torch.arange(k.shape[2], device=DEVICE)
+    position = key[-q.shape[2] :, None]
+    seen = (key <= position) & (key > position - (window or len(key)))
+    if starts is not None:
+        seen = seen & (key >= starts.view(-1, 1, 1, 1))
+    exact = scaled_dot_product_attention(q.double(), k.double(), v.double(), seen, enable_gqa=True)
+    if not (result - exact).norm() < error * exact.norm():
+        raise AssertionError(f"attention of {list(q.shape)} over {list(k.shape)} differs from torch's")
+
+
 def pages_and_forks(window: int | None, dtype: torch.dtype | None) -> None:
     """A prefill, then its forks in one step, as they are and through `paged_attention`."""
     cache = kvops.PagedCache(1, window=window, dtype=dtype)
@@ -130,31 +154,63 @@ def small_layers() -> None:
     close(fused.rope(heads, heads[:, :2], cos, sin)[1], reference.rope(heads[:, :2], cos, sin))
 
 
+def attention_tiles() -> None:
+    """Decoding's and the tallest, for heads of one tile and of two, and latent attention's."""
+    for dim, dtype in itertools.product((96, 128, 256), (torch.bfloat16, torch.float32)):
+        k, v = randn(2, 1, 1, 300, dim, dtype=dtype)
+        for queries in (1, 150):
+            q = randn(1, 4, queries, dim, dtype=dtype)
+            check_attention(
+                kvops.attention(q, k, v), q, k, v, 1e-5 if dtype == torch.float32 else ERRORS[None]
+            )
+    q, latents, rotated = randn(2, 16, 1, 576), randn(2, 1, 300, 512), randn(2, 1, 300, 64)
+    for stored in (None, FP8):
+        cache = kvops.KVCache(dtype=stored)
+        cache.append(latents, rotated)
+        result = attend_latent(cache, q, 512, scale=None)
+        check_attention(result, q, torch.cat([latents, rotated], 3), latents, ERRORS[stored])
+
+
+def experts_and_draws() -> None:
+    for tokens in (1, 70):
+        x, weight, choices = (
+            randn(tokens, 136),
+            randn(5, 72, 136),
+            torch.randint(5, (tokens, 2), device=DEVICE),
+        )
+        result = experts.multiply(x, weight, None, experts.route(choices, 5), False)
+        exact = torch.einsum("tkoi,ti->tko", weight[choices].double(), x.double()).flatten(0, 1)
+        torch.testing.assert_close(result, exact.bfloat16())
+    logits, jobs = randn(3, 50257, dtype=torch.float32), torch.tensor([[0, 1], [1, 2], [2, 3]], device=DEVICE)
+    for sampling in (Sampling(), Sampling(False, top_k=1), Sampling(False, top_p=1e-9)):
+        same(sample(logits, jobs, sampling)[0], logits.argmax(1))
+
+
 def every_kernel(args: Any) -> None:
     for seed in range(40 if GPU else 4):
         random_case(seed)
     for summed in (randn(2, 40001), randn(9000, 48), randn(999, 17)):  # ragged runs, and two launches
         for dim in (0, 1):
             torch.testing.assert_close(kvops.sum(summed, dim), summed.double().sum(dim).bfloat16())
-    q, kv = randn(1, 4, 150, 128), randn(1, 1, 300, 128)  # the tallest tile of queries
-    torch.testing.assert_close(
-        kvops.attention(q, kv, kv)[:, :, -1:], kvops.attention(q[:, :, -1:], kv, kv), rtol=0.02, atol=0.02
-    )
+    attention_tiles()
+    experts_and_draws()
     small_layers()
     x = randn(3, 67, 72)
     same(kvops.copy(x.new_empty(3, 72, 67), x.mT), x.mT)
+    x = randn(2, 1100, 6, 40).transpose(1, 2)  # large enough to be cut into vectors
+    same(kvops.copy(x.new_empty(x.shape), x), x)
     for window, dtype in itertools.product((None, 70), (None, FP8, torch.int8)):
         pages_and_forks(window, dtype)
-        cache, twin = kvops.KVCache(capacity=1, window=window, dtype=dtype), kvops.KVCache(dtype=dtype)
-        for count in (1, 3, 290, 1):
-            q, k, v = randn(3, 4, count, 72), randn(3, 2, count, 72), randn(3, 2, count, 40)
-            cache.append(k, v)
-            keys, values = twin.update(k, v)
-            bounds: Any = {"seq_starts": torch.tensor([0, -5, 10**6], device=DEVICE), "sinks": randn(4)}
-            expected = kvops.attention(
-                q, keys, values, window=window, seq_lens=bounds["seq_starts"] * 0 + 10**6, **bounds
-            )
-            torch.testing.assert_close(cache.attend(q, **bounds), expected, atol=0.03, rtol=0.03)
+        cache, k, v = (
+            kvops.KVCache(capacity=1, window=window, dtype=dtype),
+            randn(3, 2, 295, 72),
+            randn(3, 2, 295, 40),
+        )
+        for start, stop in itertools.pairwise((0, 1, 4, 294, 295)):
+            q, starts = randn(3, 4, stop - start, 72), torch.tensor([0, -5, start], device=DEVICE)
+            cache.append(k[:, :, start:stop], v[:, :, start:stop])
+            result = cache.attend(q, seq_starts=starts)
+            check_attention(result, q, k[:, :, :stop], v[:, :, :stop], ERRORS[dtype], window, starts)
         for rows in ([2, 0, 1], [1, 1]):
             held: Any = cache.keys
             expected = held[rows]

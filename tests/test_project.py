@@ -193,7 +193,7 @@ def test_the_profile_says_that_it_needs_a_gpu():
 
 @pytest.mark.slow
 def test_the_stress_script_runs_small():
-    assert output_of("scripts/stress.py").count("passed") == 7
+    assert output_of("scripts/stress.py").count("passed") == 12
 
 
 @pytest.mark.hub

@@ -1,0 +1,182 @@
+"""The checks of `stress.py` on a tiny transformers model: many requests, faults, threads and scale."""
+
+import random
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+import torch
+from harness import DEVICE, GPU
+from tiny_models import VOCAB, tiny_config, tiny_model
+
+import kvops.hf
+from kvops.hf.batch.scheduler import Scheduler
+
+Tokens = list[list[int]]
+PACKAGE = str(Path(kvops.__file__).parent)
+NEAR_TIE = 1e-3  # between two logits in fp32
+# The stages of a step that take memory, by their functions' names.
+ALLOCATING = {
+    "begin",
+    "grow",
+    "upload_step",
+    "copy_pages",
+    "positions",
+    "append",
+    "attend",
+    "sample",
+    "_capture",
+}
+
+
+def make_model(name: str = "gemma3_text") -> Any:
+    """The default has a windowed layer and a full one."""
+    config = tiny_config(name, num_hidden_layers=2, max_position_embeddings=2**17)
+    model = tiny_model(config).to(DEVICE)
+    model.generation_config.eos_token_id = None
+    return model
+
+
+def random_prompts(rng: random.Random, count: int, longest: int = 100) -> Tokens:
+    """Many begin alike."""
+
+    def text(length: int) -> list[int]:
+        return rng.choices(range(3, VOCAB), k=length)
+
+    prefixes = [text(rng.randint(0, longest)) for _ in range(20)]
+    return [rng.choice(prefixes) + text(rng.randint(1, longest)) for _ in range(count)]
+
+
+def in_a_batch(model: Any, prompts: Tokens, lengths: Any, **options: Any) -> Tokens:
+    outputs = kvops.hf.generate_batch(model, prompts, max_new_tokens=lengths, **options)
+    return [output.generated_tokens for output in outputs.values()]
+
+
+def padded(model: Any, prompts: Tokens, length: int, **options: Any) -> Tokens:
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=DEVICE)
+    result = kvops.hf.generate(model, ids, attention_mask=(ids != 0).long(), max_new_tokens=length, **options)
+    return getattr(result, "sequences", result)[:, width:].tolist()
+
+
+def check_answers(model: Any, prompts: Tokens, answers: Tokens) -> None:
+    """Each token is the one that the stock model finds likeliest after those before it."""
+    for prompt, answer in zip(prompts, answers, strict=True):
+        ids = torch.tensor([prompt + answer], device=DEVICE)
+        logits = model(ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
+        if not (logits.amax(1) - logits.gather(1, ids[0, len(prompt) :, None])[:, 0]).max() < NEAR_TIE:
+            raise AssertionError(f"the answer to {prompt} is not stock's: {answer}")
+
+
+def many_requests(args: Any) -> str:
+    rng, model = random.Random(0), make_model()
+    prompts = random_prompts(rng, 10_000 if GPU else 12)
+    lengths = [rng.choice([1, 40, 300, 600]) for _ in prompts]
+    with mock.patch.object(Scheduler, "_preempt", autospec=True, side_effect=Scheduler._preempt) as preempt:
+        answers = in_a_batch(model, prompts, lengths, max_bytes=(4 << 20) if GPU else (3 << 17))
+    assert list(map(len, answers)) == lengths and preempt.called
+    sample = rng.sample(range(len(prompts)), min(len(prompts), 500))
+    check_answers(model, [prompts[i] for i in sample], [answers[i] for i in sample])
+    return f"{len(prompts)} requests, {preempt.call_count} preemptions, {len(sample)} checked"
+
+
+def watched(call: Callable[[], Tokens], on_entry: Callable[[CodeType], None]) -> Tokens:
+    """Runs `on_entry` as each of kvops' functions begins. What that raises, the function raises."""
+
+    def trace(frame: Any, event: str, argument: Any) -> None:
+        if frame.f_code.co_filename.startswith(PACKAGE):
+            on_entry(frame.f_code)
+
+    sys.settrace(trace)
+    try:
+        return call()
+    finally:
+        sys.settrace(None)
+
+
+def entries_of(call: Callable[[], Tokens]) -> Counter[CodeType]:
+    entries = Counter[CodeType]()
+    watched(call, lambda code: entries.update([code]))
+    return entries
+
+
+def survives(
+    call: Callable[[], Tokens], expected: Tokens, code: CodeType, nth: int, error: BaseException
+) -> None:
+    """With `error` at the `nth` entry to `code`, a call raises it or is right. The next call is right."""
+    entries = Counter[CodeType]()
+
+    def fail(entered: CodeType) -> None:
+        entries[entered] += 1
+        if entered is code and entries[code] == nth:
+            raise error
+
+    try:
+        try:
+            assert watched(call, fail) == expected
+        except type(error):
+            pass
+        assert call() == expected
+    except Exception as fault:
+        fault.add_note(f"after {error!r} at entry {nth} to {code.co_qualname} in {code.co_filename}")
+        raise
+
+
+def faults(args: Any) -> str:
+    """Ctrl-C in each of kvops' functions that a call enters, and no memory in each that takes some."""
+    rng, model, count = random.Random(0), make_model(), Counter[str]()
+    prompts = random_prompts(rng, 3, 40)
+    calls = [
+        partial(in_a_batch, model, prompts, 4),
+        partial(padded, model, prompts, 4),
+        partial(padded, model, prompts, 4, return_dict_in_generate=True),  # which keeps the rectangle
+    ]
+    for call in calls:
+        check_answers(model, prompts, expected := call())
+        entries = entries_of(call)
+        cases: list[tuple[CodeType, BaseException]] = [(code, KeyboardInterrupt()) for code in entries]
+        cases += [(code, torch.OutOfMemoryError()) for code in entries if code.co_name in ALLOCATING] * 4
+        for code, error in rng.sample(cases, min(len(cases), args.cases)):
+            survives(call, expected, code, rng.randint(1, entries[code]), error)
+            count[type(error).__name__] += 1
+    return ", ".join(f"{n} times {name}" for name, n in count.items())
+
+
+def two_models(args: Any) -> None:
+    def work(model: Any, seed: int) -> None:
+        rng = random.Random(seed)
+        for _ in range(20 if GPU else 2):
+            prompts = random_prompts(rng, rng.randint(1, 40 if GPU else 4))
+            check_answers(model, prompts, rng.choice([in_a_batch, padded])(model, prompts, 12))
+
+    models = make_model(), make_model("llama")
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, models, (1, 2)))
+
+
+def ten_times_the_work(args: Any) -> str:
+    """The host's work is counted in calls of kvops' functions, which no other process can disturb."""
+    rng, model, (count, length) = random.Random(0), make_model(), (1000, 1000) if GPU else (4, 40)
+
+    def cost(count: int, length: int) -> tuple[int, float]:
+        call = partial(in_a_batch, model, random_prompts(rng, count, length), 16)
+        entries, start = entries_of(call).total(), time.perf_counter()
+        call()
+        return entries, time.perf_counter() - start
+
+    cost(count, length)  # compiles and captures
+    usual, report = cost(count, length), []
+    for name, (entries, seconds) in {
+        "requests": cost(10 * count, length),
+        "length": cost(count, 10 * length),
+    }.items():
+        assert entries < 12 * usual[0], f"ten times the {name} takes {entries / usual[0]:.1f} times the calls"
+        report.append(f"{name}: {entries / usual[0]:.1f}x the calls, {seconds / usual[1]:.1f}x the time")
+    return "; ".join(report)
