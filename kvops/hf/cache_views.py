@@ -73,6 +73,5 @@ class PagedView(CacheView):
     def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
         cache, place = self.cache, self.places[layer]
         cache.append(place, k, v)
-        return functools.partial(cache.attend, place), functools.partial(
-            paged_access.attend_latent, cache, place
-        )
+        attend_latent = functools.partial(paged_access.attend_latent, cache, place)
+        return functools.partial(cache.attend, place), attend_latent

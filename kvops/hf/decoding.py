@@ -83,7 +83,8 @@ def decode(runner: Runner, progress: Progress, model_kwargs: dict[str, Any], *, 
             and progress.input_ids.shape[1] < progress.max_length
             and (positions is None or cache._length() != positions)  # learned positions may end here
         )
-        outputs, keep_step = step() if ahead else None, False
+        outputs = step() if ahead else None
+        keep_step = False
         try:
             going = any(progress.unfinished())
             keep_step = going and not (progress.users_streamer and runner.follow_changes())

@@ -51,19 +51,16 @@ class Call:
         if model_kwargs.get("attention_mask") is not None:
             model_kwargs["attention_mask"] = model_kwargs["attention_mask"].to(model.device)
         prepared = input_ids, logits_processor, stopping_criteria, generation_config
-        users_code = any(
-            map(is_users, (*logits_processor, *stopping_criteria, self.withheld.get("streamer")))
-        )
+        callbacks = (*logits_processor, *stopping_criteria, self.withheld.get("streamer"))
+        users_code = any(map(is_users, callbacks))
         if mode in (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE):
             return self._search_beams(model, prepared, model_kwargs, users_code)
-        if mode == GenerationMode.ASSISTED_GENERATION and self._can_draft(
-            input_ids, generation_config, model_kwargs
-        ):
+        assisted = mode == GenerationMode.ASSISTED_GENERATION
+        if assisted and self._can_draft(input_ids, generation_config, model_kwargs):
+            draft_model = self.withheld.get("assistant_model")
             with (
                 self._runner(model) as runner,
-                assisting(
-                    self.withheld.get("assistant_model"), fuse=self.fuse, users_code=users_code
-                ) as assistant,
+                assisting(draft_model, fuse=self.fuse, users_code=users_code) as assistant,
             ):
                 options = self.withheld | {"assistant_model": assistant, "inputs_tensor": inputs_tensor}
                 forward = OnRectangle(runner, self.cache, users_code=users_code)

@@ -29,9 +29,8 @@ def _definition(function: Any) -> Any:
     if isinstance(function, tuple):
         return tuple(map(_definition, function))
     if inspect.isfunction(function):
-        return function.__code__, _definition(
-            tuple(cell.cell_contents for cell in function.__closure__ or ())
-        )
+        enclosed = tuple(cell.cell_contents for cell in function.__closure__ or ())
+        return function.__code__, _definition(enclosed)
     return function if isinstance(function, int) else object()
 
 
@@ -41,9 +40,8 @@ def _is_plain(mask_function: Callable[..., Any], window: int | None) -> bool:
         return mask_function is masking_utils.causal_mask_function
     if torch.compiler.is_dynamo_compiling():
         return False
-    return _definition(mask_function) == _definition(
-        masking_utils.sliding_window_causal_mask_function(window)
-    )
+    sliding = masking_utils.sliding_window_causal_mask_function(window)
+    return _definition(mask_function) == _definition(sliding)
 
 
 def make_mask(

@@ -22,10 +22,9 @@ from kvops.hf.snapshot import is_stock
 from kvops.torch_internals import hooks_of
 
 EAGER = "eager_attention_forward"
-_BEAMS, _ASSISTED = (
-    (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE),
-    GenerationMode.ASSISTED_GENERATION,
-)
+_BEAMS = (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
+_ASSISTED = GenerationMode.ASSISTED_GENERATION
+_REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
 
 
 def own_generation(model: Any, inner: Any, generate: Any, kwargs: dict[str, Any]) -> Iterator[str]:
@@ -129,15 +128,11 @@ def _in_attention(model: Any, name: str) -> Iterator[str]:
         modules = list(model.modules())
         calls_eager = {kind: _eager_function(kind) for kind in set(map(type, modules))}
         replaced += calls_eager.values()
-        if not is_stock(
-            *(hook for x in modules if calls_eager[type(x)] for hook in hooks_of(x, before=False))
-        ):
+        hooks = [hook for x in modules if calls_eager[type(x)] for hook in hooks_of(x, before=False)]
+        if not is_stock(*hooks):
             yield "a hook may read the attention weights"
     if not known or not is_stock(*replaced):
         yield "the model has an attention function of its own"
-
-
-_REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
 
 
 def _eager_function(kind: type[torch.nn.Module]) -> Any:

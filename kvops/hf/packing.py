@@ -120,9 +120,8 @@ def _run_trial(model: Any, inner: Any, fuse: bool) -> Shapes:
 
     tolerance = evidence.tolerance(inner)
     has_experts = any("expert" in name for name, _ in inner.named_parameters())
-    if not evidence.agree(
-        moved, packed, min(tolerance, EXPERTS_TOLERANCE if has_experts else SAME_SHAPE_TOLERANCE)
-    ):
+    same_shape_tolerance = min(tolerance, EXPERTS_TOLERANCE if has_experts else SAME_SHAPE_TOLERANCE)
+    if not evidence.agree(moved, packed, same_shape_tolerance):
         raise Unsupported(MIXES_TOKENS)
     if not evidence.agree(torch.cat([first[-1:], later]), expected, tolerance):
         raise Unsupported(DIFFERS)

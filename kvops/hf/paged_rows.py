@@ -67,9 +67,9 @@ def _mask_if_worthwhile(
     if len(ids) < 2 or not ids.shape[1] or config.return_dict_in_generate or given.keys() - _PLAIN_INPUTS:
         return None
     real = given.get("attention_mask", torch.ones_like(ids)).to(ids.device).bool()
-    if real.shape != ids.shape or (config.max_length or math.inf) > (
-        evidence.position_limit(model) or math.inf
-    ):
+    if real.shape != ids.shape:
+        return None
+    if (config.max_length or math.inf) > (evidence.position_limit(model) or math.inf):
         return None
     padded, starts = not real.all(), ids[:, :PAGE_SIZE].tolist()
     if not padded and len(set(map(tuple, starts))) == len(ids):

@@ -148,9 +148,8 @@ class Runner(contextlib.ExitStack):
             return logits
 
         self.replaying = True
-        logits = (GraphCache() if checking else self._graphs)(
-            forward, caches, *tensors.values(), key=self._key
-        )
+        graphs = GraphCache() if checking else self._graphs
+        logits = graphs(forward, caches, *tensors.values(), key=self._key)
         if self.replaying:
             self._changes = 0
         else:  # Python ran. Only a full new snapshot sees everything that user code may have changed

@@ -26,9 +26,7 @@ ROPE = "apply_rotary_pos_emb"
 
 
 def fused_forwards(model: Module) -> dict[Module, Forward]:
-    if any(ambient_hooks()) or not is_stock(
-        *(getattr(torch.nn.functional, name) for name in ("silu", "gelu"))
-    ):
+    if any(ambient_hooks()) or not is_stock(torch.nn.functional.silu, torch.nn.functional.gelu):
         return {}
     return _Survey(model).forwards
 
@@ -120,9 +118,9 @@ def _activation(module: Module, gelu: bool, twin: Module, x: torch.Tensor) -> to
 def _with_fused_rope(forward: Any) -> Forward | None:
     """A copy of an attention forward whose `apply_rotary_pos_emb` is fused, or None if it cannot be."""
     inner = inspect.unwrap(forward)
-    own = (
-        inner.__globals__.get(ROPE) if inspect.isfunction(inner) and ROPE in inner.__code__.co_names else None
-    )
+    if not inspect.isfunction(inner) or ROPE not in inner.__code__.co_names:
+        return None
+    own = inner.__globals__.get(ROPE)
     if own is None or not is_stock(forward) or not probes.rotates_halves(own, partly=False):
         return None
     rope = functools.partial(_rope, own, probes.rotates_halves(own, partly=True))
@@ -130,11 +128,9 @@ def _with_fused_rope(forward: Any) -> Forward | None:
     def swap(function: Any) -> Any:
         if function is inner:
             return rebuilt(inner, lambda x: x, inner.__globals__ | {ROPE: rope})
-        return (
-            rebuilt(function, swap)
-            if inspect.isfunction(function) and inspect.unwrap(function) is inner
-            else function
-        )
+        if inspect.isfunction(function) and inspect.unwrap(function) is inner:  # a decorator's wrapper
+            return rebuilt(function, swap)
+        return function
 
     return swap(forward)
 

@@ -31,14 +31,8 @@ def _gives(function: Callable[..., Any], inputs: list[torch.Tensor], *expected: 
     copies = [x.clone() for x in inputs]
     try:
         result = function(*copies)
-    except (
-        TypeError,
-        RuntimeError,
-        ValueError,
-        IndexError,
-        AttributeError,
-    ):  # it takes other arguments, or other shapes
-        return False
+    except (TypeError, RuntimeError, ValueError, IndexError, AttributeError):
+        return False  # it takes other arguments, or other shapes
     results = result if isinstance(result, tuple) else (result,)
     return (
         all(map(torch.equal, copies, inputs))
@@ -49,11 +43,11 @@ def _gives(function: Callable[..., Any], inputs: list[torch.Tensor], *expected: 
 
 def _close(actual: Any, expected: torch.Tensor) -> bool:
     """Whether they agree to fp32's precision, relative to each row's largest element."""
-    alike = isinstance(actual, torch.Tensor) and (actual.shape, actual.dtype) == (
-        expected.shape,
-        expected.dtype,
-    )
-    return alike and bool(((actual - expected).abs() <= 2e-6 * expected.abs().amax(-1, keepdim=True)).all())
+    if not isinstance(actual, torch.Tensor):
+        return False
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return False
+    return bool(((actual - expected).abs() <= 2e-6 * expected.abs().amax(-1, keepdim=True)).all())
 
 
 def norm_settings(module: Module) -> tuple[float, float] | None:

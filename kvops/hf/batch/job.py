@@ -92,11 +92,8 @@ class Job:
         for group in groups:
             sample = group[0]
             if (needed := access.bytes_for(paged.cache, sample.limit - 1)) > paged.max_bytes:
-                limit = (
-                    "max_bytes is"
-                    if paged.max_bytes == self._storage.max_bytes
-                    else "the device has room for"
-                )
+                users_limit = paged.max_bytes == self._storage.max_bytes
+                limit = "max_bytes is" if users_limit else "the device has room for"
                 raise NeverFits(
                     f"{reader.name(sample.prompt_index)} has {sample.start} tokens and may get "
                     f"{sample.limit - sample.start} more. "

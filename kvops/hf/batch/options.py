@@ -129,9 +129,9 @@ class Options:
     def least_length(self, sample: Sample) -> int:
         """The length before which the sample may not draw an end token."""
         config = self.config
-        return (
-            config.min_length or 0 if config.min_new_tokens is None else sample.start + config.min_new_tokens
-        )
+        if config.min_new_tokens is None:
+            return config.min_length or 0
+        return sample.start + config.min_new_tokens
 
     def processors_for(self, sample: Sample, device: torch.device) -> Any:
         """The logits processors that `generate` would build for this sample's prompt alone."""

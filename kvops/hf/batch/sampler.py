@@ -84,18 +84,13 @@ class Sampler:
             return None
         scores = logits[upload(rows, device)]
         if options.by_processors:
-            return torch.cat(
-                [
-                    self._processed(sample, row[None])
-                    for sample, row in zip(samples, scores.float(), strict=True)
-                ]
-            )
+            pairs = zip(samples, scores.float(), strict=True)
+            return torch.cat([self._processed(sample, row[None]) for sample, row in pairs])
         if options.penalty != 1:
             scores = _penalized(scores.float(), samples, options.penalty)
         if short and (ends := [token for token in options.end_tokens if 0 <= token < scores.shape[1]]):
-            scores.view(-1).index_fill_(
-                0, upload(np.add.outer(np.array(short) * scores.shape[1], ends).ravel(), device), -math.inf
-            )
+            banned = np.add.outer(np.array(short) * scores.shape[1], ends)  # flat indices, [short, ends]
+            scores.view(-1).index_fill_(0, upload(banned.ravel(), device), -math.inf)
         return scores
 
     def _processed(self, sample: Sample, scores: torch.Tensor) -> torch.Tensor:

@@ -114,11 +114,8 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
 
 def _load(name: str, dtype: str | None, device: torch.device) -> tuple[Any, Any]:
     try:
-        kind = (
-            AutoModelForSeq2SeqLM
-            if AutoConfig.from_pretrained(name).is_encoder_decoder
-            else AutoModelForCausalLM
-        )
+        has_encoder = AutoConfig.from_pretrained(name).is_encoder_decoder
+        kind = AutoModelForSeq2SeqLM if has_encoder else AutoModelForCausalLM
         model = kind.from_pretrained(name, dtype=dtype or ("float32" if device.type == "cpu" else "auto"))
         return model.to(device), AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
@@ -162,12 +159,10 @@ def _completed(job: Job, tokenizer: Any, records: Iterator[Record], source: Path
         for sample in samples:
             finished[place := sample.prompt_index].append(sample)
             if len(finished[place]) == job.options.samples_per_prompt:
-                answers = [
-                    x.tokens[x.start :].tolist() for x in sorted(finished.pop(place), key=lambda x: x.index)
-                ]
-                yield open_records.pop(place).completed(
-                    tokenizer.batch_decode(answers, skip_special_tokens=True)
-                )
+                in_order = sorted(finished.pop(place), key=lambda x: x.index)
+                answers = [x.tokens[x.start :].tolist() for x in in_order]
+                completions = tokenizer.batch_decode(answers, skip_special_tokens=True)
+                yield open_records.pop(place).completed(completions)
 
 
 def _encode(tokenizer: Any, fields: dict[str, Any]) -> list[int]:
