@@ -137,14 +137,15 @@ print(kvops.backend("cpu"), "transformers" in sys.modules)
         "docs/design.md",
         "docs/paged.md",
         pytest.param("docs/batch.md", marks=pytest.mark.hub),
+        pytest.param("docs/recipes.md", marks=pytest.mark.hub),
         pytest.param("docs/transformers.md", marks=pytest.mark.hub),
         pytest.param("README.md", marks=pytest.mark.hub),
     ],
 )
-def test_the_docs_examples_run(page):
+def test_the_docs_examples_run(request, page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
-    if page == "README.md" and not GPU:  # its whole answer would take minutes in the interpreter
+    if request.node.get_closest_marker("hub") and not GPU:  # a real model takes minutes in the interpreter
         output_of("-c", "\n".join(examples))
     else:
         exec("\n".join(examples), {})
