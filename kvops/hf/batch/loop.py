@@ -15,7 +15,7 @@ from kvops.hf.batch.sampler import Draw, Sampler
 from kvops.hf.batch.samples import Sample
 from kvops.hf.batch.scheduler import Scheduler
 from kvops.hf.paged_cache import Paged
-from kvops.hf.weights import checksums
+from kvops.hf.weights import checksum
 
 
 class Loop:
@@ -27,7 +27,7 @@ class Loop:
         self._tensor_parallel = internals.tensor_parallel_group(paged.runner.model) is not None
         self._draw: Draw | None = None
         self._runs_users_code = lazy or sampler.options.calls_users_code
-        self._weight_checksums = self._checksums() if self._runs_users_code else None
+        self._weight_checksum = self._checksum() if self._runs_users_code else None
         self._remember = paged.outlives_call  # keep whole answers as prefixes, for a chat's next turn
 
     def __iter__(self) -> Iterator[Sample]:
@@ -69,11 +69,11 @@ class Loop:
         runner = self._paged.runner
         changed = runner.follow_changes() and runner.sees_all  # a user's hook may only be keeping notes
         if admitting:
-            before, self._weight_checksums = self._weight_checksums, self._checksums()
-            changed |= before != self._weight_checksums
+            before, self._weight_checksum = self._weight_checksum, self._checksum()
+            changed |= before != self._weight_checksum
         if not ranks.least_of(runner.model, not changed):
             self._scheduler.forget()
             self._remember = False
 
-    def _checksums(self) -> list[int]:
-        return checksums(self._paged.runner.model.parameters())
+    def _checksum(self) -> int:
+        return checksum(self._paged.runner.model.parameters())

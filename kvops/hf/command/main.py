@@ -25,7 +25,7 @@ from kvops.hf.batch.job import Job
 from kvops.hf.batch.samples import Sample
 from kvops.hf.command.records import BadFile, Record, read_records
 from kvops.hf.command.team import Team
-from kvops.hf.weights import checksums
+from kvops.hf.weights import checksum
 
 INTERRUPTED = 130  # as a shell reports it
 NUMBERS = {
@@ -126,7 +126,7 @@ def _identity(model: Any, tokenizer: Any, job: Job, args: argparse.Namespace) ->
     """What identifies a job for resuming. The model is known by its contents, not by its path."""
     config = sorted((model.config.to_diff_dict() | {"transformers_version": None}).items())
     contents = (
-        checksums(model.parameters()),
+        checksum(model.parameters()),
         config,
         sorted(tokenizer.get_vocab().items()),
         tokenizer.chat_template,

@@ -12,6 +12,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 import kvops.hf
 from kvops.hf import kept
 from kvops.hf.batch import scheduler
+from kvops.hf.weights import checksum
 from kvops.paged.table import PageTable
 from tests.helpers import DEVICE, FP8, GPU
 from tests.hf.batch.checks import alone, check_batch, ragged, text, tokens_of
@@ -136,17 +137,26 @@ def test_a_prefix_is_never_shared_across_weights(quick):
 
 def test_weights_may_change_between_results(quick, monkeypatch):
     monkeypatch.setattr(scheduler, "MAX_ROWS", 1)
-    model, prompts = fresh(), [text(70) + [i] for i in range(3)]
+    model, prompts = fresh(), [text(70) + [i] for i in range(4)]
     outputs = kvops.hf.generate_as_completed(model, prompts, max_new_tokens=4)
     attention = model.model.layers[0].self_attn
     for change in (
         lambda: attention.v_proj.weight.data.neg_(),
         lambda: setattr(attention, "scaling", 3.0),
+        lambda: attention.v_proj.weight.data.copy_(attention.v_proj.weight.flip(0)),  # the same sum of bits
         int,
     ):
         output = next(outputs)
         assert output.generated_tokens == alone(model, output.prompt_ids, max_new_tokens=4)
         change()
+
+
+@pytest.mark.parametrize("shape", [(4, 8), (64, 1024), (3001, 7)], ids=str)
+def test_a_checksum_sees_rows_and_tensors_that_change_places(shape):
+    x, y = torch.randn(2, *shape, device=DEVICE).bfloat16()
+    swapped = x[[1, 0, *range(2, len(x))]]
+    sums = [checksum(each) for each in ([x, y], [y, x], [swapped, y], [x.flip(0), y], [-x, y])]
+    assert len(set(sums)) == len(sums) and checksum([x, y]) == sums[0]
 
 
 def test_adapters_with_dropout_stay_on_pages(quick, paged_steps):
