@@ -81,7 +81,7 @@ class Budget:
         `spare` is the least headroom to ask for, in pages.
         """
         lacking = [max(need - pool.table.free, 0) for pool, need in zip(self._pools, needs, strict=True)]
-        left = self.max_bytes - self._capacity_bytes()
+        left = max(self.max_bytes - self._capacity_bytes(), 0)  # the limit may have been lowered
         beyond_needs = left - sum(
             pages * pool.page_bytes for pool, pages in zip(self._pools, lacking, strict=True)
         )

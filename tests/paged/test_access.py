@@ -6,7 +6,7 @@ import torch
 import kvops
 from kvops.paged import access
 from tests.helpers import DEVICE
-from tests.paged.model import check_integrity
+from tests.paged.model import PAGE, Model, check_integrity
 
 
 def feed(cache, sequence, count):
@@ -65,3 +65,15 @@ def test_clearing_mends_bookkeeping_that_was_cut_short(use_backend):
     cache.release()
     check_integrity(cache)
     assert cache.nbytes == 0
+
+
+def test_a_lowered_budget_costs_no_sequence_its_tokens(use_backend):
+    use_backend("torch")
+    model = Model()
+    kept, forgotten = model.filled([1] * PAGE), model.filled([2] * 9 * PAGE)
+    forgotten.remember([2] * 9 * PAGE)
+    model.free(forgotten)
+    access.set_budget(model.cache, 12 * model.cache.used_bytes, grows_for_prefixes=True)
+    model.filled([3] * 10 * PAGE)
+    model.check()
+    assert kept.length == PAGE
