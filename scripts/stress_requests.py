@@ -154,7 +154,8 @@ def two_models(args: Any) -> None:
         rng = random.Random(seed)
         for _ in range(20 if GPU else 2):
             prompts = random_prompts(rng, rng.randint(1, 40 if GPU else 4))
-            check_answers(model, prompts, rng.choice([in_a_batch, padded])(model, prompts, 12))
+            generate = in_a_batch if rng.random() < 0.5 else padded
+            check_answers(model, prompts, generate(model, prompts, 12))
 
     models = make_model(), make_model("llama")
     with ThreadPoolExecutor(2) as pool:
