@@ -38,21 +38,21 @@ def capture(fn: Callable[[], Any], device: torch.device) -> Captured:
     """Calls `fn`, whose launches are recorded and do not run."""
     with torch.cuda.device(device), virtual_memory.capture_lock:
         key = device.index, current_stream(device.index)
-        if key not in _lanes:
-            _lanes[key] = _Lane(device)
+        if key not in _recorders:
+            _recorders[key] = _Recorder(device)
         make_room(device)
         try:
-            captured = _lanes[key].capture(fn)
+            captured = _recorders[key].capture(fn)
         except torch.OutOfMemoryError:
             captured = None  # leaving this block frees what `fn` had allocated
         if captured is None:
             torch.cuda.empty_cache()  # during a capture the allocator keeps its idle blocks
-            captured = _lanes[key].capture(fn)
+            captured = _recorders[key].capture(fn)
     virtual_memory.release_abandoned()
     return captured
 
 
-class _Lane:
+class _Recorder:
     """A stream to capture on and a memory pool, for the graphs that are replayed on one stream.
 
     Those graphs run one after another and their results are copied out at once, so they can share scratch,
@@ -83,7 +83,7 @@ class _Lane:
         return Captured(result, graph.replay, self._turn)
 
 
-_lanes: dict[tuple[int, int], _Lane] = {}  # by device and replaying stream
+_recorders: dict[tuple[int, int], _Recorder] = {}  # by device and replaying stream
 
 
 def _unshared_stream(device: torch.device) -> torch.cuda.Stream:

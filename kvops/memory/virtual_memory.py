@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from kvops.layout import round_up
-from kvops.memory.driver import bindings
-from kvops.memory.driver import call as _call
+from kvops.memory.driver import bindings, call
 
 # Unmapping waits for the whole device, which would spoil a capture in any thread.
 capture_lock = threading.RLock()
@@ -38,8 +37,8 @@ def granule(device: torch.device) -> int | None:
     try:
         least = bindings().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         supported = bindings().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
-        if _call("cuDeviceGetAttribute", supported, _call("cuDeviceGet", device.index)):
-            return _call("cuMemGetAllocationGranularity", _properties(device.index), least)
+        if call("cuDeviceGetAttribute", supported, call("cuDeviceGet", device.index)):
+            return call("cuMemGetAllocationGranularity", _properties(device.index), least)
     except ImportError:
         pass
     return None
@@ -49,7 +48,7 @@ def _unmap(address: int, ends: list[int], keep: int) -> None:
     while ends and ends[-1] > keep:
         end = ends.pop()
         start = ends[-1] if ends else 0
-        _call("cuMemUnmap", address + start, end - start)
+        call("cuMemUnmap", address + start, end - start)
 
 
 def release_abandoned() -> None:
@@ -62,7 +61,7 @@ def release_abandoned() -> None:
             with torch.cuda.device(device):
                 torch.cuda.synchronize()  # queued kernels may still use it
                 _unmap(address, ends, 0)
-                _call("cuMemAddressFree", address, size)
+                call("cuMemAddressFree", address, size)
     finally:
         capture_lock.release()
 
@@ -78,7 +77,7 @@ class AddressRange:
     def __init__(self, device: torch.device, size: int, unit: int) -> None:
         self.device, self.size, self._unit = device, round_up(size, unit), unit
         with torch.cuda.device(device):
-            self.address = int(_call("cuMemAddressReserve", self.size, 0, 0, 0))
+            self.address = int(call("cuMemAddressReserve", self.size, 0, 0, 0))
         self._ends: list[int] = []  # of each mapping
         weakref.finalize(self, _abandon, device, self.address, self.size, self._ends).atexit = False
 
@@ -131,17 +130,17 @@ class AddressRange:
 
     def _map(self, end: int) -> None:
         start, properties = self.mapped, _properties(self.device.index)
-        handle = _call("cuMemCreate", end - start, properties, 0)
+        handle = call("cuMemCreate", end - start, properties, 0)
         try:
-            _call("cuMemMap", self.address + start, end - start, 0, handle, 0)
+            call("cuMemMap", self.address + start, end - start, 0, handle, 0)
         finally:
-            _call("cuMemRelease", handle)  # the mapping now holds the memory
+            call("cuMemRelease", handle)  # the mapping now holds the memory
         self._ends.append(end)
         access = bindings().CUmemAccessDesc()
         access.location = properties.location
         access.flags = bindings().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         try:
-            _call("cuMemSetAccess", self.address + start, end - start, [access], 1)
+            call("cuMemSetAccess", self.address + start, end - start, [access], 1)
         except BaseException:
             self.shrink(start)
             raise

@@ -36,9 +36,9 @@ def test_growing_copies_nothing_past_a_few_mib_and_wastes_little(launches):
 
 
 def test_a_view_outlives_its_cache_and_can_be_saved(monkeypatch):
-    freed, call = [], virtual_memory._call
+    freed, call = [], virtual_memory.call
     monkeypatch.setattr(
-        virtual_memory, "_call", lambda name, *args: (freed.append(name), call(name, *args))[1]
+        virtual_memory, "call", lambda name, *args: (freed.append(name), call(name, *args))[1]
     )
     gc.collect()
     cache, x = kvops.KVCache(), chunk(5000)

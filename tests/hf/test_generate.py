@@ -229,7 +229,7 @@ def test_pretrained_models_and_stop_strings(on_kernels, name):
 @pytest.mark.gpu
 def test_200_calls_leak_no_memory_addresses_or_graphs(monkeypatch):
     model = tiny("llama", head_dim=128, max_position_embeddings=4096)
-    reserved, call = [], virtual_memory._call
+    reserved, call = [], virtual_memory.call
 
     def counting(name, *args):
         reserved.append({"cuMemAddressReserve": 1, "cuMemAddressFree": -1}.get(name, 0))
@@ -244,7 +244,7 @@ def test_200_calls_leak_no_memory_addresses_or_graphs(monkeypatch):
         return sum(reserved), graphs, torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
 
     gc.collect()
-    monkeypatch.setattr(virtual_memory, "_call", counting)
+    monkeypatch.setattr(virtual_memory, "call", counting)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         assert held_after(20) == held_after(200)
     assert sum(reserved) == 0 and 1 in reserved

@@ -113,7 +113,7 @@ def test_failed_captures_take_no_new_stream():
     model = fresh()
     hook = model.lm_head.register_forward_hook(lambda module, args, y: y + 0 * y.sum().item())
     check_as_stock(tiny("llama"), prompt())
-    streams = [lane._stream for lane in capture._lanes.values()]
+    streams = [each._stream for each in capture._recorders.values()]
     for _ in range(3):
         with falls_back("cannot be captured"):
             check_as_stock(model, prompt())
@@ -121,7 +121,7 @@ def test_failed_captures_take_no_new_stream():
     torch.cuda.empty_cache()
     check_as_stock(model, prompt())
     check_as_stock(tiny("llama"), prompt())
-    assert streams == [lane._stream for lane in capture._lanes.values()]
+    assert streams == [each._stream for each in capture._recorders.values()]
     assert not {torch.cuda.Stream().cuda_stream for _ in range(64)} & {each.cuda_stream for each in streams}
 
 
@@ -139,7 +139,7 @@ def test_a_capture_takes_torchs_idle_memory(captures, left):
     try:
         assert torch.equal(kvops.hf.generate(model, **inputs), expected) and len(captures) == 1
     finally:
-        capture._lanes.clear()  # or the next case would find the scratch in the pool
+        capture._recorders.clear()  # or the next case would find the scratch in the pool
         torch.cuda.empty_cache()
 
 
