@@ -36,9 +36,13 @@ ALLOCATING = {
 }
 
 
-def make_model(name: str = "gemma3_text") -> Any:
-    """The default has a windowed layer and a full one."""
-    config = tiny_config(name, num_hidden_layers=2, max_position_embeddings=2**17)
+def make_model(windowed: bool = True) -> Any:
+    """Two layers, of which the first may have a window."""
+    sizes = {"num_hidden_layers": 2, "max_position_embeddings": 2**17}
+    if windowed:
+        config = tiny_config("gemma3_text", layer_types=["sliding_attention", "full_attention"], **sizes)
+    else:
+        config = tiny_config("llama", **sizes)
     model = tiny_model(config).to(DEVICE)
     model.generation_config.eos_token_id = None
     return model
@@ -81,7 +85,8 @@ def many_requests(args: Any) -> str:
     lengths = [rng.choice([1, 40, 300, 600]) for _ in prompts]
     with mock.patch.object(Scheduler, "_preempt", autospec=True, side_effect=Scheduler._preempt) as preempt:
         answers = in_a_batch(model, prompts, lengths, max_bytes=(4 << 20) if GPU else (3 << 17))
-    assert list(map(len, answers)) == lengths and preempt.called
+    assert list(map(len, answers)) == lengths
+    assert preempt.called, "the pool was too large to force a preemption"
     sample = rng.sample(range(len(prompts)), min(len(prompts), 500))
     check_answers(model, [prompts[i] for i in sample], [answers[i] for i in sample])
     return f"{len(prompts)} requests, {preempt.call_count} preemptions, {len(sample)} checked"
@@ -157,7 +162,7 @@ def two_models(args: Any) -> None:
             generate = in_a_batch if rng.random() < 0.5 else padded
             check_answers(model, prompts, generate(model, prompts, 12))
 
-    models = make_model(), make_model("llama")
+    models = make_model(), make_model(windowed=False)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, models, (1, 2)))
 
