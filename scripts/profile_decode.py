@@ -1,46 +1,37 @@
-"""Where the GPU's time goes in a step of kvops.hf.generate, on bench_decode's models. It needs a GPU.
+"""Where the GPU's time goes in a step of kvops.hf.generate, on bench_decode's models. It needs a GPU."""
 
-A kernel is charged from the end of the one before to its own end, so the parts add up to the step.
-"""
-
-import itertools
-import re
-from collections import Counter
 from functools import partial
 from typing import Any
 
-import torch
 from bench_decode import Case, all_cases, make_call
 from harness import GPU, Row, bars, chosen, parser, report
+from profiling import FUSED_LAYERS, MATRIX_PRODUCTS, Kernel, divide, first_match, kernels_of
 
 PARTS = {
-    "matrix products": "gemm|gemv|nvjet|cutlass|splitK",
+    "matrix products": MATRIX_PRODUCTS,
     "append": "^append$",
     "attend": "^attend$",
     "merge": "^merge$",
-    "fused layers": "^(rms_norm|rope|gated)$",
+    "fused layers": FUSED_LAYERS,
     "other kernels": "",
 }
 LOOP = "between replays"
 NEW_TOKENS = 12
 
 
+def part_of(kernel: Kernel) -> str:
+    return LOOP if kernel.replay is None else first_match(PARTS, kernel)
+
+
 def measure(name: str, case: Case) -> Row:
     generate = partial(make_call(case), max_new_tokens=NEW_TOKENS)
     generate()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        generate()
-    events = profile.events()
-    replays = {event.id for event in events if event.name == "cudaGraphLaunch"}
-    kernels = sorted((x for x in events if x.device_type.name == "CUDA"), key=lambda x: x.time_range.end)
+    kernels = kernels_of(generate)
 
     # From the end of the second replay, by when the loop runs ahead, to the end of the last.
-    ends = sorted({x.id: i for i, x in enumerate(kernels) if x.id in replays}.values())[1:]
-    times: Counter[str] = Counter()
-    for before, kernel in itertools.pairwise(kernels[ends[0] : ends[-1] + 1]):
-        part = next(part for part, pattern in PARTS.items() if re.search(pattern, kernel.name))
-        times[part if kernel.id in replays else LOOP] += kernel.time_range.end - before.time_range.end
-    parts = {part: times[part] / 1000 / (len(ends) - 1) for part in (*PARTS, LOOP)}
+    ends = sorted({x.replay: i for i, x in enumerate(kernels) if x.replay is not None}.values())[1:]
+    seconds = divide(kernels[ends[0] : ends[-1] + 1], part_of, idle=LOOP)
+    parts = {part: seconds[part] * 1000 / (len(ends) - 1) for part in (*PARTS, LOOP)}
     return {"case": name, **parts, "step": sum(parts.values())}
 
 

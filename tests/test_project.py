@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from scripts.profiling import Kernel, divide
 from tests.helpers import GPU
 
 ROOT = Path(__file__).parents[1]
@@ -185,6 +186,20 @@ def test_the_list_of_architectures(tmp_path):
         ("graph", "stock's"),
         ("not built", ""),
     ]
+
+
+def test_a_profile_charges_each_moment_once():
+    kernels = [
+        Kernel("first", 0, 1, None),
+        Kernel("a", 3, 5, 7),
+        Kernel("overlaps", 4, 8, 7),
+        Kernel("after a gap", 9, 12, 7),
+        Kernel("a", 16, 17, 8),
+        Kernel("eager", 16, 22, None),
+        Kernel("eager", 30, 31, None),
+    ]
+    seconds = divide(kernels, lambda kernel: kernel.name, "idle")
+    assert seconds == {"a": 3, "overlaps": 3, "after a gap": 4, "eager": 6, "idle": 14}
 
 
 def test_the_profile_says_that_it_needs_a_gpu():
