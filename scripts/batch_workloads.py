@@ -26,12 +26,18 @@ class Workload(NamedTuple):
             live[:count] += len(prompt) - self.shared
         return live
 
-    def floor(self, model: Any) -> float:
+    def floors(self, model: Any) -> dict[str, float]:
         """Seconds for the prompts' products, and to read the weights and each live token once a step."""
         layers, live = list(model.model.layers.parameters()), self.live_tokens()
         weights = sum(x.nbytes for x in layers) + model.lm_head.weight.nbytes
-        prefill = 2 * sum(x.numel() for x in layers) * live[0] / FLOPS
-        return float(prefill + (weights * len(live) + token_bytes(model) * live.sum()) / BYTES_PER_SECOND)
+        return {
+            "prompts": float(2 * sum(x.numel() for x in layers) * live[0] / FLOPS),
+            "weights": weights * len(live) / BYTES_PER_SECOND,
+            "tokens": float(token_bytes(model) * live.sum() / BYTES_PER_SECOND),
+        }
+
+    def floor(self, model: Any) -> float:
+        return sum(self.floors(model).values())
 
 
 def token_bytes(model: Any) -> int:

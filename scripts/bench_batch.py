@@ -44,10 +44,14 @@ def typical(call: Callable[[], Any]) -> tuple[float, Any]:
     return seconds, result
 
 
+def batch_call(model: Any, work: Workload, **options: Any) -> Callable[[], Any]:
+    options = {**SAMPLING, "max_new_tokens": work.new_tokens, "seed": 0, **options}
+    return partial(kvops.hf.generate_batch, model, work.prompts, **options)
+
+
 def run_batch(model: Any, work: Workload, **options: Any) -> tuple[float, list[int]]:
     """Seconds, and the answers' lengths."""
-    options = {**SAMPLING, "max_new_tokens": work.new_tokens, "seed": 0, **options}
-    seconds, outputs = typical(lambda: kvops.hf.generate_batch(model, work.prompts, **options))
+    seconds, outputs = typical(batch_call(model, work, **options))
     return seconds, [len(output.generated_tokens) for output in outputs.values()]
 
 
@@ -93,20 +97,25 @@ def left_padded(prompts: list[list[int]]) -> dict[str, Any]:
     return {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
 
 
-def as_a_rectangle(model: Any, work: Workload, name: str) -> Row:
+def padded_call(model: Any, work: Workload) -> Callable[..., Any]:
     """One `kvops.hf.generate` call. A stopping criterion ends each row at its length."""
     inputs = left_padded(work.prompts)
     limits = torch.tensor(work.new_tokens, device=DEVICE) + inputs["input_ids"].shape[1]
-    call = partial(
+    return partial(
         kvops.hf.generate,
         model,
         **inputs,
         **SAMPLING,
+        max_new_tokens=max(work.new_tokens),
         eos_token_id=model.config.vocab_size,  # never drawn; with one, finished rows are padded
         stopping_criteria=[lambda ids, scores: ids.shape[1] >= limits],
     )
+
+
+def padded(model: Any, work: Workload, name: str) -> Row:
+    call = padded_call(model, work)
     call(max_new_tokens=4)
-    return {"s": typical(lambda: call(max_new_tokens=max(work.new_tokens)))[0]}
+    return {"s": typical(call)[0]}
 
 
 def stock_generate(model: Any, work: Workload, name: str) -> Row:
@@ -177,7 +186,7 @@ METHODS = {
     "kvops, top-k and top-p": filtered,
     "kvops, end tokens": with_end_tokens,
     "kvops, as completed": peak_memory,
-    "kvops, generate": as_a_rectangle,
+    "kvops, generate": padded,
     "stock generate": stock_generate,
     "stock generate_batch": stock_generate_batch,
 }
