@@ -1,7 +1,7 @@
 """What the profiles share: a call's kernels, and the division of the GPU's time among them."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -44,13 +44,13 @@ def first_match(parts: Mapping[str, str], kernel: Kernel) -> str:
     return next(part for part, pattern in parts.items() if re.search(pattern, kernel.name))
 
 
-def divide(kernels: Sequence[Kernel], part_of: Callable[[Kernel], str], idle: str) -> Counter[str]:
+def divide(kernels: Sequence[Kernel], part_of: Callable[[Kernel], str], idle: str) -> defaultdict[str, float]:
     """The seconds from the first kernel's end to the last one's, by part.
 
     Chained kernels overlap, so each is charged from the end of the one before. A gap within a replay is the
     next kernel's, and any other gap is `idle`.
     """
-    seconds: Any = Counter()
+    seconds = defaultdict[str, float](float)
     for before, kernel in pairwise(kernels):
         same_replay = kernel.replay is not None and kernel.replay == before.replay
         start = before.end if same_replay else max(kernel.start, before.end)

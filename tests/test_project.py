@@ -202,8 +202,10 @@ def test_a_profile_charges_each_moment_once():
     assert seconds == {"a": 3, "overlaps": 3, "after a gap": 4, "eager": 6, "idle": 14}
 
 
-def test_the_profile_says_that_it_needs_a_gpu():
-    process = python("scripts/profile_decode.py")
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["profile_decode", "profile_batch"])
+def test_a_profile_says_that_it_needs_a_gpu(script):
+    process = python(f"scripts/{script}.py")
     assert process.returncode == 1 and process.stderr.endswith("There is no GPU to profile.\n")
 
 
