@@ -94,6 +94,19 @@ def test_pools_trade_pages_within_max_bytes(both_backends):
     model.check()
 
 
+def test_a_prefix_moves_with_its_pages_when_a_pool_shrinks(use_backend):
+    use_backend("torch")
+    model, prompt = Model([LAYER, (8, *LAYER[1:])], max_bytes=30 * PAGE_BYTES), ids(2 * PAGE)
+    in_front = model.filled(ids(12 * PAGE, 1))
+    remembered(model, prompt)
+    model.free(in_front)
+    sequence, windowed = model.sequence(), model.cache._state.tables[1]
+    for seed in range(18):
+        model.step({sequence: ids(PAGE, seed + 2)}, attend=False)
+    assert windowed.capacity < 12 and model.sequence(prompt + [0]).length == 2 * PAGE
+    model.check()
+
+
 def test_a_full_device_takes_prefixes_and_then_refuses(monkeypatch):
     model, prompt = Model(), ids(4 * PAGE)
     remembered(model, prompt)

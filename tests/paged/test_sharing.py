@@ -116,6 +116,17 @@ def test_a_querys_spans_hold_each_key_that_it_sees_exactly_once(use_backend, see
     assert sorted(seen) == sorted(list(range(max(p + 1 - (window or p + 1), 0), p + 1)) for p in positions)
 
 
+def test_the_same_sequences_share_less_once_truncated(on_kernels):
+    model = Model()
+    parent = model.filled(ids(5 * PAGE))
+    sequences = [model.fork(parent) for _ in range(3)]
+    for length in (5 * PAGE, 3 * PAGE):
+        for each in sequences:
+            model.truncate(each, length)
+        model.step({each: [i] for i, each in enumerate(sequences)})
+    model.check()
+
+
 def test_a_fork_never_writes_into_its_parent(both_backends):
     model = Model()
     parent = model.filled(ids(PAGE + 5))
