@@ -167,6 +167,26 @@ def test_weights_may_change_between_results(quick, monkeypatch):
         change()
 
 
+def test_a_sample_that_began_before_a_change_is_no_prefix_after_it(quick, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_ROWS", 2)
+    model, prompts = fresh(), [text(3), text(70), text(4), text(70)]
+    options = {"max_new_tokens": [1, 4, 20, 4], "cache": kvops.hf.PagedCache(model)}
+    outputs = kvops.hf.generate_as_completed(model, prompts, **options)
+    assert next(outputs).request_id == "req_0"
+    model.model.layers[0].self_attn.v_proj.weight.data.neg_()
+    answers = {x.request_id: x.generated_tokens for x in outputs}
+    assert answers["req_3"] == alone(model, text(70), max_new_tokens=4)
+
+
+def test_a_change_in_the_middle_of_a_prompt_restarts_it_for_all_its_samples(quick, paged_steps):
+    model, prompts = fresh(), [[90], [5, *text(69)]]
+    options = {"do_sample": True, "top_k": 1, "num_return_sequences": 2, "prefill_chunk_size": 16}
+    outputs = kvops.hf.generate_as_completed(model, prompts, max_new_tokens=[1, 4], **options)
+    assert [next(outputs).prompt_ids for _ in range(2)] == [[90]] * 2 and sum(map(sum, paged_steps)) == 32
+    model.model.layers[0].self_attn.scaling = 3.0
+    assert [x.generated_tokens for x in outputs] == [alone(model, prompts[1], max_new_tokens=4)] * 2
+
+
 @pytest.mark.parametrize("shape", [(4, 8), (64, 1024), (3001, 7)], ids=str)
 def test_a_checksum_sees_rows_and_tensors_that_change_places(shape):
     x, y = torch.randn(2, *shape, device=DEVICE).bfloat16()

@@ -96,6 +96,13 @@ def test_preempted_requests_are_computed_again(monkeypatch, paged_steps):
     assert computed(paged_steps) > 1 + 4 * 69
 
 
+def test_the_youngest_is_preempted_so_requests_finish_as_they_began(monkeypatch):
+    monkeypatch.setattr(scheduler, "GROWTH", 0)
+    model, prompts = tiny("llama"), [[90 - i, *text(29)] for i in range(4)]  # in the scheduler's own order
+    options = {"max_new_tokens": 40, "max_bytes": 4 * page_bytes(model)}
+    assert [x.prompt_ids for x in kvops.hf.generate_as_completed(model, prompts, **options)] == prompts
+
+
 def test_steps_shrink_when_activations_do_not_fit(monkeypatch, paged_steps):
     def in_little_memory(method, most):
         def forward(runner, **inputs):
