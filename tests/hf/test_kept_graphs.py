@@ -118,11 +118,12 @@ def test_a_users_module_may_have_a_librarys_name(tmp_path, model, captures, name
     assert len(captures) == 2
 
 
-def test_a_step_is_not_kept_with_code_that_may_read_anything(model, captures):
-    hook = layer(model).mlp.register_forward_hook(lambda module, args, y: y * strength)
-    for strength in (2, -3):  # noqa: B007
+def test_a_step_is_not_kept_with_code_that_may_read_anything(tmp_path, model, captures):
+    strength = tmp_path / "strength"  # where no snapshot sees it
+    layer(model).mlp.register_forward_hook(lambda module, args, y: y * int(strength.read_text()))
+    for text in ("2", "-3"):
+        strength.write_text(text)
         check(model, prompt())
-    hook.remove()
     assert len(captures) == 2
 
 

@@ -45,6 +45,18 @@ def test_a_fault_in_kvops_is_raised(monkeypatch, quick, owner, name, error):
         kvops.hf.generate(tiny("llama"), **prompt(), max_new_tokens=3)
 
 
+def test_an_input_that_is_no_tensor_is_part_of_a_graphs_key(on_kernels, captures):
+    model, ids = tiny("llama"), prompt(batch=1, tokens=2)["input_ids"]
+    cache, graphs = kvops.PagedCache(model.config.num_hidden_layers), GraphCache()
+    for kept_logits in (2, 2, 2, 1, 1, 1):
+        sequence = cache.sequence()
+        runner = Runner(model, Pages(model, cache, graphs), compile=False, fuse=False)
+        with runner, cache.step([sequence], 2):
+            logits = runner.step(input_ids=ids, logits_to_keep=kept_logits, return_dict=True).logits
+        torch.testing.assert_close(logits, model(ids).logits[:, -kept_logits:], rtol=1e-4, atol=2e-4)
+    assert len(captures) == 2
+
+
 def test_a_fault_that_shows_only_under_capture_is_raised(monkeypatch):
     monkeypatch.setattr(History, "_capture_append", lambda *args: [][0])
     with pytest.raises(IndexError):
