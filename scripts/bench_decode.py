@@ -137,9 +137,8 @@ def measure(case: Case) -> Row:
     if GPU:
         torch.cuda.empty_cache()
 
-    logits = forced_logits(
-        call, NEW_TOKENS if "Static" in case.method else FORCED + 1
-    )  # it compiles by length
+    # A StaticCache is compiled for its length.
+    logits = forced_logits(call, NEW_TOKENS if "Static" in case.method else FORCED + 1)
     assert (logits - expected).norm() < 2 * rounding, f"{case.method} disagrees on {case.shape}"
 
     rounds = 3 if tokens <= 2048 and GPU else 1

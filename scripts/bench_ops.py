@@ -10,9 +10,8 @@ from harness import DEVICE, GPU, Row, bars, chosen, copy_ceiling, device_time, p
 import kvops
 
 FP8 = torch.float8_e4m3fn
-SIZES = (
-    {"128 MiB": 8192, "16 MiB": 1024, "1 MiB": 64, "64 KiB": 4} if GPU else {"64 KiB": 4}
-)  # of X, and its tokens
+# X's size, and its tokens.
+SIZES = {"128 MiB": 8192, "16 MiB": 1024, "1 MiB": 64, "64 KiB": 4} if GPU else {"64 KiB": 4}
 
 # (shape, dims, dtype): odd sizes, and from 2 to 10**7 outputs.
 SUM_SWEEP = [
