@@ -83,8 +83,12 @@ def many_requests(args: Any) -> str:
     rng, model = random.Random(0), make_model()
     prompts = random_prompts(rng, 10_000 if GPU else 12)
     lengths = [rng.choice([1, 40, 300, 600]) for _ in prompts]
-    with mock.patch.object(Scheduler, "_preempt", autospec=True, side_effect=Scheduler._preempt) as preempt:
-        answers = in_a_batch(model, prompts, lengths, max_bytes=(4 << 20) if GPU else (3 << 17))
+    # The room that the scheduler keeps for running samples to grow would spare this mix every preemption.
+    with (
+        mock.patch("kvops.hf.batch.scheduler.GROWTH", 0),
+        mock.patch.object(Scheduler, "_preempt", autospec=True, side_effect=Scheduler._preempt) as preempt,
+    ):
+        answers = in_a_batch(model, prompts, lengths, max_bytes=(24 << 20) if GPU else (3 << 17))
     assert list(map(len, answers)) == lengths
     assert preempt.called, "the pool was too large to force a preemption"
     sample = rng.sample(range(len(prompts)), min(len(prompts), 500))
@@ -169,7 +173,9 @@ def two_models(args: Any) -> None:
 
 def ten_times_the_work(args: Any) -> str:
     """The host's work is counted in calls of kvops' functions, which no other process can disturb."""
-    rng, model, (count, length) = random.Random(0), make_model(), (1000, 1000) if GPU else (4, 40)
+    rng, model = random.Random(0), make_model()
+    # Several times the scheduler's rows: the first to fill them are cheaper, since they evict nothing.
+    count, length = (2500, 300) if GPU else (4, 40)
 
     def cost(count: int, length: int) -> tuple[int, float]:
         call = partial(in_a_batch, model, random_prompts(rng, count, length), 16)
