@@ -11,6 +11,9 @@ from kvops.kernels.centers import center_keys
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64
 from kvops.kernels.launch import chain
+from kvops.kernels.operands import Stored, load_queries, offset
+from kvops.kernels.results import normalize, partial_at, result_at, store_partials, store_results
+from kvops.kernels.sight import causal_sight, rows_of, split_range
 from kvops.kernels.slots import (
     CAPACITY,
     MASK,
@@ -22,21 +25,7 @@ from kvops.kernels.slots import (
     scale_offset,
     scales,
 )
-from kvops.kernels.softmax import (
-    NOTHING,
-    Stored,
-    causal_sight,
-    load_queries,
-    normalize,
-    offset,
-    online_softmax,
-    partial_at,
-    result_at,
-    rows_of,
-    split_range,
-    store_partials,
-    store_results,
-)
+from kvops.kernels.softmax import NOTHING, online_softmax
 
 
 @dataclass(frozen=True)

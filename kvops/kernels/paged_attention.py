@@ -11,7 +11,9 @@ from kvops.kernels.centers import center_keys
 from kvops.kernels.elements import pointer
 from kvops.kernels.interpreter import condition, inline, int64, loop
 from kvops.kernels.launch import chain
+from kvops.kernels.operands import Operand, Stored, load_queries, offset
 from kvops.kernels.pages import ORDER, section, step_of
+from kvops.kernels.results import partial_at, store_partials, store_results
 from kvops.kernels.schedule import (
     MERGE_END,
     NARROW_END,
@@ -25,26 +27,13 @@ from kvops.kernels.schedule import (
     read_header,
     read_span,
 )
+from kvops.kernels.sight import Sight, causal_sight, count_tiles, rows_of, split_range
 from kvops.kernels.slots import centers, data, scales
-from kvops.kernels.softmax import (
-    NOTHING,
-    Sight,
-    Stored,
-    causal_sight,
-    count_tiles,
-    load_queries,
-    offset,
-    online_softmax,
-    partial_at,
-    rows_of,
-    split_range,
-    store_partials,
-    store_results,
-)
+from kvops.kernels.softmax import NOTHING, online_softmax
 
 
 @dataclass(frozen=True)
-class Pages(softmax.Operand):
+class Pages(Operand):
     """The keys or the values of a pool of pages.
 
     Their strides rarely change, and as constants they save a tenth of the loop's instructions.

@@ -19,7 +19,7 @@ from kvops.kernels.elements import pointer
 from kvops.kernels.interpreter import inline, int64, loop
 from kvops.kernels.launch import let_next_launch, wait_for_previous
 from kvops.kernels.pages import SPAN_COUNT, SPANS, TOKENS, section, step_of
-from kvops.kernels.softmax import count_tiles
+from kvops.kernels.sight import count_tiles
 from kvops.pages import Span
 
 SPAN_FIELDS = tl.constexpr(pages.SPAN_FIELDS)

@@ -19,9 +19,10 @@ from kvops.ops.attention_tiles import MIN_DOT, Shape, dot_dtype, is_latent, part
 LEAST_CONVERTED_PART = 64
 
 
-def _operand(x: Layout, gpu: Hardware, least_part: int) -> kernels.softmax.Operand:
+def _operand(x: Layout, gpu: Hardware, least_part: int) -> kernels.operands.Operand:
     element, parts = kernels.elements.TYPES[x.dtype], part_widths(x, gpu, least_part)
-    return kernels.softmax.Operand(element, x.shape[3], tile_dim(x), parts, x.strides[3] == 1, x.vector_grain)
+    unit = x.strides[3] == 1
+    return kernels.operands.Operand(element, x.shape[3], tile_dim(x), parts, unit, x.vector_grain)
 
 
 def softmax_fields(

@@ -1,0 +1,58 @@
+"""Which keys a tile of rows sees, and the key tiles that cover them. `C` is a `softmax.Config`."""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from kvops.kernels.interpreter import inline, int64
+
+
+class Sight(NamedTuple):
+    """The keys that a tile's rows may attend to.
+
+    Each row sees `oldest <= key <= newest`. The scalars bound all the rows: `low <= key < high`.
+    """
+
+    oldest: Any  # [rows]
+    newest: Any  # [rows]
+    low: Any
+    high: Any
+
+
+@inline
+def rows_of(row_tile, kv_head, queries, C: tl.constexpr):
+    """Each row's query, its query head, and whether it exists. All are [rows]."""
+    pair = int64(row_tile) * C.rows + tl.arange(0, C.rows)
+    query, head = (pair // C.group).to(tl.int32), kv_head * C.group + (pair % C.group).to(tl.int32)
+    return query, head, pair < int64(queries) * C.group
+
+
+@inline
+def causal_sight(row_tile, query, position, window, start, stop, C: tl.constexpr):
+    """The rows' Sight of the keys `start <= key < stop`, where query `i` is at `position + i`."""
+    first_pair = int64(row_tile) * C.rows
+    first, last = (first_pair // C.group).to(tl.int32), ((first_pair + C.rows - 1) // C.group).to(tl.int32)
+    return Sight(
+        tl.maximum(tl.maximum(position + query, -1) - window + 1, start),
+        position + query,
+        tl.maximum(tl.maximum(position + first, -1) - window + 1, start),
+        tl.minimum(position + last + 1, stop),
+    )
+
+
+@inline
+def count_tiles(low, high, KEYS: tl.constexpr):
+    """How many tiles cover the keys `low <= key < high`.
+
+    Tiles start at multiples of their size, so that none straddles a ring's end or a run of scales.
+    """
+    return tl.where(high > low, (high - 1) // KEYS + 1 - low // KEYS, 0)
+
+
+@inline
+def split_range(sight, split, splits, C: tl.constexpr):
+    """The key tiles `start <= tile < stop` of one of `splits` equal shares of the keys in sight."""
+    first, tiles = sight.low // C.keys, int64(count_tiles(sight.low, sight.high, C.keys))
+    start = first + (tiles * split // splits).to(tl.int32)
+    stop = first + (tiles * (split + 1) // splits).to(tl.int32)
+    return start, stop
