@@ -1,6 +1,6 @@
 """Hold kvops against torch far beyond the test suite: layouts, huge tensors, replays, requests and faults.
 
-It is meant for a GPU; without one it runs small. One check launches every kernel, and suits the sanitizer
+It is meant for a GPU; without one it runs small. Some checks launch every kernel, and suit the sanitizer
 (memcheck or racecheck), which sees each tensor's bounds once torch's caching allocator is off:
 
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python scripts/stress.py --filter kernels
@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from harness import DEVICE, GPU, chosen, console, parser
 from stress_graphs import paged_replays, replays, two_threads
-from stress_kernels import a_million_tokens, every_kernel, past_32_bits, random_layouts
+from stress_kernels import EVERY_KERNEL, a_million_tokens, past_32_bits, random_layouts
 from stress_requests import faults, many_requests, ten_times_the_work, two_models
 
 import kvops
 
 # A check may say what it came to.
 CHECKS: dict[str, Callable[[Any], str | None]] = {
-    "all kernels": every_kernel,
+    **{f"all kernels: {name}": lambda args, check=check: check() for name, check in EVERY_KERNEL.items()},
     "random layouts": random_layouts,
     "past 32 bits": past_32_bits,
     "a million tokens": a_million_tokens,

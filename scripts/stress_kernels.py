@@ -186,26 +186,23 @@ def experts_and_draws() -> None:
         same(sample(logits, jobs, sampling)[0], logits.argmax(1))
 
 
-def every_kernel(args: Any) -> None:
+def copies_and_sums() -> None:
     for seed in range(40 if GPU else 4):
         random_case(seed)
     for summed in (randn(2, 40001), randn(9000, 48), randn(999, 17)):  # ragged runs, and two launches
         for dim in (0, 1):
             torch.testing.assert_close(kvops.sum(summed, dim), summed.double().sum(dim).bfloat16())
-    attention_tiles()
-    experts_and_draws()
-    small_layers()
     x = randn(3, 67, 72)
     same(kvops.copy(x.new_empty(3, 72, 67), x.mT), x.mT)
     x = randn(2, 1100, 6, 40).transpose(1, 2)  # large enough to be cut into vectors
     same(kvops.copy(x.new_empty(x.shape), x), x)
-    for window, dtype in itertools.product((None, 70), (None, FP8, torch.int8)):
+
+
+def caches(dtype: torch.dtype | None) -> None:
+    for window in (None, 70):
         pages_and_forks(window, dtype)
-        cache, k, v = (
-            kvops.KVCache(capacity=1, window=window, dtype=dtype),
-            randn(3, 2, 295, 72),
-            randn(3, 2, 295, 40),
-        )
+        cache = kvops.KVCache(capacity=1, window=window, dtype=dtype)
+        k, v = randn(3, 2, 295, 72), randn(3, 2, 295, 40)
         for start, stop in itertools.pairwise((0, 1, 4, 294, 295)):
             q, starts = randn(3, 4, stop - start, 72), torch.tensor([0, -5, start], device=DEVICE)
             cache.append(k[:, :, start:stop], v[:, :, start:stop])
@@ -216,6 +213,18 @@ def every_kernel(args: Any) -> None:
             expected = held[rows]
             cache.reorder(rows)
             same(cache.keys, expected)
+
+
+# Together they launch every kernel. The sanitizer is slow, and each may run in a process of its own.
+EVERY_KERNEL: dict[str, Callable[[], None]] = {
+    "copies and sums": copies_and_sums,
+    "attention": attention_tiles,
+    "experts and draws": experts_and_draws,
+    "small layers": small_layers,
+    "caches": functools.partial(caches, None),
+    "fp8 caches": functools.partial(caches, FP8),
+    "int8 caches": functools.partial(caches, torch.int8),
+}
 
 
 def past_32_bits(args: Any) -> None:
