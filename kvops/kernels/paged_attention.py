@@ -1,4 +1,8 @@
-"""Attention over pages: the programs that work through a schedule, and the merge of their results."""
+"""Attention over pages: the programs that work through a schedule, and the merge of their results.
+
+Finding its work takes a program several dependent loads. Those of `attend_wide` and `merge_spans` are early:
+they run while the previous kernel does. `attend_narrow` looks up many spans, and gains more from L1.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,6 +28,7 @@ from kvops.kernels.schedule import (
     column,
     find,
     is_whole,
+    read,
     read_header,
     read_span,
 )
@@ -173,30 +178,41 @@ def token_of(at, rank, live, p, C: tl.constexpr):
 
 
 @inline
-def scheduled(at, index):
-    span = read_span(column(at.schedule, at.stride, SPAN) + index, int64(at.stride), index >= 0)
-    splits = tl.load(column(at.schedule, at.stride, SPLITS) + index)
-    return Scheduled(span, splits, tl.load(column(at.schedule, at.stride, PARTIALS) + index))
+def scheduled(at, index, EARLY: tl.constexpr):
+    span = read_span(column(at.schedule, at.stride, SPAN) + index, int64(at.stride), index >= 0, EARLY)
+    splits = read(column(at.schedule, at.stride, SPLITS) + index, True, EARLY)
+    return Scheduled(span, splits, read(column(at.schedule, at.stride, PARTIALS) + index, True, EARLY))
 
 
 @inline
-def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr):
+def early_header(at, after_plan, CHAINED: tl.constexpr):
+    """Only the kernel right after `plan` waits for it: later ones start once that one has waited."""
+    if after_plan != 0:
+        chain(CHAINED)
+    return read_header(at.schedule, EARLY=True)
+
+
+@inline
+def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr, CHAINED: tl.constexpr):
     """Attends with one tile of a span's rows, for one split of its keys.
 
     `tiles` is that split's range of key tiles. If it is None, the splits take equal shares.
+    If CHAINED, it waits for the previous kernel, as late as it can.
     """
     Q: tl.constexpr = C.q
     span, splits, first_partial = work
     query, head, live = rows_of(row_tile, kv_head, span.queries, C)  # [rows]
     token = token_of(at, span.first + query, live, p, C)
     q = pointer(at.q, Q.dtype, Q.grain) + offset(head, p.q_strides[1], Q) + offset(token, p.q_strides[2], Q)
+    source = head_of(at, span, kv_head, p, C)
+    chain(CHAINED)
     q = load_queries(q, live, p.q_strides, C)
 
     sight = causal_sight(row_tile, query, span.position, span.window, span.start, span.stop, C)
     # In a shared span the queries come after all the keys, so causality alone would not stop at its end.
     sight = Sight(sight.oldest, tl.minimum(sight.newest, span.stop - 1), sight.low, sight.high)
     key_tiles = split_range(sight, split, splits, C) if tiles is None else tiles
-    state = online_softmax(q, sight, key_tiles, head_of(at, span, kv_head, p, C), look_up, locate, p, C)
+    state = online_softmax(q, sight, key_tiles, source, look_up, locate, p, C)
 
     HEADS: tl.constexpr = C.kv_heads * C.group
     if is_whole(span, splits):
@@ -211,40 +227,40 @@ def attend_narrow(at, p, C: tl.constexpr, CHAINED: tl.constexpr):
     """A program works through one stretch of the narrow spans, for one KV head."""
     kv_head, worker = tl.program_id(0) % C.kv_heads, tl.program_id(0) // C.kv_heads
     chain(CHAINED)
-    header, ends = read_header(at.schedule), column(at.schedule, at.stride, NARROW_END)
+    header, ends = read_header(at.schedule, EARLY=False), column(at.schedule, at.stride, NARROW_END)
     cursor = worker * header.stretch
     limit = tl.minimum(cursor + header.stretch, header.narrow_cost)
     # Hoisted out of this loop, addresses would hold the registers that the softmax's loop needs.
     while condition(cursor < limit, disable_licm=True):
-        index = find(ends, header.spans, cursor, C.fan)
-        work, span_end = scheduled(at, index), tl.load(ends + index)
+        index = find(ends, header.spans, cursor, C.fan, EARLY=False)
+        work, span_end = scheduled(at, index, EARLY=False), tl.load(ends + index)
         # A span's cost is its overhead, then one for each key tile from `origin` on.
         # A stretch that ends within the overhead leaves the whole span to the next worker.
         origin = span_end - count_tiles(work.span.start, work.span.stop, C.keys)
         if origin < limit:
             shift = work.span.start // C.keys - origin  # turns a place in the running cost into a key tile
             tiles = tl.maximum(cursor, origin) + shift, tl.minimum(limit, span_end) + shift
-            attend_piece(at, work, 0, kv_head, worker - origin // header.stretch, tiles, p, C)
+            attend_piece(at, work, 0, kv_head, worker - origin // header.stretch, tiles, p, C, CHAINED=False)
         cursor = span_end
 
 
 @triton.jit
-def attend_wide(at, p, C: tl.constexpr, CHAINED: tl.constexpr):
+def attend_wide(at, after_plan, p, C: tl.constexpr, CHAINED: tl.constexpr):
     """A program takes one piece of a wide span for one KV head, and more if they outnumber the grid."""
     kv_head, workers = tl.program_id(0) % C.kv_heads, tl.num_programs(0) // C.kv_heads
-    chain(CHAINED)
-    header, ends = read_header(at.schedule), column(at.schedule, at.stride, WIDE_END)
+    header, ends = early_header(at, after_plan, CHAINED), column(at.schedule, at.stride, WIDE_END)
     piece = tl.program_id(0) // C.kv_heads
     while condition(piece < header.wide_pieces, disable_licm=True):
-        index = find(ends, header.spans, piece, C.fan)
-        work = scheduled(at, index)
+        index = find(ends, header.spans, piece, C.fan, EARLY=True)
+        work = scheduled(at, index, EARLY=True)
         # Counted from the end, so that the last queries, which see the most, start first.
         # Pieces with the same keys run together, and find them in L2.
-        from_end = tl.load(ends + index) - 1 - piece
+        from_end = read(ends + index, True, EARLY=True) - 1 - piece
         row_tiles = tl.cdiv(work.span.queries * C.group, C.rows)
         row_tile, split = from_end % row_tiles, from_end // row_tiles
-        attend_piece(at, work, row_tile, kv_head, split, None, p, C)
+        attend_piece(at, work, row_tile, kv_head, split, None, p, C, CHAINED)
         piece += workers
+    chain(CHAINED)  # even with no work, since the next kernel waits only for this one
 
 
 @inline
@@ -265,19 +281,22 @@ def fold(state, partial, live, C: tl.constexpr):
 
 
 @inline
-def merge_query(at, spans, job, head, live, state, p, C: tl.constexpr, AT_ONCE: tl.constexpr):
+def merge_query(
+    at, spans, job, head, state, p, C: tl.constexpr, CHAINED: tl.constexpr, AT_ONCE: tl.constexpr
+):
     """Merges the `job`th query that needs it, and returns its token in `q` and its state.
 
     It folds in the splits of the query's own span, then those of each ancestor, AT_ONCE splits at a time.
     """
     total, weight, peak = state
-    ends = column(at.schedule, at.stride, MERGE_END)
-    index = find(ends, spans, job, C.fan)
-    own = scheduled(at, index).span
-    rank = own.first + own.queries - (tl.load(ends + index) - job)
+    ends, live = column(at.schedule, at.stride, MERGE_END), head < C.kv_heads * C.group
+    index = find(ends, spans, job, C.fan, EARLY=True)
+    own = scheduled(at, index, EARLY=True).span
+    rank = own.first + own.queries - (read(ends + index, True, EARLY=True) - job)
     token = token_of(at, rank, rank >= 0, p, C)
     while index >= 0:
-        span, splits, first_partial = scheduled(at, index)
+        span, splits, first_partial = scheduled(at, index, EARLY=True)
+        chain(CHAINED)
         for first in loop(0, splits, AT_ONCE):
             split = (first + tl.arange(0, AT_ONCE))[:, None]
             partial = int64(first_partial + split * span.queries + rank - span.first)
@@ -288,7 +307,9 @@ def merge_query(at, spans, job, head, live, state, p, C: tl.constexpr, AT_ONCE: 
 
 
 @triton.jit
-def merge_spans(at, p, C: tl.constexpr, CHAINED: tl.constexpr, HEADS: tl.constexpr, AT_ONCE: tl.constexpr):
+def merge_spans(
+    at, after_plan, p, C: tl.constexpr, CHAINED: tl.constexpr, HEADS: tl.constexpr, AT_ONCE: tl.constexpr
+):
     """A program finishes HEADS heads of a query, from the splits of its span and of that span's ancestors.
 
     A query that sees no key has no split, and gets its 0 here.
@@ -303,11 +324,11 @@ def merge_spans(at, p, C: tl.constexpr, CHAINED: tl.constexpr, HEADS: tl.constex
     )
     total, weight = tl.full([HEADS, C.result.tile_dim], 0, tl.float32), tl.full([HEADS], 0, tl.float32)
     peak = tl.full([HEADS], NOTHING, tl.float32)
-    chain(CHAINED)
-    header = read_header(at.schedule)
+    header = early_header(at, after_plan, CHAINED)
     for job in loop(first_job, header.merged_queries, workers):
-        token, state = merge_query(at, header.spans, job, head, live, (total, weight, peak), p, C, AT_ONCE)
+        token, state = merge_query(at, header.spans, job, head, (total, weight, peak), p, C, CHAINED, AT_ONCE)
         store_results(at.out, token * ALL_HEADS + head, state, at.sinks, head, live, p, C)
+    chain(CHAINED)
     if C.cached and header.spans < 0:  # a graph was replayed outside a step of its size: give NaN
         unknown = (total + float("nan"),), weight, peak
         for place in loop(first_job, p.tokens, workers):

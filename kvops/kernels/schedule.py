@@ -82,28 +82,36 @@ def column(schedule, stride, COLUMN: tl.constexpr):
 
 
 @inline
-def read_header(schedule):
-    at = pointer(schedule, tl.int32)
-    return Header(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4))
+def read(at, live, EARLY: tl.constexpr):
+    """An EARLY read precedes the wait for the previous kernel. L1 may be stale then, so it goes to L2."""
+    return tl.load(at, live, other=0, cache_modifier=".cg" if EARLY else "")
 
 
 @inline
-def read_span(at, stride, live):
+def read_header(schedule, EARLY: tl.constexpr):
+    fields = ()
+    for i in tl.static_range(HEADER_FIELDS):
+        fields += (read(pointer(schedule, tl.int32) + i, True, EARLY),)
+    return Header(*fields)  # type: ignore[call-arg]
+
+
+@inline
+def read_span(at, stride, live, EARLY: tl.constexpr):
     """The span whose fields lie `stride` apart. One that is not live has no queries."""
     fields = ()
     for i in tl.static_range(SPAN_FIELDS):
-        fields += (tl.load(at + i * stride, live, other=0),)
-    return Span(*fields)
+        fields += (read(at + i * stride, live, EARLY),)
+    return Span(*fields)  # type: ignore[call-arg]
 
 
 @inline
-def find(ends, count, value, FAN: tl.constexpr):
+def find(ends, count, value, FAN: tl.constexpr, EARLY: tl.constexpr):
     """The index of the first of `count` running totals that exceeds `value`: a FAN-ary search."""
     low, size = tl.full([], 0, tl.int32), count
     while size > 1:
         size = tl.cdiv(size, FAN)
         probe = low + (tl.arange(0, FAN) + 1) * size - 1
-        passed = (probe < count) & (tl.load(ends + probe, probe < count) <= value)
+        passed = (probe < count) & (read(ends + probe, probe < count, EARLY) <= value)
         low += tl.sum(passed.to(tl.int32), 0) * size
     return tl.minimum(low, count - 1)
 
@@ -152,7 +160,7 @@ def sized_spans(index, count, source, cu_seqlens_q, p, C: tl.constexpr):
     """
     if C.cached:
         at = section(step_of(source), SPANS, p.tokens) + int64(index) * SPAN_FIELDS
-        span = read_span(at, 1, index < count)
+        span = read_span(at, 1, index < count, EARLY=False)
     else:
         span = span_of_row(index - 1, source, cu_seqlens_q, p, C)
     pairs = span.queries * C.group

@@ -126,7 +126,8 @@ class PagedLaunch:
         schedules = {} if schedules is None else schedules
         stride, device = round_up(bounds.spans + 1, 32), self._result.device
         floats = (bounds.linked + self._cut_partials) * self._partial_floats
-        if (schedule := schedules.get(self)) is None:
+        schedule, after_plan = schedules.get(self), self not in schedules
+        if schedule is None:
             schedule = Layout((kernels.schedule.COLUMNS * stride,), (1,), torch.int32, device).empty()
             self._plan(schedule.data_ptr(), stride, seq_lens, cu_seqlens_q)
             schedules[self] = schedule
@@ -134,11 +135,11 @@ class PagedLaunch:
         at = kernels.paged_attention.Addresses(
             schedule.data_ptr(), stride, partials.data_ptr(), out.data_ptr(), q, k, v, page_table, sinks
         )
-        if bounds.queries > self._narrow_queries:
-            self._wide(at)
-        if self._narrow_queries:
+        if wide := bounds.queries > self._narrow_queries:
+            self._wide(at, int(after_plan))
+        if narrow := self._narrow_queries:
             self._narrow(at)
-        self._merge(at)
+        self._merge(at, int(after_plan and not (wide or narrow)))
         return out
 
 

@@ -237,3 +237,21 @@ def test_a_graph_follows_the_integers_and_nothing_syncs():
     firsts.copy_(ints(batch.firsts))
     graph.replay()
     batch.check(result)
+
+
+@pytest.mark.gpu
+def test_chained_calls_never_read_the_schedule_before_theirs():
+    """Each call's schedule lies where the last one's did, and a kernel starts before the last has ended."""
+    batch = Batch([(900, 1), (700, 20), (800, 1), (300, 1)], dtype=torch.bfloat16)
+    lengths = (batch.lens * torch.rand(100, 4, device=DEVICE)).int()
+
+    def attend(lens):
+        batch.lens = lens
+        return batch.attend()
+
+    alone = [attend(lens).cpu() for lens in lengths]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        chained = [attend(lens) for lens in lengths]
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(torch.stack(chained).cpu(), torch.stack(alone))
