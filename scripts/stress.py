@@ -3,7 +3,10 @@
 It is meant for a GPU; without one it runs small. Some checks launch every kernel, and suit the sanitizer
 (memcheck or racecheck), which sees each tensor's bounds once torch's caching allocator is off:
 
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python scripts/stress.py --filter kernels
+    export PYTORCH_NO_CUDA_MEMORY_CACHING=1;
+    compute-sanitizer --kernel-name-exclude kns=_Z python scripts/stress.py --filter kernels
+
+That leaves out torch's own kernels, whose names are mangled.
 """
 
 from collections.abc import Callable
