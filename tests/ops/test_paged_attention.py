@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvops
+from kvops.kernels.launch import Launch
 from kvops.ops.attention import DTYPES
 from tests.attention_model import PREFILL_WIDTHS, Errors
 from tests.helpers import DEVICE, GPU, OTHER_DEVICE, examples, name_of, placed, placements, randn, unchanged
@@ -115,6 +116,20 @@ def test_one_query_a_row_by_default_needs_no_wide_launch(on_kernels, launches):
     batch = Batch([(33, 1), (0, 1), (128, 1)])
     batch.check(batch.attend(cu_seqlens_q=None))
     assert launches == ["plan", "attend_narrow", "merge_spans"]
+
+
+def test_only_the_kernel_after_the_plan_is_told_to_wait_for_it(on_kernels, monkeypatch):
+    """The interpreter runs kernels in turn, so no result would show a missing wait."""
+    told, call = {}, Launch.__call__
+
+    def recording(launch, *leading):
+        told[launch.kernel.__name__] = leading[-1]
+        call(launch, *leading)
+
+    monkeypatch.setattr(Launch, "__call__", recording)
+    batch = Batch([(70, 20), (33, 1)])
+    batch.check(batch.attend())
+    assert (told["attend_wide"], told["merge_spans"]) == (1, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=name_of)
@@ -240,7 +255,7 @@ def test_a_graph_follows_the_integers_and_nothing_syncs():
 
 
 @pytest.mark.gpu
-def test_chained_calls_never_read_the_schedule_before_theirs():
+def test_chained_calls_never_read_the_schedule_before_theirs(on_kernels):
     """Each call's schedule lies where the last one's did, and a kernel starts before the last has ended."""
     batch = Batch([(900, 1), (700, 20), (800, 1), (300, 1)], dtype=torch.bfloat16)
     lengths = (batch.lens * torch.rand(100, 4, device=DEVICE)).int()
