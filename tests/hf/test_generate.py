@@ -32,7 +32,7 @@ def test_architectures_on_the_graph_path(launches, name, padded):
     kept.copies_scalars.discard(tiny(name))
     check_as_stock(tiny(name), prompt(padded), max_new_tokens=6, do_sample=padded)
     refused = tiny(name) in kept.copies_scalars  # a GPU cannot capture a number's copy, so it warms up again
-    assert not refused or name == "gemma3n_text"
+    assert not refused or (GPU and name == "gemma3n_text")
     assert launches.count("append") == 2 * (3 + refused)  # a prefill, a warm-up and a capture
 
 
