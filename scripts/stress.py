@@ -15,14 +15,31 @@ from typing import Any
 import torch
 from harness import DEVICE, GPU, chosen, console, parser
 from stress_graphs import paged_replays, replays, two_threads
-from stress_kernels import EVERY_KERNEL, a_million_tokens, past_32_bits, random_layouts
+from stress_kernels import (
+    FP8,
+    a_million_tokens,
+    attention_tiles,
+    caches,
+    copies_and_sums,
+    experts_and_draws,
+    past_32_bits,
+    random_layouts,
+    small_layers,
+)
 from stress_requests import faults, many_requests, ten_times_the_work, two_models
 
 import kvops
 
 # A check may say what it came to.
 CHECKS: dict[str, Callable[[Any], str | None]] = {
-    **{f"all kernels: {name}": lambda args, check=check: check() for name, check in EVERY_KERNEL.items()},
+    # The sanitizer is slow, so each of these may run in a process of its own.
+    "all kernels: copies and sums": copies_and_sums,
+    "all kernels: attention": attention_tiles,
+    "all kernels: experts and draws": experts_and_draws,
+    "all kernels: small layers": small_layers,
+    "all kernels: caches": lambda args: caches(None),
+    "all kernels: fp8 caches": lambda args: caches(FP8),
+    "all kernels: int8 caches": lambda args: caches(torch.int8),
     "random layouts": random_layouts,
     "past 32 bits": past_32_bits,
     "a million tokens": a_million_tokens,

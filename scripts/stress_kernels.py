@@ -140,7 +140,7 @@ def pages_and_forks(window: int | None, dtype: torch.dtype | None) -> None:
     torch.testing.assert_close(result[:, 0, 0], (ints([319, *range(59, 99)]) / 2).half())
 
 
-def small_layers() -> None:
+def small_layers(args: Any) -> None:
     """Widths that fill no tile."""
     x, heads, norm = randn(3, 7, 1000), randn(3, 7, 5, 72).transpose(1, 2), fused.Norm(randn(72), 1e-6, 1.0)
     cos, sin = randn(2, 3, 7, 72)
@@ -154,7 +154,7 @@ def small_layers() -> None:
     close(fused.rope(heads, heads[:, :2], cos, sin)[1], reference.rope(heads[:, :2], cos, sin))
 
 
-def attention_tiles() -> None:
+def attention_tiles(args: Any) -> None:
     """Decoding's and the tallest, for heads of one tile and of two, and latent attention's."""
     for dim, dtype in itertools.product((96, 128, 256), (torch.bfloat16, torch.float32)):
         k, v = randn(2, 1, 1, 300, dim, dtype=dtype)
@@ -171,7 +171,7 @@ def attention_tiles() -> None:
         check_attention(result, q, torch.cat([latents, rotated], 3), latents, ERRORS[stored])
 
 
-def experts_and_draws() -> None:
+def experts_and_draws(args: Any) -> None:
     for tokens in (1, 70):
         x, weight, choices = (
             randn(tokens, 136),
@@ -186,7 +186,7 @@ def experts_and_draws() -> None:
         same(sample(logits, jobs, sampling)[0], logits.argmax(1))
 
 
-def copies_and_sums() -> None:
+def copies_and_sums(args: Any) -> None:
     for seed in range(40 if GPU else 4):
         random_case(seed)
     for summed in (randn(2, 40001), randn(9000, 48), randn(999, 17)):  # ragged runs, and two launches
@@ -213,18 +213,6 @@ def caches(dtype: torch.dtype | None) -> None:
             expected = held[rows]
             cache.reorder(rows)
             same(cache.keys, expected)
-
-
-# Together they launch every kernel. The sanitizer is slow, and each may run in a process of its own.
-EVERY_KERNEL: dict[str, Callable[[], None]] = {
-    "copies and sums": copies_and_sums,
-    "attention": attention_tiles,
-    "experts and draws": experts_and_draws,
-    "small layers": small_layers,
-    "caches": functools.partial(caches, None),
-    "fp8 caches": functools.partial(caches, FP8),
-    "int8 caches": functools.partial(caches, torch.int8),
-}
 
 
 def past_32_bits(args: Any) -> None:
