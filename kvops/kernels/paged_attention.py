@@ -282,14 +282,14 @@ def fold(state, partial, live, C: tl.constexpr):
 
 @inline
 def merge_query(
-    at, spans, job, head, live, state, p, C: tl.constexpr, CHAINED: tl.constexpr, AT_ONCE: tl.constexpr
+    at, spans, job, head, state, p, C: tl.constexpr, CHAINED: tl.constexpr, AT_ONCE: tl.constexpr
 ):
     """Merges the `job`th query that needs it, and returns its token in `q` and its state.
 
     It folds in the splits of the query's own span, then those of each ancestor, AT_ONCE splits at a time.
     """
     total, weight, peak = state
-    ends = column(at.schedule, at.stride, MERGE_END)
+    ends, live = column(at.schedule, at.stride, MERGE_END), head < C.kv_heads * C.group
     index = find(ends, spans, job, C.fan, EARLY=True)
     own = scheduled(at, index, EARLY=True).span
     rank = own.first + own.queries - (read(ends + index, True, EARLY=True) - job)
@@ -324,10 +324,9 @@ def merge_spans(
     )
     total, weight = tl.full([HEADS, C.result.tile_dim], 0, tl.float32), tl.full([HEADS], 0, tl.float32)
     peak = tl.full([HEADS], NOTHING, tl.float32)
-    empty = total, weight, peak
     header = early_header(at, after_plan, CHAINED)
     for job in loop(first_job, header.merged_queries, workers):
-        token, state = merge_query(at, header.spans, job, head, live, empty, p, C, CHAINED, AT_ONCE)
+        token, state = merge_query(at, header.spans, job, head, (total, weight, peak), p, C, CHAINED, AT_ONCE)
         store_results(at.out, token * ALL_HEADS + head, state, at.sinks, head, live, p, C)
     chain(CHAINED)
     if C.cached and header.spans < 0:  # a graph was replayed outside a step of its size: give NaN

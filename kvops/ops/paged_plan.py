@@ -126,8 +126,7 @@ class PagedLaunch:
         schedules = {} if schedules is None else schedules
         stride, device = round_up(bounds.spans + 1, 32), self._result.device
         floats = (bounds.linked + self._cut_partials) * self._partial_floats
-        schedule = schedules.get(self)
-        after_plan = schedule is None
+        schedule, after_plan = schedules.get(self), self not in schedules
         if schedule is None:
             schedule = Layout((kernels.schedule.COLUMNS * stride,), (1,), torch.int32, device).empty()
             self._plan(schedule.data_ptr(), stride, seq_lens, cu_seqlens_q)
