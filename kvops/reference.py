@@ -1,5 +1,6 @@
 """The operations in plain torch: the back end where Triton cannot run. Nothing here checks an argument."""
 
+import functools
 import math
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,6 +11,7 @@ from kvops import splitmix
 from kvops.codec import CENTER_DTYPE, FP8, FP16_MAX, FP16_OVERSHOOT, LARGEST, MIN_SCALE
 
 _SCORES_AT_ONCE = 2**24
+_SUM_PARTS = 4  # cuBLAS adds a product's terms in turn. In this many parts, the error is about half.
 
 
 def convert(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -79,6 +81,12 @@ def as_latent(k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
     return torch.cat([k, v], 3), k
 
 
+def _weighted_sum(weights: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """`weights @ v`, of [batch, heads, rows, keys] and [batch, heads, keys, head_dim]."""
+    parts = map(torch.matmul, weights.chunk(_SUM_PARTS, 3), v.chunk(_SUM_PARTS, 2))
+    return functools.reduce(torch.add, parts)
+
+
 def attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -121,7 +129,7 @@ def attention(
             if sinks is not None:
                 scores = torch.cat([scores, sinks.float()[:, None, None].expand(batch, heads, count, 1)], -1)
             weights = scores.softmax(-1)[..., :keys].masked_fill(~seen[:, None], 0)
-            mixed = weights.reshape(batch, kv_heads, -1, keys) @ v
+            mixed = _weighted_sum(weights.reshape(batch, kv_heads, -1, keys), v)
             out[:, :, first : first + count] = mixed.view(batch, heads, count, -1)
     return out
 
