@@ -31,6 +31,7 @@ settings.load_profile("kvops")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: is left to `make test-slow`")
+    config.addinivalue_line("markers", "slow_on_small_tiles: is slow, but only on that back end")
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "whole_gpu: fills a GPU, so it does not run beside other tests")
     config.addinivalue_line(
@@ -43,7 +44,10 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"hub", "callers", "compiled_step"} & {mark.name for mark in item.iter_markers()}:
+        slow = {"hub", "callers", "compiled_step"}
+        if "small tiles" in item.name:
+            slow.add("slow_on_small_tiles")
+        if slow & {mark.name for mark in item.iter_markers()}:
             item.add_marker("slow")
 
 

@@ -155,6 +155,7 @@ def error_of(q, k, v, dtype, **options):
 
 
 @either_type
+@pytest.mark.slow_on_small_tiles
 def test_huge_channels_cost_little(every_backend, dtype):
     plain, huge = (error_of(*with_huge_channels(150, size), dtype) for size in (0, 300))
     assert huge < 2 * plain
@@ -202,6 +203,7 @@ def test_a_ring_that_is_saved_nearly_full(both_backends, dtype):
 
 
 @either_type
+@pytest.mark.slow_on_small_tiles
 def test_a_softcap_and_sinks_see_the_whole_score(every_backend, dtype):
     (q, k, v), cache = with_huge_channels(70, 10), kvops.KVCache(dtype=dtype)
     seen, options = cache.update(k, v), {"softcap": 3.0, "sinks": randn(4)}

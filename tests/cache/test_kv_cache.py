@@ -68,6 +68,7 @@ def test_a_decode_append_is_one_launch(launches, options):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize("tokens", [1, 3, 90])
+@pytest.mark.slow_on_small_tiles
 def test_appends_keep_raw_bits_from_any_strides(every_backend, dtype, tokens):
     k, v = (
         random_bits((2, 72, tokens, 3), dtype).permute(0, 3, 2, 1),
@@ -162,6 +163,7 @@ def test_attend_on_keys_and_values_of_different_types(both_backends):
 
 
 @pytest.mark.parametrize("batch", [5, 40, 300])
+@pytest.mark.slow_on_small_tiles
 def test_reorder_in_place(every_backend, batch):
     cache, rows = filled(3, batch, capacity=4), torch.randint(batch, (batch,))
     address, expected = cache.keys.data_ptr(), (cache.keys[rows], cache.values[rows])

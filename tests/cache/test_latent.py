@@ -27,6 +27,7 @@ def check(result, q, latent, k_rope, stored, **options):
 
 
 @shapes
+@pytest.mark.slow_on_small_tiles
 def test_a_rectangle(every_backend, heads, rank, rope, queries, dtype, stored):
     latent, k_rope = random_keys(2, 1, 150, rank, dtype=dtype), 3 * randn(2, 1, 150, rope, dtype=dtype)
     q, starts = randn(2, heads, queries, rank + rope, dtype=dtype), torch.tensor([0, 70], device=DEVICE)

@@ -13,6 +13,7 @@ from tests.helpers import DEVICE, FP8, randn
     "tokens, width, queries, window, dtype",
     [(70, 69, 1, None, None), (300, 131, 3, 40, None), (300, 290, 20, 40, None), (150, 100, 1, None, FP8)],
 )
+@pytest.mark.slow_on_small_tiles
 def test_attention_skips_what_is_masked(every_backend, tokens, width, queries, window, dtype):
     cache, plain = kvops.KVCache(window=window, dtype=dtype), kvops.KVCache(dtype=dtype)
     for part in randn(2, 2, 2, tokens, 32).split(50, 3):

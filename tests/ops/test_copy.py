@@ -28,6 +28,7 @@ from tests.helpers import (
 
 @settings(max_examples=examples(100))
 @given(data=st.data(), shape=shapes(), dtype=st.sampled_from(checks.COPYABLE))
+@pytest.mark.slow_on_small_tiles
 def test_copy_moves_raw_bits_between_any_layouts(every_backend, data, shape, dtype):
     src = placed(shape, dtype, data.draw(placements(shape, expand=True)))
     dst = placed(shape, dtype, data.draw(placements(shape)), guard_bytes)

@@ -142,6 +142,7 @@ def test_repeat_kv_over_its_input(both_backends):
 
 @settings(max_examples=examples(60))
 @given(data=st.data(), shape=shapes(max_numel=2000), dtype=any_dtype)
+@pytest.mark.slow_on_small_tiles
 def test_interleave(every_backend, data, shape, dtype):
     a, b = (placed(shape, dtype, data.draw(placements(shape, expand=True))) for _ in range(2))
     check_with_and_without_out(

@@ -107,6 +107,7 @@ def test_prefill_tiles_that_only_a_gpu_takes(on_kernels, dtype, dims):
         pytest.param([(150, 150), (230, 130)], id="prefill"),
     ],
 )
+@pytest.mark.slow_on_small_tiles
 def test_work_is_cut_anywhere(every_backend, rows):
     batch = Batch(rows, (2, 1), (16, 16), torch.float16)
     batch.check(batch.attend())

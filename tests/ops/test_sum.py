@@ -63,6 +63,7 @@ def test_any_axes_of_any_layout(every_backend, data, shape, dtype, keepdim):
 
 
 @pytest.mark.parametrize("dtype", SUMMABLE, ids=name_of)
+@pytest.mark.slow_on_small_tiles
 def test_each_axis_in_each_dtype(every_backend, dtype):
     x = values((6, 37, 80), dtype)
     for dims in (0, 1, 2, (0, 2), None):
@@ -78,6 +79,7 @@ def test_alternate_axes_at_each_rank(on_kernels, rank):
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32], ids=name_of)
 @pytest.mark.parametrize("start, length", [(0, 1001), (1, 64), (3, 777), (15, 65), (2, 9), (5, 16), (0, 17)])
+@pytest.mark.slow_on_small_tiles
 def test_runs_that_start_and_end_anywhere(every_backend, dtype, start, length):
     x = values((3, 5, 1003), dtype)
     inside = x[:, :4, start : start + length].clone()

@@ -59,6 +59,7 @@ def test_nested_prefixes_are_read_once_in_any_order(use_backend, seed):
 
 @pytest.mark.parametrize("options", [{}, {"dtype": FP8, "given": torch.bfloat16}], ids=["plain", "fp8"])
 @pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.slow_on_small_tiles
 def test_a_tree_attends_as_if_nothing_were_shared(every_backend, window, options):
     model = Model([(window, *LAYER[1:])], **options)
     sequences = tree(model)
