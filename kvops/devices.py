@@ -25,6 +25,12 @@ def backend(device: torch.device | str | int) -> Backend:
     return "torch"
 
 
+def refuse_capture(device: torch.device, cache: str) -> None:
+    """The torch back end takes a cache's lengths from the host, which a graph would freeze."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(f"a {cache} cannot be captured in a CUDA graph without Triton")
+
+
 class Hardware(NamedTuple):
     """What a launch is shaped for."""
 

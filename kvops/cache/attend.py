@@ -97,7 +97,19 @@ def attend(
         lengths = storage.address + LENGTHS * torch.int64.itemsize
         launch(out.data_ptr(), q.data_ptr(), storage.address, 0, lengths, starts_address, sinks_address)
         return out
+    return attend_with_torch(storage, length, q, seq_starts, sinks, scale, softcap, latent)
 
+
+def attend_with_torch(
+    storage: Storage,
+    length: int,
+    q: torch.Tensor,
+    seq_starts: Maybe,
+    sinks: Maybe,
+    scale: float | None,
+    softcap: float | None,
+    latent: bool,
+) -> torch.Tensor:
     read = tokens.dequantize_with_torch if storage.format.quantized else tokens.read
     k, v, starts, mask = _seen(storage, length, q, seq_starts, read)
     if latent:

@@ -115,13 +115,10 @@ class History:
         if plan.tokens and storage.holds(k_address, v_address):
             return self.append(staged(k), staged(v), in_graphed=in_graphed)
         if self.capturing():
-            return self._capture_append(plan, k_address, v_address, in_graphed)
+            return self._capture_append(plan, k, v, in_graphed)
 
         self.make_room([plan.tokens])
-        if plan.launch is not None:
-            plan.launch(storage.address, k_address, v_address)
-        elif plan.tokens:
-            tokens.append_with_torch(storage, self.positions.length, k, v)
+        self._write(plan, k, v)
         self.appended([plan.tokens])
         routine = self.window is None and not (in_graphed or self.user_graphs.append)
         aligned = not (k_address | v_address) % VECTOR_BYTES
@@ -133,12 +130,17 @@ class History:
         self._last_append = None
         self.positions.advance(appends, self.capacity)
 
-    def _capture_append(self, plan: tokens.Append, k_address: int, v_address: int, in_graphed: bool) -> None:
+    def _write(self, plan: tokens.Append, k: torch.Tensor, v: torch.Tensor) -> None:
         assert self.storage is not None
         if plan.launch is not None:
-            plan.launch(self.storage.address, k_address, v_address)
+            plan.launch(self.storage.address, k.data_ptr(), v.data_ptr())
         elif plan.tokens:
-            raise RuntimeError("a KVCache cannot be captured in a CUDA graph without Triton")
+            tokens.append_with_torch(self.storage, self.positions.length, k, v)
+
+    def _capture_append(
+        self, plan: tokens.Append, k: torch.Tensor, v: torch.Tensor, in_graphed: bool
+    ) -> None:
+        self._write(plan, k, v)
         self._captured_tokens = plan.tokens
         if not in_graphed:
             self.user_graphs.append = self.user_graphs.use_storage = True

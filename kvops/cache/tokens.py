@@ -11,7 +11,7 @@ from kvops import kernels, reference
 from kvops.cache.storage import Storage
 from kvops.codec import CENTER_RUN
 from kvops.descriptor import LENGTHS, Format, ring_slots
-from kvops.devices import backend, hardware
+from kvops.devices import backend, hardware, refuse_capture
 from kvops.layout import Layout, Signature, cdiv
 from kvops.ops.codec import check_appended, choose_codecs, encode_with_torch, kernel_codec, vectors_per_tile
 from kvops.ops.concat import concat
@@ -90,6 +90,7 @@ class Encoded(NamedTuple):
 
 
 def append_with_torch(storage: Storage, position: int, k: torch.Tensor, v: torch.Tensor) -> None:
+    refuse_capture(storage.format.device, "KVCache")
     encoded = [encode(storage, side, position, x) for side, x in enumerate((k, v))]
     for side, each in enumerate(encoded):
         write_stored(storage, side, position, each)

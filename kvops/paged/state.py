@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from kvops.devices import refuse_capture
 from kvops.layout import signature
 from kvops.ops.attention import Maybe
 from kvops.ops.checks import integer
@@ -157,8 +158,8 @@ class State:
         if uses is not None:
             uses.append((ATTEND, index))
         if launch is None:
-            if self.capturing() and step.tokens:
-                raise RuntimeError("a PagedCache cannot be captured in a CUDA graph without Triton")
+            if step.tokens:
+                refuse_capture(q.device, "PagedCache")
             return layers.attend_with_torch(
                 layer, step.rows[table], step.counts, q, sinks, scale, softcap, latent
             )
