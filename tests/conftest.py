@@ -136,3 +136,11 @@ def both_backends(request, use_backend):
 @pytest.fixture
 def on_kernels(use_backend):
     use_backend("kernels")
+
+
+@pytest.fixture
+def graphs(use_backend, monkeypatch):
+    """For what depends on graphs but on no kernel. A GPU runs its kernels all the same."""
+    if not GPU:
+        use_backend("torch")
+        graph_stand_in.install_on_torch(monkeypatch)

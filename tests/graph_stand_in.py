@@ -2,6 +2,7 @@
 
 As on a GPU, a capture changes nothing that existed before it and cannot read a value on the host, and a
 replay has every address and Python value as they were. It also fails if it would read memory that was freed.
+On the torch back end a cache's operation stands for its kernel, and finds the cache by its descriptor.
 """
 
 import contextvars
@@ -12,10 +13,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kvops import capture, devices, kernels, torch_internals
+from kvops import capture, devices, kernels, reference, torch_internals
+from kvops.cache import attend, tokens
 from kvops.cache import operators as rectangle_operators
+from kvops.cache.access import storage_of
 from kvops.cache.history import History
+from kvops.cache.kv_cache import KVCache
+from kvops.descriptor import LENGTHS, ring_slots
 from kvops.hf import runner
+from kvops.hf.adapters import experts
+from kvops.ops import handles
+from kvops.paged import layers
 from kvops.paged import operators as paged_operators
 from kvops.paged.state import State
 
@@ -110,6 +118,114 @@ def on_the_host(function):
             return function(*args, **kwargs)
 
     return unrecorded
+
+
+def as_one_launch(function, rebind):
+    """Under capture, `function` is one node. `rebind(*args)` returns what gives each replay its arguments."""
+
+    def recorded(*args):
+        if (graph := active.get()) is None:
+            return function(*args)
+        with _disable_current_modes():
+            arguments, shape, dtype = rebind(*args)
+            if shape is None:
+                return graph.nodes.append(lambda: function(*arguments()))
+            result = torch.zeros(shape, dtype=dtype)
+        graph.pool[id(result.untyped_storage())], target = result.untyped_storage(), Address(result)
+        graph.nodes.append(lambda: target.tensor().copy_(function(*arguments())))
+        return result
+
+    return recorded
+
+
+def later(*values):
+    addresses = tree_map_only(torch.Tensor, Address, values)
+    return lambda: tree_map_only(Address, Address.tensor, addresses)
+
+
+def described_at(address):
+    """The storage that has this descriptor now, and its length as the device knows it."""
+    storages = [storage_of(x) for x in list(handles._caches.values()) if isinstance(x, KVCache)]
+    (storage,) = [x for x in storages if x is not None and x.address == address]
+    return storage, int(storage.descriptor[LENGTHS])
+
+
+def dense_append(storage, position, k, v):
+    address, count, rest = storage.address, k.shape[2], later(k, v)
+
+    def arguments():
+        storage, length = described_at(address)
+        assert storage.capacity >= min(length + count, ring_slots(storage.format.window, count))
+        return storage, length, *rest()
+
+    return arguments, None, None
+
+
+def dense_attend(storage, length, q, *others):
+    address, masked, rest = storage.address, storage.mask is not None, later(q, *others)
+
+    def arguments():
+        storage, length = described_at(address)
+        assert masked == (storage.mask is not None)
+        return storage, length, *rest()
+
+    return arguments, (*q.shape[:3], storage.format.codecs[0 if others[-1] else 1].dim), q.dtype
+
+
+def step_at(address):
+    """The paged layer that has this descriptor, the step that is open, and the layer's table."""
+    states = [x for x in list(handles._caches.values()) if isinstance(x, State)]
+    ((state, i),) = [
+        (x, i) for x in states for i, layer in enumerate(x.layers) if layer.descriptor == address
+    ]
+    return state.layers[i], state.step, state.table_of[i]
+
+
+def with_description(layer, *others):
+    address, rest = layer.descriptor, later(*others)
+
+    def arguments():
+        layer, step, table = step_at(address)
+        return layer, step.descriptions[table], *rest()
+
+    return arguments
+
+
+def paged_append(layer, description, k, v):
+    return with_description(layer, k, v), None, None
+
+
+def paged_positions(layer, description, device):
+    return with_description(layer, device), (description.tokens,), torch.int64
+
+
+def paged_attend(layer, rows, counts, q, *others):
+    address, rest = layer.descriptor, later(q, *others)
+
+    def arguments():
+        layer, step, table = step_at(address)
+        return layer, step.rows[table], step.counts, *rest()
+
+    return arguments, (q.shape[2], q.shape[1], layer.format.codecs[0 if others[-1] else 1].dim), q.dtype
+
+
+def routed_product(x, weight, bias, routes):
+    return later(x, weight, bias, routes), (len(routes) - 2 * len(weight), weight.shape[2]), x.dtype
+
+
+def install_on_torch(monkeypatch):
+    """After `install`: from now on `graphed` captures on the torch back end, which is far quicker."""
+    monkeypatch.setattr(capture, "supported", lambda device: device.type == "cpu")
+    monkeypatch.setattr(experts, "backend", lambda device: "triton")
+    for owner, name, rebind in (
+        (tokens, "append_with_torch", dense_append),
+        (attend, "attend_with_torch", dense_attend),
+        (layers, "append_with_torch", paged_append),
+        (layers, "attend_with_torch", paged_attend),
+        (layers, "positions", paged_positions),
+        (reference, "multiply_routed", routed_product),
+    ):
+        monkeypatch.setattr(owner, name, as_one_launch(getattr(owner, name), rebind))
 
 
 def install(monkeypatch):

@@ -2,9 +2,10 @@ import contextlib
 
 import pytest
 
-from kvops import graph
+from kvops import KVCache, graph
 from kvops.hf import kept
 from kvops.hf.batch.passes import Passes
+from kvops.ops import experts, fused
 from tests.helpers import GPU
 from tests.paged.model import check_integrity
 
@@ -13,6 +14,27 @@ from tests.paged.model import check_integrity
 def no_kept_graphs():
     """Tests share their models, and count launches."""
     kept._idle.clear()
+
+
+@pytest.fixture(autouse=True)
+def graphs_unless_a_back_end_is_chosen(request):
+    """The interpreter is 30 times slower, so a test that needs the kernels asks for them."""
+    if "use_backend" not in request.fixturenames and not request.node.get_closest_marker("compiled_step"):
+        request.getfixturevalue("graphs")
+
+
+@pytest.fixture
+def operations(monkeypatch):
+    """The name of each of these that Python has called, on any back end. A replay adds none."""
+    names = []
+
+    def noted(name, function):
+        return lambda *args: names.append(name) or function(*args)
+
+    for owner, listed in ((KVCache, "append"), (fused, "rms_norm rope gated"), (experts, "route multiply")):
+        for name in listed.split():
+            monkeypatch.setattr(owner, name, noted(name, getattr(owner, name)))
+    return names
 
 
 @pytest.fixture

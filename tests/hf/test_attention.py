@@ -36,7 +36,7 @@ def assert_close(actual, expected):
 )
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "phimoe", "deepseek_v3"])
 @pytest.mark.slow
-def test_padding_windows_softcap_and_sinks_go_to_the_kernel(launches, name, make_cache):
+def test_padding_windows_softcap_and_sinks_go_to_the_kernel(on_kernels, launches, name, make_cache):
     model, options = (
         tiny(name),
         {
@@ -61,11 +61,11 @@ def test_each_padded_row_is_as_when_alone(on_kernels):
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("hidden", [slice(2, 4), slice(5, 7)], ids=["hole", "right padding"])
-def test_other_padding_goes_to_stock_attention(launches, name, hidden):
+def test_other_padding_goes_to_stock_attention(monkeypatch, name, hidden):
     inputs = prompt()
     inputs["attention_mask"][0, hidden] = 0
+    monkeypatch.delattr("kvops.hf.attention.attention")
     assert_close(with_kvops(tiny(name))(**inputs).logits, tiny(name)(**inputs).logits)
-    assert not launches
 
 
 def test_chunked_attention_is_not_taken_for_a_window():

@@ -49,7 +49,7 @@ def check_as_dynamic_cache(model, inputs=None, **options):
         ("gemma2", "eager"),  # SDPA has no softcap
     ],
 )
-def test_logits_are_dynamic_caches_bit_for_bit(on_kernels, name, attention, padded):
+def test_logits_are_dynamic_caches_bit_for_bit(name, attention, padded):
     model = tiny(name, attention)
     ours, theirs = check_as_dynamic_cache(model, prompt(padded))
     # On a GPU, torch picks its attention kernels by the strides.
@@ -62,14 +62,14 @@ def test_logits_are_dynamic_caches_bit_for_bit(on_kernels, name, attention, padd
     ids=str,
 )
 @pytest.mark.parametrize("name", ["llama", "lfm2"])
-def test_decoding_strategies(both_backends, name, options):
+def test_decoding_strategies(name, options):
     check_as_dynamic_cache(tiny(name), prompt(), **options)
 
 
 @pytest.mark.parametrize("strategy", ["greedy", "beams", "assistant", "lookup"])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gemma3_text", "gpt_oss"])
 @pytest.mark.slow
-def test_tokens_well_past_the_window(on_kernels, name, strategy):
+def test_tokens_well_past_the_window(name, strategy):
     options = {
         "beams": {"num_beams": 2},
         "assistant": {"assistant_model": tiny("qwen2")},
@@ -99,7 +99,7 @@ def through_torch_save(cache):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, through_torch_save])
-def test_a_copied_prompt_cache_and_a_second_turn(on_kernels, duplicate):
+def test_a_copied_prompt_cache_and_a_second_turn(duplicate):
     model, ids = tiny("gemma2"), prompt(batch=1, tokens=9)["input_ids"]
     shared = kvops.hf.Cache(model.config)
     with torch.inference_mode():
@@ -153,7 +153,7 @@ def test_a_copy_keeps_other_layers_and_the_users_attributes():
     assert torch.equal(*(model(ids, **{CACHE_KEY: each}).logits for each in (cache, twin)))
 
 
-def test_the_layer_methods_act_as_the_stock_ones():
+def test_the_layer_methods_act_as_the_stock_ones(on_kernels):
     model = tiny("gemma2")
     caches = kvops.hf.Cache(model.config), DynamicCache(config=model.config)
     for action in (
@@ -187,7 +187,7 @@ def test_kv_dtype(on_kernels, kv_dtype, error):
     assert 0 < (narrow - exact).abs().max() < error * exact.abs().max() and cache.nbytes <= plain.nbytes / 2
 
 
-def test_the_decoder_side_of_an_encoder_decoder_cache(on_kernels):
+def test_the_decoder_side_of_an_encoder_decoder_cache():
     config = AutoConfig.for_model(
         "t5",
         vocab_size=VOCAB,
@@ -207,7 +207,7 @@ def test_the_decoder_side_of_an_encoder_decoder_cache(on_kernels):
         assert torch.equal(kvops.hf.generate(model, **prompt(), **options), expected)
 
 
-def test_a_compiled_model_breaks_its_graph_at_the_cache(on_kernels):
+def test_a_compiled_model_breaks_its_graph_at_the_cache():
     model, inputs = tiny("gemma2"), prompt()
     compiled = torch.compile(model, backend="eager")
     assert torch.equal(
@@ -222,7 +222,7 @@ def test_a_backward_pass_raises():
 
 
 @pytest.mark.hub
-def test_pipeline(on_kernels):
+def test_pipeline():
     name = "EleutherAI/pythia-14m"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     write = pipeline(

@@ -83,7 +83,7 @@ def test_an_fp8_layer_keeps_an_edit_and_is_not_rounded_again_by_a_read(both_back
     assert torch.equal(layer.values[:, :, 3], in_8_bits(written, FP8).bfloat16())
 
 
-def test_a_processor_may_prune_the_cache_between_replays(on_kernels):
+def test_a_processor_may_prune_the_cache_between_replays():
     def prepare(model):
         cache = next(kinds)(config=model.config)
 

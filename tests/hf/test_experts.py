@@ -18,25 +18,25 @@ pytestmark = no_fallback
 
 @pytest.mark.parametrize("name", ["olmoe", "qwen2_moe", "gpt_oss", "nemotron_h", "glm4_moe", "granitemoe"])
 @pytest.mark.slow
-def test_layouts_of_weights(launches, captures, name):
+def test_layouts_of_weights(operations, captures, name):
     check_as_stock(member(name), prompt(padded=True), max_new_tokens=4)
-    assert len(captures) == 1 and launches.count("multiply") == 2 * launches.count("route") > 0
+    assert len(captures) == 1 and operations.count("multiply") == 2 * operations.count("route") > 0
 
 
 @pytest.mark.parametrize("back_end", ["eager", "batched_mm", "grouped_mm"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.slow
-def test_any_back_end_and_dtype(launches, captures, back_end, dtype):
+def test_any_back_end_and_dtype(operations, captures, back_end, dtype):
     model = fresh("mixtral").to(dtype)
     model.set_experts_implementation(back_end)
     ours = kvops.hf.generate(model, **prompt(), max_new_tokens=4, **WHOLE)
-    assert len(captures) == 1 and launches.count("route") == 2 * 2  # a warm-up and a capture
+    assert len(captures) == 1 and operations.count("route") == 2 * 2  # a warm-up and a capture
     exact = model.float()(ours.sequences[:, :-1]).logits[:, -4:]
     error = (torch.stack(ours.logits, 1) - exact).abs().median()
     assert error < 8 * torch.finfo(dtype).eps * exact.std()
 
 
-def test_a_back_end_of_the_users_runs(launches, monkeypatch):
+def test_a_back_end_of_the_users_runs(operations, monkeypatch):
     def doubled(*args):
         return 2 * moe.batched_mm_experts_forward(*args)
 
@@ -44,16 +44,16 @@ def test_a_back_end_of_the_users_runs(launches, monkeypatch):
     model = fresh("mixtral")
     model.set_experts_implementation("batched_mm")
     check_as_stock(model, prompt(), max_new_tokens=4)
-    assert "route" not in launches
+    assert "route" not in operations
 
 
-def test_lora_on_the_experts(launches):
+def test_lora_on_the_experts(operations):
     targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     adapter = peft.LoraConfig(r=2, target_modules=[], target_parameters=targets, init_lora_weights=False)
     model = peft.get_peft_model(copy.deepcopy(tiny("qwen3_moe")), adapter).eval()
     options = prompt() | {"max_new_tokens": 5} | WHOLE
     assert_same_output(kvops.hf.generate(model, **options), model.generate(**options))
-    assert "route" in launches
+    assert "route" in operations
 
 
 def test_a_parametrization_made_in_a_pass_leaves_the_model_whole(quick):

@@ -18,10 +18,10 @@ from tests.test_project import ROOT
 pytestmark = no_fallback
 
 
-def fused_in_a_pass(launches, model, **own):
-    launches.clear()
+def fused_in_a_pass(operations, model, **own):
+    operations.clear()
     check_as_stock(model, prompt(padded=True), own=own, max_new_tokens=1)
-    counts = Counter(launches)
+    counts = Counter(operations)
     return counts["rms_norm"], counts["rope"], counts["gated"]
 
 
@@ -38,15 +38,15 @@ def fused_in_a_pass(launches, model, **own):
         ("gpt2", (0, 0, 0)),
     ],
 )
-def test_what_is_fused(on_kernels, launches, name, expected):
-    assert fused_in_a_pass(launches, tiny(name)) == expected
-    assert fused_in_a_pass(launches, tiny(name), fuse=False) == (0, 0, 0)
+def test_what_is_fused(operations, name, expected):
+    assert fused_in_a_pass(operations, tiny(name)) == expected
+    assert fused_in_a_pass(operations, tiny(name), fuse=False) == (0, 0, 0)
 
 
-def test_the_hooks_that_transformers_leaves_behind_do_not_count(on_kernels, launches):
+def test_the_hooks_that_transformers_leaves_behind_do_not_count(operations):
     model = fresh()
     model(**prompt(), output_hidden_states=True)
-    assert fused_in_a_pass(launches, model) == (5, 2, 2)
+    assert fused_in_a_pass(operations, model) == (5, 2, 2)
 
 
 def test_every_residual_add_is_part_of_a_norm(monkeypatch, quick):
@@ -80,10 +80,10 @@ def patching(module):
         (lambda module: setattr(module, "variance_epsilon", 0.5), "norm", (5, 2, 2)),
     ],
 )
-def test_what_is_hooked_or_patched_is_left_alone(on_kernels, launches, change, path, expected):
+def test_what_is_hooked_or_patched_is_left_alone(operations, change, path, expected):
     model = fresh("qwen3")
     change(model.model.get_submodule(path))
-    assert fused_in_a_pass(launches, model) == expected
+    assert fused_in_a_pass(operations, model) == expected
 
 
 @pytest.mark.parametrize(
@@ -95,9 +95,9 @@ def test_what_is_hooked_or_patched_is_left_alone(on_kernels, launches, change, p
         (torch.nn.functional, "silu", lambda own: torch.nn.functional.relu, (5, 2, 0)),
     ],
 )
-def test_a_patched_library_is_left_alone(monkeypatch, on_kernels, launches, owner, name, patch, expected):
+def test_a_patched_library_is_left_alone(monkeypatch, operations, owner, name, patch, expected):
     monkeypatch.setattr(owner, name, patch(getattr(owner, name)))
-    assert fused_in_a_pass(launches, tiny("llama")) == expected
+    assert fused_in_a_pass(operations, tiny("llama")) == expected
 
 
 @pytest.mark.parametrize(

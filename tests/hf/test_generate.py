@@ -28,12 +28,26 @@ pytestmark = no_fallback
 
 @pytest.mark.parametrize("padded", mostly_slow([True, False]))
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name not in NO_GRAPH])
-def test_architectures_on_the_graph_path(launches, name, padded):
+def test_architectures_on_the_graph_path(operations, name, padded):
     kept.copies_scalars.discard(tiny(name))
     check_as_stock(tiny(name), prompt(padded), max_new_tokens=6, do_sample=padded)
     refused = tiny(name) in kept.copies_scalars  # a GPU cannot capture a number's copy, so it warms up again
     assert not refused or (GPU and name == "gemma3n_text")
-    assert launches.count("append") == 2 * (3 + refused)  # a prefill, a warm-up and a capture
+    assert operations.count("append") == 2 * (3 + refused)  # a prefill, a warm-up and a capture
+
+
+@pytest.mark.parametrize(
+    "name, kernels",
+    [
+        ("qwen3", "rms_norm rope gated"),
+        ("gemma2", "rms_norm rope gated"),  # a window and a softcap
+        ("gpt_oss", "route multiply"),  # sinks
+        ("gpt_neox", "rope"),  # on a part of each head
+    ],
+)
+def test_each_kind_of_layer_on_the_kernels(on_kernels, launches, captures, name, kernels):
+    check_as_stock(tiny(name), prompt(padded=True), max_new_tokens=4)
+    assert len(captures) == 1 and {"append", "attend", *kernels.split()} <= set(launches)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +60,7 @@ def test_architectures_on_the_graph_path(launches, name, padded):
         )
     ),
 )
-def test_other_models_fall_back_with_one_warning(on_kernels, name, reason):
+def test_other_models_fall_back_with_one_warning(name, reason):
     with falls_back(reason):
         result = check_as_stock(tiny(name), prompt(padded=True))
     assert isinstance(result[CACHE_KEY], kvops.hf.Cache)
@@ -134,18 +148,18 @@ def test_a_model_that_syncs_falls_back():
     ids=lambda options: "-".join(options),
 )
 @pytest.mark.slow
-def test_generates_own_arguments(on_kernels, options):
+def test_generates_own_arguments(options):
     check_as_stock(tiny("gemma2"), prompt(padded=True), **options)
 
 
-def test_the_plain_result_and_positional_inputs_and_embeddings(both_backends):
+def test_the_plain_result_and_positional_inputs_and_embeddings():
     model, ids = tiny("llama"), prompt()["input_ids"]
     assert torch.equal(kvops.hf.generate(model, ids, max_new_tokens=4), model.generate(ids, max_new_tokens=4))
     check_as_stock(model, {"inputs_embeds": model.get_input_embeddings()(ids)})
 
 
 @pytest.mark.parametrize("key", ["past_key_values", "cache"])
-def test_a_chat_goes_on_in_the_cache_passed_in(on_kernels, key):
+def test_a_chat_goes_on_in_the_cache_passed_in(key):
     model, inputs = tiny("gemma2"), prompt(padded=True)
     cache = kvops.hf.Cache(model.config)
     for _ in range(2):
@@ -180,7 +194,7 @@ def test_kv_dtype(on_kernels, dtype):
 
 
 @pytest.mark.compiled_step
-def test_compile_once_for_all_lengths(on_kernels):
+def test_compile_once_for_all_lengths():
     check_as_stock(tiny("gemma2"), prompt(padded=True), own={"compile": True})
     with torch.compiler.set_stance("fail_on_recompile"):
         check_as_stock(tiny("gemma2"), prompt(padded=True, tokens=12), own={"compile": True})
@@ -190,7 +204,7 @@ def test_compile_once_for_all_lengths(on_kernels):
         check_as_stock(tiny("gemma2"), prompt(tokens=5), own={"compile": True})
 
     compiled = kept.compiled_logits_of(tiny("gemma2"))
-    torch.compiler.reset()  # which may unload the kernels that a kept graph launches
+    torch.compiler.reset()  # which may unload the kernels that a kept graph operations
     assert kept.compiled_logits_of(tiny("gemma2")) is not compiled
 
 
@@ -216,7 +230,7 @@ def test_the_model_is_left_as_it_was_after_an_error(error, passes):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-14m"])
-def test_pretrained_models_and_stop_strings(on_kernels, name):
+def test_pretrained_models_and_stop_strings(name):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").to(
         DEVICE
     )

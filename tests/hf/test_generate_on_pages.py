@@ -64,7 +64,7 @@ def test_options(quick, paged_steps, options):
     assert paged_steps
 
 
-def test_no_padding_repeated_prompt_or_finished_row_is_computed(on_kernels, captures, paged_steps):
+def test_no_padding_repeated_prompt_or_finished_row_is_computed(captures, paged_steps):
     limits = torch.tensor([2, 8, 8, 4], device=DEVICE) + 9
     criteria = [lambda ids, scores: ids.shape[1] >= limits]
     options = {"eos_token_id": 99, "stopping_criteria": criteria, "max_new_tokens": 8, "do_sample": True}
@@ -101,7 +101,7 @@ def test_whatever_could_tell_gets_its_rectangle(quick, paged_steps):
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])
 @pytest.mark.parametrize("padded", [True, False])
 @pytest.mark.slow
-def test_a_model_that_changes_in_the_call_goes_on_in_a_rectangle(both_backends, paged_steps, name, padded):
+def test_a_model_that_changes_in_the_call_goes_on_in_a_rectangle(paged_steps, name, padded):
     def prepare(model):
         def steer(token):
             if token == 4:

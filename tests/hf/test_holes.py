@@ -16,7 +16,7 @@ pytestmark = no_fallback
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "gpt2", "gemma3n_text"])
 @pytest.mark.parametrize("hidden", [slice(4, 6), slice(5, 7)], ids=["a hole", "right padding"])
 @pytest.mark.slow
-def test_a_prompt(on_kernels, captures, name, hidden):
+def test_a_prompt(captures, name, hidden):
     inputs = prompt(padded=True)
     inputs["attention_mask"][0, hidden] = 0
     check_as_stock(tiny(name), inputs, max_new_tokens=5)
@@ -24,7 +24,7 @@ def test_a_prompt(on_kernels, captures, name, hidden):
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text"])
-def test_a_second_turn_of_a_padded_chat(both_backends, name):
+def test_a_second_turn_of_a_padded_chat(name):
     check_second_turn(tiny(name))
 
 
@@ -37,7 +37,7 @@ def test_one_graph_serves_any_holes(on_kernels, captures):
     check_as_stock(tiny("llama"), prompt(padded=True), max_new_tokens=4)  # and none of them stays
 
 
-def test_ragged_questions_after_a_cached_prefix(on_kernels):
+def test_ragged_questions_after_a_cached_prefix():
     model, prefix, questions = tiny("qwen3"), prompt(batch=1, tokens=9), prompt(padded=True, tokens=5)
     inputs = {name: torch.cat([x.expand(2, -1), questions[name]], 1) for name, x in prefix.items()}
     cache = kvops.hf.Cache(model.config)

@@ -37,7 +37,7 @@ def test_a_padded_chat(captures, name):
 
 
 @pytest.mark.parametrize("name", ["lfm2", "falcon_h1"])
-def test_later_calls_replay_and_leave_earlier_caches_their_state(on_kernels, captures, name):
+def test_later_calls_replay_and_leave_earlier_caches_their_state(captures, name):
     model = member(name)
     cache = check_as_stock(model, prompt(), max_new_tokens=4)[CACHE_KEY]
     state = copy.deepcopy(cache.layers[0].conv_states)
@@ -47,7 +47,7 @@ def test_later_calls_replay_and_leave_earlier_caches_their_state(on_kernels, cap
     check_as_stock(model, prompt(batch=1), max_new_tokens=4)
 
 
-def test_a_large_state_is_not_kept(on_kernels, monkeypatch):
+def test_a_large_state_is_not_kept(monkeypatch):
     monkeypatch.setattr(recurrent, "MAX_KEPT_BYTES", 8)
     check_second_turn(member("lfm2"))
     assert [each.recurrent for each in kept._idle[member("lfm2")]] == [None]
@@ -71,7 +71,7 @@ def test_a_step_that_fails_is_taken_back(quick, name):
     torch.testing.assert_close(ours.logits, expected.logits[3:], rtol=1e-4, atol=2e-4)
 
 
-def test_state_that_is_replaced_in_a_step_falls_back(on_kernels):
+def test_state_that_is_replaced_in_a_step_falls_back():
     def replace(module, args, kwargs, result):
         states = kwargs[CACHE_KEY].layers[0].conv_states
         states[0] = states[0] * 0.5

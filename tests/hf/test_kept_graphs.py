@@ -32,16 +32,16 @@ def model():
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_later_calls_take_the_step_over_and_leave_earlier_caches_whole(launches, captures, name):
+def test_later_calls_take_the_step_over_and_leave_earlier_caches_whole(operations, captures, name):
     model = tiny(name)
     cache = check(model, prompt(padded=True))[CACHE_KEY]
     before = copy.deepcopy(cache)
     inputs = prompt(padded=True, tokens=11)
     inputs["attention_mask"][0, :5] = 0
-    launches.clear()
+    operations.clear()
     check(model, inputs)
     assert len(captures) == 1
-    assert launches.count("append") == 2  # the prompt's alone
+    assert operations.count("append") == 2  # the prompt's alone
     for now, then in zip(cache.layers, before.layers, strict=True):
         assert torch.equal(now.keys, then.keys) and torch.equal(now.kv.seq_lens, then.kv.seq_lens)
 

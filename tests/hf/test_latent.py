@@ -31,7 +31,7 @@ def test_a_padded_chat(captures, name):
     assert len(captures) == 2  # the second has holes
 
 
-def test_no_step_is_handed_the_history(both_backends, monkeypatch):
+def test_no_step_is_handed_the_history(on_kernels, monkeypatch):
     reads, read = [], History.read
     monkeypatch.setattr(
         History, "read", lambda history, queries: reads.append(queries) or read(history, queries)
@@ -41,7 +41,7 @@ def test_no_step_is_handed_the_history(both_backends, monkeypatch):
     assert (cache.layers[0].keys.shape, cache.layers[0].values.shape) == ((2, 1, 11, 16), (2, 1, 11, 8))
 
 
-def test_lora_on_the_expansion(on_kernels):
+def test_lora_on_the_expansion():
     adapter = peft.LoraConfig(r=4, target_modules=["kv_b_proj"], init_lora_weights=False)
     model = peft.get_peft_model(fresh("deepseek_v3"), adapter).eval()
     options = prompt(padded=True) | {"max_new_tokens": 5} | WHOLE

@@ -22,7 +22,7 @@ def lora(**options):
     return peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **TASK, **options)
 
 
-def test_lora_keeps_a_graph_for_each_state(on_kernels, captures):
+def test_lora_keeps_a_graph_for_each_state(captures):
     model = peft.get_peft_model(fresh("qwen3"), lora()).eval()
     model.add_adapter("other", lora())
     model.eval()

@@ -45,7 +45,7 @@ def test_a_fault_in_kvops_is_raised(monkeypatch, quick, owner, name, error):
         kvops.hf.generate(tiny("llama"), **prompt(), max_new_tokens=3)
 
 
-def test_an_input_that_is_no_tensor_is_part_of_a_graphs_key(on_kernels, captures):
+def test_an_input_that_is_no_tensor_is_part_of_a_graphs_key(captures):
     model, ids = tiny("llama"), prompt(batch=1, tokens=2)["input_ids"]
     cache, graphs = kvops.PagedCache(model.config.num_hidden_layers), GraphCache()
     for kept_logits in (2, 2, 2, 1, 1, 1):

@@ -43,9 +43,16 @@ def like(name, drafts=5, **changes):
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "lfm2"])
 @pytest.mark.slow
-def test_beams_on_a_rectangle(on_kernels, captures, name):
+def test_beams_on_a_rectangle(captures, name):
     check_as_stock(tiny(name), prompt(padded=True), num_beams=2, max_new_tokens=5)
     assert len(captures) == 1
+
+
+def test_beams_and_drafts_on_the_kernels(on_kernels, launches, captures):
+    model = tiny("llama", num_hidden_layers=1)
+    check_as_stock(model, prompt(padded=True), num_beams=2, max_new_tokens=4)
+    check_as_stock(model, repetitive(), **LOOKUP, max_new_tokens=5)
+    assert len(captures) >= 2 and "move_rows" in launches
 
 
 def test_beams_of_a_hybrid_layer(quick):
@@ -53,7 +60,7 @@ def test_beams_of_a_hybrid_layer(quick):
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "deepseek_v3"])
-def test_beams_on_pages_share_their_prompt(on_kernels, paged_steps, captures, monkeypatch, name):
+def test_beams_on_pages_share_their_prompt(paged_steps, captures, monkeypatch, name):
     monkeypatch.delattr(History, "reorder")
     options = prompt(padded=True, tokens=34) | {"num_beams": 3, "max_new_tokens": 4}
     assert torch.equal(kvops.hf.generate(tiny(name), **options), tiny(name).generate(**options))
@@ -80,7 +87,7 @@ def test_long_searches_on_pages(quick, paged_steps, name, options):
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("name", ["llama", "gemma2", "deepseek_v3"])
 @pytest.mark.slow
-def test_prompt_lookup(on_kernels, captures, name, padded):
+def test_prompt_lookup(captures, name, padded):
     check_as_stock(tiny(name), repetitive(padded), **LOOKUP)
     assert captures
 
@@ -118,7 +125,7 @@ def test_prompt_lookup_takes_8_bit_drafts_back_across_a_runs_end(quick, dtype):
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
-def test_an_assistant(on_kernels, captures, name):
+def test_an_assistant(captures, name):
     check_as_stock(tiny(name), prompt(True, batch=1), assistant_model=like("llama", 2), max_new_tokens=10)
     assert len(captures) >= 2
 
@@ -151,13 +158,13 @@ def test_an_assistant_that_judges_its_confidence(quick):
     check_as_stock(tiny("llama"), prompt(batch=1), assistant_model=tiny("llama"))  # itself
 
 
-def test_later_calls_replay(on_kernels, captures, launches):
+def test_later_calls_replay(captures, operations):
     options = {"assistant_model": like("llama", drafts=2), "max_new_tokens": 6, **prompt(batch=1)}
     results = [kvops.hf.generate(tiny("llama"), **options) for _ in range(2)]
-    launches.clear()
+    operations.clear()
     results.append(kvops.hf.generate(tiny("llama"), **options))
     assert all(torch.equal(results[0], each) for each in results)
-    assert launches.count("append") == 2 * 2  # the two prompts
+    assert operations.count("append") == 2 * 2  # the two prompts
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
@@ -205,7 +212,7 @@ def test_a_hook_sees_no_padding():
 
 
 @pytest.mark.parametrize("options", [LOOKUP, {"num_beams": 2}], ids=["lookup", "beams"])
-def test_a_processor_that_replaces_weights(on_kernels, options):
+def test_a_processor_that_replaces_weights(options):
     def prepare(model):
         flipped = torch.nn.Parameter(model.lm_head.weight.flip(0))
 

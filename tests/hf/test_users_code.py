@@ -151,7 +151,7 @@ def tiny_whisper():
     return randomized(AutoModelForSpeechSeq2Seq.from_config(config))
 
 
-def test_a_models_own_generate_gets_its_arguments_as_they_were(launches):
+def test_a_models_own_generate_gets_its_arguments_as_they_were(on_kernels, launches):
     model, features = tiny_whisper(), torch.randn(2, 8, 20, device=DEVICE)
     with falls_back("generate method of its own"):
         ours = kvops.hf.generate(model, features, max_new_tokens=4)
@@ -196,7 +196,7 @@ def test_a_stopping_criterion_may_return_integers(quick):
     assert check_as_stock(tiny("llama"), prompt(), stopping_criteria=[stop]).sequences.shape[1] == 11
 
 
-def test_callbacks_see_the_cache_as_the_stock_loop_leaves_it(on_kernels):
+def test_callbacks_see_the_cache_as_the_stock_loop_leaves_it():
     model, seen = tiny("llama"), []
     cache = kvops.hf.Cache(model.config)
 
@@ -233,7 +233,7 @@ CHANGES = {
 @pytest.mark.parametrize("by", ["processor", "streamer"])
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.slow
-def test_a_callback_may_change_the_model(on_kernels, captures, change, by):
+def test_a_callback_may_change_the_model(captures, change, by):
     def prepare(model):
         def processor(ids, scores):
             at_token(ids.shape[1] - 6)
@@ -281,7 +281,7 @@ def counter_in_a_patch(module):
 @pytest.mark.parametrize(
     "add", [counter_in_a_cell, counter_on_the_module, counter_in_an_iterator, counter_in_a_patch]
 )
-def test_code_with_a_memory_runs_at_every_token(on_kernels, captures, add):
+def test_code_with_a_memory_runs_at_every_token(captures, add):
     with falls_back("changes in Python"):
         check_on_copies(lambda model: add(model.model.layers[0].mlp) or {}, prompt())
     assert not captures
@@ -305,7 +305,7 @@ def test_hooks_get_the_users_modules_and_state_stays_on_them(quick):
 
 
 @pytest.mark.parametrize("style", ["closure", "partial", "method"])
-def test_a_patched_forward_stays_on_the_graph_path(on_kernels, captures, style):
+def test_a_patched_forward_stays_on_the_graph_path(captures, style):
     model = fresh()
     layer = model.model.layers[0]
     layer.old_forward = old = layer.forward
@@ -323,7 +323,7 @@ def test_a_patched_forward_stays_on_the_graph_path(on_kernels, captures, style):
 
 
 @pytest.mark.parametrize("style", ["wrapped layers", "layers in place", "forward"])
-def test_a_model_that_the_user_compiled_stays_on_the_graph_path(on_kernels, captures, style):
+def test_a_model_that_the_user_compiled_stays_on_the_graph_path(captures, style):
     model, expected = fresh(), tiny("llama").generate(**prompt(padded=True), max_new_tokens=4, **WHOLE)
     layers = model.model.layers
     for i, layer in enumerate(layers):

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import kvops.hf
 from kvops.hf.batch import rectangles
-from tests.helpers import DEVICE, FP8, GPU
+from tests.helpers import DEVICE, FP8
 from tests.hf.batch.checks import check_batch, page_bytes, ragged, text, tokens_of
 from tests.hf.checks import falls_back, fresh, no_fallback
 from tests.hf.models import CONFIGS, FALL_BACK, NO_GRAPH, VOCAB, randomized, tiny
@@ -16,10 +16,10 @@ LENGTHS = [6, 2, 5, 3, 1, 7, 4, 6]
 
 @no_fallback
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name not in NO_GRAPH])
-def test_each_request_gets_its_own_tokens(quick, captures, paged_steps, name):
+def test_each_request_gets_its_own_tokens(captures, paged_steps, name):
     model = tiny(name)
     expected = tokens_of(check_batch(model, ragged(), LENGTHS))
-    assert paged_steps and bool(captures) == GPU
+    assert paged_steps and captures
     tight = kvops.hf.generate_batch(
         model, ragged()[::-1], max_new_tokens=LENGTHS[::-1], max_bytes=3 * page_bytes(model)
     )
@@ -169,7 +169,7 @@ def test_rectangles_are_sorted_draw_as_pages_do_and_shrink_when_memory_is_short(
     assert shapes == sorted(shapes) and len(shapes) == 16
 
 
-def test_a_step_that_cannot_be_captured_stays_on_pages(on_kernels, paged_steps):
+def test_a_step_that_cannot_be_captured_stays_on_pages(paged_steps):
     model = fresh(num_hidden_layers=1)
     model.lm_head.register_forward_hook(lambda module, args, y: y + 0 * y.sum().item())
     with falls_back("cannot be captured"):
