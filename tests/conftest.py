@@ -1,5 +1,6 @@
 """With a GPU the tests run the kernels compiled; without one, in Triton's interpreter."""
 
+import gc
 import os
 import sys
 
@@ -13,9 +14,11 @@ from hypothesis import HealthCheck, Phase, settings
 
 from kvops import devices, kernels
 from kvops.layout import Layout
-from tests import graph_stand_in
+from tests import graph_stand_in, quick_interpreter
 from tests.helpers import GPU
 
+if not GPU:
+    quick_interpreter.install()
 torch.set_num_threads(1)  # the tensors are tiny, and xdist has the cores
 # Shrinking a failure would take many minutes in the interpreter.
 settings.register_profile(
@@ -49,6 +52,10 @@ def pytest_collection_modifyitems(items):
             slow.add("slow_on_small_tiles")
         if slow & {mark.name for mark in item.iter_markers()}:
             item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all that torch and transformers have imported
 
 
 def pytest_runtest_setup(item):
