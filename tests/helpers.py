@@ -2,10 +2,6 @@
 
 import contextlib
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -172,17 +168,3 @@ def random_keys(*shape, dtype=torch.float32):
     """[batch, heads, tokens, head_dim]. About half are nearer to another than to 0, so centers count."""
     shared = torch.linspace(-2, 2, shape[3]) * (torch.rand(*shape[:3], 1) < 0.75)
     return (torch.randn(shape) + shared).to(DEVICE, dtype)
-
-
-def torchrun(*args, interpret="1"):
-    """Two gloo ranks on the CPU."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    variables = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": interpret, "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run(
-        [*launcher, "--nproc-per-node=2", *args],
-        env=os.environ | variables,
-        cwd=Path(__file__).parents[1],
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )

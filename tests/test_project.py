@@ -2,19 +2,15 @@
 
 import ast
 import json
-import os
 import re
-import subprocess
-import sys
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 
 from scripts.profiling import Kernel, divide
 from tests.helpers import GPU
+from tests.processes import ROOT, Python, fresh_python, output_of
 
-ROOT = Path(__file__).parents[1]
 LAYERS = [
     "torch_internals",
     "layout",
@@ -34,20 +30,6 @@ LAYERS = [
     "graph",
     "hf",
 ]
-
-
-def python(*args, **variables):
-    """A fresh process on the CPU's torch back end."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
-    return subprocess.run(
-        [sys.executable, *args], env=environment | variables, cwd=ROOT, capture_output=True, text=True
-    )
-
-
-def output_of(*args):
-    process = python(*args)
-    assert process.returncode == 0, process.stderr
-    return process.stdout
 
 
 def imports_of(path):
@@ -116,7 +98,7 @@ cache.append(x, kvops.concat([x, x], 3))
 print(kvops.backend("cuda"), kvops.sum(cache.attend(x)).item())
 import kvops.hf
 """
-    process = python("-c", program)
+    process = fresh_python("-c", program)
     assert process.stdout.split() == ["torch", "48.0"]
     assert 'pip install "transformers>=5.17"' in process.stderr
 
@@ -128,7 +110,19 @@ os.environ["TRITON_INTERPRET"] = "1"
 import kvops
 print(kvops.backend("cpu"), "transformers" in sys.modules)
 """
-    assert output_of("-c", program).split() == ["torch", "False"]
+    assert fresh_python("-c", program).stdout.split() == ["torch", "False"]
+
+
+@pytest.mark.slow
+def test_the_interpreter_as_users_have_it():
+    """The other tests take the shortcuts in quick_interpreter.py."""
+    program = """
+import torch, kvops
+cache, x = kvops.KVCache(), torch.ones(1, 2, 3, 4)
+cache.append(x, kvops.concat([x, x], 3))
+print(kvops.backend("cpu"), kvops.sum(cache.attend(x)).item())
+"""
+    assert fresh_python("-c", program, TRITON_INTERPRET="1").stdout.split() == ["interpreter", "48.0"]
 
 
 @pytest.mark.parametrize(
@@ -205,7 +199,7 @@ def test_a_profile_charges_each_moment_once():
 @pytest.mark.slow
 @pytest.mark.parametrize("script", ["profile_decode", "profile_batch"])
 def test_a_profile_says_that_it_needs_a_gpu(script):
-    process = python(f"scripts/{script}.py")
+    process = Python(f"scripts/{script}.py").wait()
     assert process.returncode == 1 and process.stderr.endswith("There is no GPU to profile.\n")
 
 

@@ -4,8 +4,6 @@ import importlib.metadata
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
@@ -14,10 +12,11 @@ from transformers import PreTrainedTokenizerFast
 
 from kvops.hf.command import main as command
 from kvops.hf.command.output import Output
-from tests.helpers import GPU, torchrun
+from tests.helpers import GPU
 from tests.hf.batch.checks import alone
 from tests.hf.checks import fresh
 from tests.hf.models import tiny
+from tests.processes import Python, torchrun
 
 pytestmark = pytest.mark.usefixtures("quick")
 SAMPLED = ["--max-new-tokens", "5", "--temperature", "2", "--num-return-sequences", "2", "--seed", "3"]
@@ -171,16 +170,18 @@ def test_ctrl_c_and_a_kill_lose_and_double_nothing(job):
     options = ["--max-new-tokens", "2", "--temperature", "2", "--seed", "1", "--max-bytes", "500000"]
     for stop, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
         size = job.output.stat().st_size if job.output.exists() else 0
-        process = subprocess.Popen(
-            [sys.executable, "-m", "kvops.hf.command", *job.arguments(*options)],
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"},
-            stderr=subprocess.PIPE,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
+        arguments = job.arguments(*options)
+        python = Python(
+            "-c",
+            "import signal, kvops.hf.command.main as command\n"
+            "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background shell ignores it
+            f"command.main({arguments})",
         )
-        while process.poll() is None and not (job.output.exists() and job.output.stat().st_size > size):
+        while python.process.is_alive() and not (job.output.exists() and job.output.stat().st_size > size):
             time.sleep(0.005)
-        process.send_signal(stop)
-        assert b"Traceback" not in process.communicate()[1] and process.returncode == status
+        os.kill(python.process.pid, stop)
+        ended = python.wait()
+        assert "Traceback" not in ended.stderr and ended.returncode == status
     resumed = job.run(*options)
     job.output.unlink()
     assert resumed == job.run(*options) and len(resumed) == 1200
@@ -190,6 +191,6 @@ def test_ctrl_c_and_a_kill_lose_and_double_nothing(job):
 def test_two_ranks_share_a_job_and_draw_as_one_does(job):
     expected = job.run(*SAMPLED)
     job.output.write_bytes(job.output.read_bytes()[:150])
-    process = torchrun("-m", "kvops.hf.command", *job.arguments(*SAMPLED), interpret="0")
+    process = torchrun("-m", "kvops.hf.command", *job.arguments(*SAMPLED))
     assert process.returncode == 0, process.stderr
     assert job.results() == expected

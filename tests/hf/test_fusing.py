@@ -13,7 +13,7 @@ from kvops.hf.adapters.deferred import Activated, Residual
 from tests.helpers import DEVICE, randn
 from tests.hf.checks import WHOLE, check_as_stock, fresh, no_fallback
 from tests.hf.models import prompt, tiny
-from tests.test_project import ROOT
+from tests.processes import ROOT
 
 pytestmark = no_fallback
 

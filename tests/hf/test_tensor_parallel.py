@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.helpers import torchrun
+from tests.processes import torchrun
 
 
 @pytest.mark.slow

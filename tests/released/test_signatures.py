@@ -8,7 +8,7 @@ import pytest
 
 import kvops.hf
 from kvops.hf.command.main import parse
-from tests.test_project import output_of
+from tests.processes import output_of
 
 RELEASED = """
 attention(q, k, v, *, seq_lens=None, seq_starts=None, window=None, scale=None, softcap=None, sinks=None)
