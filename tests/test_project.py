@@ -12,6 +12,7 @@ from tests.helpers import GPU
 from tests.processes import ROOT, Python, fresh_python, output_of
 
 LAYERS = [
+    "interrupts",
     "torch_internals",
     "layout",
     "splitmix",
