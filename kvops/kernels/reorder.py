@@ -1,50 +1,57 @@
 """Moving batch rows of a cache, in place or into another."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from kvops.kernels.elements import pointer
-from kvops.kernels.interpreter import int64
+from kvops.kernels.interpreter import inline, int64
+
+
+class Array(NamedTuple):
+    """A target and its source, each [slots, batch, row]. The programs from `first` up to `last` move it."""
+
+    slots: int
+    dst_batch: int
+    src_batch: int
+    first: int
+    last: int
 
 
 @dataclass(frozen=True)
 class Tile:
+    word: Any
+    grain: int
+    row: int  # words
     slots: int
     moves: int
     words: int
 
 
-@triton.jit
-def move_rows(
-    dst,
-    src,
-    moves,
-    count,
-    slots,
-    dst_batch,
-    src_batch,
-    move_tiles,
-    ROW: tl.constexpr,
-    WORD: tl.constexpr,
-    GRAIN: tl.constexpr,
-    TILE: tl.constexpr,
-):
-    """A program carries out a tile of `moves`, (to, from) pairs of rows, on some words of some slots.
-
-    Both tensors are [slots, batch, ROW]. It reads all before it writes any, so when one tile holds
-    every move, they may be one tensor.
-    """
-    WORD_TILES: tl.constexpr = (ROW + TILE.words - 1) // TILE.words
-    program = tl.program_id(0)
-    word = (program % WORD_TILES * TILE.words + tl.arange(0, TILE.words))[None, None, :]
-    move = (program // WORD_TILES % move_tiles * TILE.moves + tl.arange(0, TILE.moves))[None, :, None]
-    slot = (int64(program // WORD_TILES // move_tiles) * TILE.slots + tl.arange(0, TILE.slots))[:, None, None]
+@inline
+def move_tile(program, dst, src, moves, count, move_tiles, p, T: tl.constexpr):
+    """It reads all before it writes any, so when one tile holds every move, `dst` may be `src`."""
+    WORD_TILES: tl.constexpr = (T.row + T.words - 1) // T.words
+    word = (program % WORD_TILES * T.words + tl.arange(0, T.words))[None, None, :]
+    move = (program // WORD_TILES % move_tiles * T.moves + tl.arange(0, T.moves))[None, :, None]
+    slot = (int64(program // WORD_TILES // move_tiles) * T.slots + tl.arange(0, T.slots))[:, None, None]
     to_row = tl.load(pointer(moves, tl.int32) + 2 * move, move < count)
     from_row = tl.load(pointer(moves, tl.int32) + 2 * move + 1, move < count)
-    mask = (slot < slots) & (move < count) & (word < ROW)
+    mask = (slot < p.slots) & (move < count) & (word < T.row)
 
-    x = tl.load(pointer(src, WORD, GRAIN) + (slot * src_batch + from_row) * ROW + word, mask)
+    x = tl.load(pointer(src, T.word, T.grain) + (slot * p.src_batch + from_row) * T.row + word, mask)
     tl.debug_barrier()
-    tl.store(pointer(dst, WORD, GRAIN) + (slot * dst_batch + to_row) * ROW + word, x, mask)
+    tl.store(pointer(dst, T.word, T.grain) + (slot * p.dst_batch + to_row) * T.row + word, x, mask)
+
+
+@triton.jit
+def move_rows(dsts, srcs, moves, count, move_tiles, arrays, TILES: tl.constexpr):
+    """A program carries out a tile of `moves`, (to, from) pairs of rows, on some words of some slots."""
+    program = tl.program_id(0)
+    for i in tl.static_range(len(dsts)):
+        if (arrays[i].first <= program) & (program < arrays[i].last):
+            move_tile(
+                program - arrays[i].first, dsts[i], srcs[i], moves, count, move_tiles, arrays[i], TILES[i]
+            )

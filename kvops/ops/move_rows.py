@@ -10,6 +10,7 @@ import torch
 
 from kvops import kernels
 from kvops.devices import backend, hardware
+from kvops.interrupts import complete
 from kvops.layout import VECTOR_BYTES, cdiv, power_of_two
 from kvops.ops.tiling import WORDS
 from kvops.ops.transfer import cached_plan
@@ -24,26 +25,25 @@ Array = tuple[torch.Tensor, torch.Tensor, int]
 
 
 def move_rows(arrays: Sequence[Array], moves: tuple[tuple[int, int], ...], device: torch.device) -> None:
-    """`target[:slots, to] = source[:slots, from]` for all (to, from) in `moves` at once."""
+    """`target[:slots, to] = source[:slots, from]` for all (to, from) in `moves`: in all arrays, or none."""
     count = len(moves)
     pairs = _on_device(moves, device, current_stream(device.index) if device.type == "cuda" else 0)
     if backend(device) == "torch":
-        # Gather everything before writing, so that running out of memory changes nothing.
         moved = [source.view(torch.uint8)[:slots, pairs[:, 1]] for _, source, slots in arrays]
-        for (target, _, slots), rows in zip(arrays, moved, strict=True):
-            target.view(torch.uint8)[:slots, pairs[:, 0]] = rows
+        complete(_scatter_with_torch, arrays, pairs[:, 0], moved)
     elif count <= _moves_in_tile(device) or arrays[0][0] is not arrays[0][1]:
-        for target, source, slots in arrays:
-            _move(target, source, slots, pairs, count, device)
+        _move(arrays, pairs, device)
     else:
         order = torch.arange(count, dtype=torch.int32, device=device)
         gather, scatter = torch.stack([order, pairs[:, 1]], 1), torch.stack([pairs[:, 0], order], 1)
-        scratch = pairs.new_empty(max(x[:slots, :count].nbytes for x, _, slots in arrays), dtype=torch.uint8)
-        for target, _, slots in arrays:
-            like = target[:slots, :count]
-            moved_rows = scratch[: like.nbytes].view(like.dtype).view(like.shape)
-            _move(moved_rows, target, slots, gather, count, device)
-            _move(target, moved_rows, slots, scatter, count, device)
+        staged = [(x.new_empty(x[:slots, :count].shape), x, slots) for x, _, slots in arrays]
+        _move(staged, gather, device)
+        _move([(x, scratch, slots) for scratch, x, slots in staged], scatter, device)
+
+
+def _scatter_with_torch(arrays: Sequence[Array], rows: torch.Tensor, moved: list[torch.Tensor]) -> None:
+    for (target, _, slots), x in zip(arrays, moved, strict=True):
+        target.view(torch.uint8)[:slots, rows] = x
 
 
 @functools.lru_cache(maxsize=4)
@@ -56,41 +56,31 @@ def _moves_in_tile(device: torch.device) -> int:
     return min(hardware(device).tile(MAX_MOVES_IN_TILE), MAX_MOVES_IN_TILE)
 
 
-def _move(
-    target: torch.Tensor,
-    source: torch.Tensor,
-    slots: int,
-    pairs: torch.Tensor,
-    count: int,
-    device: torch.device,
-) -> None:
-    _, batch, heads, width = target.shape
-    launch = _plan(device, slots, batch, source.shape[1], heads * width * target.itemsize, count)
-    launch(target.data_ptr(), source.data_ptr(), pairs.data_ptr())
+def _move(arrays: Sequence[Array], pairs: torch.Tensor, device: torch.device) -> None:
+    sizes = tuple(
+        (slots, dst.shape[1], src.shape[1], dst.shape[2] * dst.shape[3] * dst.itemsize)
+        for dst, src, slots in arrays
+    )
+    dsts, srcs = (tuple(array[side].data_ptr() for array in arrays) for side in (0, 1))  # type: ignore[attr-defined]
+    _plan(device, sizes, len(pairs))(dsts, srcs, pairs.data_ptr())
 
 
 @cached_plan
 def _plan(
-    device: torch.device, slots: int, dst_batch: int, src_batch: int, row_bytes: int, count: int
+    device: torch.device, sizes: tuple[tuple[int, int, int, int], ...], count: int
 ) -> kernels.launch.Launch:
-    gpu, word = hardware(device), math.gcd(row_bytes, 8)
-    row, elements = row_bytes // word, gpu.tile(min(TILE_BYTES // word, 4096))
+    """`sizes` has each array's slots, its target's batch and its source's, and the bytes in a row."""
+    gpu, arrays, tiles, programs = hardware(device), [], [], 0
     # Sized by the batch, not by how many of its rows move, so that one kernel serves a whole search.
-    moves = min(power_of_two(max(dst_batch, count)), _moves_in_tile(device))
-    words = min(power_of_two(row), max(elements // moves, 32 // word))
-    tile_slots = max(elements // (moves * words), 1)
-    tile = kernels.reorder.Tile(gpu.clip(tile_slots, slots), moves, words)
-    return kernels.launch.Launch(
-        kernels.reorder.move_rows,
-        device,
-        cdiv(slots, tile.slots) * cdiv(count, moves) * cdiv(row, words),
-        count=count,
-        slots=slots,
-        dst_batch=dst_batch,
-        src_batch=src_batch,
-        move_tiles=cdiv(count, moves),
-        ROW=row,
-        WORD=kernels.elements.TYPES[WORDS[word]],
-        GRAIN=VECTOR_BYTES // word,
-        TILE=tile,
-    )
+    moves = min(power_of_two(max(sizes[0][1], count)), _moves_in_tile(device))
+    for slots, dst_batch, src_batch, row_bytes in sizes:
+        word = math.gcd(row_bytes, 8)
+        row, elements = row_bytes // word, gpu.tile(min(TILE_BYTES // word, 4096))
+        words = min(power_of_two(row), max(elements // moves, 32 // word))
+        tile_slots = gpu.clip(max(elements // (moves * words), 1), slots)
+        first, programs = programs, programs + cdiv(slots, tile_slots) * cdiv(count, moves) * cdiv(row, words)
+        arrays.append(kernels.reorder.Array(slots, dst_batch, src_batch, first, programs))
+        kind = kernels.elements.TYPES[WORDS[word]]
+        tiles.append(kernels.reorder.Tile(kind, VECTOR_BYTES // word, row, tile_slots, moves, words))
+    bound = {"count": count, "move_tiles": cdiv(count, moves), "arrays": tuple(arrays), "TILES": tuple(tiles)}
+    return kernels.launch.Launch(kernels.reorder.move_rows, device, programs, **bound)
