@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from kvops.devices import backend
+from kvops.interrupts import finishing, holding
 from kvops.memory import driver, virtual_memory
 from kvops.torch_internals import abandon_capture, current_stream
 
@@ -30,13 +30,18 @@ def supported(device: torch.device) -> bool:
 def make_room(device: torch.device) -> None:
     """The driver needs memory to load a kernel or build a graph, and cannot take torch's idle blocks."""
     if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < DRIVER_BYTES:
-        with virtual_memory.capture_lock:
-            torch.cuda.empty_cache()
+        holding(virtual_memory.capture_lock, torch.cuda.empty_cache)
 
 
 def capture(fn: Callable[[], Any], device: torch.device) -> Captured:
     """Calls `fn`, whose launches are recorded and do not run."""
-    with torch.cuda.device(device), virtual_memory.capture_lock:
+    captured = holding(virtual_memory.capture_lock, _capture, fn, device)
+    virtual_memory.release_abandoned()
+    return captured
+
+
+def _capture(fn: Callable[[], Any], device: torch.device) -> Captured:
+    with torch.cuda.device(device):
         key = device.index, current_stream(device.index)
         if key not in _recorders:
             _recorders[key] = _Recorder(device)
@@ -48,7 +53,6 @@ def capture(fn: Callable[[], Any], device: torch.device) -> Captured:
         if captured is None:
             torch.cuda.empty_cache()  # during a capture the allocator keeps its idle blocks
             captured = _recorders[key].capture(fn)
-    virtual_memory.release_abandoned()
     return captured
 
 
@@ -70,10 +74,13 @@ class _Recorder:
         """`torch.cuda.graph`, without its wait for the device and its emptying of the allocator's cache."""
         graph = torch.cuda.CUDAGraph()
         pool = torch.cuda.graph_pool_handle() if self._latest is None else self._latest.pool()
-        with _no_collection(), torch.cuda.stream(self._stream), no_cached_casts(self._device):
-            graph.capture_begin(pool, capture_error_mode="thread_local")
+        stream, collecting = torch.cuda.current_stream(), gc.isenabled()
+        with finishing(lambda: _resume(stream, collecting)):
+            gc.disable()  # it might destroy another graph, which spoils a capture
+            torch.cuda.set_stream(self._stream)
             try:
-                result = fn()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                result = no_cached_casts(self._device)(fn)()
                 graph.capture_end()
             except BaseException:
                 abandon_capture(graph, self._device.index, pool)
@@ -100,13 +107,7 @@ def no_cached_casts(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=torch.is_autocast_enabled(device.type), cache_enabled=False)
 
 
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """The garbage collector might destroy another graph, which spoils a capture."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+def _resume(stream: torch.cuda.Stream, collecting: bool) -> None:
+    torch.cuda.set_stream(stream)
+    if collecting:
+        gc.enable()

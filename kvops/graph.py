@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from kvops import capture
+from kvops.interrupts import holding
 from kvops.ops.checks import check_device, check_tensor
 from kvops.ops.forward_only import forward_only
 from kvops.ops.library import wants_gradient
@@ -32,7 +34,8 @@ def graphed(fn: Callable[..., Result], caches: Any) -> Callable[..., Any]:
     Every call is one real step, and the caches grow as they need to. `fn` may use `append` and `attend`
     of the listed caches, a KVCache's `seq_lens` and a PagedCache's `positions`. It must append a fixed
     number of tokens to a KVCache for each input shape, and is called inside a PagedCache's step.
-    Its Python side effects are not replayed. With no GPU it is simply called.
+    Its Python side effects are not replayed. With no GPU it is simply called. If it raises, its appends are
+    taken back.
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}: expected a function")
@@ -82,6 +85,21 @@ class GraphCache:
         caches: list[Replayable] = [cache.__replayable__() for cache in listed]
         if recording.get() is not None or any(cache.capturing() for cache in caches[:1]):
             return fn(*inputs)  # part of a larger graph
+        checkpoints = [cache.checkpoint() for cache in caches]
+        try:
+            return self._step(fn, caches, inputs, key)
+        except BaseException:
+            for cache, checkpoint in zip(caches, checkpoints, strict=True):
+                cache.roll_back(checkpoint)
+            raise
+
+    def _step(
+        self,
+        fn: Callable[..., Result],
+        caches: list[Replayable],
+        inputs: Sequence[torch.Tensor],
+        key: Hashable,
+    ) -> Result:
         run = functools.partial(_run, fn, caches)
         devices = {cache.device for cache in caches if cache.device} or {x.device for x in inputs}
         if len(devices) != 1 or not capture.supported(device := devices.pop()):
@@ -107,12 +125,9 @@ class GraphCache:
 def _run(
     fn: Callable[..., Result], caches: list[Replayable], inputs: Sequence[torch.Tensor]
 ) -> tuple[Result, AllUses]:
-    record = Recording(caches)
-    token = recording.set(record)
-    try:
-        result = fn(*inputs)
-    finally:
-        recording.reset(token)
+    record, context = Recording(caches), contextvars.copy_context()  # which nothing has to reset afterwards
+    context.run(recording.set, record)
+    result = context.run(fn, *inputs)
     _as_tuple(result)
     return result, {caches.index(cache): uses for cache, uses in record.uses.items() if uses}
 
@@ -182,11 +197,15 @@ class _Graph:
         assert self._graph is not None and self._uses is not None
         for i, uses in self._uses.items():
             caches[i].prepare_replay(uses)
-        with self._graph.turn:
-            self._graph.replay()
-            for i, uses in self._uses.items():
-                caches[i].commit_replay(uses)
-            return _copied(self._graph.result)
+        result = holding(self._graph.turn, _replayed, self._graph)
+        for i, uses in self._uses.items():
+            caches[i].commit_replay(uses)
+        return result
+
+
+def _replayed(graph: capture.Captured) -> Result:
+    graph.replay()
+    return _copied(graph.result)
 
 
 def _copied(result: Result) -> Result:

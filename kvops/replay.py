@@ -29,6 +29,11 @@ class Replayable(Protocol):
 
     def capturing(self) -> bool: ...
 
+    def checkpoint(self) -> Any: ...
+
+    def roll_back(self, checkpoint: Any) -> None:
+        """Take back the appends since, however much of them has run on the host and on the device."""
+
     def can_replay(self, uses: Uses) -> bool:
         """False if the function has to run, to set something up or to raise."""
 

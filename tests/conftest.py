@@ -145,6 +145,12 @@ def on_kernels(use_backend):
     use_backend("kernels")
 
 
+@pytest.fixture(params=[12, pytest.param(None, marks=pytest.mark.slow)], ids=["a sample", "everywhere"])
+def most(request):
+    """How many places to interrupt."""
+    return request.param
+
+
 @pytest.fixture
 def graphs(use_backend, monkeypatch):
     """For what depends on graphs but on no kernel. A GPU runs its kernels all the same."""

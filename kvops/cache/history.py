@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,9 @@ from kvops.cache import growth, tokens
 from kvops.cache.positions import Positions
 from kvops.cache.storage import Storage
 from kvops.cache.user_graphs import UserGraphs
+from kvops.codec import CENTER_RUN
 from kvops.descriptor import MAX_LENGTH, ROLLBACK, SCALE_RUN, ring_slots
+from kvops.interrupts import complete, finishing
 from kvops.layout import VECTOR_BYTES, round_up, signature
 from kvops.ops.library import direct
 from kvops.ops.transfer import staged
@@ -27,6 +28,9 @@ class _LastAppend(NamedTuple):
     matches: Callable[[Any, Any], bool]
     launch: Callable[[int, int, int], None]
     storage: Storage
+
+
+Checkpoint = tuple[int, int, bool, bool]  # the length, the last append's, `fresh`, and whether it had storage
 
 
 class History:
@@ -81,6 +85,23 @@ class History:
     def commit_replay(self, uses: Sequence[int]) -> None:
         self.appended(uses)
 
+    def checkpoint(self) -> Checkpoint:
+        if self.user_graphs.append and not self.capturing():
+            self.catch_up()
+        return self.positions.length, self.positions.last_tokens, self.fresh, self.storage is not None
+
+    def roll_back(self, checkpoint: Checkpoint) -> None:
+        """Take back the appends since, however much of them has run on the host and on the device."""
+        if self.capturing():
+            return
+        self.positions.length, self.positions.last_tokens, self.fresh, stored = checkpoint
+        self.storage, self._last_append = self.storage if stored else None, None
+        self._set_device_length()
+
+    def _set_device_length(self) -> None:
+        if self.storage is not None:
+            self.storage.set_length(self.positions.length)
+
     def capturing(self) -> bool:
         return self.storage is not None and self.storage.on_gpu and is_current_stream_capturing()
 
@@ -99,8 +120,12 @@ class History:
             return False
         if storage.on_gpu and is_current_stream_capturing():
             return False
-        last.launch(storage.address, k_address, v_address)
-        positions.length = end
+        try:
+            last.launch(storage.address, k_address, v_address)
+            positions.length = end
+        except BaseException:
+            self._set_device_length()
+            raise
         return True
 
     def append(self, k: torch.Tensor, v: torch.Tensor, *, in_graphed: bool) -> None:
@@ -167,8 +192,11 @@ class History:
         self.positions.last_tokens = length - oldest
 
     def _move_to(self, storage: Storage) -> None:
-        self.user_graphs.detach(self.storage)
-        self.storage, self._last_append = storage, None
+        def leave(old: Storage | None) -> None:
+            self.user_graphs.detach(old)
+            self.storage, self._last_append = storage, None
+
+        complete(leave, self.storage)
 
     def make_room(self, appends: Sequence[int]) -> None:
         """Grow for these appends, or shrink a ring that an earlier long append enlarged.
@@ -191,16 +219,23 @@ class History:
             and not self.user_graphs.use_storage
         ):
             self._resize(ring, length + appends[0])
-        if end > storage.capacity:
+        if end > storage.capacity:  # these tokens are lost even if the append is taken back
+            lost = round_up(end - storage.capacity, CENTER_RUN)
+            self.positions.evicted = max(self.positions.evicted, lost)
             storage.invalidate_views()
 
     def _resize(self, capacity: int, end: int) -> None:
-        assert self.storage is not None
-        first = self.oldest
-        if capacity < self.storage.capacity:
+        storage, first = self.storage, self.oldest
+        assert storage is not None
+        if capacity < storage.capacity:
             first = max(first, round_up(end - capacity, SCALE_RUN))
-        self.storage.resize(capacity, first, self.positions.length)
-        self.positions.evicted = first
+
+        def note_evicted() -> None:
+            if storage.capacity == capacity:
+                self.positions.evicted = first
+
+        with finishing(note_evicted):
+            storage.resize(capacity, first, self.positions.length)
 
     def reserve(self, capacity: int) -> None:
         fitted = growth.fitted(capacity, self.window)
@@ -239,9 +274,16 @@ class History:
 
     def truncate(self, length: int) -> None:
         before = self.positions.length
-        self.positions.truncate(length, self.capacity)
-        if self.storage is not None and length != before:
-            self.storage.set_length(length)
+        try:
+            self.positions.truncate(length, self.capacity)
+            self._follow_truncation(before)
+        except BaseException:
+            self._follow_truncation(before)
+            raise
+
+    def _follow_truncation(self, before: int) -> None:
+        if self.storage is not None and self.positions.length != before:
+            self._set_device_length()
             self.storage.invalidate_views()
 
     def reset(self) -> None:
@@ -258,22 +300,6 @@ class History:
         storage = self.storage.reordered(rows, self.positions.length)
         if storage is not self.storage:
             self._move_to(storage)
-
-    @contextlib.contextmanager
-    def undone_on_error(self) -> Iterator[None]:
-        """Take back an append whose result could not be allocated."""
-        positions = self.positions
-        before = positions.length, positions.last_tokens, self.fresh
-        stored = self.storage is not None
-        try:
-            yield
-        except BaseException:
-            if self.storage is not None and positions.length != before[0]:
-                positions.evicted = max(positions.evicted, positions.overwritten(self.capacity))
-                self.storage.set_length(before[0])
-            positions.length, positions.last_tokens, self.fresh = before
-            self.storage, self._last_append = self.storage if stored else None, None
-            raise
 
 
 def _check_length(length: int) -> None:

@@ -13,6 +13,7 @@ from kvops.cache.attend import attend
 from kvops.cache.history import History
 from kvops.codec import LARGEST
 from kvops.descriptor import LENGTHS, MAX_LENGTH
+from kvops.interrupts import complete, finishing
 from kvops.ops import checks
 from kvops.ops.attention import Maybe, check_factors, given
 from kvops.ops.checks import integer
@@ -28,7 +29,8 @@ class KVCache:
     """The keys and values of one attention layer, as `[batch, heads, tokens, head_dim]`.
 
     Appends are in place and storage is never cleared. Shapes, device and dtypes come from the
-    first append. A call that is refused, or runs out of memory, leaves the cache as it was.
+    first append. A call that is refused, or runs out of memory, leaves the cache as it was. One that meets
+    Ctrl-C counts wholly or not at all.
 
     Args:
         capacity: tokens to make room for at first. The cache grows past it.
@@ -71,11 +73,15 @@ class KVCache:
             keys, values = history.storage.views(0, history.positions.length)  # type: ignore[union-attr]
         else:
             n_rep = integer("n_rep", n_rep, 1)
-            with self._host("update").undone_on_error():
+            checkpoint = self._host("update").checkpoint()
+            try:
                 self.append(k, v)
                 keys, values = history.read(k.shape[2])
                 if n_rep != 1:
                     keys, values = repeat_kv(keys, n_rep), repeat_kv(values, n_rep)
+            except BaseException:
+                history.roll_back(checkpoint)
+                raise
         if self._tracked is None:
             return keys, values
         return forward_only(keys, self._tracked), forward_only(values, self._tracked)
@@ -147,12 +153,13 @@ class KVCache:
 
     def reorder(self, rows: torch.Tensor | Sequence[int]) -> None:
         """Make row `i` the old row `rows[i]`. In place, unless the batch changes size."""
-        self._host("reorder").reorder(_check_rows(rows))
-        self._take_outline()
+        history, listed = self._host("reorder"), _check_rows(rows)
+        with finishing(self._take_outline):
+            history.reorder(listed)
 
     def reset(self) -> None:
         """Forget every token and keep the memory. The next append may have another shape."""
-        self._host("reset").reset()
+        complete(self._host("reset").reset)
         self._tracked = None
 
     def __repr__(self) -> str:
@@ -219,10 +226,15 @@ class KVCache:
     def _append(self, k: torch.Tensor, v: torch.Tensor) -> None:
         history = self._history
         uses = recorded_uses(history, "KVCache")
-        fresh = history.fresh
-        history.append(k, v, in_graphed=uses is not None)
-        if fresh:
+        checkpoint, fresh = history.checkpoint(), history.fresh
+        try:
+            history.append(k, v, in_graphed=uses is not None)
+            if fresh:
+                self._take_outline()
+        except BaseException:
+            history.roll_back(checkpoint)
             self._take_outline()
+            raise
         if uses is not None:
             uses.append(k.shape[2])
 

@@ -50,6 +50,5 @@ class Positions:
                 f"truncating to {length} needs tokens that the window has evicted: "
                 f"expected 0, or at least {oldest + (self.window or 0)}"
             )
-        self.length, self.evicted = length, oldest if length else 0
-        if self.pinned is not None:
-            self.pinned = min(self.pinned, length)
+        pinned = None if self.pinned is None else min(self.pinned, length)
+        self.length, self.evicted, self.pinned = length, oldest if length else 0, pinned

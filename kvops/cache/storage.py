@@ -9,6 +9,7 @@ import torch
 
 from kvops.codec import CENTER_DTYPE, CENTER_RUN, runs_of
 from kvops.descriptor import CAPACITY, CENTERS, DROPPED, LENGTHS, MASK, MASK_WIDTH, SCALE_RUN, Format
+from kvops.interrupts import complete
 from kvops.layout import cdiv
 from kvops.memory.buffer import Buffer, pieces, resize_all
 from kvops.ops.move_rows import move_rows
@@ -45,11 +46,14 @@ class Storage:
     def resize(self, capacity: int, first: int, length: int) -> None:
         """Change the capacity, keeping positions `first` to `length`. If it fails, nothing has changed."""
         buffers = resize_all(self.buffers, capacity, first, length, may_map=self.format.window is None)
+        if any(old.addresses is not None for old in self.buffers):
+            self.invalidate_views()  # old views share the new tensors' memory, but not their version counters
+        complete(self._move_to, buffers, capacity)
+
+    def _move_to(self, buffers: list[Buffer], capacity: int) -> None:
         addresses = [buffer.tensor.data_ptr() for buffer in buffers]
         header = addresses + [0] * (CAPACITY - len(buffers)) + [capacity]
         self.descriptor[: len(header)].copy_(torch.tensor(header, device="cpu"), non_blocking=self.on_gpu)
-        if any(old.addresses is not None for old in self.buffers):
-            self.invalidate_views()  # old views share the new tensors' memory, but not their version counters
         self.buffers, self.capacity = buffers, capacity
         self._keys, self._values = buffers[0].tensor, buffers[1].tensor
         self._bounds = [

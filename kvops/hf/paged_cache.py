@@ -48,7 +48,6 @@ class PagedCache:
         self._shapes: Shapes | None = None
         self._fingerprint: Any = None
         self._in_use = threading.Lock()
-        self._torn = False  # set while its tables change, so it stays set if Ctrl-C cuts that short
 
     @property
     def nbytes(self) -> int:
@@ -62,22 +61,11 @@ class PagedCache:
 
     def forget(self) -> None:
         """Drop every remembered prefix."""
-        with self._changing():
-            self._pages.forget()
+        self._pages.forget()
 
     def release(self) -> None:
         """Forget, and give the memory back. Graphs stay valid."""
-        with self._changing():
-            self._pages.release()
-
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
-        """Pages that an earlier change left torn are dropped first, with the graphs that point to them."""
-        if self._torn:
-            self._pages, self._graphs, self._shapes = paged.PagedCache(1), GraphCache(), None
-        self._torn = True
-        yield
-        self._torn = False
+        self._pages.release()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError("a PagedCache cannot be pickled or copied")
@@ -129,8 +117,7 @@ def on_pages(
         if not cache._in_use.acquire(blocking=False):
             raise RuntimeError("cache is in use by another call: finish or close that one first")
         stack.callback(cache._in_use.release)
-        with cache._changing():
-            pages = _pages_for(cache, packing.shapes)
+        pages = _pages_for(cache, packing.shapes)
         if is_users:
             now = fingerprint(model, fuse)
             if not ranks.least_of(model, now == cache._fingerprint):
@@ -144,20 +131,12 @@ def on_pages(
         access.set_budget(pages, limit, grows_for_prefixes=is_users)
         binding = Pages(model, pages, cache._graphs)
         runner = stack.enter_context(Runner(model, binding, compile=compile, fuse=fuse, seen=packing.seen))
-        keep = is_users
         try:
             yield Paged(runner, pages, limit, is_users)
-        except BaseException as error:
-            keep &= isinstance(error, Exception | GeneratorExit)  # Ctrl-C may leave the page tables broken
-            raise
         finally:
-            cache._torn = True
-            if keep:
-                access.empty_sequences(pages)
-            else:
-                access.clear(pages)
+            access.empty_sequences(pages)
+            if not is_users:
                 pages.release()
-            cache._torn = False
 
 
 def _pages_for(cache: PagedCache, shapes: Shapes) -> paged.PagedCache:

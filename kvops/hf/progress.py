@@ -11,6 +11,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, PrefixConstrained
 
 from kvops.hf import internals
 from kvops.hf.origins import from_library
+from kvops.interrupts import holding
 from kvops.memory.upload import Download
 from kvops.memory.virtual_memory import capture_lock
 
@@ -85,8 +86,8 @@ class Progress:
             if self._probabilities is None:
                 self._probabilities = probabilities.new_ones(batch, probabilities.shape[1])
             probabilities = self._probabilities.index_copy_(0, rows, probabilities)
-        with capture_lock:  # torch refuses to draw on the GPU while another thread captures
-            return torch.multinomial(probabilities, 1)[:, 0]
+        # torch refuses to draw on the GPU while another thread captures.
+        return holding(capture_lock, torch.multinomial, probabilities, 1)[:, 0]
 
 
 def is_users(callback: Any) -> bool:

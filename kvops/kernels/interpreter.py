@@ -3,7 +3,6 @@
 Compiled, each helper here is the native instruction.
 """
 
-import contextlib
 import dataclasses
 import threading
 
@@ -11,6 +10,8 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+
+from kvops.interrupts import finishing, holding
 
 
 def _mode() -> str:
@@ -28,21 +29,19 @@ INTERPRETED = tl.constexpr(MODE == "interpreter")
 _lock = threading.Lock()
 
 
-@contextlib.contextmanager
-def interpreting():
-    """The interpreter's state is global, and its numpy warns of overflows that a GPU keeps quiet.
+def interpret(launch):
+    """The interpreter's state is global, and its numpy warns of overflows that a GPU keeps quiet."""
+    holding(_lock, np.errstate(all="ignore")(_without_overflow_checks), launch)
 
-    It also spends a third of its time on overflow checks whose assertions it then ignores.
-    """
+
+def _without_overflow_checks(launch):
+    """The interpreter spends a third of its time on those, and then ignores their assertions."""
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    with _lock, np.errstate(all="ignore"):
-        options = builder.options
+    options = builder.options
+    with finishing(lambda: setattr(builder, "options", options)):
         builder.options = dataclasses.replace(options, sanitize_overflow=False)
-        try:
-            yield
-        finally:
-            builder.options = options
+        launch()
 
 
 def inline(fn):

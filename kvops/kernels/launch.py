@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kvops.kernels.interpreter import INTERPRETED, inline, interpreting
+from kvops.kernels.interpreter import INTERPRETED, inline, interpret
 from kvops.torch_internals import current_device, current_stream
 
 # CompiledKernel.run is undocumented, and skips two thirds of a launch's host time. Its arguments
@@ -71,8 +71,7 @@ class Launch:
                 self.programs, 1, 1, current_stream(self._device), *self._handles, *leading, *self._tail
             )
         elif INTERPRETED:
-            with interpreting():
-                self.kernel[(self.programs,)](*leading, **self.bound)
+            interpret(lambda: self.kernel[(self.programs,)](*leading, **self.bound))
         else:
             # Triton compiles for the current device and launches on it, wherever the data is.
             with torch.cuda.device(self._device):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import types
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from kvops.interrupts import finishing
 from kvops.layout import round_up
 from kvops.memory.driver import bindings, call
 
@@ -46,24 +48,23 @@ def granule(device: torch.device) -> int | None:
 
 def _unmap(address: int, ends: list[int], keep: int) -> None:
     while ends and ends[-1] > keep:
-        end = ends.pop()
-        start = ends[-1] if ends else 0
-        call("cuMemUnmap", address + start, end - start)
+        start = ends[-2] if len(ends) > 1 else 0
+        call("cuMemUnmap", address + start, ends.pop() - start)
 
 
 def release_abandoned() -> None:
     """Free the ranges that nothing refers to, unless a capture makes that wait for a later call."""
-    if not _abandoned or torch.cuda.is_current_stream_capturing() or not capture_lock.acquire(blocking=False):
+    if not _abandoned or torch.cuda.is_current_stream_capturing():
         return
-    try:
-        while _abandoned:
+    locked: list[bool] = []
+    with finishing(lambda: locked and locked.pop() and capture_lock.release()):
+        locked.append(capture_lock.acquire(blocking=False))
+        while locked[0] and _abandoned:
             device, address, size, ends = _abandoned.pop()
             with torch.cuda.device(device):
                 torch.cuda.synchronize()  # queued kernels may still use it
                 _unmap(address, ends, 0)
                 call("cuMemAddressFree", address, size)
-    finally:
-        capture_lock.release()
 
 
 def _abandon(*remains: Any) -> None:
@@ -130,17 +131,17 @@ class AddressRange:
 
     def _map(self, end: int) -> None:
         start, properties = self.mapped, _properties(self.device.index)
-        handle = call("cuMemCreate", end - start, properties, 0)
-        try:
-            call("cuMemMap", self.address + start, end - start, 0, handle, 0)
-        finally:
-            call("cuMemRelease", handle)  # the mapping now holds the memory
-        self._ends.append(end)
         access = bindings().CUmemAccessDesc()
         access.location = properties.location
         access.flags = bindings().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        try:
-            call("cuMemSetAccess", self.address + start, end - start, [access], 1)
-        except BaseException:
-            self.shrink(start)
-            raise
+        handles = [call("cuMemCreate", end - start, properties, 0)]
+        with finishing(lambda: handles and call("cuMemRelease", handles.pop())):  # a mapping holds its memory
+            try:
+                call("cuMemMap", self.address + start, end - start, 0, handles[0], 0)
+                call("cuMemSetAccess", self.address + start, end - start, [access], 1)
+                self._ends.append(end)
+            except BaseException:
+                if self.mapped == start:
+                    with contextlib.suppress(RuntimeError):  # it may not have been mapped
+                        call("cuMemUnmap", self.address + start, end - start)
+                raise

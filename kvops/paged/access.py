@@ -47,16 +47,12 @@ def attend_latent(
 
 def slide_windows(sequence: PagedSequence) -> None:
     """Give back now the pages that a window keeps only so that its last step can be taken back."""
-    for table, row in zip(sequence._state.tables, sequence._rows, strict=True):
-        table.slide(row, row.length)
+    state = sequence._state
+    for table, row in zip(state.tables, sequence._rows, strict=True):
+        if table.window is not None:
+            state.carry_out(table.slide, row, row.length)
 
 
 def empty_sequences(cache: PagedCache) -> None:
     for table in cache._state.tables:
-        table.empty_rows()
-
-
-def clear(cache: PagedCache) -> None:
-    """Empty every sequence and forget every prefix. It also mends bookkeeping that Ctrl-C cut short."""
-    cache._state.step = None
-    cache._state.prefixes.clear()
+        cache._state.carry_out(table.empty_rows)

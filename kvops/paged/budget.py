@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import torch
 
+from kvops.interrupts import complete
 from kvops.paged.pool import Layer, Pool
 from kvops.paged.prefixes import PrefixIndex
-from kvops.paged.table import Demand
+from kvops.paged.table import Demand, Moves, PageTable
 from kvops.pages import MAX_PAGES, PageFormat
 
 IDLE = 1 / 4  # a pool with more than this share free gives it up before any prefix is forgotten
@@ -108,6 +109,10 @@ class Budget:
     def _shrink(self, pool: Pool, capacity: int) -> None:
         moves = pool.table.compaction(capacity)
         pool.copy_pages(moves)
-        pool.table.shrink(capacity, moves)
-        self._prefixes.renumber(pool.table, moves)
+        complete(self._renumber, pool.table, moves, capacity)
         pool.give_back()
+
+    def _renumber(self, table: PageTable, moves: Moves, capacity: int) -> None:
+        table.renumber(moves)
+        self._prefixes.renumber(table, moves)
+        table.recount(table.rows, (), self._prefixes.pages_in(table), capacity)

@@ -65,7 +65,8 @@ class PagedCache:
     def sequence(self, tokens: Any = None) -> PagedSequence:
         """A new sequence: empty, or with the longest remembered prefix of `tokens`, short of them all."""
         state = self._state.on_host("PagedCache.sequence")
-        return PagedSequence(state, state.prefixes.match(token_ids(() if tokens is None else tokens)))
+        ids = token_ids(() if tokens is None else tokens)
+        return PagedSequence(state, lambda: state.prefixes.match(ids))
 
     @contextlib.contextmanager
     def step(
@@ -158,14 +159,15 @@ class PagedCache:
 
     def forget(self) -> None:
         """Drop every remembered prefix. Live sequences keep their tokens."""
-        self._state.on_host("PagedCache.forget").prefixes.forget()
+        state = self._state.on_host("PagedCache.forget")
+        state.carry_out(state.prefixes.forget)
 
     def release(self) -> None:
         """Forget, and give back all the memory that live sequences do not need. Graphs stay valid."""
         state = self._state.on_host("PagedCache.release")
         if state.step is not None:
             raise RuntimeError("a PagedCache cannot release its memory during a step")
-        state.budget.release()
+        state.carry_out(state.budget.release)
 
     def __replayable__(self) -> Replayable:
         return self._state

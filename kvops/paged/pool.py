@@ -57,7 +57,7 @@ class Pool:
         layer.format = format
         self._formatted.append(layer)
         self.page_bytes += format.page_bytes
-        self._write_descriptors()
+        self.write_descriptors()
 
     def grow(self, capacity: int) -> None:
         """If it fails, nothing has changed."""
@@ -66,22 +66,20 @@ class Pool:
         )
         for layer, buffer in zip(self._formatted, buffers, strict=True):
             layer.buffer = buffer
-        self._write_descriptors()
+        self.write_descriptors()
         self.table.grow(capacity)
 
     def give_back(self) -> None:
         """Move to memory of the table's size, a layer at a time: a mapping cannot be cut short."""
         self._drop_step()
         capacity = self.table.capacity
-        try:
-            for layer in self._formatted:
-                if len(layer.buffer.tensor) > capacity:
-                    with contextlib.suppress(torch.OutOfMemoryError):  # the larger one still serves
-                        unmapped = layer.buffer._replace(addresses=None)
-                        (layer.buffer,) = resize_all([unmapped], capacity, 0, capacity, may_map=True)
-                        del unmapped
-        finally:
-            self._write_descriptors()
+        for layer in self._formatted:
+            if len(layer.buffer.tensor) > capacity:
+                with contextlib.suppress(torch.OutOfMemoryError):  # the larger one still serves
+                    unmapped = layer.buffer._replace(addresses=None)
+                    (layer.buffer,) = resize_all([unmapped], capacity, 0, capacity, may_map=True)
+                    del unmapped
+        self.write_descriptors()
 
     def upload_step(self, description: np.ndarray[Any, Any]) -> None:
         if self._step is None or len(self._step.tensor) < len(description):
@@ -89,7 +87,7 @@ class Pool:
                 larger = torch.empty(2 * len(description), dtype=torch.int32, device=self.device)
             self._drop_step()
             self._step = Buffer(larger, 1)
-            self._write_descriptors()
+            self.write_descriptors()
         upload_into(self._step.tensor[: len(description)], description)
 
     def copy_pages(self, moves: Moves) -> None:
@@ -108,7 +106,7 @@ class Pool:
             self._step.hold_for_stream()
         self._step = None
 
-    def _write_descriptors(self) -> None:
+    def write_descriptors(self) -> None:
         descriptors = np.zeros((len(self.layers), DESCRIPTOR_FIELDS), np.int64)
         for fields, layer in zip(descriptors, self.layers, strict=True):
             no_step = layer.descriptor + ZERO * fields.itemsize

@@ -102,12 +102,21 @@ class PrefixIndex:
         for node in list(self._nodes):
             self._drop(node)
 
-    def clear(self) -> None:
-        """Empty the index and its tables, whatever state they were in."""
-        self._root.children.clear()
-        self._nodes.clear()
-        for table in self._tables:
-            table.clear()
+    def mend(self) -> None:
+        """Work out the order of eviction again from the trie, whatever state it was in."""
+        nodes = list(self._root.children.values())
+        for node in nodes:
+            nodes += node.children.values()
+        last_use = {node: i for i, node in enumerate(self._nodes)}
+        for node in reversed(nodes):  # children first
+            last_use[node] = max(
+                [last_use.get(node, len(nodes)), *map(last_use.__getitem__, node.children.values())]
+            )
+        self._nodes = OrderedDict.fromkeys(sorted(reversed(nodes), key=last_use.__getitem__))
+
+    def pages_in(self, table: PageTable) -> list[int]:
+        t = self._tables.index(table)
+        return [node.pages[t] for node in self._nodes if node.held[t]]
 
     def renumber(self, table: PageTable, moves: Moves) -> None:
         t, moved = self._tables.index(table), dict(moves)
@@ -124,8 +133,8 @@ class PrefixIndex:
             assert seen.issuperset(node.children.values()), "a prefix would be evicted before its extension"
             seen.add(node)
         assert seen.issuperset(self._root.children.values()), "a prefix would never be evicted"
-        for t, table in enumerate(self._tables):
-            table.check(node.pages[t] for node in self._nodes if node.held[t])
+        for table in self._tables:
+            table.check(self.pages_in(table))
 
     def _can_go_on(self, path: list[Node], length: int) -> bool:
         """Whether the path still has the pages that each window needs from that length."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -20,9 +21,14 @@ class PagedSequence:
 
     __slots__ = ("__weakref__", "_rows", "_state")
 
-    def __init__(self, state: State, rows: list[Row]) -> None:
+    def __init__(self, state: State, add_rows: Callable[[], list[Row]]) -> None:
         self._state = state
-        self._rows = rows  # one for each table; none once it is freed
+        try:
+            self._rows = add_rows()  # one for each table; none once it is freed
+            state.add_sequence(self, self._rows)
+        except BaseException:
+            state.mend()
+            raise
 
     @property
     def length(self) -> int:
@@ -33,7 +39,7 @@ class PagedSequence:
         """A new sequence with the same tokens. They share their pages until one writes into the last."""
         rows = self._rows_between_steps("fork")
         return PagedSequence(
-            self._state, [table.add_row(row.pages, row.first, row.length) for table, row in rows]
+            self._state, lambda: [table.add_row(row.pages, row.first, row.length) for table, row in rows]
         )
 
     def truncate(self, length: int) -> None:
@@ -47,8 +53,7 @@ class PagedSequence:
                 f"truncating to {length} needs tokens that the window has evicted: "
                 f"expected 0, or at least {least}"
             )
-        for table, row in rows:
-            table.truncate(row, length)
+        self._state.carry_out(lambda: [table.truncate(row, length) for table, row in rows])  # type: ignore[func-returns-value]
 
     def remember(self, tokens: Any) -> None:
         """These were its first tokens: later sequences may start from them, even after this one is freed."""
@@ -56,7 +61,7 @@ class PagedSequence:
         ids = token_ids(tokens)
         if len(ids) > self.length:
             raise ValueError(f"tokens has {len(ids)} ids: expected at most the sequence's {self.length}")
-        self._state.prefixes.remember(ids, self._rows)
+        self._state.carry_out(self._state.prefixes.remember, ids, self._rows)
 
     def read(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Copies of its keys and values, [1, heads, tokens, head_dim]; with a window, only those in it."""
@@ -73,13 +78,7 @@ class PagedSequence:
         """Give its pages back now, rather than when it is collected. Freeing it again does nothing."""
         if self._rows:
             self._rows_between_steps("free")
-            self.__del__()
-            self._state.collect()
-
-    def __del__(self) -> None:
-        rows, self._rows = self._rows, []
-        if rows:
-            self._state.abandoned.append(rows)
+            self._state.carry_out(self._state.free, self._rows)
 
     def __repr__(self) -> str:
         return f"<PagedSequence of {self.length} tokens>" if self._rows else "<freed PagedSequence>"

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -48,8 +50,9 @@ class State:
         self.handle = new_handle(self)
         self.step: Step | None = None
         self.stepping_sequences: set[object] = set()  # holding them also keeps them from being collected
-        # The garbage collector may run in the middle of any change, so it only leaves rows here.
-        self.abandoned: deque[list[Row]] = deque()
+        self._rows_of: dict[weakref.ref[Any], list[Row]] = {}  # by sequence, one for each table
+        # The garbage collector may run in the middle of any change, so it only leaves a note here.
+        self._collected: deque[weakref.ref[Any]] = deque()
         self._given_device, self._dtype, self._max_bytes = device, dtype, max_bytes
         self._formatted = False  # whether a step has been committed, so that every layer has its format
         self._set_pools(None)
@@ -68,7 +71,8 @@ class State:
             operators.refuse(self.handle, what)
         if recording.get() is not None or self.capturing():
             raise operators.outside_graphs_only(what)
-        self.collect()
+        if self._collected:
+            self.carry_out(self._free_collected)
         return self
 
     def check_layer(self, layer: int) -> int:
@@ -77,10 +81,38 @@ class State:
             raise IndexError(f"layer is {layer}: expected 0 to {len(self.table_of) - 1}")
         return layer
 
-    def collect(self) -> None:
-        while self.abandoned:
-            for table, row in zip(self.tables, self.abandoned.popleft(), strict=True):
-                table.remove_row(row)
+    def add_sequence(self, sequence: object, rows: list[Row]) -> None:
+        """The sequence owns `rows` until it is collected, or `free` empties that list."""
+        self._rows_of[weakref.ref(sequence, self._collected.append)] = rows
+
+    def free(self, rows: list[Row]) -> None:
+        freed, rows[:] = rows[:], []
+        for table, row in zip(self.tables, freed, strict=False):
+            table.remove_row(row)
+
+    def _free_collected(self) -> None:
+        while self._collected:
+            self.free(self._rows_of.pop(self._collected[0], []))
+            self._collected.popleft()
+
+    def carry_out(self, change: Callable[..., Any], *args: Any) -> None:
+        """Once `change(*args)` has begun, it is carried out to its end. It must be able to run twice."""
+        try:
+            change(*args)
+        except BaseException:
+            self.mend()
+            change(*args)
+            raise
+
+    def mend(self) -> None:
+        """After a change was cut short: work out all else from the sequences' rows and the prefixes' trie."""
+        self.prefixes.mend()
+        for t, table in enumerate(self.tables):
+            rows = [rows[t] for rows in self._rows_of.values() if rows]
+            held = [] if self.step is None else [page for _, page in self.step.copied[t]]
+            table.recount(rows, held, self.prefixes.pages_in(table), table.capacity if self.pools else 0)
+        for pool in self.pools:
+            pool.write_descriptors()
 
     @contextlib.contextmanager
     def stepping(self, step: Step, sequences: Sequence[object]) -> Iterator[None]:
@@ -95,18 +127,15 @@ class State:
                 raise AppendCountError(
                     f"the step ended with no append to layers {missing}, and is taken back"
                 )
+            step.commit()
+            self.step, self.stepping_sequences, self._formatted = None, set(), True
         except BaseException:
             step.undo()
-            if not self._formatted:
-                for table in self.tables:
-                    table.shrink(0, [])
-                self._set_pools(None)
-            raise
-        else:
-            step.commit()
-            self._formatted = True
-        finally:
             self.step, self.stepping_sequences = None, set()
+            if not self._formatted:
+                self._set_pools(None)
+            self.mend()
+            raise
 
     def positions(self) -> torch.Tensor:
         step, uses = self.open_step(POSITIONS), recorded_uses(self, "PagedCache")
@@ -206,6 +235,14 @@ class State:
 
     def variant(self) -> int | None:
         return None if self.step is None else self.step.tokens
+
+    def checkpoint(self) -> set[int]:
+        return set() if self.step is None else set(self.step.appended)
+
+    def roll_back(self, checkpoint: set[int]) -> None:
+        """A step's tokens count only when it ends, and appending again overwrites them."""
+        if self.step is not None:
+            self.step.appended = checkpoint
 
     def can_replay(self, uses: Uses) -> bool:
         appended = set(self.open_step("graphed").appended)

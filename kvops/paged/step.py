@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
+from kvops.layout import cdiv
 from kvops.paged.budget import Budget
 from kvops.paged.description import Description, describe
 from kvops.paged.pool import Pool
 from kvops.paged.table import Demand, Moves, PageTable, Row
+from kvops.pages import PAGE_SIZE
 
 
 class Step:
@@ -22,7 +25,10 @@ class Step:
         self.descriptions: list[Description] = []
         self.appended: set[int] = set()  # layers
         self._tables = tables
-        self._reserved: list[tuple[Demand, Moves]] = []
+        self._moves: list[Moves] = []
+        # For `undo`: the last pages that rows had before they took copies, by table; and where rows stood.
+        self.copied: list[list[tuple[Row, int]]] = [[] for _ in tables]
+        self._before: list[tuple[Row, int, int]] = []
 
     def begin(self, pools: Sequence[Pool], budget: Budget) -> None:
         """If this raises, `undo` still has to be called."""
@@ -31,9 +37,9 @@ class Step:
             budget.make_room(demands, len(self.counts))
             demands = self._demands()
         counts = np.array(self.counts, np.int64)
+        self.copied = [[(row, row.pages[-1]) for row in demand.copying] for demand in demands]
         for pool, rows, demand in zip(pools, self.rows, demands, strict=True):
-            moves = pool.table.reserve(demand)
-            self._reserved.append((demand, moves))
+            self._moves.append(moves := pool.table.reserve(demand))
             pool.copy_pages(moves)
             self.descriptions.append(describe(pool.table, rows, counts, self.tokens))
         self.upload(pools)
@@ -43,12 +49,18 @@ class Step:
             pool.upload_step(description.data)
 
     def commit(self) -> None:
-        for table, rows, (_, moves) in zip(self._tables, self.rows, self._reserved, strict=True):
+        self._before = [(row, row.first, row.length) for rows in self.rows for row in rows]
+        for table, rows, moves in zip(self._tables, self.rows, self._moves, strict=True):
             table.commit(rows, self.counts, moves)
 
     def undo(self) -> None:
-        for table, (demand, moves) in zip(self._tables, self._reserved, strict=False):
-            table.undo(demand, moves)
+        """Put the rows back, from any point up to the end of `commit`. The tables then need a recount."""
+        for row, first, length in self._before:
+            row.first, row.length = first, length
+        for row in chain.from_iterable(self.rows):
+            del row.pages[cdiv(row.length, PAGE_SIZE) :]
+        for row, page in chain.from_iterable(self.copied):
+            row.pages[-1] = page
 
     def _demands(self) -> list[Demand]:
         return [table.demand(rows, self.counts) for table, rows in zip(self._tables, self.rows, strict=True)]

@@ -10,6 +10,7 @@ import heapq
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from kvops.descriptor import ROLLBACK
@@ -53,7 +54,7 @@ class PageTable:
         self.last_sharing: Any = None
         self._prefix_counts: list[int] = []  # for each page, how many remembered prefixes hold it
         self._free: list[int] = []  # a heap: the lowest go first, so that the pool can shrink
-        self._rows: set[Row] = set()
+        self.rows: set[Row] = set()
 
     @property
     def capacity(self) -> int:
@@ -68,11 +69,11 @@ class PageTable:
         for page in row.pages[first:]:
             self.used += not self.holders[page]
             self.holders[page] += 1
-        self._rows.add(row)
+        self.rows.add(row)
         return row
 
     def remove_row(self, row: Row) -> None:
-        self._rows.remove(row)
+        self.rows.remove(row)
         self.truncate(row, 0)
 
     def first_page(self, length: int) -> int:
@@ -116,7 +117,7 @@ class PageTable:
         return Demand(copying, growing, needed, needed - for_prefixes)
 
     def reserve(self, demand: Demand) -> Moves:
-        """Give the rows their pages. A copied page stays held until `commit` or `undo`."""
+        """Give the rows their pages. A copied page stays held until the step ends."""
         moves = []
         for row in demand.copying:
             moves.append((row.pages[-1], self._take()))
@@ -124,13 +125,6 @@ class PageTable:
         for row, count in demand.growing:
             row.pages.extend([self._take() for _ in range(count)])
         return moves
-
-    def undo(self, demand: Demand, moves: Moves) -> None:
-        for row, _ in demand.growing:
-            self.truncate(row, row.length)
-        for row, (original, copy) in zip(demand.copying, moves, strict=True):
-            row.pages[-1] = original
-            self._let_go([copy])
 
     def commit(self, rows: Sequence[Row], counts: Sequence[int], moves: Moves) -> None:
         self._let_go([original for original, _ in moves])
@@ -148,16 +142,21 @@ class PageTable:
             row.first = first
 
     def empty_rows(self) -> None:
-        for row in self._rows:
+        for row in self.rows:
             self.truncate(row, 0)
 
-    def clear(self) -> None:
-        """Every page is free and every row empty, whatever state they were in."""
-        for row in self._rows:
-            row.pages, row.first, row.length = array("i"), 0, 0
-        capacity, self.last_sharing = self.capacity, None
-        self.holders, self.used, self._prefix_counts, self._free = array("i"), 0, [], []
-        self.grow(capacity)
+    def recount(
+        self, rows: Iterable[Row], held: Iterable[int], remembered: Iterable[int], capacity: int
+    ) -> None:
+        """Work out all else from the rows, what a step has `held` besides, and what the prefixes hold."""
+        self.rows, self.last_sharing = set(rows), None
+        holders, prefix_counts = array("i", [0]) * capacity, [0] * capacity
+        for page in chain(held, *(row.pages[row.first :] for row in self.rows)):
+            holders[page] += 1
+        for page in remembered:
+            prefix_counts[page] += 1
+        self.holders, self._prefix_counts, self.used = holders, prefix_counts, capacity - holders.count(0)
+        self._free = [page for page in range(capacity) if not (holders[page] or prefix_counts[page])]
 
     def grow(self, capacity: int) -> None:
         added = range(self.capacity, capacity)
@@ -172,25 +171,18 @@ class PageTable:
         ]
         return list(zip(taken, heapq.nsmallest(len(taken), self._free), strict=True))
 
-    def shrink(self, capacity: int, moves: Moves) -> None:
+    def renumber(self, moves: Moves) -> None:
         moved = dict(moves)
-        for row in self._rows if moves else ():
+        for row in self.rows if moves else ():
             row.pages = array("i", [moved.get(page, page) for page in row.pages])
-        for counts in (self.holders, self._prefix_counts):
-            for old, new in moves:
-                counts[new] = counts[old]
-            del counts[capacity:]
-        self._free = [
-            page for page in range(capacity) if not (self.holders[page] or self._prefix_counts[page])
-        ]
 
     def check(self, remembered: Iterable[int]) -> None:
         """Count everything again, between steps. `remembered` is what the prefixes hold."""
-        for row in self._rows:
+        for row in self.rows:
             assert len(row.pages) == cdiv(row.length, PAGE_SIZE), "a row's pages do not fit its length"
             assert row.first <= self.first_page(row.length), "a row gave back a page that it needs"
-        places = {(page, i) for row in self._rows for i, page in enumerate(row.pages) if i >= row.first}
-        held = Counter(page for row in self._rows for page in row.pages[row.first :])
+        places = {(page, i) for row in self.rows for i, page in enumerate(row.pages) if i >= row.first}
+        held = Counter(page for row in self.rows for page in row.pages[row.first :])
         prefix_counts = Counter(remembered)
         assert len(places) == len(held) == self.used, "a page is at two positions, or miscounted"
         assert held == Counter(dict(enumerate(self.holders))), "holders are miscounted"

@@ -53,20 +53,6 @@ def test_unused_prefixes_give_way_before_the_pool_grows(use_backend):
     assert sizes[-1] == sizes[0] and [cache.sequence([x] * 200).length for x in (0, 1, 19)] == [64, 0, 96]
 
 
-def test_clearing_mends_bookkeeping_that_was_cut_short(use_backend):
-    use_backend("torch")
-    cache = shaped(lambda cache: 2**40)
-    sequence = cache.sequence()
-    feed(cache, sequence, 70)
-    sequence.remember([1] * 70)
-    cache._state.tables[0].holders[0] += 1
-    access.clear(cache)
-    del sequence
-    cache.release()
-    check_integrity(cache)
-    assert cache.nbytes == 0
-
-
 def test_a_lowered_budget_costs_no_sequence_its_tokens(use_backend):
     use_backend("torch")
     model = Model()

@@ -66,22 +66,6 @@ def test_memory_is_given_back_after_an_error(quick, monkeypatch, error, owner, n
     check_batch(model, ragged())
 
 
-@pytest.mark.parametrize("users", [False, True], ids=["kvops' cache", "the user's"])
-def test_ctrl_c_while_memory_is_given_back_harms_no_later_call(quick, monkeypatch, users):
-    model = fresh()
-    own = {"cache": kvops.hf.PagedCache(model)} if users else {}
-
-    def cut_short(table, capacity, moves):
-        del table.holders[capacity:]
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(PageTable, "shrink", cut_short)
-        kvops.hf.generate_batch(model, ragged(), max_new_tokens=2, **own)
-        own["cache"].release()
-    check_batch(model, ragged(), own=own)
-
-
 def test_an_iterator_can_be_abandoned_and_another_run_meanwhile(quick):
     model = fresh()
     outputs = kvops.hf.generate_as_completed(model, ragged(), max_new_tokens=list(range(1, 9)))
