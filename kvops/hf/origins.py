@@ -6,39 +6,73 @@ name.
 
 import functools
 import importlib.metadata
+import json
+import linecache
 import os
+import re
 import sys
 import sysconfig
 import types
+from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote, urlparse
 
 # None of these lets a forward pass depend on state outside the model, but for torch's own settings.
 _IMPORTED = ("torch", "transformers", "kvops")
-_INSTALLED = ("peft", "trl", "accelerate", "kernels")
+_DISTRIBUTIONS = {
+    **{name: name for name in ("peft", "trl", "accelerate", "kernels", "bitsandbytes", "torchao")},
+    **{name: name for name in ("liger_kernel", "flash_attn", "mamba_ssm", "causal_conv1d")},
+    "flash_attn_interface": "flash_attn_3",
+    "fla": "fla_core",
+    **{name: name for name in ("einops", "huggingface_hub", "typing_extensions")},  # which those build on
+}
 
 
 def from_library(x: Any) -> bool:
     """`x` is a function, a class or a module. The standard library counts as a known library."""
-    if isinstance(x, types.FunctionType):
-        namespace = x.__globals__  # `functools.wraps` rewrites `__module__`, but not this
-    else:
-        module = x if isinstance(x, types.ModuleType) else sys.modules.get(x.__module__)
-        namespace = {} if module is None else vars(module)
+    namespace = namespace_of(x)
     return _is_library(namespace.get("__name__", ""), namespace.get("__file__"))
+
+
+def is_dependency(x: Any, namespace: Mapping[str, Any]) -> bool:
+    """Whether the library's file with those globals imports the package that `x` is from."""
+    home = namespace_of(x if isinstance(x, types.FunctionType | types.BuiltinFunctionType) else type(x))
+    return home.get("__name__", "").partition(".")[0] in _imported_by(namespace.get("__file__"))
+
+
+@functools.cache
+def _imported_by(file: str | None) -> set[str]:
+    return {*re.findall(r"^\s*(?:from|import) (\w+)", "".join(linecache.getlines(file or "")), re.MULTILINE)}
+
+
+def namespace_of(x: Any) -> dict[str, Any]:
+    if isinstance(x, types.FunctionType):
+        return x.__globals__  # `functools.wraps` rewrites `__module__`, but not this
+    module = x if isinstance(x, types.ModuleType) else sys.modules.get(x.__module__)
+    return {} if module is None else vars(module)
 
 
 @functools.cache
 def _is_library(module: str, file: str | None) -> bool:
     package = module.partition(".")[0]
-    if module.startswith("torch._dynamo"):  # what it compiled may be unloaded between calls
-        return False
     if package in _IMPORTED:
         return True
     if package in sys.stdlib_module_names:
         return file is None or _lies_in(file, sysconfig.get_path("stdlib"))
-    folders = importlib.metadata.distributions(name=package) if package in _INSTALLED else ()
-    return file is not None and any(_lies_in(file, str(each.locate_file(package))) for each in folders)
+    if package in _DISTRIBUTIONS:
+        return file is not None and any(_lies_in(file, place) for place in _places(package))
+    hub_kernels = getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)()
+    return any(sys.modules.get(package) is kernel.module for kernel in hub_kernels)
 
 
-def _lies_in(file: str, folder: str) -> bool:
-    return os.path.realpath(file).startswith(os.path.realpath(folder) + os.sep)
+def _places(package: str) -> Iterator[str]:
+    """Where the package is installed, be it a folder, one file or an editable checkout."""
+    for distribution in importlib.metadata.distributions(name=_DISTRIBUTIONS[package]):
+        yield from (str(distribution.locate_file(name)) for name in (package, f"{package}.py"))
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+        if origin.get("dir_info", {}).get("editable"):
+            yield unquote(urlparse(origin["url"]).path)
+
+
+def _lies_in(file: str, place: str) -> bool:
+    return (os.path.realpath(file) + os.sep).startswith(os.path.realpath(place) + os.sep)
