@@ -88,6 +88,16 @@ def uncompiled(x: Any) -> Any:
     return x
 
 
+def is_compiled_module(kind: type) -> bool:
+    return kind.__name__ == "OptimizedModule"
+
+
+def wrapped_tensors(x: torch.Tensor) -> list[Any]:
+    """What a subclass with no memory of its own holds, as torchao's and DTensor do."""
+    names = x.__tensor_flatten__()[0] if hasattr(x, "__tensor_flatten__") else ()
+    return [getattr(x, name) for name in names]
+
+
 def is_compile_error(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.TorchDynamoException)
 

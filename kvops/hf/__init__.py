@@ -14,6 +14,7 @@ from kvops.hf.enabling import disable, enable
 from kvops.hf.fallback import FallbackWarning
 from kvops.hf.generation import generate
 from kvops.hf.paged_cache import PagedCache
+from kvops.hf.trust import replayable
 
 __all__ = [
     "Cache",
@@ -24,6 +25,7 @@ __all__ = [
     "generate",
     "generate_as_completed",
     "generate_batch",
+    "replayable",
 ]
 
 register()

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from kvops.hf import internals, obstacles
+from kvops.hf import internals, obstacles, snapshot
 from kvops.hf.adapters.wrappers import inner_model
 from kvops.hf.bindings import Rectangle
 from kvops.hf.cache import Cache
-from kvops.hf.fallback import warn_of_fallback
+from kvops.hf.fallback import STOCK_ASSISTANT, untrusted, warn_of_fallback
 from kvops.hf.internals import CACHE_KEY, LoopModel
 from kvops.hf.patches import next_generate, owner_of_generate
 from kvops.hf.progress import Progress
@@ -27,15 +27,16 @@ def assisting(assistant: Any, *, fuse: bool, users_code: bool) -> Iterator[Any]:
         yield None
         return
     model = owner_of_generate(assistant)
-    if reason := next(obstacles.in_assistant(model), None):
-        warn_of_fallback(f"{reason} (of its assistant)")
+    seen = snapshot.of_model(inner_model(model), model.device)
+    if reason := next(obstacles.in_assistant(model), seen.untrusted and untrusted(seen.untrusted)):
+        warn_of_fallback(STOCK_ASSISTANT, reason)
         yield assistant
         return
     model = inner_model(model)
     cache = Cache(model.config)
     with (
         Rectangle(model, cache, always_padded=False) as binding,
-        Runner(model, binding, compile=False, fuse=fuse) as runner,
+        Runner(model, binding, seen, compile=False, fuse=fuse) as runner,
     ):
         yield _Assistant(OnRectangle(runner, cache, users_code=users_code), binding, cache)
 

@@ -57,7 +57,11 @@ def decode(runner: Runner, progress: Progress, model_kwargs: dict[str, Any], *, 
         inputs = step_inputs(runner, progress.input_ids, next_sequence_length=1, **model_kwargs)
         return runner.step(**inputs, return_dict=True)
 
-    staging = None if users_cache or cache._length() else _staging_cache(cache, progress.input_ids)
+    staging = (
+        None
+        if users_cache or runner.on_stock() or cache._length()
+        else _staging_cache(cache, progress.input_ids)
+    )
     outputs = internals.prefill(
         runner,
         progress.input_ids,

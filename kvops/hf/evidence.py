@@ -81,8 +81,7 @@ def generate_plainly(
     mask = torch.tensor(
         [[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=model.device
     )
-    with quietly():
-        return generate(input_ids=ids, attention_mask=mask, **plain | options)
+    return quietly(generate, input_ids=ids, attention_mask=mask, **plain | options)
 
 
 def stock_logits(

@@ -19,10 +19,10 @@ from transformers import (
 
 from kvops import capture
 from kvops.cache.access import dtype_of
-from kvops.hf import internals, obstacles
+from kvops.hf import internals, obstacles, snapshot
 from kvops.hf.adapters.wrappers import inner_model, learns_prompts
 from kvops.hf.cache import Cache
-from kvops.hf.fallback import warn_of_fallback
+from kvops.hf.fallback import STOCK, untrusted, warn_of_fallback
 from kvops.hf.internals import CACHE_KEY
 from kvops.hf.loops import WITHHELD, Call
 from kvops.hf.patches import check_call, is_ours, next_generate, owner_of_generate
@@ -67,7 +67,7 @@ def generate(
     named = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
     if reason := next(obstacles.own_generation(model, inner, next_generate(inner), named), None):
         with _twin_for_kv_dtype(inner, None if passed else kv_dtype, possible=inner is model) as twin:
-            warn_of_fallback(reason)
+            warn_of_fallback(STOCK, reason)
             return (stock if twin is None else twin.rebound(stock))(*args, **kwargs)
 
     # Only the inputs stay positional: a wrapper may look for them there.
@@ -84,7 +84,8 @@ def generate(
             kwargs["cache_implementation"] = None
 
     if reason := next(_obstacles(inner, config, kwargs, cache), None):
-        warn_of_fallback(reason)
+        code = snapshot.of_model(inner, inner.device).untrusted
+        warn_of_fallback(STOCK, reason if code is None else f"{reason}, and {untrusted(code)}")
         return stock(*args, **kwargs)
 
     # `generate` does not pass the tokenizer on when it has a custom loop, so build the criterion here.

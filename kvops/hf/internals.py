@@ -21,6 +21,7 @@ PREPARE_CACHE = "_prepare_cache_for_generation"
 NOT_FOR_FORWARD = {
     "_weight_conversions",
     "_compiled_call",
+    "_cached_continuous_batching_manager",
     "generate",
     "generate_batch",
     "generation_config",
@@ -228,6 +229,13 @@ def twin_settings(model: Any, attention: str, *, for_steps: bool) -> dict[str, A
     if for_steps and vars(config).get("use_bidirectional_attention") == "vision":
         settings["use_bidirectional_attention"] = None  # generated tokens are never image tokens
     return settings
+
+
+def experts_back_end(model: Any) -> Any:
+    """The registered function that the model's experts call, if they call one."""
+    return ALL_EXPERTS_FUNCTIONS.get(
+        getattr(model.config.get_text_config(decoder=True), "_experts_implementation", None)
+    )
 
 
 def experts_function(module: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers.generation.configuration_utils import GenerationMode
 
-from kvops.hf import internals
+from kvops.hf import internals, snapshot
 from kvops.hf.assistant import assisting
 from kvops.hf.bindings import Rectangle
 from kvops.hf.cache import Cache
@@ -50,6 +50,7 @@ class Call:
         internals.check_mode(model, mode, generation_config, self.withheld)
         if model_kwargs.get("attention_mask") is not None:
             model_kwargs["attention_mask"] = model_kwargs["attention_mask"].to(model.device)
+        self._seen = snapshot.of_model(model, model.device)
         prepared = input_ids, logits_processor, stopping_criteria, generation_config
         callbacks = (*logits_processor, *stopping_criteria, self.withheld.get("streamer"))
         users_code = any(map(is_users, callbacks))
@@ -70,6 +71,7 @@ class Call:
         with self._rows(model, input_ids, generation_config, model_kwargs) as rows:
             if rows is not None and decode_on_pages(rows, progress, model_kwargs):
                 return progress.result(None)
+            self._seen = self._seen if rows is None else rows.runner.seen
         with self._runner(model) as runner:
             return decode(runner, progress, model_kwargs, users_cache=self.users_cache)
 
@@ -96,12 +98,12 @@ class Call:
     ) -> contextlib.AbstractContextManager[PagedRows | None]:
         if self.users_cache or self.compile:
             return contextlib.nullcontext()
-        return rows_on_pages(model, input_ids, config, model_kwargs, self.kv_dtype, self.fuse)
+        return rows_on_pages(model, self._seen, input_ids, config, model_kwargs, self.kv_dtype, self.fuse)
 
     @contextlib.contextmanager
     def _runner(self, model: Any) -> Iterator[Runner]:
         with (
             Rectangle(model, self.cache, always_padded=self.compile) as binding,
-            Runner(model, binding, compile=self.compile, fuse=self.fuse) as runner,
+            Runner(model, binding, self._seen, compile=self.compile, fuse=self.fuse) as runner,
         ):
             yield runner

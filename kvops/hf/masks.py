@@ -10,7 +10,15 @@ import torch
 from transformers import masking_utils
 
 from kvops.hf.fallback import Unsupported
+from kvops.hf.origins import from_library
 from kvops.hf.stand_ins import Bounds, KeyCount, PaddingMask
+
+_DEFINITIONS = (
+    "causal_mask_function",
+    "sliding_window_causal_mask_function",
+    "sliding_window_overlay",
+    "and_masks",
+)
 
 
 class Padding(NamedTuple):
@@ -32,6 +40,12 @@ def _definition(function: Any) -> Any:
         enclosed = tuple(cell.cell_contents for cell in function.__closure__ or ())
         return function.__code__, _definition(enclosed)
     return function if isinstance(function, int) else object()
+
+
+def are_defined_as_usual() -> bool:
+    """Whether the functions that `_is_plain` knows by their names are still transformers' of those names."""
+    found = [(name, getattr(masking_utils, name)) for name in _DEFINITIONS]
+    return all(inspect.isfunction(x) and from_library(x) and x.__code__.co_name == name for name, x in found)
 
 
 def _is_plain(mask_function: Callable[..., Any], window: int | None) -> bool:

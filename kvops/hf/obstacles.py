@@ -15,8 +15,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvops.hf import attention, internals
 from kvops.hf.adapters.recurrent import recurrent_layers
-from kvops.hf.adapters.wrappers import inner_model, learns_prompts, reads_prompts
+from kvops.hf.adapters.wrappers import inner_model, learns_prompts, reads_prompts, tuner_generates
 from kvops.hf.cache import Cache, Layer
+from kvops.hf.call_graph import is_unpatched
+from kvops.hf.masks import are_defined_as_usual
 from kvops.hf.patches import next_generate
 from kvops.hf.snapshot import is_stock
 from kvops.torch_internals import hooks_of
@@ -31,10 +33,12 @@ def own_generation(model: Any, inner: Any, generate: Any, kwargs: dict[str, Any]
     """Reasons why custom code manages the cache. Such code gets no cache that it did not ask for."""
     if getattr(generate, "__func__", None) is not GenerationMixin.generate:
         yield "the model has a generate method of its own"
-    if not is_stock(GenerationMixin.generate) or not internals.prepares_cache_as_usual(inner):
+    if not is_unpatched(GenerationMixin.generate) or not internals.prepares_cache_as_usual(inner):
         yield "the model has a generate method of its own"
     if kwargs.get("custom_generate"):
         yield "custom_generate is set"
+    if tuner_generates(model):
+        yield "the model's adapter has a generate method of its own"
     if learns_prompts(model):
         yield "the model's adapter adds tokens to its prompt"
 
@@ -131,6 +135,8 @@ def _in_attention(model: Any, name: str) -> Iterator[str]:
         hooks = [hook for x in modules if calls_eager[type(x)] for hook in hooks_of(x, before=False)]
         if not is_stock(*hooks):
             yield "a hook may read the attention weights"
+    if not are_defined_as_usual():
+        yield "a function that defines the attention mask was replaced"
     if not known or not is_stock(*replaced):
         yield "the model has an attention function of its own"
 

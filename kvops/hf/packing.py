@@ -20,7 +20,7 @@ from kvops.hf.adapters.recurrent import recurrent_layers
 from kvops.hf.adapters.wrappers import inner_model, reads_prompts
 from kvops.hf.bindings import Pages
 from kvops.hf.cache import Cache
-from kvops.hf.fallback import Unsupported
+from kvops.hf.fallback import Unsupported, untrusted
 from kvops.hf.patches import next_generate
 from kvops.hf.runner import Runner
 from kvops.paged import access
@@ -35,6 +35,10 @@ SAME_SHAPE_TOLERANCE, EXPERTS_TOLERANCE = 2**-8, 1 / 6
 
 MIXES_TOKENS = "the model mixes tokens outside attention"
 DIFFERS = "the model gives other logits when its tokens are packed"
+
+
+class Untrusted(Unsupported):
+    """No trial can show that such code keeps sequences apart, so each has to run alone."""
 
 
 class Shapes(NamedTuple):
@@ -56,11 +60,13 @@ _verdicts: weakref.WeakKeyDictionary[Any, dict[Any, Shapes | str]] = weakref.Wea
 def examine(model: Any, *, fuse: bool, seen: snapshot.Snapshot | None = None) -> Packing:
     """Raises `Unsupported` if it cannot be packed. A model is tried once, and again when it changes."""
     inner = inner_model(model)
+    seen = seen or snapshot.of_model(inner, inner.device)
+    if seen.untrusted:
+        raise Untrusted(untrusted(seen.untrusted))
     if reason := next(_obstacles(model, inner), None):
         raise Unsupported(reason)
     device, verdicts = inner.device, _verdicts.setdefault(inner, {})
     setting = fuse, torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    seen = seen or snapshot.of_model(inner, device)
     verdict = verdicts.get((seen.facts, setting))
     if verdict is None:
         try:
@@ -142,7 +148,8 @@ class Trial(contextlib.ExitStack):
         self.windows = tuple(layer.sliding_window if layer.is_sliding else None for layer in layers)
         self.cache = PagedCache(len(layers), window=self.windows, device=model.device)
         binding = Pages(model, self.cache, GraphCache())
-        self._runner = self.enter_context(Runner(model, binding, compile=False, fuse=fuse))
+        seen = snapshot.of_model(model, model.device)
+        self._runner = self.enter_context(Runner(model, binding, seen, compile=False, fuse=fuse))
         self.enter_context(torch.no_grad())
 
     def logits(self, texts: list[list[int]], *, go_on: bool = False, **inputs: Any) -> torch.Tensor:

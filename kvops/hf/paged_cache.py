@@ -130,7 +130,7 @@ def on_pages(
         limit = ranks.least_of(model, limit)
         access.set_budget(pages, limit, grows_for_prefixes=is_users)
         binding = Pages(model, pages, cache._graphs)
-        runner = stack.enter_context(Runner(model, binding, compile=compile, fuse=fuse, seen=packing.seen))
+        runner = stack.enter_context(Runner(model, binding, packing.seen, compile=compile, fuse=fuse))
         try:
             yield Paged(runner, pages, limit, is_users)
         finally:

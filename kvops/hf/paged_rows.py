@@ -32,6 +32,7 @@ _PLAIN_INPUTS = {CACHE_KEY, "attention_mask", "position_ids", "use_cache", "logi
 @contextlib.contextmanager
 def rows_on_pages(
     model: Any,
+    seen: snapshot.Snapshot,
     ids: torch.Tensor,
     config: Any,
     model_kwargs: dict[str, Any],
@@ -40,7 +41,7 @@ def rows_on_pages(
 ) -> Iterator[PagedRows | None]:
     """None if the call has to keep its rectangle, or would gain nothing."""
     mask = _mask_if_worthwhile(model, ids, config, model_kwargs)
-    packed = None if mask is None else _packing(model, fuse)
+    packed = None if mask is None else _packing(model, seen, fuse)
     if mask is None or packed is None:
         yield None
         return
@@ -49,10 +50,9 @@ def rows_on_pages(
         yield PagedRows(paged, ids, mask, config.prefill_chunk_size)
 
 
-def _packing(model: Any, fuse: bool) -> packing.Packing | None:
+def _packing(model: Any, seen: snapshot.Snapshot, fuse: bool) -> packing.Packing | None:
     if not all(internals.is_inert(hook) for x in model.modules() for hook in hooks_of(x)):
         return None
-    seen = snapshot.of_model(model, model.device)
     try:
         return packing.examine(model, fuse=fuse, seen=seen) if seen.stock else None
     except Unsupported:

@@ -16,7 +16,7 @@ from kvops.hf import attention, internals, kept, snapshot
 from kvops.hf.adapters.methods import adapted_methods
 from kvops.hf.adapters.scalars import ScalarsAsFills, copies_from_host
 from kvops.hf.bindings import Binding, Inputs
-from kvops.hf.fallback import Unsupported, warn_of_fallback
+from kvops.hf.fallback import EAGER, STOCK, Unsupported, untrusted, warn_of_fallback
 from kvops.hf.stand_ins import misused
 from kvops.hf.twin import Twins
 from kvops.torch_internals import is_compile_error
@@ -35,13 +35,7 @@ class Runner(contextlib.ExitStack):
     """
 
     def __init__(
-        self,
-        model: Any,
-        binding: Binding,
-        *,
-        compile: bool,
-        fuse: bool,
-        seen: snapshot.Snapshot | None = None,
+        self, model: Any, binding: Binding, seen: snapshot.Snapshot, *, compile: bool, fuse: bool
     ) -> None:
         super().__init__()
         self.model, self._device, self._fuse = model, model.device, fuse
@@ -51,9 +45,9 @@ class Runner(contextlib.ExitStack):
         self._compiled = kept.compiled_logits_of(model) if compile else None
         self._twins: dict[bool, Twins] = {}  # by whether they are for steps
         self.callback(self._drop_twins)
-        self._reason: str | None = None  # why the runner fell back, once it has
+        self._reason = seen.untrusted and untrusted(seen.untrusted)  # why the runner fell back, once it has
         self._warned, self._changes = False, 0
-        self._snapshot = seen  # if None, taken at the first step, so as not to delay the first token
+        self.seen = seen  # the model's latest snapshot
         self._constants = snapshot.Snapshot([])
         self._key: Any = None
         self._graphs = binding.graphs
@@ -68,32 +62,22 @@ class Runner(contextlib.ExitStack):
         """Only `logits` are returned. From the second pass with these shapes on, it is a graph."""
         return self._attempt(self._run_graphed, inputs)
 
-    @property
-    def sees_all(self) -> bool:
-        """Whether the model's latest snapshot found only library code."""
-        return self._model_snapshot().complete
-
     def fall_back(self, reason: str) -> None:
         """Stop using graphs, from the next pass on. The first reason given is the one in the warning."""
         self._reason, self.replaying = self._reason or reason, False
 
-    def follow_changes(self, *, thoroughly: bool = False) -> bool:
+    def follow_changes(self) -> bool:
         """Whether the model has changed since its last snapshot. Call it after user code has run."""
-        if self._snapshot is None:
-            self._drop_twins()
+        if self.on_stock() or self.seen.untouched():
             return False
-        if self.on_stock() or (not thoroughly and self._snapshot.untouched()):
-            return False
-        before, self._snapshot = self._snapshot, snapshot.of_model(self.model, self._device)
-        if self._snapshot.facts == before.facts:
+        before, self.seen = self.seen, snapshot.of_model(self.model, self._device)
+        if self.seen.facts == before.facts:
             return False
         self._drop_twins()
-        self._count_change("the model, or a hook on it, changes in Python from step to step")
+        if self.seen.untrusted:
+            self.fall_back(untrusted(self.seen.untrusted))
+        self._count_change("the model changes from step to step")
         return True
-
-    def _model_snapshot(self) -> snapshot.Snapshot:
-        self._snapshot = self._snapshot or snapshot.of_model(self.model, self._device)
-        return self._snapshot
 
     def on_stock(self) -> bool:
         """Whether the user's own model has taken over."""
@@ -121,15 +105,15 @@ class Runner(contextlib.ExitStack):
             raise
         if not self._warned and self._reason is not None:
             self._warned = True
-            warn_of_fallback(self._reason)
+            warn_of_fallback(STOCK if self.on_stock() else EAGER, self._reason)
         return outputs
 
     def _run_eagerly(self, inputs: Inputs) -> Any:
         return self._twin(for_steps=False)(**self._binding.eager_inputs(inputs))
 
     def _run_graphed(self, inputs: Inputs) -> Any:
-        seen = self._model_snapshot()
-        caches, inputs = self._binding.graph_inputs(inputs, stock_code=seen.complete)
+        seen = self.seen
+        caches, inputs = self._binding.graph_inputs(inputs, stock_code=seen.stock)
         tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
         constants = {name: x for name, x in inputs.items() if name not in tensors}
         is_new = self._update_key(seen, tensors, constants)
@@ -152,12 +136,12 @@ class Runner(contextlib.ExitStack):
         logits = graphs(forward, caches, *tensors.values(), key=self._key)
         if self.replaying:
             self._changes = 0
-        else:  # Python ran. Only a full new snapshot sees everything that user code may have changed
-            self.follow_changes(thoroughly=not seen.complete and capture.supported(self._device))
+        else:  # Python ran, and a first pass may set something up
+            self.follow_changes()
         return CausalLMOutputWithPast(logits=logits)
 
     def _fills_scalars(self) -> bool:
-        return self.model in kept.copies_scalars and self.sees_all and self._compiled is None
+        return self.model in kept.copies_scalars and self.seen.stock and self._compiled is None
 
     def _enable_fills(self) -> bool:
         """Turn on `ScalarsAsFills` for this model. Returns whether that makes a retry worthwhile."""
@@ -173,6 +157,8 @@ class Runner(contextlib.ExitStack):
         if self._key is not None:
             return False
         facts = seen.facts, self._constants.facts, self._binding.formats, self._compiled or self._fuse
+        if self._constants.untrusted:
+            raise Unsupported(untrusted(self._constants.untrusted))
         self._key = frozenset([facts])  # a frozenset caches its hash, and there are thousands of facts
         self._graphs = self._binding.graphs if seen.complete and self._constants.complete else GraphCache()
         return True
@@ -190,7 +176,7 @@ class Runner(contextlib.ExitStack):
             settings = internals.twin_settings(self.model, name, for_steps=for_steps)
             fuse = self._fuse and not (for_steps and self._compiled)  # Inductor fuses for itself
             self._twins[for_steps] = Twins(
-                self.model, settings, adapted_methods(self.model, fuse=fuse, for_steps=for_steps)
+                self.model, settings, adapted_methods(self.model, self.seen, fuse=fuse, for_steps=for_steps)
             )
         return self._twins[for_steps].root
 

@@ -1,77 +1,93 @@
-"""Records all that a model's Python could branch on, so that a graph is replayed only while it is valid.
+"""Records all that the libraries' code in a model could branch on, and finds any other code in it.
 
 A graph fixes which tensors are read, and every setting and branch. Only the tensors' values may change.
 """
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
 import logging
 import operator
+import os
 import types
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterable
 from itertools import chain
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
-from kvops.hf.adapters.wrappers import with_adapters_listed
-from kvops.hf.internals import NOT_FOR_FORWARD, is_inert
+from kvops.hf.adapters.wrappers import is_untested_adapter, with_adapters_listed
+from kvops.hf.call_graph import Source, call_graph, is_followed, is_library_code, wrapped_by
+from kvops.hf.internals import NOT_FOR_FORWARD, experts_back_end, is_inert
+from kvops.hf.marks import is_marked
 from kvops.hf.origins import from_library
 from kvops.torch_internals import (
     HOOK_TABLES,
     MODULE_STATE,
     MODULE_TABLES,
     ambient_hooks,
+    as_plain_tensors,
+    is_compiled_module,
     observed,
     uncompiled,
-    version,
+    wrapped_tensors,
 )
 
-_PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, types.BuiltinFunctionType}
+_PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
 _TABLES = {dict, OrderedDict}
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 _NOT_OWN = MODULE_STATE | NOT_FOR_FORWARD | {"dynamo_ctx"}
-_ROOTS = (torch.nn.Module, PreTrainedModel)
-_WRAPPERS = (staticmethod, type(functools.cache(len)))
-# People change a model by patching these files' functions, as well as its layers' methods.
-_PATCHED_FILES = ("transformers.models.", "transformers.integrations.sdpa_attention")
+_INERT = (logging.Logger, types.UnionType, types.GenericAlias)
 MAX_FACTS = 400_000  # a hundred times Llama 8B's
 
 
 class Snapshot:
     """A description of `roots` and all that they reach. It keeps their tensors' memory alive.
 
-    `facts` is the hashable description. `stock` is False if the objects reach code or data from outside the
-    known libraries, which might read anything. `complete` is the same, except that `of_model` also clears it
-    while one of torch's tracers is active.
+    Attributes:
+        facts: the hashable description.
+        foreign: the functions and objects whose code is no library's. Nothing looks inside them.
+        untrusted: the name of the first of those that is not marked `replayable`, if there is one.
+        complete: whether `facts` say all, so that what was made under them can serve a later call.
+        tensors: those on `device`.
     """
 
     def __init__(self, roots: list[Any], device: torch.device | None = None) -> None:
         self.complete, self._device = True, device
+        self.foreign: list[Any] = []
+        self.untrusted: str | None = None
+        self.tensors: list[torch.Tensor] = []
+        self._instances: dict[type, list[Any]] = defaultdict(list)
+        self._sources: set[Source] = set()
         # Where things were found, so that `untouched` can check them without walking the objects again.
         self._tables: list[dict[Any, Any]] = []
         self._slots: tuple[list[dict[Any, Any]], list[Any]] = [], []  # a table and a key for each
-        self._views: list[Iterable[Any]] = []
-        self._tensors: list[torch.Tensor] = []
-        self.facts = tuple(self._describe(roots))
-        self.stock = self.complete
+        self._sequences: list[Iterable[Any]] = []
+
+        facts = self._describe(roots)
+        self._code = call_graph(frozenset(self._instances), frozenset(self._sources))
+        self._find_foreign_methods()
+        self.facts = *facts, self._code.facts
         self._numbers, self._contents = self._current_state()
-        self._memory = list(map(torch.Tensor.untyped_storage, self._tensors))
+        self._memory = list(map(torch.Tensor.untyped_storage, self.tensors))
+
+    @property
+    def stock(self) -> bool:
+        """Whether all its code is the libraries' own."""
+        return not self.foreign
 
     def untouched(self) -> bool:
         """Whether nothing was added, removed or replaced since. It takes a tenth of a new snapshot's time."""
         numbers, contents = self._current_state()
-        return numbers == self._numbers and all(map(operator.is_, contents, self._contents))
+        same = numbers == self._numbers and all(map(operator.is_, contents, self._contents))
+        return same and self._code.untouched()
 
     def _current_state(self) -> tuple[list[int], list[Any]]:
-        contents = [*map(dict.get, *self._slots), *chain.from_iterable(self._views)]
-        return [len(contents), *map(len, self._tables), *map(torch.Tensor.data_ptr, self._tensors)], contents
+        contents = [*map(dict.get, *self._slots), *chain.from_iterable(self._sequences)]
+        return [len(contents), *map(len, self._tables), *map(torch.Tensor.data_ptr, self.tensors)], contents
 
     def _watch(self, table: dict[Any, Any], keys: Collection[Any]) -> None:
         self._tables.append(table)
@@ -100,13 +116,13 @@ class Snapshot:
                     facts.append(self._table(x, pending))
                 elif isinstance(x, torch.nn.Module):
                     facts.append(self._module(x, pending))
-                elif kind in _TENSORS and x.device == self._device and x.layout == torch.strided:
-                    facts.append((x.data_ptr(), x.dtype, x.shape, x.stride()))
-                    self._tensors.append(x)
+                elif kind in _TENSORS:
+                    facts.append(self._tensor(x))
                 else:
-                    facts.append(weakref.ref(x if isinstance(x, (types.FunctionType, type)) else kind))
+                    facts.append(weakref.ref(x if isinstance(x, types.FunctionType | type) else kind))
                     pending += self._parts(x)
-        self.complete &= not pending
+        if pending:
+            self._add_foreign(pending[-1], trusted=False)  # what was not reached may hold anything
         return facts
 
     def _table(self, table: dict[Any, Any], pending: list[Any]) -> tuple[Any, ...]:
@@ -119,6 +135,7 @@ class Snapshot:
         state = with_adapters_listed(vars(module))
         names = [name for name in state if name not in _NOT_OWN]
         self._watch(vars(module), names)
+        self._instances[type(module)].append(module)
         pending.append(type(module))
         pending += map(state.get, names)
         for name in MODULE_TABLES:
@@ -133,83 +150,108 @@ class Snapshot:
                 pending += table.values()
         return tuple(names)
 
+    def _tensor(self, x: torch.Tensor) -> Any:
+        if x.device != self._device or x.layout != torch.strided:  # a graph would freeze its values
+            self.complete = False
+            return id(x)
+        self.tensors.append(x)
+        return x.data_ptr(), x.dtype, x.shape, x.stride()
+
     def _parts(self, x: Any) -> list[Any]:
-        if isinstance(x, (list, set, frozenset, deque, tuple)):
-            self._views.append(x)
+        if isinstance(x, type):
+            self._instances[x] += []
+            return []
+        if isinstance(x, _INERT) or type(x).__module__ == "typing":
+            return []
+        if is_marked(x):
+            return self._add_foreign(x, trusted=True)
+        if callable(x) and not is_library_code(x):
+            return self._add_foreign(x, trusted=False)
+        self._instances[type(x)].append(x)
+        if isinstance(x, list | set | frozenset | deque | tuple):
+            self._sequences.append(x)
             return [len(x), *x]
         if isinstance(x, dict):
             self._watch(x, x)
-            return [type(x), tuple(x.items())]
+            return [tuple(x.items())]
         if isinstance(x, types.FunctionType):
             return self._function_parts(x)
-        if isinstance(x, _WRAPPERS):
-            return [x.__wrapped__]
+        if isinstance(x, types.BuiltinFunctionType):
+            return [x.__name__, None if isinstance(x.__self__, types.ModuleType | type) else x.__self__]
         if isinstance(x, types.MethodType):
             return [x.__func__, x.__self__]
         if isinstance(x, functools.partial):
             return [x.func, x.args, x.keywords]
-        if isinstance(x, type):
-            self.complete &= from_library(x)
-            bases = [base for base in x.__mro__ if base not in _ROOTS]
-            followed = [base for base in bases if issubclass(base, torch.nn.Module) or not from_library(base)]
-            return [_code(vars(base).values()) for base in followed]
+        if isinstance(x, torch.Tensor):
+            return self._subclass_parts(x)
         if isinstance(x, torch.autocast):  # as a decorator it also notes the state that it last found
             return [value for name, value in vars(x).items() if not name.startswith("prev")]
         if isinstance(x, enum.Enum):
             return [x.name]
         if isinstance(x, weakref.ref):
             return [x()]
-        if isinstance(x, logging.Logger | types.UnionType | types.GenericAlias) or _is_annotation(x):
-            return []
-        if hasattr(x, "__dict__") and not isinstance(x, (torch.Tensor, types.ModuleType)):
-            return [type(x), vars(x)]
-        self.complete = False
-        return _signs_of_use(x)
+        if hasattr(x, "__dict__") and not isinstance(x, types.ModuleType) and _has_library_base(type(x)):
+            return [vars(x)]
+        self.complete = False  # data that only a library reads, if anything does
+        return []
 
     def _function_parts(self, function: types.FunctionType) -> list[Any]:
         if (inner := uncompiled(function)) is not function:
             self.complete = False  # its kernels may be unloaded between calls
             return [inner]
-        namespace, names = function.__globals__, function.__code__.co_names
-        if from_library(function):
-            patched = namespace["__name__"].startswith(_PATCHED_FILES)
-            # A decorator often keeps what it wraps only in a cell, and a combinator a tuple of functions.
-            cells = (y for x in _enclosed(function) for y in (x if isinstance(x, (tuple, list)) else [x]))
-            named = map(namespace.get, names if patched else ())
-            return [_code([getattr(function, "__wrapped__", None), *cells, *named])]
+        if is_followed(function):
+            self._sources.add((function.__code__, function.__globals__["__name__"]))
+        return wrapped_by(function)
 
-        def reads() -> Iterator[Any]:
-            yield from chain(_enclosed(function), [function.__defaults__])
-            for x in map(namespace.get, names):
-                if not isinstance(x, types.ModuleType):
-                    yield x
-                elif not from_library(x):  # as in `settings.strength`
-                    yield from (y for y in map(vars(x).get, names) if not callable(y))
+    def _subclass_parts(self, x: torch.Tensor) -> list[Any]:
+        """Quantized weights. They either have memory of their own, or wrap tensors that do."""
+        if inner := wrapped_tensors(x):
+            return [vars(x), *inner]
+        with as_plain_tensors():
+            return [vars(x), self._tensor(x.as_subclass(torch.Tensor))]
 
-        self.complete = False
-        self._views.append(_View(reads))
-        return list(reads())
+    def _find_foreign_methods(self) -> None:
+        for kind, instances in self._instances.items():
+            self.complete &= from_library(kind) and not is_compiled_module(kind)
+            for x in instances if is_untested_adapter(kind) else ():
+                self._add_foreign(x, is_marked(x))
+        for code, owner in self._code.foreign:
+            if is_marked(code) or owner is None or from_library(owner):
+                self._add_foreign(code, is_marked(code))
+                continue
+            kinds = [kind for kind in self._instances if owner in kind.__mro__]
+            for x in [x for kind in kinds for x in self._instances[kind]] or [owner]:
+                self._add_foreign(x, is_marked(x) or is_marked(owner))
+
+    def _add_foreign(self, x: Any, trusted: bool) -> list[Any]:
+        self.foreign.append(x)
+        self.complete, self.untrusted = False, self.untrusted or (None if trusted else name_of(x))
+        return [id(x.__self__ if isinstance(x, types.MethodType) else x)]
 
 
-class _View:
-    def __init__(self, items: Callable[[], Iterator[Any]]) -> None:
-        self._items = items
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._items()
-
-
-def of_model(model: torch.nn.Module, device: torch.device) -> Snapshot:
-    """A snapshot of the model and of the global functions, hooks and settings that affect its forward."""
-    functional = _code(vars(torch.nn.functional).values())
-    snapshot = Snapshot([model, functional, ambient_hooks(), _settings()], device)
+def of_model(model: Any, device: torch.device) -> Snapshot:
+    """A snapshot of the model, and of the global hooks, functions and settings that affect its forward."""
+    snapshot = Snapshot([model, experts_back_end(model), ambient_hooks(), _settings()], device)
     snapshot.complete &= not observed()
     return snapshot
 
 
 def is_stock(*code: Any) -> bool:
-    """Whether these functions or classes, and those that they call, are the libraries' own."""
-    return Snapshot(list(code)).complete
+    """Whether these functions or classes, and all that they call, are the libraries' own."""
+    return Snapshot(list(code)).stock
+
+
+def name_of(x: Any) -> str:
+    """For a message about a function, or an object with code of its own."""
+    x = getattr(x, "__func__", x)
+    if isinstance(x, types.FunctionType):
+        code = x.__code__
+        return f"{code.co_qualname} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+    return (x if isinstance(x, type | types.BuiltinFunctionType) else type(x)).__qualname__
+
+
+def _has_library_base(kind: type) -> bool:
+    return any(map(from_library, kind.__mro__[:-1]))
 
 
 def _settings() -> tuple[Any, ...]:
@@ -222,24 +264,3 @@ def _settings() -> tuple[Any, ...]:
         matmul.allow_fp16_reduced_precision_reduction,
         matmul.allow_bf16_reduced_precision_reduction,
     )
-
-
-def _enclosed(function: types.FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # the cell is empty
-            yield cell.cell_contents
-
-
-def _is_annotation(x: Any) -> bool:
-    return type(x).__module__ == "typing"
-
-
-def _code(values: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple(x for x in values if callable(x) and not isinstance(x, type) and not _is_annotation(x))
-
-
-def _signs_of_use(x: Any) -> list[Any]:
-    """For an opaque object, values that change when a forward pass writes to it or consumes it."""
-    if type(x) in _TENSORS and not x.is_inference():  # on another device, where a replay would not write
-        return [id(x), version(x)]
-    return [repr(x), operator.length_hint(x)] if isinstance(x, Iterator) else []

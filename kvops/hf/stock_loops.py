@@ -54,7 +54,7 @@ class OnRectangle(LoopModel):
 
         length, extra = self._cache._length() or 0, power_of_two(queries) - queries
         # A hook of the user's would see the padding, and a table of positions may end before it does.
-        if extra and self._runner.sees_all and length + queries + extra <= (self._position_limit or 2**31):
+        if extra and self._runner.seen.stock and length + queries + extra <= (self._position_limit or 2**31):
             inputs = _padded(inputs, extra)
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = 0  # keep all, so that this constant of the graph never changes

@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 from transformers.integrations import moe
 
 import kvops.hf
+from kvops.hf import replayable
 from tests.hf.checks import WHOLE, assert_same_output, check_as_stock, falls_back, fresh, no_fallback
 from tests.hf.families import member
 from tests.hf.models import prompt, tiny
@@ -43,6 +44,9 @@ def test_a_back_end_of_the_users_runs(operations, monkeypatch):
     monkeypatch.setitem(moe.ExpertsInterface._global_mapping, "batched_mm", doubled)
     model = fresh("mixtral")
     model.set_experts_implementation("batched_mm")
+    with falls_back("doubled"):
+        check_as_stock(model, prompt(), max_new_tokens=4)
+    replayable(doubled)
     check_as_stock(model, prompt(), max_new_tokens=4)
     assert "route" not in operations
 
@@ -70,6 +74,7 @@ def test_a_parametrization_made_in_a_pass_leaves_the_model_whole(quick):
 
     model, wrapper = fresh("mixtral"), Wrapper()
     wrapper.inner, model.model.layers[0].mlp.experts = model.model.layers[0].mlp.experts, wrapper
+    replayable(model)
     with falls_back("removes a parameter"):
         check_as_stock(model, prompt())
 

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama import modeling_llama
 
 import kvops.hf
+from kvops.hf import replayable
 from kvops.hf.adapters import probes
 from kvops.hf.adapters.deferred import Activated, Residual
 from tests.helpers import DEVICE, randn
@@ -83,6 +84,7 @@ def patching(module):
 def test_what_is_hooked_or_patched_is_left_alone(operations, change, path, expected):
     model = fresh("qwen3")
     change(model.model.get_submodule(path))
+    replayable(model)
     assert fused_in_a_pass(operations, model) == expected
 
 
@@ -97,6 +99,7 @@ def test_what_is_hooked_or_patched_is_left_alone(operations, change, path, expec
 )
 def test_a_patched_library_is_left_alone(monkeypatch, operations, owner, name, patch, expected):
     monkeypatch.setattr(owner, name, patch(getattr(owner, name)))
+    replayable(tiny("llama"))
     assert fused_in_a_pass(operations, tiny("llama")) == expected
 
 

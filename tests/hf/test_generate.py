@@ -15,7 +15,7 @@ from transformers import (
 )
 
 import kvops.hf
-from kvops.hf import kept, snapshot
+from kvops.hf import kept, replayable, snapshot
 from kvops.hf.internals import CACHE_KEY
 from kvops.memory import virtual_memory
 from tests.helpers import DEVICE, EIGHT_BITS, GPU, mostly_slow
@@ -126,6 +126,7 @@ def test_a_model_that_syncs_falls_back():
     model.model.layers[1].register_forward_pre_hook(
         lambda module, args: (args[0] + 0 * args[0].sum().item(),)
     )
+    replayable(model)
     with falls_back("cannot be captured"):
         check_as_stock(model, prompt(), do_sample=True)
 
@@ -218,7 +219,7 @@ def test_the_model_is_left_as_it_was_after_an_error(error, passes):
         if next(left, None) is None:
             raise error
 
-    hook = model.model.layers[1].register_forward_pre_hook(fail)
+    hook = model.model.layers[1].register_forward_pre_hook(replayable(fail))
     with pytest.raises(error):
         kvops.hf.generate(model, **prompt(), cache=cache, max_new_tokens=8)
     hook.remove()

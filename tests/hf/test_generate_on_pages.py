@@ -5,6 +5,7 @@ import torch
 from transformers import MinPLogitsWarper
 
 import kvops.hf
+from kvops.hf import replayable
 from kvops.hf.internals import CACHE_KEY
 from tests.helpers import DEVICE
 from tests.hf.batch.checks import ragged, text
@@ -86,6 +87,7 @@ def test_whatever_could_tell_gets_its_rectangle(quick, paged_steps):
         model.model.norm.register_forward_hook(
             lambda module, args, y: y + y[:, :1].roll(1, 0) * (y.shape[1] == 1)
         )
+        replayable(model)
         return {}
 
     check(hooked, inputs)
@@ -108,6 +110,7 @@ def test_a_model_that_changes_in_the_call_goes_on_in_a_rectangle(paged_steps, na
                 model.model.norm.register_forward_hook(
                     lambda module, args, y: torch.cat([y[:, :-1], -y[:, -1:]], 1)
                 )
+                replayable(model)
 
         first_ends = [lambda ids, scores: torch.arange(3, device=DEVICE) == 0]
         return {

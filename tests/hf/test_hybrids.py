@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvops.hf
-from kvops.hf import kept
+from kvops.hf import kept, replayable
 from kvops.hf.adapters import recurrent
 from kvops.hf.internals import CACHE_KEY
 from tests.helpers import FP8, mostly_slow
@@ -77,7 +77,7 @@ def test_state_that_is_replaced_in_a_step_falls_back():
         states[0] = states[0] * 0.5
 
     model = copy.deepcopy(member("lfm2"))
-    model.model.register_forward_hook(replace, with_kwargs=True)
+    model.model.register_forward_hook(replayable(replace), with_kwargs=True)
     with falls_back("replaces its recurrent state"):
         check_as_stock(model, prompt())
 

@@ -15,7 +15,7 @@ from transformers.models.llama import modeling_llama
 
 import kvops.hf
 from kvops import graph
-from kvops.hf import kept, snapshot
+from kvops.hf import kept, replayable, snapshot
 from kvops.hf.internals import CACHE_KEY
 from tests.helpers import DEVICE, FP8
 from tests.hf.checks import WHOLE, check_as_stock, fresh, no_fallback
@@ -104,27 +104,17 @@ CHANGES = {
 def test_a_changed_model_gets_a_new_step(monkeypatch, model, captures, change):
     before = check(model, prompt())
     CHANGES[change](model, monkeypatch.setattr)
+    replayable(model)
     assert not torch.allclose(check(model, prompt()).logits[-1], before.logits[-1])
     assert len(captures) == 2
 
 
 @pytest.mark.parametrize("name", ["kernels", "peft.mine", "random"])
-def test_a_users_module_may_have_a_librarys_name(tmp_path, model, captures, name):
+def test_a_users_module_may_have_a_librarys_name(tmp_path, model, name):
     namespace = {"__name__": name, "__file__": str(tmp_path / f"{name}.py")}
     exec("def hook(module, args, y): return y + shift", namespace)
     layer(model).mlp.register_forward_hook(namespace["hook"])
-    for namespace["shift"] in (1, -3):
-        check(model, prompt())
-    assert len(captures) == 2
-
-
-def test_a_step_is_not_kept_with_code_that_may_read_anything(tmp_path, model, captures):
-    strength = tmp_path / "strength"  # where no snapshot sees it
-    layer(model).mlp.register_forward_hook(lambda module, args, y: y * int(strength.read_text()))
-    for text in ("2", "-3"):
-        strength.write_text(text)
-        check(model, prompt())
-    assert len(captures) == 2
+    assert snapshot.of_model(model, DEVICE).untrusted
 
 
 def test_under_accelerates_mixed_precision(model, captures):

@@ -7,6 +7,7 @@ import pytest
 
 import kvops.hf
 from kvops.cache.history import History
+from kvops.hf import replayable
 from kvops.hf.internals import CACHE_KEY
 from tests.helpers import mostly_slow
 from tests.hf.checks import (
@@ -56,6 +57,7 @@ def test_the_users_code_in_the_expansion_runs(quick, change):
         attention.kv_b_proj.register_forward_hook(lambda module, args, result: result.relu())
     else:
         attention.expand_kv = lambda *args: [x.relu() for x in type(attention).expand_kv(attention, *args)]
+    replayable(model)
     with falls_back("works on its cached keys"):
         check_as_stock(model, prompt())
 

@@ -7,6 +7,7 @@ import kvops.hf
 from kvops import capture
 from kvops.cache.history import History
 from kvops.graph import GraphCache
+from kvops.hf import replayable
 from kvops.hf.adapters.scalars import ScalarsAsFills
 from kvops.hf.bindings import Pages
 from kvops.hf.fallback import Unsupported
@@ -50,7 +51,9 @@ def test_an_input_that_is_no_tensor_is_part_of_a_graphs_key(captures):
     cache, graphs = kvops.PagedCache(model.config.num_hidden_layers), GraphCache()
     for kept_logits in (2, 2, 2, 1, 1, 1):
         sequence = cache.sequence()
-        runner = Runner(model, Pages(model, cache, graphs), compile=False, fuse=False)
+        runner = Runner(
+            model, Pages(model, cache, graphs), of_model(model, DEVICE), compile=False, fuse=False
+        )
         with runner, cache.step([sequence], 2):
             logits = runner.step(input_ids=ids, logits_to_keep=kept_logits, return_dict=True).logits
         torch.testing.assert_close(logits, model(ids).logits[:, -kept_logits:], rtol=1e-4, atol=2e-4)
@@ -78,7 +81,7 @@ def test_a_late_chunk_that_runs_out_of_memory_leaves_a_consistent_cache(quick):
         if next(passes, None) is None:
             raise torch.OutOfMemoryError("in the fourth chunk")
 
-    hook = model.model.layers[1].register_forward_pre_hook(fail)
+    hook = model.model.layers[1].register_forward_pre_hook(replayable(fail))
     with pytest.raises(torch.OutOfMemoryError, match="fourth chunk"):
         kvops.hf.generate(model, ids[:, 100:], cache=cache, prefill_chunk_size=40, max_new_tokens=1)
     hook.remove()
@@ -95,7 +98,9 @@ def test_packed_passes_over_pages(on_kernels, captures, name, windows):
         [cache.sequence(), cache.sequence()],
     )
     with (
-        Runner(model, Pages(model, cache, GraphCache()), compile=False, fuse=True) as runner,
+        Runner(
+            model, Pages(model, cache, GraphCache()), of_model(model, DEVICE), compile=False, fuse=True
+        ) as runner,
         torch.no_grad(),
     ):
         for run, part in [
@@ -113,7 +118,9 @@ def test_on_pages_there_is_nothing_to_fall_back_to(quick):
     sequence = cache.sequence()
     with (
         pytest.raises(Unsupported, match="cached keys"),
-        Runner(model, Pages(model, cache, GraphCache()), compile=False, fuse=True) as runner,
+        Runner(
+            model, Pages(model, cache, GraphCache()), of_model(model, DEVICE), compile=False, fuse=True
+        ) as runner,
         cache.step([sequence], 7),
     ):
         runner(input_ids=prompt(batch=1)["input_ids"])
@@ -123,7 +130,7 @@ def test_on_pages_there_is_nothing_to_fall_back_to(quick):
 @pytest.mark.gpu
 def test_failed_captures_take_no_new_stream():
     model = fresh()
-    hook = model.lm_head.register_forward_hook(lambda module, args, y: y + 0 * y.sum().item())
+    hook = model.lm_head.register_forward_hook(replayable(lambda module, args, y: y + 0 * y.sum().item()))
     check_as_stock(tiny("llama"), prompt())
     streams = [each._stream for each in capture._recorders.values()]
     for _ in range(3):
@@ -142,6 +149,7 @@ def test_failed_captures_take_no_new_stream():
 def test_a_capture_takes_torchs_idle_memory(captures, left):
     model, blocks = fresh(), []
     model.lm_head.register_forward_hook(lambda module, args, y: y + y.new_zeros(2**29)[0])  # 2 GiB of scratch
+    replayable(model)
     inputs, expected = prompt() | {"max_new_tokens": 6}, model.generate(**prompt(), max_new_tokens=6)
     torch.cuda.empty_cache()
     for size in (4 << 30, 64 << 20):

@@ -6,6 +6,7 @@ import torch
 
 import kvops.hf
 from kvops.cache.history import History
+from kvops.hf import replayable
 from kvops.hf.internals import CACHE_KEY
 from tests.helpers import DEVICE, EIGHT_BITS, FP8
 from tests.hf.checks import (
@@ -203,11 +204,10 @@ def test_a_hook_sees_no_padding():
 
     def prepare(model):
         seen.append(widths := [])
-        model.model.norm.register_forward_hook(lambda module, args, y: widths.append(y.shape[1]))
+        model.model.norm.register_forward_hook(replayable(lambda module, args, y: widths.append(y.shape[1])))
         return LOOKUP
 
-    with falls_back("changes in Python"):
-        check_on_copies(prepare, repetitive())
+    check_on_copies(prepare, repetitive())
     assert set(seen[0]) == set(seen[1]) and 5 in seen[0]
 
 
@@ -244,7 +244,7 @@ def test_lora_and_fp8(quick):
 
 
 def test_an_assistant_that_cannot_be_replayed_runs_as_it_is(quick):
-    with falls_back("cannot be replaced .of its assistant"):
+    with falls_back("the assistant's own code.*cannot be replaced"):
         check_as_stock(tiny("llama"), prompt(batch=1), assistant_model=tiny("bloom"))
 
 

@@ -1,7 +1,6 @@
-"""Whatever a user has put in or around a model acts as under the stock generate, or runs with a warning."""
+"""Whatever a user has put in or around a model acts as under the stock generate, even if it is marked."""
 
 import functools
-import itertools
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,6 +21,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 import kvops.hf
+from kvops.hf import replayable
 from kvops.hf.internals import CACHE_KEY
 from tests.helpers import DEVICE, FP8, GPU
 from tests.hf.checks import (
@@ -93,7 +93,7 @@ def test_a_forward_that_reads_its_mask_gets_it(quick, positions, reason, compile
             return super().forward(input_ids, attention_mask, **kwargs)
 
     model = fresh()
-    model.__class__ = Reader
+    model.__class__ = replayable(Reader)
     with falls_back(reason):
         check_as_stock(model, prompt(padded=True), own={"compile": compile})
 
@@ -102,6 +102,7 @@ def test_a_forward_that_drops_its_mask_attends_to_the_padding(quick):
     model = fresh()
     forward = model.model.forward
     model.model.forward = lambda **kwargs: forward(**kwargs | {"attention_mask": None})
+    replayable(model)
     check_as_stock(model, prompt(padded=True))
 
 
@@ -116,6 +117,7 @@ def test_a_mask_that_the_model_rewrites_for_each_step(quick):
         return inputs
 
     model.prepare_inputs_for_generation = hiding_more
+    replayable(model)
     with falls_back("rewrites its attention mask"):
         check_as_stock(model, prompt(padded=True))
 
@@ -232,7 +234,6 @@ CHANGES = {
 
 @pytest.mark.parametrize("by", ["processor", "streamer"])
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.slow
 def test_a_callback_may_change_the_model(captures, change, by):
     def prepare(model):
         def processor(ids, scores):
@@ -242,49 +243,12 @@ def test_a_callback_may_change_the_model(captures, change, by):
         def at_token(count):
             if count == 5:
                 CHANGES[change](model)
+                replayable(model)
 
         return {"logits_processor": [processor]} if by == "processor" else {"streamer": Recorder(at_token)}
 
     check_on_copies(prepare, prompt())
     assert len(captures) == 2
-
-
-def counter_in_a_cell(module):
-    count = 0
-
-    def hook(module, args, y):
-        nonlocal count
-        count += 1
-        return y * count
-
-    module.register_forward_hook(hook)
-
-
-def counter_on_the_module(module):
-    def hook(module, args, y):
-        module.count = getattr(module, "count", 0) + 1
-        return y * module.count
-
-    module.register_forward_hook(hook)
-
-
-def counter_in_an_iterator(module):
-    counts = itertools.count()
-    module.register_forward_hook(lambda module, args, y: y * next(counts))
-
-
-def counter_in_a_patch(module):
-    outputs, forward = [], module.forward
-    module.forward = lambda x: outputs.append(forward(x)) or outputs[-1] * len(outputs)
-
-
-@pytest.mark.parametrize(
-    "add", [counter_in_a_cell, counter_on_the_module, counter_in_an_iterator, counter_in_a_patch]
-)
-def test_code_with_a_memory_runs_at_every_token(captures, add):
-    with falls_back("changes in Python"):
-        check_on_copies(lambda model: add(model.model.layers[0].mlp) or {}, prompt())
-    assert not captures
 
 
 def test_hooks_get_the_users_modules_and_state_stays_on_them(quick):
@@ -299,13 +263,14 @@ def test_hooks_get_the_users_modules_and_state_stays_on_them(quick):
         return modeling_llama.LlamaAttention.forward(self, *args, **kwargs)
 
     attention.forward = types.MethodType(forward, attention)
+    replayable(model)
     ours = kvops.hf.generate(model, **prompt(), max_new_tokens=3, **WHOLE)
     assert attention.ran and seen == {id(x) for x in model.modules()} - {id(model.model.layers)}
     assert_same_output(ours, model.generate(**prompt(), max_new_tokens=3, **WHOLE))
 
 
 @pytest.mark.parametrize("style", ["closure", "partial", "method"])
-def test_a_patched_forward_stays_on_the_graph_path(captures, style):
+def test_a_marked_forward_stays_on_the_graph_path(captures, style):
     model = fresh()
     layer = model.model.layers[0]
     layer.old_forward = old = layer.forward
@@ -318,6 +283,7 @@ def test_a_patched_forward_stays_on_the_graph_path(captures, style):
         "partial": functools.partial(doubled, layer),
         "method": types.MethodType(doubled, layer),
     }[style]
+    replayable(model)
     check_as_stock(model, prompt(padded=True), max_new_tokens=4)
     assert len(captures) == 1
 
@@ -340,6 +306,7 @@ def test_a_model_that_the_user_compiled_stays_on_the_graph_path(captures, style)
 def test_a_hook_gets_eager_attentions_weights(quick):
     model = fresh()
     model.model.layers[0].self_attn.register_forward_hook(lambda module, args, y: (y[0] * y[1].max(), y[1]))
+    replayable(model)
     with falls_back("attention weights"):
         check_as_stock(model, prompt())
 
@@ -350,6 +317,7 @@ def test_a_hook_that_reads_the_cache(quick):
 
     model = fresh()
     model.model.layers[1].register_forward_hook(scaled, with_kwargs=True)
+    replayable(model)
     with falls_back("works on its cache"):
         check_as_stock(model, prompt())
 
@@ -360,6 +328,7 @@ def test_a_prompt_that_falls_back_half_way_is_cached_once(quick, name):
     model.model.layers[1].register_forward_hook(
         lambda module, args, kwargs, y: y + kwargs["attention_mask"].exp().mean(), with_kwargs=True
     )
+    replayable(model)
     with falls_back("works on its causal mask"):
         check_as_stock(model, prompt(padded=True))
 
@@ -370,6 +339,7 @@ def test_a_model_that_makes_its_own_cache(quick):
 
     model = fresh()
     model.register_forward_pre_hook(dropping_an_empty_one, with_kwargs=True)
+    replayable(model)
     with falls_back("replaces its cache"):
         check_as_stock(model, prompt())
 
@@ -380,6 +350,7 @@ def test_state_that_a_model_keeps_on_its_cache(quick):
 
     model = fresh()
     model.model.layers[0].register_forward_hook(remembering, with_kwargs=True)
+    replayable(model)
     with falls_back("state of its own on its cache"):
         check_as_stock(model, prompt())
 

@@ -50,6 +50,7 @@ PagedCache.used_bytes
 hf.generate(model, *args, kv_dtype=None, compile=False, fuse=True, **kwargs)
 hf.enable(model, *, kv_dtype=None, compile=False, fuse=True)
 hf.disable(model)
+hf.replayable(x)
 hf.FallbackWarning
 hf.Cache(config, *, capacity=None, kv_dtype=None)
 hf.Cache.nbytes

@@ -25,18 +25,18 @@ from kvops.torch_internals import ambient_hooks, hooks_of
 ROPE = "apply_rotary_pos_emb"
 
 
-def fused_forwards(model: Module) -> dict[Module, Forward]:
-    if any(ambient_hooks()) or not is_stock(torch.nn.functional.silu, torch.nn.functional.gelu):
-        return {}
-    return _Survey(model).forwards
+def fused_forwards(model: Module, all_stock: bool) -> dict[Module, Forward]:
+    """`all_stock` is whether the whole model is known to have only the libraries' code."""
+    return {} if any(ambient_hooks()) else _Survey(model, all_stock).forwards
 
 
 class _Survey:
     """Finds the modules of a model that can be fused, and collects their new forwards in `forwards`."""
 
-    def __init__(self, model: Module) -> None:
+    def __init__(self, model: Module, all_stock: bool) -> None:
+        self._all_stock = all_stock
         self.forwards: dict[Module, Forward] = {}
-        self._is_stock, self._with_rope = functools.cache(is_stock), functools.cache(_with_fused_rope)
+        self._with_rope = functools.cache(_with_fused_rope)
         self._probed: dict[Any, Any] = {}
         parents = [module for module in model.modules() if module._modules]
         for parent in parents:
@@ -47,9 +47,9 @@ class _Survey:
 
     def _untouched(self, module: Any) -> bool:
         hooked = not all(map(is_inert, hooks_of(module)))
-        if hooked or "forward" in vars(module) or not self._is_stock(module.__class__):
+        if hooked or "forward" in vars(module):
             return False
-        return all(map(is_stock, filter(callable, vars(module).values())))
+        return self._all_stock or is_stock(type(module), *filter(callable, vars(module).values()))
 
     def _probe(self, probe: Callable[[Module], Any], module: Module) -> Any:
         """`probe(module)`, run once for each class and settings. None if the module is hooked or patched."""

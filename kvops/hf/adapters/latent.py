@@ -39,7 +39,7 @@ def folded_expansions(model: Module) -> dict[tuple[Module, str], Forward]:
 
 
 def _is_linear(layer: Any) -> bool:
-    """Whether it is a plain or LoRA linear layer, with no bias, dropout or user code."""
+    """Whether it is a plain, LoRA or DoRA linear layer, with no bias, dropout or user code."""
     lora = getattr(sys.modules.get("peft.tuners.lora"), "Linear", None)
     if type(layer) not in (torch.nn.Linear, lora) or any(ambient_hooks()) or not is_stock(type(layer)):
         return False
@@ -48,6 +48,9 @@ def _is_linear(layer: Any) -> bool:
         or not all(map(is_inert, hooks_of(x)))
         or x._parameters.get("bias") is not None
         or (isinstance(x, torch.nn.Dropout) and x.training)
+        or any(
+            type(each).__name__ != "DoraLinearVariant" for each in vars(x).get("lora_variant", {}).values()
+        )
         for x in layer.modules()
     )
 

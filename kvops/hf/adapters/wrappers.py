@@ -3,6 +3,20 @@
 import sys
 from typing import Any
 
+# PEFT's methods whose layers treat each token alike and keep no state, as the tests show.
+TESTED_ADAPTERS = ("lora", "ia3", "ln_tuning", "trainable_tokens", "loha", "lokr", "vera", "mixed")
+TESTED_LORA_VARIANTS = ("Dora", "ALora")
+
+
+def is_untested_adapter(kind: type) -> bool:
+    """Whether it is part of a PEFT method that may mix tokens or passes, as X-LoRA and Lily do."""
+    match kind.__module__.split("."):
+        case ["peft", "tuners", "lora", "variants"]:
+            return not kind.__name__.startswith(TESTED_LORA_VARIANTS)
+        case ["peft", "tuners", method, part, *_]:
+            return method not in TESTED_ADAPTERS and part != "config"
+    return False
+
 
 def inner_model(model: Any) -> Any:
     peft = sys.modules.get("peft")  # nothing is wrapped by a package that was never imported
@@ -11,6 +25,12 @@ def inner_model(model: Any) -> Any:
     if peft is not None and isinstance(model, peft.PeftMixedModel):
         return model.base_model.model
     return model
+
+
+def tuner_generates(model: Any) -> bool:
+    """Whether the call passes through a `generate` of the adapter's, which X-LoRA's strips of its cache."""
+    tuner = type(model.base_model) if model is not inner_model(model) else object
+    return is_untested_adapter(tuner) and hasattr(tuner, "generate")
 
 
 def learns_prompts(model: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from kvops.hf.batch.requests import Numbered, Reader
 from kvops.hf.batch.sampler import Sampler
 from kvops.hf.batch.samples import Sample
 from kvops.hf.batch.scheduler import Group, Scheduler
-from kvops.hf.fallback import Unsupported, warn_of_fallback
+from kvops.hf.fallback import ALONE, PADDED, Unsupported, untrusted, warn_of_fallback
 from kvops.hf.paged_cache import Paged, on_pages, storage_for
 from kvops.hf.patches import check_call, owner_of_generate
 from kvops.paged import access
@@ -64,28 +65,30 @@ class Job:
         reader, sampler = Reader(self._inner, self.options, name), Sampler(self.options)
         groups: Iterable[Group] = reader.read(prompts) if lazy else list(reader.read(prompts))
         capture.make_room(self._inner.device)
+        unread = iter(groups)
         try:
             packed = packing.examine(self._model, fuse=self._runner_options["fuse"])
         except Unsupported as error:
-            packed, reason = None, str(error)
-        if packed is None:
-            may_pad = reason not in (packing.MIXES_TOKENS, packing.DIFFERS)
-            rectangles = Rectangles(
-                self._model, sampler, self._storage, may_pad=may_pad, **self._runner_options
-            )
-            warn_of_fallback(reason)
-            yield from rectangles.run(iter(groups), lazy=lazy)
-            return
-
-        with on_pages(self._inner, packed, self._storage, **self._runner_options) as paged:
-            fitting = self._fitting(groups, paged, reader)
-            scheduler = Scheduler(
-                paged.cache,
-                fitting if lazy else iter(list(fitting)),
-                paged.max_bytes,
-                0 if lazy else math.inf,
-            )
-            yield from Loop(paged, scheduler, sampler, lazy=lazy)
+            reason, alone = str(error), isinstance(error, packing.Untrusted)
+        else:
+            with on_pages(self._inner, packed, self._storage, **self._runner_options) as paged:
+                fitting = self._fitting(unread, paged, reader)
+                scheduler = Scheduler(
+                    paged.cache,
+                    fitting if lazy else iter(list(fitting)),
+                    paged.max_bytes,
+                    0 if lazy else math.inf,
+                )
+                yield from Loop(paged, scheduler, sampler, lazy=lazy)
+                if not (code := paged.runner.seen.untrusted):
+                    return
+                unread, reason, alone = chain([scheduler.unfinished()], unread), untrusted(code), True
+        may_pad = reason not in (packing.MIXES_TOKENS, packing.DIFFERS)
+        rectangles = Rectangles(
+            self._model, sampler, self._storage, may_pad=may_pad, alone=alone, **self._runner_options
+        )
+        warn_of_fallback(ALONE if rectangles.max_rows == 1 else PADDED, reason)
+        yield from rectangles.run(unread, lazy=lazy)
 
     def _fitting(self, groups: Iterable[Group], paged: Paged, reader: Reader) -> Iterator[Group]:
         """Passes the groups on, raising `NeverFits` at one that is too long for the memory limit."""

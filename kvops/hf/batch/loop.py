@@ -31,13 +31,18 @@ class Loop:
         self._remember = paged.outlives_call  # keep whole answers as prefixes, for a chat's next turn
 
     def __iter__(self) -> Iterator[Sample]:
-        """Samples as they finish."""
+        """Samples as they finish. It stops early if untrusted code appears in the model."""
         finished: list[Sample] | None = []
         while finished is not None:
             yield from finished
             admitting = self._scheduler.read()
             if self._runs_users_code and (admitting or finished or self._sampler.options.calls_users_code):
                 self._follow_changes(admitting)
+            if self._paged.runner.seen.untrusted:
+                for sample in [] if self._draw is None else self._sampler.deliver(self._draw):
+                    self._scheduler.retire(sample)
+                    yield sample
+                return
             finished = self._step()
 
     @torch.no_grad()
@@ -67,7 +72,7 @@ class Loop:
     def _follow_changes(self, admitting: bool) -> None:
         """If the model has changed, running samples keep their keys, but new samples must not reuse them."""
         runner = self._paged.runner
-        changed = runner.follow_changes() and runner.sees_all  # a user's hook may only be keeping notes
+        changed = runner.follow_changes()
         if admitting:
             before, self._weight_checksum = self._weight_checksum, self._checksum()
             changed |= before != self._weight_checksum

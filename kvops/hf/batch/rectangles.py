@@ -23,7 +23,15 @@ SORTED_AT_ONCE = 512  # how many samples of lazy inputs are read and sorted toge
 
 class Rectangles:
     def __init__(
-        self, model: Any, sampler: Sampler, storage: Storage, *, may_pad: bool, compile: bool, fuse: bool
+        self,
+        model: Any,
+        sampler: Sampler,
+        storage: Storage,
+        *,
+        may_pad: bool,
+        alone: bool,
+        compile: bool,
+        fuse: bool,
     ) -> None:
         self._model, self._sampler = inner_model(model), sampler
         self._generate = functools.partial(
@@ -36,6 +44,9 @@ class Rectangles:
                 MAX_TOKENS, storage.max_bytes // _token_bytes(self._model, storage.kv_dtype)
             )
 
+        self.max_rows, self._may_pad, self._sorts = 1, False, not alone
+        if alone:
+            return
         # Not every model keeps its rows apart, or ignores padding.
         *tokens, following = evidence.some_tokens(self._model, 13)
         text, exact = tokens[:4], functools.partial(generate, model, fuse=fuse)
@@ -44,7 +55,7 @@ class Rectangles:
             for others in ([], [text[-1:] * 4] * 3, [tokens])
         )
         tolerance = evidence.tolerance(self._model)
-        self._max_rows = MAX_ROWS if evidence.agree(beside, alone, tolerance) else 1
+        self.max_rows = MAX_ROWS if evidence.agree(beside, alone, tolerance) else 1
         may_pad &= not evidence.rope_follows_longest_row(self._model)
         self._may_pad = may_pad and evidence.agree(padded, alone, tolerance)
 
@@ -52,8 +63,8 @@ class Rectangles:
         unread, waiting = chain.from_iterable(groups), list[Sample]()
         while True:
             if not waiting:  # the shortest go last, and are taken first
-                waiting = list(islice(unread, SORTED_AT_ONCE if lazy else None))
-                waiting.sort(key=lambda sample: (len(sample.prompt), sample.limit), reverse=True)
+                waiting = list(islice(unread, 1 if not self._sorts else SORTED_AT_ONCE if lazy else None))
+                waiting.sort(key=lambda sample: (len(self._text(sample)), sample.limit), reverse=True)
             if ranks.all_are_done(self._model, not waiting):
                 return
             if not waiting:
@@ -67,20 +78,27 @@ class Rectangles:
                 on_ranks = internals.is_sharded(self._model) or internals.tensor_parallel_group(self._model)
                 if len(rows) == 1 or on_ranks:
                     raise
-                self._max_rows = len(rows) // 2
-                for sample in reversed(rows):
-                    sample.restart()
+                self.max_rows = len(rows) // 2
+                yield from (sample for sample in rows if sample.done)
+                for sample in reversed([sample for sample in rows if not sample.done]):
+                    if self._model.config.is_encoder_decoder:
+                        sample.restart()
                     waiting.append(sample)
+                waiting.sort(key=lambda sample: (len(self._text(sample)), sample.limit), reverse=True)
             else:
                 yield from rows
 
+    def _text(self, sample: Sample) -> Any:
+        """What `generate` is given. A sample that has begun goes on from its tokens so far."""
+        return sample.prompt if self._model.config.is_encoder_decoder else sample.tokens
+
     def _take(self, waiting: list[Sample]) -> list[Sample]:
         rows = [waiting.pop()]
-        while waiting and len(rows) < self._max_rows:
-            width = len(waiting[-1].prompt)
-            length = width + max(sample.limit - sample.start for sample in (*rows, waiting[-1]))
+        while waiting and len(rows) < self.max_rows:
+            width = len(self._text(waiting[-1]))
+            length = width + max(sample.limit - sample.length for sample in (*rows, waiting[-1]))
             fits = length - 1 <= self._position_limit and (len(rows) + 1) * length <= self._max_tokens
-            if not fits or (width > len(rows[0].prompt) and not self._may_pad):
+            if not fits or (width > len(self._text(rows[0])) and not self._may_pad):
                 break
             rows.append(waiting.pop())
         return rows
@@ -101,8 +119,8 @@ class Rectangles:
         evidence.generate_plainly(
             self._model,
             self._generate,
-            [sample.prompt for sample in rows],
-            max_new_tokens=max(sample.limit - sample.start for sample in rows),
+            [self._text(sample)[:] for sample in rows],
+            max_new_tokens=max(sample.limit - sample.length for sample in rows),
             logits_processor=[choose],
             stopping_criteria=[are_done],
             decoder_start_token_id=config.decoder_start_token_id,

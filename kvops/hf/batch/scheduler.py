@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from kvops.hf.batch.samples import Sample
@@ -89,6 +90,11 @@ class Scheduler:
         if remember:
             sequence.remember(sample.tokens[: sequence.length])
         sequence.free()
+
+    def unfinished(self) -> list[Sample]:
+        """Every sample that it has been given and that has not ended."""
+        read_ahead = list(self._unread) if self._read_ahead else []
+        return [*self._running, *chain(*self._forks.values(), *self._waiting, *read_ahead)]
 
     def forget(self) -> None:
         """For when the model has changed: no sample will start from keys that were computed until now."""

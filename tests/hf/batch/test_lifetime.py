@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 import kvops.hf
-from kvops.hf import kept
+from kvops.hf import kept, replayable
 from kvops.hf.batch import scheduler
 from kvops.hf.weights import checksum
 from kvops.paged.table import PageTable
@@ -131,7 +131,9 @@ def test_a_prefix_is_never_shared_across_weights(quick):
     check()
     model.get_input_embeddings().weight.data[2:30] *= -1  # rows that the trial's tokens do not use
     check()
-    model.get_base_model().model.layers[0].mlp.register_forward_hook(lambda module, args, y: -3 * y)
+    model.get_base_model().model.layers[0].mlp.register_forward_hook(
+        replayable(lambda module, args, y: -3 * y)
+    )
     check()
 
 

@@ -1,10 +1,13 @@
 """generate_batch on each kind of model: on pages where that is right, and else in rectangles."""
 
+import functools
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import kvops.hf
+from kvops.hf import internals, replayable
 from kvops.hf.batch import rectangles
 from tests.helpers import DEVICE, FP8
 from tests.hf.batch.checks import check_batch, page_bytes, ragged, text, tokens_of
@@ -117,9 +120,10 @@ def last_token(module, args, y):
 
 @pytest.mark.parametrize("hook", [convolution, capacity, last_token])
 def test_mixing_is_found_by_trying(quick, hook):
+    """These stand for a library's layers that mix tokens."""
     model = fresh()
     check_batch(model, ragged()[:2])
-    handle = model.model.embed_tokens.register_forward_hook(hook)
+    handle = model.model.embed_tokens.register_forward_hook(replayable(functools.partial(hook)))
     with falls_back("mixes tokens"):
         check_batch(model, ragged(), LENGTHS)
     with falls_back("mixes tokens"):
@@ -136,6 +140,7 @@ def test_a_hook_that_follows_the_longest_row(quick):
         ),
         with_kwargs=True,
     )
+    replayable(model)
     with falls_back("mixes tokens"):
         check_batch(model, [text(5), text(310), text(20)])
 
@@ -154,17 +159,21 @@ def test_rectangles_are_sorted_draw_as_pages_do_and_shrink_when_memory_is_short(
     model, shapes = fresh(), []
     options = {"max_new_tokens": 4, "do_sample": True, "seed": 1, "num_return_sequences": 2}
     expected = tokens_of(kvops.hf.generate_batch(model, ragged(), **options))
-    monkeypatch.setattr(model, "_can_set_attn_implementation", lambda: False)
+    monkeypatch.setattr(internals, "takes_attention_function", lambda model: False)
     complete = rectangles.Rectangles._complete
 
+    def first_logits(rows):
+        return torch.stack([model(torch.tensor([x.tokens], device=DEVICE)).logits[0, -1] for x in rows])
+
     def in_little_memory(self, rows):
-        complete(self, rows)
         if len(rows) > 4:
+            self._sampler.deliver(self._sampler.draw(first_logits(rows), list(range(len(rows))), rows))
             raise torch.OutOfMemoryError
+        complete(self, rows)
         shapes.extend(len(row.prompt) for row in rows)
 
     monkeypatch.setattr(rectangles.Rectangles, "_complete", in_little_memory)
-    with falls_back("cannot be replaced"):
+    with falls_back("in padded batches, not on pages, since .* cannot be replaced"):
         assert tokens_of(kvops.hf.generate_batch(model, ragged(), **options)) == expected
     assert shapes == sorted(shapes) and len(shapes) == 16
 
@@ -172,7 +181,8 @@ def test_rectangles_are_sorted_draw_as_pages_do_and_shrink_when_memory_is_short(
 def test_a_step_that_cannot_be_captured_stays_on_pages(paged_steps):
     model = fresh(num_hidden_layers=1)
     model.lm_head.register_forward_hook(lambda module, args, y: y + 0 * y.sum().item())
-    with falls_back("cannot be captured"):
+    replayable(model)
+    with falls_back("on pages without a graph, since .* cannot be captured"):
         check_batch(model, [text(3), text(6)], 5)
     assert len(paged_steps) == 5
 
