@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import torch
@@ -11,6 +11,7 @@ from kvops import splitmix
 from kvops.codec import CENTER_DTYPE, FP8, FP16_MAX, FP16_OVERSHOOT, LARGEST, MIN_SCALE
 
 _SCORES_AT_ONCE = 2**24
+_COLUMNS = 1021  # a prime, so that rows which change places change columns
 _SUM_PARTS = 4  # cuBLAS adds a product's terms in turn. In this many parts, the error is about half.
 
 
@@ -210,6 +211,17 @@ def sample(
         x = x.masked_fill(x < math.log(min_p), -math.inf)
     tokens = (scores if greedy else x.exp() / exponential(keys, x.shape[1])).argmax(1)
     return tokens, x.log_softmax(1).gather(1, tokens[:, None])[:, 0]
+
+
+def column_sums(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    """A checksum of the tensors' bits, as an int64 vector."""
+    sums = []
+    for x in tensors:
+        x = x.reshape(-1).view(torch.uint8)
+        words = x if len(x) % 8 or x.storage_offset() % 8 else x.view(torch.int64)
+        whole = len(words) // _COLUMNS * _COLUMNS
+        sums += [words[:whole].view(-1, _COLUMNS).sum(0), words[whole:].long()]
+    return torch.cat([x.to(sums[0].device) for x in sums] or [torch.empty(0, dtype=torch.int64)])
 
 
 def route(choices: torch.Tensor, experts: int) -> torch.Tensor:

@@ -20,6 +20,7 @@ else:
         centers,
         codec,
         copy,
+        digest,
         elements,
         experts,
         fused,

@@ -15,6 +15,7 @@ import kvops
 from kvops import devices, kernels
 from kvops.cache.access import attend_latent, storage_of
 from kvops.ops import experts, fused
+from kvops.ops.digest import Digest
 from kvops.ops.sample import Sampling, sample
 from kvops.paged import access as paged_access
 
@@ -135,6 +136,7 @@ def cases():
         "to complex": lambda: kvops.copy(empty(9, dtype=torch.complex64), empty(9, dtype=torch.bool)),
         "sample": lambda: draw(Sampling(), Sampling(False, 0.6)),
         "filters": lambda: draw(Sampling(False, top_k=50, top_p=0.9), Sampling(False, top_p=0.9)),
+        "digest": lambda: Digest([x], x.device)(),
         "dequantize": lambda: (ring_of(FP8).keys, ring_of(torch.int8).keys),
         "a long prefill on fp8": lambda: paged_prefill(dtype=FP8),
         "wide prefills": lambda: [kvops.attention(*[empty(1, 1, 99, dim)] * 3) for dim in (192, 256)],
