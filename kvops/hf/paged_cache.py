@@ -17,7 +17,7 @@ from kvops.hf.bindings import Pages
 from kvops.hf.packing import Packing, Shapes
 from kvops.hf.patches import check_call, owner_of_generate
 from kvops.hf.runner import Runner
-from kvops.hf.weights import fingerprint
+from kvops.hf.weights import Weights
 from kvops.ops.checks import integer
 from kvops.paged import access
 from kvops.paged import cache as paged
@@ -30,7 +30,7 @@ UNLIMITED = 2**62
 class PagedCache:
     """For `generate_batch(model, ..., cache=)`: it keeps what one call computed for later ones to start from.
 
-    It forgets all that when the model computes something else than at the last call.
+    It forgets all that unless the model's weights, adapters and code are known to be the same.
 
     Args:
         kv_dtype: the stored type, such as `torch.int8`.
@@ -46,7 +46,7 @@ class PagedCache:
         self._max_bytes = None if max_bytes is None else integer("max_bytes", max_bytes, 0)
         self._pages, self._graphs = paged.PagedCache(1), GraphCache()  # placeholders until the first call
         self._shapes: Shapes | None = None
-        self._fingerprint: Any = None
+        self._fingerprint: Any = None  # of the model that made the prefixes
         self._in_use = threading.Lock()
 
     @property
@@ -66,6 +66,10 @@ class PagedCache:
     def release(self) -> None:
         """Forget, and give the memory back. Graphs stay valid."""
         self._pages.release()
+
+    def _distrust(self) -> None:
+        """The model has changed during a call, so no later call may start from what this one computes."""
+        self._fingerprint = None
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError("a PagedCache cannot be pickled or copied")
@@ -101,7 +105,7 @@ class Paged(NamedTuple):
     runner: Runner
     cache: paged.PagedCache
     max_bytes: int
-    outlives_call: bool
+    kept: PagedCache | None  # the user's cache, whose prefixes outlive the call
 
 
 @contextlib.contextmanager
@@ -119,10 +123,10 @@ def on_pages(
         stack.callback(cache._in_use.release)
         pages = _pages_for(cache, packing.shapes)
         if is_users:
-            now = fingerprint(model, fuse)
+            now = Weights(packing.seen, model.device).fingerprint(), fuse
             if not ranks.least_of(model, now == cache._fingerprint):
                 cache.forget()
-            cache._fingerprint = now
+            cache._fingerprint = now if packing.seen.complete else None
 
         limit = UNLIMITED if storage.max_bytes is None else min(storage.max_bytes, UNLIMITED)
         if leave_room and model.device.type == "cuda":
@@ -132,7 +136,7 @@ def on_pages(
         binding = Pages(model, pages, cache._graphs)
         runner = stack.enter_context(Runner(model, binding, packing.seen, compile=compile, fuse=fuse))
         try:
-            yield Paged(runner, pages, limit, is_users)
+            yield Paged(runner, pages, limit, storage.cache)
         finally:
             access.empty_sequences(pages)
             if not is_users:

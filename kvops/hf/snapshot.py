@@ -79,6 +79,14 @@ class Snapshot:
         """Whether all its code is the libraries' own."""
         return not self.foreign
 
+    def holds(self, x: torch.Tensor) -> bool:
+        """Whether `x` may share memory with one of its tensors."""
+        return type(x) not in _TENSORS or x.layout != torch.strided or x.untyped_storage() in self._storages
+
+    @functools.cached_property
+    def _storages(self) -> set[torch.UntypedStorage]:
+        return set(self._memory)
+
     def untouched(self) -> bool:
         """Whether nothing was added, removed or replaced since. It takes a tenth of a new snapshot's time."""
         numbers, contents = self._current_state()

@@ -1,34 +1,57 @@
-"""Telling whether a model still computes what it did."""
+"""Telling whether a model's weights were written to. `.data` and fused optimizers leave no other trace."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from kvops.hf import evidence
-from kvops.hf.packing import LENGTH, Trial
+from kvops import reference
+from kvops.hf.snapshot import Snapshot
+from kvops.memory.upload import Download
+from kvops.ops.digest import Digest
+from kvops.torch_internals import map_instances, version
 
-COLUMNS = 1021  # a prime, so that rows which change places change columns
+SAMPLE_BYTES = 32 << 10  # of each weight
 
 
 def checksum(tensors: Iterable[torch.Tensor]) -> int:
-    """Of the tensors' bits and their order. Writes by `.data` or a fused optimizer leave no other trace."""
-    sums = []
-    for tensor in tensors:
-        x = getattr(tensor, "to_local", tensor.detach)().detach()
-        if type(x) is torch.Tensor and x.layout == torch.strided and not x.is_meta:
-            x = x.reshape(-1).view(torch.uint8)
-            words = x if len(x) % 8 or x.storage_offset() % 8 else x.view(torch.int64)
-            whole = len(words) // COLUMNS * COLUMNS
-            sums += [words[:whole].view(-1, COLUMNS).sum(0), words[whole:].long()]
-    if not sums:
-        return 0
-    joined = torch.cat([each.to(sums[0].device) for each in sums])
-    return int((joined * torch.arange(1, 2 * len(joined), 2, device=joined.device)).sum())
+    """Of the tensors' bits and their order. A job's file holds it, so it never changes."""
+    local = (getattr(x, "to_local", x.detach)().detach() for x in tensors)
+    plain = (x for x in local if type(x) is torch.Tensor and x.layout == torch.strided and not x.is_meta)
+    sums = reference.column_sums(plain)
+    return int((sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum())
 
 
-def fingerprint(model: Any, fuse: bool) -> tuple[int, bytes]:
-    """A checksum of the weights, and a few tokens' logits, which reflect adapters, settings and hooks."""
-    with Trial(model, fuse) as trial:
-        logits = trial.logits([evidence.some_tokens(model, LENGTH)])[0, -1]
-    return checksum([*model.parameters(), *model.buffers()]), logits.float().cpu().numpy().tobytes()
+class Weights:
+    """The values of a snapshot's tensors."""
+
+    def __init__(self, seen: Snapshot, device: torch.device) -> None:
+        self._seen, self._device = seen, device
+        self._counted = [x for x in seen.tensors if not x.is_inference()]
+        self._sample, self._whole = Digest(seen.tensors, device, SAMPLE_BYTES), Digest(seen.tensors, device)
+
+    def glance(self) -> Callable[[], Hashable]:
+        """Cheap, and it waits only once the result is called. It may miss a `.data` write to a few values."""
+        writes, sample = sum(map(version, self._counted)), Download(self._sample())
+        return lambda: (writes, sample.wait()[0].numpy().tobytes())
+
+    def fingerprint(self) -> Hashable:
+        """Equal only if the weights, the adapters and the code all are. It reads every weight."""
+        kind = self._device.type
+        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        return self._seen.facts, autocast, self._whole().cpu().numpy().tobytes()
+
+
+class WeightsTouched(TorchFunctionMode):
+    """Notes whether any torch call inside it is given one of a snapshot's tensors, or a view of one."""
+
+    def __init__(self, seen: Snapshot) -> None:
+        self._seen, self.touched = seen, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        map_instances(torch.Tensor, self._note, (args, kwargs))
+        return func(*args, **kwargs or {})
+
+    def _note(self, x: torch.Tensor) -> None:
+        self.touched = self.touched or self._seen.holds(x)

@@ -15,7 +15,7 @@ from kvops.hf.batch.sampler import Draw, Sampler
 from kvops.hf.batch.samples import Sample
 from kvops.hf.batch.scheduler import Scheduler
 from kvops.hf.paged_cache import Paged
-from kvops.hf.weights import checksum
+from kvops.hf.weights import Weights
 
 
 class Loop:
@@ -27,8 +27,9 @@ class Loop:
         self._tensor_parallel = internals.tensor_parallel_group(paged.runner.model) is not None
         self._draw: Draw | None = None
         self._runs_users_code = lazy or sampler.options.calls_users_code
-        self._weight_checksum = self._checksum() if self._runs_users_code else None
-        self._remember = paged.outlives_call  # keep whole answers as prefixes, for a chat's next turn
+        if self._runs_users_code:
+            self._look_at_weights()
+        self._remember = paged.kept is not None  # keep whole answers as prefixes, for a chat's next turn
 
     def __iter__(self) -> Iterator[Sample]:
         """Samples as they finish. It stops early if untrusted code appears in the model."""
@@ -72,13 +73,15 @@ class Loop:
     def _follow_changes(self, admitting: bool) -> None:
         """If the model has changed, running samples keep their keys, but new samples must not reuse them."""
         runner = self._paged.runner
-        changed = runner.follow_changes()
-        if admitting:
-            before, self._weight_checksum = self._weight_checksum, self._checksum()
-            changed |= before != self._weight_checksum
+        changed = runner.follow_changes() or self._weights.glance()() != self._glance
+        changed = changed or (admitting and self._weights.fingerprint() != self._fingerprint)
         if not ranks.least_of(runner.model, not changed):
             self._scheduler.forget()
             self._remember = False
+            self._look_at_weights()
+            if self._paged.kept is not None:
+                self._paged.kept._distrust()
 
-    def _checksum(self) -> int:
-        return checksum(self._paged.runner.model.parameters())
+    def _look_at_weights(self) -> None:
+        self._weights = Weights(self._paged.runner.seen, self._paged.runner.model.device)
+        self._glance, self._fingerprint = self._weights.glance()(), self._weights.fingerprint()

@@ -1,5 +1,6 @@
 """What lasts from call to call: graphs, a user's prefixes while they are right, and nothing else."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -10,7 +11,7 @@ import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 import kvops.hf
-from kvops.hf import kept, replayable
+from kvops.hf import kept, replayable, weights
 from kvops.hf.batch import scheduler
 from kvops.hf.weights import checksum
 from kvops.paged.table import PageTable
@@ -20,6 +21,7 @@ from tests.hf.checks import falls_back, fresh, no_fallback
 from tests.hf.models import tiny
 
 pytestmark = no_fallback
+RARE = 98
 
 
 def held(model):
@@ -255,3 +257,65 @@ def test_a_job_larger_than_the_device_finishes_and_leaves_it_as_it_was():
         kvops.hf.generate_batch(model, [[5]], max_new_tokens=20000)
     del ballast
     torch.cuda.empty_cache()
+
+
+def rare_adapter(model):
+    config = LoraConfig(target_modules=["embed_tokens"], task_type="CAUSAL_LM", r=1)
+    layer = (model := get_peft_model(model, config).eval()).get_input_embeddings()
+    layer.lora_embedding_A["default"].data[:, RARE] = 9
+    return model, model.disable_adapter()
+
+
+def rare_hook(model):
+    def hook(module, args, y):
+        return y + 3 * on[0] * (args[0] == RARE)[..., None]
+
+    on = [False]
+    model.get_input_embeddings().register_forward_hook(replayable(hook))
+    return model, contextlib.nullcontext(on)
+
+
+@pytest.mark.parametrize("change", [rare_adapter, rare_hook])
+def test_a_change_to_one_rare_token_is_no_prefix(quick, change):
+    (model, switched), prompts = change(fresh()), [[RARE] * 64 + text(3)]
+    own = {"cache": kvops.hf.PagedCache(model)}
+    before = tokens_of(check_batch(model, prompts, own=own))
+    with switched as on:
+        (on or [0])[0] = True
+        assert tokens_of(check_batch(model, prompts, own=own)) != before
+
+
+def test_an_adapter_that_is_switched_off_between_results(quick, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_ROWS", 1)
+    model, prompts = lora(), [text(70) + [i] for i in range(2)]
+    model.get_base_model().model.norm.register_forward_hook(replayable(lambda *args: None))
+    outputs = kvops.hf.generate_as_completed(model, prompts, max_new_tokens=4)
+    first = next(outputs)
+    with model.disable_adapter():
+        second = next(outputs)
+        assert second.generated_tokens == alone(model, second.prompt_ids, max_new_tokens=4)
+    assert first.generated_tokens == alone(model, first.prompt_ids, max_new_tokens=4)
+
+
+@pytest.mark.parametrize("flip", [lambda x: x.data.neg_(), lambda x: x[0].neg_()], ids=["data", "one row"])
+@pytest.mark.parametrize("by", ["the caller", "a processor"])
+def test_weights_that_change_and_are_put_back_leave_no_prefix(quick, monkeypatch, paged_steps, flip, by):
+    monkeypatch.setattr(weights, "SAMPLE_BYTES", 64)
+    model, prompts = fresh(), [text(30), text(3), text(4)]
+    weight, cache = model.model.layers[0].self_attn.v_proj.weight, kvops.hf.PagedCache(model)
+
+    def processor(ids, scores):
+        if ids.shape[1] in (33, 60):
+            flip(weight)
+        return scores
+
+    if by == "a processor":
+        options = {"max_new_tokens": 40, "logits_processor": [processor]}
+        (output,) = kvops.hf.generate_batch(model, prompts[:1], cache=cache, **options).values()
+    else:
+        for output in kvops.hf.generate_as_completed(model, prompts, max_new_tokens=[40, 3, 30], cache=cache):
+            if output.request_id != "req_0":
+                flip(weight)
+    paged_steps.clear()
+    check_batch(model, [prompts[0] + output.generated_tokens], own={"cache": cache})
+    assert paged_steps[0] == [70]
