@@ -91,7 +91,7 @@ def decode(runner: Runner, progress: Progress, model_kwargs: dict[str, Any], *, 
         keep_step = False
         try:
             going = any(progress.unfinished())
-            keep_step = going and not (progress.users_streamer and runner.follow_changes())
+            keep_step = not progress.stream(runner) and going
         finally:
             if ahead and not keep_step:
                 runner.take_back()

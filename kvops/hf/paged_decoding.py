@@ -39,12 +39,15 @@ def _decode(rows: PagedRows, progress: Progress) -> bool:
         ahead = runner.replaying and progress.input_ids.shape[1] < progress.max_length
         if ahead:
             step = rows.step(progress.input_ids[:, -1]), rows.live_rows
-        unfinished = progress.unfinished()
+        unfinished, seen = progress.unfinished(), runner.seen
+        stale = progress.stream(runner)
         if not any(unfinished):
             return True
-        if changed or (progress.users_streamer and runner.follow_changes()):
+        if changed or (stale and runner.seen.facts != seen.facts):
             return False
+        if ahead and stale:
+            rows.take_back()
         if drops:
             rows.keep_only(unfinished)
-        if not ahead:
+        if stale or not ahead:
             step = rows.step(progress.input_ids[:, -1]), rows.live_rows

@@ -120,6 +120,11 @@ class PagedRows:
         ids = column if self.live_rows is None else column[self.live_rows]
         return self._passes.decode(list(self._live.values()), ids.to(self.runner.device))[: len(ids)]
 
+    def take_back(self) -> None:
+        """Undo the last `step`."""
+        for sequence in self._live.values():
+            sequence.truncate(sequence.length - 1)
+
     def keep_only(self, unfinished: list[int]) -> None:
         if sum(unfinished) < len(self._live):
             for row in [row for row in self._live if not unfinished[row]]:

@@ -11,6 +11,8 @@ from transformers.generation import GenerateDecoderOnlyOutput, PrefixConstrained
 
 from kvops.hf import internals
 from kvops.hf.origins import from_library
+from kvops.hf.runner import Runner
+from kvops.hf.weights import touches_weights
 from kvops.interrupts import holding
 from kvops.memory.upload import Download
 from kvops.memory.virtual_memory import capture_lock
@@ -60,11 +62,18 @@ class Progress:
         self._download = Download(torch.stack([tokens, self._unfinished]))
 
     def unfinished(self) -> list[int]:
-        """1 or 0 for each row. Waits for the newest tokens, but not for later GPU work, and streams them."""
-        ((tokens, unfinished),) = self._download.wait()
-        if self._streamer is not None:
-            self._streamer.put(tokens.clone())
+        """1 or 0 for each row. Waits for the newest tokens, but not for later GPU work."""
+        ((self._tokens, unfinished),) = self._download.wait()
         return unfinished.tolist()
+
+    def stream(self, runner: Runner) -> bool:
+        """Hand on the newest tokens. Returns whether the streamer may have changed the model."""
+        if self.users_streamer and runner.replaying:
+            touched = touches_weights(runner.seen, self._streamer.put, self._tokens.clone())
+            return runner.follow_changes() or touched
+        if self._streamer is not None:
+            self._streamer.put(self._tokens.clone())
+        return self.users_streamer and runner.follow_changes()
 
     def result(self, cache: Any) -> Any:
         if self._streamer is not None:

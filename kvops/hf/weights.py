@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from kvops import reference
 from kvops.hf.snapshot import Snapshot
+from kvops.interrupts import holding
 from kvops.memory.upload import Download
 from kvops.ops.digest import Digest
 from kvops.torch_internals import map_instances, version
@@ -43,7 +44,13 @@ class Weights:
         return self._seen.facts, autocast, self._whole().cpu().numpy().tobytes()
 
 
-class WeightsTouched(TorchFunctionMode):
+def touches_weights(seen: Snapshot, function: Callable[..., Any], *args: Any) -> bool:
+    """Calls `function`, and says whether it may have written to a weight. No device is waited for."""
+    holding(mode := _Touches(seen), function, *args)
+    return mode.touched
+
+
+class _Touches(TorchFunctionMode):
     """Notes whether any torch call inside it is given one of a snapshot's tensors, or a view of one."""
 
     def __init__(self, seen: Snapshot) -> None:

@@ -127,3 +127,13 @@ def test_a_model_that_changes_in_the_call_goes_on_in_a_rectangle(paged_steps, na
 def test_a_model_that_counts_its_padding_keeps_its_rectangle(quick):
     model, options = member("whisper"), prompt(padded=True) | {"max_new_tokens": 6, "num_beams": 2}
     assert torch.equal(kvops.hf.generate(model, **options), model.generate(**options))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_a_streamers_write_to_a_weight_counts_from_the_next_token(paged_steps, captures, name):
+    def prepare(model):
+        alias = model.model.norm.weight.detach()
+        return {"streamer": Recorder(lambda count: count == 4 and alias.sub_(2)), "max_new_tokens": 8}
+
+    check(prepare, left_padded(ragged()[:3]), name)
+    assert len(captures) == 1 and len(paged_steps) == 8 + 1  # one step ran ahead, and ran again

@@ -224,6 +224,8 @@ def replace_weight(model):
 CHANGES = {
     "data": replace_weight,
     "a parameter": lambda model: setattr(model.lm_head, "weight", torch.nn.Parameter(-model.lm_head.weight)),
+    "in place": lambda model: model.lm_head.weight.neg_(),
+    "one value": lambda model: model.lm_head.weight.data[7, 7:8].fill_(99),
     "a number": lambda model: setattr(model.model.layers[1].self_attn, "scaling", 3.0),
     "a fused module": lambda model: setattr(model.model, "norm", torch.nn.Tanh()),
     "a hook": lambda model: model.model.layers[0].mlp.act_fn.register_forward_hook(
@@ -248,7 +250,7 @@ def test_a_callback_may_change_the_model(captures, change, by):
         return {"logits_processor": [processor]} if by == "processor" else {"streamer": Recorder(at_token)}
 
     check_on_copies(prepare, prompt())
-    assert len(captures) == 2
+    assert len(captures) == (1 if change in ("in place", "one value") else 2)
 
 
 def test_hooks_get_the_users_modules_and_state_stays_on_them(quick):
