@@ -18,6 +18,7 @@ from transformers import (
 
 from kvops.hf import internals, ranks
 from kvops.hf.batch.samples import Sample
+from kvops.hf.batch.sharing import keeps_no_state
 from kvops.ops.checks import integer
 from kvops.ops.sample import Sampling
 
@@ -59,6 +60,7 @@ class Options:
         self._allowed_tokens = given.pop("prefix_allowed_tokens_fn", None)
         self.criteria = StoppingCriteriaList(given.pop("stopping_criteria", None) or ())
         self.calls_users_code = bool(self._processors or self._allowed_tokens or self.criteria)
+        self.stateful = [x for x in (*self._processors, *self.criteria) if not keeps_no_state(x)]
         self.record_timestamps = bool(given.pop("record_timestamps", False))
         lengths: Any = given.get("max_new_tokens")
         lengths = lengths.tolist() if hasattr(lengths, "tolist") else lengths

@@ -11,6 +11,7 @@ import numpy as np
 from kvops.hf import evidence
 from kvops.hf.batch.options import Options
 from kvops.hf.batch.samples import Sample
+from kvops.hf.batch.sharing import refusal
 from kvops.ops.checks import integer
 from kvops.paged.sequence import token_ids
 
@@ -42,7 +43,9 @@ class Reader:
 
     def read(self, prompts: Numbered) -> Iterator[list[Sample]]:
         count, lengths, read = self._options.samples_per_prompt, self._options.new_tokens, 0
-        for read, (place, prompt) in enumerate(prompts, 1):  # noqa: B007
+        for read, (place, prompt) in enumerate(prompts, 1):
+            if read * count > 1 and self._options.stateful:
+                raise refusal(self._options.stateful[0])
             ids = self._ids(place, prompt)
             start = self._decoder_start or ids
             limit = self._limit(place, len(start))

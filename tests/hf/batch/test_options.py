@@ -1,11 +1,21 @@
 """Each generation option works as in stock generate, or is refused by name."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
-from transformers import ContinuousBatchingConfig, GenerationConfig, WatermarkingConfig
+from transformers import (
+    ContinuousBatchingConfig,
+    EosTokenCriteria,
+    GenerationConfig,
+    NoRepeatNGramLogitsProcessor,
+    SynthIDTextWatermarkLogitsProcessor,
+    WatermarkingConfig,
+)
 
 import kvops.hf
+from kvops.hf import replayable
 from tests.helpers import DEVICE
 from tests.hf.batch.checks import alone, check_batch, ragged, text, tokens_of
 from tests.hf.checks import falls_back, fresh, no_fallback
@@ -15,6 +25,7 @@ pytestmark = [no_fallback, pytest.mark.usefixtures("quick")]
 ENDS = {"eos_token_id": list(range(20, 50))}
 
 
+@replayable
 def forbid_last(ids, scores):
     assert ids.shape[0] == scores.shape[0] == 1 and scores.dtype == torch.float32
     return scores.scatter(1, (ids[:, -2:] * 7) % VOCAB, torch.inf if ids.shape[1] % 3 == 0 else -torch.inf)
@@ -36,7 +47,11 @@ def forbid_last(ids, scores):
         {"watermarking_config": WatermarkingConfig(bias=5.0)},
         {"logits_processor": [forbid_last]},
         {"prefix_allowed_tokens_fn": lambda row, ids: [ids[-1].item() // 2, 7, 8]},
-        {"stopping_criteria": [lambda ids, scores: ids[:, -1] % 3 == 0]},
+        {"stopping_criteria": [replayable(lambda ids, scores: ids[:, -1] % 3 == 0)]},
+        {
+            "logits_processor": [NoRepeatNGramLogitsProcessor(1)],
+            "stopping_criteria": [EosTokenCriteria(ENDS["eos_token_id"])],
+        },
     ],
     ids=lambda options: " ".join(options),
 )
@@ -45,6 +60,39 @@ def test_an_option_acts_as_on_the_prompt_alone(options):
     assert tokens_of(outputs) != tokens_of(
         kvops.hf.generate_batch(tiny("llama"), ragged()[:5], max_new_tokens=7)
     )
+
+
+class ThirdCall:
+    """As a processor it forces a token, and as a criterion it stops."""
+
+    calls = 0
+
+    def __call__(self, ids, scores):
+        self.calls += 1
+        if scores is None:
+            return torch.tensor([self.calls == 3], device=DEVICE)
+        return scores.index_fill(1, ids.new_tensor([5]), 99) if self.calls == 3 else scores
+
+
+@pytest.mark.parametrize("option", ["logits_processor", "stopping_criteria"])
+def test_a_callback_with_state_serves_one_request_only(paged_steps, option):
+    model, several = tiny("llama"), "ThirdCall would serve more than one request.*replayable"
+    for inputs, count in ((ragged()[:4], 1), (itertools.repeat([5], 9), 1), ([text(7)], 2)):
+        for call in (kvops.hf.generate_as_completed, kvops.hf.generate_batch):
+            with pytest.raises(ValueError, match=several):
+                list(
+                    call(model, inputs, do_sample=True, num_return_sequences=count, **{option: [ThirdCall()]})
+                )
+    assert not paged_steps
+    outputs = kvops.hf.generate_batch(model, [text(7)], max_new_tokens=5, **{option: [ThirdCall()]})
+    assert tokens_of(outputs) == [alone(model, text(7), max_new_tokens=5, **{option: [ThirdCall()]})]
+
+
+def test_not_all_of_transformers_processors_are_stateless():
+    sizes = {"sampling_table_size": 9, "sampling_table_seed": 0, "context_history_size": 9}
+    processor = SynthIDTextWatermarkLogitsProcessor(2, [1], **sizes, device=DEVICE)
+    with pytest.raises(ValueError, match="more than one request"):
+        kvops.hf.generate_batch(tiny("llama"), ragged(), logits_processor=[processor])
 
 
 def test_allowed_tokens_are_asked_for_by_the_prompts_place():
