@@ -34,10 +34,20 @@ def text_config(model: Any) -> Any:
 
 
 def position_limit(model: Any) -> int | None:
-    """The size of the model's table of positions, or None if it has no such limit, as with RoPE."""
-    config = text_config(model)
-    limit = getattr(config, "max_position_embeddings", None) or 0
-    return limit if limit > 0 and not getattr(config, "rope_parameters", None) else None
+    """The size of the model's table of positions, or None if it has none, as with RoPE or no positions."""
+    limit = stated_length(model)
+    if limit is None or getattr(text_config(model), "rope_parameters", None):
+        return None
+    tables = [x for x in model.modules() if isinstance(x, torch.nn.Embedding)]
+    sizes = [x.num_embeddings for x in tables if x is not model.get_input_embeddings()]
+    sizes += [size for x in model.buffers() for size in x.shape]
+    return limit if any(limit <= size <= limit + 2 for size in sizes) else None  # BART's begins at 2
+
+
+def stated_length(model: Any) -> int | None:
+    """The longest text that the model's config says it is for."""
+    length = getattr(text_config(model), "max_position_embeddings", None) or 0
+    return length if length > 0 else None
 
 
 def rope_follows_longest_row(model: Any) -> bool:

@@ -12,6 +12,7 @@ from kvops.hf.batch import rectangles
 from tests.helpers import DEVICE, FP8
 from tests.hf.batch.checks import check_batch, page_bytes, ragged, text, tokens_of
 from tests.hf.checks import falls_back, fresh, no_fallback
+from tests.hf.families import member
 from tests.hf.models import CONFIGS, FALL_BACK, NO_GRAPH, VOCAB, randomized, tiny
 
 LENGTHS = [6, 2, 5, 3, 1, 7, 4, 6]
@@ -191,3 +192,9 @@ def test_a_step_that_cannot_be_captured_stays_on_pages(paged_steps):
 @pytest.mark.compiled_step
 def test_compiled(quick):
     check_batch(fresh(num_hidden_layers=1), ragged(), LENGTHS, own={"compile": True})
+
+
+@pytest.mark.parametrize("name", ["nemotron_h", "jamba"])
+def test_a_model_with_no_table_of_positions_runs_past_its_stated_length(quick, name):
+    with falls_back("recurrent state"):
+        check_batch(member(name, max_position_embeddings=16), [text(12), text(20)], 7)
