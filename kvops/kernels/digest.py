@@ -21,7 +21,7 @@ def mixed(word, place):
 
 @triton.jit
 def digest(out, chunks, TILE: tl.constexpr):
-    """A program sums a chunk, (address, bytes, step): every `step`th whole sector, and the two ragged ends."""
+    """A program takes a chunk, (address, bytes, step): each `step`th whole sector, and its ragged ends."""
     chunk = pointer(chunks, tl.int64) + 3 * tl.program_id(0)
     address, nbytes, step = tl.load(chunk), tl.load(chunk + 1), tl.load(chunk + 2)
     head = tl.minimum(-address & (SECTOR - 1), nbytes)

@@ -1,10 +1,12 @@
 """What `kvops.hf` needs of a PagedCache beyond its public methods."""
 
+import bisect
 from collections.abc import Sequence
 
 import torch
 
 from kvops.codec import Codec
+from kvops.descriptor import MAX_LENGTH
 from kvops.layout import cdiv
 from kvops.paged import operators
 from kvops.paged.cache import PagedCache
@@ -36,6 +38,11 @@ def bytes_for(cache: PagedCache, length: int) -> int:
     """The most that a sequence takes on its way to that length, a token at a time."""
     pages = cdiv(length, PAGE_SIZE)
     return sum(min(pages, pool.table.reach + 1) * pool.page_bytes for pool in cache._state.pools)
+
+
+def length_within(cache: PagedCache, nbytes: int) -> int:
+    """The longest sequence for which `bytes_for` is no more than that."""
+    return bisect.bisect_right(range(MAX_LENGTH + 1), nbytes, key=lambda length: bytes_for(cache, length)) - 1
 
 
 def attend_latent(

@@ -92,8 +92,11 @@ class Job:
 
     def _fitting(self, groups: Iterable[Group], paged: Paged, reader: Reader) -> Iterator[Group]:
         """Passes the groups on, raising `NeverFits` at one that is too long for the memory limit."""
+        longest = access.length_within(paged.cache, paged.max_bytes)
         for group in groups:
             sample = group[0]
+            for each in group if self.options.open_ended else ():
+                each.limit = min(each.limit, max(longest + 1, each.start + 1))
             if (needed := access.bytes_for(paged.cache, sample.limit - 1)) > paged.max_bytes:
                 users_limit = paged.max_bytes == self._storage.max_bytes
                 limit = "max_bytes is" if users_limit else "the device has room for"

@@ -70,13 +70,10 @@ class Options:
                 1 if self.new_tokens is not None else integer("max_new_tokens", lengths, 1)
             )
         config = self.config = _resolve(model, generation_config, given)
-        self.has_max_length = (
-            any(
-                getattr(each, "max_length", None) is not None
-                for each in (generation_config, model.generation_config)
-            )
-            or given.get("max_length") is not None
-        )
+        stated = [getattr(each, "max_length", None) for each in (generation_config, model.generation_config)]
+        if given.get("max_length", stated[0] or stated[1]) is None:
+            config.max_length = None  # not transformers' default of 20
+        self.open_ended = config.max_new_tokens is None and config.max_length is None
 
         batching = config.continuous_batching_config
         batching = ContinuousBatchingConfig(**batching) if isinstance(batching, dict) else batching

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
@@ -18,6 +17,7 @@ from kvops.hf.generation import generate
 from kvops.hf.paged_cache import Storage
 
 MAX_ROWS, MAX_TOKENS = 64, 2**16  # limits of one batch; the tokens include new ones and padding
+EXPECTED_TOKENS = 1024  # a batch is sized for so many new tokens. Rows that outgrow it go on in a later one
 SORTED_AT_ONCE = 512  # how many samples of lazy inputs are read and sorted together
 
 
@@ -37,8 +37,8 @@ class Rectangles:
         self._generate = functools.partial(
             generate, model, kv_dtype=storage.kv_dtype, compile=compile, fuse=fuse
         )
-        self._position_limit = evidence.position_limit(self._model) or math.inf
-        self._max_tokens = MAX_TOKENS
+        self._position_limit = evidence.position_limit(self._model) or 2**31
+        self._max_tokens, self._limited = MAX_TOKENS, storage.max_bytes is not None
         if storage.max_bytes is not None:
             self._max_tokens = min(
                 MAX_TOKENS, storage.max_bytes // _token_bytes(self._model, storage.kv_dtype)
@@ -62,31 +62,34 @@ class Rectangles:
     def run(self, groups: Iterator[list[Sample]], *, lazy: bool) -> Iterator[Sample]:
         unread, waiting = chain.from_iterable(groups), list[Sample]()
         while True:
-            if not waiting:  # the shortest go last, and are taken first
+            if not waiting:
                 waiting = list(islice(unread, 1 if not self._sorts else SORTED_AT_ONCE if lazy else None))
-                waiting.sort(key=lambda sample: (len(self._text(sample)), sample.limit), reverse=True)
+                for sample in waiting if self._limited and self._sampler.options.open_ended else ():
+                    sample.limit = min(sample.limit, max(self._max_tokens, sample.length + 1))
             if ranks.all_are_done(self._model, not waiting):
                 return
             if not waiting:
                 # Other ranks still need this rank's share of the weights, so run a dummy call.
                 evidence.stock_logits(self._model, self._generate, [evidence.some_tokens(self._model, 1)], 0)
                 continue
-            rows = self._take(waiting)
+            waiting.sort(key=lambda sample: (len(self._text(sample)), sample.limit), reverse=True)
+            rows = self._take(waiting)  # the shortest
             try:
                 self._complete(rows)
             except torch.OutOfMemoryError:
                 on_ranks = internals.is_sharded(self._model) or internals.tensor_parallel_group(self._model)
-                if len(rows) == 1 or on_ranks:
+                fills_memory = self._sampler.options.open_ended and rows[0].length > rows[0].start
+                if on_ranks or (len(rows) == 1 and not fills_memory):
                     raise
-                self.max_rows = len(rows) // 2
-                yield from (sample for sample in rows if sample.done)
-                for sample in reversed([sample for sample in rows if not sample.done]):
-                    if self._model.config.is_encoder_decoder:
-                        sample.restart()
-                    waiting.append(sample)
-                waiting.sort(key=lambda sample: (len(self._text(sample)), sample.limit), reverse=True)
-            else:
-                yield from rows
+                rows[0].done |= len(rows) == 1
+                self.max_rows = max(len(rows) // 2, 1)
+            for sample in rows:
+                if sample.done:
+                    yield sample
+                    continue
+                if self._model.config.is_encoder_decoder:
+                    sample.restart()
+                waiting.append(sample)
 
     def _text(self, sample: Sample) -> Any:
         """What `generate` is given. A sample that has begun goes on from its tokens so far."""
@@ -96,8 +99,8 @@ class Rectangles:
         rows = [waiting.pop()]
         while waiting and len(rows) < self.max_rows:
             width = len(self._text(waiting[-1]))
-            length = width + max(sample.limit - sample.length for sample in (*rows, waiting[-1]))
-            fits = length - 1 <= self._position_limit and (len(rows) + 1) * length <= self._max_tokens
+            new_tokens = max(sample.limit - sample.length for sample in (*rows, waiting[-1]))
+            fits = (len(rows) + 1) * (width + min(new_tokens, EXPECTED_TOKENS)) <= self._max_tokens
             if not fits or (width > len(self._text(rows[0])) and not self._may_pad):
                 break
             rows.append(waiting.pop())
@@ -115,12 +118,17 @@ class Rectangles:
         def are_done(input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
             return torch.tensor([sample.done for sample in rows], device=input_ids.device)
 
-        config = self._sampler.options.config
+        config, width = self._sampler.options.config, max(len(self._text(sample)) for sample in rows)
+        new_tokens = max(sample.limit - sample.length for sample in rows)
+        if len(rows) > 1 and not self._model.config.is_encoder_decoder:
+            new_tokens = min(
+                new_tokens, self._max_tokens // len(rows) - width, self._position_limit + 1 - width
+            )
         evidence.generate_plainly(
             self._model,
             self._generate,
             [self._text(sample)[:] for sample in rows],
-            max_new_tokens=max(sample.limit - sample.length for sample in rows),
+            max_new_tokens=new_tokens,
             logits_processor=[choose],
             stopping_criteria=[are_done],
             decoder_start_token_id=config.decoder_start_token_id,

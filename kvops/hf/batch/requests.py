@@ -15,6 +15,7 @@ from kvops.hf.batch.sharing import refusal
 from kvops.ops.checks import integer
 from kvops.paged.sequence import token_ids
 
+MOST_NEW_TOKENS = 32768  # when neither the call nor the model has a limit
 Numbered = Iterable[tuple[int, Any]]  # prompts, each with its place in the inputs
 
 
@@ -35,7 +36,7 @@ class Reader:
     def __init__(self, model: Any, options: Options, name: Callable[[int], str] | None = None) -> None:
         self._options, self._vocab = options, evidence.vocabulary_size(model)
         self._position_limit = evidence.position_limit(model)
-        self._default_limit = getattr(model.config, "max_position_embeddings", None) or 2**31
+        self._stated_length = evidence.stated_length(model) or 0
         self.name = name or (lambda place: f"inputs[{place}] (req_{place * options.samples_per_prompt})")
         start = options.config.decoder_start_token_id
         start = options.config.bos_token_id if start is None else start
@@ -83,14 +84,10 @@ class Reader:
             return start + integer(f"max_new_tokens[{place}]", lengths[place], 1)
         if config.max_new_tokens is not None:
             return start + config.max_new_tokens
-        if config.max_length is None:
-            raise ValueError("neither max_new_tokens nor max_length is set")
-        # As in `generate`, the default max_length counts new tokens.
-        limit = (
-            config.max_length
-            if self._options.has_max_length
-            else min(start + config.max_length, self._default_limit)
-        )
+        if self._options.open_ended:
+            past_the_limit = start + (1 if self._position_limit else MOST_NEW_TOKENS)
+            return self._stated_length if self._stated_length > start else past_the_limit
+        limit = config.max_length
         if limit <= start:
             raise ValueError(
                 f"{self.name(place)} has {start} tokens, and max_length is {limit}: set max_new_tokens"

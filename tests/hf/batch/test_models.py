@@ -198,3 +198,31 @@ def test_compiled(quick):
 def test_a_model_with_no_table_of_positions_runs_past_its_stated_length(quick, name):
     with falls_back("recurrent state"):
         check_batch(member(name, max_position_embeddings=16), [text(12), text(20)], 7)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    sizes, complete = [], rectangles.Rectangles._complete
+    monkeypatch.setattr(
+        rectangles.Rectangles, "_complete", lambda self, rows: sizes.append(len(rows)) or complete(self, rows)
+    )
+    return sizes
+
+
+def test_a_high_limit_does_not_shrink_a_padded_batch(quick, batches):
+    options = {"max_new_tokens": 32768, "eos_token_id": list(range(128))}
+    with falls_back("in padded batches"):
+        outputs = kvops.hf.generate_batch(
+            member("qwen3_5_text"), [text(3 + i % 4, i) for i in range(32)], **options
+        )
+    assert batches == [32] and {*map(len, tokens_of(outputs))} == {1}
+
+
+def test_rows_that_outgrow_a_padded_batch_go_on_in_another(quick, batches, monkeypatch):
+    monkeypatch.setattr(rectangles, "MAX_TOKENS", 40)
+    monkeypatch.setattr(rectangles, "EXPECTED_TOKENS", 2)
+    with falls_back("in padded batches"):
+        check_batch(
+            tiny("lfm2"), [text(3), text(5), text(4), text(5, 1)], [2, 20, 9, 6], repetition_penalty=2.0
+        )
+    assert batches[0] == 4 and len(batches) > 2

@@ -16,8 +16,9 @@ from transformers import (
 
 import kvops.hf
 from kvops.hf import replayable
+from kvops.hf.batch import requests
 from tests.helpers import DEVICE
-from tests.hf.batch.checks import alone, check_batch, ragged, text, tokens_of
+from tests.hf.batch.checks import alone, check_batch, page_bytes, ragged, text, tokens_of
 from tests.hf.checks import falls_back, fresh, no_fallback
 from tests.hf.models import VOCAB, tiny
 
@@ -103,6 +104,22 @@ def test_allowed_tokens_are_asked_for_by_the_prompts_place():
     assert tokens_of(outputs) == [[10], [10], [11], [11]]
 
 
+def test_with_no_length_an_answer_runs_to_its_end_or_to_a_limit(monkeypatch):
+    model, prompts = tiny("llama", max_position_embeddings=80), [text(7), text(90)]
+    monkeypatch.setattr(requests, "MOST_NEW_TOKENS", 25)
+    whole = [alone(model, prompts[0], max_length=80), alone(model, prompts[1], max_new_tokens=25)]
+    assert tokens_of(kvops.hf.generate_batch(model, prompts)) == whole
+    end = next(token for i, token in enumerate(whole[0]) if whole[0].index(token) == i > 20)
+    ended = kvops.hf.generate_batch(model, prompts[:1], eos_token_id=end)
+    assert tokens_of(ended) == [whole[0][: whole[0].index(end) + 1]]
+    tight = kvops.hf.generate_batch(model, prompts[:1], max_bytes=2 * page_bytes(model))
+    assert tokens_of(tight) == [whole[0][: 65 - 7]]
+    table = tiny("gpt2", max_position_embeddings=40)
+    assert tokens_of(kvops.hf.generate_batch(table, prompts[:1])) == [alone(table, prompts[0], max_length=40)]
+    with pytest.raises(ValueError, match="has 40 positions"):
+        kvops.hf.generate_batch(table, prompts)
+
+
 def test_lengths_and_other_options_come_from_the_call_then_its_config_then_the_model():
     model, prompts = fresh(), ragged()[:2]
 
@@ -113,7 +130,7 @@ def test_lengths_and_other_options_come_from_the_call_then_its_config_then_the_m
         assert tokens_of(kvops.hf.generate_batch(model, prompts, *args, **options)) == expected
         return list(map(len, expected))
 
-    assert check() == [20, 20] and check(max_length=9) == check(GenerationConfig(max_length=9)) == [8, 2]
+    assert check(max_length=9) == check(GenerationConfig(max_length=9)) == [8, 2]
     model.generation_config.update(max_new_tokens=6, repetition_penalty=2.0, eos_token_id=list(range(40)))
     model.generation_config.chat_format = "chatml"
     assert check(eos_token_id=None) == [6, 6] != check()
