@@ -69,6 +69,13 @@ def attention_name(model: Any) -> str:
     return model.config.get_text_config(decoder=True)._attn_implementation or "eager"
 
 
+def unpaged_settings(model: Any) -> list[tuple[dict[str, Any], str, str]]:
+    """A config's dict, a key and a value, for each config whose attention is one of continuous batching's."""
+    key, configs = "_attn_implementation_internal", (model.config, model.config.get_text_config(decoder=True))
+    names = [(vars(config), vars(config).get(key) or "") for config in configs]
+    return [(table, key, name.removeprefix("paged|")) for table, name in names if name.startswith("paged|")]
+
+
 def _inherits(model: Any, name: str) -> bool:
     """Whether that method is `GenerationMixin`'s, as transformers wrote it."""
     function = getattr(getattr(model, name), "__func__", None)

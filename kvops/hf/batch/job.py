@@ -19,9 +19,11 @@ from kvops.hf.batch.requests import Numbered, Reader
 from kvops.hf.batch.sampler import Sampler
 from kvops.hf.batch.samples import Sample
 from kvops.hf.batch.scheduler import Group, Scheduler
+from kvops.hf.eval_mode import in_eval_mode
 from kvops.hf.fallback import ALONE, PADDED, Unsupported, untrusted, warn_of_fallback
 from kvops.hf.paged_cache import Paged, on_pages, storage_for
 from kvops.hf.patches import check_call, owner_of_generate
+from kvops.interrupts import finishing
 from kvops.paged import access
 
 
@@ -62,6 +64,15 @@ class Job:
         self, prompts: Numbered, *, lazy: bool, name: Callable[[int], str] | None = None
     ) -> Generator[Sample, None, None]:
         """Samples as they finish. Unless `lazy`, every prompt is read and checked before any work."""
+        samples = self._run(prompts, lazy, name)
+        modules = None if lazy else list(self._model.modules())
+        with finishing(samples.close):
+            while sample := in_eval_mode(self._model, modules or self._model.modules(), next, samples, None):
+                yield sample
+
+    def _run(
+        self, prompts: Numbered, lazy: bool, name: Callable[[int], str] | None
+    ) -> Generator[Sample, None, None]:
         reader, sampler = Reader(self._inner, self.options, name), Sampler(self.options)
         groups: Iterable[Group] = reader.read(prompts) if lazy else list(reader.read(prompts))
         capture.make_room(self._inner.device)

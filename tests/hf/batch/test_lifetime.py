@@ -18,7 +18,7 @@ from kvops.paged.table import PageTable
 from tests.helpers import DEVICE, FP8, GPU
 from tests.hf.batch.checks import alone, check_batch, ragged, text, tokens_of
 from tests.hf.checks import falls_back, fresh, no_fallback
-from tests.hf.models import tiny
+from tests.hf.models import prompt, tiny
 
 pytestmark = no_fallback
 RARE = 98
@@ -183,9 +183,27 @@ def test_a_checksum_sees_rows_and_tensors_that_change_places(shape):
     assert len(set(sums)) == len(sums) and checksum([x, y]) == sums[0]
 
 
-def test_adapters_with_dropout_stay_on_pages(quick, paged_steps):
-    assert len(kvops.hf.generate_batch(lora(lora_dropout=0.05).train(), ragged(), max_new_tokens=2)) == 8
-    assert paged_steps
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+@pytest.mark.filterwarnings("ignore:.*in padded batches")
+def test_a_model_in_training_runs_without_dropout_and_stays_in_training(quick, name):
+    config = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, lora_dropout=0.5)
+    model = get_peft_model(fresh(name), config).eval()
+    expected = tokens_of(check_batch(model, ragged()[:4]))
+    model.train().gradient_checkpointing_enable()
+    model.lm_head.eval()
+    modes = [x.training for x in model.modules()]
+    assert tokens_of(kvops.hf.generate_batch(model, ragged()[:4], max_new_tokens=5)) == expected
+    for output in kvops.hf.generate_as_completed(model, ragged()[:4], max_new_tokens=[1, 2, 5, 5]):
+        assert [x.training for x in model.modules()] == modes
+        assert (
+            output.generated_tokens[-1]
+            == expected[int(output.request_id[4:])][len(output.generated_tokens) - 1]
+        )
+
+
+def test_generate_with_dropout_stays_on_pages(quick, paged_steps):
+    model = lora(lora_dropout=0.05).train()
+    assert kvops.hf.generate(model, **prompt(padded=True), max_new_tokens=2).shape == (2, 9) and paged_steps
 
 
 def test_a_learned_prompt_is_not_skipped(quick):
