@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from kvops.hf.adapters.wrappers import inner_model, learns_prompts, reads_prompts
-from kvops.hf.batch.calls import generate_batch
+from kvops.hf.batch import method
 from kvops.hf.generation import generate
 from kvops.hf.patches import check_call, is_ours, owner_of_generate
 
@@ -63,17 +63,8 @@ def as_method(
     **options: Any,
 ) -> Any:
     """`generate_batch` with transformers' signature. Pickles of an enabled model refer to it by name."""
-    if continuous_batching_config is not None:
-        options["continuous_batching_config"] = continuous_batching_config
-    if options.get("cache_implementation") == "paged":  # `generate` has passed on all its arguments
-        options.pop("input_ids", None)
-        if (mask := options.get("attention_mask")) is None or mask.all():
-            options.pop("attention_mask", None)
-    return generate_batch(
-        model,
-        inputs,
-        generation_config,
-        record_timestamps=record_timestamps,
-        progress_bar=progress_bar,
-        **options,
-    )
+    options |= {
+        "continuous_batching_config": continuous_batching_config,
+        "record_timestamps": record_timestamps,
+    }
+    return method.generate_batch(model, inputs, generation_config, progress_bar, **options)

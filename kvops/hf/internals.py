@@ -1,6 +1,7 @@
 """Every private name of transformers that kvops uses, and what differs between its releases."""
 
 import inspect
+import types
 from typing import Any
 
 import torch
@@ -153,9 +154,10 @@ def default_options(model: Any) -> dict[str, Any]:
     return model.generation_config._get_default_generation_params()
 
 
-def full_config(model: Any, generation_config: Any) -> Any:
-    """A copy, with the model's values and then the defaults for what it leaves unset."""
-    return model._prepare_generation_config(generation_config)[0]
+def full_config(model: Any, generation_config: Any, defaults: Any) -> Any:
+    """A copy, with the values of the config `defaults` and then generate's own for what it leaves unset."""
+    owner = types.SimpleNamespace(config=model.config, generation_config=defaults)
+    return GenerationMixin._prepare_generation_config(owner, generation_config)[0]
 
 
 def logits_processors(model: Any, config: Any, length: int, prompt: torch.Tensor, **users: Any) -> Any:

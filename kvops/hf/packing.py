@@ -104,7 +104,7 @@ def _run_trial(model: Any, inner: Any, fuse: bool) -> Shapes:
     before, text, after = (tokens[i : i + LENGTH] for i in range(0, len(tokens), LENGTH))
     random = evidence.drops_out(inner)
     with _same_dropout(inner, random):
-        expected = evidence.stock_logits(inner, next_generate(model), [text], following)
+        expected = evidence.stock_logits(model, next_generate(model), [text], following)
 
     # The text must give the same logits with other neighbours: they repeat its last token, to crowd that
     # token's experts, and one is at a distant position. The text moves to the end of the row too, unless

@@ -81,6 +81,7 @@ class Storage(NamedTuple):
     cache: PagedCache | None
     kv_dtype: torch.dtype | None
     max_bytes: int | None
+    share: float | None = None  # of the device's free memory, which the pages may take at most
 
 
 def storage_for(model: Any, cache: Any, kv_dtype: torch.dtype | None, max_bytes: int | None) -> Storage:
@@ -109,9 +110,7 @@ class Paged(NamedTuple):
 
 
 @contextlib.contextmanager
-def on_pages(
-    model: Any, packing: Packing, storage: Storage, *, compile: bool, fuse: bool, leave_room: bool = True
-) -> Iterator[Paged]:
+def on_pages(model: Any, packing: Packing, storage: Storage, *, compile: bool, fuse: bool) -> Iterator[Paged]:
     """A runner and pages for one call. On exit, sequences are emptied. Only a user's cache keeps memory."""
     with contextlib.ExitStack() as stack:
         cache, is_users = storage.cache, storage.cache is not None
@@ -129,8 +128,8 @@ def on_pages(
             cache._fingerprint = now if packing.seen.complete else None
 
         limit = UNLIMITED if storage.max_bytes is None else min(storage.max_bytes, UNLIMITED)
-        if leave_room and model.device.type == "cuda":
-            limit = min(limit, pages.nbytes + int(DEVICE_SHARE * _free_bytes(model.device)))
+        if storage.share:
+            limit = min(limit, pages.nbytes + int(storage.share * free_bytes(model.device)))
         limit = ranks.least_of(model, limit)
         access.set_budget(pages, limit, grows_for_prefixes=is_users)
         binding = Pages(model, pages, cache._graphs)
@@ -153,6 +152,8 @@ def _pages_for(cache: PagedCache, shapes: Shapes) -> paged.PagedCache:
     return cache._pages
 
 
-def _free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return UNLIMITED
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle

@@ -46,7 +46,7 @@ def rows_on_pages(
         yield None
         return
     storage = Storage(None, kv_dtype, None)
-    with on_pages(model, packed, storage, compile=False, fuse=fuse, leave_room=False) as paged:
+    with on_pages(model, packed, storage, compile=False, fuse=fuse) as paged:
         yield PagedRows(paged, ids, mask, config.prefill_chunk_size)
 
 

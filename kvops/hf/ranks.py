@@ -14,6 +14,13 @@ def least_of(model: Any, value: int) -> int:
     return value if group is None else _least(value, model.device, group)
 
 
+def data_parallel_rank(model: Any) -> int:
+    """Which copy of the model this process has a part of."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return 0
+    return distributed.get_rank() // (getattr(model, "tp_size", None) or 1)
+
+
 def all_are_done(model: Any, done: bool) -> bool:
     """Whether every rank is done. Ranks that shard the weights must keep running passes until then."""
     return bool(_least(done, model.device, None)) if internals.is_sharded(model) else done

@@ -39,6 +39,13 @@ def check_batches(whole, sharded):
     torch.distributed.all_gather_object(gathered, [output.generated_tokens for output in outputs])
     assert gathered[0] == gathered[1]
 
+    # One seed gives the parts of a model the same draws, and its copies their own.
+    options = {"max_new_tokens": 9, "do_sample": True, "continuous_batching_config": {"seed": 1}}
+    for model in (sharded, whole):
+        tokens = tokens_of(kvops.hf.enable(model).generate_batch(prompts[:2], **options))
+        torch.distributed.all_gather_object(gathered, tokens)
+        assert (gathered[0] == gathered[1]) == (model is sharded)
+
 
 def rank_main(folder):
     import pytest

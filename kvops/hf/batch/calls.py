@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Generator, Iterable, Sequence, Sized
 from typing import Any
@@ -15,6 +14,7 @@ from kvops.hf.batch.job import Job
 from kvops.hf.batch.requests import Numbered, numbered
 from kvops.hf.batch.samples import Sample
 from kvops.hf.paged_cache import PagedCache
+from kvops.interrupts import finishing
 
 
 def generate_batch(
@@ -59,11 +59,17 @@ def generate_batch(
         compile=compile,
         fuse=fuse,
     )
-    prompts = list(numbered(inputs, job.options))
-    names = [f"req_{i}" for i in range(len(prompts) * job.options.samples_per_prompt)]
-    outputs = _outputs(job, prompts, len(prompts), progress_bar, lazy=False) if prompts else ()
-    by_name = {output.request_id: output for output in outputs}
-    return {name: by_name[name] for name in names}
+    return {output.request_id: output for output in all_outputs(job, inputs, progress_bar)}
+
+
+def all_outputs(job: Job, inputs: Any, progress_bar: bool) -> list[GenerationOutput]:
+    """In input order."""
+    if not (prompts := list(numbered(inputs, job.options))):
+        return []
+    outputs = _outputs(job, prompts, len(prompts), progress_bar, lazy=False)
+    with finishing(outputs.close):
+        by_name = {output.request_id: output for output in outputs}
+    return [by_name[f"req_{i}"] for i in range(len(by_name))]
 
 
 def generate_as_completed(
@@ -107,7 +113,8 @@ def _outputs(
     job: Job, prompts: Numbered, count: int | None, progress_bar: bool, *, lazy: bool
 ) -> Generator[GenerationOutput, None, None]:
     total = count and count * job.options.samples_per_prompt
-    with contextlib.closing(job.run(prompts, lazy=lazy)) as samples:
+    samples = job.run(prompts, lazy=lazy)
+    with finishing(samples.close):
         for sample in tqdm(samples, total=total, unit="request") if progress_bar else samples:
             yield _output(job, sample)
 
@@ -120,6 +127,6 @@ def _output(job: Job, sample: Sample) -> GenerationOutput:
         logprobs=sample.logprobs,
         status=RequestStatus.FINISHED,
         created_time=sample.created,
-        lifespan=(sample.created, time.perf_counter()),
+        lifespan=(sample.started or sample.created, time.perf_counter()),
         timestamps=sample.times if job.options.record_timestamps else None,
     )

@@ -21,7 +21,7 @@ from kvops.hf.batch.samples import Sample
 from kvops.hf.batch.scheduler import Group, Scheduler
 from kvops.hf.eval_mode import in_eval_mode
 from kvops.hf.fallback import ALONE, PADDED, Unsupported, untrusted, warn_of_fallback
-from kvops.hf.paged_cache import Paged, on_pages, storage_for
+from kvops.hf.paged_cache import DEVICE_SHARE, Paged, on_pages, storage_for
 from kvops.hf.patches import check_call, owner_of_generate
 from kvops.interrupts import finishing
 from kvops.paged import access
@@ -32,6 +32,10 @@ class NeverFits(ValueError, torch.OutOfMemoryError):
 
 
 class Job:
+    """`defaults` is the config that fills in what the call leaves unset: by default, the model's."""
+
+    ARGUMENTS = ("return_logprobs", "tokenizer", "cache", "max_bytes", "kv_dtype", "compile", "fuse")
+
     def __init__(
         self,
         model: Any,
@@ -46,15 +50,18 @@ class Job:
         kv_dtype: torch.dtype | None = None,
         compile: bool = False,
         fuse: bool = True,
+        defaults: Any = None,
+        memory_share: float = DEVICE_SHARE,
     ) -> None:
         check_call(model, kv_dtype)
         self._model = owner_of_generate(model)
         self._inner, self._runner_options = inner_model(self._model), {"compile": compile, "fuse": fuse}
-        self._storage = storage_for(self._inner, cache, kv_dtype, max_bytes)
+        self._storage = storage_for(self._inner, cache, kv_dtype, max_bytes)._replace(share=memory_share)
         self.options = Options(
             self._inner,
             generation_config,
             generation_options,
+            defaults or self._model.generation_config,
             seed=seed,
             return_logprobs=return_logprobs,
             tokenizer=tokenizer,

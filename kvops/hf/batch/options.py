@@ -50,6 +50,7 @@ class Options:
         model: Any,
         generation_config: Any,
         given: dict[str, Any],
+        defaults: Any,
         *,
         seed: int | None,
         return_logprobs: bool,
@@ -69,8 +70,8 @@ class Options:
             given["max_new_tokens"] = (
                 1 if self.new_tokens is not None else integer("max_new_tokens", lengths, 1)
             )
-        config = self.config = _resolve(model, generation_config, given)
-        stated = [getattr(each, "max_length", None) for each in (generation_config, model.generation_config)]
+        config = self.config = _resolve(model, generation_config, given, defaults)
+        stated = [getattr(each, "max_length", None) for each in (generation_config, defaults)]
         if given.get("max_length", stated[0] or stated[1]) is None:
             config.max_length = None  # not transformers' default of 20
         self.open_ended = config.max_new_tokens is None and config.max_length is None
@@ -91,7 +92,7 @@ class Options:
         self.stop_strings = (
             StopStringCriteria(tokenizer, config.stop_strings) if config.stop_strings else None
         )
-        self.samples_per_prompt = integer("num_return_sequences", config.num_return_sequences or 1, 1)
+        self.samples_per_prompt = integer("num_return_sequences", config.num_return_sequences, 1)
         if config.prefill_chunk_size is not None:
             integer("prefill_chunk_size", config.prefill_chunk_size, 1)
 
@@ -148,28 +149,38 @@ class Options:
         )
 
 
-def _resolve(model: Any, generation_config: Any, given: dict[str, Any]) -> Any:
+def _resolve(model: Any, generation_config: Any, given: dict[str, Any], defaults: Any) -> Any:
     if not isinstance(generation_config, GenerationConfig | None):
         raise TypeError(
             f"generation_config is a {type(generation_config).__name__}: expected a GenerationConfig"
         )
-    config = internals.full_config(model, generation_config)
     standard = vars(GenerationConfig())
     if unknown := sorted(name for name in given if name not in standard):
         raise ValueError(f"generate_batch does not take {', '.join(unknown)}")
+    # transformers refuses several greedy sequences, so their count goes around it.
+    config, defaults = copy.copy(generation_config), copy.copy(defaults)
+    counts = [given.pop("num_return_sequences", None)]
+    for each in filter(None, (config, defaults)):
+        counts.append(each.num_return_sequences)
+        each.num_return_sequences = None
+    config = internals.full_config(model, config, defaults)
     config.update(**given)
+    config.num_return_sequences = next((count for count in counts if count is not None), 1)
 
     # `generate` does not read what a checkpoint has added to its own config either.
-    checkpoints_own = vars(model.generation_config).keys() - standard.keys()
-    refused = _non_default(model, config) - _KNOWN - checkpoints_own
-    if config.guidance_scale == 1:
-        refused.discard("guidance_scale")
-    if config.cache_implementation == "quantized":
-        refused.add("cache_implementation")
-    if refused:
+    if refused := unsupported(model, config) - (vars(defaults).keys() - standard.keys()):
         listed = ", ".join(f"{name}={getattr(config, name)!r}" for name in sorted(refused))
         raise ValueError(f"generate_batch does not support {listed}: unset that, or use kvops.hf.generate")
     return config
+
+
+def unsupported(model: Any, config: Any) -> set[str]:
+    names = _non_default(model, config) - _KNOWN
+    if config.guidance_scale == 1:
+        names.discard("guidance_scale")
+    if config.cache_implementation == "quantized":
+        names.add("cache_implementation")
+    return names
 
 
 def _non_default(model: Any, config: Any) -> set[str]:

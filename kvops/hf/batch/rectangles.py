@@ -33,7 +33,7 @@ class Rectangles:
         compile: bool,
         fuse: bool,
     ) -> None:
-        self._model, self._sampler = inner_model(model), sampler
+        self._owner, self._model, self._sampler = model, inner_model(model), sampler
         self._generate = functools.partial(
             generate, model, kv_dtype=storage.kv_dtype, compile=compile, fuse=fuse
         )
@@ -51,7 +51,7 @@ class Rectangles:
         *tokens, following = evidence.some_tokens(self._model, 13)
         text, exact = tokens[:4], functools.partial(generate, model, fuse=fuse)
         alone, beside, padded = (
-            evidence.stock_logits(self._model, exact, [*others, text], following)
+            evidence.stock_logits(self._owner, exact, [*others, text], following)
             for others in ([], [text[-1:] * 4] * 3, [tokens])
         )
         tolerance = evidence.tolerance(self._model)
@@ -70,10 +70,12 @@ class Rectangles:
                 return
             if not waiting:
                 # Other ranks still need this rank's share of the weights, so run a dummy call.
-                evidence.stock_logits(self._model, self._generate, [evidence.some_tokens(self._model, 1)], 0)
+                evidence.stock_logits(self._owner, self._generate, [evidence.some_tokens(self._model, 1)], 0)
                 continue
             waiting.sort(key=lambda sample: (len(self._text(sample)), sample.limit), reverse=True)
             rows = self._take(waiting)  # the shortest
+            for sample in rows:
+                sample.note_start()
             try:
                 self._complete(rows)
             except torch.OutOfMemoryError:
@@ -125,7 +127,7 @@ class Rectangles:
                 new_tokens, self._max_tokens // len(rows) - width, self._position_limit + 1 - width
             )
         evidence.generate_plainly(
-            self._model,
+            self._owner,
             self._generate,
             [self._text(sample)[:] for sample in rows],
             max_new_tokens=new_tokens,

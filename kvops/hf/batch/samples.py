@@ -17,6 +17,7 @@ class Sample:
         self.start, self.limit = len(start), limit  # lengths before its first token, and after its last
         self.tokens = start
         self.created = time.perf_counter()
+        self.started: float | None = None  # when it first left the queue
         self.restart()
 
     def restart(self) -> None:
@@ -26,6 +27,9 @@ class Sample:
         self.times: list[float] = []
         self.processors: Any = None
         self.done = False
+
+    def note_start(self) -> None:
+        self.started = self.started or time.perf_counter()
 
     @property
     def name(self) -> str:

@@ -161,6 +161,8 @@ class Scheduler:
             if size < len(group):
                 self._waiting.appendleft(group[size:])
             self._running[sample], self._forks[sample] = sequence, group[1:size]
+            for each in group[:size]:
+                each.note_start()
             promised, rows = promised + (size - 1) * each_fork, rows - size
             pending.add(sample, sequence.length)
             budget -= self._add_prefill(plan, sample, budget)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import pickle
+import warnings
 import weakref
 
 import pytest
@@ -184,8 +185,8 @@ def test_a_checksum_sees_rows_and_tensors_that_change_places(shape):
 
 
 @pytest.mark.parametrize("name", ["llama", "lfm2"])
-@pytest.mark.filterwarnings("ignore:.*in padded batches")
 def test_a_model_in_training_runs_without_dropout_and_stays_in_training(quick, name):
+    warnings.filterwarnings("ignore", ".*in padded batches")
     config = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, lora_dropout=0.5)
     model = get_peft_model(fresh(name), config).eval()
     expected = tokens_of(check_batch(model, ragged()[:4]))

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from transformers import (
-    ContinuousBatchingConfig,
     EosTokenCriteria,
     GenerationConfig,
     NoRepeatNGramLogitsProcessor,
@@ -19,7 +18,7 @@ from kvops.hf import replayable
 from kvops.hf.batch import requests
 from tests.helpers import DEVICE
 from tests.hf.batch.checks import alone, check_batch, page_bytes, ragged, text, tokens_of
-from tests.hf.checks import falls_back, fresh, no_fallback
+from tests.hf.checks import fresh, no_fallback
 from tests.hf.models import VOCAB, tiny
 
 pytestmark = [no_fallback, pytest.mark.usefixtures("quick")]
@@ -241,18 +240,3 @@ def test_tensors_arrays_and_nothing_are_inputs_too(capsys):
     for inputs in (torch.tensor(prompts, device=DEVICE), np.array(prompts), map(tuple, prompts)):
         assert tokens_of(kvops.hf.generate_batch(model, inputs, max_new_tokens=np.array([2, 3]))) == expected
     assert kvops.hf.generate_batch(model, []) == {} and list(kvops.hf.generate_as_completed(model, [])) == []
-
-
-def test_an_enabled_model_takes_transformers_arguments(paged_steps):
-    model, config = kvops.hf.enable(fresh()), GenerationConfig(max_new_tokens=3, do_sample=True)
-    batching = ContinuousBatchingConfig(seed=4, return_logprobs=True, max_batch_tokens=1)
-    outputs = model.generate_batch(ragged(), config, batching, True, warmup=False)
-    assert paged_steps and tokens_of(outputs) == tokens_of(
-        kvops.hf.generate_batch(model, ragged(), config, seed=4)
-    )
-    assert all(len(x.logprobs) == len(x.timestamps) == 3 for x in outputs.values())
-    ids = torch.tensor([text(7)], device=DEVICE)
-    with falls_back("does not use"):  # stock generate calls generate_batch
-        paged = model.generate(input_ids=ids, max_new_tokens=3, cache_implementation="paged")
-    assert torch.equal(paged[0], model.generate(ids, max_new_tokens=3))
-    assert "generate_batch" not in vars(kvops.hf.disable(model))
