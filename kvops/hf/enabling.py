@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
-from kvops.hf.adapters.wrappers import inner_model, learns_prompts, reads_prompts
+from kvops.hf.adapters.wrappers import inner_model, is_wrapper, wrappers_of
 from kvops.hf.batch import method
 from kvops.hf.generation import generate
 from kvops.hf.patches import check_call, is_ours, owner_of_generate
@@ -20,17 +21,14 @@ def enable(
 ) -> Model:
     """Route `model.generate` and `model.generate_batch` to kvops, with these options. Returns `model`."""
     check_call(model, kv_dtype)
-    disable(model)
-    owner = owner_of_generate(model)
-    patches = [(inner_model(owner), "generate", generate), (inner_model(owner), "generate_batch", as_method)]
-    if owner is not inner_model(owner) and (learns_prompts(owner) or reads_prompts(owner)):
-        # The wrapper would delegate to its inner model, skipping what the wrapper does to a prompt.
-        patches.append((owner, "generate_batch", as_method))
-    for target, name, function in patches:
+    inner = inner_model(owner := owner_of_generate(disable(model)))
+    for name, function in METHODS.items():
         # Unlike a closure, a partial is copied and pickled with its model.
-        patch: Any = functools.partial(function, target, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
-        patch.replaced = vars(target).get(name)
-        setattr(target, name, patch)
+        patch: Any = functools.partial(function, inner, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
+        patch.replaced = vars(inner).get(name)
+        setattr(inner, name, patch)
+    for wrapper in {owner, *wrappers_of(inner)} - {inner}:
+        _patch_wrapper(wrapper)
     return model
 
 
@@ -38,17 +36,36 @@ def disable(model: Model) -> Model:
     """Undo `enable`, if it was called. Returns `model`."""
     check_call(model, None)
     owner = owner_of_generate(model)
-    for target, name in (
-        (inner_model(owner), "generate"),
-        (inner_model(owner), "generate_batch"),
-        (owner, "generate_batch"),
-    ):
-        patch = vars(target).get(name)
-        if is_ours(patch) or getattr(patch, "func", None) is as_method:
-            delattr(target, name)
-            if (replaced := getattr(patch, "replaced", None)) is not None:
-                setattr(target, name, replaced)
+    for target in (owner, inner_model(owner)):
+        for name in METHODS:
+            if _is_patch(patch := vars(target).get(name)):
+                delattr(target, name)
+                if (replaced := getattr(patch, "replaced", None)) is not None:
+                    setattr(target, name, replaced)
     return model
+
+
+def _is_patch(x: Any) -> bool:
+    return is_ours(x) or getattr(x, "func", None) in (*METHODS.values(), through_wrapper)
+
+
+def _patch_wrapper(wrapper: Any) -> None:
+    """A PEFT wrapper leaves these methods to its inner model, which knows nothing of learned prompts."""
+    for name in METHODS.keys() - {"generate"}:
+        vars(wrapper)[name] = functools.partial(through_wrapper, wrapper, name)
+
+
+def through_wrapper(wrapper: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """The inner model's method of that name, for the wrapper if it is kvops'."""
+    method = getattr(inner_model(wrapper), name)
+    if not _is_patch(method):
+        return method(*args, **kwargs)
+    return method.func(wrapper, *args, **method.keywords | kwargs)
+
+
+def _when_wrapped(parent: Any, name: str, child: Any) -> None:
+    if name == "base_model" and is_wrapper(parent) and _is_patch(getattr(child, "generate_batch", None)):
+        _patch_wrapper(parent)
 
 
 def as_method(
@@ -68,3 +85,8 @@ def as_method(
         "record_timestamps": record_timestamps,
     }
     return method.generate_batch(model, inputs, generation_config, progress_bar, **options)
+
+
+METHODS: dict[str, Callable[..., Any]] = {"generate": generate, "generate_batch": as_method}
+# Nothing else tells a model that it has been wrapped.
+torch.nn.modules.module.register_module_module_registration_hook(_when_wrapped)

@@ -25,8 +25,10 @@ from kvops.hf.cache import Cache
 from kvops.hf.fallback import STOCK, untrusted, warn_of_fallback
 from kvops.hf.internals import CACHE_KEY
 from kvops.hf.loops import WITHHELD, Call
+from kvops.hf.paged_cache import PagedCache
 from kvops.hf.patches import check_call, is_ours, next_generate, owner_of_generate
 from kvops.hf.twin import Twins
+from kvops.paged import cache as paged
 
 _ARGUMENTS = [
     name
@@ -61,6 +63,8 @@ def generate(
     passed = [cache for key in ("past_key_values", "cache") if (cache := kwargs.pop(key, None)) is not None]
     if len(passed) > 1:
         raise ValueError("both past_key_values and cache were given: expected one")
+    if passed and isinstance(passed[0], PagedCache | paged.PagedCache):
+        raise TypeError("cache is a PagedCache, which serves generate_batch: expected a kvops.hf.Cache")
     if passed:
         _check_kv_dtype(passed[0], kv_dtype)
         kwargs[CACHE_KEY] = passed[0]

@@ -1,5 +1,6 @@
 """Models inside a PEFT wrapper, whose `generate` ends in the inner model's."""
 
+import gc
 import sys
 from typing import Any
 
@@ -18,13 +19,23 @@ def is_untested_adapter(kind: type) -> bool:
     return False
 
 
-def inner_model(model: Any) -> Any:
+def is_wrapper(x: Any) -> bool:
     peft = sys.modules.get("peft")  # nothing is wrapped by a package that was never imported
-    if peft is not None and isinstance(model, peft.PeftModel):
-        return model.get_base_model()
-    if peft is not None and isinstance(model, peft.PeftMixedModel):
-        return model.base_model.model
-    return model
+    return peft is not None and issubclass(type(x), (peft.PeftModel, peft.PeftMixedModel))
+
+
+def inner_model(model: Any) -> Any:
+    if not is_wrapper(model):
+        return model
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model.base_model.model
+
+
+def wrappers_of(model: Any) -> list[Any]:
+    """The PEFT wrappers around it. It has no reference to them, so this searches the heap."""
+    peft = sys.modules.get("peft")
+    kinds = () if peft is None else (peft.PeftModel, peft.PeftMixedModel)
+    found = [x for x in (gc.get_objects() if kinds else ()) if issubclass(type(x), kinds)]
+    return [x for x in found if "base_model" in vars(x).get("_modules", ()) and inner_model(x) is model]
 
 
 def tuner_generates(model: Any) -> bool:

@@ -9,7 +9,8 @@ import weakref
 
 import pytest
 import torch
-from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from peft import LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model
+from transformers import GenerationConfig
 
 import kvops.hf
 from kvops.hf import kept, replayable, weights
@@ -105,6 +106,8 @@ def test_a_cache_serves_one_model_and_one_call_at_a_time(quick):
         kvops.hf.generate_batch(fresh(), [[5]], cache=cache)
     with pytest.raises(ValueError, match="kv_dtype"):
         kvops.hf.generate_batch(model, [[5]], cache=cache, kv_dtype=FP8)
+    with pytest.raises(TypeError, match="cache is a PagedCache"):
+        kvops.hf.generate(model, **prompt(), cache=cache)
     with pytest.raises(TypeError, match="pickled"):
         pickle.dumps(cache)
     outputs = kvops.hf.generate_as_completed(model, ragged(), max_new_tokens=list(range(1, 9)), cache=cache)
@@ -207,20 +210,51 @@ def test_generate_with_dropout_stays_on_pages(quick, paged_steps):
     assert kvops.hf.generate(model, **prompt(padded=True), max_new_tokens=2).shape == (2, 9) and paged_steps
 
 
-def test_a_learned_prompt_is_not_skipped(quick):
-    model = get_peft_model(fresh(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5)).eval()
-    with falls_back("adds tokens"):
-        expected = tokens_of(check_batch(model, ragged()))
-    with falls_back("adds tokens"):
-        assert tokens_of(kvops.hf.enable(model).generate_batch(ragged(), max_new_tokens=5)) == expected
+TASK = {"task_type": "CAUSAL_LM"}
+STARTING = {
+    "target_modules": "all-linear",
+    "init_lora_weights": False,
+    "alora_invocation_tokens": text(7)[3:5],
+}
 
 
-def test_an_adapter_that_starts_at_certain_tokens(quick):
-    model = lora(alora_invocation_tokens=text(7)[3:5])
-    with falls_back("follows the tokens"):
-        expected = tokens_of(check_batch(model, ragged()[:3]))
-    with falls_back("follows the tokens"):
-        assert tokens_of(kvops.hf.enable(model).generate_batch(ragged()[:3], max_new_tokens=5)) == expected
+@pytest.mark.parametrize(
+    "order", ["enable, wrap", "wrap, enable", "wrap, enable the inner model", "and copy"]
+)
+@pytest.mark.parametrize(
+    "config, reason",
+    [
+        (PromptTuningConfig(num_virtual_tokens=5, **TASK), "adds tokens"),
+        (PrefixTuningConfig(num_virtual_tokens=5, **TASK), "adds tokens"),
+        (LoraConfig(**STARTING, **TASK), "follows the tokens"),
+    ],
+    ids=["prompt", "prefix", "activated"],
+)
+def test_what_a_wrapper_does_to_a_prompt_is_not_skipped(quick, config, reason, order):
+    base, prompts = fresh(), ragged()[:3]
+    model = get_peft_model(
+        base if order.startswith("wrap") else kvops.hf.enable(base), copy.copy(config)
+    ).eval()
+    if order.startswith("wrap"):
+        kvops.hf.enable(base if "inner" in order else model)
+    model = copy.deepcopy(model) if "copy" in order else model
+    with falls_back(reason):
+        tokens = tokens_of(model.generate_batch(prompts, max_new_tokens=5))
+    assert tokens == [alone(kvops.hf.disable(model), x, max_new_tokens=5) for x in prompts]
+    assert tokens != [alone(tiny("llama"), x, max_new_tokens=5) for x in prompts]
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_a_wrappers_generation_config_counts(quick, name):
+    warnings.filterwarnings("ignore", ".*in padded batches")
+    config = LoraConfig(target_modules=["q_proj"], **TASK)
+    model = get_peft_model(kvops.hf.enable(fresh(name)), config).eval()
+    model.generation_config = GenerationConfig(
+        max_new_tokens=6, repetition_penalty=4.0, suppress_tokens=[*range(50)]
+    )
+    results = kvops.hf.generate_batch(model, ragged()[:3]), model.generate_batch(ragged()[:3])
+    expected = [alone(kvops.hf.disable(model), x) for x in ragged()[:3]]
+    assert list(map(tokens_of, results)) == [expected] * 2
 
 
 def test_a_copy_of_an_enabled_model_is_enabled_for_itself(quick):
