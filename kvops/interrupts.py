@@ -31,13 +31,13 @@ def finishing(clean_up: Callable[[], Any]) -> Iterator[None]:
         raise
 
 
-def holding(lock: Any, function: Callable[..., T], *args: Any) -> T:
-    """On one line, so that none lies between the call and the release."""
-    with lock: return function(*args)  # fmt: skip  # noqa: E701
+def holding(context: Any, function: Callable[..., T], *args: Any) -> T:
+    """Calls it under a lock or a mode. On one line, so that none lies between the call and the release."""
+    with context: return function(*args)  # fmt: skip  # noqa: E701
 
 
 class CleanUps:
-    """An `ExitStack` for `finishing(x.close)`. Add each clean-up before making the change that it undoes."""
+    """An `ExitStack` whose clean-ups can run twice. Add each before making the change that it undoes."""
 
     def __init__(self) -> None:
         self._clean_ups: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
@@ -54,3 +54,9 @@ class CleanUps:
                 self._clean_ups.pop()  # it would only fail again, and keep the others from running
                 raise
             self._clean_ups.pop()
+
+
+@contextlib.contextmanager
+def cleaning_up() -> Iterator[CleanUps]:
+    with finishing((clean_ups := CleanUps()).close):
+        yield clean_ups

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -74,25 +73,20 @@ class Storage:
         dropped, length = self.descriptor[DROPPED : LENGTHS + 1].tolist()
         return length, bool(dropped)
 
-    @contextlib.contextmanager
-    def described_through(self, descriptor: torch.Tensor) -> Iterator[None]:
-        """Inside the block, use `descriptor`, so that a graph that has its address serves this storage."""
-        own = self.descriptor
-        self.descriptor, self.address = descriptor.copy_(own), descriptor.data_ptr()
-        try:
-            yield
-        finally:
-            self.descriptor, self.address = own.copy_(descriptor), own.data_ptr()
+    def use_descriptor(self, descriptor: torch.Tensor) -> None:
+        """From now on a graph that has its address serves this storage."""
+        self.descriptor, self.address = descriptor.copy_(self.descriptor), descriptor.data_ptr()
 
-    @contextlib.contextmanager
-    def masked_by(self, mask: torch.Tensor) -> Iterator[None]:
-        """For a while, attention skips the positions where `mask`, bool [batch, any width], is False."""
-        self.mask = mask.to(self.format.device).expand(self.format.batch, -1).contiguous()
-        self.descriptor[MASK], self.descriptor[MASK_WIDTH] = self.mask.data_ptr(), mask.shape[1]
-        try:
-            yield
-        finally:
-            self.mask = None
+    def set_mask(self, mask: torch.Tensor | None) -> None:
+        """Attention skips the positions where `mask`, bool [batch, any width], is False."""
+        self.mask = None
+        if mask is not None:
+            mask = mask.to(self.format.device).expand(self.format.batch, -1).contiguous()
+            self.descriptor[MASK], self.descriptor[MASK_WIDTH], self.mask = (
+                mask.data_ptr(),
+                mask.shape[1],
+                mask,
+            )
 
     def retire(self) -> torch.Tensor:
         """The descriptor, emptied: a graph that still has its address then reads and writes nothing."""

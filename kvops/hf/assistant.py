@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,27 +16,24 @@ from kvops.hf.patches import next_generate, owner_of_generate
 from kvops.hf.progress import Progress
 from kvops.hf.runner import Runner
 from kvops.hf.stock_loops import OnRectangle
+from kvops.interrupts import CleanUps
 
 
-@contextlib.contextmanager
-def assisting(assistant: Any, *, fuse: bool, users_code: bool) -> Iterator[Any]:
-    """Yields the object that transformers' assisted loop should use in place of `assistant`."""
+def assisting(assistant: Any, until: CleanUps, *, fuse: bool, users_code: bool) -> Any:
+    """The object that transformers' assisted loop should use in place of `assistant`."""
     if assistant is None:
-        yield None
-        return
+        return None
     model = owner_of_generate(assistant)
     seen = snapshot.of_model(inner_model(model), model.device)
     if reason := next(obstacles.in_assistant(model), seen.untrusted and untrusted(seen.untrusted)):
         warn_of_fallback(STOCK_ASSISTANT, reason)
-        yield assistant
-        return
+        return assistant
     model = inner_model(model)
     cache = Cache(model.config)
-    with (
-        Rectangle(model, cache, always_padded=False) as binding,
-        Runner(model, binding, seen, compile=False, fuse=fuse) as runner,
-    ):
-        yield _Assistant(OnRectangle(runner, cache, users_code=users_code), binding, cache)
+    binding = Rectangle(model, cache, until, always_padded=False)
+    runner = Runner(model, binding, seen, compile=False, fuse=fuse)
+    until.at_close(runner.close)
+    return _Assistant(OnRectangle(runner, cache, users_code=users_code), binding, cache)
 
 
 class _Assistant(LoopModel):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
@@ -11,6 +10,7 @@ import torch
 from transformers import DynamicCache
 
 from kvops.cache.access import storage_of
+from kvops.cache.storage import Storage
 from kvops.graph import GraphCache
 from kvops.hf import kept
 from kvops.hf.adapters.recurrent import RecurrentState, recurrent_layers
@@ -20,6 +20,7 @@ from kvops.hf.fallback import Unsupported
 from kvops.hf.internals import CACHE_KEY, per_token
 from kvops.hf.masks import Padding, padding_of
 from kvops.hf.stand_ins import KeyCount, PaddingMask
+from kvops.interrupts import CleanUps
 from kvops.paged.cache import PagedCache
 
 Inputs = dict[str, Any]
@@ -56,19 +57,18 @@ class Binding(Protocol):
         """Called after a step ran in Python. Raises `Unsupported` if a replay could not repeat the step."""
 
 
-class Rectangle(contextlib.ExitStack):
+class Rectangle:
     """The binding of a `kvops.hf.Cache`, whose rows all have the same length.
 
-    From the first step until it is closed, the cache's layers use descriptors that are kept for the model. A
+    From the first step to the call's end, the cache's layers use descriptors that are kept for the model. A
     graph knows a cache only by its descriptors, so graphs from earlier calls work on this cache too.
     """
 
     stock_can_read = True
 
-    def __init__(self, model: Any, cache: Cache, *, always_padded: bool) -> None:
-        super().__init__()
-        borrowed = self.enter_context(kept.borrowed(model))
-        self.graphs, self._kept = borrowed.graphs, borrowed
+    def __init__(self, model: Any, cache: Cache, until: CleanUps, *, always_padded: bool) -> None:
+        self._kept, self._until = kept.borrow(model, until), until
+        self.graphs = self._kept.graphs
         self._model, self._cache, self._always_padded = model, cache, always_padded
         self._layers = cache._attention_layers()
         self._recurrent = RecurrentState(recurrent_layers(cache))
@@ -77,7 +77,8 @@ class Rectangle(contextlib.ExitStack):
         self._input_shapes: dict[int, list[Any]] = {}
         # Read from the first step's mask. Later steps only append ones to that mask.
         self._padding: Padding | None = None
-        self._masked, self._masks = False, self.enter_context(contextlib.ExitStack())
+        self._masked, self._with_holes = False, list[Storage]()
+        until.at_close(self.forget_padding)
         self.formats: Hashable = None
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
@@ -146,8 +147,9 @@ class Rectangle(contextlib.ExitStack):
 
     def forget_padding(self) -> None:
         """Make the next step read its padding again, because its mask may be unrelated to the last one."""
-        self._masks.close()
-        self._padding = None
+        for storage in self._with_holes:
+            storage.set_mask(None)
+        self._padding, self._with_holes = None, []
 
     def _takes_mask(self) -> bool:
         return bool(self._layers) and "attention_mask" in inspect.signature(self._model.forward).parameters
@@ -155,7 +157,7 @@ class Rectangle(contextlib.ExitStack):
     def _move_to_kept_addresses(self) -> None:
         """Move the cache's descriptors and recurrent state to the addresses that kept graphs read."""
         if recurrent_layers(self._cache):
-            self.graphs = self.enter_context(self._recurrent.at_home(self._kept))
+            self.graphs = self._recurrent.move_home(self._kept, self._until)
         storages = [storage_of(layer.kv) for layer in self._layers]
         self.formats = tuple(storage and storage.format for storage in storages)
         for i, storage in enumerate(storages):
@@ -165,7 +167,8 @@ class Rectangle(contextlib.ExitStack):
             if (descriptor := self._kept.descriptors.get(key)) is None:
                 with torch.inference_mode(False):
                     descriptor = self._kept.descriptors[key] = torch.empty_like(storage.descriptor)
-            self.enter_context(storage.described_through(descriptor))
+            self._until.at_close(storage.use_descriptor, storage.descriptor)
+            storage.use_descriptor(descriptor)
 
     def _read_padding(self, mask: torch.Tensor | None, tokens: torch.Tensor) -> Padding:
         starts, holes = Padding() if mask is None else padding_of(mask)
@@ -173,7 +176,8 @@ class Rectangle(contextlib.ExitStack):
             starts = tokens.new_zeros(len(tokens), dtype=torch.int64)
         for storage in (storage_of(layer.kv) for layer in self._layers):
             if storage is not None and holes is not None:
-                self._masks.enter_context(storage.masked_by(holes))
+                self._with_holes.append(storage)
+                storage.set_mask(holes)
         return Padding(starts, holes)
 
 

@@ -1,14 +1,14 @@
 """What is kept for a model between calls. None of it holds the model, its weights or any cached tokens."""
 
-import contextlib
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from kvops.graph import GraphCache
+from kvops.interrupts import CleanUps
 from kvops.torch_internals import has_compiled
 
 
@@ -27,18 +27,15 @@ copies_scalars: weakref.WeakSet[Any] = weakref.WeakSet()  # models whose capture
 _compiled: weakref.WeakKeyDictionary[Any, tuple[types.CodeType, Any]] = weakref.WeakKeyDictionary()
 
 
-@contextlib.contextmanager
-def borrowed(model: Any) -> Iterator[Kept]:
+def borrow(model: Any, until: CleanUps) -> Kept:
     """Lend the model's `Kept` to one call. A concurrent or nested call gets a separate one."""
-    idle = _idle.setdefault(model, [])
+    idle, lent = _idle.setdefault(model, []), list[Kept]()
+    until.at_close(lambda: lent and idle.append(lent.pop()))
     try:
-        kept = idle.pop()
+        lent.append(idle.pop())
     except IndexError:
-        kept = Kept()
-    try:
-        yield kept
-    finally:
-        idle.append(kept)
+        lent.append(Kept())
+    return lent[0]
 
 
 def logits_of(model: Any, inputs: dict[str, Any]) -> torch.Tensor:

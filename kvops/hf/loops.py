@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from kvops.hf.paged_rows import PagedRows, rows_on_pages
 from kvops.hf.progress import Progress, is_users
 from kvops.hf.runner import Runner
 from kvops.hf.stock_loops import BeamsOnPages, OnRectangle
+from kvops.interrupts import CleanUps, cleaning_up
 
 # `generate` does not pass these arguments to a custom loop, so `Call` carries them.
 WITHHELD = ("streamer", "assistant_model", "tokenizer", "assistant_tokenizer")
@@ -59,21 +59,23 @@ class Call:
         assisted = mode == GenerationMode.ASSISTED_GENERATION
         if assisted and self._can_draft(input_ids, generation_config, model_kwargs):
             draft_model = self.withheld.get("assistant_model")
-            with (
-                self._runner(model) as runner,
-                assisting(draft_model, fuse=self.fuse, users_code=users_code) as assistant,
-            ):
+            with cleaning_up() as until:
+                forward = OnRectangle(self._runner(model, until), self.cache, users_code=users_code)
+                assistant = assisting(draft_model, until, fuse=self.fuse, users_code=users_code)
                 options = self.withheld | {"assistant_model": assistant, "inputs_tensor": inputs_tensor}
-                forward = OnRectangle(runner, self.cache, users_code=users_code)
-                return internals.decode_assisted(forward, *prepared, **options, **model_kwargs)
+                try:
+                    return internals.decode_assisted(forward, *prepared, **options, **model_kwargs)
+                except BaseException:
+                    forward.drop_drafts()
+                    raise
 
         progress = Progress(*prepared, self.withheld.get("streamer"))
         with self._rows(model, input_ids, generation_config, model_kwargs) as rows:
             if rows is not None and decode_on_pages(rows, progress, model_kwargs):
                 return progress.result(None)
             self._seen = self._seen if rows is None else rows.runner.seen
-        with self._runner(model) as runner:
-            return decode(runner, progress, model_kwargs, users_cache=self.users_cache)
+        with cleaning_up() as until:
+            return decode(self._runner(model, until), progress, model_kwargs, users_cache=self.users_cache)
 
     def _search_beams(self, model: Any, prepared: Any, model_kwargs: dict[str, Any], users_code: bool) -> Any:
         input_ids, *_, config = prepared
@@ -82,8 +84,8 @@ class Call:
             with self._rows(model, input_ids, config, model_kwargs) as rows:
                 if rows is not None:
                     return internals.search_beams(BeamsOnPages(rows), *prepared, **model_kwargs)
-        with self._runner(model) as runner:
-            forward = OnRectangle(runner, self.cache, users_code=users_code)
+        with cleaning_up() as until:
+            forward = OnRectangle(self._runner(model, until), self.cache, users_code=users_code)
             return internals.search_beams(forward, *prepared, **model_kwargs)
 
     def _can_draft(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> bool:
@@ -100,10 +102,8 @@ class Call:
             return contextlib.nullcontext()
         return rows_on_pages(model, self._seen, input_ids, config, model_kwargs, self.kv_dtype, self.fuse)
 
-    @contextlib.contextmanager
-    def _runner(self, model: Any) -> Iterator[Runner]:
-        with (
-            Rectangle(model, self.cache, always_padded=self.compile) as binding,
-            Runner(model, binding, self._seen, compile=self.compile, fuse=self.fuse) as runner,
-        ):
-            yield runner
+    def _runner(self, model: Any, until: CleanUps) -> Runner:
+        binding = Rectangle(model, self.cache, until, always_padded=self.compile)
+        runner = Runner(model, binding, self._seen, compile=self.compile, fuse=self.fuse)
+        until.at_close(runner.close)
+        return runner

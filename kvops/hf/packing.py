@@ -23,6 +23,7 @@ from kvops.hf.cache import Cache
 from kvops.hf.fallback import Unsupported, untrusted
 from kvops.hf.patches import next_generate
 from kvops.hf.runner import Runner
+from kvops.interrupts import finishing
 from kvops.paged import access
 from kvops.paged.cache import PagedCache
 from kvops.paged.state import AppendCountError
@@ -114,7 +115,7 @@ def _run_trial(model: Any, inner: Any, fuse: bool) -> Shapes:
     far = getattr(config, "max_position_embeddings", 0) if getattr(config, "rope_parameters", None) else 0
     positions = torch.arange(LENGTH, device=inner.device).repeat(3, 1)
     positions[0] += max((far or 0) - LENGTH, 0)
-    with Trial(inner, fuse) as trial:
+    with finishing((trial := Trial(inner, fuse)).runner.close):
         with _same_dropout(inner, random):
             texts = [text if i == place else crowd for i in range(3)]
             moved = trial.logits(texts, position_ids=positions.view(1, -1))[place]
@@ -139,29 +140,28 @@ def _same_dropout(model: Any, enabled: bool) -> contextlib.AbstractContextManage
     return torch.random.fork_rng([model.device] if model.device.type == "cuda" else [], enabled=enabled)
 
 
-class Trial(contextlib.ExitStack):
+class Trial:
     """Packed passes over a cache of their own."""
 
     def __init__(self, model: Any, fuse: bool) -> None:
-        super().__init__()
         layers = Cache(model.config)._attention_layers()
         self.windows = tuple(layer.sliding_window if layer.is_sliding else None for layer in layers)
         self.cache = PagedCache(len(layers), window=self.windows, device=model.device)
         binding = Pages(model, self.cache, GraphCache())
         seen = snapshot.of_model(model, model.device)
-        self._runner = self.enter_context(Runner(model, binding, seen, compile=False, fuse=fuse))
-        self.enter_context(torch.no_grad())
+        self.runner = Runner(model, binding, seen, compile=False, fuse=fuse)
 
+    @torch.no_grad()
     def logits(self, texts: list[list[int]], *, go_on: bool = False, **inputs: Any) -> torch.Tensor:
         """[texts, tokens, vocab] for texts of equal length. With `go_on` they extend the last sequences."""
         if not go_on:
             self._sequences = [self.cache.sequence() for _ in texts]
-        ids = torch.tensor(texts, device=self._runner.device)
-        if internals.keeps_some_logits(self._runner.model):
+        ids = torch.tensor(texts, device=self.runner.device)
+        if internals.keeps_some_logits(self.runner.model):
             inputs["logits_to_keep"] = torch.arange(ids.numel(), device=ids.device)
         try:
             with self.cache.step(self._sequences, ids.shape[1]):
-                logits = self._runner(input_ids=ids.view(1, -1), **inputs, return_dict=True).logits
+                logits = self.runner(input_ids=ids.view(1, -1), **inputs, return_dict=True).logits
         except AppendCountError as error:
             raise Unsupported("the model does not use each layer of its cache once a pass") from error
         return logits[0].unflatten(0, ids.shape)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
@@ -18,6 +17,7 @@ from kvops.hf.packing import Packing, Shapes
 from kvops.hf.patches import check_call, owner_of_generate
 from kvops.hf.runner import Runner
 from kvops.hf.weights import Weights
+from kvops.interrupts import CleanUps, cleaning_up
 from kvops.ops.checks import integer
 from kvops.paged import access
 from kvops.paged import cache as paged
@@ -47,7 +47,7 @@ class PagedCache:
         self._pages, self._graphs = paged.PagedCache(1), GraphCache()  # placeholders until the first call
         self._shapes: Shapes | None = None
         self._fingerprint: Any = None  # of the model that made the prefixes
-        self._in_use = threading.Lock()
+        self._user: dict[str, CleanUps] = {}  # the call that has it, if one does
 
     @property
     def nbytes(self) -> int:
@@ -66,6 +66,12 @@ class PagedCache:
     def release(self) -> None:
         """Forget, and give the memory back. Graphs stay valid."""
         self._pages.release()
+
+    def _take(self, until: CleanUps) -> None:
+        """For one call. `setdefault` makes the claim and notes whose it is in one move, as no lock does."""
+        until.at_close(lambda: self._user.get("call") is until and self._user.clear())
+        if self._user.setdefault("call", until) is not until:
+            raise RuntimeError("cache is in use by another call: finish or close that one first")
 
     def _distrust(self) -> None:
         """The model has changed during a call, so no later call may start from what this one computes."""
@@ -112,14 +118,12 @@ class Paged(NamedTuple):
 @contextlib.contextmanager
 def on_pages(model: Any, packing: Packing, storage: Storage, *, compile: bool, fuse: bool) -> Iterator[Paged]:
     """A runner and pages for one call. On exit, sequences are emptied. Only a user's cache keeps memory."""
-    with contextlib.ExitStack() as stack:
+    with cleaning_up() as until:
         cache, is_users = storage.cache, storage.cache is not None
         if cache is None:
-            own = stack.enter_context(kept.borrowed(model)).pages
+            own = kept.borrow(model, until).pages
             cache = own.setdefault(storage.kv_dtype, PagedCache(model, kv_dtype=storage.kv_dtype))
-        if not cache._in_use.acquire(blocking=False):
-            raise RuntimeError("cache is in use by another call: finish or close that one first")
-        stack.callback(cache._in_use.release)
+        cache._take(until)
         pages = _pages_for(cache, packing.shapes)
         if is_users:
             now = Weights(packing.seen, model.device).fingerprint(), fuse
@@ -133,13 +137,12 @@ def on_pages(model: Any, packing: Packing, storage: Storage, *, compile: bool, f
         limit = ranks.least_of(model, limit)
         access.set_budget(pages, limit, grows_for_prefixes=is_users)
         binding = Pages(model, pages, cache._graphs)
-        runner = stack.enter_context(Runner(model, binding, packing.seen, compile=compile, fuse=fuse))
-        try:
-            yield Paged(runner, pages, limit, storage.cache)
-        finally:
-            access.empty_sequences(pages)
-            if not is_users:
-                pages.release()
+        runner = Runner(model, binding, packing.seen, compile=compile, fuse=fuse)
+        until.at_close(runner.close)
+        if not is_users:
+            until.at_close(pages.release)
+        until.at_close(access.empty_sequences, pages)
+        yield Paged(runner, pages, limit, storage.cache)
 
 
 def _pages_for(cache: PagedCache, shapes: Shapes) -> paged.PagedCache:

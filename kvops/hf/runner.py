@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from kvops.hf.bindings import Binding, Inputs
 from kvops.hf.fallback import EAGER, STOCK, Unsupported, untrusted, warn_of_fallback
 from kvops.hf.stand_ins import misused
 from kvops.hf.twin import Twins
+from kvops.interrupts import complete, holding
 from kvops.torch_internals import is_compile_error
 
 # Changes allowed between two replays. A first step may set something up, but a model that keeps changing
@@ -26,7 +28,7 @@ from kvops.torch_internals import is_compile_error
 MAX_CHANGES = 2
 
 
-class Runner(contextlib.ExitStack):
+class Runner:
     """Stands for `model` in a generation loop: calling it is an eager pass, and `step` is a replayed one.
 
     Passes run on a twin of the model, with kvops' attention. A pass that fails is undone. If the cause is a
@@ -37,14 +39,12 @@ class Runner(contextlib.ExitStack):
     def __init__(
         self, model: Any, binding: Binding, seen: snapshot.Snapshot, *, compile: bool, fuse: bool
     ) -> None:
-        super().__init__()
         self.model, self._device, self._fuse = model, model.device, fuse
         self.replaying = False  # whether the last step ran no Python, so that the next costs the host little
         self.take_back: Callable[[], None] = lambda: None  # undoes the last pass
         self._binding = binding
         self._compiled = kept.compiled_logits_of(model) if compile else None
         self._twins: dict[bool, Twins] = {}  # by whether they are for steps
-        self.callback(self._drop_twins)
         self._reason = seen.untrusted and untrusted(seen.untrusted)  # why the runner fell back, once it has
         self._warned, self._changes = False, 0
         self.seen = seen  # the model's latest snapshot
@@ -73,7 +73,7 @@ class Runner(contextlib.ExitStack):
         before, self.seen = self.seen, snapshot.of_model(self.model, self._device)
         if self.seen.facts == before.facts:
             return False
-        self._drop_twins()
+        self.close()
         if self.seen.untrusted:
             self.fall_back(untrusted(self.seen.untrusted))
         self._count_change("the model changes from step to step")
@@ -84,7 +84,7 @@ class Runner(contextlib.ExitStack):
         return self._reason is not None and self._binding.stock_can_read
 
     def _attempt(self, run: Callable[[Inputs], Any], inputs: Inputs) -> Any:
-        self.take_back = self._binding.begin(inputs)
+        self.take_back = functools.partial(complete, self._binding.begin(inputs))
         if self._reason is None:
             try:
                 return run(inputs)
@@ -126,8 +126,8 @@ class Runner(contextlib.ExitStack):
             graph_inputs = constants | dict(zip(tensors, values, strict=True))
             model_inputs = self._binding.model_inputs(graph_inputs, compiled=logits_of is self._compiled)
             twin = self._twin(for_steps=True)
-            with ScalarsAsFills() if self._fills_scalars() else contextlib.nullcontext():
-                logits = logits_of(twin, model_inputs)
+            mode = ScalarsAsFills() if self._fills_scalars() else contextlib.nullcontext()
+            logits = holding(mode, logits_of, twin, model_inputs)
             self._binding.check_step()
             return logits
 
@@ -180,7 +180,8 @@ class Runner(contextlib.ExitStack):
             )
         return self._twins[for_steps].root
 
-    def _drop_twins(self) -> None:
+    def close(self) -> None:
+        """Drop the twins, which hold the weights. A later pass makes new ones."""
         while self._twins:
             self._twins.popitem()[1].close()
 

@@ -28,7 +28,7 @@ class OnRectangle(LoopModel):
         super().__init__(runner.model)
         self._runner, self._cache, self._users_code = runner, cache, users_code
         self._position_limit = evidence.position_limit(runner.model)
-        self._started = False
+        self._started, self._verified = False, cache._length() or 0
 
     def prefill(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> Any:
         started, self._started = self._started, True
@@ -41,18 +41,23 @@ class OnRectangle(LoopModel):
             kwargs["next_sequence_length"] = input_ids.shape[1] - length
         return self.model.prepare_inputs_for_generation(input_ids, **kwargs)
 
+    def drop_drafts(self) -> None:
+        """After an error, keep only the passes before the last, whose drafts may be wrong or half cropped."""
+        for layer in self._cache._attention_layers():
+            layer.settled().truncate(min(self._verified, layer.kv.length))
+
     def reorder(self, sources: torch.Tensor) -> None:
         self._cache.reorder_cache(sources)
 
     def __call__(self, **inputs: Any) -> Any:
-        started, self._started = self._started, True
+        started, self._started, self._verified = self._started, True, self._cache._length() or 0
         if self._users_code:
             self._runner.follow_changes()
         queries = inputs["input_ids"].shape[1] if started else None
         if queries is None or queries > MAX_QUERIES or self._runner.on_stock():
             return self._runner(**inputs)
 
-        length, extra = self._cache._length() or 0, power_of_two(queries) - queries
+        length, extra = self._verified, power_of_two(queries) - queries
         # A hook of the user's would see the padding, and a table of positions may end before it does.
         if extra and self._runner.seen.stock and length + queries + extra <= (self._position_limit or 2**31):
             inputs = _padded(inputs, extra)

@@ -27,6 +27,7 @@ def test_attention_skips_what_is_masked(every_backend, tokens, width, queries, w
     def expected(mask):
         return scaled_dot_product_attention(q, plain.keys, plain.values, mask, enable_gqa=True)
 
-    with storage_of(cache).masked_by(real[:, :width]):
-        torch.testing.assert_close(cache.attend(q), expected(causal & real[:, None, None]))
+    storage_of(cache).set_mask(real[:, :width])
+    torch.testing.assert_close(cache.attend(q), expected(causal & real[:, None, None]))
+    storage_of(cache).set_mask(None)
     torch.testing.assert_close(cache.attend(q), expected(causal))

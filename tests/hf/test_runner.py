@@ -21,6 +21,10 @@ from tests.hf.models import prompt, tiny
 pytestmark = no_fallback
 
 
+def on_pages(model, cache):
+    return Runner(model, Pages(model, cache, GraphCache()), of_model(model, DEVICE), compile=False, fuse=True)
+
+
 @pytest.mark.parametrize("name", ["qwen3", "mixtral"])
 def test_the_model_is_not_changed_even_during_a_call(quick, name):
     model = fresh(name, "sdpa")
@@ -54,7 +58,7 @@ def test_an_input_that_is_no_tensor_is_part_of_a_graphs_key(captures):
         runner = Runner(
             model, Pages(model, cache, graphs), of_model(model, DEVICE), compile=False, fuse=False
         )
-        with runner, cache.step([sequence], 2):
+        with cache.step([sequence], 2):
             logits = runner.step(input_ids=ids, logits_to_keep=kept_logits, return_dict=True).logits
         torch.testing.assert_close(logits, model(ids).logits[:, -kept_logits:], rtol=1e-4, atol=2e-4)
     assert len(captures) == 2
@@ -97,12 +101,8 @@ def test_packed_passes_over_pages(on_kernels, captures, name, windows):
         [model(text[None]).logits[0] for text in texts],
         [cache.sequence(), cache.sequence()],
     )
-    with (
-        Runner(
-            model, Pages(model, cache, GraphCache()), of_model(model, DEVICE), compile=False, fuse=True
-        ) as runner,
-        torch.no_grad(),
-    ):
+    runner = on_pages(model, cache)
+    with torch.no_grad():
         for run, part in [
             (runner, slice(-4)),
             *((runner.step, slice(i, i + 1 or None)) for i in range(-4, 0)),
@@ -116,14 +116,8 @@ def test_packed_passes_over_pages(on_kernels, captures, name, windows):
 def test_on_pages_there_is_nothing_to_fall_back_to(quick):
     model, cache = tiny("diffllama"), kvops.PagedCache(2, device=DEVICE)
     sequence = cache.sequence()
-    with (
-        pytest.raises(Unsupported, match="cached keys"),
-        Runner(
-            model, Pages(model, cache, GraphCache()), of_model(model, DEVICE), compile=False, fuse=True
-        ) as runner,
-        cache.step([sequence], 7),
-    ):
-        runner(input_ids=prompt(batch=1)["input_ids"])
+    with pytest.raises(Unsupported, match="cached keys"), cache.step([sequence], 7):
+        on_pages(model, cache)(input_ids=prompt(batch=1)["input_ids"])
     assert sequence.length == 0
 
 

@@ -43,8 +43,8 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype)
 
 
-def cache_with(tokens, dim=128, dtype=torch.bfloat16, **options):
-    cache = kvops.KVCache(**options)
+def cache_with(tokens, dim=128, dtype=torch.bfloat16, stored=None, **options):
+    cache = kvops.KVCache(dtype=stored, **options)
     cache.append(empty(2, 8, tokens, dim, dtype=dtype), empty(2, 8, tokens, dim, dtype=dtype))
     return cache
 
@@ -70,12 +70,12 @@ def paged_prefill(**options):
         cache.attend(0, empty(1, 32, 256, 128))
 
 
-def latent(heads, **options):
+def latent(heads, given=torch.bfloat16, **options):
     cache, pages = kvops.KVCache(**options), kvops.PagedCache(1, device="cpu", **options)
-    sides, q = (empty(1, 1, 1, 512), empty(1, 1, 1, 64)), empty(1, heads, 1, 576)
+    sides, q = [empty(1, 1, 1, dim, dtype=given) for dim in (512, 64)], empty(1, heads, 1, 576, dtype=given)
     cache.append(*sides)
-    with storage_of(cache).masked_by(empty(1, 1, dtype=torch.bool)):
-        attend_latent(cache, q, 512, scale=None)
+    storage_of(cache).set_mask(empty(1, 1, dtype=torch.bool))
+    attend_latent(cache, q, 512, scale=None)
     with pages.step([pages.sequence()]):
         pages.append(0, *sides)
         paged_access.attend_latent(pages, 0, q, 512, scale=None)
@@ -200,6 +200,8 @@ def widest(name):
         kvops.attention(*[empty(1, 1, 99, dim, dtype=torch.float16)] * 3)
     over_pages(9, 2, 256, torch.float16)
     latent(128)
+    latent(16, torch.float16, dtype=FP8)
+    cache_with(1, 512, torch.float16, stored=torch.int8).attend(empty(2, 128, 1, 512, dtype=torch.float16))
     routed(256, torch.float16)
     print(json.dumps([describe(kernel) for kernel in compiled]))
 

@@ -6,9 +6,8 @@ needs a copy from before it.
 
 from __future__ import annotations
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from kvops.graph import GraphCache
 from kvops.hf.fallback import Unsupported
 from kvops.hf.internals import RECURRENT_FLAGS, RECURRENT_TENSORS
 from kvops.hf.kept import Kept
+from kvops.interrupts import CleanUps
 from kvops.torch_internals import copy_all
 
 MAX_KEPT_BYTES = 256 << 20  # a larger state, and its graphs, are not kept after the call
@@ -59,9 +59,8 @@ class RecurrentState:
 
         return restore
 
-    @contextlib.contextmanager
-    def at_home(self, kept: Kept) -> Iterator[GraphCache]:
-        """Move the state into the buffers that earlier calls' graphs use, and yield those graphs."""
+    def move_home(self, kept: Kept, until: CleanUps) -> GraphCache:
+        """Move the state into the buffers that earlier calls' graphs use, and return those graphs."""
         tensors, home = self._tensors(), kept.recurrent
         if any(layer.record_past for layer in self._layers):
             raise Unsupported("its recurrent layers record their past")
@@ -73,13 +72,14 @@ class RecurrentState:
             if sum(x.nbytes for x in tensors) <= MAX_KEPT_BYTES:
                 kept.recurrent = home
         self._home, self._flags = home.tensors, self._current_flags()
-        try:
-            self._go_home()
-            yield home.graphs
-        finally:
-            if home is kept.recurrent:
-                for table, key in self._slots():
-                    table[key] = table[key].clone()
+        if home is kept.recurrent:
+            until.at_close(self._leave_home)
+        self._go_home()
+        return home.graphs
+
+    def _leave_home(self) -> None:
+        for table, key in self._slots():
+            table[key] = table[key].clone()
 
     def check_in_place(self) -> None:
         """Raises if the state's tensors or flags were replaced: a replay repeats only in-place writes."""

@@ -93,12 +93,15 @@ class Passes:
 
     @contextlib.contextmanager
     def _step(self, sequences: list[PagedSequence], counts: Any, pad_to: int | None) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(self._cache.step(sequences, counts, pad_to=pad_to))
-            except torch.OutOfMemoryError as error:
-                raise NoPages(*error.args) from None
-            yield
+        entered = False
+        try:
+            with self._cache.step(sequences, counts, pad_to=pad_to):
+                entered = True
+                yield
+        except torch.OutOfMemoryError as error:
+            if entered:
+                raise
+            raise NoPages(*error.args) from None
 
     def _input_ids(self, plan: Plan, undelivered: Undelivered | None) -> torch.Tensor:
         """The plan's packed ids, [tokens].
