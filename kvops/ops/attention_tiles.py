@@ -123,7 +123,18 @@ def choose_shape(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware, *, 
     else:
         shape = _general_shape(max(tile_dim(k), tile_dim(v)), pairs, width, quantized, gpu)
     keys = max(min(gpu.tile(shape.keys), SCALE_RUN if quantized else RING_GRANULE), MIN_DOT)
-    return _fitted(shape._replace(keys=keys), k_dim, v_dim, k_dim + v_dim * latent, width, gpu)
+    q_dim = k_dim + v_dim * latent
+    shape = _fitted(shape._replace(keys=keys), k_dim, v_dim, q_dim, width, gpu)
+    if quantized and not gpu.matrix_units:
+        if q.dtype == torch.float32 and 2 * shape.keys * q_dim * width >= gpu.shared_bytes:
+            raise ValueError(
+                f"q is fp32 and {q.shape[3]} wide: on 8-bit keys, this GPU's shared memory needs fp16 or bf16"
+            )
+        # The queries lie in shared memory, and so does each bf16 term of them that meets the centers.
+        copies = 2 + (q.dtype != torch.bfloat16) + (q.dtype == torch.float32)
+        while shape.rows > 1 and (shape.keys + copies * shape.rows) * q_dim * width > gpu.shared_bytes:
+            shape = shape._replace(rows=shape.rows // 2)
+    return shape
 
 
 def _fitted(shape: Shape, k_dim: int, v_dim: int, q_dim: int, width: int, gpu: Hardware) -> Shape:
