@@ -10,13 +10,15 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from kvops.hf.batch.sampler import Sampler
 from kvops.hf.command import main as command
 from kvops.hf.command.output import Output
 from tests.helpers import GPU
-from tests.hf.batch.checks import alone
+from tests.hf.batch.checks import alone, page_bytes
 from tests.hf.checks import fresh
 from tests.hf.models import tiny
 from tests.processes import Python, torchrun
+from tests.released.jobs import by_character
 
 pytestmark = pytest.mark.usefixtures("quick")
 SAMPLED = ["--max-new-tokens", "5", "--temperature", "2", "--num-return-sequences", "2", "--seed", "3"]
@@ -25,12 +27,7 @@ RECORDS = [{"id": i, "prompt": f"question {'x' * i}"} for i in range(6)]
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    characters = ["<pad>", "<s>", "\u00e9", "\u2028", *map(chr, range(32, 127))]
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({x: i for i, x in enumerate(characters)}, []))
-    core.decoder = tokenizers.decoders.Fuse()
-    template = "{% for m in messages %}{{ m.role }}:{{ m.content + ' ' }}{% endfor %}"
-    template += "{{ '>' * add_generation_prompt }}"
-    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", chat_template=template)
+    return by_character()
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +85,7 @@ def test_prompts_and_chats_as_windows_saves_them(job, tokenizer, capsys):
         alone(tiny("llama"), tokenizer(x)["input_ids"], max_new_tokens=6)
         for x in ("caf\u00e9\u2028", "user:hi >")
     ]
-    texts = tokenizer.batch_decode(expected, skip_special_tokens=True)
+    texts = tokenizer.batch_decode(expected)
     assert first == {"prompt": "caf\u00e9\u2028", "n": 1.1, "line": 1, "completions": texts[:1]}
     assert second == json.loads(chat) | {"line": 3, "completions": texts[1:]}
     assert b"1.10000000000000000001" in job.output.read_bytes() and "2/2" in capsys.readouterr().err
@@ -147,13 +144,83 @@ def test_the_output_of_another_job_is_refused(job, capsys, tmp_path, tokenizer):
         (b'{"messages": [{"role": "user"}]}', "content"),
         (b'{"messages": [{"role": "user", "content": [1]}]}', "cannot be made a prompt"),
         (b'{"prompt": "%s"}' % (b"x" * 400), "max_bytes is 99999"),
+        (b'{"messages": [{"role": "user", "content": [{"type": "image", "path": "a.png"}]}]}', '"image"'),
+        (b'{"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}', "only text"),
+        (b'{"messages": [{"role": "user", "content": "a", "images": ["a.png"]}]}', "only text"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_a_bad_record_is_named_by_its_line(job, capsys, line, cause):
-    job.input.write_bytes(b'{"prompt": "a"}\n\n' + line)
+    """Before any work, though it is far beyond the first batch."""
+    job.input.write_bytes(b'{"prompt": "a"}\n' * 599 + b"\n" + line)
     message = refused(job, capsys, "--max-bytes", "99999").splitlines()[-1]
-    assert "in.jsonl, line 3: " in message and cause in message
+    assert "in.jsonl, line 601: " in message and cause in message
+
+
+def test_with_no_length_answers_are_whole(job):
+    job.write(RECORDS[:1])
+    assert len(job.run("--max-bytes", str(2 * page_bytes(tiny("llama"))))[0]["completions"][0]) > 50
+
+
+PIECES = ["<pad>", "<s>", "</s>", "<turn>", "<call>", "<unk>", *["▁Snow", "▁melts", "▁user", "▁.", "ow"]]
+TEMPLATE = """{{ bos_token }}{% for m in messages %}{{ m.content }}<turn>{% endfor %}\
+{{ 'user' * add_generation_prompt }}"""
+
+
+@pytest.fixture
+def scripted(job, tmp_path, monkeypatch):
+    """Runs one record on a SentencePiece tokenizer and a model that writes `pieces`.
+
+    Returns the prompt's pieces, and the completion.
+    """
+    core = tokenizers.Tokenizer(tokenizers.models.Unigram([(x, -1.0) for x in PIECES], unk_id=5))
+    core.pre_tokenizer, core.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    core.add_special_tokens(PIECES[:6])
+    options = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    job.model, prompts, draw = tmp_path / "scripted", [], Sampler.draw
+    for part in (tiny("llama"), PreTrainedTokenizerFast(tokenizer_object=core, **options)):
+        part.save_pretrained(job.model)
+
+    def run(record, pieces):
+        def forced(sampler, logits, rows, samples):
+            for sample in samples:
+                prompts.append(sample.prompt)
+                logits[0, PIECES.index([*pieces, "<pad>"][sample.length - sample.start])] = 1e4
+            return draw(sampler, logits, rows, samples)
+
+        monkeypatch.setattr(Sampler, "draw", forced)
+        job.write([record])
+        (completion,) = job.run("--max-new-tokens", str(len(pieces)))[0]["completions"]
+        return " ".join(PIECES[i] for i in prompts[0]).replace("\u2581", "_"), completion
+
+    return run
+
+
+def chat(*roles):
+    return {"messages": [{"role": role, "content": "Snow"} for role in roles]}
+
+
+@pytest.mark.parametrize(
+    "record, pieces, prompt, completion",
+    [
+        ({"prompt": "Snow"}, "_melts _.", "<s> _Snow", " melts ."),
+        ({"prompt": "Snow"}, "ow </s> _melts", "<s> _Snow", "ow"),
+        ({"prompt": "<s>Snow"}, "_melts", "<s> _Snow", " melts"),
+        (chat("user"), "<call> _melts <call> <turn> _Snow", "<s> _Snow <turn> _user", "<call> melts<call>"),
+        (chat("user"), "_melts </s> _Snow", "<s> _Snow <turn> _user", "melts"),
+        (chat("user", "assistant"), "_melts <turn>", "<s> _Snow <turn> _Snow", " melts"),
+    ],
+    ids=["a space", "the tokenizer's end", "one start", "special tokens", "a new turn", "a turn goes on"],
+)
+def test_the_text(scripted, record, pieces, prompt, completion):
+    assert scripted(record, pieces.replace("_", "\u2581").split()) == (prompt, completion)
+
+
+def test_a_template_that_would_print_a_list_of_parts(scripted, capsys):
+    with pytest.raises(SystemExit):
+        scripted({"messages": [{"role": "user", "content": [{"type": "text", "text": "Snow"}]}]}, ["ow"])
+    assert "no list of parts" in capsys.readouterr().err
 
 
 def test_other_mistakes(job, capsys):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 import math
+import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import chain
 from typing import Any
@@ -57,6 +59,7 @@ class Job:
         self._model = owner_of_generate(model)
         self._inner, self._runner_options = inner_model(self._model), {"compile": compile, "fuse": fuse}
         self._storage = storage_for(self._inner, cache, kv_dtype, max_bytes)._replace(share=memory_share)
+        self._longest: list[Group] = []
         self.options = Options(
             self._inner,
             generation_config,
@@ -66,6 +69,12 @@ class Job:
             return_logprobs=return_logprobs,
             tokenizer=tokenizer,
         )
+
+    def check(self, prompts: Numbered, name: Callable[[int], str]) -> None:
+        """Refuse now what a lazy `run` would refuse only when it comes to it."""
+        groups = Reader(self._inner, self.options, name).read(prompts)
+        need = operator.attrgetter("start" if self.options.open_ended else "limit")
+        self._longest = heapq.nlargest(1, groups, key=lambda group: need(group[0]))
 
     def run(
         self, prompts: Numbered, *, lazy: bool, name: Callable[[int], str] | None = None
@@ -90,6 +99,7 @@ class Job:
             reason, alone = str(error), isinstance(error, packing.Untrusted)
         else:
             with on_pages(self._inner, packed, self._storage, **self._runner_options) as paged:
+                list(self._fitting(self._longest, paged, reader))
                 fitting = self._fitting(unread, paged, reader)
                 scheduler = Scheduler(
                     paged.cache,

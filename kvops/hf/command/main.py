@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import hashlib
 import os
 import sys
@@ -17,12 +18,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from kvops.hf.batch.job import Job
 from kvops.hf.batch.samples import Sample
+from kvops.hf.command import text
 from kvops.hf.command.records import BadFile, Record, read_records
 from kvops.hf.command.team import Team
 from kvops.hf.weights import checksum
@@ -97,18 +98,24 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
     with Team(args.output) as team:
         model, tokenizer = _load(args.model, args.dtype, team.device)
         kv_dtype = args.kv_dtype and getattr(torch, args.kv_dtype)
+        ends = text.end_tokens(tokenizer, model.generation_config)
         job = Job(
             model,
             None,
-            options,
+            options | {"eos_token_id": ends or None},
             seed=args.seed,
             tokenizer=tokenizer,
             max_bytes=args.max_bytes,
             kv_dtype=kv_dtype,
         )
         done = team.start(args.input, _identity(model, tokenizer, job, args), total)
-        remaining = (record for record in read_records(args.input) if record.line not in done)
-        for line in _completed(job, tokenizer, islice(remaining, team.rank, None, team.size), args.input):
+
+        def remaining() -> Iterator[Record]:
+            return (record for record in read_records(args.input) if record.line not in done)
+
+        name = functools.partial(_name, args.input)
+        job.check(((x.line - 1, _prompt(tokenizer, x, args.input)) for x in remaining()), name)
+        for line in _completed(job, tokenizer, islice(remaining(), team.rank, None, team.size), args.input):
             team.write(line)
 
 
@@ -137,6 +144,8 @@ def _identity(model: Any, tokenizer: Any, job: Job, args: argparse.Namespace) ->
         "kv_dtype": args.kv_dtype,
         "seed": args.seed,
         **job.options.in_effect(),
+        "eos_token_id": model.generation_config.eos_token_id,
+        "end_tokens": sorted(job.options.end_tokens),
     }
 
 
@@ -144,31 +153,32 @@ def _completed(job: Job, tokenizer: Any, records: Iterator[Record], source: Path
     """Output lines, as they finish. A prompt's index is its line, so resuming does not change its draws."""
     open_records, finished = dict[int, Record](), defaultdict[int, list[Sample]](list)
 
-    def name(place: int) -> str:
-        return f"{source}, line {place + 1}: it"
-
     def prompts() -> Iterator[tuple[int, list[int]]]:
         for record in records:
-            open_records[place := record.line - 1] = record
-            try:
-                yield place, _encode(tokenizer, record.fields)
-            except (ValueError, TypeError, jinja2.TemplateError) as error:
-                raise BadFile(f"{name(place)} cannot be made a prompt: {error}") from None
+            open_records[record.line - 1] = record
+            yield record.line - 1, _prompt(tokenizer, record, source)
 
-    with contextlib.closing(job.run(prompts(), lazy=True, name=name)) as samples:
+    with contextlib.closing(job.run(prompts(), lazy=True, name=functools.partial(_name, source))) as samples:
         for sample in samples:
             finished[place := sample.prompt_index].append(sample)
             if len(finished[place]) == job.options.samples_per_prompt:
-                in_order = sorted(finished.pop(place), key=lambda x: x.index)
-                answers = [x.tokens[x.start :].tolist() for x in in_order]
-                completions = tokenizer.batch_decode(answers, skip_special_tokens=True)
-                yield open_records.pop(place).completed(completions)
+                record, in_order = open_records.pop(place), sorted(finished.pop(place), key=lambda x: x.index)
+                yield record.completed([_completion(job, tokenizer, record, x) for x in in_order])
 
 
-def _encode(tokenizer: Any, fields: dict[str, Any]) -> list[int]:
-    if fields.get("messages") is None:
-        return tokenizer(fields["prompt"])["input_ids"]
-    chat = tokenizer.apply_chat_template(
-        fields["messages"], tools=fields.get("tools"), add_generation_prompt=True
-    )
-    return chat["input_ids"]
+def _name(source: Path, place: int) -> str:
+    return f"{source}, line {place + 1}: it"
+
+
+def _prompt(tokenizer: Any, record: Record, source: Path) -> list[int]:
+    try:
+        return text.encode(tokenizer, record.fields)
+    except text.TEMPLATE_ERRORS as error:
+        raise BadFile(f"{_name(source, record.line - 1)} cannot be made a prompt: {error}") from None
+
+
+def _completion(job: Job, tokenizer: Any, record: Record, sample: Sample) -> str:
+    context, answer = sample.tokens[: sample.start].tolist(), sample.tokens[sample.start :].tolist()
+    goes_on = text.continues(record.fields) and context == sample.prompt.tolist()  # not after an encoder
+    ended = answer[-1] in job.options.end_tokens
+    return text.decode(tokenizer, context if goes_on else [], answer[:-1] if ended else answer)

@@ -11,6 +11,9 @@ from typing import Any
 
 from kvops.hf.command.records import ADDED_FIELDS, BadFile, read_records
 
+FORMAT = 2  # of the job's file. Format 1 has no number
+FORMAT_1_NEW_TOKENS = 20  # its length, where neither a flag nor the checkpoint gave one
+
 
 class Output:
     """The locked output file. Its contents are not changed until `resume` has checked them all."""
@@ -27,7 +30,7 @@ class Output:
         """The lines of `source` that are done. `job` has all else that decides the completions."""
         if not os.fstat(self._file.fileno()).st_size:
             with self._job_path.open("w") as file:
-                json.dump(job, file, indent=1)
+                json.dump(job | {"format": FORMAT}, file, indent=1)
                 file.flush()
                 os.fsync(file.fileno())
             return set()
@@ -55,10 +58,21 @@ class Output:
             before = dict(json.loads(self._job_path.read_bytes()))
         except (OSError, ValueError, TypeError):
             raise self._refusal(f"is not empty, and {self._job_path} does not say what wrote it") from None
+        format = before.pop("format", 1)
+        if format not in (1, FORMAT):
+            raise self._refusal(
+                f"has a job of format {format}, and this kvops reads format {FORMAT}: upgrade kvops"
+            )
+        if format == 1:
+            before["end_tokens"] = job["end_tokens"]
+            if not {"max_new_tokens", "max_length"} & before.keys():
+                before["max_new_tokens"] = FORMAT_1_NEW_TOKENS
         if differing := sorted(name for name in job | before if job.get(name) != before.get(name)):
             listed = ", ".join(
                 f"{name} was {before.get(name)!r} and is {job.get(name)!r}" for name in differing
             )
+            if "max_new_tokens" in differing and "max_new_tokens" in before:
+                listed += f". To resume it, pass --max-new-tokens {before['max_new_tokens']}"
             raise self._refusal(f"is of another model or other options: {listed}")
 
     def _read(self) -> tuple[dict[int, int], int]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 ADDED_FIELDS = ("line", "completions")
+MEDIA = ("image", "images", "image_url", "audio", "video")  # keys of a message, or of a part of one
 
 
 class BadFile(ValueError):
@@ -53,6 +55,8 @@ def _parse(text: str) -> dict[str, Any]:
         raise ValueError('expected "prompt" to be text, and not empty')
     if prompt is None and not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         raise ValueError('expected "messages" to be a list of objects, each with a "role" and a "content"')
+    if kind := next(filter(None, map(_other_than_text, messages or ())), None):
+        raise ValueError(f'a message holds "{kind}", and this command takes only text')
     if not _is_unicode(json.dumps([prompt, messages], ensure_ascii=False)):
         raise ValueError("its text has half of a surrogate pair")
     for name in ADDED_FIELDS:
@@ -64,6 +68,13 @@ def _parse(text: str) -> dict[str, Any]:
 def _is_message(x: Any) -> bool:
     has_content = isinstance(x, dict) and (isinstance(x.get("content"), str | list) or "tool_calls" in x)
     return has_content and isinstance(x.get("role"), str)
+
+
+def _other_than_text(message: dict[str, Any]) -> str | None:
+    parts = content if isinstance(content := message.get("content"), list) else ()
+    kinds = [name for x in (message, *parts) if isinstance(x, dict) for name in MEDIA if x.get(name)]
+    types = [str(x.get("type")) for x in parts if isinstance(x, dict)]
+    return next(iter([kind for kind in types if re.search("image|audio|video|file", kind)] + kinds), None)
 
 
 def _is_unicode(text: str) -> bool:
