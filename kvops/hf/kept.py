@@ -30,7 +30,7 @@ _compiled: weakref.WeakKeyDictionary[Any, tuple[types.CodeType, Any]] = weakref.
 def borrow(model: Any, until: CleanUps) -> Kept:
     """Lend the model's `Kept` to one call. A concurrent or nested call gets a separate one."""
     idle, lent = _idle.setdefault(model, []), list[Kept]()
-    until.at_close(lambda: lent and idle.append(lent.pop()))
+    until.at_close(lambda: idle.append(lent.pop()) if lent else None)
     try:
         lent.append(idle.pop())
     except IndexError:

@@ -61,7 +61,7 @@ def _is_library(module: str, file: str | None) -> bool:
         return file is None or _lies_in(file, sysconfig.get_path("stdlib"))
     if package in _DISTRIBUTIONS:
         return file is not None and any(_lies_in(file, place) for place in _places(package))
-    hub_kernels = getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)()
+    hub_kernels: list[Any] = getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)()
     return any(sys.modules.get(package) is kernel.module for kernel in hub_kernels)
 
 

@@ -69,7 +69,7 @@ class PagedCache:
 
     def _take(self, until: CleanUps) -> None:
         """For one call. `setdefault` makes the claim and notes whose it is in one move, as no lock does."""
-        until.at_close(lambda: self._user.get("call") is until and self._user.clear())
+        until.at_close(lambda: self._user.clear() if self._user.get("call") is until else None)
         if self._user.setdefault("call", until) is not until:
             raise RuntimeError("cache is in use by another call: finish or close that one first")
 

@@ -57,7 +57,7 @@ def release_abandoned() -> None:
     if not _abandoned or torch.cuda.is_current_stream_capturing():
         return
     locked: list[bool] = []
-    with finishing(lambda: locked and locked.pop() and capture_lock.release()):
+    with finishing(lambda: capture_lock.release() if locked and locked.pop() else None):
         locked.append(capture_lock.acquire(blocking=False))
         while locked[0] and _abandoned:
             device, address, size, ends = _abandoned.pop()

@@ -61,7 +61,7 @@ def _move(arrays: Sequence[Array], pairs: torch.Tensor, device: torch.device) ->
         (slots, dst.shape[1], src.shape[1], dst.shape[2] * dst.shape[3] * dst.itemsize)
         for dst, src, slots in arrays
     )
-    dsts, srcs = (tuple(array[side].data_ptr() for array in arrays) for side in (0, 1))  # type: ignore[attr-defined]
+    dsts, srcs = zip(*((dst.data_ptr(), src.data_ptr()) for dst, src, _ in arrays), strict=True)
     _plan(device, sizes, len(pairs))(dsts, srcs, pairs.data_ptr())
 
 

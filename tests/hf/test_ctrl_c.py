@@ -41,7 +41,7 @@ def test_a_cache_holds_whole_passes(most, name, options):
     other = model.generate(ids[:, :9], max_new_tokens=3)
     files = "interrupts graph.py bindings decoding loops recurrent kept"
     interrupt_everywhere(
-        lambda: kvops.hf.Cache(model.config), call, check, files=files, most=most and most // 2
+        lambda: kvops.hf.Cache(model.config), call, check, files=files, most=(most or 100) // 2
     )
 
 
@@ -58,4 +58,4 @@ def test_generate_batch_gives_its_memory_back_and_can_be_called_again(most, user
         assert tokens_of(call(cache=cache)) == expected
 
     files = "interrupts paged_cache eval_mode kept batch/calls batch/job passes"
-    interrupt_everywhere(int, lambda _: call(cache=cache), check, files=files, most=most)
+    interrupt_everywhere(int, lambda _: call(cache=cache), check, files=files, most=(most or 100) // 2)

@@ -50,14 +50,14 @@ class Rectangles:
         # Not every model keeps its rows apart, or ignores padding.
         *tokens, following = evidence.some_tokens(self._model, 13)
         text, exact = tokens[:4], functools.partial(generate, model, fuse=fuse)
-        alone, beside, padded = (
+        single, beside, padded = (
             evidence.stock_logits(self._owner, exact, [*others, text], following)
             for others in ([], [text[-1:] * 4] * 3, [tokens])
         )
         tolerance = evidence.tolerance(self._model)
-        self.max_rows = MAX_ROWS if evidence.agree(beside, alone, tolerance) else 1
+        self.max_rows = MAX_ROWS if evidence.agree(beside, single, tolerance) else 1
         may_pad &= not evidence.rope_follows_longest_row(self._model)
-        self._may_pad = may_pad and evidence.agree(padded, alone, tolerance)
+        self._may_pad = may_pad and evidence.agree(padded, single, tolerance)
 
     def run(self, groups: Iterator[list[Sample]], *, lazy: bool) -> Iterator[Sample]:
         unread, waiting = chain.from_iterable(groups), list[Sample]()
