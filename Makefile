@@ -5,7 +5,7 @@ PINS ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow lint test-oldest
+.PHONY: demo test test-slow lint test-oldest install-oldest
 
 demo: $(VENV)/installed
 	$(BIN)/python scripts/generate.py --batch $(ARGS)
@@ -23,8 +23,12 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 
 # The lower bounds of pyproject.toml. torch 2.11 brings Triton 3.6.
+OLDEST := VENV=.venv-oldest PINS="torch==2.11.* transformers==5.17.*"
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest PINS="torch==2.11.* transformers==5.17.*"
+	$(MAKE) test $(OLDEST)
+
+install-oldest:
+	$(MAKE) .venv-oldest/installed $(OLDEST)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -7,7 +7,7 @@ import torch
 
 import kvops
 from tests.cache.test_kv_cache import OPTIONS, filled
-from tests.helpers import DEVICE, FP8, GPU, mostly_slow, probe, randn
+from tests.helpers import DEVICE, FP8, GPU, probe, randn
 
 
 class Decoder:
@@ -32,8 +32,13 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("options", mostly_slow(OPTIONS), ids=str)
-def test_the_nth_call_is_the_nth_eager_call(on_kernels, options):
+@pytest.mark.parametrize(
+    "back_end, options",
+    [("graphs", each) for each in OPTIONS] + [pytest.param("on_kernels", OPTIONS[3], marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_the_nth_call_is_the_nth_eager_call(request, back_end, options):
+    request.getfixturevalue(back_end)
     eager, replayed = Decoder(capacity=4, **options), Decoder(capacity=4, **options)
     step, results = kvops.graphed(replayed, replayed.caches), []
 

@@ -16,6 +16,7 @@ from tests.helpers import (
     as_stored,
     assert_same_bits,
     in_8_bits,
+    mostly_slow,
     name_of,
     randn,
     random_keys,
@@ -99,8 +100,8 @@ def test_a_prefill_at_each_width(on_kernels, monkeypatch, dtype, k_dim, v_dim):
     check_attention(cache.attend(q), q, *exact.update(k.float(), v.float()))
 
 
-@either_type
-@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize("dtype", mostly_slow(EIGHT_BITS), ids=name_of)
+@pytest.mark.parametrize("window", mostly_slow([70, None]))
 def test_a_long_prefill_widens_its_keys_once(on_kernels, launches, dtype, window):
     sizes = (16, 40), (2, 40), (2, 16)
     q, k, v = (random_keys(2, heads, 200, dim, dtype=torch.float16) for heads, dim in sizes)

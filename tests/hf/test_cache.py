@@ -207,6 +207,7 @@ def test_the_decoder_side_of_an_encoder_decoder_cache():
         assert torch.equal(kvops.hf.generate(model, **prompt(), **options), expected)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_breaks_its_graph_at_the_cache():
     model, inputs = tiny("gemma2"), prompt()
     compiled = torch.compile(model, backend="eager")

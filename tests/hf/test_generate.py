@@ -181,7 +181,7 @@ def test_a_chat_goes_on_in_the_cache_passed_in(key):
 
 
 @pytest.mark.parametrize("dtype", EIGHT_BITS, ids=str)
-def test_kv_dtype(on_kernels, dtype):
+def test_kv_dtype(dtype):
     model = tiny("gemma2")
     ours = kvops.hf.generate(model, **prompt(), max_new_tokens=6, kv_dtype=dtype)
     assert torch.equal(

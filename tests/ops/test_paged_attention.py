@@ -54,6 +54,7 @@ class Batch:
 ROW = st.tuples(st.integers(0, 200), st.sampled_from([1, 1, 0, 3, 9, 40]))
 
 
+@pytest.mark.slow_on_small_tiles
 @settings(max_examples=25 if not GPU else 8)
 @given(
     rows=st.lists(ROW, max_size=4),

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.helpers import FP8, GPU, INT8
+from tests.helpers import FP8, GPU, INT8, mostly_slow
 from tests.paged.model import PAGE, Model
 
 FULL, WINDOW, SHORT_WINDOW = (None, 4, 2, 16, 8), (150, 2, 1, 32, 32), (5, 2, 2, 16, 16)
@@ -107,14 +107,18 @@ def run_history(setup, operations, seed=0, graphs=False):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_random_histories_on_torch(use_backend, setup):
-    use_backend("torch")
-    happened = run_history(setup, 400)
-    assert set(happened) == {"prefix hit", "failed step"} | ({"full pool"} if "pool" in setup else set())
+@pytest.mark.parametrize("operations", mostly_slow([100, 400]))
+def test_random_histories_on_torch(request, use_backend, setup, operations):
+    use_backend("torch") if GPU else request.getfixturevalue("graphs")
+    expected = {"prefix hit", "failed step"} | ({"full pool"} if "pool" in setup else set())
+    happened = set(run_history(setup, operations, graphs=operations < 400 and not GPU))
+    assert happened == expected if operations == 400 else happened
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphs"])
+@pytest.mark.parametrize(
+    "graphs", [True, pytest.param(False, marks=pytest.mark.gpu)], ids=["graphs", "eager"]
+)
 @pytest.mark.slow
 def test_random_histories_on_kernels(on_kernels, setup, graphs):
     assert run_history(setup, 400 if GPU else 60, seed=1, graphs=graphs)

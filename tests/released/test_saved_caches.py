@@ -51,7 +51,7 @@ def test_a_kv_cache_opens_whole(format, kind, suffix):
     check_whole(format, cache, *KINDS[kind])
 
 
-def test_a_transformers_cache_opens_whole(format, kind, suffix):
+def test_a_transformers_cache_opens_whole(graphs, format, kind, suffix):
     cache, (window, dtype) = load(format, "hf_cache", suffix)[kind], KINDS[kind]
     assert type(cache) is kvops.hf.Cache and cache.get_seq_length() == LENGTH
     assert cache.is_sliding == [window is not None] * 2

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 import kvops.hf
 from kvops.hf import internals, replayable
 from kvops.hf.batch import rectangles
-from tests.helpers import DEVICE, FP8
+from tests.helpers import DEVICE, FP8, mostly_slow
 from tests.hf.batch.checks import check_batch, page_bytes, ragged, text, tokens_of
 from tests.hf.checks import falls_back, fresh, no_fallback
 from tests.hf.families import member
@@ -31,7 +31,7 @@ def test_each_request_gets_its_own_tokens(captures, paged_steps, name):
 
 
 @no_fallback
-@pytest.mark.parametrize("name", ["qwen3", "gpt_oss"])
+@pytest.mark.parametrize("name", mostly_slow(["qwen3", "gpt_oss"]))
 def test_on_kernels_with_graphs(on_kernels, launches, captures, name):
     check_batch(tiny(name), ragged()[:5], [6, 6, 6, 3, 1])
     assert captures and {"sample", "attend_narrow", "append_to_pages"} <= set(launches)
