@@ -5,7 +5,6 @@ import functools
 import queue
 import types
 
-import bitsandbytes
 import numpy as np
 import peft
 import pytest
@@ -315,6 +314,7 @@ def test_a_marked_hook_may_change_between_calls(captures):
 
 
 def test_a_model_in_4_bits_keeps_its_graphs_and_reaches_pages(tmp_path, captures, paged_steps):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
     tiny("llama", hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map=DEVICE)
