@@ -71,7 +71,7 @@ def examine(model: Any, *, fuse: bool, seen: snapshot.Snapshot | None = None) ->
     verdict = verdicts.get((seen.facts, setting))
     if verdict is None:
         try:
-            verdict = _run_trial(model, inner, fuse)
+            verdict = _run_trial(inner, fuse)
         except Unsupported as error:
             verdict = str(error)
         seen = snapshot.of_model(inner, device)  # a first pass may set something up
@@ -100,12 +100,12 @@ def _obstacles(model: Any, inner: Any) -> Iterator[str]:
         yield "the model's RoPE follows the longest row"
 
 
-def _run_trial(model: Any, inner: Any, fuse: bool) -> Shapes:
+def _run_trial(inner: Any, fuse: bool) -> Shapes:
     *tokens, following = evidence.some_tokens(inner, 3 * LENGTH + 1)
     before, text, after = (tokens[i : i + LENGTH] for i in range(0, len(tokens), LENGTH))
     random = evidence.drops_out(inner)
     with _same_dropout(inner, random):
-        expected = evidence.stock_logits(model, next_generate(model), [text], following)
+        expected = evidence.stock_logits(inner, next_generate(inner), [text], following)
 
     # The text must give the same logits with other neighbours: they repeat its last token, to crowd that
     # token's experts, and one is at a distant position. The text moves to the end of the row too, unless
