@@ -18,7 +18,7 @@ from models import DRAFT, EXPERTS, HYBRID, LATENT, LLAMA_1B, make_model
 from transformers import DynamicCache
 
 import kvops.hf
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.model.internals import CACHE_KEY
 
 NEW_TOKENS, PROMPT, CYCLE = (64, 1024, 256) if GPU else (4, 24, 8)
 LOOKUP, WITH_CACHE = {"prompt_lookup_num_tokens": 10}, {"return_dict_in_generate": True}

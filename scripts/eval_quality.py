@@ -13,7 +13,7 @@ from harness import DEVICE, Row, bars, parser, report
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvops.hf
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.model.internals import CACHE_KEY
 
 TYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn, "int8": torch.int8}
 

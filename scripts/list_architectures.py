@@ -25,7 +25,7 @@ from tiny_models import VOCAB, tiny_config, tiny_model
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import kvops.hf
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.model.internals import CACHE_KEY
 
 GRAPH, FALLBACK, NOT_BUILT = "graph", "fallback", "not built"
 OPTIONS = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}

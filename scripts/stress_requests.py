@@ -17,7 +17,7 @@ from harness import DEVICE, GPU
 from tiny_models import VOCAB, tiny_config, tiny_model
 
 import kvops.hf
-from kvops.hf.batch.scheduler import Scheduler
+from kvops.hf.engine.scheduler import Scheduler
 
 Tokens = list[list[int]]
 PACKAGE = str(Path(kvops.__file__).parent)
@@ -85,7 +85,7 @@ def many_requests(args: Any) -> str:
     lengths = [rng.choice([1, 40, 300, 600]) for _ in prompts]
     # The room that the scheduler keeps for running samples to grow would spare this mix every preemption.
     with (
-        mock.patch("kvops.hf.batch.scheduler.GROWTH", 0),
+        mock.patch("kvops.hf.engine.scheduler.GROWTH", 0),
         mock.patch.object(Scheduler, "_preempt", autospec=True, side_effect=Scheduler._preempt) as preempt,
     ):
         answers = in_a_batch(model, prompts, lengths, max_bytes=(24 << 20) if GPU else (3 << 17))

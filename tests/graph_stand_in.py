@@ -20,8 +20,8 @@ from kvops.cache.access import storage_of
 from kvops.cache.history import History
 from kvops.cache.kv_cache import KVCache
 from kvops.descriptor import LENGTHS, ring_slots
-from kvops.hf import runner
-from kvops.hf.adapters import experts
+from kvops.hf.layers import experts
+from kvops.hf.runner import runner
 from kvops.ops import handles
 from kvops.paged import layers
 from kvops.paged import operators as paged_operators

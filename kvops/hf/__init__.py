@@ -7,14 +7,14 @@ except ImportError as error:
         'kvops.hf needs transformers: pip install "transformers>=5.17", or install kvops with its `hf` extra'
     ) from error
 
-from kvops.hf.attention import register
-from kvops.hf.batch.calls import generate_as_completed, generate_batch
+from kvops.hf.api.batch import generate_as_completed, generate_batch
+from kvops.hf.api.generate import generate
+from kvops.hf.api.replayable import replayable
 from kvops.hf.cache import Cache
 from kvops.hf.enabling import disable, enable
-from kvops.hf.fallback import FallbackWarning
-from kvops.hf.generation import generate
-from kvops.hf.paged_cache import PagedCache
-from kvops.hf.trust import replayable
+from kvops.hf.engine.pages import PagedCache
+from kvops.hf.layers.attention import register
+from kvops.hf.route.warning import FallbackWarning
 
 __all__ = [
     "Cache",

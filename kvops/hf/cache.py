@@ -18,8 +18,8 @@ from transformers.cache_utils import (
 
 from kvops.cache.access import is_view_of, pin
 from kvops.cache.kv_cache import KVCache
-from kvops.hf import saving
-from kvops.hf.edits import Edits
+from kvops.hf import cache_saving
+from kvops.hf.cache_edits import Edits
 
 
 class Layer(DynamicLayer):
@@ -134,12 +134,12 @@ class Layer(DynamicLayer):
     def offload(self) -> None:
         raise RuntimeError("a kvops cache stays on its device: it cannot be offloaded")
 
-    def __getstate__(self) -> saving.State:
+    def __getstate__(self) -> cache_saving.State:
         self._apply_edits()
         return {name: value for name, value in vars(self).items() if name != "_edits"}
 
-    def __setstate__(self, state: saving.State) -> None:
-        self.__dict__.update(saving.load_layer(state, sliding=isinstance(self, SlidingLayer)))
+    def __setstate__(self, state: cache_saving.State) -> None:
+        self.__dict__.update(cache_saving.load_layer(state, sliding=isinstance(self, SlidingLayer)))
 
 
 class SlidingLayer(Layer):
@@ -287,8 +287,8 @@ class Cache(DynamicCache):
         for layer in self.layers:
             layer.reorder_cache(on_host if isinstance(layer, Layer) else beam_idx)
 
-    def __setstate__(self, state: saving.State) -> None:
-        self.__dict__.update(saving.load_cache(state))
+    def __setstate__(self, state: cache_saving.State) -> None:
+        self.__dict__.update(cache_saving.load_cache(state))
 
 
 torch.serialization.add_safe_globals([Cache, Layer, SlidingLayer, HybridLayer, HybridSlidingLayer])

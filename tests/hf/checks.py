@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvops.hf
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.model.internals import CACHE_KEY
 from tests.helpers import DEVICE
 from tests.hf.models import prompt, tiny
 

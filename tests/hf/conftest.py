@@ -3,8 +3,8 @@ import contextlib
 import pytest
 
 from kvops import KVCache, graph
-from kvops.hf import kept
-from kvops.hf.batch.passes import Passes
+from kvops.hf.engine.passes import Passes
+from kvops.hf.runner import kept
 from kvops.ops import experts, fused
 from tests.helpers import GPU
 from tests.paged.model import check_integrity

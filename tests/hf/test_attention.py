@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, DynamicCa
 from transformers.masking_utils import create_causal_mask
 
 import kvops.hf
-from kvops.hf.attention import kvops_attention
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.layers.attention import kvops_attention
+from kvops.hf.model.internals import CACHE_KEY
 from tests.helpers import DEVICE
 from tests.hf.models import VOCAB, prompt, randomized, tiny
 
@@ -38,7 +38,7 @@ def assert_close(actual, expected):
 def test_padding_windows_softcap_and_sinks_go_to_the_kernel(monkeypatch, name, make_cache):
     calls = []
     monkeypatch.setattr(
-        "kvops.hf.attention.attention", lambda *a, **k: calls.append(1) or kvops.attention(*a, **k)
+        "kvops.hf.layers.attention.attention", lambda *a, **k: calls.append(1) or kvops.attention(*a, **k)
     )
     model, options = (
         tiny(name),
@@ -67,7 +67,7 @@ def test_each_padded_row_is_as_when_alone(on_kernels):
 def test_other_padding_goes_to_stock_attention(monkeypatch, name, hidden):
     inputs = prompt()
     inputs["attention_mask"][0, hidden] = 0
-    monkeypatch.delattr("kvops.hf.attention.attention")
+    monkeypatch.delattr("kvops.hf.layers.attention.attention")
     assert_close(with_kvops(tiny(name))(**inputs).logits, tiny(name)(**inputs).logits)
 
 

@@ -20,7 +20,7 @@ from transformers import (
 
 import kvops.hf
 from kvops.hf.cache import Layer
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.model.internals import CACHE_KEY
 from tests.helpers import DEVICE, FP8, GPU
 from tests.hf.models import VOCAB, prompt, randomized, tiny
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import kvops.hf
-from kvops.hf.runner import Runner
+from kvops.hf.runner.runner import Runner
 from tests.helpers import DEVICE
 from tests.hf.checks import no_fallback
 

@@ -10,9 +10,9 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from kvops.hf.batch.sampler import Sampler
 from kvops.hf.command import main as command
 from kvops.hf.command.output import Output
+from kvops.hf.engine.sampler import Sampler
 from tests.helpers import GPU
 from tests.hf.batch.checks import alone, page_bytes
 from tests.hf.checks import fresh

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import kvops.hf
-from kvops.hf import kept
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.model.internals import CACHE_KEY
+from kvops.hf.runner import kept
 from tests.helpers import DEVICE
 from tests.hf.batch.checks import alone, text, tokens_of
 from tests.hf.checks import fresh, no_fallback

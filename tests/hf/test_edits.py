@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache
 
 import kvops.hf
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.model.internals import CACHE_KEY
 from tests.helpers import FP8, in_8_bits, randn
 from tests.hf.checks import WHOLE, assert_same_output, check_on_copies, no_fallback
 from tests.hf.models import prompt, tiny

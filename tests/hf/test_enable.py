@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import kvops.hf
 from kvops.cache.access import dtype_of
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.model.internals import CACHE_KEY
 from tests.helpers import FP8
 from tests.hf.checks import WHOLE, assert_same_output, falls_back, fresh, no_fallback
 from tests.hf.models import prompt, tiny

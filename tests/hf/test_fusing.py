@@ -9,8 +9,8 @@ from transformers.models.llama import modeling_llama
 
 import kvops.hf
 from kvops.hf import replayable
-from kvops.hf.adapters import probes
-from kvops.hf.adapters.deferred import Activated, Residual
+from kvops.hf.layers import probes
+from kvops.hf.layers.deferred import Activated, Residual
 from tests.helpers import DEVICE, randn
 from tests.hf.checks import WHOLE, check_as_stock, fresh, no_fallback
 from tests.hf.models import prompt, tiny

@@ -15,8 +15,10 @@ from transformers import (
 )
 
 import kvops.hf
-from kvops.hf import kept, replayable, snapshot
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf import replayable
+from kvops.hf.model import snapshot
+from kvops.hf.model.internals import CACHE_KEY
+from kvops.hf.runner import kept
 from kvops.memory import virtual_memory
 from tests.helpers import DEVICE, EIGHT_BITS, GPU, mostly_slow
 from tests.hf.checks import WHOLE, assert_same_output, check_as_stock, falls_back, fresh, no_fallback

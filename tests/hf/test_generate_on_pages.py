@@ -6,7 +6,7 @@ from transformers import MinPLogitsWarper
 
 import kvops.hf
 from kvops.hf import replayable
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.model.internals import CACHE_KEY
 from tests.helpers import DEVICE
 from tests.hf.batch.checks import ragged, text
 from tests.hf.checks import Recorder, fresh, no_fallback

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvops.hf
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.model.internals import CACHE_KEY
 from tests.hf.checks import WHOLE, assert_same_output, check_as_stock, check_second_turn, no_fallback
 from tests.hf.models import prompt, tiny
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import kvops.hf
-from kvops.hf import kept, replayable
-from kvops.hf.adapters import recurrent
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf import replayable
+from kvops.hf.model.internals import CACHE_KEY
+from kvops.hf.runner import kept, recurrent
 from tests.helpers import FP8, mostly_slow
 from tests.hf.checks import (
     WHOLE,

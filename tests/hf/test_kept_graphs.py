@@ -15,8 +15,10 @@ from transformers.models.llama import modeling_llama
 
 import kvops.hf
 from kvops import graph
-from kvops.hf import kept, replayable, snapshot
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf import replayable
+from kvops.hf.model import snapshot
+from kvops.hf.model.internals import CACHE_KEY
+from kvops.hf.runner import kept
 from tests.helpers import DEVICE, FP8
 from tests.hf.checks import WHOLE, check_as_stock, fresh, no_fallback
 from tests.hf.models import CONFIGS, prompt, tiny

@@ -8,7 +8,7 @@ import pytest
 import kvops.hf
 from kvops.cache.history import History
 from kvops.hf import replayable
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.model.internals import CACHE_KEY
 from tests.helpers import mostly_slow
 from tests.hf.checks import (
     WHOLE,

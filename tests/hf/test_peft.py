@@ -67,7 +67,7 @@ def test_an_enabled_model_under_peft(quick, order):
     expected = kvops.hf.disable(model).generate(**inputs)
     for result in results:
         assert_same_output(result, expected)
-        assert type(result[kvops.hf.internals.CACHE_KEY]) is kvops.hf.Cache
+        assert type(result[kvops.hf.model.internals.CACHE_KEY]) is kvops.hf.Cache
 
 
 METHODS = {

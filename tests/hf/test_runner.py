@@ -8,11 +8,11 @@ from kvops import capture
 from kvops.cache.history import History
 from kvops.graph import GraphCache
 from kvops.hf import replayable
-from kvops.hf.adapters.scalars import ScalarsAsFills
-from kvops.hf.bindings import Pages
-from kvops.hf.fallback import Unsupported
-from kvops.hf.runner import Runner
-from kvops.hf.snapshot import of_model
+from kvops.hf.model.snapshot import of_model
+from kvops.hf.model.unsupported import Unsupported
+from kvops.hf.runner.bindings import Pages
+from kvops.hf.runner.runner import Runner
+from kvops.hf.runner.scalars import ScalarsAsFills
 from kvops.ops import fused
 from tests.helpers import DEVICE
 from tests.hf.checks import check_as_stock, falls_back, fresh, no_fallback
@@ -79,7 +79,7 @@ def test_heads_that_the_kernel_does_not_take(quick, dtype, changes):
 def test_a_late_chunk_that_runs_out_of_memory_leaves_a_consistent_cache(quick):
     model, ids = fresh("mistral"), prompt(tokens=400)["input_ids"]
     cache, passes = kvops.hf.Cache(model.config), iter(range(3))
-    model(ids[:, :100], **{kvops.hf.internals.CACHE_KEY: cache})
+    model(ids[:, :100], **{kvops.hf.model.internals.CACHE_KEY: cache})
 
     def fail(module, args):
         if next(passes, None) is None:

@@ -7,7 +7,7 @@ import torch
 import kvops.hf
 from kvops.cache.history import History
 from kvops.hf import replayable
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.model.internals import CACHE_KEY
 from tests.helpers import DEVICE, EIGHT_BITS, FP8
 from tests.hf.checks import (
     WHOLE,

@@ -54,7 +54,7 @@ def rank_main(folder):
     from transformers import AutoModelForCausalLM
 
     import kvops.hf
-    from kvops.hf.internals import CACHE_KEY
+    from kvops.hf.model.internals import CACHE_KEY
     from tests.hf.batch.checks import alone, tokens_of
     from tests.hf.models import prompt
 

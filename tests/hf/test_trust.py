@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.models.llama import modeling_llama
 
 import kvops.hf
-from kvops.hf import replayable, snapshot
+from kvops.hf import replayable
+from kvops.hf.model import snapshot
 from tests.helpers import DEVICE
 from tests.hf.batch.checks import alone, check_batch, ragged, text, tokens_of
 from tests.hf.checks import (

@@ -22,7 +22,7 @@ from transformers.models.llama import modeling_llama
 
 import kvops.hf
 from kvops.hf import replayable
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.model.internals import CACHE_KEY
 from tests.helpers import DEVICE, FP8, GPU
 from tests.hf.checks import (
     WHOLE,

@@ -10,7 +10,7 @@ import torch
 
 import kvops.hf
 from kvops.hf.command.main import main
-from kvops.hf.internals import CACHE_KEY
+from kvops.hf.model.internals import CACHE_KEY
 from tests.helpers import DEVICE
 from tests.released.jobs import JOBS, job_folder, seedless_model
 

@@ -21,12 +21,12 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from kvops.hf.batch.job import Job
-from kvops.hf.batch.samples import Sample
+from kvops.hf.api.job import Job
 from kvops.hf.command import text
 from kvops.hf.command.records import BadFile, Record, read_records
 from kvops.hf.command.team import Team
-from kvops.hf.weights import checksum
+from kvops.hf.engine.request import Sample
+from kvops.hf.model.weights import checksum
 
 INTERRUPTED = 130  # as a shell reports it
 NUMBERS = {

@@ -13,9 +13,11 @@ from peft import LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_mo
 from transformers import GenerationConfig
 
 import kvops.hf
-from kvops.hf import kept, replayable, weights
-from kvops.hf.batch import scheduler
-from kvops.hf.weights import checksum
+from kvops.hf import replayable
+from kvops.hf.engine import scheduler
+from kvops.hf.model import weights
+from kvops.hf.model.weights import checksum
+from kvops.hf.runner import kept
 from kvops.paged.table import PageTable
 from tests.helpers import DEVICE, FP8, GPU
 from tests.hf.batch.checks import alone, check_batch, ragged, text, tokens_of

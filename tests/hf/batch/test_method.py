@@ -9,8 +9,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import kvops.hf
-from kvops.hf import paged_cache, ranks
-from kvops.hf.batch import scheduler
+from kvops.hf.engine import pages, scheduler
+from kvops.hf.model import ranks
 from tests.helpers import DEVICE
 from tests.hf.batch.checks import alone, page_bytes, text, tokens_of
 from tests.hf.checks import falls_back, fresh, no_fallback
@@ -127,10 +127,10 @@ def test_each_data_parallel_rank_draws_its_own(monkeypatch):
 def test_its_share_of_memory(monkeypatch):
     model = kvops.hf.enable(fresh())
     free = 10 * page_bytes(model)
-    monkeypatch.setattr(paged_cache, "free_bytes", lambda device: free)
-    for percent, pages in ((None, 8), (0.5, 4)):
+    monkeypatch.setattr(pages, "free_bytes", lambda device: free)
+    for percent, count in ((None, 8), (0.5, 4)):
         batching = ContinuousBatchingConfig(max_memory_percent=percent)
-        assert len(model.generate_batch([[5]], None, batching)["req_0"].generated_tokens) == 32 * pages
+        assert len(model.generate_batch([[5]], None, batching)["req_0"].generated_tokens) == 32 * count
 
 
 def test_a_lifespan_begins_when_a_request_leaves_the_queue(monkeypatch):

@@ -7,8 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import kvops.hf
-from kvops.hf import internals, replayable
-from kvops.hf.batch import rectangles
+from kvops.hf import replayable
+from kvops.hf.decoding import padded
+from kvops.hf.model import internals
 from tests.helpers import DEVICE, FP8, mostly_slow
 from tests.hf.batch.checks import check_batch, page_bytes, ragged, text, tokens_of
 from tests.hf.checks import falls_back, fresh, no_fallback
@@ -161,7 +162,7 @@ def test_rectangles_are_sorted_draw_as_pages_do_and_shrink_when_memory_is_short(
     options = {"max_new_tokens": 4, "do_sample": True, "seed": 1, "num_return_sequences": 2}
     expected = tokens_of(kvops.hf.generate_batch(model, ragged(), **options))
     monkeypatch.setattr(internals, "takes_attention_function", lambda model: False)
-    complete = rectangles.Rectangles._complete
+    complete = padded.Rectangles._complete
 
     def first_logits(rows):
         return torch.stack([model(torch.tensor([x.tokens], device=DEVICE)).logits[0, -1] for x in rows])
@@ -173,7 +174,7 @@ def test_rectangles_are_sorted_draw_as_pages_do_and_shrink_when_memory_is_short(
         complete(self, rows)
         shapes.extend(len(row.prompt) for row in rows)
 
-    monkeypatch.setattr(rectangles.Rectangles, "_complete", in_little_memory)
+    monkeypatch.setattr(padded.Rectangles, "_complete", in_little_memory)
     with falls_back("in padded batches, not on pages, since .* cannot be replaced"):
         assert tokens_of(kvops.hf.generate_batch(model, ragged(), **options)) == expected
     assert shapes == sorted(shapes) and len(shapes) == 16
@@ -202,9 +203,9 @@ def test_a_model_with_no_table_of_positions_runs_past_its_stated_length(quick, n
 
 @pytest.fixture
 def batches(monkeypatch):
-    sizes, complete = [], rectangles.Rectangles._complete
+    sizes, complete = [], padded.Rectangles._complete
     monkeypatch.setattr(
-        rectangles.Rectangles, "_complete", lambda self, rows: sizes.append(len(rows)) or complete(self, rows)
+        padded.Rectangles, "_complete", lambda self, rows: sizes.append(len(rows)) or complete(self, rows)
     )
     return sizes
 
@@ -219,8 +220,8 @@ def test_a_high_limit_does_not_shrink_a_padded_batch(quick, batches):
 
 
 def test_rows_that_outgrow_a_padded_batch_go_on_in_another(quick, batches, monkeypatch):
-    monkeypatch.setattr(rectangles, "MAX_TOKENS", 40)
-    monkeypatch.setattr(rectangles, "EXPECTED_TOKENS", 2)
+    monkeypatch.setattr(padded, "MAX_TOKENS", 40)
+    monkeypatch.setattr(padded, "EXPECTED_TOKENS", 2)
     with falls_back("in padded batches"):
         check_batch(
             tiny("lfm2"), [text(3), text(5), text(4), text(5, 1)], [2, 20, 9, 6], repetition_penalty=2.0

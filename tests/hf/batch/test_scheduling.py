@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import kvops.hf
-from kvops.hf import kept
-from kvops.hf.batch import passes, scheduler
-from kvops.hf.runner import Runner
+from kvops.hf.engine import passes, scheduler
+from kvops.hf.runner import kept
+from kvops.hf.runner.runner import Runner
 from tests.hf.batch.checks import alone, check_batch, page_bytes, ragged, text, tokens_of
 from tests.hf.checks import no_fallback
 from tests.hf.models import VOCAB, tiny

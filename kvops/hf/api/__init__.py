@@ -1,0 +1,1 @@
+"""What users call. No loop lives here."""

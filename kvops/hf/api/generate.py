@@ -1,0 +1,171 @@
+"""`kvops.hf.generate`: gives a call its cache, and chooses between kvops' loop and the stock one."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import (
+    DynamicCache,
+    EncoderDecoderCache,
+    GenerationMixin,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
+
+from kvops import capture
+from kvops.cache.access import dtype_of
+from kvops.hf.cache import Cache
+from kvops.hf.decoding.call import WITHHELD, Call
+from kvops.hf.engine.pages import PagedCache
+from kvops.hf.model import internals, snapshot
+from kvops.hf.model.internals import CACHE_KEY
+from kvops.hf.model.patches import check_call, is_ours, next_generate, owner_of_generate
+from kvops.hf.model.wrappers import inner_model, learns_prompts
+from kvops.hf.route import obstacles
+from kvops.hf.route.warning import STOCK, untrusted, warn_of_fallback
+from kvops.hf.runner.twin import Twins
+from kvops.paged import cache as paged
+
+_ARGUMENTS = [
+    name
+    for name, parameter in inspect.signature(GenerationMixin.generate).parameters.items()
+    if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and name != "self"
+]
+
+
+def generate(
+    model: Any,
+    *args: Any,
+    kv_dtype: torch.dtype | None = None,
+    compile: bool = False,
+    fuse: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """`model.generate(*args, **kwargs)`, with the decode step replayed as a CUDA graph on a kvops cache.
+
+    What kvops cannot run as the model would goes to the model's own code, with one `FallbackWarning`.
+
+    Args:
+        kv_dtype: the cache's stored type, such as `torch.int8`.
+        compile: also compile the model's step, once for all lengths.
+        fuse: run its norms, residual adds, RoPE and gated activation on kvops' kernels.
+    """
+    check_call(model, kv_dtype)
+    model = owner_of_generate(model)
+    inner, stock = inner_model(model), next_generate(model)
+    if inner is not model and is_ours(vars(inner).get("generate")):  # the wrapper will call us again
+        return stock(*args, **kwargs, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
+
+    passed = [cache for key in ("past_key_values", "cache") if (cache := kwargs.pop(key, None)) is not None]
+    if len(passed) > 1:
+        raise ValueError("both past_key_values and cache were given: expected one")
+    if passed and isinstance(passed[0], PagedCache | paged.PagedCache):
+        raise TypeError("cache is a PagedCache, which serves generate_batch: expected a kvops.hf.Cache")
+    if passed:
+        _check_kv_dtype(passed[0], kv_dtype)
+        kwargs[CACHE_KEY] = passed[0]
+    named = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+    if reason := next(obstacles.own_generation(model, inner, next_generate(inner), named), None):
+        with _twin_for_kv_dtype(inner, None if passed else kv_dtype, possible=inner is model) as twin:
+            warn_of_fallback(STOCK, reason)
+            return (stock if twin is None else twin.rebound(stock))(*args, **kwargs)
+
+    # Only the inputs stay positional: a wrapper may look for them there.
+    args, kwargs = args[:1], dict(**dict(zip(_ARGUMENTS[1 : len(args)], args[1:], strict=True)), **kwargs)
+    config = _resolve_config(model, kwargs)
+    if passed:
+        cache = passed[0]
+    else:
+        cache = _new_cache(inner, config, kv_dtype)
+        _check_kv_dtype(cache, kv_dtype)
+    if cache is not None:
+        kwargs[CACHE_KEY] = cache
+        if model.generation_config.cache_implementation is not None and config.cache_implementation is None:
+            kwargs["cache_implementation"] = None
+
+    if reason := next(_obstacles(inner, config, kwargs, cache), None):
+        code = snapshot.of_model(inner, inner.device).untrusted
+        warn_of_fallback(STOCK, reason if code is None else f"{reason}, and {untrusted(code)}")
+        return stock(*args, **kwargs)
+
+    # `generate` does not pass the tokenizer on when it has a custom loop, so build the criterion here.
+    if config.stop_strings is not None and kwargs.get("tokenizer") is not None:
+        stop = StopStringCriteria(kwargs["tokenizer"], config.stop_strings)
+        kwargs |= {
+            "stop_strings": None,
+            "stopping_criteria": StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), stop]),
+        }
+    withheld = {name: kwargs[name] for name in WITHHELD if kwargs.get(name) is not None}
+    loop = Call(cache, bool(passed), withheld, kv_dtype, compile, fuse)
+    capture.make_room(inner.device)  # before generate's first kernel has to be loaded
+    return stock(*args, **kwargs | {"custom_generate": loop})
+
+
+generate.__module__ = "kvops.hf"  # pickles of an enabled model refer to it by this public path
+
+
+def _obstacles(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> Iterator[str]:
+    yield from obstacles.in_call(config, kwargs)
+    if model.config.is_encoder_decoder:
+        yield "the model has an encoder"
+    yield from obstacles.in_cache(cache, config)
+    yield from obstacles.in_model(model)
+    yield from obstacles.in_strategy(model, config.get_generation_mode(kwargs.get("assistant_model")), cache)
+
+
+def _resolve_config(model: Any, kwargs: dict[str, Any]) -> Any:
+    """The model's generation config, overridden by the call's. generate's own merging takes milliseconds."""
+    config = copy.copy(model.generation_config)
+    config.cache_implementation = None  # the model's default gives way to kvops' cache
+    if (given := kwargs.get("generation_config")) is not None:
+        vars(config).update({name: value for name, value in vars(given).items() if value is not None})
+    vars(config).update(kwargs)
+    if config.cache_implementation == "hybrid":  # old checkpoints have it, and generate ignores it
+        config.cache_implementation = None
+    return config
+
+
+def _new_cache(model: Any, config: Any, kv_dtype: torch.dtype | None) -> Any:
+    if config.use_cache is False or config.cache_implementation or not internals.takes_dynamic_cache(model):
+        return None
+    cache = Cache(model.config, kv_dtype=kv_dtype)
+    if model.config.is_encoder_decoder:
+        return EncoderDecoderCache(cache, DynamicCache(config=model.config))
+    return cache
+
+
+def _check_kv_dtype(cache: Any, kv_dtype: torch.dtype | None) -> None:
+    cache = getattr(cache, "self_attention_cache", cache)
+    stores = isinstance(cache, Cache) and all(dtype_of(kv) == kv_dtype for kv in cache._kvs())
+    if kv_dtype is not None and not stores:
+        raise ValueError(
+            f"kv_dtype is {kv_dtype}, but this call's cache is not a kvops.hf.Cache of that kv_dtype"
+        )
+
+
+@contextlib.contextmanager
+def _twin_for_kv_dtype(model: Any, kv_dtype: torch.dtype | None, *, possible: bool) -> Iterator[Twins | None]:
+    """Yields a twin whose new caches are kvops ones, so `kv_dtype` holds under a model's own `generate`.
+
+    Yields None if there is no `kv_dtype`.
+    """
+    if kv_dtype is None:
+        yield None
+        return
+    if not (possible and isinstance(model, GenerationMixin)) or learns_prompts(model):
+        _check_kv_dtype(None, kv_dtype)  # always raises
+
+    def prepare_cache(config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if model_kwargs.get(CACHE_KEY) is None:
+            model_kwargs[CACHE_KEY] = _new_cache(model, config, kv_dtype)
+        _check_kv_dtype(model_kwargs[CACHE_KEY], kv_dtype)
+        return getattr(model, internals.PREPARE_CACHE)(config, model_kwargs, *args, **kwargs)
+
+    with contextlib.closing(Twins(model, {})) as twins:
+        vars(twins.root)[internals.PREPARE_CACHE] = prepare_cache
+        yield twins

@@ -1,0 +1,77 @@
+"""`generate_batch` as an enabled model's method: transformers' arguments, keys and defaults."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from transformers import ContinuousBatchingConfig, GenerationConfig
+
+from kvops.hf.api.batch import all_outputs
+from kvops.hf.api.job import Job
+from kvops.hf.engine.options import unsupported
+from kvops.hf.engine.pages import DEVICE_SHARE
+from kvops.hf.model import internals, ranks
+
+THEIR_SHARE = 0.9  # of free memory, for pages and activations together
+_TOKEN_IDS = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
+_RESULT_FORMS = ("return_dict_in_generate", "output_scores", "output_logits")  # of `generate`'s result
+
+
+def generate_batch(
+    model: Any, inputs: Any, generation_config: Any, progress_bar: bool, **options: Any
+) -> Any:
+    if options.get("cache_implementation") == "paged":
+        generation_config = _as_generate_passes_it(model, generation_config, options)
+    config = _only_config(model, generation_config, options)
+    batching = options.pop("continuous_batching_config", None) or config.continuous_batching_config or {}
+    batching = ContinuousBatchingConfig(**batching) if isinstance(batching, dict) else batching
+    config.continuous_batching_config = None
+
+    seed = options.pop("seed", batching.seed)
+    if seed is None and options.get("do_sample", config.do_sample):
+        seed = int(torch.randint(2**62, (), device="cpu"))
+    own = {name: options.pop(name) for name in Job.ARGUMENTS if name in options}
+    job = Job(
+        model,
+        config,
+        options,
+        **{"return_logprobs": batching.return_logprobs} | own,
+        seed=None if seed is None else seed + ranks.data_parallel_rank(model),
+        defaults=GenerationConfig(**{name: getattr(model.generation_config, name) for name in _TOKEN_IDS}),
+        memory_share=(batching.max_memory_percent or THEIR_SHARE) * DEVICE_SHARE / THEIR_SHARE,
+    )
+    outputs, count = all_outputs(job, inputs, progress_bar), job.options.samples_per_prompt
+    for i, output in enumerate(outputs):  # a prompt's own key comes last
+        prompt, child = divmod(i, count)
+        output.request_id = f"req_{prompt}" + (f"__child#{child}" if child < count - 1 else "")
+    return {output.request_id: output for output in outputs}
+
+
+def _only_config(model: Any, generation_config: Any, options: dict[str, Any]) -> Any:
+    """The given config or else the model's, less what transformers ignores and no caller has asked for."""
+    if not isinstance(generation_config, GenerationConfig | None):
+        raise TypeError(
+            f"generation_config is a {type(generation_config).__name__}: expected a GenerationConfig"
+        )
+    config, standard = copy.copy(generation_config or model.generation_config), vars(GenerationConfig())
+    dropped = {*(vars(config).keys() - standard.keys()), *_RESULT_FORMS}
+    if generation_config is None:
+        dropped |= {"max_length", *unsupported(model, config)}
+    vars(config).update(dict.fromkeys(dropped))
+    if config.eos_token_id == -1:  # transformers writes that into a config that has none
+        config.eos_token_id = None
+    if options.get("do_sample", config.do_sample) and config.top_k is None:
+        config.top_k = 0
+    return config
+
+
+def _as_generate_passes_it(model: Any, config: Any, options: dict[str, Any]) -> Any:
+    """`generate` fills the config with its defaults, and passes on all its arguments beside it."""
+    options.pop("input_ids", None)
+    if (mask := options.get("attention_mask")) is None or mask.all():
+        options.pop("attention_mask", None)
+    if config is not None and config.max_length == internals.default_options(model)["max_length"]:
+        (config := copy.copy(config)).max_length = None
+    return config

@@ -1,0 +1,1 @@
+"""transformers' own behaviour, token for token and seed for seed, on dense or paged rows."""

@@ -1,0 +1,76 @@
+"""Runs the draft model of assisted decoding on kvops, with one cache and one runner for a whole call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from kvops.hf.cache import Cache
+from kvops.hf.decoding.progress import Progress
+from kvops.hf.decoding.stock_loops import OnRectangle
+from kvops.hf.model import internals, snapshot
+from kvops.hf.model.internals import CACHE_KEY, LoopModel
+from kvops.hf.model.patches import next_generate, owner_of_generate
+from kvops.hf.model.wrappers import inner_model
+from kvops.hf.route import obstacles
+from kvops.hf.route.warning import STOCK_ASSISTANT, untrusted, warn_of_fallback
+from kvops.hf.runner.bindings import Rectangle
+from kvops.hf.runner.runner import Runner
+from kvops.interrupts import CleanUps
+
+
+def assisting(assistant: Any, until: CleanUps, *, fuse: bool, users_code: bool) -> Any:
+    """The object that transformers' assisted loop should use in place of `assistant`."""
+    if assistant is None:
+        return None
+    model = owner_of_generate(assistant)
+    seen = snapshot.of_model(inner_model(model), model.device)
+    if reason := next(obstacles.in_assistant(model), seen.untrusted and untrusted(seen.untrusted)):
+        warn_of_fallback(STOCK_ASSISTANT, reason)
+        return assistant
+    model = inner_model(model)
+    cache = Cache(model.config)
+    binding = Rectangle(model, cache, until, always_padded=False)
+    runner = Runner(model, binding, seen, compile=False, fuse=fuse)
+    until.at_close(runner.close)
+    return _Assistant(OnRectangle(runner, cache, users_code=users_code), binding, cache)
+
+
+class _Assistant(LoopModel):
+    def __init__(self, forward: OnRectangle, binding: Rectangle, cache: Cache) -> None:
+        super().__init__(forward.model)
+        self._forward, self._binding, self._cache = forward, binding, cache
+        self._generate = next_generate(forward.model)
+
+    def generate(self, **kwargs: Any) -> Any:
+        """Draft one round of tokens. transformers passes no cache when the drafts start from scratch."""
+        if kwargs.get(CACHE_KEY) is None:
+            for layer in self._cache._attention_layers():
+                layer.reset()
+            self._cache.activate_past_recording()
+        self._binding.forget_padding()  # given no mask, generate takes any pad token for padding
+        return self._generate(**kwargs | {CACHE_KEY: self._cache, "custom_generate": self._draft})
+
+    def _draft(
+        self,
+        model: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> Any:
+        """The decoding loop of one round. A round is often one token long, so no step is queued ahead."""
+        forward = self._forward
+        progress = Progress(input_ids, logits_processor, stopping_criteria, generation_config, None)
+        outputs = forward.prefill(input_ids, generation_config, model_kwargs)
+        while True:
+            model_kwargs = internals.advance(model, outputs, model_kwargs)
+            progress.extend(outputs.logits[:, -1])
+            if not any(progress.unfinished()):
+                return progress.result(self._cache)
+            inputs = forward.prepare_inputs_for_generation(
+                progress.input_ids, next_sequence_length=1, **model_kwargs
+            )
+            outputs = forward(**inputs)

@@ -1,0 +1,148 @@
+"""For a model that cannot be packed: samples of similar lengths go through `generate` together."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+import torch
+
+from kvops.hf.api.generate import generate
+from kvops.hf.engine.pages import Storage
+from kvops.hf.engine.request import Sample
+from kvops.hf.engine.sampler import Sampler
+from kvops.hf.model import facts, internals, ranks
+from kvops.hf.model.wrappers import inner_model
+from kvops.hf.route import trial
+
+MAX_ROWS, MAX_TOKENS = 64, 2**16  # limits of one batch; the tokens include new ones and padding
+EXPECTED_TOKENS = 1024  # a batch is sized for so many new tokens. Rows that outgrow it go on in a later one
+SORTED_AT_ONCE = 512  # how many samples of lazy inputs are read and sorted together
+
+
+class Rectangles:
+    def __init__(
+        self,
+        model: Any,
+        sampler: Sampler,
+        storage: Storage,
+        *,
+        may_pad: bool,
+        alone: bool,
+        compile: bool,
+        fuse: bool,
+    ) -> None:
+        self._owner, self._model, self._sampler = model, inner_model(model), sampler
+        self._generate = functools.partial(
+            generate, model, kv_dtype=storage.kv_dtype, compile=compile, fuse=fuse
+        )
+        self._position_limit = facts.position_limit(self._model) or 2**31
+        self._max_tokens, self._limited = MAX_TOKENS, storage.max_bytes is not None
+        if storage.max_bytes is not None:
+            self._max_tokens = min(
+                MAX_TOKENS, storage.max_bytes // _token_bytes(self._model, storage.kv_dtype)
+            )
+
+        self.max_rows, self._may_pad, self._sorts = 1, False, not alone
+        if alone:
+            return
+        # Not every model keeps its rows apart, or ignores padding.
+        *tokens, following = trial.some_tokens(self._model, 13)
+        text, exact = tokens[:4], functools.partial(generate, model, fuse=fuse)
+        single, beside, padded = (
+            trial.stock_logits(self._owner, exact, [*others, text], following)
+            for others in ([], [text[-1:] * 4] * 3, [tokens])
+        )
+        tolerance = trial.tolerance(self._model)
+        self.max_rows = MAX_ROWS if trial.agree(beside, single, tolerance) else 1
+        may_pad &= not facts.rope_follows_longest_row(self._model)
+        self._may_pad = may_pad and trial.agree(padded, single, tolerance)
+
+    def run(self, groups: Iterator[list[Sample]], *, lazy: bool) -> Iterator[Sample]:
+        unread, waiting = chain.from_iterable(groups), list[Sample]()
+        while True:
+            if not waiting:
+                waiting = list(islice(unread, 1 if not self._sorts else SORTED_AT_ONCE if lazy else None))
+                for sample in waiting if self._limited and self._sampler.options.open_ended else ():
+                    sample.limit = min(sample.limit, max(self._max_tokens, sample.length + 1))
+            if ranks.all_are_done(self._model, not waiting):
+                return
+            if not waiting:
+                # Other ranks still need this rank's share of the weights, so run a dummy call.
+                trial.stock_logits(self._owner, self._generate, [trial.some_tokens(self._model, 1)], 0)
+                continue
+            waiting.sort(key=lambda sample: (len(self._text(sample)), sample.limit), reverse=True)
+            rows = self._take(waiting)  # the shortest
+            for sample in rows:
+                sample.note_start()
+            try:
+                self._complete(rows)
+            except torch.OutOfMemoryError:
+                on_ranks = internals.is_sharded(self._model) or internals.tensor_parallel_group(self._model)
+                fills_memory = self._sampler.options.open_ended and rows[0].length > rows[0].start
+                if on_ranks or (len(rows) == 1 and not fills_memory):
+                    raise
+                rows[0].done |= len(rows) == 1
+                self.max_rows = max(len(rows) // 2, 1)
+            for sample in rows:
+                if sample.done:
+                    yield sample
+                    continue
+                if self._model.config.is_encoder_decoder:
+                    sample.restart()
+                waiting.append(sample)
+
+    def _text(self, sample: Sample) -> Any:
+        """What `generate` is given. A sample that has begun goes on from its tokens so far."""
+        return sample.prompt if self._model.config.is_encoder_decoder else sample.tokens
+
+    def _take(self, waiting: list[Sample]) -> list[Sample]:
+        rows = [waiting.pop()]
+        while waiting and len(rows) < self.max_rows:
+            width = len(self._text(waiting[-1]))
+            new_tokens = max(sample.limit - sample.length for sample in (*rows, waiting[-1]))
+            fits = (len(rows) + 1) * (width + min(new_tokens, EXPECTED_TOKENS)) <= self._max_tokens
+            if not fits or (width > len(self._text(rows[0])) and not self._may_pad):
+                break
+            rows.append(waiting.pop())
+        return rows
+
+    def _complete(self, rows: list[Sample]) -> None:
+        """The sampler draws each token, and greedy `generate` is given scores that force that token."""
+
+        def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            if (draw := self._sampler.draw(scores, list(range(len(rows))), rows)) is not None:
+                self._sampler.deliver(draw)
+            tokens = input_ids.new_tensor([sample.tokens[-1:].tolist() for sample in rows])
+            return torch.zeros_like(scores).scatter_(1, tokens, 1)
+
+        def are_done(input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
+            return torch.tensor([sample.done for sample in rows], device=input_ids.device)
+
+        config, width = self._sampler.options.config, max(len(self._text(sample)) for sample in rows)
+        new_tokens = max(sample.limit - sample.length for sample in rows)
+        if len(rows) > 1 and not self._model.config.is_encoder_decoder:
+            new_tokens = min(
+                new_tokens, self._max_tokens // len(rows) - width, self._position_limit + 1 - width
+            )
+        trial.generate_plainly(
+            self._owner,
+            self._generate,
+            [self._text(sample)[:] for sample in rows],
+            max_new_tokens=new_tokens,
+            logits_processor=[choose],
+            stopping_criteria=[are_done],
+            decoder_start_token_id=config.decoder_start_token_id,
+            prefill_chunk_size=config.prefill_chunk_size,
+        )
+
+
+def _token_bytes(model: Any, kv_dtype: torch.dtype | None) -> int:
+    """An estimate of the cache's bytes per token, which takes every layer for plain attention."""
+    config = facts.text_config(model)
+    heads = getattr(config, "num_attention_heads", 1)
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return 2 * config.num_hidden_layers * kv_heads * head_dim * (kv_dtype or model.dtype).itemsize

@@ -1,0 +1,106 @@
+"""The tokens of a `generate` call so far, extended from each step's logits as transformers would do it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from transformers import generation
+from transformers.generation import GenerateDecoderOnlyOutput, PrefixConstrainedLogitsProcessor
+
+from kvops.hf.model import internals
+from kvops.hf.model.origins import from_library
+from kvops.hf.model.weights import touches_weights
+from kvops.hf.runner.runner import Runner
+from kvops.interrupts import holding
+from kvops.memory.upload import Download
+from kvops.memory.virtual_memory import capture_lock
+
+# These process each row independently and alike, so they can be given only the unfinished rows.
+_ROW_BY_ROW = (
+    generation.TemperatureLogitsWarper,
+    generation.TopKLogitsWarper,
+    generation.TopPLogitsWarper,
+    generation.MinPLogitsWarper,
+    generation.MinLengthLogitsProcessor,
+    generation.MinNewTokensLengthLogitsProcessor,
+)
+
+
+class Progress:
+    def __init__(
+        self, input_ids: torch.Tensor, processors: Any, criteria: Any, config: Any, streamer: Any
+    ) -> None:
+        self.input_ids, self.config = input_ids, config
+        self.max_length = criteria.max_length or math.inf
+        self.users_processor = any(map(is_users, processors))
+        self.users_scoring = self.users_processor or any(map(is_users, criteria))
+        self.users_streamer = is_users(streamer)
+        # Whether finished rows are filled with the pad token.
+        self.pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        self._processors, self._criteria, self._streamer = processors, criteria, streamer
+        self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+        self._unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
+        self._probabilities: torch.Tensor | None = None
+
+    def extend(self, logits: torch.Tensor, rows: torch.Tensor | None = None) -> None:
+        """Append a token to each row. `logits` are [batch, vocab], or only those of the unfinished `rows`."""
+        ids = self.input_ids
+        logits = logits.to(ids.device, torch.float32, copy=True)
+        if rows is not None and not all(type(each) in _ROW_BY_ROW for each in self._processors):
+            logits, rows = logits.new_zeros(len(ids), logits.shape[1]).index_copy_(0, rows, logits), None
+        scores = self._processors(ids if rows is None else ids[rows], logits)
+        self._scores = None if self._scores is None else (*self._scores, scores)
+        self._logits = None if self._logits is None else (*self._logits, logits)
+        tokens = self._choose(scores, rows)
+        if self.pads:
+            tokens = torch.where(self._unfinished, tokens, internals.pad_token(self.config).to(ids.device))
+        self.input_ids = torch.cat([ids, tokens[:, None]], -1)
+        self._unfinished = self._unfinished & ~self._criteria(self.input_ids, self._scores).bool()
+        self._download = Download(torch.stack([tokens, self._unfinished]))
+
+    def unfinished(self) -> list[int]:
+        """1 or 0 for each row. Waits for the newest tokens, but not for later GPU work."""
+        ((self._tokens, unfinished),) = self._download.wait()
+        return unfinished.tolist()
+
+    def stream(self, runner: Runner) -> bool:
+        """Hand on the newest tokens. Returns whether the streamer may have changed the model."""
+        if self.users_streamer and runner.replaying:
+            touched = touches_weights(runner.seen, self._streamer.put, self._tokens.clone())
+            return runner.follow_changes() or touched
+        if self._streamer is not None:
+            self._streamer.put(self._tokens.clone())
+        return self.users_streamer and runner.follow_changes()
+
+    def result(self, cache: Any) -> Any:
+        if self._streamer is not None:
+            self._streamer.end()
+        if not self.config.return_dict_in_generate:
+            return self.input_ids
+        return GenerateDecoderOnlyOutput(
+            sequences=self.input_ids, scores=self._scores, logits=self._logits, **{internals.CACHE_KEY: cache}
+        )
+
+    def _choose(self, scores: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
+        batch = len(self.input_ids)
+        if not self.config.do_sample:
+            best = scores.argmax(-1)
+            return best if rows is None else best.new_zeros(batch).index_copy_(0, rows, best)
+        probabilities = scores.softmax(-1)
+        # Finished rows must draw too, or the other rows would get different random numbers.
+        if rows is not None:
+            if self._probabilities is None:
+                self._probabilities = probabilities.new_ones(batch, probabilities.shape[1])
+            probabilities = self._probabilities.index_copy_(0, rows, probabilities)
+        # torch refuses to draw on the GPU while another thread captures.
+        return holding(capture_lock, torch.multinomial, probabilities, 1)[:, 0]
+
+
+def is_users(callback: Any) -> bool:
+    """Whether a processor, criterion or streamer runs user code, which might change the model."""
+    if callback is None or isinstance(callback, PrefixConstrainedLogitsProcessor):
+        return callback is not None
+    return not type(callback).__module__.startswith("transformers.") or not from_library(type(callback))

@@ -1,0 +1,163 @@
+"""A model's pages and the graphs on them, from one call to the next."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from kvops.graph import GraphCache
+from kvops.hf.model import ranks
+from kvops.hf.model.patches import check_call, owner_of_generate
+from kvops.hf.model.weights import Weights
+from kvops.hf.model.wrappers import inner_model
+from kvops.hf.route.packing import Packing, Shapes
+from kvops.hf.runner import kept
+from kvops.hf.runner.bindings import Pages
+from kvops.hf.runner.runner import Runner
+from kvops.interrupts import CleanUps, cleaning_up
+from kvops.ops.checks import integer
+from kvops.paged import access
+from kvops.paged import cache as paged
+
+MAX_GRAPHS = 96  # enough for every bucket of rows in three states of a model's adapters
+DEVICE_SHARE = 0.85  # the share of free memory that pages may take; the rest is for activations
+UNLIMITED = 2**62
+
+
+class PagedCache:
+    """For `generate_batch(model, ..., cache=)`: it keeps what one call computed for later ones to start from.
+
+    It forgets all that unless the model's weights, adapters and code are known to be the same.
+
+    Args:
+        kv_dtype: the stored type, such as `torch.int8`.
+        max_bytes: the most that its pages may take.
+    """
+
+    def __init__(
+        self, model: Any, *, kv_dtype: torch.dtype | None = None, max_bytes: int | None = None
+    ) -> None:
+        check_call(model, kv_dtype)
+        self._model = weakref.ref(inner_model(owner_of_generate(model)))
+        self._kv_dtype = kv_dtype
+        self._max_bytes = None if max_bytes is None else integer("max_bytes", max_bytes, 0)
+        self._pages, self._graphs = paged.PagedCache(1), GraphCache()  # placeholders until the first call
+        self._shapes: Shapes | None = None
+        self._fingerprint: Any = None  # of the model that made the prefixes
+        self._user: dict[str, CleanUps] = {}  # the call that has it, if one does
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes held for pages."""
+        return self._pages.nbytes
+
+    @property
+    def used_bytes(self) -> int:
+        """Bytes in the pages of requests that are running."""
+        return self._pages.used_bytes
+
+    def forget(self) -> None:
+        """Drop every remembered prefix."""
+        self._pages.forget()
+
+    def release(self) -> None:
+        """Forget, and give the memory back. Graphs stay valid."""
+        self._pages.release()
+
+    def _take(self, until: CleanUps) -> None:
+        """For one call. `setdefault` makes the claim and notes whose it is in one move, as no lock does."""
+        until.at_close(lambda: self._user.clear() if self._user.get("call") is until else None)
+        if self._user.setdefault("call", until) is not until:
+            raise RuntimeError("cache is in use by another call: finish or close that one first")
+
+    def _distrust(self) -> None:
+        """The model has changed during a call, so no later call may start from what this one computes."""
+        self._fingerprint = None
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError("a PagedCache cannot be pickled or copied")
+
+
+class Storage(NamedTuple):
+    """A call's arguments about its cache."""
+
+    cache: PagedCache | None
+    kv_dtype: torch.dtype | None
+    max_bytes: int | None
+    share: float | None = None  # of the device's free memory, which the pages may take at most
+
+
+def storage_for(model: Any, cache: Any, kv_dtype: torch.dtype | None, max_bytes: int | None) -> Storage:
+    if cache is None:
+        return Storage(None, kv_dtype, None if max_bytes is None else integer("max_bytes", max_bytes, 0))
+    if not isinstance(cache, PagedCache):
+        raise TypeError(f"cache is a {type(cache).__name__}: expected a kvops.hf.PagedCache(model)")
+    if cache._model() is not model:
+        raise ValueError("cache was made for another model")
+    for name, given, own in (
+        ("kv_dtype", kv_dtype, cache._kv_dtype),
+        ("max_bytes", max_bytes, cache._max_bytes),
+    ):
+        if given not in (None, own):
+            raise ValueError(f"{name} is {given}, but the cache's is {own}")
+    return Storage(cache, cache._kv_dtype, cache._max_bytes)
+
+
+class Paged(NamedTuple):
+    """A model on pages, for the length of a call."""
+
+    runner: Runner
+    cache: paged.PagedCache
+    max_bytes: int
+    kept: PagedCache | None  # the user's cache, whose prefixes outlive the call
+
+
+@contextlib.contextmanager
+def on_pages(model: Any, packing: Packing, storage: Storage, *, compile: bool, fuse: bool) -> Iterator[Paged]:
+    """A runner and pages for one call. On exit, sequences are emptied. Only a user's cache keeps memory."""
+    with cleaning_up() as until:
+        cache, is_users = storage.cache, storage.cache is not None
+        if cache is None:
+            own = kept.borrow(model, until).pages
+            cache = own.setdefault(storage.kv_dtype, PagedCache(model, kv_dtype=storage.kv_dtype))
+        cache._take(until)
+        pages = _pages_for(cache, packing.shapes)
+        if is_users:
+            now = Weights(packing.seen, model.device).fingerprint(), fuse
+            if not ranks.least_of(model, now == cache._fingerprint):
+                cache.forget()
+            cache._fingerprint = now if packing.seen.complete else None
+
+        limit = UNLIMITED if storage.max_bytes is None else min(storage.max_bytes, UNLIMITED)
+        if storage.share:
+            limit = min(limit, pages.nbytes + int(storage.share * free_bytes(model.device)))
+        limit = ranks.least_of(model, limit)
+        access.set_budget(pages, limit, grows_for_prefixes=is_users)
+        binding = Pages(model, pages, cache._graphs)
+        runner = Runner(model, binding, packing.seen, compile=compile, fuse=fuse)
+        until.at_close(runner.close)
+        if not is_users:
+            until.at_close(pages.release)
+        until.at_close(access.empty_sequences, pages)
+        yield Paged(runner, pages, limit, storage.cache)
+
+
+def _pages_for(cache: PagedCache, shapes: Shapes) -> paged.PagedCache:
+    """The cache's pages, replaced along with their graphs if `shapes` changed, as after a cast or a move."""
+    if cache._shapes != shapes:
+        windows, codecs, device = shapes
+        pages = paged.PagedCache(len(windows), window=windows, device=device, dtype=cache._kv_dtype)
+        access.set_shapes(pages, codecs, device)
+        cache._pages, cache._graphs, cache._shapes = pages, GraphCache(MAX_GRAPHS), shapes
+    return cache._pages
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return UNLIMITED
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle

@@ -1,0 +1,1 @@
+"""Replacement forwards. Each file says which modules it matches, on evidence."""

@@ -1,0 +1,27 @@
+"""What a replacement forward is, and how one is made from a module's own."""
+
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.nn import Module
+
+Forward = Callable[..., Any]  # takes the twin first, as a method does
+Methods = Mapping[tuple[Module, str], Forward]  # by a module and a method's name
+
+
+def rebuilt(
+    function: types.FunctionType, swap: Callable[[Any], Any], namespace: dict[str, Any] | None = None
+) -> types.FunctionType:
+    """`function` with `swap` applied to its closure, and `namespace` as globals. Other cells stay shared."""
+    cells = list(function.__closure__ or ())
+    for i, cell in enumerate(cells):
+        if cell != types.CellType() and (swapped := swap(cell.cell_contents)) is not cell.cell_contents:
+            cells[i] = types.CellType(swapped)
+    if namespace is None and all(a is b for a, b in zip(cells, function.__closure__ or (), strict=True)):
+        return function
+    globals_ = namespace or function.__globals__
+    result = types.FunctionType(function.__code__, globals_, None, function.__defaults__, tuple(cells))
+    result.__kwdefaults__ = function.__kwdefaults__
+    vars(result).update(vars(function))
+    return result

@@ -1,0 +1,84 @@
+"""Multi-head latent attention (MLA) that reads the compressed cache in place.
+
+The cache holds a latent and a RoPE key for each token, and `expand_kv` would widen all of them with
+`kv_b_proj`. That map is linear, so its key half can act on the query, and its value half on the result.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from kvops.hf.layers import probes
+from kvops.hf.layers.forwards import Forward
+from kvops.hf.layers.stand_ins import CachedKV
+from kvops.hf.model.internals import is_inert
+from kvops.hf.model.snapshot import is_stock
+from kvops.hf.model.unsupported import Unsupported
+from kvops.torch_internals import ambient_hooks, hooks_of
+
+EXPAND = "expand_kv"
+
+
+def folded_expansions(model: Module) -> dict[tuple[Module, str], Forward]:
+    """An `expand_kv` for each module that can be folded. In other latent modules, the call falls back."""
+    known = functools.cache(lambda expand: is_stock(expand) and probes.widens_latents(expand))
+    return {
+        (module, EXPAND): _expand
+        for module in model.modules()
+        if "kv_b_proj" in module._modules
+        and EXPAND not in vars(module)
+        and known(getattr(type(module), EXPAND, len))
+        and _is_linear(module._modules["kv_b_proj"])
+    }
+
+
+def _is_linear(layer: Any) -> bool:
+    """Whether it is a plain, LoRA or DoRA linear layer, with no bias, dropout or user code."""
+    lora = getattr(sys.modules.get("peft.tuners.lora"), "Linear", None)
+    if type(layer) not in (torch.nn.Linear, lora) or any(ambient_hooks()) or not is_stock(type(layer)):
+        return False
+    return not any(
+        "forward" in vars(x)
+        or not all(map(is_inert, hooks_of(x)))
+        or x._parameters.get("bias") is not None
+        or (isinstance(x, torch.nn.Dropout) and x.training)
+        or any(
+            type(each).__name__ != "DoraLinearVariant" for each in vars(x).get("lora_variant", {}).values()
+        )
+        for x in layer.modules()
+    )
+
+
+def _matrix(layer: Any, latent: torch.Tensor) -> torch.Tensor:
+    """The layer's matrix, [outputs, rank]. With adapters, it comes from running the layer on an identity."""
+    if type(layer) is torch.nn.Linear and type(layer.weight) is torch.nn.Parameter:
+        return layer.weight
+    return layer(torch.eye(latent.shape[3], dtype=latent.dtype, device=latent.device)).T
+
+
+def _expand(twin: Any, latent: Any, k_rope: Any) -> tuple[Any, Any]:
+    if not isinstance(latent, CachedKV) or k_rope is not latent:
+        return getattr(type(twin), EXPAND)(twin, latent, k_rope)
+    cached, rank = latent, latent.last_keys.shape[3]
+    nope, v_dim = twin.qk_nope_head_dim, twin.v_head_dim
+    matrix = _matrix(twin.kv_b_proj, cached.last_keys).unflatten(0, (-1, nope + v_dim))
+    to_keys, to_values = matrix.split([nope, v_dim], 1)  # [heads, nope or v_dim, rank]
+
+    def attend(
+        q: torch.Tensor, *, scale: float | None, softcap: Any, sinks: Any, **padding: Any
+    ) -> torch.Tensor:
+        if softcap is not None or sinks is not None:
+            raise Unsupported("its latent attention has a softcap or sinks")
+        folded = torch.cat([torch.einsum("bhqn,hnr->bhqr", q[..., :nope], to_keys), q[..., nope:]], 3)
+        scale = q.shape[3] ** -0.5 if scale is None else scale
+        mixed = cached.attend_latent(folded, rank, scale=scale, **padding)  # [batch, heads, queries, rank]
+        return torch.einsum("bhqr,hvr->bhqv", mixed, to_values)
+
+    widened = dataclasses.replace(cached, attend=attend)
+    return widened, widened

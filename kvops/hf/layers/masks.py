@@ -1,0 +1,103 @@
+"""The mask function for kvops attention: `Bounds` where they can express the mask, else a dense mask."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from transformers import masking_utils
+
+from kvops.hf.layers.stand_ins import Bounds, KeyCount, PaddingMask
+from kvops.hf.model.origins import from_library
+from kvops.hf.model.unsupported import Unsupported
+
+_DEFINITIONS = (
+    "causal_mask_function",
+    "sliding_window_causal_mask_function",
+    "sliding_window_overlay",
+    "and_masks",
+)
+
+
+class Padding(NamedTuple):
+    seq_starts: torch.Tensor | None = None  # [batch]: each row's count of leading padding, if any has some
+    holes: torch.Tensor | None = None  # [batch, keys]: the mask as bools, if padding follows a token
+
+
+def padding_of(attention_mask: torch.Tensor) -> Padding:
+    real = attention_mask.bool()
+    padded, has_holes = torch.stack([~real.all(), (real[:, :-1] & ~real[:, 1:]).any()]).tolist()
+    return Padding((real.cumsum(1) == 0).sum(1) if padded else None, real if has_holes else None)
+
+
+def _definition(function: Any) -> Any:
+    """A function's code and all that it closes over, as a value to compare."""
+    if isinstance(function, tuple):
+        return tuple(map(_definition, function))
+    if inspect.isfunction(function):
+        enclosed = tuple(cell.cell_contents for cell in function.__closure__ or ())
+        return function.__code__, _definition(enclosed)
+    return function if isinstance(function, int) else object()
+
+
+def are_defined_as_usual() -> bool:
+    """Whether the functions that `_is_plain` knows by their names are still transformers' of those names."""
+    found = [(name, getattr(masking_utils, name)) for name in _DEFINITIONS]
+    return all(inspect.isfunction(x) and from_library(x) and x.__code__.co_name == name for name, x in found)
+
+
+def _is_plain(mask_function: Callable[..., Any], window: int | None) -> bool:
+    """Whether the mask is causal or sliding. `window` cannot tell, since chunked attention has one too."""
+    if window is None:
+        return mask_function is masking_utils.causal_mask_function
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    sliding = masking_utils.sliding_window_causal_mask_function(window)
+    return _definition(mask_function) == _definition(sliding)
+
+
+def make_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int | KeyCount,
+    q_offset: int | torch.Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: torch.Tensor | Bounds | None = None,
+    local_size: int | None = None,
+    **kwargs: Any,
+) -> Bounds | torch.Tensor | None:
+    if isinstance(attention_mask, Bounds):
+        return attention_mask
+    if isinstance(kv_length, KeyCount):
+        as_given = attention_mask is None or isinstance(attention_mask, PaddingMask)
+        if not (kv_length.compiled or (as_given and _is_plain(mask_function, local_size))):
+            raise Unsupported("its mask is not a plain causal or sliding one")
+        return Bounds(local_size, seq_starts=None if attention_mask is None else kv_length.seq_starts)
+
+    if _is_plain(mask_function, local_size):
+        end = q_offset + q_length
+        known = isinstance(end, int) and end - kv_offset == kv_length
+        lengths = (
+            None if known else torch.as_tensor(end - kv_offset, device=kwargs["device"]).expand(batch_size)
+        )
+        if attention_mask is None:
+            return Bounds(local_size, kv_length, lengths)
+        if not torch.compiler.is_dynamo_compiling() and attention_mask.shape == (batch_size, int(end)):
+            starts, holes = padding_of(attention_mask)
+            if holes is None:
+                return Bounds(local_size, kv_length, lengths, None if starts is None else starts - kv_offset)
+    return masking_utils.eager_mask(
+        batch_size=batch_size,
+        q_length=q_length,
+        kv_length=kv_length,
+        q_offset=q_offset,
+        kv_offset=kv_offset,
+        mask_function=mask_function,
+        attention_mask=attention_mask,
+        local_size=local_size,
+        **kwargs,
+    )

@@ -1,0 +1,125 @@
+"""Placeholders for what a graph cannot give a model: its cached keys and values, its mask, and their length.
+
+A model that only passes them on to attention works as usual. Any other use raises `Unsupported`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from kvops.hf.model.unsupported import Unsupported
+from kvops.torch_internals import as_plain_tensors
+
+_OPERATORS = "add sub mul truediv floordiv mod matmul and or xor"
+_USES = [
+    *_OPERATORS.split(),
+    *(f"r{name}" for name in _OPERATORS.split()),
+    *["neg", "invert", "eq", "ne", "lt", "le", "gt", "ge", "bool", "index", "len", "getitem", "setitem"],
+]
+
+
+class _NoSuchAttribute(Unsupported, AttributeError):
+    """Also an AttributeError, so that `hasattr` returns False instead of raising."""
+
+
+class StandIn:
+    reason: str
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoSuchAttribute(self.reason)
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Unsupported(cls.reason)
+
+    def refuse(self, *args: Any) -> NoReturn:
+        raise Unsupported(self.reason)
+
+
+for _use in _USES:
+    setattr(StandIn, f"__{_use}__", StandIn.refuse)
+
+
+@dataclasses.dataclass(eq=False)
+class CachedKV(StandIn):
+    """Stands for both the keys and the values of a layer, which stay in the cache."""
+
+    attend: Callable[..., torch.Tensor]
+    attend_latent: Callable[..., torch.Tensor]
+    window: int | None
+    last_keys: torch.Tensor  # this pass's, [batch, kv_heads, tokens, head_dim]
+    last_values: torch.Tensor
+    reason = "the model works on its cached keys and values before attention"
+
+    def to(self, *args: Any, **kwargs: Any) -> CachedKV:  # layers that share keys pass them on through this
+        return self
+
+
+@dataclasses.dataclass(eq=False)
+class KeyCount(StandIn):
+    """The number of keys, which changes from replay to replay. It carries what the mask function needs."""
+
+    seq_starts: torch.Tensor | None = None
+    compiled: bool = False  # if so, an earlier eager pass has shown that the masks are plain
+    reason = "the model computes with the number of its keys"
+
+
+@dataclasses.dataclass(eq=False)
+class Bounds(StandIn):
+    """A causal mask, as `kvops.attention` takes it."""
+
+    window: int | None
+    keys: int | None = None  # the number of keys that it was made for; None if they stay in the cache
+    seq_lens: torch.Tensor | None = None
+    seq_starts: torch.Tensor | None = None
+    # With a StaticCache, transformers passes the mask through mask creation again, which leaves it alone
+    # unless it is 2-D.
+    ndim = 4
+    reason = "the model works on its causal mask before attention"
+
+    def __getitem__(self, index: Any) -> Bounds:
+        """Allows only a slice of the last queries, which Gemma 4 takes for the layers that share keys."""
+        match index:
+            case (rows, heads, slice(start=int(start), stop=None, step=None), keys) if start <= 0:
+                if all(isinstance(x, slice) and x == slice(None) for x in (rows, heads, keys)):
+                    return self
+        self.refuse()
+
+    def dense(self, q: torch.Tensor, keys: int) -> torch.Tensor:
+        """The additive mask that eager attention takes, [batch, 1, queries, keys]."""
+        key, queries = torch.arange(keys, device=q.device), q.shape[2]
+        length = keys if self.seq_lens is None else self.seq_lens.to(q.device).view(-1, 1, 1, 1)
+        position = length - queries + torch.arange(queries, device=q.device).view(1, 1, -1, 1)
+        seen = (key <= position) & (key > position - (self.window or keys))
+        if self.seq_starts is not None:
+            seen = seen & (key >= self.seq_starts.to(q.device).view(-1, 1, 1, 1))
+        return q.new_zeros(seen.shape).masked_fill(~seen, torch.finfo(q.dtype).min).expand(len(q), -1, -1, -1)
+
+
+class PaddingMask(torch.Tensor):
+    """Stands for `attention_mask`, [batch, keys]. It is a Tensor, since models often check a mask's type."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        mask = args[0] if args and isinstance(args[0], cls) else None
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if mask is not None:
+            with as_plain_tensors():
+                if name in ("ndim", "dim", "device", "dtype"):
+                    return func(*args)
+                if name == "shape":
+                    return len(mask), KeyCount()
+                if name in ("to", "bool", "contiguous") or (name == "view" and args[1:] == (len(mask), -1)):
+                    return mask
+        raise Unsupported("the model reads its attention mask")
+
+
+def misused(error: BaseException) -> str | None:
+    """The stand-in's reason if `error` is a C function rejecting one, which calls none of its methods."""
+    kinds = (CachedKV, KeyCount, Bounds) if isinstance(error, TypeError) else ()
+    return next((kind.reason for kind in kinds if re.search(rf"\b{kind.__name__}\b", str(error))), None)

@@ -1,0 +1,44 @@
+"""What a model's config and modules say of its limits."""
+
+from typing import Any
+
+import torch
+
+
+def vocabulary_size(model: Any) -> int:
+    """The number of input ids. It is not read from the embedding's weight, which may be sharded."""
+    return getattr(model.get_input_embeddings(), "num_embeddings", None) or text_config(model).vocab_size
+
+
+def text_config(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def position_limit(model: Any) -> int | None:
+    """The size of the model's table of positions, or None if it has none, as with RoPE or no positions."""
+    limit = stated_length(model)
+    if limit is None or getattr(text_config(model), "rope_parameters", None):
+        return None
+    tables = [x for x in model.modules() if isinstance(x, torch.nn.Embedding)]
+    sizes = [x.num_embeddings for x in tables if x is not model.get_input_embeddings()]
+    sizes += [size for x in model.buffers() for size in x.shape]
+    return limit if any(limit <= size <= limit + 2 for size in sizes) else None  # BART's begins at 2
+
+
+def stated_length(model: Any) -> int | None:
+    """The longest text that the model's config says it is for."""
+    length = getattr(text_config(model), "max_position_embeddings", None) or 0
+    return length if length > 0 else None
+
+
+def rope_follows_longest_row(model: Any) -> bool:
+    """Whether RoPE's frequencies depend on the longest row in the batch.
+
+    This goes by name, because a trial would change the model: it keeps the frequencies of its last pass.
+    """
+    kinds = [str(vars(module).get("rope_type")) for module in model.modules()]  # one, or a dict of them
+    return any("dynamic" in kind or "longrope" in kind for kind in kinds)
+
+
+def drops_out(model: Any) -> bool:
+    return any(isinstance(x, torch.nn.Dropout) and x.training and x.p for x in model.modules())

@@ -1,0 +1,71 @@
+"""Finds the `generate` to call, among kvops' patch, other patches, and the methods of the model's classes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from kvops.hf.model.origins import from_library
+from kvops.ops.codec import check_stored_dtype
+
+
+def check_call(model: Any, kv_dtype: torch.dtype | None) -> None:
+    if not hasattr(model, "generate"):
+        raise TypeError(f"model is a {type(model).__name__}: expected a transformers model that can generate")
+    check_stored_dtype(kv_dtype)
+
+
+def is_ours(patch: Any) -> bool:
+    """Whether `patch` is `kvops.hf.generate`, bound by `enable` or in a similar way by the user."""
+    function = patch.func if isinstance(patch, functools.partial) else getattr(patch, "__func__", patch)
+    return function is sys.modules["kvops.hf"].generate
+
+
+def owner_of_generate(model: Any) -> Any:
+    """The object that `model.generate` is bound to. Wrappers such as `torch.compile`'s only delegate it."""
+    if "generate" in vars(model) or hasattr(type(model), "generate"):
+        return model
+    method = model.generate
+    owner = method.args[0] if isinstance(method, functools.partial) and method.args else None
+    return getattr(method, "__self__", model) if owner is None else owner
+
+
+def next_generate(model: Any) -> Any:
+    """`model.generate`, skipping kvops' patch and any override that is already running and would recurse."""
+    patch = vars(model).get("generate")
+    if is_ours(patch):
+        patch = getattr(patch, "replaced", None)
+    if patch is not None and not _is_running(patch, None):
+        return patch
+    for base in type(model).__mro__:
+        method = vars(base).get("generate")
+        if method is not None and not is_ours(method) and not _is_running(method, model):
+            return method.__get__(model, type(model))
+    return model.generate
+
+
+def _is_running(patch: Any, model: Any) -> bool:
+    """Whether this thread is inside `patch`. If `model` is given, only a frame that holds it counts."""
+    codes = {function.__code__ for function in _functions(patch) if not from_library(function)}
+    frame = inspect.currentframe() if codes else None
+    while frame is not None:
+        if frame.f_code in codes and (model is None or any(x is model for x in frame.f_locals.values())):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _functions(x: Any) -> Iterator[types.FunctionType]:
+    while x is not None:
+        if isinstance(x, functools.partial | types.MethodType):
+            x = x.func if isinstance(x, functools.partial) else x.__func__
+            continue
+        if isinstance(function := x if inspect.isroutine(x) else type(x).__call__, types.FunctionType):
+            yield function
+        x = getattr(x, "__wrapped__", None)

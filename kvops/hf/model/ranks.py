@@ -1,0 +1,32 @@
+"""What the ranks of a distributed model have to agree on."""
+
+from typing import Any
+
+import torch
+from torch import distributed
+
+from kvops.hf.model import internals
+
+
+def least_of(model: Any, value: int) -> int:
+    """The minimum of `value` over tensor-parallel ranks, which must all follow the same schedule."""
+    group = internals.tensor_parallel_group(model)
+    return value if group is None else _least(value, model.device, group)
+
+
+def data_parallel_rank(model: Any) -> int:
+    """Which copy of the model this process has a part of."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return 0
+    return distributed.get_rank() // (getattr(model, "tp_size", None) or 1)
+
+
+def all_are_done(model: Any, done: bool) -> bool:
+    """Whether every rank is done. Ranks that shard the weights must keep running passes until then."""
+    return bool(_least(done, model.device, None)) if internals.is_sharded(model) else done
+
+
+def _least(value: int, device: torch.device, group: Any) -> int:
+    x = torch.tensor(int(value), device=device)
+    distributed.all_reduce(x, distributed.ReduceOp.MIN, group)
+    return int(x)

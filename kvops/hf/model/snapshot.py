@@ -1,0 +1,274 @@
+"""Records all that the libraries' code in a model could branch on, and finds any other code in it.
+
+A graph fixes which tensors are read, and every setting and branch. Only the tensors' values may change.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import logging
+import operator
+import os
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterable
+from itertools import chain
+from typing import Any
+
+import torch
+
+from kvops.hf.model.call_graph import Source, call_graph, is_followed, is_library_code, wrapped_by
+from kvops.hf.model.internals import NOT_FOR_FORWARD, experts_back_end, is_inert
+from kvops.hf.model.marks import is_marked
+from kvops.hf.model.origins import from_library
+from kvops.hf.model.wrappers import is_untested_adapter, with_adapters_listed
+from kvops.torch_internals import (
+    HOOK_TABLES,
+    MODULE_STATE,
+    MODULE_TABLES,
+    ambient_hooks,
+    as_plain_tensors,
+    is_compiled_module,
+    observed,
+    uncompiled,
+    wrapped_tensors,
+)
+
+_PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
+_TABLES = {dict, OrderedDict}
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_NOT_OWN = MODULE_STATE | NOT_FOR_FORWARD | {"dynamo_ctx"}
+_INERT = (logging.Logger, types.UnionType, types.GenericAlias)
+MAX_FACTS = 400_000  # a hundred times Llama 8B's
+
+
+class Snapshot:
+    """A description of `roots` and all that they reach. It keeps their tensors' memory alive.
+
+    Attributes:
+        facts: the hashable description.
+        foreign: the functions and objects whose code is no library's. Nothing looks inside them.
+        untrusted: the name of the first of those that is not marked `replayable`, if there is one.
+        complete: whether `facts` say all, so that what was made under them can serve a later call.
+        tensors: those on `device`.
+    """
+
+    def __init__(self, roots: list[Any], device: torch.device | None = None) -> None:
+        self.complete, self._device = True, device
+        self.foreign: list[Any] = []
+        self.untrusted: str | None = None
+        self.tensors: list[torch.Tensor] = []
+        self._instances: dict[type, list[Any]] = defaultdict(list)
+        self._sources: set[Source] = set()
+        # Where things were found, so that `untouched` can check them without walking the objects again.
+        self._tables: list[dict[Any, Any]] = []
+        self._slots: tuple[list[dict[Any, Any]], list[Any]] = [], []  # a table and a key for each
+        self._sequences: list[Iterable[Any]] = []
+
+        facts = self._describe(roots)
+        self._code = call_graph(frozenset(self._instances), frozenset(self._sources))
+        self._find_foreign_methods()
+        self.facts = *facts, self._code.facts
+        self._numbers, self._contents = self._current_state()
+        self._memory = list(map(torch.Tensor.untyped_storage, self.tensors))
+
+    @property
+    def stock(self) -> bool:
+        """Whether all its code is the libraries' own."""
+        return not self.foreign
+
+    def holds(self, x: torch.Tensor) -> bool:
+        """Whether `x` may share memory with one of its tensors."""
+        return type(x) not in _TENSORS or x.layout != torch.strided or x.untyped_storage() in self._storages
+
+    @functools.cached_property
+    def _storages(self) -> set[torch.UntypedStorage]:
+        return set(self._memory)
+
+    def untouched(self) -> bool:
+        """Whether nothing was added, removed or replaced since. It takes a tenth of a new snapshot's time."""
+        numbers, contents = self._current_state()
+        same = numbers == self._numbers and all(map(operator.is_, contents, self._contents))
+        return same and self._code.untouched()
+
+    def _current_state(self) -> tuple[list[int], list[Any]]:
+        contents = [*map(dict.get, *self._slots), *chain.from_iterable(self._sequences)]
+        return [len(contents), *map(len, self._tables), *map(torch.Tensor.data_ptr, self.tensors)], contents
+
+    def _watch(self, table: dict[Any, Any], keys: Collection[Any]) -> None:
+        self._tables.append(table)
+        self._slots[0].extend([table] * len(keys))
+        self._slots[1].extend(keys)
+
+    def _describe(self, pending: list[Any]) -> list[Any]:
+        """Walk the objects in `pending`. Returns hashable facts that keep none of them alive."""
+        facts: list[Any] = []
+        places: dict[int, int] = {}  # by id, the index in `facts` of each object seen
+        seen = []  # holding them keeps their ids from being used again
+        while pending and len(facts) < MAX_FACTS:
+            x = pending.pop()
+            kind = type(x)
+            if kind in _PLAIN:
+                facts.append(x)
+            elif kind is tuple:
+                facts.append(len(x))
+                pending += x
+            elif id(x) in places:
+                facts.append(places[id(x)])
+            else:
+                places[id(x)] = len(facts)
+                seen.append(x)
+                if kind in _TABLES:
+                    facts.append(self._table(x, pending))
+                elif isinstance(x, torch.nn.Module):
+                    facts.append(self._module(x, pending))
+                elif kind in _TENSORS:
+                    facts.append(self._tensor(x))
+                else:
+                    facts.append(weakref.ref(x if isinstance(x, types.FunctionType | type) else kind))
+                    pending += self._parts(x)
+        if pending:
+            self._add_foreign(pending[-1], trusted=False)  # what was not reached may hold anything
+        return facts
+
+    def _table(self, table: dict[Any, Any], pending: list[Any]) -> tuple[Any, ...]:
+        self._watch(table, table)
+        pending += table.values()
+        return tuple(key if type(key) in _PLAIN else id(key) for key in table)
+
+    def _module(self, module: torch.nn.Module, pending: list[Any]) -> tuple[str, ...]:
+        """A fast path: a model has thousands of modules, and most of torch's tables in each are empty."""
+        state = with_adapters_listed(vars(module))
+        names = [name for name in state if name not in _NOT_OWN]
+        self._watch(vars(module), names)
+        self._instances[type(module)].append(module)
+        pending.append(type(module))
+        pending += map(state.get, names)
+        for name in MODULE_TABLES:
+            if not (table := state[name]):
+                self._tables.append(table)
+                continue
+            self._watch(table, table)
+            if name in HOOK_TABLES:  # a hook's key comes from a global counter, so leave it out
+                pending += [(name, hook) for hook in table.values() if not is_inert(hook)]
+            else:
+                names += table
+                pending += table.values()
+        return tuple(names)
+
+    def _tensor(self, x: torch.Tensor) -> Any:
+        if x.device != self._device or x.layout != torch.strided:  # a graph would freeze its values
+            self.complete = False
+            return id(x)
+        self.tensors.append(x)
+        return x.data_ptr(), x.dtype, x.shape, x.stride()
+
+    def _parts(self, x: Any) -> list[Any]:
+        if isinstance(x, type):
+            self._instances[x] += []
+            return []
+        if isinstance(x, _INERT) or type(x).__module__ == "typing":
+            return []
+        if is_marked(x):
+            return self._add_foreign(x, trusted=True)
+        if callable(x) and not is_library_code(x):
+            return self._add_foreign(x, trusted=False)
+        self._instances[type(x)].append(x)
+        if isinstance(x, list | set | frozenset | deque | tuple):
+            self._sequences.append(x)
+            return [len(x), *x]
+        if isinstance(x, dict):
+            self._watch(x, x)
+            return [tuple(x.items())]
+        if isinstance(x, types.FunctionType):
+            return self._function_parts(x)
+        if isinstance(x, types.BuiltinFunctionType):
+            return [x.__name__, None if isinstance(x.__self__, types.ModuleType | type) else x.__self__]
+        if isinstance(x, types.MethodType):
+            return [x.__func__, x.__self__]
+        if isinstance(x, functools.partial):
+            return [x.func, x.args, x.keywords]
+        if isinstance(x, torch.Tensor):
+            return self._subclass_parts(x)
+        if isinstance(x, torch.autocast):  # as a decorator it also notes the state that it last found
+            return [value for name, value in vars(x).items() if not name.startswith("prev")]
+        if isinstance(x, enum.Enum):
+            return [x.name]
+        if isinstance(x, weakref.ref):
+            return [x()]
+        if hasattr(x, "__dict__") and not isinstance(x, types.ModuleType) and _has_library_base(type(x)):
+            return [vars(x)]
+        self.complete = False  # data that only a library reads, if anything does
+        return []
+
+    def _function_parts(self, function: types.FunctionType) -> list[Any]:
+        if (inner := uncompiled(function)) is not function:
+            self.complete = False  # its kernels may be unloaded between calls
+            return [inner]
+        if is_followed(function):
+            self._sources.add((function.__code__, function.__globals__["__name__"]))
+        return wrapped_by(function)
+
+    def _subclass_parts(self, x: torch.Tensor) -> list[Any]:
+        """Quantized weights. They either have memory of their own, or wrap tensors that do."""
+        if inner := wrapped_tensors(x):
+            return [vars(x), *inner]
+        with as_plain_tensors():
+            return [vars(x), self._tensor(x.as_subclass(torch.Tensor))]
+
+    def _find_foreign_methods(self) -> None:
+        for kind, instances in self._instances.items():
+            self.complete &= from_library(kind) and not is_compiled_module(kind)
+            for x in instances if is_untested_adapter(kind) else ():
+                self._add_foreign(x, is_marked(x))
+        for code, owner in self._code.foreign:
+            if is_marked(code) or owner is None or from_library(owner):
+                self._add_foreign(code, is_marked(code))
+                continue
+            kinds = [kind for kind in self._instances if owner in kind.__mro__]
+            for x in [x for kind in kinds for x in self._instances[kind]] or [owner]:
+                self._add_foreign(x, is_marked(x) or is_marked(owner))
+
+    def _add_foreign(self, x: Any, trusted: bool) -> list[Any]:
+        self.foreign.append(x)
+        self.complete, self.untrusted = False, self.untrusted or (None if trusted else name_of(x))
+        return [id(x.__self__ if isinstance(x, types.MethodType) else x)]
+
+
+def of_model(model: Any, device: torch.device) -> Snapshot:
+    """A snapshot of the model, and of the global hooks, functions and settings that affect its forward."""
+    snapshot = Snapshot([model, experts_back_end(model), ambient_hooks(), _settings()], device)
+    snapshot.complete &= not observed()
+    return snapshot
+
+
+def is_stock(*code: Any) -> bool:
+    """Whether these functions or classes, and all that they call, are the libraries' own."""
+    return Snapshot(list(code)).stock
+
+
+def name_of(x: Any) -> str:
+    """For a message about a function, or an object with code of its own."""
+    x = getattr(x, "__func__", x)
+    if isinstance(x, types.FunctionType):
+        code = x.__code__
+        return f"{code.co_qualname} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+    return (x if isinstance(x, type | types.BuiltinFunctionType) else type(x)).__qualname__
+
+
+def _has_library_base(kind: type) -> bool:
+    return any(map(from_library, kind.__mro__[:-1]))
+
+
+def _settings() -> tuple[Any, ...]:
+    matmul = torch.backends.cuda.matmul
+    return (
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        matmul.fp32_precision,
+        matmul.allow_fp16_accumulation,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+    )

@@ -1,0 +1,64 @@
+"""Telling whether a model's weights were written to. `.data` and fused optimizers leave no other trace."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kvops import reference
+from kvops.hf.model.snapshot import Snapshot
+from kvops.interrupts import holding
+from kvops.memory.upload import Download
+from kvops.ops.digest import Digest
+from kvops.torch_internals import map_instances, version
+
+SAMPLE_BYTES = 32 << 10  # of each weight
+
+
+def checksum(tensors: Iterable[torch.Tensor]) -> int:
+    """Of the tensors' bits and their order. A job's file holds it, so it never changes."""
+    local = (getattr(x, "to_local", x.detach)().detach() for x in tensors)
+    plain = (x for x in local if type(x) is torch.Tensor and x.layout == torch.strided and not x.is_meta)
+    sums = reference.column_sums(plain)
+    return int((sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum())
+
+
+class Weights:
+    """The values of a snapshot's tensors."""
+
+    def __init__(self, seen: Snapshot, device: torch.device) -> None:
+        self._seen, self._device = seen, device
+        self._counted = [x for x in seen.tensors if not x.is_inference()]
+        self._sample, self._whole = Digest(seen.tensors, device, SAMPLE_BYTES), Digest(seen.tensors, device)
+
+    def glance(self) -> Callable[[], Hashable]:
+        """Cheap, and it waits only once the result is called. It may miss a `.data` write to a few values."""
+        writes, sample = sum(map(version, self._counted)), Download(self._sample())
+        return lambda: (writes, sample.wait()[0].numpy().tobytes())
+
+    def fingerprint(self) -> Hashable:
+        """Equal only if the weights, the adapters and the code all are. It reads every weight."""
+        kind = self._device.type
+        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        return self._seen.facts, autocast, self._whole().cpu().numpy().tobytes()
+
+
+def touches_weights(seen: Snapshot, function: Callable[..., Any], *args: Any) -> bool:
+    """Calls `function`, and says whether it may have written to a weight. No device is waited for."""
+    holding(mode := _Touches(seen), function, *args)
+    return mode.touched
+
+
+class _Touches(TorchFunctionMode):
+    """Notes whether any torch call inside it is given one of a snapshot's tensors, or a view of one."""
+
+    def __init__(self, seen: Snapshot) -> None:
+        self._seen, self.touched = seen, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        map_instances(torch.Tensor, self._note, (args, kwargs))
+        return func(*args, **kwargs or {})
+
+    def _note(self, x: torch.Tensor) -> None:
+        self.touched = self.touched or self._seen.holds(x)

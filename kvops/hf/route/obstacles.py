@@ -1,0 +1,151 @@
+"""The reasons to leave a call to transformers that are known before anything runs."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, GenerationMixin
+from transformers.cache_utils import DynamicCache, LinearAttentionLayer
+from transformers.generation.configuration_utils import GenerationMode
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from kvops.hf.cache import Cache, Layer
+from kvops.hf.layers import attention
+from kvops.hf.layers.masks import are_defined_as_usual
+from kvops.hf.model import internals
+from kvops.hf.model.call_graph import is_unpatched
+from kvops.hf.model.patches import next_generate
+from kvops.hf.model.snapshot import is_stock
+from kvops.hf.model.wrappers import inner_model, learns_prompts, reads_prompts, tuner_generates
+from kvops.hf.runner.recurrent import recurrent_layers
+from kvops.torch_internals import hooks_of
+
+EAGER = "eager_attention_forward"
+_BEAMS = (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
+_ASSISTED = GenerationMode.ASSISTED_GENERATION
+_REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
+
+
+def own_generation(model: Any, inner: Any, generate: Any, kwargs: dict[str, Any]) -> Iterator[str]:
+    """Reasons why custom code manages the cache. Such code gets no cache that it did not ask for."""
+    if getattr(generate, "__func__", None) is not GenerationMixin.generate:
+        yield "the model has a generate method of its own"
+    if not is_unpatched(GenerationMixin.generate) or not internals.prepares_cache_as_usual(inner):
+        yield "the model has a generate method of its own"
+    if kwargs.get("custom_generate"):
+        yield "custom_generate is set"
+    if tuner_generates(model):
+        yield "the model's adapter has a generate method of its own"
+    if learns_prompts(model):
+        yield "the model's adapter adds tokens to its prompt"
+
+
+def in_call(config: Any, kwargs: dict[str, Any]) -> Iterator[str]:
+    mode = config.get_generation_mode(kwargs.get("assistant_model"))
+    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, *_BEAMS, _ASSISTED):
+        yield f"it uses {mode.value.replace('_', ' ')}"
+    for name in (
+        "synced_gpus",
+        "token_healing",
+        "penalty_alpha",
+        "output_attentions",
+        "output_hidden_states",
+        "assistant_early_exit",
+        "use_mtp",
+        "speculation_type",
+    ):
+        if getattr(config, name, None):
+            yield f"{name} is set"
+    if "Assistant" in type(kwargs.get("assistant_model")).__name__:  # how transformers spots Gemma 4's
+        yield "its assistant reads the model's hidden states"
+
+
+def in_strategy(model: Any, mode: GenerationMode, cache: Any) -> Iterator[str]:
+    if mode in _BEAMS and not internals.searches_beams_as_usual(model):
+        yield "the model has a beam search of its own"
+    if mode == _ASSISTED and not internals.assists_as_usual(model):
+        yield "the model has an assisted loop of its own"
+    if mode == _ASSISTED and recurrent_layers(cache):
+        yield "its recurrent layers would have to record their past"
+
+
+def in_assistant(model: Any) -> Iterator[str]:
+    inner = inner_model(model)
+    yield from own_generation(model, inner, next_generate(inner), {})
+    if inner.config.is_encoder_decoder or not internals.takes_dynamic_cache(inner):
+        yield "the model has an encoder, or takes no cache"
+    if reads_prompts(model):
+        yield "the model's adapter follows the tokens of its prompt"
+    yield from in_cache(cache := Cache(inner.config), GenerationConfig())
+    yield from in_model(inner)
+    yield from in_strategy(inner, _ASSISTED, cache)
+
+
+def in_cache(cache: Any, config: Any) -> Iterator[str]:
+    if not isinstance(cache, Cache) or config.use_cache is False:
+        yield "this call does not use a kvops.hf.Cache"
+        return
+    for layer in cache.layers:
+        if not (
+            isinstance(layer, Layer) or type(layer) is LinearAttentionLayer or internals.holds_nothing(layer)
+        ):
+            yield f"the model keeps state in a {type(layer).__name__}"
+    updaters: list[Any] = [cache, *cache._attention_layers()]
+    for x in updaters:  # a step appends without calling `update`
+        if getattr(x.update, "__func__", None) is not type(x).update or not is_stock(type(x).update):
+            yield "the cache has an update method of its own"
+
+
+def in_model(model: Any, *, tensor_parallel: bool = False) -> Iterator[str]:
+    """`tensor_parallel` is whether the calling loop supports tensor-parallel models."""
+    if not internals.takes_attention_function(model) and not _is_all_recurrent(model):
+        yield "the model's attention cannot be replaced"
+    if internals.has_state_in_modules(model):
+        yield "the model keeps state in its layers"
+    if not internals.advances_as_usual(model):
+        yield "the model passes inputs of its own from step to step"
+    if not internals.samples_as_usual(model):
+        yield "the model has a decoding loop of its own"
+    split = not tensor_parallel and internals.tensor_parallel_group(model) is not None
+    if split or internals.is_placed(model) or internals.is_sharded(model):
+        yield "the model is spread over several devices"
+    yield from _in_attention(model, internals.attention_name(model))
+
+
+def _is_all_recurrent(model: Any) -> bool:
+    layers = DynamicCache(config=model.config).layers if internals.takes_dynamic_cache(model) else []
+    return {*map(type, layers)} == {LinearAttentionLayer}
+
+
+def _in_attention(model: Any, name: str) -> Iterator[str]:
+    """kvops' attention replaces the model's, so the model's must be one whose result kvops knows."""
+    known = name in ("eager", "sdpa", "flex_attention", attention.NAME) or "flash" in name
+    names = (name, attention.NAME) if name.isidentifier() else (attention.NAME,)  # else a kernel from the hub
+    replaced = [registry.get(each) for each in names for registry in _REGISTRIES]
+    if name == "sdpa":
+        replaced.append(torch.nn.functional.scaled_dot_product_attention)
+    if name == "eager":
+        replaced += [torch.nn.functional.softmax, torch.matmul]
+        modules = list(model.modules())
+        calls_eager = {kind: _eager_function(kind) for kind in set(map(type, modules))}
+        replaced += calls_eager.values()
+        hooks = [hook for x in modules if calls_eager[type(x)] for hook in hooks_of(x, before=False)]
+        if not is_stock(*hooks):
+            yield "a hook may read the attention weights"
+    if not are_defined_as_usual():
+        yield "a function that defines the attention mask was replaced"
+    if not known or not is_stock(*replaced):
+        yield "the model has an attention function of its own"
+
+
+def _eager_function(kind: type[torch.nn.Module]) -> Any:
+    """The `eager_attention_forward` that this class's forward calls, or None if it calls none."""
+    for base in kind.__mro__:
+        forward = inspect.unwrap(vars(base).get("forward", len))
+        if inspect.isfunction(forward) and EAGER in forward.__code__.co_names:
+            return forward.__globals__.get(EAGER)
+    return None

@@ -1,0 +1,169 @@
+"""Whether a model can be packed: all sequences' tokens in one row, with their keys and values in pages.
+
+A model that mixes tokens outside attention would run without an error and give wrong results, so each model
+is tried on a few tokens first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from transformers import GenerationConfig
+
+from kvops.graph import GraphCache
+from kvops.hf.cache import Cache
+from kvops.hf.model import facts, internals, snapshot
+from kvops.hf.model.patches import next_generate
+from kvops.hf.model.unsupported import Unsupported
+from kvops.hf.model.wrappers import inner_model, reads_prompts
+from kvops.hf.route import obstacles, trial
+from kvops.hf.route.warning import untrusted
+from kvops.hf.runner.bindings import Pages
+from kvops.hf.runner.recurrent import recurrent_layers
+from kvops.hf.runner.runner import Runner
+from kvops.interrupts import finishing
+from kvops.paged import access
+from kvops.paged.cache import PagedCache
+from kvops.paged.state import AppendCountError
+
+LENGTH = 4  # tokens in each trial sequence
+MAX_VERDICTS = 8  # remembered for each model
+# For comparing passes of the same shape. Only experts round differently then, since the size of each expert's
+# batch depends on the tokens.
+SAME_SHAPE_TOLERANCE, EXPERTS_TOLERANCE = 2**-8, 1 / 6
+
+MIXES_TOKENS = "the model mixes tokens outside attention"
+DIFFERS = "the model gives other logits when its tokens are packed"
+
+
+class Untrusted(Unsupported):
+    """No trial can show that such code keeps sequences apart, so each has to run alone."""
+
+
+class Shapes(NamedTuple):
+    """What a `PagedCache` needs to know to lay out a model's pages."""
+
+    windows: tuple[int | None, ...]
+    codecs: access.Codecs
+    device: torch.device
+
+
+class Packing(NamedTuple):
+    shapes: Shapes
+    seen: snapshot.Snapshot  # the model's state when it passed the trial
+
+
+_verdicts: weakref.WeakKeyDictionary[Any, dict[Any, Shapes | str]] = weakref.WeakKeyDictionary()
+
+
+def examine(model: Any, *, fuse: bool, seen: snapshot.Snapshot | None = None) -> Packing:
+    """Raises `Unsupported` if it cannot be packed. A model is tried once, and again when it changes."""
+    inner = inner_model(model)
+    seen = seen or snapshot.of_model(inner, inner.device)
+    if seen.untrusted:
+        raise Untrusted(untrusted(seen.untrusted))
+    if reason := next(_obstacles(model, inner), None):
+        raise Unsupported(reason)
+    device, verdicts = inner.device, _verdicts.setdefault(inner, {})
+    setting = fuse, torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    verdict = verdicts.get((seen.facts, setting))
+    if verdict is None:
+        try:
+            verdict = _run_trial(inner, fuse)
+        except Unsupported as error:
+            verdict = str(error)
+        seen = snapshot.of_model(inner, device)  # a first pass may set something up
+        if len(verdicts) >= MAX_VERDICTS:
+            verdicts.clear()
+        if seen.complete:
+            verdicts[seen.facts, setting] = verdict
+    if isinstance(verdict, str):
+        raise Unsupported(verdict)
+    return Packing(verdict, seen)
+
+
+def _obstacles(model: Any, inner: Any) -> Iterator[str]:
+    yield from obstacles.own_generation(model, inner, next_generate(inner), {})
+    if inner.config.is_encoder_decoder:
+        yield "the model has an encoder"
+    if not internals.takes_dynamic_cache(inner):
+        yield "the model takes no cache of keys and values"
+    yield from obstacles.in_cache(cache := Cache(inner.config), GenerationConfig())
+    if recurrent_layers(cache):
+        yield "the model has recurrent state"
+    yield from obstacles.in_model(inner, tensor_parallel=True)
+    if reads_prompts(model):
+        yield "the model's adapter follows the tokens of its prompt"
+    if facts.rope_follows_longest_row(inner):
+        yield "the model's RoPE follows the longest row"
+
+
+def _run_trial(inner: Any, fuse: bool) -> Shapes:
+    *tokens, following = trial.some_tokens(inner, 3 * LENGTH + 1)
+    before, text, after = (tokens[i : i + LENGTH] for i in range(0, len(tokens), LENGTH))
+    random = facts.drops_out(inner)
+    with _same_dropout(inner, random):
+        expected = trial.stock_logits(inner, next_generate(inner), [text], following)
+
+    # The text must give the same logits with other neighbours: they repeat its last token, to crowd that
+    # token's experts, and one is at a distant position. The text moves to the end of the row too, unless
+    # there is dropout, which depends on the place in the row.
+    crowd, place = text[-1:] * LENGTH, 1 if random else 2
+    config = facts.text_config(inner)
+    far = getattr(config, "max_position_embeddings", 0) if getattr(config, "rope_parameters", None) else 0
+    positions = torch.arange(LENGTH, device=inner.device).repeat(3, 1)
+    positions[0] += max((far or 0) - LENGTH, 0)
+    with finishing((passes := Trial(inner, fuse)).runner.close):
+        with _same_dropout(inner, random):
+            texts = [text if i == place else crowd for i in range(3)]
+            moved = passes.logits(texts, position_ids=positions.view(1, -1))[place]
+        with _same_dropout(inner, random):
+            packed = passes.logits([before, text, after])[1]
+        with _same_dropout(inner, random):  # dropout matches stock's only if the text is alone
+            first = passes.logits([text])[0] if random else packed
+            later = passes.logits([[following]] * (1 if random else 3), go_on=True)[0 if random else 1]
+
+    tolerance = trial.tolerance(inner)
+    has_experts = any("expert" in name for name, _ in inner.named_parameters())
+    same_shape_tolerance = min(tolerance, EXPERTS_TOLERANCE if has_experts else SAME_SHAPE_TOLERANCE)
+    if not trial.agree(moved, packed, same_shape_tolerance):
+        raise Unsupported(MIXES_TOKENS)
+    if not trial.agree(torch.cat([first[-1:], later]), expected, tolerance):
+        raise Unsupported(DIFFERS)
+    return Shapes(passes.windows, access.codecs_of(passes.cache), inner.device)
+
+
+def _same_dropout(model: Any, enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """If `enabled`, restores the random state on exit, so that every such block gets the same dropout."""
+    return torch.random.fork_rng([model.device] if model.device.type == "cuda" else [], enabled=enabled)
+
+
+class Trial:
+    """Packed passes over a cache of their own."""
+
+    def __init__(self, model: Any, fuse: bool) -> None:
+        layers = Cache(model.config)._attention_layers()
+        self.windows = tuple(layer.sliding_window if layer.is_sliding else None for layer in layers)
+        self.cache = PagedCache(len(layers), window=self.windows, device=model.device)
+        binding = Pages(model, self.cache, GraphCache())
+        seen = snapshot.of_model(model, model.device)
+        self.runner = Runner(model, binding, seen, compile=False, fuse=fuse)
+
+    @torch.no_grad()
+    def logits(self, texts: list[list[int]], *, go_on: bool = False, **inputs: Any) -> torch.Tensor:
+        """[texts, tokens, vocab] for texts of equal length. With `go_on` they extend the last sequences."""
+        if not go_on:
+            self._sequences = [self.cache.sequence() for _ in texts]
+        ids = torch.tensor(texts, device=self.runner.device)
+        if internals.keeps_some_logits(self.runner.model):
+            inputs["logits_to_keep"] = torch.arange(ids.numel(), device=ids.device)
+        try:
+            with self.cache.step(self._sequences, ids.shape[1]):
+                logits = self.runner(input_ids=ids.view(1, -1), **inputs, return_dict=True).logits
+        except AppendCountError as error:
+            raise Unsupported("the model does not use each layer of its cache once a pass") from error
+        return logits[0].unflatten(0, ids.shape)

@@ -1,0 +1,1 @@
+"""One forward pass, eager or replayed. It knows no request."""

@@ -1,0 +1,77 @@
+"""The cache as a model sees it when attention reads it in place. Nothing here needs a length on the host."""
+
+from __future__ import annotations
+
+import functools
+from itertools import accumulate
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+from transformers.cache_utils import Cache as BaseCache
+
+from kvops.cache import access as rectangle_access
+from kvops.hf.cache import Layer
+from kvops.hf.layers.deferred import computed
+from kvops.hf.layers.stand_ins import CachedKV, KeyCount
+from kvops.hf.model.internals import holds_nothing
+from kvops.hf.model.unsupported import Unsupported
+from kvops.paged import access as paged_access
+from kvops.paged.cache import PagedCache
+
+
+class CacheView(DynamicCache):
+    """Its `update` appends, and returns a `CachedKV` stand-in in place of the keys and values."""
+
+    def __init__(self, layers: list[Any], key_count: KeyCount) -> None:
+        BaseCache.__init__(self, layers=layers)
+        self.key_count = key_count
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[CachedKV, CachedKV]:
+        layer, k, v = self.layers[layer_idx], computed(key_states), computed(value_states)
+        attend, attend_latent = self._append(layer_idx, k, v)
+        cached = CachedKV(attend, attend_latent, layer.sliding_window if layer.is_sliding else None, k, v)
+        return cached, cached
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[KeyCount, int]:
+        return self.key_count, 0
+
+    def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
+        """Append [batch, kv_heads, tokens, head_dim]. Returns the layer's `attend` and `attend_latent`."""
+        raise NotImplementedError
+
+
+class RectangleView(CacheView):
+    def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
+        layer = next((x for x in (self.layers[layer_idx], *self.layers) if isinstance(x, Layer)), None)
+        if layer is None:
+            return super().get_seq_length(layer_idx)
+        if (lengths := layer.kv.seq_lens) is None:
+            raise Unsupported("the model leaves a layer of its cache empty")
+        return lengths[0].long()
+
+    def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
+        kv = self.layers[layer].kv
+        kv.append(k, v)
+        return kv.attend, functools.partial(rectangle_access.attend_latent, kv)
+
+
+class PagedView(CacheView):
+    """The tokens are in `cache`. `layers` hold none: they only say what kind each layer is."""
+
+    def __init__(self, layers: list[Any], key_count: KeyCount, cache: PagedCache) -> None:
+        super().__init__(layers, key_count)
+        self.cache = cache
+        # Each model layer's index in `cache`. Layers that read another layer's keys have no pages.
+        self.places = list(accumulate((not holds_nothing(layer) for layer in layers), initial=0))
+
+    def get_seq_length(self, layer_idx: int = 0) -> KeyCount:
+        return self.key_count  # a stand-in, since each sequence has its own length
+
+    def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
+        cache, place = self.cache, self.places[layer]
+        cache.append(place, k, v)
+        attend_latent = functools.partial(paged_access.attend_latent, cache, place)
+        return functools.partial(cache.attend, place), attend_latent

@@ -1,0 +1,120 @@
+"""Hybrids' convolution and recurrent state, which their layers write in place.
+
+A graph can hold such state if it never moves. Unlike keys it cannot be truncated, so taking a pass back
+needs a copy from before it.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from transformers.cache_utils import LinearAttentionLayer
+
+from kvops.graph import GraphCache
+from kvops.hf.model.internals import RECURRENT_FLAGS, RECURRENT_TENSORS
+from kvops.hf.model.unsupported import Unsupported
+from kvops.hf.runner.kept import Kept
+from kvops.interrupts import CleanUps
+from kvops.torch_internals import copy_all
+
+MAX_KEPT_BYTES = 256 << 20  # a larger state, and its graphs, are not kept after the call
+
+
+class Home(NamedTuple):
+    """Buffers that hold the state at fixed addresses, and the graphs that were captured on them."""
+
+    tensors: list[torch.Tensor]
+    graphs: GraphCache
+
+
+def recurrent_layers(cache: Any) -> list[Any]:
+    return [layer for layer in cache.layers if isinstance(layer, LinearAttentionLayer)]
+
+
+class RecurrentState:
+    def __init__(self, layers: list[Any]) -> None:
+        self._layers = layers
+        self._home: list[torch.Tensor] = []
+        self._flags: list[Any] = []  # the layers' flags when the state moved to `_home`
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Returns a function that puts the state back as it is now."""
+        if self._home:
+            self._go_home()
+        names = (*RECURRENT_TENSORS, *RECURRENT_FLAGS)
+        attributes = [
+            {name: _shallow(x) for name, x in vars(layer).items() if name in names} for layer in self._layers
+        ]
+        tensors = self._tensors()
+        copies = list(map(torch.empty_like, tensors))
+        copy_all(copies, tensors)
+
+        def restore() -> None:
+            for layer, before in zip(self._layers, attributes, strict=True):
+                vars(layer).update(before)
+            copy_all(tensors, copies)
+
+        return restore
+
+    def move_home(self, kept: Kept, until: CleanUps) -> GraphCache:
+        """Move the state into the buffers that earlier calls' graphs use, and return those graphs."""
+        tensors, home = self._tensors(), kept.recurrent
+        if any(layer.record_past for layer in self._layers):
+            raise Unsupported("its recurrent layers record their past")
+        if not any(any(layer.has_previous_state.values()) for layer in self._layers):
+            raise Unsupported("the model keeps state in its layers")  # the prefill left none in the cache
+        if home is None or _forms(home.tensors) != _forms(tensors):
+            with torch.inference_mode(False):
+                home = Home(list(map(torch.empty_like, tensors)), GraphCache())
+            if sum(x.nbytes for x in tensors) <= MAX_KEPT_BYTES:
+                kept.recurrent = home
+        self._home, self._flags = home.tensors, self._current_flags()
+        if home is kept.recurrent:
+            until.at_close(self._leave_home)
+        self._go_home()
+        return home.graphs
+
+    def _leave_home(self) -> None:
+        for table, key in self._slots():
+            table[key] = table[key].clone()
+
+    def check_in_place(self) -> None:
+        """Raises if the state's tensors or flags were replaced: a replay repeats only in-place writes."""
+        moved = list(map(id, self._tensors())) != list(map(id, self._home))
+        if moved or self._current_flags() != self._flags:
+            raise Unsupported("the model replaces its recurrent state")
+
+    def _go_home(self) -> None:
+        """Copy any replaced tensor back into its buffer. Beam search replaces them between steps."""
+        slots = self._slots()
+        if len(slots) != len(self._home):
+            return
+        for (table, key), home in zip(slots, self._home, strict=True):
+            if table[key] is not home and _forms([table[key]]) == _forms([home]):
+                table[key] = home.copy_(table[key])
+
+    def _slots(self) -> list[tuple[dict[Any, Any], Any]]:
+        """The dict and key under which each state tensor is stored."""
+        slots: list[Any] = []
+        for layer in self._layers:
+            for name in RECURRENT_TENSORS:
+                x = vars(layer).get(name)
+                slots += [(x, i) for i in x] if isinstance(x, dict) else [(vars(layer), name)]
+        return [(table, key) for table, key in slots if table.get(key) is not None]
+
+    def _tensors(self) -> list[torch.Tensor]:
+        return [table[key] for table, key in self._slots()]
+
+    def _current_flags(self) -> list[Any]:
+        return [_shallow(vars(layer).get(name)) for layer in self._layers for name in RECURRENT_FLAGS]
+
+
+def _shallow(x: Any) -> Any:
+    return copy.copy(x) if isinstance(x, dict) else x
+
+
+def _forms(tensors: list[torch.Tensor]) -> list[Any]:
+    return [(x.shape, x.dtype, x.device) for x in tensors]

@@ -1,0 +1,201 @@
+"""A model's forward passes, for any loop and on either cache. The user's model is never changed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from kvops import capture
+from kvops.cache.operators import NeedsHostLength
+from kvops.graph import CaptureError, GraphCache
+from kvops.hf.layers import attention
+from kvops.hf.layers.methods import adapted_methods
+from kvops.hf.layers.stand_ins import misused
+from kvops.hf.model import internals, snapshot
+from kvops.hf.model.unsupported import Unsupported
+from kvops.hf.route.warning import EAGER, STOCK, untrusted, warn_of_fallback
+from kvops.hf.runner import kept
+from kvops.hf.runner.bindings import Binding, Inputs
+from kvops.hf.runner.scalars import ScalarsAsFills, copies_from_host
+from kvops.hf.runner.twin import Twins
+from kvops.interrupts import complete, holding
+from kvops.torch_internals import is_compile_error
+
+# Changes allowed between two replays. A first step may set something up, but a model that keeps changing
+# cannot use a graph.
+MAX_CHANGES = 2
+
+
+class Runner:
+    """Stands for `model` in a generation loop: calling it is an eager pass, and `step` is a replayed one.
+
+    Passes run on a twin of the model, with kvops' attention. A pass that fails is undone. If the cause is a
+    known limit (see `_declared_reason`), the user's model takes over, with a warning. The user's model cannot
+    read pages, so on pages the twin goes on without graphs, and raises if the graph was not the cause.
+    """
+
+    def __init__(
+        self, model: Any, binding: Binding, seen: snapshot.Snapshot, *, compile: bool, fuse: bool
+    ) -> None:
+        self.model, self._device, self._fuse = model, model.device, fuse
+        self.replaying = False  # whether the last step ran no Python, so that the next costs the host little
+        self.take_back: Callable[[], None] = lambda: None  # undoes the last pass
+        self._binding = binding
+        self._compiled = kept.compiled_logits_of(model) if compile else None
+        self._twins: dict[bool, Twins] = {}  # by whether they are for steps
+        self._reason = seen.untrusted and untrusted(seen.untrusted)  # why the runner fell back, once it has
+        self._warned, self._changes = False, 0
+        self.seen = seen  # the model's latest snapshot
+        self._constants = snapshot.Snapshot([])
+        self._key: Any = None
+        self._graphs = binding.graphs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["model"], name)
+
+    def __call__(self, **inputs: Any) -> Any:
+        return self._attempt(self._run_eagerly, inputs)
+
+    def step(self, **inputs: Any) -> Any:
+        """Only `logits` are returned. From the second pass with these shapes on, it is a graph."""
+        return self._attempt(self._run_graphed, inputs)
+
+    def fall_back(self, reason: str) -> None:
+        """Stop using graphs, from the next pass on. The first reason given is the one in the warning."""
+        self._reason, self.replaying = self._reason or reason, False
+
+    def follow_changes(self) -> bool:
+        """Whether the model has changed since its last snapshot. Call it after user code has run."""
+        if self.on_stock() or self.seen.untouched():
+            return False
+        before, self.seen = self.seen, snapshot.of_model(self.model, self._device)
+        if self.seen.facts == before.facts:
+            return False
+        self.close()
+        if self.seen.untrusted:
+            self.fall_back(untrusted(self.seen.untrusted))
+        self._count_change("the model changes from step to step")
+        return True
+
+    def on_stock(self) -> bool:
+        """Whether the user's own model has taken over."""
+        return self._reason is not None and self._binding.stock_can_read
+
+    def _attempt(self, run: Callable[[Inputs], Any], inputs: Inputs) -> Any:
+        self.take_back = functools.partial(complete, self._binding.begin(inputs))
+        if self._reason is None:
+            try:
+                return run(inputs)
+            except BaseException as error:
+                self.take_back()
+                if isinstance(error, CaptureError) and copies_from_host(error) and self._enable_fills():
+                    return self._attempt(run, inputs)
+                if (reason := _declared_reason(error)) is None:
+                    raise
+                only_the_graph = isinstance(error, CaptureError) or is_compile_error(error)
+                if not (self._binding.stock_can_read or only_the_graph):
+                    raise Unsupported(reason) from error
+                self.fall_back(reason)
+        try:  # if the call itself is at fault, this raises its error before any warning
+            outputs = self.model(**inputs) if self.on_stock() else self._run_eagerly(inputs)
+        except BaseException:
+            self.take_back()
+            raise
+        if not self._warned and self._reason is not None:
+            self._warned = True
+            warn_of_fallback(STOCK if self.on_stock() else EAGER, self._reason)
+        return outputs
+
+    def _run_eagerly(self, inputs: Inputs) -> Any:
+        return self._twin(for_steps=False)(**self._binding.eager_inputs(inputs))
+
+    def _run_graphed(self, inputs: Inputs) -> Any:
+        seen = self.seen
+        caches, inputs = self._binding.graph_inputs(inputs, stock_code=seen.stock)
+        tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
+        constants = {name: x for name, x in inputs.items() if name not in tensors}
+        is_new = self._update_key(seen, tensors, constants)
+        # A compiled pass cannot check what the model does with its stand-ins, so an eager one comes first.
+        checking = self._compiled is not None and is_new and not self._graphs.knows(self._key)
+        logits_of = kept.logits_of if checking or self._compiled is None else self._compiled
+
+        def forward(*values: torch.Tensor) -> torch.Tensor:
+            self.replaying = False
+            graph_inputs = constants | dict(zip(tensors, values, strict=True))
+            model_inputs = self._binding.model_inputs(graph_inputs, compiled=logits_of is self._compiled)
+            twin = self._twin(for_steps=True)
+            mode = ScalarsAsFills() if self._fills_scalars() else contextlib.nullcontext()
+            logits = holding(mode, logits_of, twin, model_inputs)
+            self._binding.check_step()
+            return logits
+
+        self.replaying = True
+        graphs = GraphCache() if checking else self._graphs
+        logits = graphs(forward, caches, *tensors.values(), key=self._key)
+        if self.replaying:
+            self._changes = 0
+        else:  # Python ran, and a first pass may set something up
+            self.follow_changes()
+        return CausalLMOutputWithPast(logits=logits)
+
+    def _fills_scalars(self) -> bool:
+        return self.model in kept.copies_scalars and self.seen.stock and self._compiled is None
+
+    def _enable_fills(self) -> bool:
+        """Turn on `ScalarsAsFills` for this model. Returns whether that makes a retry worthwhile."""
+        before = self._fills_scalars()
+        kept.copies_scalars.add(self.model)
+        return self._fills_scalars() and not before
+
+    def _update_key(self, seen: snapshot.Snapshot, tensors: Inputs, constants: Inputs) -> bool:
+        """Set the key: all that a graph depends on, beside its inputs' shapes. Returns whether it is new."""
+        before, self._constants = self._constants, snapshot.Snapshot([list(tensors), constants], self._device)
+        if self._key is not None and self._constants.facts != before.facts:
+            self._count_change("the model's inputs change from step to step")
+        if self._key is not None:
+            return False
+        facts = seen.facts, self._constants.facts, self._binding.formats, self._compiled or self._fuse
+        if self._constants.untrusted:
+            raise Unsupported(untrusted(self._constants.untrusted))
+        self._key = frozenset([facts])  # a frozenset caches its hash, and there are thousands of facts
+        self._graphs = self._binding.graphs if seen.complete and self._constants.complete else GraphCache()
+        return True
+
+    def _count_change(self, reason: str) -> None:
+        self._key, self.replaying = None, False
+        self._changes += 1
+        if self._changes > MAX_CHANGES and capture.supported(self._device):
+            self.fall_back(reason)
+
+    def _twin(self, *, for_steps: bool) -> Any:
+        if for_steps not in self._twins:
+            own_attention = self._binding.padding_matters and not for_steps
+            name = internals.attention_name(self.model) if own_attention else attention.NAME
+            settings = internals.twin_settings(self.model, name, for_steps=for_steps)
+            fuse = self._fuse and not (for_steps and self._compiled)  # Inductor fuses for itself
+            self._twins[for_steps] = Twins(
+                self.model, settings, adapted_methods(self.model, self.seen, fuse=fuse, for_steps=for_steps)
+            )
+        return self._twins[for_steps].root
+
+    def close(self) -> None:
+        """Drop the twins, which hold the weights. A later pass makes new ones."""
+        while self._twins:
+            self._twins.popitem()[1].close()
+
+
+def _declared_reason(error: BaseException) -> str | None:
+    """The reason to fall back. None for the user's own errors, a lack of memory, or a fault in kvops."""
+    first_line = str(error).strip().partition("\n")[0]
+    if isinstance(error, Unsupported | CaptureError):
+        return first_line
+    if isinstance(error, NeedsHostLength):
+        return "the model works on its cache during a step"
+    if is_compile_error(error):
+        return f"the model's step cannot be compiled ({first_line})"
+    return misused(error)

@@ -1,0 +1,163 @@
+"""A second module tree over the user's model, with another config and some other methods.
+
+A twin has no state of its own: it reads and writes its module's. Whatever needs no twin is shared as it is.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from torch.nn import Module, Parameter
+
+from kvops.hf.layers.forwards import Forward, Methods, rebuilt
+from kvops.hf.model.unsupported import Unsupported
+from kvops.torch_internals import HOOK_TABLES, MODULE_STATE, hooks_of, uncompiled
+
+PATCH_DEPTH = 12  # how many nested wrappers `rebound` follows
+
+
+class _Twin:
+    """The first base of a twin's class. The second base is the module's own class."""
+
+    _original: Module
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A module that builds one of its own class, as a sliced ModuleList does, gets an ordinary one."""
+        return cls.__bases__[1](*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        modules = self.__dict__["_modules"]
+        return modules[name] if name in modules else getattr(self.__dict__["_original"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._original, name, value)
+        if name in self.__dict__ or hasattr(type(self), name):
+            self.__dict__[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        # Registering a parametrization starts by deleting the parameter. It would go on to give the module a
+        # subclass of the twin's class.
+        if isinstance(getattr(self._original, name, None), Parameter):
+            raise Unsupported("the model removes a parameter during a pass")
+        delattr(self._original, name)
+        self.__dict__.pop(name, None)
+
+    def register_forward_hook(self, *args: Any, **kwargs: Any) -> Any:
+        return self._original.register_forward_hook(*args, **kwargs)
+
+    def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
+        return self._original.register_forward_pre_hook(*args, **kwargs)
+
+
+def _hooks(table: str, twin: _Twin) -> Mapping[int, Any]:
+    """The original module's current hooks, wrapped so that they receive that module and not the twin."""
+    module = twin._original
+    hooks = getattr(module, table)
+    return hooks and {key: functools.partial(_call_with, module, hook) for key, hook in hooks.items()}
+
+
+for _name in HOOK_TABLES:
+    setattr(_Twin, _name, property(lambda twin, table=_name: _hooks(table, twin)))  # type: ignore[misc]
+
+
+def _call_with(module: Module, hook: Any, twin: Module, *args: Any) -> Any:
+    return hook(module, *args)
+
+
+@functools.lru_cache(maxsize=1024)
+def _twin_class(cls: Any) -> Any:
+    # transformers finds what it has registered for a class by these names.
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return types.new_class(cls.__name__, (_Twin, cls), exec_body=lambda namespace: namespace.update(names))
+
+
+class Twins:
+    """A model's twins. `root` runs as `model` would with `settings` in its config and these `methods`."""
+
+    def __init__(self, model: Any, settings: Mapping[str, Any], methods: Methods | None = None) -> None:
+        text_config = model.config.get_text_config(decoder=True)
+        self.config = copy.copy(text_config)
+        vars(self.config).update(settings)
+        self._replaced: dict[int, Any] = {id(text_config): self.config}
+        if model.config is not text_config:
+            outer = self._replaced[id(model.config)] = copy.copy(model.config)
+            vars(outer).update({name: self.config for name, x in vars(outer).items() if x is text_config})
+        self._methods, self._twins = dict[Module, dict[str, Forward]](), list[Module]()
+        for (module, name), method in (methods or {}).items():
+            self._methods.setdefault(module, {})[name] = method
+        self.root = self._twin(model)
+        for twin in self._twins:
+            self._rebind_patches(twin)
+
+    def close(self) -> None:
+        """Break the twins' reference cycles, which would hold the weights until garbage is collected."""
+        for twin in self._twins:
+            vars(twin).clear()
+
+    def _twin(self, module: Any) -> Any:
+        if id(module) in self._replaced or module is None:
+            return self._replaced.get(id(module))
+        state = vars(module)
+        if not (state["_modules"] or "config" in state or module in self._methods):
+            return module
+        self._replaced[id(module)] = module  # provisional, in case the tree has a cycle
+        children = {name: self._twin(child) for name, child in module._modules.items()}
+        config = self._replaced.get(id(state.get("config")))
+        if config is None and module not in self._methods and children == module._modules:
+            return module
+
+        if uncompiled(module) is not module and not hooks_of(module):  # its compiled code runs the original
+            self._replaced[id(module)] = self._twin(uncompiled(module))
+            return self._replaced[id(module)]
+
+        cls = _twin_class(module.__class__)
+        twin = self._replaced[id(module)] = object.__new__(cls)
+        # Copy the attributes that `__getattr__` would never be asked for: those that torch reads from
+        # `__dict__`, and those that the class defines too.
+        vars(twin).update({name: x for name, x in state.items() if name in _names(cls)})
+        vars(twin).update(
+            _original=module,
+            _compiled_call_impl=None,
+            _modules=children,
+            **{} if config is None else {"config": config},
+        )
+        for name, method in self._methods.get(module, {}).items():
+            vars(twin)[name] = types.MethodType(method, twin)
+        self._twins.append(twin)
+        return twin
+
+    def _rebind_patches(self, twin: Module) -> None:
+        for name, x in vars(twin._original).items():
+            if callable(x) and name != "_compiled_call_impl" and (rebound := self.rebound(x)) is not x:
+                vars(twin)[name] = rebound
+
+    def rebound(self, x: Any, depth: int = PATCH_DEPTH) -> Any:
+        """The callable `x`, with its references to modules replaced by their twins, through nested wrappers.
+
+        A patch that this misses runs the user's own modules, whose attention then refuses kvops' stand-ins.
+        """
+        if not (depth and callable(x)) or isinstance(x, Module | type):
+            return x
+        inner = functools.partial(self.rebound, depth=depth - 1)
+        if isinstance(x, types.MethodType):
+            function, owner = inner(x.__func__), self._replaced.get(id(x.__self__), x.__self__)
+            return x if function is x.__func__ and owner is x.__self__ else types.MethodType(function, owner)
+        if isinstance(x, functools.partial):
+            args = [self._replaced.get(id(arg), arg) for arg in x.args]
+            return functools.update_wrapper(functools.partial(inner(x.func), *args, **x.keywords), x)
+        if isinstance(x, types.FunctionType):
+            return rebuilt(x, inner) if uncompiled(x) is x else inner(uncompiled(x))
+        if hasattr(x, "__wrapped__") and type(x).__module__.startswith("accelerate."):  # mixed precision
+            wrapper = object.__new__(type(x))
+            vars(wrapper).update({name: inner(value) for name, value in vars(x).items()})
+            return wrapper
+        return x
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(cls: type) -> frozenset[str]:
+    return MODULE_STATE.union(dir(cls))
