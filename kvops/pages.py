@@ -20,11 +20,11 @@ MAX_PAGES = 2**31 // PAGE_SIZE  # a slot, `page * PAGE_SIZE + offset`, is 32 bit
 NO_WINDOW = 2**31 - 1
 
 # A descriptor is int64. Like a KVCache's it begins with five addresses: page 0's keys, values, key scales,
-# value scales and centers. STEP is the address of the step's description. ZERO is always 0: while there is
-# no description STEP points to it, and kernels read it as the header of a step with no tokens.
+# value scales and centers. STEP is the address of the step's metadata. ZERO is always 0: while there is
+# no metadata STEP points to it, and kernels read it as the header of a step with no tokens.
 STEP, PAGE_BYTES, ZERO, DESCRIPTOR_FIELDS = range(CENTERS + 1, CENTERS + 5)
 
-# A step's description is int32: a header, three arrays of one entry a token, the spans, and the page table.
+# A step's metadata is int32: a header, three arrays of one entry a token, the spans, and the page table.
 TOKENS, SPAN_COUNT, HEADER_FIELDS = range(3)
 POSITIONS, SLOTS, ORDER, SPANS = range(4)  # section `i` starts at HEADER_FIELDS + i * tokens
 

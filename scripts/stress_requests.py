@@ -145,7 +145,7 @@ def faults(args: Any) -> str:
     calls = [
         partial(in_a_batch, model, prompts, 4),
         partial(padded, model, prompts, 4),
-        partial(padded, model, prompts, 4, return_dict_in_generate=True),  # which keeps the rectangle
+        partial(padded, model, prompts, 4, return_dict_in_generate=True),  # which keeps the dense cache
     ]
     for call in calls:
         check_answers(model, prompts, expected := call())

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kvops import capture, devices, kernels, reference, torch_internals
 from kvops.cache import attend, tokens
-from kvops.cache import operators as rectangle_operators
+from kvops.cache import operators as dense_operators
 from kvops.cache.access import storage_of
 from kvops.cache.history import History
 from kvops.cache.kv_cache import KVCache
@@ -181,22 +181,22 @@ def step_at(address):
     return state.layers[i], state.step, state.table_of[i]
 
 
-def with_description(layer, *others):
+def with_metadata(layer, *others):
     address, rest = layer.descriptor, later(*others)
 
     def arguments():
         layer, step, table = step_at(address)
-        return layer, step.descriptions[table], *rest()
+        return layer, step.metadata[table], *rest()
 
     return arguments
 
 
-def paged_append(layer, description, k, v):
-    return with_description(layer, k, v), None, None
+def paged_append(layer, metadata, k, v):
+    return with_metadata(layer, k, v), None, None
 
 
-def paged_positions(layer, description, device):
-    return with_description(layer, device), (description.tokens,), torch.int64
+def paged_positions(layer, metadata, device):
+    return with_metadata(layer, device), (metadata.tokens,), torch.int64
 
 
 def paged_attend(layer, rows, counts, q, *others):
@@ -246,7 +246,7 @@ def install(monkeypatch):
     monkeypatch.setattr(torch_internals, "_dispatch_modes", lambda: modes() and not capturing())
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", capturing)  # transformers asks
     for owner, name in (
-        (rectangle_operators, "cache_of"),
+        (dense_operators, "cache_of"),
         (paged_operators, "cache_of"),
         (runner, "adapted_methods"),
     ):

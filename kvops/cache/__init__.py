@@ -1,1 +1,1 @@
-"""KVCache: one layer's keys and values as a rectangle, [batch, heads, tokens, head_dim]."""
+"""KVCache: one layer's keys and values as dense tensors, [batch, heads, tokens, head_dim]."""

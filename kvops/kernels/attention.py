@@ -1,4 +1,4 @@
-"""Causal attention over a rectangle of keys and values: strided tensors, or a KVCache."""
+"""Causal attention over dense keys and values: strided tensors, or a KVCache."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,10 +10,10 @@ from kvops.kernels import softmax
 from kvops.kernels.centers import center_keys
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64
+from kvops.kernels.key_ranges import causal_range, rows_of, split_range
 from kvops.kernels.launch import chain
 from kvops.kernels.operands import Stored, load_queries, offset
 from kvops.kernels.results import normalize, partial_at, result_at, store_partials, store_results
-from kvops.kernels.sight import causal_sight, rows_of, split_range
 from kvops.kernels.slots import (
     CAPACITY,
     MASK,
@@ -96,7 +96,7 @@ def head_of(k, v, row, kv_head, p, C: tl.constexpr):
 
 
 @inline
-def look_up(head, first_key, sight, C: tl.constexpr):
+def look_up(head, first_key, key_range, C: tl.constexpr):
     """The tile's mask [keys], if the cache has one. Keys past the mask's width are not hidden."""
     if C.masked:
         key = first_key + tl.arange(0, C.keys)
@@ -154,8 +154,10 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINE
     q = load_queries(q, live, p.q_strides, C)
     source = head_of(k, v, row, kv_head, p, C)
     start, length = bounds(seq_lens, seq_starts, row, p, C)
-    sight = causal_sight(query_tile, query, length - p.queries, p.window, start, length, C)
-    state = online_softmax(q, sight, split_range(sight, split, p.splits, C), source, look_up, locate, p, C)
+    key_range = causal_range(query_tile, query, length - p.queries, p.window, start, length, C)
+    state = online_softmax(
+        q, key_range, split_range(key_range, split, p.splits, C), source, look_up, locate, p, C
+    )
 
     result = (int64(row) * (C.kv_heads * C.group) + head) * p.queries + query  # in [batch, heads, queries]
     if C.split:

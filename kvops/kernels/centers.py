@@ -23,10 +23,10 @@ def center_keys(KEYS: tl.constexpr):
 
 
 @inline
-def seen_centers(first_key, sight, KEYS: tl.constexpr):
+def seen_centers(first_key, key_range, KEYS: tl.constexpr):
     """[CENTER_ROWS]: which centers to load. If no row sees a run, its center may be unwritten."""
     start = first_key // CENTER_RUN * CENTER_RUN + center_keys(KEYS)
-    return (start + CENTER_RUN > sight.low) & (start < sight.high)
+    return (start + CENTER_RUN > key_range.low) & (start < key_range.high)
 
 
 @inline

@@ -14,6 +14,7 @@ from kvops.kernels import softmax
 from kvops.kernels.centers import center_keys
 from kvops.kernels.elements import pointer
 from kvops.kernels.interpreter import condition, inline, int64, loop
+from kvops.kernels.key_ranges import KeyRange, causal_range, count_tiles, rows_of, split_range
 from kvops.kernels.launch import chain
 from kvops.kernels.operands import Operand, Stored, load_queries, offset
 from kvops.kernels.pages import ORDER, section, step_of
@@ -32,7 +33,6 @@ from kvops.kernels.schedule import (
     read_header,
     read_span,
 )
-from kvops.kernels.sight import Sight, causal_sight, count_tiles, rows_of, split_range
 from kvops.kernels.slots import centers, data, scales
 from kvops.kernels.softmax import NOTHING, online_softmax
 
@@ -117,10 +117,10 @@ def head_of(at, span, kv_head, p, C: tl.constexpr):
 
 
 @inline
-def look_up(head, first_key, sight, C: tl.constexpr):
+def look_up(head, first_key, key_range, C: tl.constexpr):
     """The numbers of the tile's pages, as a tuple of scalars. A page that no row sees reads as 0."""
-    low, first = sight.low // C.page_size, first_key // C.page_size
-    seen = tl.maximum(tl.cdiv(sight.high, C.page_size) - low, 0).to(tl.uint32)
+    low, first = key_range.low // C.page_size, first_key // C.page_size
+    seen = tl.maximum(tl.cdiv(key_range.high, C.page_size) - low, 0).to(tl.uint32)
     entries, found = head.table + int64(first) * C.entry_stride, ()
     for i in tl.static_range(max(C.keys // C.page_size, 1)):
         live = (first - low + i).to(tl.uint32) < seen
@@ -208,11 +208,13 @@ def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr, 
     chain(CHAINED)
     q = load_queries(q, live, p.q_strides, C)
 
-    sight = causal_sight(row_tile, query, span.position, span.window, span.start, span.stop, C)
+    key_range = causal_range(row_tile, query, span.position, span.window, span.start, span.stop, C)
     # In a shared span the queries come after all the keys, so causality alone would not stop at its end.
-    sight = Sight(sight.oldest, tl.minimum(sight.newest, span.stop - 1), sight.low, sight.high)
-    key_tiles = split_range(sight, split, splits, C) if tiles is None else tiles
-    state = online_softmax(q, sight, key_tiles, source, look_up, locate, p, C)
+    key_range = KeyRange(
+        key_range.oldest, tl.minimum(key_range.newest, span.stop - 1), key_range.low, key_range.high
+    )
+    key_tiles = split_range(key_range, split, splits, C) if tiles is None else tiles
+    state = online_softmax(q, key_range, key_tiles, source, look_up, locate, p, C)
 
     HEADS: tl.constexpr = C.kv_heads * C.group
     if is_whole(span, splits):

@@ -1,4 +1,4 @@
-"""A PagedCache on the device: reading a step's description, appending, and copying pages."""
+"""A PagedCache on the device: reading a step's metadata, appending, and copying pages."""
 
 import triton
 import triton.language as tl
@@ -25,13 +25,13 @@ SPANS = tl.constexpr(pages.SPANS)
 
 @inline
 def step_of(descriptor):
-    """A pointer to the current step's description."""
+    """A pointer to the current step's metadata."""
     return pointer(tl.load(field(descriptor, STEP)), tl.int32)
 
 
 @inline
 def section(step, SECTION: tl.constexpr, tokens):
-    """A pointer to one of the description's arrays: POSITIONS, SLOTS, ORDER or SPANS."""
+    """A pointer to one of the metadata's arrays: POSITIONS, SLOTS, ORDER or SPANS."""
     return step + HEADER_FIELDS + SECTION * int64(tokens)
 
 
@@ -128,7 +128,7 @@ def widen_pages(
 ):
     """A program dequantizes one tile of a page that the step's page table lists.
 
-    The page in entry `i` goes to page `i` of `target`. `table` is the page table's offset in the description.
+    The page in entry `i` goes to page `i` of `target`. `table` is the page table's offset in the metadata.
     """
     entry, tile = tl.program_id(0) // page_tiles, tl.program_id(0) % page_tiles
     page, vector = tl.load(step_of(source) + table + entry), tile * VECTORS + tl.arange(0, VECTORS)

@@ -17,9 +17,9 @@ import triton.language as tl
 from kvops import pages
 from kvops.kernels.elements import pointer
 from kvops.kernels.interpreter import inline, int64, loop
+from kvops.kernels.key_ranges import count_tiles
 from kvops.kernels.launch import let_next_launch, wait_for_previous
 from kvops.kernels.pages import SPAN_COUNT, SPANS, TOKENS, section, step_of
-from kvops.kernels.sight import count_tiles
 from kvops.pages import Span
 
 SPAN_FIELDS = tl.constexpr(pages.SPAN_FIELDS)
@@ -210,7 +210,7 @@ def choose_sizes(count, source, cu_seqlens_q, p, C: tl.constexpr):
 def plan(schedule, stride, source, cu_seqlens_q, p, C: tl.constexpr, CHAINED: tl.constexpr):
     """The one program writes the schedule. `source` is a layer's descriptor, or `seq_lens`."""
     let_next_launch(CHAINED)
-    # No kernel writes a step's description, so for a cache only the stores wait for the previous kernel.
+    # No kernel writes a step's metadata, so for a cache only the stores wait for the previous kernel.
     wait_for_previous(CHAINED and not C.cached)
     if C.cached:  # a user's graph may be replayed in any step, or in none
         step = step_of(source)

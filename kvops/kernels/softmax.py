@@ -136,7 +136,7 @@ def unpaired(totals):
 
 @inline
 def online_softmax(
-    queries, sight, tiles, source, LOOK_UP: tl.constexpr, LOCATE: tl.constexpr, p, C: tl.constexpr
+    queries, key_range, tiles, source, LOOK_UP: tl.constexpr, LOCATE: tl.constexpr, p, C: tl.constexpr
 ):
     """Attends over the range `tiles` of key tiles, and returns (totals, weight, peak).
 
@@ -151,23 +151,28 @@ def online_softmax(
     V: tl.constexpr = C.v
     SCALED_FP16: tl.constexpr = C.quantized and C.dot_type == tl.float16
     first_tile, last_tile = tiles
-    found = LOOK_UP(source, first_tile * C.keys, sight, C)
+    found = LOOK_UP(source, first_tile * C.keys, key_range, C)
     q, factor = prepare_queries(queries[0], p.scale, C)
     if C.latent:
         q_rest, rest_factor = prepare_queries(queries[1], p.scale, C)
         first_factor, factor = factor, tl.full([C.rows], 1, tl.float32)
     q_terms = query_terms(q, C.q.dtype) if C.quantized else q
     key = tl.arange(0, C.keys)
-    common_low, common_high = tl.max(sight.oldest, 0), tl.min(sight.newest, 0) + 1  # what every row sees
+    common_low, common_high = (
+        tl.max(key_range.oldest, 0),
+        tl.min(key_range.newest, 0) + 1,
+    )  # what every row sees
 
     peak = tl.full([C.rows], NOTHING, tl.float32)
     weight = tl.full([C.rows], 0, tl.float32)
     totals = no_totals(C)
     for tile in loop(first_tile, last_tile):
         first_key = tile * C.keys
-        here, found = found, LOOK_UP(source, first_key + C.keys, sight, C)
+        here, found = found, LOOK_UP(source, first_key + C.keys, key_range, C)
         # low <= key < high in one comparison: a negative difference wraps to a large one.
-        live = (first_key - sight.low + key).to(tl.uint32) < (sight.high - sight.low).to(tl.uint32)
+        live = (first_key - key_range.low + key).to(tl.uint32) < (key_range.high - key_range.low).to(
+            tl.uint32
+        )
         k = LOCATE(source, source.k, first_key, here, p.k_strides, K, C)
         v = LOCATE(source, source.v, first_key, here, p.v_strides, V, C)
         keys = load_operands(k.vectors, live, p.k_strides, K, C)
@@ -176,7 +181,7 @@ def online_softmax(
             key_scale = tl.load(k.scales)  # [keys]; if one is unwritten, its score is masked below
             score *= tl.abs(key_scale)[None, :]
             value_scale = value_scales(k.scales if C.latent else v.scales, live, C)[None, :]  # [1, keys]
-            centers = load_vectors(k.centers, seen_centers(first_key, sight, C.keys), p.k_strides, K)
+            centers = load_vectors(k.centers, seen_centers(first_key, key_range, C.keys), p.k_strides, K)
             score += center_scores(q_terms, centers, key_scale < 0)
         if C.latent:
             rest = products(q_rest, load_operands(v.vectors, live, p.v_strides, V, C), C)
@@ -188,7 +193,7 @@ def online_softmax(
         else:
             score *= (factor * LOG2_E)[:, None]
         if not C.prefill or (first_key < common_low) | (first_key > common_high - C.keys):
-            since, until = (sight.oldest - first_key)[:, None], (sight.newest - first_key)[:, None]
+            since, until = (key_range.oldest - first_key)[:, None], (key_range.newest - first_key)[:, None]
             score = tl.where((key[None, :] >= since) & (key[None, :] <= until), score, float("-inf"))
         if C.masked:
             score = tl.where(here[None, :] != 0, score, float("-inf"))

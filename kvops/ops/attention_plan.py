@@ -1,4 +1,4 @@
-"""The planner for attention over a rectangle: splits that fill the GPU."""
+"""The planner for dense attention: splits that fill the GPU."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from kvops.ops.attention import DTYPES, Maybe, check_operands, without_rest
 from kvops.ops.codec import check_appended, choose_codecs, encode_with_torch, kernel_codec, vectors_per_tile
 from kvops.ops.paged_plan import Call, PagedLaunch
 from kvops.ops.transfer import cached_plan
-from kvops.paged.description import Description
+from kvops.paged.metadata import Metadata
 from kvops.paged.pool import Layer
 from kvops.paged.table import Row
 from kvops.pages import PAGE_SIZE, PageFormat
@@ -86,9 +86,9 @@ def _as_bytes(x: torch.Tensor) -> torch.Tensor:
     return x.new_empty(x.shape).copy_(x).view(torch.uint8)
 
 
-def append_with_torch(layer: Layer, description: Description, k: torch.Tensor, v: torch.Tensor) -> None:
+def append_with_torch(layer: Layer, metadata: Metadata, k: torch.Tensor, v: torch.Tensor) -> None:
     assert layer.format is not None
-    slots = torch.from_numpy(description.slots[description.slots >= 0]).to(k.device)
+    slots = torch.from_numpy(metadata.slots[metadata.slots >= 0]).to(k.device)
     place = slots // PAGE_SIZE, slice(None), slots % PAGE_SIZE
     for side, (x, codec) in enumerate(zip((k, v), layer.format.codecs, strict=True)):
         x, centers = x[0, :, : len(slots)].transpose(0, 1), None  # [tokens, heads, head_dim]
@@ -175,10 +175,10 @@ def attend_with_torch(
     return out
 
 
-def positions(layer: Layer, description: Description, device: torch.device) -> torch.Tensor:
-    if backend(device) == "torch" or not description.tokens:
-        return torch.from_numpy(description.positions).to(device, torch.int64)
-    result, launch = _plan_positions(device, description.tokens)
+def positions(layer: Layer, metadata: Metadata, device: torch.device) -> torch.Tensor:
+    if backend(device) == "torch" or not metadata.tokens:
+        return torch.from_numpy(metadata.positions).to(device, torch.int64)
+    result, launch = _plan_positions(device, metadata.tokens)
     out = result.empty()
     launch(out.data_ptr(), layer.descriptor)
     return out

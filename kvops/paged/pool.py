@@ -81,14 +81,14 @@ class Pool:
                     del unmapped
         self.write_descriptors()
 
-    def upload_step(self, description: np.ndarray[Any, Any]) -> None:
-        if self._step is None or len(self._step.tensor) < len(description):
+    def upload_step(self, metadata: np.ndarray[Any, Any]) -> None:
+        if self._step is None or len(self._step.tensor) < len(metadata):
             with torch.inference_mode(False):
-                larger = torch.empty(2 * len(description), dtype=torch.int32, device=self.device)
+                larger = torch.empty(2 * len(metadata), dtype=torch.int32, device=self.device)
             self._drop_step()
             self._step = Buffer(larger, 1)
             self.write_descriptors()
-        upload_into(self._step.tensor[: len(description)], description)
+        upload_into(self._step.tensor[: len(metadata)], metadata)
 
     def copy_pages(self, moves: Moves) -> None:
         if not moves:

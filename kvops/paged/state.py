@@ -17,7 +17,7 @@ from kvops.ops.checks import integer
 from kvops.ops.handles import new_handle
 from kvops.paged import layers, operators
 from kvops.paged.budget import Budget
-from kvops.paged.description import any_bounds
+from kvops.paged.metadata import any_bounds
 from kvops.paged.pool import Layer, Pool
 from kvops.paged.prefixes import PrefixIndex
 from kvops.paged.step import Step
@@ -142,7 +142,7 @@ class State:
         assert self.device is not None
         if uses is not None:
             uses.append((POSITIONS, 0))
-        return layers.positions(self.layers[0], step.descriptions[0], self.device)
+        return layers.positions(self.layers[0], step.metadata[0], self.device)
 
     def append(self, index: int, k: torch.Tensor, v: torch.Tensor) -> None:
         step, uses = self.open_step(APPEND), recorded_uses(self, "PagedCache")
@@ -160,7 +160,7 @@ class State:
         if launch is not None:
             launch(layer.descriptor, k.data_ptr(), v.data_ptr())
         elif step.counts:
-            layers.append_with_torch(layer, step.descriptions[self.table_of[index]], k, v)
+            layers.append_with_torch(layer, step.metadata[self.table_of[index]], k, v)
         if uses is not None:
             uses.append((APPEND, index))
         if not capturing:
@@ -180,9 +180,9 @@ class State:
         if not self._has_append(step, index, uses):
             raise RuntimeError(f"layer {index} has had no append in this step: append before you attend")
         layer, table = self.layers[index], self.table_of[index]
-        description = step.descriptions[table]
+        metadata = step.metadata[table]
         sinks_signature, sinks_address = (None, 0) if sinks is None else (signature(sinks), sinks.data_ptr())
-        call = signature(q), sinks_signature, scale, softcap, description.sequences, description.long_keys
+        call = signature(q), sinks_signature, scale, softcap, metadata.sequences, metadata.long_keys
         launch = layers.plan_attend(layer.format, *call, step.tokens, latent)
         if uses is not None:
             uses.append((ATTEND, index))
@@ -194,13 +194,13 @@ class State:
             )
         replayed = uses is not None or self.capturing()
         descriptor = layer.descriptor
-        if not (replayed or latent) and pays_to_widen(layer, description, q):
+        if not (replayed or latent) and pays_to_widen(layer, metadata, q):
             with contextlib.suppress(torch.OutOfMemoryError):  # reading in place takes no memory
-                widened = widen(layer, description)
+                widened = widen(layer, metadata)
                 launch = layers.plan_attend(widened.format, *call, step.tokens, latent)
                 descriptor = widened.descriptor
         assert launch is not None
-        bounds = any_bounds(step.tokens) if replayed else description.bounds
+        bounds = any_bounds(step.tokens) if replayed else metadata.bounds
         # A graph is replayed whole, so in one the layers of a table can share a schedule.
         stream = current_stream(q.device.index) if q.is_cuda else None
         schedules = None if uses is None else scratch().setdefault((self, table, stream), {})
@@ -254,7 +254,7 @@ class State:
         return True
 
     def prepare_replay(self, uses: Uses) -> None:
-        """Nothing to do: entering the step has reserved the pages and uploaded the description."""
+        """Nothing to do: entering the step has reserved the pages and uploaded the metadata."""
 
     def commit_replay(self, uses: Uses) -> None:
         self.open_step("graphed").appended.update(index for what, index in uses if what == APPEND)

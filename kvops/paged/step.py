@@ -9,7 +9,7 @@ import numpy as np
 
 from kvops.layout import cdiv
 from kvops.paged.budget import Budget
-from kvops.paged.description import Description, describe
+from kvops.paged.metadata import Metadata, build_metadata
 from kvops.paged.pool import Pool
 from kvops.paged.table import Demand, Moves, PageTable, Row
 from kvops.pages import PAGE_SIZE
@@ -22,7 +22,7 @@ class Step:
         self, tables: Sequence[PageTable], rows: Sequence[Sequence[Row]], counts: list[int], tokens: int
     ) -> None:
         self.rows, self.counts, self.tokens = rows, counts, tokens
-        self.descriptions: list[Description] = []
+        self.metadata: list[Metadata] = []
         self.appended: set[int] = set()  # layers
         self._tables = tables
         self._moves: list[Moves] = []
@@ -41,12 +41,12 @@ class Step:
         for pool, rows, demand in zip(pools, self.rows, demands, strict=True):
             self._moves.append(moves := pool.table.reserve(demand))
             pool.copy_pages(moves)
-            self.descriptions.append(describe(pool.table, rows, counts, self.tokens))
+            self.metadata.append(build_metadata(pool.table, rows, counts, self.tokens))
         self.upload(pools)
 
     def upload(self, pools: Sequence[Pool]) -> None:
-        for pool, description in zip(pools, self.descriptions, strict=True):
-            pool.upload_step(description.data)
+        for pool, metadata in zip(pools, self.metadata, strict=True):
+            pool.upload_step(metadata.data)
 
     def commit(self) -> None:
         self._before = [(row, row.first, row.length) for rows in self.rows for row in rows]

@@ -18,7 +18,7 @@ from kvops.layout import Layout, cdiv
 from kvops.memory.upload import upload
 from kvops.ops.codec import kernel_codec, vectors_per_tile
 from kvops.ops.transfer import cached_plan
-from kvops.paged.description import Description
+from kvops.paged.metadata import Metadata
 from kvops.paged.pool import Layer, fill_addresses
 from kvops.pages import DESCRIPTOR_FIELDS, PAGE_SIZE, STEP, PageFormat
 
@@ -31,28 +31,28 @@ class Widened(NamedTuple):
     memory: Sequence[torch.Tensor]
 
 
-def pays_to_widen(layer: Layer, description: Description, q: torch.Tensor) -> bool:
+def pays_to_widen(layer: Layer, metadata: Metadata, q: torch.Tensor) -> bool:
     assert layer.format is not None
     k, v = layer.format.codecs
     if not k.quantized:
         return False
-    return q.dtype == k.shown == v.shown and description.readers * q.shape[1] >= WIDEN_PAIRS * k.heads
+    return q.dtype == k.shown == v.shown and metadata.readers * q.shape[1] >= WIDEN_PAIRS * k.heads
 
 
-def widen(layer: Layer, description: Description) -> Widened:
+def widen(layer: Layer, metadata: Metadata) -> Widened:
     assert layer.format is not None
-    format, launch = _plan(layer.format, description.entries)
-    device, table = format.device, len(description.data) - description.entries
-    pages = Layout.dense((description.entries, format.page_bytes), torch.uint8, device).empty()
-    described = upload(
-        np.concatenate([description.data[:table], np.arange(description.entries)]), device, torch.int32
+    format, launch = _plan(layer.format, metadata.entries)
+    device, table = format.device, len(metadata.data) - metadata.entries
+    pages = Layout.dense((metadata.entries, format.page_bytes), torch.uint8, device).empty()
+    uploaded = upload(
+        np.concatenate([metadata.data[:table], np.arange(metadata.entries)]), device, torch.int32
     )
     fields = np.zeros(DESCRIPTOR_FIELDS, np.int64)
     fill_addresses(fields, format, pages)
-    fields[STEP] = described.data_ptr()
+    fields[STEP] = uploaded.data_ptr()
     descriptor = upload(fields, device)
     launch(descriptor.data_ptr(), layer.descriptor, table)
-    return Widened(format, descriptor.data_ptr(), (pages, described, descriptor))
+    return Widened(format, descriptor.data_ptr(), (pages, uploaded, descriptor))
 
 
 @cached_plan

@@ -39,7 +39,7 @@ def steps(monkeypatch):
 
     def counted(runner, **inputs):
         outputs = step(runner, **inputs)
-        taken.append(runner.seen.facts if runner.seen.complete else None)
+        taken.append(runner.snapshot.facts if runner.snapshot.complete else None)
         return outputs
 
     monkeypatch.setattr(Runner, "step", counted)

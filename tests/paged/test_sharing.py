@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvops
-from kvops.paged.description import any_bounds
+from kvops.paged.metadata import any_bounds
 from kvops.paged.sharing import MAX_DEPTH
 from kvops.pages import HEADER_FIELDS, SPAN_FIELDS, SPANS, Span
 from tests.helpers import FP8, probe, randn
@@ -28,7 +28,7 @@ def extended(model, parent, count, seed):
 def spans_of(cache, sequences, counts=1):
     """Of a step that is taken back."""
     with pytest.raises(RuntimeError, match="no append"), cache.step(sequences, counts):
-        data, tokens, bounds, *_ = cache._state.step.descriptions[0]
+        data, tokens, bounds, *_ = cache._state.step.metadata[0]
     assert all(exact <= most for exact, most in zip(bounds, any_bounds(tokens), strict=True))
     listed = data[HEADER_FIELDS + SPANS * tokens :][: bounds.spans * SPAN_FIELDS].reshape(-1, SPAN_FIELDS)
     return [Span(*fields) for fields in listed.tolist()]

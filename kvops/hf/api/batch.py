@@ -13,7 +13,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 from kvops.hf.api.job import Job
 from kvops.hf.engine.pages import PagedCache
 from kvops.hf.engine.prompts import Numbered, numbered
-from kvops.hf.engine.request import Sample
+from kvops.hf.engine.request import Request
 from kvops.interrupts import finishing
 
 
@@ -35,11 +35,11 @@ def generate_batch(
 ) -> dict[str, GenerationOutput]:
     """Continue each list of token ids as `model.generate` would on it alone, by continuous batching.
 
-    The keys "req_0", "req_1", ... count samples in input order, a prompt's `num_return_sequences` together.
+    The keys "req_0", "req_1", ... count requests in input order, a prompt's `num_return_sequences` together.
     Options are `generate`'s, and `max_new_tokens` may be a list, with one for each prompt.
 
     Args:
-        seed: with a sample's place and position, it decides its random numbers. By default torch draws one.
+        seed: with a request's place and position, it decides its random numbers. By default torch draws one.
         return_logprobs: fill `logprobs`, from the distribution that each token was drawn from.
         tokenizer: for `stop_strings`.
         cache: keeps prefixes from call to call. Without one, the call gives all its memory back.
@@ -112,21 +112,21 @@ def generate_as_completed(
 def _outputs(
     job: Job, prompts: Numbered, count: int | None, progress_bar: bool, *, lazy: bool
 ) -> Generator[GenerationOutput, None, None]:
-    total = count and count * job.options.samples_per_prompt
-    samples = job.run(prompts, lazy=lazy)
-    with finishing(samples.close):
-        for sample in tqdm(samples, total=total, unit="request") if progress_bar else samples:
-            yield _output(job, sample)
+    total = count and count * job.options.num_sequences
+    requests = job.run(prompts, lazy=lazy)
+    with finishing(requests.close):
+        for request in tqdm(requests, total=total, unit="request") if progress_bar else requests:
+            yield _output(job, request)
 
 
-def _output(job: Job, sample: Sample) -> GenerationOutput:
+def _output(job: Job, request: Request) -> GenerationOutput:
     return GenerationOutput(
-        request_id=sample.name,
-        prompt_ids=sample.prompt.tolist(),
-        generated_tokens=sample.tokens[sample.start :].tolist(),
-        logprobs=sample.logprobs,
+        request_id=request.name,
+        prompt_ids=request.prompt.tolist(),
+        generated_tokens=request.tokens[request.start :].tolist(),
+        logprobs=request.logprobs,
         status=RequestStatus.FINISHED,
-        created_time=sample.created,
-        lifespan=(sample.started or sample.created, time.perf_counter()),
-        timestamps=sample.times if job.options.record_timestamps else None,
+        created_time=request.created,
+        lifespan=(request.started or request.created, time.perf_counter()),
+        timestamps=request.times if job.options.record_timestamps else None,
     )

@@ -1,4 +1,4 @@
-"""One call over many prompts: it checks the arguments, and chooses between pages and rectangles."""
+"""One call over many prompts: it checks the arguments, and chooses between pages and padded."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from kvops import capture
-from kvops.hf.decoding.padded import Rectangles
+from kvops.hf.decoding.padded import PaddedBatches
 from kvops.hf.engine.loop import Loop
 from kvops.hf.engine.options import Options
 from kvops.hf.engine.pages import DEVICE_SHARE, Paged, on_pages, storage_for
 from kvops.hf.engine.prompts import Numbered, Reader
-from kvops.hf.engine.request import Sample
+from kvops.hf.engine.request import Request
 from kvops.hf.engine.sampler import Sampler
 from kvops.hf.engine.scheduler import Group, Scheduler
 from kvops.hf.model.eval_mode import in_eval_mode
@@ -79,17 +79,19 @@ class Job:
 
     def run(
         self, prompts: Numbered, *, lazy: bool, name: Callable[[int], str] | None = None
-    ) -> Generator[Sample, None, None]:
-        """Samples as they finish. Unless `lazy`, every prompt is read and checked before any work."""
-        samples = self._run(prompts, lazy, name)
+    ) -> Generator[Request, None, None]:
+        """Requests as they finish. Unless `lazy`, every prompt is read and checked before any work."""
+        requests = self._run(prompts, lazy, name)
         modules = None if lazy else list(self._model.modules())
-        with finishing(samples.close):
-            while sample := in_eval_mode(self._model, modules or self._model.modules(), next, samples, None):
-                yield sample
+        with finishing(requests.close):
+            while request := in_eval_mode(
+                self._model, modules or self._model.modules(), next, requests, None
+            ):
+                yield request
 
     def _run(
         self, prompts: Numbered, lazy: bool, name: Callable[[int], str] | None
-    ) -> Generator[Sample, None, None]:
+    ) -> Generator[Request, None, None]:
         reader, sampler = Reader(self._inner, self.options, name), Sampler(self.options)
         groups: Iterable[Group] = reader.read(prompts) if lazy else list(reader.read(prompts))
         capture.make_room(self._inner.device)
@@ -109,29 +111,29 @@ class Job:
                     0 if lazy else math.inf,
                 )
                 yield from Loop(paged, scheduler, sampler, lazy=lazy)
-                if not (code := paged.runner.seen.untrusted):
+                if not (code := paged.runner.snapshot.untrusted):
                     return
                 unread, reason, alone = chain([scheduler.unfinished()], unread), untrusted(code), True
         may_pad = reason not in (packing.MIXES_TOKENS, packing.DIFFERS)
-        rectangles = Rectangles(
+        padded = PaddedBatches(
             self._model, sampler, self._storage, may_pad=may_pad, alone=alone, **self._runner_options
         )
-        warn_of_fallback(ALONE if rectangles.max_rows == 1 else PADDED, reason)
-        yield from rectangles.run(unread, lazy=lazy)
+        warn_of_fallback(ALONE if padded.max_rows == 1 else PADDED, reason)
+        yield from padded.run(unread, lazy=lazy)
 
     def _fitting(self, groups: Iterable[Group], paged: Paged, reader: Reader) -> Iterator[Group]:
         """Passes the groups on, raising `NeverFits` at one that is too long for the memory limit."""
         longest = access.length_within(paged.cache, paged.max_bytes)
         for group in groups:
-            sample = group[0]
+            request = group[0]
             for each in group if self.options.open_ended else ():
                 each.limit = min(each.limit, max(longest + 1, each.start + 1))
-            if (needed := access.bytes_for(paged.cache, sample.limit - 1)) > paged.max_bytes:
+            if (needed := access.bytes_for(paged.cache, request.limit - 1)) > paged.max_bytes:
                 users_limit = paged.max_bytes == self._storage.max_bytes
                 limit = "max_bytes is" if users_limit else "the device has room for"
                 raise NeverFits(
-                    f"{reader.name(sample.prompt_index)} has {sample.start} tokens and may get "
-                    f"{sample.limit - sample.start} more. "
+                    f"{reader.name(request.prompt_index)} has {request.start} tokens and may get "
+                    f"{request.limit - request.start} more. "
                     f"They need {needed} bytes, but {limit} {paged.max_bytes}"
                 )
             yield group

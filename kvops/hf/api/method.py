@@ -42,7 +42,7 @@ def generate_batch(
         defaults=GenerationConfig(**{name: getattr(model.generation_config, name) for name in _TOKEN_IDS}),
         memory_share=(batching.max_memory_percent or THEIR_SHARE) * DEVICE_SHARE / THEIR_SHARE,
     )
-    outputs, count = all_outputs(job, inputs, progress_bar), job.options.samples_per_prompt
+    outputs, count = all_outputs(job, inputs, progress_bar), job.options.num_sequences
     for i, output in enumerate(outputs):  # a prompt's own key comes last
         prompt, child = divmod(i, count)
         output.request_id = f"req_{prompt}" + (f"__child#{child}" if child < count - 1 else "")

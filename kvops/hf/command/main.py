@@ -25,7 +25,7 @@ from kvops.hf.api.job import Job
 from kvops.hf.command import text
 from kvops.hf.command.records import BadFile, Record, read_records
 from kvops.hf.command.team import Team
-from kvops.hf.engine.request import Sample
+from kvops.hf.engine.request import Request
 from kvops.hf.model.weights import checksum
 
 INTERRUPTED = 130  # as a shell reports it
@@ -46,7 +46,7 @@ def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
         for name in names:
             parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X")
     parser.add_argument(
-        "--do-sample",
+        "--do-request",
         action=argparse.BooleanOptionalAction,
         help="a temperature or a filter turns it on, and a temperature of 0 off",
     )
@@ -151,17 +151,17 @@ def _identity(model: Any, tokenizer: Any, job: Job, args: argparse.Namespace) ->
 
 def _completed(job: Job, tokenizer: Any, records: Iterator[Record], source: Path) -> Iterator[bytes]:
     """Output lines, as they finish. A prompt's index is its line, so resuming does not change its draws."""
-    open_records, finished = dict[int, Record](), defaultdict[int, list[Sample]](list)
+    open_records, finished = dict[int, Record](), defaultdict[int, list[Request]](list)
 
     def prompts() -> Iterator[tuple[int, list[int]]]:
         for record in records:
             open_records[record.line - 1] = record
             yield record.line - 1, _prompt(tokenizer, record, source)
 
-    with contextlib.closing(job.run(prompts(), lazy=True, name=functools.partial(_name, source))) as samples:
-        for sample in samples:
-            finished[place := sample.prompt_index].append(sample)
-            if len(finished[place]) == job.options.samples_per_prompt:
+    with contextlib.closing(job.run(prompts(), lazy=True, name=functools.partial(_name, source))) as requests:
+        for request in requests:
+            finished[place := request.prompt_index].append(request)
+            if len(finished[place]) == job.options.num_sequences:
                 record, in_order = open_records.pop(place), sorted(finished.pop(place), key=lambda x: x.index)
                 yield record.completed([_completion(job, tokenizer, record, x) for x in in_order])
 
@@ -177,8 +177,8 @@ def _prompt(tokenizer: Any, record: Record, source: Path) -> list[int]:
         raise BadFile(f"{_name(source, record.line - 1)} cannot be made a prompt: {error}") from None
 
 
-def _completion(job: Job, tokenizer: Any, record: Record, sample: Sample) -> str:
-    context, answer = sample.tokens[: sample.start].tolist(), sample.tokens[sample.start :].tolist()
-    goes_on = text.continues(record.fields) and context == sample.prompt.tolist()  # not after an encoder
+def _completion(job: Job, tokenizer: Any, record: Record, request: Request) -> str:
+    context, answer = request.tokens[: request.start].tolist(), request.tokens[request.start :].tolist()
+    goes_on = text.continues(record.fields) and context == request.prompt.tolist()  # not after an encoder
     ended = answer[-1] in job.options.end_tokens
     return text.decode(tokenizer, context if goes_on else [], answer[:-1] if ended else answer)

@@ -8,14 +8,14 @@ import torch
 
 from kvops.hf.cache import Cache
 from kvops.hf.decoding.progress import Progress
-from kvops.hf.decoding.stock_loops import OnRectangle
+from kvops.hf.decoding.stock_loops import OnDense
 from kvops.hf.model import internals, snapshot
 from kvops.hf.model.internals import CACHE_KEY, LoopModel
 from kvops.hf.model.patches import next_generate, owner_of_generate
 from kvops.hf.model.wrappers import inner_model
 from kvops.hf.route import obstacles
 from kvops.hf.route.warning import STOCK_ASSISTANT, untrusted, warn_of_fallback
-from kvops.hf.runner.bindings import Rectangle
+from kvops.hf.runner.bindings import Dense
 from kvops.hf.runner.runner import Runner
 from kvops.interrupts import CleanUps
 
@@ -31,14 +31,14 @@ def assisting(assistant: Any, until: CleanUps, *, fuse: bool, users_code: bool) 
         return assistant
     model = inner_model(model)
     cache = Cache(model.config)
-    binding = Rectangle(model, cache, until, always_padded=False)
+    binding = Dense(model, cache, until, always_padded=False)
     runner = Runner(model, binding, seen, compile=False, fuse=fuse)
     until.at_close(runner.close)
-    return _Assistant(OnRectangle(runner, cache, users_code=users_code), binding, cache)
+    return _Assistant(OnDense(runner, cache, users_code=users_code), binding, cache)
 
 
 class _Assistant(LoopModel):
-    def __init__(self, forward: OnRectangle, binding: Rectangle, cache: Cache) -> None:
+    def __init__(self, forward: OnDense, binding: Dense, cache: Cache) -> None:
         super().__init__(forward.model)
         self._forward, self._binding, self._cache = forward, binding, cache
         self._generate = next_generate(forward.model)

@@ -15,9 +15,9 @@ from kvops.hf.decoding.loop import decode
 from kvops.hf.decoding.paged_loop import decode_on_pages
 from kvops.hf.decoding.paged_rows import PagedRows, rows_on_pages
 from kvops.hf.decoding.progress import Progress, is_users
-from kvops.hf.decoding.stock_loops import BeamsOnPages, OnRectangle
+from kvops.hf.decoding.stock_loops import BeamsOnPages, OnDense
 from kvops.hf.model import internals, snapshot
-from kvops.hf.runner.bindings import Rectangle
+from kvops.hf.runner.bindings import Dense
 from kvops.hf.runner.runner import Runner
 from kvops.interrupts import CleanUps, cleaning_up
 
@@ -50,7 +50,7 @@ class Call:
         internals.check_mode(model, mode, generation_config, self.withheld)
         if model_kwargs.get("attention_mask") is not None:
             model_kwargs["attention_mask"] = model_kwargs["attention_mask"].to(model.device)
-        self._seen = snapshot.of_model(model, model.device)
+        self._snapshot = snapshot.of_model(model, model.device)
         prepared = input_ids, logits_processor, stopping_criteria, generation_config
         callbacks = (*logits_processor, *stopping_criteria, self.withheld.get("streamer"))
         users_code = any(map(is_users, callbacks))
@@ -60,7 +60,7 @@ class Call:
         if assisted and self._can_draft(input_ids, generation_config, model_kwargs):
             draft_model = self.withheld.get("assistant_model")
             with cleaning_up() as until:
-                forward = OnRectangle(self._runner(model, until), self.cache, users_code=users_code)
+                forward = OnDense(self._runner(model, until), self.cache, users_code=users_code)
                 assistant = assisting(draft_model, until, fuse=self.fuse, users_code=users_code)
                 options = self.withheld | {"assistant_model": assistant, "inputs_tensor": inputs_tensor}
                 try:
@@ -73,7 +73,7 @@ class Call:
         with self._rows(model, input_ids, generation_config, model_kwargs) as rows:
             if rows is not None and decode_on_pages(rows, progress, model_kwargs):
                 return progress.result(None)
-            self._seen = self._seen if rows is None else rows.runner.seen
+            self._snapshot = self._snapshot if rows is None else rows.runner.snapshot
         with cleaning_up() as until:
             return decode(self._runner(model, until), progress, model_kwargs, users_cache=self.users_cache)
 
@@ -85,7 +85,7 @@ class Call:
                 if rows is not None:
                     return internals.search_beams(BeamsOnPages(rows), *prepared, **model_kwargs)
         with cleaning_up() as until:
-            forward = OnRectangle(self._runner(model, until), self.cache, users_code=users_code)
+            forward = OnDense(self._runner(model, until), self.cache, users_code=users_code)
             return internals.search_beams(forward, *prepared, **model_kwargs)
 
     def _can_draft(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> bool:
@@ -100,10 +100,10 @@ class Call:
     ) -> contextlib.AbstractContextManager[PagedRows | None]:
         if self.users_cache or self.compile:
             return contextlib.nullcontext()
-        return rows_on_pages(model, self._seen, input_ids, config, model_kwargs, self.kv_dtype, self.fuse)
+        return rows_on_pages(model, self._snapshot, input_ids, config, model_kwargs, self.kv_dtype, self.fuse)
 
     def _runner(self, model: Any, until: CleanUps) -> Runner:
-        binding = Rectangle(model, self.cache, until, always_padded=self.compile)
-        runner = Runner(model, binding, self._seen, compile=self.compile, fuse=self.fuse)
+        binding = Dense(model, self.cache, until, always_padded=self.compile)
+        runner = Runner(model, binding, self._snapshot, compile=self.compile, fuse=self.fuse)
         until.at_close(runner.close)
         return runner

@@ -94,7 +94,7 @@ def decode(runner: Runner, progress: Progress, model_kwargs: dict[str, Any], *, 
             keep_step = not progress.stream(runner) and going
         finally:
             if ahead and not keep_step:
-                runner.take_back()
+                runner.roll_back()
         if staging is not None:
             _move(staging, cache)
             staging = None

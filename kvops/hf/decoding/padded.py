@@ -1,4 +1,4 @@
-"""For a model that cannot be packed: samples of similar lengths go through `generate` together."""
+"""For a model that cannot be packed: requests of similar lengths go through `generate` together."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 from kvops.hf.api.generate import generate
 from kvops.hf.engine.pages import Storage
-from kvops.hf.engine.request import Sample
+from kvops.hf.engine.request import Request
 from kvops.hf.engine.sampler import Sampler
 from kvops.hf.model import facts, internals, ranks
 from kvops.hf.model.wrappers import inner_model
@@ -19,10 +19,10 @@ from kvops.hf.route import trial
 
 MAX_ROWS, MAX_TOKENS = 64, 2**16  # limits of one batch; the tokens include new ones and padding
 EXPECTED_TOKENS = 1024  # a batch is sized for so many new tokens. Rows that outgrow it go on in a later one
-SORTED_AT_ONCE = 512  # how many samples of lazy inputs are read and sorted together
+SORTED_AT_ONCE = 512  # how many requests of lazy inputs are read and sorted together
 
 
-class Rectangles:
+class PaddedBatches:
     def __init__(
         self,
         model: Any,
@@ -60,23 +60,23 @@ class Rectangles:
         may_pad &= not facts.rope_follows_longest_row(self._model)
         self._may_pad = may_pad and trial.agree(padded, single, tolerance)
 
-    def run(self, groups: Iterator[list[Sample]], *, lazy: bool) -> Iterator[Sample]:
-        unread, waiting = chain.from_iterable(groups), list[Sample]()
+    def run(self, groups: Iterator[list[Request]], *, lazy: bool) -> Iterator[Request]:
+        unread, waiting = chain.from_iterable(groups), list[Request]()
         while True:
             if not waiting:
                 waiting = list(islice(unread, 1 if not self._sorts else SORTED_AT_ONCE if lazy else None))
-                for sample in waiting if self._limited and self._sampler.options.open_ended else ():
-                    sample.limit = min(sample.limit, max(self._max_tokens, sample.length + 1))
+                for request in waiting if self._limited and self._sampler.options.open_ended else ():
+                    request.limit = min(request.limit, max(self._max_tokens, request.length + 1))
             if ranks.all_are_done(self._model, not waiting):
                 return
             if not waiting:
                 # Other ranks still need this rank's share of the weights, so run a dummy call.
                 trial.stock_logits(self._owner, self._generate, [trial.some_tokens(self._model, 1)], 0)
                 continue
-            waiting.sort(key=lambda sample: (len(self._text(sample)), sample.limit), reverse=True)
+            waiting.sort(key=lambda request: (len(self._text(request)), request.limit), reverse=True)
             rows = self._take(waiting)  # the shortest
-            for sample in rows:
-                sample.note_start()
+            for request in rows:
+                request.note_start()
             try:
                 self._complete(rows)
             except torch.OutOfMemoryError:
@@ -86,43 +86,43 @@ class Rectangles:
                     raise
                 rows[0].done |= len(rows) == 1
                 self.max_rows = max(len(rows) // 2, 1)
-            for sample in rows:
-                if sample.done:
-                    yield sample
+            for request in rows:
+                if request.done:
+                    yield request
                     continue
                 if self._model.config.is_encoder_decoder:
-                    sample.restart()
-                waiting.append(sample)
+                    request.restart()
+                waiting.append(request)
 
-    def _text(self, sample: Sample) -> Any:
-        """What `generate` is given. A sample that has begun goes on from its tokens so far."""
-        return sample.prompt if self._model.config.is_encoder_decoder else sample.tokens
+    def _text(self, request: Request) -> Any:
+        """What `generate` is given. A request that has begun goes on from its tokens so far."""
+        return request.prompt if self._model.config.is_encoder_decoder else request.tokens
 
-    def _take(self, waiting: list[Sample]) -> list[Sample]:
+    def _take(self, waiting: list[Request]) -> list[Request]:
         rows = [waiting.pop()]
         while waiting and len(rows) < self.max_rows:
             width = len(self._text(waiting[-1]))
-            new_tokens = max(sample.limit - sample.length for sample in (*rows, waiting[-1]))
+            new_tokens = max(request.limit - request.length for request in (*rows, waiting[-1]))
             fits = (len(rows) + 1) * (width + min(new_tokens, EXPECTED_TOKENS)) <= self._max_tokens
             if not fits or (width > len(self._text(rows[0])) and not self._may_pad):
                 break
             rows.append(waiting.pop())
         return rows
 
-    def _complete(self, rows: list[Sample]) -> None:
+    def _complete(self, rows: list[Request]) -> None:
         """The sampler draws each token, and greedy `generate` is given scores that force that token."""
 
         def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             if (draw := self._sampler.draw(scores, list(range(len(rows))), rows)) is not None:
                 self._sampler.deliver(draw)
-            tokens = input_ids.new_tensor([sample.tokens[-1:].tolist() for sample in rows])
+            tokens = input_ids.new_tensor([request.tokens[-1:].tolist() for request in rows])
             return torch.zeros_like(scores).scatter_(1, tokens, 1)
 
         def are_done(input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
-            return torch.tensor([sample.done for sample in rows], device=input_ids.device)
+            return torch.tensor([request.done for request in rows], device=input_ids.device)
 
-        config, width = self._sampler.options.config, max(len(self._text(sample)) for sample in rows)
-        new_tokens = max(sample.limit - sample.length for sample in rows)
+        config, width = self._sampler.options.config, max(len(self._text(request)) for request in rows)
+        new_tokens = max(request.limit - request.length for request in rows)
         if len(rows) > 1 and not self._model.config.is_encoder_decoder:
             new_tokens = min(
                 new_tokens, self._max_tokens // len(rows) - width, self._position_limit + 1 - width
@@ -130,7 +130,7 @@ class Rectangles:
         trial.generate_plainly(
             self._owner,
             self._generate,
-            [self._text(sample)[:] for sample in rows],
+            [self._text(request)[:] for request in rows],
             max_new_tokens=new_tokens,
             logits_processor=[choose],
             stopping_criteria=[are_done],

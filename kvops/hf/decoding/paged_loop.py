@@ -39,14 +39,14 @@ def _decode(rows: PagedRows, progress: Progress) -> bool:
         ahead = runner.replaying and progress.input_ids.shape[1] < progress.max_length
         if ahead:
             step = rows.step(progress.input_ids[:, -1]), rows.live_rows
-        unfinished, seen = progress.unfinished(), runner.seen
+        unfinished, seen = progress.unfinished(), runner.snapshot
         stale = progress.stream(runner)
         if not any(unfinished):
             return True
-        if changed or (stale and runner.seen.facts != seen.facts):
+        if changed or (stale and runner.snapshot.facts != seen.facts):
             return False
         if ahead and stale:
-            rows.take_back()
+            rows.roll_back()
         if drops:
             rows.keep_only(unfinished)
         if stale or not ahead:

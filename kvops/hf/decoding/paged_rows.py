@@ -16,7 +16,7 @@ import torch
 
 from kvops.hf.engine.pages import Paged, Storage, on_pages
 from kvops.hf.engine.passes import Passes
-from kvops.hf.engine.request import Sample
+from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Scheduler
 from kvops.hf.model import facts, internals, snapshot
 from kvops.hf.model.internals import CACHE_KEY
@@ -96,8 +96,8 @@ class PagedRows:
         self._padding = (~mask).sum(1).tolist()
         rows = zip(ids.to("cpu", torch.int64).numpy(), self._padding, strict=True)
         prompts = [array("q", row[padding:].tobytes()) for row, padding in rows]
-        self._samples = [Sample(i, i, prompt, prompt, len(prompt)) for i, prompt in enumerate(prompts)]
-        groups = ([sample] for sample in self._samples)
+        self._samples = [Request(i, i, prompt, prompt, len(prompt)) for i, prompt in enumerate(prompts)]
+        groups = ([request] for request in self._samples)
         self._scheduler = Scheduler(paged.cache, groups, paged.max_bytes, read_ahead=math.inf)
         self._scheduler.max_rows = len(prompts)
         self._passes = Passes(paged, self._scheduler, chunk_size)
@@ -108,11 +108,11 @@ class PagedRows:
         """Each row's logits, [batch, vocab]. The scheduler is used only here, to run the prompts."""
         scheduler, parts, order = self._scheduler, [], []
         scheduler.read()
-        while (plan := scheduler.plan()).samples:
-            values, rows, samples = self._passes.run(plan)
+        while (plan := scheduler.plan()).requests:
+            values, rows, requests = self._passes.run(plan)
             parts.append(values[upload(rows, values.device)])
-            order += [sample.index for sample in samples]
-        self._live = {sample.index: scheduler.sequence_of(sample) for sample in self._samples}
+            order += [request.index for request in requests]
+        self._live = {request.index: scheduler.sequence_of(request) for request in self._samples}
         self._cache.forget()
         return torch.cat(parts)[upload(order, parts[0].device).argsort()]
 
@@ -121,7 +121,7 @@ class PagedRows:
         ids = column if self.live_rows is None else column[self.live_rows]
         return self._passes.decode(list(self._live.values()), ids.to(self.runner.device))[: len(ids)]
 
-    def take_back(self) -> None:
+    def roll_back(self) -> None:
         """Undo the last `step`."""
         for sequence in self._live.values():
             sequence.truncate(sequence.length - 1)

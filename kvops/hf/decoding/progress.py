@@ -69,7 +69,7 @@ class Progress:
     def stream(self, runner: Runner) -> bool:
         """Hand on the newest tokens. Returns whether the streamer may have changed the model."""
         if self.users_streamer and runner.replaying:
-            touched = touches_weights(runner.seen, self._streamer.put, self._tokens.clone())
+            touched = touches_weights(runner.snapshot, self._streamer.put, self._tokens.clone())
             return runner.follow_changes() or touched
         if self._streamer is not None:
             self._streamer.put(self._tokens.clone())

@@ -18,7 +18,7 @@ from kvops.layout import power_of_two
 MAX_QUERIES = 64  # tokens per row in a replayed pass; a sliding window can always undo this many
 
 
-class OnRectangle(LoopModel):
+class OnDense(LoopModel):
     """A call's first pass is eager. Later ones are replayed, with their tokens padded to a power of two.
 
     `users_code` is whether user code runs between passes, where it might change the model.
@@ -59,7 +59,11 @@ class OnRectangle(LoopModel):
 
         length, extra = self._verified, power_of_two(queries) - queries
         # A hook of the user's would see the padding, and a table of positions may end before it does.
-        if extra and self._runner.seen.stock and length + queries + extra <= (self._position_limit or 2**31):
+        if (
+            extra
+            and self._runner.snapshot.stock
+            and length + queries + extra <= (self._position_limit or 2**31)
+        ):
             inputs = _padded(inputs, extra)
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = 0  # keep all, so that this constant of the graph never changes

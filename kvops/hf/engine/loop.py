@@ -1,6 +1,6 @@
 """Continuous batching. Each forward pass is queued before the host reads the previous pass's tokens.
 
-A sample that stops before its length limit therefore wastes one row of one pass. No token is drawn from it.
+A request that stops before its length limit therefore wastes one row of one pass. No token is drawn from it.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import torch
 
 from kvops.hf.engine.pages import Paged
 from kvops.hf.engine.passes import Logits, NoPages, Passes
-from kvops.hf.engine.request import Sample
+from kvops.hf.engine.request import Request
 from kvops.hf.engine.sampler import Draw, Sampler
 from kvops.hf.engine.scheduler import Scheduler
 from kvops.hf.model import internals, ranks
@@ -31,47 +31,47 @@ class Loop:
             self._look_at_weights()
         self._remember = paged.kept is not None  # keep whole answers as prefixes, for a chat's next turn
 
-    def __iter__(self) -> Iterator[Sample]:
-        """Samples as they finish. It stops early if untrusted code appears in the model."""
-        finished: list[Sample] | None = []
+    def __iter__(self) -> Iterator[Request]:
+        """Requests as they finish. It stops early if untrusted code appears in the model."""
+        finished: list[Request] | None = []
         while finished is not None:
             yield from finished
             admitting = self._scheduler.read()
             if self._runs_users_code and (admitting or finished or self._sampler.options.calls_users_code):
                 self._follow_changes(admitting)
-            if self._paged.runner.seen.untrusted:
-                for sample in [] if self._draw is None else self._sampler.deliver(self._draw):
-                    self._scheduler.retire(sample)
-                    yield sample
+            if self._paged.runner.snapshot.untrusted:
+                for request in [] if self._draw is None else self._sampler.deliver(self._draw):
+                    self._scheduler.retire(request)
+                    yield request
                 return
             finished = self._step()
 
     @torch.no_grad()
-    def _step(self) -> list[Sample] | None:
-        """Run one pass. Returns the samples that the previous pass finished, or None when all are done."""
+    def _step(self) -> list[Request] | None:
+        """Run one pass. Returns the requests that the previous pass finished, or None when all are done."""
         plan, last = self._scheduler.plan(), self._draw
-        if not plan.samples and last is None:
+        if not plan.requests and last is None:
             return None
         logits: Logits | None = None
         try:
-            if plan.samples:
-                logits = self._passes.run(plan, last and last.undelivered)
+            if plan.requests:
+                logits = self._passes.run(plan, last and last.in_flight)
         except torch.OutOfMemoryError as error:
             no_pages = isinstance(error, NoPages)
-            save = self._scheduler.save_pages if no_pages else self._scheduler.save_activations
-            # If tokens are undelivered, deliver them and retry before preempting: they may finish some
-            # samples, and a preempted sample needs all of its tokens on the host.
+            save = self._scheduler.preempt_for_pages if no_pages else self._scheduler.shrink_steps
+            # If tokens are in_flight, deliver them and retry before preempting: they may finish some
+            # requests, and a preempted request needs all of its tokens on the host.
             if (self._tensor_parallel and not no_pages) or (last is None and not save(plan)):
                 raise
 
         finished = [] if last is None else self._sampler.deliver(last)
         self._draw = None if logits is None else self._sampler.draw(*logits)
-        for sample in finished:
-            self._scheduler.retire(sample, remember=self._remember)
+        for request in finished:
+            self._scheduler.retire(request, remember=self._remember)
         return finished
 
     def _follow_changes(self, admitting: bool) -> None:
-        """If the model has changed, running samples keep their keys, but new samples must not reuse them."""
+        """If the model has changed, running requests keep their keys, but new requests must not reuse them."""
         runner = self._paged.runner
         changed = runner.follow_changes() or self._weights.glance()() != self._glance
         changed = changed or (admitting and self._weights.fingerprint() != self._fingerprint)
@@ -83,5 +83,5 @@ class Loop:
                 self._paged.kept._distrust()
 
     def _look_at_weights(self) -> None:
-        self._weights = Weights(self._paged.runner.seen, self._paged.runner.model.device)
+        self._weights = Weights(self._paged.runner.snapshot, self._paged.runner.model.device)
         self._glance, self._fingerprint = self._weights.glance()(), self._weights.fingerprint()

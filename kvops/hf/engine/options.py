@@ -16,7 +16,7 @@ from transformers import (
     StopStringCriteria,
 )
 
-from kvops.hf.engine.request import Sample
+from kvops.hf.engine.request import Request
 from kvops.hf.engine.sharing import keeps_no_state
 from kvops.hf.model import internals, ranks
 from kvops.ops.checks import integer
@@ -92,7 +92,7 @@ class Options:
         self.stop_strings = (
             StopStringCriteria(tokenizer, config.stop_strings) if config.stop_strings else None
         )
-        self.samples_per_prompt = integer("num_return_sequences", config.num_return_sequences, 1)
+        self.num_sequences = integer("num_return_sequences", config.num_return_sequences, 1)
         if config.prefill_chunk_size is not None:
             integer("prefill_chunk_size", config.prefill_chunk_size, 1)
 
@@ -126,24 +126,24 @@ class Options:
         values = self.config.to_dict()
         return {name: values[name] for name in sorted(names)}
 
-    def least_length(self, sample: Sample) -> int:
-        """The length before which the sample may not draw an end token."""
+    def least_length(self, request: Request) -> int:
+        """The length before which the request may not draw an end token."""
         config = self.config
         if config.min_new_tokens is None:
             return config.min_length or 0
-        return sample.start + config.min_new_tokens
+        return request.start + config.min_new_tokens
 
-    def processors_for(self, sample: Sample, device: torch.device) -> Any:
-        """The logits processors that `generate` would build for this sample's prompt alone."""
+    def processors_for(self, request: Request, device: torch.device) -> Any:
+        """The logits processors that `generate` would build for this request's prompt alone."""
         config, allowed = copy.copy(self.config), self._allowed_tokens
-        config.max_length, config.min_length = sample.limit, self.least_length(sample)
+        config.max_length, config.min_length = request.limit, self.least_length(request)
         config.do_sample, config.num_return_sequences = config.do_sample and self._filters_are_theirs, 1
-        index = sample.prompt_index
+        index = request.prompt_index
         return internals.logits_processors(
             self._model,
             config,
-            sample.start,
-            torch.tensor([sample.prompt.tolist()], device=device),
+            request.start,
+            torch.tensor([request.prompt.tolist()], device=device),
             logits_processor=self._processors,
             prefix_allowed_tokens_fn=allowed and (lambda _, ids: allowed(index, ids)),
         )

@@ -127,10 +127,10 @@ def on_pages(model: Any, packing: Packing, storage: Storage, *, compile: bool, f
         cache._take(until)
         pages = _pages_for(cache, packing.shapes)
         if is_users:
-            now = Weights(packing.seen, model.device).fingerprint(), fuse
+            now = Weights(packing.snapshot, model.device).fingerprint(), fuse
             if not ranks.least_of(model, now == cache._fingerprint):
                 cache.forget()
-            cache._fingerprint = now if packing.seen.complete else None
+            cache._fingerprint = now if packing.snapshot.complete else None
 
         limit = UNLIMITED if storage.max_bytes is None else min(storage.max_bytes, UNLIMITED)
         if storage.share:
@@ -138,7 +138,7 @@ def on_pages(model: Any, packing: Packing, storage: Storage, *, compile: bool, f
         limit = ranks.least_of(model, limit)
         access.set_budget(pages, limit, grows_for_prefixes=is_users)
         binding = Pages(model, pages, cache._graphs)
-        runner = Runner(model, binding, packing.seen, compile=compile, fuse=fuse)
+        runner = Runner(model, binding, packing.snapshot, compile=compile, fuse=fuse)
         until.at_close(runner.close)
         if not is_users:
             until.at_close(pages.release)

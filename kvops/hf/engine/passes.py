@@ -12,7 +12,7 @@ import torch
 
 from kvops import capture
 from kvops.hf.engine.pages import Paged
-from kvops.hf.engine.request import Sample
+from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Plan, Scheduler
 from kvops.hf.model import internals
 from kvops.layout import power_of_two, round_up
@@ -23,18 +23,18 @@ PREFILL_WITH_ALL_LOGITS = 2048  # tokens per step, for a model that does not tak
 
 
 class Logits(NamedTuple):
-    """The logits from which the samples' next tokens are drawn."""
+    """The logits from which the requests' next tokens are drawn."""
 
     values: torch.Tensor  # [rows, vocab]
-    rows: list[int]  # each sample's row of `values`; forks of one prompt share a row
-    samples: list[Sample]
+    rows: list[int]  # each request's row of `values`; forks of one prompt share a row
+    requests: list[Request]
 
 
-class Undelivered(NamedTuple):
+class InFlight(NamedTuple):
     """Tokens that were drawn, and that the host has not read yet."""
 
-    tokens: torch.Tensor  # [samples], on the device
-    samples: list[Sample]
+    tokens: torch.Tensor  # [requests], on the device
+    requests: list[Request]
 
 
 class NoPages(torch.OutOfMemoryError):
@@ -57,20 +57,20 @@ class Passes:
         default = scheduler.max_prefill if self._selects_logits else PREFILL_WITH_ALL_LOGITS
         scheduler.max_prefill = prefill_chunk_size or default
 
-    def run(self, plan: Plan, undelivered: Undelivered | None = None) -> Logits:
+    def run(self, plan: Plan, in_flight: InFlight | None = None) -> Logits:
         """If it raises, every sequence is as before."""
-        ids = self._input_ids(plan, undelivered)
-        if len(ids) == len(plan.samples):
+        ids = self._input_ids(plan, in_flight)
+        if len(ids) == len(plan.requests):
             values, row_of = self.decode(plan.sequences, ids), None
         else:
             ends = list(accumulate(plan.counts))
             last = [
-                i for i, each in enumerate(plan.samples) if plan.starts[i] + plan.counts[i] == each.length
+                i for i, each in enumerate(plan.requests) if plan.starts[i] + plan.counts[i] == each.length
             ]
             values = self._prefill(plan, ids, upload([ends[i] - 1 for i in last] or [0], self._device))
             row_of = {place: row for row, place in enumerate(last)}
-        samples, places = self._scheduler.advance(plan)
-        return Logits(values, places if row_of is None else [row_of[place] for place in places], samples)
+        requests, places = self._scheduler.advance(plan)
+        return Logits(values, places if row_of is None else [row_of[place] for place in places], requests)
 
     def decode(self, sequences: list[PagedSequence], ids: torch.Tensor) -> torch.Tensor:
         """From one token per sequence, [sequences], the logits [rows, vocab]. Padding rows come last."""
@@ -103,22 +103,22 @@ class Passes:
                 raise
             raise NoPages(*error.args) from None
 
-    def _input_ids(self, plan: Plan, undelivered: Undelivered | None) -> torch.Tensor:
+    def _input_ids(self, plan: Plan, in_flight: InFlight | None) -> torch.Tensor:
         """The plan's packed ids, [tokens].
 
-        The host does not know undelivered tokens, so it uploads a negative index into `undelivered.tokens`
+        The host does not know in_flight tokens, so it uploads a negative index into `in_flight.tokens`
         for each, which the device resolves.
         """
-        if undelivered is not None and undelivered.samples == plan.samples:
-            return undelivered.tokens
-        drawn = undelivered.samples if undelivered else []
+        if in_flight is not None and in_flight.requests == plan.requests:
+            return in_flight.tokens
+        drawn = in_flight.requests if in_flight else []
         places, ids = dict(zip(drawn, range(-len(drawn), 0), strict=True)), array("q")
-        for sample, start, count in zip(plan.samples, plan.starts, plan.counts, strict=True):
-            if sample in places:
-                ids.append(places[sample])
+        for request, start, count in zip(plan.requests, plan.starts, plan.counts, strict=True):
+            if request in places:
+                ids.append(places[request])
             else:
-                ids += sample.tokens[start : start + count]
+                ids += request.tokens[start : start + count]
         known = upload(ids, self._device)
-        if undelivered is None:
+        if in_flight is None:
             return known
-        return torch.where(known < 0, undelivered.tokens[known.clamp(max=0)], known)
+        return torch.where(known < 0, in_flight.tokens[known.clamp(max=0)], known)

@@ -1,4 +1,4 @@
-"""Reading prompts: each is checked, and becomes its samples."""
+"""Reading prompts: each is checked, and becomes its requests."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kvops.hf.engine.options import Options
-from kvops.hf.engine.request import Sample
+from kvops.hf.engine.request import Request
 from kvops.hf.engine.sharing import refusal
 from kvops.hf.model import facts
 from kvops.ops.checks import integer
@@ -37,13 +37,13 @@ class Reader:
         self._options, self._vocab = options, facts.vocabulary_size(model)
         self._position_limit = facts.position_limit(model)
         self._stated_length = facts.stated_length(model) or 0
-        self.name = name or (lambda place: f"inputs[{place}] (req_{place * options.samples_per_prompt})")
+        self.name = name or (lambda place: f"inputs[{place}] (req_{place * options.num_sequences})")
         start = options.config.decoder_start_token_id
         start = options.config.bos_token_id if start is None else start
         self._decoder_start = array("q", [start]) if model.config.is_encoder_decoder else None
 
-    def read(self, prompts: Numbered) -> Iterator[list[Sample]]:
-        count, lengths, read = self._options.samples_per_prompt, self._options.new_tokens, 0
+    def read(self, prompts: Numbered) -> Iterator[list[Request]]:
+        count, lengths, read = self._options.num_sequences, self._options.new_tokens, 0
         for read, (place, prompt) in enumerate(prompts, 1):
             if read * count > 1 and self._options.stateful:
                 raise refusal(self._options.stateful[0])
@@ -55,7 +55,7 @@ class Reader:
                     f"{self.name(place)} has {len(ids)} tokens and may get {limit - len(start)} more, "
                     f"but the model has {self._position_limit or 2**31 - 1} positions"
                 )
-            yield [Sample(place * count + i, place, ids, start, limit) for i in range(count)]
+            yield [Request(place * count + i, place, ids, start, limit) for i in range(count)]
         if lengths is not None and read < len(lengths):
             raise ValueError(f"max_new_tokens has {len(lengths)} entries, but there were {read} prompts")
 
@@ -74,7 +74,7 @@ class Reader:
         return ids
 
     def _limit(self, place: int, start: int) -> int:
-        """The length at which the prompt's samples stop, including their first `start` tokens."""
+        """The length at which the prompt's requests stop, including their first `start` tokens."""
         config, lengths = self._options.config, self._options.new_tokens
         if lengths is not None:
             if place >= len(lengths):

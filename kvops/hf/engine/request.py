@@ -7,7 +7,7 @@ from array import array
 from typing import Any
 
 
-class Sample:
+class Request:
     """Lengths include the prompt. For an encoder-decoder, they include the decoder's start token instead."""
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Which samples take part in the next step, and with how many tokens. No tensor is in it.
+"""Which requests take part in the next step, and with how many tokens. No tensor is in it.
 
 Nothing here depends on timing, so tensor-parallel ranks decide alike.
 """
@@ -11,30 +11,30 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from kvops.hf.engine.request import Sample
+from kvops.hf.engine.request import Request
 from kvops.paged import access
 from kvops.paged.cache import PagedCache
 from kvops.paged.sequence import PagedSequence
 from kvops.pages import PAGE_SIZE
 
 MAX_ROWS, MAX_PREFILL = 512, 16384  # the most sequences, and prompt tokens, in one step
-GROWTH = 128  # a sample is admitted only if every running one has room for this many more tokens
+GROWTH = 128  # a request is admitted only if every running one has room for this many more tokens
 # A step with a prompt in it is not replayed, and costs the host as much as ten decode steps. So once rows or
-# memory have run out, waiting samples are admitted together, when only this share is still running.
+# memory have run out, waiting requests are admitted together, when only this share is still running.
 RESUME_SHARE = 7 / 8
 
-Group = list[Sample]  # samples with equal tokens: the first is prefilled, and the others fork from it
+Group = list[Request]  # requests with equal tokens: the first is prefilled, and the others fork from it
 
 
 class Plan(NamedTuple):
-    samples: list[Sample]
+    requests: list[Request]
     sequences: list[PagedSequence]
     starts: list[int]  # each sequence's length before the step
     counts: list[int]  # the number of tokens that the step adds to each
 
 
 class Scheduler:
-    """`groups` are read only when rows are free, and at least `read_ahead` samples at a time."""
+    """`groups` are read only when rows are free, and at least `read_ahead` requests at a time."""
 
     def __init__(
         self, cache: PagedCache, groups: Iterator[Group], max_bytes: int, read_ahead: float = 0
@@ -42,8 +42,8 @@ class Scheduler:
         self.max_rows, self.max_prefill = MAX_ROWS, MAX_PREFILL
         self._cache, self._unread, self._max_bytes, self._read_ahead = cache, groups, max_bytes, read_ahead
         self._waiting: deque[Group] = deque()
-        self._running: dict[Sample, PagedSequence] = {}  # oldest first
-        self._forks: dict[Sample, Group] = {}  # for each sample in prefill, those that will fork from it
+        self._running: dict[Request, PagedSequence] = {}  # oldest first
+        self._forks: dict[Request, Group] = {}  # for each request in prefill, those that will fork from it
         self._resume_at = self._prefill_cap = math.inf
 
     def read(self) -> bool:
@@ -56,53 +56,53 @@ class Scheduler:
         return bool(self._waiting)
 
     def plan(self) -> Plan:
-        """The next step: decoding samples, then chunks of prompts. Empty if there is nothing to compute."""
+        """The next step: decoding requests, then chunks of prompts. Empty if there is nothing to compute."""
         decoding = [x for x in self._running if x.length < x.limit and x not in self._forks]
         sequences = list(map(self._running.__getitem__, decoding))
         plan = Plan(decoding, sequences, [x.length - 1 for x in decoding], [1] * len(decoding))
         budget = min(self.max_prefill, self._prefill_cap)
-        for sample in self._forks:
-            budget -= self._add_prefill(plan, sample, budget)
+        for request in self._forks:
+            budget -= self._add_prefill(plan, request, budget)
         if budget and self._waiting and len(self._running) <= self._resume_at:
             self._admit(plan, budget)
         return plan
 
-    def advance(self, plan: Plan) -> tuple[list[Sample], list[int]]:
-        """After the step: the samples that now need a token, and the places of their logits in the plan."""
-        self._prefill_cap, samples = math.inf, [x for x in plan.samples if x not in self._forks]
-        places = list(range(len(samples)))  # prefills come last
-        for place in range(len(samples), len(plan.samples)):
-            sample, sequence = plan.samples[place], plan.sequences[place]
-            sequence.remember(sample.tokens[: sequence.length])
+    def advance(self, plan: Plan) -> tuple[list[Request], list[int]]:
+        """After the step: the requests that now need a token, and the places of their logits in the plan."""
+        self._prefill_cap, requests = math.inf, [x for x in plan.requests if x not in self._forks]
+        places = list(range(len(requests)))  # prefills come last
+        for place in range(len(requests), len(plan.requests)):
+            request, sequence = plan.requests[place], plan.sequences[place]
+            sequence.remember(request.tokens[: sequence.length])
             access.slide_windows(sequence)
-            if sequence.length == sample.length:
-                forks = self._forks.pop(sample)
+            if sequence.length == request.length:
+                forks = self._forks.pop(request)
                 self._running |= {fork: sequence.fork() for fork in forks}
-                samples += [sample, *forks]
+                requests += [request, *forks]
                 places += [place] * (1 + len(forks))
-        return samples, places
+        return requests, places
 
-    def sequence_of(self, sample: Sample) -> PagedSequence:
-        return self._running[sample]
+    def sequence_of(self, request: Request) -> PagedSequence:
+        return self._running[request]
 
-    def retire(self, sample: Sample, *, remember: bool = False) -> None:
-        sequence = self._running.pop(sample)
+    def retire(self, request: Request, *, remember: bool = False) -> None:
+        sequence = self._running.pop(request)
         if remember:
-            sequence.remember(sample.tokens[: sequence.length])
+            sequence.remember(request.tokens[: sequence.length])
         sequence.free()
 
-    def unfinished(self) -> list[Sample]:
-        """Every sample that it has been given and that has not ended."""
+    def unfinished(self) -> list[Request]:
+        """Every request that it has been given and that has not ended."""
         read_ahead = list(self._unread) if self._read_ahead else []
         return [*self._running, *chain(*self._forks.values(), *self._waiting, *read_ahead)]
 
     def forget(self) -> None:
-        """For when the model has changed: no sample will start from keys that were computed until now."""
-        for sample in list(self._forks):
-            self._preempt(sample)
+        """For when the model has changed: no request will start from keys that were computed until now."""
+        for request in list(self._forks):
+            self._preempt(request)
         self._cache.forget()
 
-    def save_pages(self, plan: Plan) -> bool:
+    def preempt_for_pages(self, plan: Plan) -> bool:
         """Make the next plan need fewer pages than this one. False if nothing can."""
         if len(self._running) > 1:
             self._preempt(next(reversed(self._running)))  # the youngest, so that the oldest always finishes
@@ -110,7 +110,7 @@ class Scheduler:
         self._prefill_cap = plan.counts[0] // 2
         return plan.counts[0] > 1
 
-    def save_activations(self, plan: Plan) -> bool:
+    def shrink_steps(self, plan: Plan) -> bool:
         """Make all later plans smaller than this one. False if nothing can."""
         if (prefill := sum(count for count in plan.counts if count > 1)) > len(self._running):
             self.max_prefill = prefill // 2
@@ -120,52 +120,52 @@ class Scheduler:
             self._preempt(next(reversed(self._running)))
         return self.max_rows > 0
 
-    def _preempt(self, sample: Sample) -> None:
-        """Put a sample back in the queue. It keeps its tokens, and its keys and values are freed."""
-        self._waiting.appendleft([sample, *self._forks.pop(sample, ())])
-        self.retire(sample)
+    def _preempt(self, request: Request) -> None:
+        """Put a request back in the queue. It keeps its tokens, and its keys and values are freed."""
+        self._waiting.appendleft([request, *self._forks.pop(request, ())])
+        self.retire(request)
         self._resume_at = len(self._running) * RESUME_SHARE
 
-    def _add_prefill(self, plan: Plan, sample: Sample, budget: float) -> int:
-        """Add a chunk of at most `budget` of the sample's tokens to `plan`. Returns the chunk's length."""
-        sequence = self._running[sample]
-        if count := int(min(sample.length - sequence.length, budget)):
-            plan.samples.append(sample)
+    def _add_prefill(self, plan: Plan, request: Request, budget: float) -> int:
+        """Add a chunk of at most `budget` of the request's tokens to `plan`. Returns the chunk's length."""
+        sequence = self._running[request]
+        if count := int(min(request.length - sequence.length, budget)):
+            plan.requests.append(request)
             plan.sequences.append(sequence)
             plan.starts.append(sequence.length)
             plan.counts.append(count)
         return count
 
     def _admit(self, plan: Plan, budget: float) -> None:
-        """Start waiting samples while rows, memory and the `budget` of prompt tokens last."""
+        """Start waiting requests while rows, memory and the `budget` of prompt tokens last."""
         rows = self._free_rows()
         promised = sum(self._bytes_to_come(*each) for each in self._running.items())
         pending, later = _PendingPrefixes(), list[Group]()
-        for sample in self._forks:
-            pending.add(sample, self._running[sample].length)
+        for request in self._forks:
+            pending.add(request, self._running[request].length)
 
         while self._waiting and budget and len(later) < rows:
-            sample = self._waiting[0][0]
-            if pending.cover(sample):
+            request = self._waiting[0][0]
+            if pending.cover(request):
                 later.append(self._waiting.popleft())
                 continue
-            sequence = self._cache.sequence(sample.tokens)
-            promised += self._bytes_to_come(sample, sequence)
+            sequence = self._cache.sequence(request.tokens)
+            promised += self._bytes_to_come(request, sequence)
             room = self._max_bytes - self._cache.used_bytes - promised
             if room < 0 and self._running:
                 sequence.free()
                 rows = 0
                 break
-            group, each_fork = self._waiting.popleft(), self._bytes_to_come(sample, None)
+            group, each_fork = self._waiting.popleft(), self._bytes_to_come(request, None)
             size = min(len(group), rows, 1 + max(room, 0) // each_fork)
             if size < len(group):
                 self._waiting.appendleft(group[size:])
-            self._running[sample], self._forks[sample] = sequence, group[1:size]
+            self._running[request], self._forks[request] = sequence, group[1:size]
             for each in group[:size]:
                 each.note_start()
             promised, rows = promised + (size - 1) * each_fork, rows - size
-            pending.add(sample, sequence.length)
-            budget -= self._add_prefill(plan, sample, budget)
+            pending.add(request, sequence.length)
+            budget -= self._add_prefill(plan, request, budget)
 
         self._waiting.extendleft(reversed(later))
         if rows <= 0:
@@ -174,14 +174,14 @@ class Scheduler:
     def _free_rows(self) -> int:
         return self.max_rows - len(self._running) - sum(map(len, self._forks.values()))
 
-    def _bytes_to_come(self, sample: Sample, sequence: PagedSequence | None) -> int:
+    def _bytes_to_come(self, request: Request, sequence: PagedSequence | None) -> int:
         """Bytes for the rest of the prompt and `GROWTH` tokens. A fork (no `sequence`) also copies a page."""
-        length = min(sample.length + GROWTH, sample.limit - 1)
-        missing = length - (sample.length - PAGE_SIZE if sequence is None else sequence.length)
+        length = min(request.length + GROWTH, request.limit - 1)
+        missing = length - (request.length - PAGE_SIZE if sequence is None else sequence.length)
         return access.bytes_for(self._cache, max(missing, 0))
 
     def _read(self, wanted: float) -> None:
-        """Queue about `wanted` samples. Similar prompts are adjacent, and each comes before its prefixes."""
+        """Queue about `wanted` requests. Similar prompts are adjacent, and each comes before its prefixes."""
         groups: dict[bytes, Group] = {}
         while wanted > 0 and (group := next(self._unread, None)) is not None:
             groups.setdefault(group[0].tokens.tobytes(), []).extend(group)
@@ -198,10 +198,10 @@ class _PendingPrefixes:
     def __init__(self) -> None:
         self._prefixes: dict[int, set[bytes]] = {}  # by their lengths
 
-    def add(self, sample: Sample, computed: int) -> None:
+    def add(self, request: Request, computed: int) -> None:
         end = (computed // PAGE_SIZE + 1) * PAGE_SIZE
-        if end <= len(sample.tokens):
-            self._prefixes.setdefault(end, set()).add(sample.tokens[:end].tobytes())
+        if end <= len(request.tokens):
+            self._prefixes.setdefault(end, set()).add(request.tokens[:end].tobytes())
 
-    def cover(self, sample: Sample) -> bool:
-        return any(sample.tokens[:end].tobytes() in prefixes for end, prefixes in self._prefixes.items())
+    def cover(self, request: Request) -> bool:
+        return any(request.tokens[:end].tobytes() in prefixes for end, prefixes in self._prefixes.items())

@@ -9,7 +9,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kvops.hf.layers.deferred import computed
 from kvops.hf.layers.masks import make_mask
-from kvops.hf.layers.stand_ins import Bounds, CachedKV
+from kvops.hf.layers.placeholders import Bounds, CachedKV
 from kvops.hf.model.unsupported import Unsupported
 from kvops.ops.attention import DTYPES, MAX_HEAD_DIM, attention
 from kvops.ops.library import wants_gradient

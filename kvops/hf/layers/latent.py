@@ -16,7 +16,7 @@ from torch.nn import Module
 
 from kvops.hf.layers import probes
 from kvops.hf.layers.forwards import Forward
-from kvops.hf.layers.stand_ins import CachedKV
+from kvops.hf.layers.placeholders import CachedKV
 from kvops.hf.model.internals import is_inert
 from kvops.hf.model.snapshot import is_stock
 from kvops.hf.model.unsupported import Unsupported

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import masking_utils
 
-from kvops.hf.layers.stand_ins import Bounds, KeyCount, PaddingMask
+from kvops.hf.layers.placeholders import Bounds, KeyCount, PaddingMask
 from kvops.hf.model.origins import from_library
 from kvops.hf.model.unsupported import Unsupported
 

@@ -54,7 +54,7 @@ class Shapes(NamedTuple):
 
 class Packing(NamedTuple):
     shapes: Shapes
-    seen: snapshot.Snapshot  # the model's state when it passed the trial
+    snapshot: snapshot.Snapshot  # the model's state when it passed the trial
 
 
 _verdicts: weakref.WeakKeyDictionary[Any, dict[Any, Shapes | str]] = weakref.WeakKeyDictionary()

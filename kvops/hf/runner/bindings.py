@@ -14,11 +14,11 @@ from kvops.cache.storage import Storage
 from kvops.graph import GraphCache
 from kvops.hf.cache import Cache
 from kvops.hf.layers.masks import Padding, padding_of
-from kvops.hf.layers.stand_ins import KeyCount, PaddingMask
+from kvops.hf.layers.placeholders import KeyCount, PaddingMask
 from kvops.hf.model.internals import CACHE_KEY, per_token
 from kvops.hf.model.unsupported import Unsupported
 from kvops.hf.runner import kept
-from kvops.hf.runner.cache_views import PagedView, RectangleView
+from kvops.hf.runner.cache_views import DenseView, PagedView
 from kvops.hf.runner.recurrent import RecurrentState, recurrent_layers
 from kvops.interrupts import CleanUps
 from kvops.paged.cache import PagedCache
@@ -31,7 +31,7 @@ _CACHE_ATTRIBUTES = {*vars(DynamicCache()), "shared_layers"}
 
 
 class Binding(Protocol):
-    """What a `Runner` needs of a cache. `Rectangle` and `Pages` implement it."""
+    """What a `Runner` needs of a cache. `Dense` and `Pages` implement it."""
 
     stock_can_read: bool  # whether the user's own model can take over on this cache
     formats: Hashable  # the cache's storage formats, which are part of a graph's key
@@ -57,7 +57,7 @@ class Binding(Protocol):
         """Called after a step ran in Python. Raises `Unsupported` if a replay could not repeat the step."""
 
 
-class Rectangle:
+class Dense:
     """The binding of a `kvops.hf.Cache`, whose rows all have the same length.
 
     From the first step to the call's end, the cache's layers use descriptors that are kept for the model. A
@@ -90,14 +90,14 @@ class Rectangle:
 
         restore_recurrent = self._recurrent.checkpoint()
 
-        def take_back() -> None:
+        def roll_back() -> None:
             restore_recurrent()
             for layer, kv, length in before:
                 layer.restore(kv, length)
             for layer, state in staged:
                 vars(layer).update(state)
 
-        return take_back
+        return roll_back
 
     def eager_inputs(self, inputs: Inputs) -> Inputs:
         return inputs
@@ -135,7 +135,7 @@ class Rectangle:
 
     def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:
         inputs = dict(graph_inputs)
-        inputs[CACHE_KEY] = RectangleView(self._cache.layers, KeyCount(inputs.pop(SEQ_STARTS), compiled))
+        inputs[CACHE_KEY] = DenseView(self._cache.layers, KeyCount(inputs.pop(SEQ_STARTS), compiled))
         if inputs.pop("attention_mask"):
             tokens = _tokens(inputs)
             mask = tokens.new_empty((len(tokens), 1), dtype=torch.int64)  # nothing reads it
@@ -157,7 +157,7 @@ class Rectangle:
     def _move_to_kept_addresses(self) -> None:
         """Move the cache's descriptors and recurrent state to the addresses that kept graphs read."""
         if recurrent_layers(self._cache):
-            self.graphs = self._recurrent.move_home(self._kept, self._until)
+            self.graphs = self._recurrent.move_to_buffers(self._kept, self._until)
         storages = [storage_of(layer.kv) for layer in self._layers]
         self.formats = tuple(storage and storage.format for storage in storages)
         for i, storage in enumerate(storages):

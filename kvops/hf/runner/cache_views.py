@@ -10,10 +10,10 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import Cache as BaseCache
 
-from kvops.cache import access as rectangle_access
+from kvops.cache import access as dense_access
 from kvops.hf.cache import Layer
 from kvops.hf.layers.deferred import computed
-from kvops.hf.layers.stand_ins import CachedKV, KeyCount
+from kvops.hf.layers.placeholders import CachedKV, KeyCount
 from kvops.hf.model.internals import holds_nothing
 from kvops.hf.model.unsupported import Unsupported
 from kvops.paged import access as paged_access
@@ -21,7 +21,7 @@ from kvops.paged.cache import PagedCache
 
 
 class CacheView(DynamicCache):
-    """Its `update` appends, and returns a `CachedKV` stand-in in place of the keys and values."""
+    """Its `update` appends, and returns a `CachedKV` placeholder in place of the keys and values."""
 
     def __init__(self, layers: list[Any], key_count: KeyCount) -> None:
         BaseCache.__init__(self, layers=layers)
@@ -43,7 +43,7 @@ class CacheView(DynamicCache):
         raise NotImplementedError
 
 
-class RectangleView(CacheView):
+class DenseView(CacheView):
     def get_seq_length(self, layer_idx: int = 0) -> torch.Tensor:
         layer = next((x for x in (self.layers[layer_idx], *self.layers) if isinstance(x, Layer)), None)
         if layer is None:
@@ -55,7 +55,7 @@ class RectangleView(CacheView):
     def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
         kv = self.layers[layer].kv
         kv.append(k, v)
-        return kv.attend, functools.partial(rectangle_access.attend_latent, kv)
+        return kv.attend, functools.partial(dense_access.attend_latent, kv)
 
 
 class PagedView(CacheView):
@@ -68,7 +68,7 @@ class PagedView(CacheView):
         self.places = list(accumulate((not holds_nothing(layer) for layer in layers), initial=0))
 
     def get_seq_length(self, layer_idx: int = 0) -> KeyCount:
-        return self.key_count  # a stand-in, since each sequence has its own length
+        return self.key_count  # a placeholder, since each sequence has its own length
 
     def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
         cache, place = self.cache, self.places[layer]

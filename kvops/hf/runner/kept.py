@@ -19,7 +19,7 @@ class Kept:
         self.graphs = GraphCache()
         self.descriptors: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
         self.pages: dict[torch.dtype | None, Any] = {}  # by kv_dtype, an empty paged cache with its graphs
-        self.recurrent: Any = None  # a hybrid's latest `Home`: buffers for its state, and their graphs
+        self.recurrent: Any = None  # a hybrid's latest `StateBuffers`
 
 
 _idle: weakref.WeakKeyDictionary[Any, list[Kept]] = weakref.WeakKeyDictionary()

@@ -23,7 +23,7 @@ from kvops.torch_internals import copy_all
 MAX_KEPT_BYTES = 256 << 20  # a larger state, and its graphs, are not kept after the call
 
 
-class Home(NamedTuple):
+class StateBuffers(NamedTuple):
     """Buffers that hold the state at fixed addresses, and the graphs that were captured on them."""
 
     tensors: list[torch.Tensor]
@@ -37,13 +37,13 @@ def recurrent_layers(cache: Any) -> list[Any]:
 class RecurrentState:
     def __init__(self, layers: list[Any]) -> None:
         self._layers = layers
-        self._home: list[torch.Tensor] = []
-        self._flags: list[Any] = []  # the layers' flags when the state moved to `_home`
+        self._buffers: list[torch.Tensor] = []
+        self._flags: list[Any] = []  # the layers' flags when the state moved to `_buffers`
 
     def checkpoint(self) -> Callable[[], None]:
         """Returns a function that puts the state back as it is now."""
-        if self._home:
-            self._go_home()
+        if self._buffers:
+            self._copy_to_buffers()
         names = (*RECURRENT_TENSORS, *RECURRENT_FLAGS)
         attributes = [
             {name: _shallow(x) for name, x in vars(layer).items() if name in names} for layer in self._layers
@@ -59,42 +59,42 @@ class RecurrentState:
 
         return restore
 
-    def move_home(self, kept: Kept, until: CleanUps) -> GraphCache:
+    def move_to_buffers(self, kept: Kept, until: CleanUps) -> GraphCache:
         """Move the state into the buffers that earlier calls' graphs use, and return those graphs."""
-        tensors, home = self._tensors(), kept.recurrent
+        tensors, buffers = self._tensors(), kept.recurrent
         if any(layer.record_past for layer in self._layers):
             raise Unsupported("its recurrent layers record their past")
         if not any(any(layer.has_previous_state.values()) for layer in self._layers):
             raise Unsupported("the model keeps state in its layers")  # the prefill left none in the cache
-        if home is None or _forms(home.tensors) != _forms(tensors):
+        if buffers is None or _forms(buffers.tensors) != _forms(tensors):
             with torch.inference_mode(False):
-                home = Home(list(map(torch.empty_like, tensors)), GraphCache())
+                buffers = StateBuffers(list(map(torch.empty_like, tensors)), GraphCache())
             if sum(x.nbytes for x in tensors) <= MAX_KEPT_BYTES:
-                kept.recurrent = home
-        self._home, self._flags = home.tensors, self._current_flags()
-        if home is kept.recurrent:
-            until.at_close(self._leave_home)
-        self._go_home()
-        return home.graphs
+                kept.recurrent = buffers
+        self._buffers, self._flags = buffers.tensors, self._current_flags()
+        if buffers is kept.recurrent:
+            until.at_close(self._leave_buffers)
+        self._copy_to_buffers()
+        return buffers.graphs
 
-    def _leave_home(self) -> None:
+    def _leave_buffers(self) -> None:
         for table, key in self._slots():
             table[key] = table[key].clone()
 
     def check_in_place(self) -> None:
         """Raises if the state's tensors or flags were replaced: a replay repeats only in-place writes."""
-        moved = list(map(id, self._tensors())) != list(map(id, self._home))
+        moved = list(map(id, self._tensors())) != list(map(id, self._buffers))
         if moved or self._current_flags() != self._flags:
             raise Unsupported("the model replaces its recurrent state")
 
-    def _go_home(self) -> None:
+    def _copy_to_buffers(self) -> None:
         """Copy any replaced tensor back into its buffer. Beam search replaces them between steps."""
         slots = self._slots()
-        if len(slots) != len(self._home):
+        if len(slots) != len(self._buffers):
             return
-        for (table, key), home in zip(slots, self._home, strict=True):
-            if table[key] is not home and _forms([table[key]]) == _forms([home]):
-                table[key] = home.copy_(table[key])
+        for (table, key), buffer in zip(slots, self._buffers, strict=True):
+            if table[key] is not buffer and _forms([table[key]]) == _forms([buffer]):
+                table[key] = buffer.copy_(table[key])
 
     def _slots(self) -> list[tuple[dict[Any, Any], Any]]:
         """The dict and key under which each state tensor is stored."""

@@ -15,7 +15,7 @@ from kvops.cache.operators import NeedsHostLength
 from kvops.graph import CaptureError, GraphCache
 from kvops.hf.layers import attention
 from kvops.hf.layers.methods import adapted_methods
-from kvops.hf.layers.stand_ins import misused
+from kvops.hf.layers.placeholders import misused
 from kvops.hf.model import internals, snapshot
 from kvops.hf.model.unsupported import Unsupported
 from kvops.hf.route.warning import EAGER, STOCK, untrusted, warn_of_fallback
@@ -44,13 +44,13 @@ class Runner:
     ) -> None:
         self.model, self._device, self._fuse = model, model.device, fuse
         self.replaying = False  # whether the last step ran no Python, so that the next costs the host little
-        self.take_back: Callable[[], None] = lambda: None  # undoes the last pass
+        self.roll_back: Callable[[], None] = lambda: None  # undoes the last pass
         self._binding = binding
         self._compiled = kept.compiled_logits_of(model) if compile else None
         self._twins: dict[bool, Twins] = {}  # by whether they are for steps
         self._reason = seen.untrusted and untrusted(seen.untrusted)  # why the runner fell back, once it has
         self._warned, self._changes = False, 0
-        self.seen = seen  # the model's latest snapshot
+        self.snapshot = seen  # the model's latest snapshot
         self._constants = snapshot.Snapshot([])
         self._key: Any = None
         self._graphs = binding.graphs
@@ -71,14 +71,14 @@ class Runner:
 
     def follow_changes(self) -> bool:
         """Whether the model has changed since its last snapshot. Call it after user code has run."""
-        if self.on_stock() or self.seen.untouched():
+        if self.on_stock() or self.snapshot.untouched():
             return False
-        before, self.seen = self.seen, snapshot.of_model(self.model, self._device)
-        if self.seen.facts == before.facts:
+        before, self.snapshot = self.snapshot, snapshot.of_model(self.model, self._device)
+        if self.snapshot.facts == before.facts:
             return False
         self.close()
-        if self.seen.untrusted:
-            self.fall_back(untrusted(self.seen.untrusted))
+        if self.snapshot.untrusted:
+            self.fall_back(untrusted(self.snapshot.untrusted))
         self._count_change("the model changes from step to step")
         return True
 
@@ -87,12 +87,12 @@ class Runner:
         return self._reason is not None and self._binding.stock_can_read
 
     def _attempt(self, run: Callable[[Inputs], Any], inputs: Inputs) -> Any:
-        self.take_back = functools.partial(complete, self._binding.begin(inputs))
+        self.roll_back = functools.partial(complete, self._binding.begin(inputs))
         if self._reason is None:
             try:
                 return run(inputs)
             except BaseException as error:
-                self.take_back()
+                self.roll_back()
                 if isinstance(error, CaptureError) and copies_from_host(error) and self._enable_fills():
                     return self._attempt(run, inputs)
                 if (reason := _declared_reason(error)) is None:
@@ -104,7 +104,7 @@ class Runner:
         try:  # if the call itself is at fault, this raises its error before any warning
             outputs = self.model(**inputs) if self.on_stock() else self._run_eagerly(inputs)
         except BaseException:
-            self.take_back()
+            self.roll_back()
             raise
         if not self._warned and self._reason is not None:
             self._warned = True
@@ -115,12 +115,12 @@ class Runner:
         return self._twin(for_steps=False)(**self._binding.eager_inputs(inputs))
 
     def _run_graphed(self, inputs: Inputs) -> Any:
-        seen = self.seen
+        seen = self.snapshot
         caches, inputs = self._binding.graph_inputs(inputs, stock_code=seen.stock)
         tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
         constants = {name: x for name, x in inputs.items() if name not in tensors}
         is_new = self._update_key(seen, tensors, constants)
-        # A compiled pass cannot check what the model does with its stand-ins, so an eager one comes first.
+        # A compiled pass cannot check what the model does with its placeholders, so an eager one comes first.
         checking = self._compiled is not None and is_new and not self._graphs.knows(self._key)
         logits_of = kept.logits_of if checking or self._compiled is None else self._compiled
 
@@ -144,7 +144,7 @@ class Runner:
         return CausalLMOutputWithPast(logits=logits)
 
     def _fills_scalars(self) -> bool:
-        return self.model in kept.copies_scalars and self.seen.stock and self._compiled is None
+        return self.model in kept.copies_scalars and self.snapshot.stock and self._compiled is None
 
     def _enable_fills(self) -> bool:
         """Turn on `ScalarsAsFills` for this model. Returns whether that makes a retry worthwhile."""
@@ -179,7 +179,9 @@ class Runner:
             settings = internals.twin_settings(self.model, name, for_steps=for_steps)
             fuse = self._fuse and not (for_steps and self._compiled)  # Inductor fuses for itself
             self._twins[for_steps] = Twins(
-                self.model, settings, adapted_methods(self.model, self.seen, fuse=fuse, for_steps=for_steps)
+                self.model,
+                settings,
+                adapted_methods(self.model, self.snapshot, fuse=fuse, for_steps=for_steps),
             )
         return self._twins[for_steps].root
 

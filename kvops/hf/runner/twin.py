@@ -138,7 +138,7 @@ class Twins:
     def rebound(self, x: Any, depth: int = PATCH_DEPTH) -> Any:
         """The callable `x`, with its references to modules replaced by their twins, through nested wrappers.
 
-        A patch that this misses runs the user's own modules, whose attention then refuses kvops' stand-ins.
+        A patch that this misses runs the user's own modules, whose attention then refuses the placeholders.
         """
         if not (depth and callable(x)) or isinstance(x, Module | type):
             return x

@@ -162,7 +162,7 @@ def test_rectangles_are_sorted_draw_as_pages_do_and_shrink_when_memory_is_short(
     options = {"max_new_tokens": 4, "do_sample": True, "seed": 1, "num_return_sequences": 2}
     expected = tokens_of(kvops.hf.generate_batch(model, ragged(), **options))
     monkeypatch.setattr(internals, "takes_attention_function", lambda model: False)
-    complete = padded.Rectangles._complete
+    complete = padded.PaddedBatches._complete
 
     def first_logits(rows):
         return torch.stack([model(torch.tensor([x.tokens], device=DEVICE)).logits[0, -1] for x in rows])
@@ -174,7 +174,7 @@ def test_rectangles_are_sorted_draw_as_pages_do_and_shrink_when_memory_is_short(
         complete(self, rows)
         shapes.extend(len(row.prompt) for row in rows)
 
-    monkeypatch.setattr(padded.Rectangles, "_complete", in_little_memory)
+    monkeypatch.setattr(padded.PaddedBatches, "_complete", in_little_memory)
     with falls_back("in padded batches, not on pages, since .* cannot be replaced"):
         assert tokens_of(kvops.hf.generate_batch(model, ragged(), **options)) == expected
     assert shapes == sorted(shapes) and len(shapes) == 16
@@ -203,9 +203,9 @@ def test_a_model_with_no_table_of_positions_runs_past_its_stated_length(quick, n
 
 @pytest.fixture
 def batches(monkeypatch):
-    sizes, complete = [], padded.Rectangles._complete
+    sizes, complete = [], padded.PaddedBatches._complete
     monkeypatch.setattr(
-        padded.Rectangles, "_complete", lambda self, rows: sizes.append(len(rows)) or complete(self, rows)
+        padded.PaddedBatches, "_complete", lambda self, rows: sizes.append(len(rows)) or complete(self, rows)
     )
     return sizes
 

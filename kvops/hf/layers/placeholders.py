@@ -27,7 +27,7 @@ class _NoSuchAttribute(Unsupported, AttributeError):
     """Also an AttributeError, so that `hasattr` returns False instead of raising."""
 
 
-class StandIn:
+class Placeholder:
     reason: str
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -42,11 +42,11 @@ class StandIn:
 
 
 for _use in _USES:
-    setattr(StandIn, f"__{_use}__", StandIn.refuse)
+    setattr(Placeholder, f"__{_use}__", Placeholder.refuse)
 
 
 @dataclasses.dataclass(eq=False)
-class CachedKV(StandIn):
+class CachedKV(Placeholder):
     """Stands for both the keys and the values of a layer, which stay in the cache."""
 
     attend: Callable[..., torch.Tensor]
@@ -61,7 +61,7 @@ class CachedKV(StandIn):
 
 
 @dataclasses.dataclass(eq=False)
-class KeyCount(StandIn):
+class KeyCount(Placeholder):
     """The number of keys, which changes from replay to replay. It carries what the mask function needs."""
 
     seq_starts: torch.Tensor | None = None
@@ -70,7 +70,7 @@ class KeyCount(StandIn):
 
 
 @dataclasses.dataclass(eq=False)
-class Bounds(StandIn):
+class Bounds(Placeholder):
     """A causal mask, as `kvops.attention` takes it."""
 
     window: int | None
@@ -120,6 +120,6 @@ class PaddingMask(torch.Tensor):
 
 
 def misused(error: BaseException) -> str | None:
-    """The stand-in's reason if `error` is a C function rejecting one, which calls none of its methods."""
+    """The placeholder's reason if `error` is a C function rejecting one, which calls none of its methods."""
     kinds = (CachedKV, KeyCount, Bounds) if isinstance(error, TypeError) else ()
     return next((kind.reason for kind in kinds if re.search(rf"\b{kind.__name__}\b", str(error))), None)

@@ -14,7 +14,7 @@ from kvops.pages import HEADER_FIELDS, NO_WINDOW, PAGE_SIZE, POSITIONS, SLOTS, S
 MAX_SHARING_QUERIES = 16  # a sequence with more queries fills tiles by itself, and shares no spans
 
 
-class Description(NamedTuple):
+class Metadata(NamedTuple):
     data: Array  # int32
     tokens: int
     bounds: Bounds
@@ -40,7 +40,7 @@ def any_bounds(tokens: int) -> Bounds:
     return Bounds(spans=3 * tokens + 1, queries=tokens, linked=(MAX_DEPTH + 2) * tokens)
 
 
-def describe(table: PageTable, rows: Sequence[Row], counts: Array, tokens: int) -> Description:
+def build_metadata(table: PageTable, rows: Sequence[Row], counts: Array, tokens: int) -> Metadata:
     """Describes a step in which row `i` adds `counts[i] >= 1` tokens, and padding fills up to `tokens`.
 
     The rows must already have their pages for the new tokens.
@@ -99,7 +99,7 @@ def describe(table: PageTable, rows: Sequence[Row], counts: Array, tokens: int) 
     parts: list[Any] = [(tokens, len(spans)), positions, slots, order, spans.ravel(), pages]
     linked = columns.queries[(columns.parent >= 0) | (columns.own == 0)].sum()
     most = columns.queries[columns.stop > columns.start].max(initial=0)
-    return Description(
+    return Metadata(
         data=np.concatenate(parts, dtype=np.int32),
         tokens=tokens,
         bounds=Bounds(len(spans), int(most), int(linked)),

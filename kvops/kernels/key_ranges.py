@@ -7,7 +7,7 @@ import triton.language as tl
 from kvops.kernels.interpreter import inline, int64
 
 
-class Sight(NamedTuple):
+class KeyRange(NamedTuple):
     """The keys that a tile's rows may attend to.
 
     Each row sees `oldest <= key <= newest`. The scalars bound all the rows: `low <= key < high`.
@@ -28,11 +28,11 @@ def rows_of(row_tile, kv_head, queries, C: tl.constexpr):
 
 
 @inline
-def causal_sight(row_tile, query, position, window, start, stop, C: tl.constexpr):
-    """The rows' Sight of the keys `start <= key < stop`, where query `i` is at `position + i`."""
+def causal_range(row_tile, query, position, window, start, stop, C: tl.constexpr):
+    """The rows' KeyRange of the keys `start <= key < stop`, where query `i` is at `position + i`."""
     first_pair = int64(row_tile) * C.rows
     first, last = (first_pair // C.group).to(tl.int32), ((first_pair + C.rows - 1) // C.group).to(tl.int32)
-    return Sight(
+    return KeyRange(
         tl.maximum(tl.maximum(position + query, -1) - window + 1, start),
         position + query,
         tl.maximum(tl.maximum(position + first, -1) - window + 1, start),
@@ -50,9 +50,9 @@ def count_tiles(low, high, KEYS: tl.constexpr):
 
 
 @inline
-def split_range(sight, split, splits, C: tl.constexpr):
-    """The key tiles `start <= tile < stop` of one of `splits` equal shares of the keys in sight."""
-    first, tiles = sight.low // C.keys, int64(count_tiles(sight.low, sight.high, C.keys))
+def split_range(key_range, split, splits, C: tl.constexpr):
+    """The key tiles `start <= tile < stop` of one of `splits` equal shares of the keys in key_range."""
+    first, tiles = key_range.low // C.keys, int64(count_tiles(key_range.low, key_range.high, C.keys))
     start = first + (tiles * split // splits).to(tl.int32)
     stop = first + (tiles * (split + 1) // splits).to(tl.int32)
     return start, stop
