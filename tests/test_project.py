@@ -31,6 +31,18 @@ LAYERS = [
     "graph",
     "hf",
 ]
+HF_LAYERS = [
+    "model",
+    "cache_edits",
+    "cache_saving",
+    "cache",
+    "layers",
+    "runner",
+    "route",
+    "engine",
+    "decoding",
+]
+HF_LAYERS += ["api", "enabling", "__init__", "command"]
 
 
 def imports_of(path):
@@ -87,6 +99,14 @@ def test_imports_point_down_the_layers():
             assert layer == {"transformers": "hf", "triton": "kernels"}.get(package, layer), path
             if package == "kvops" and layer != "__init__":
                 assert LAYERS.index(rest[0]) <= LAYERS.index(layer), path
+
+
+def test_imports_point_down_the_folders_of_hf():
+    for path in (ROOT / "kvops/hf").rglob("*.py"):
+        folder = path.relative_to(ROOT / "kvops/hf").parts[0].removesuffix(".py")
+        for name in imports_of(path):
+            if name[:2] == ["kvops", "hf"]:
+                assert HF_LAYERS.index(name[2]) <= HF_LAYERS.index(folder), (path, name)
 
 
 def test_the_core_works_without_triton_and_transformers():

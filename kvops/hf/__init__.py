@@ -8,9 +8,9 @@ except ImportError as error:
     ) from error
 
 from kvops.hf.api.batch import generate_as_completed, generate_batch
-from kvops.hf.api.generate import generate
 from kvops.hf.api.replayable import replayable
 from kvops.hf.cache import Cache
+from kvops.hf.decoding.generate import generate
 from kvops.hf.enabling import disable, enable
 from kvops.hf.engine.pages import PagedCache
 from kvops.hf.layers.attention import register

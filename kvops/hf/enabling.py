@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from kvops.hf.api import method
-from kvops.hf.api.generate import generate
+from kvops.hf.decoding.generate import generate
 from kvops.hf.model.patches import check_call, is_ours, owner_of_generate
 from kvops.hf.model.wrappers import inner_model, is_wrapper, wrappers_of
 

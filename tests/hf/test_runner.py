@@ -22,7 +22,9 @@ pytestmark = no_fallback
 
 
 def on_pages(model, cache):
-    return Runner(model, Pages(model, cache, GraphCache()), of_model(model, DEVICE), compile=False, fuse=True)
+    return Runner(
+        model, Pages(model, cache, GraphCache()), of_model(model, DEVICE), print, compile=False, fuse=True
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen3", "mixtral"])
@@ -56,7 +58,7 @@ def test_an_input_that_is_no_tensor_is_part_of_a_graphs_key(captures):
     for kept_logits in (2, 2, 2, 1, 1, 1):
         sequence = cache.sequence()
         runner = Runner(
-            model, Pages(model, cache, graphs), of_model(model, DEVICE), compile=False, fuse=False
+            model, Pages(model, cache, graphs), of_model(model, DEVICE), print, compile=False, fuse=False
         )
         with cache.step([sequence], 2):
             logits = runner.step(input_ids=ids, logits_to_keep=kept_logits, return_dict=True).logits

@@ -22,11 +22,9 @@ from kvops.hf.engine.sampler import Sampler
 from kvops.hf.engine.scheduler import Group, Scheduler
 from kvops.hf.model.eval_mode import in_eval_mode
 from kvops.hf.model.patches import check_call, owner_of_generate
-from kvops.hf.model.unsupported import Unsupported
 from kvops.hf.model.wrappers import inner_model
-from kvops.hf.route import packing
-from kvops.hf.route.warning import ALONE, PADDED, untrusted, warn_of_fallback
-from kvops.interrupts import finishing
+from kvops.hf.route import route
+from kvops.interrupts import cleaning_up, finishing
 from kvops.paged import access
 
 
@@ -96,12 +94,10 @@ class Job:
         groups: Iterable[Group] = reader.read(prompts) if lazy else list(reader.read(prompts))
         capture.make_room(self._inner.device)
         unread = iter(groups)
-        try:
-            packed = packing.examine(self._model, fuse=self._runner_options["fuse"])
-        except Unsupported as error:
-            reason, alone = str(error), isinstance(error, packing.Untrusted)
-        else:
-            with on_pages(self._inner, packed, self._storage, **self._runner_options) as paged:
+        way = route.of_requests(self._model, fuse=self._runner_options["fuse"])
+        if way.cache == "pages":
+            with cleaning_up() as until:
+                paged = on_pages(self._inner, way, self._storage, until, **self._runner_options)
                 list(self._fitting(self._longest, paged, reader))
                 fitting = self._fitting(unread, paged, reader)
                 scheduler = Scheduler(
@@ -111,15 +107,13 @@ class Job:
                     0 if lazy else math.inf,
                 )
                 yield from Loop(paged, scheduler, sampler, lazy=lazy)
-                if not (code := paged.runner.snapshot.untrusted):
+                if not paged.runner.snapshot.untrusted:
                     return
-                unread, reason, alone = chain([scheduler.unfinished()], unread), untrusted(code), True
-        may_pad = reason not in (packing.MIXES_TOKENS, packing.DIFFERS)
-        padded = PaddedBatches(
-            self._model, sampler, self._storage, may_pad=may_pad, alone=alone, **self._runner_options
+                unread, way = chain([scheduler.unfinished()], unread), route.of_dense(paged.runner.snapshot)
+        way.warn_of_batches()
+        yield from PaddedBatches(self._model, sampler, self._storage, way, **self._runner_options).run(
+            unread, lazy=lazy
         )
-        warn_of_fallback(ALONE if padded.max_rows == 1 else PADDED, reason)
-        yield from padded.run(unread, lazy=lazy)
 
     def _fitting(self, groups: Iterable[Group], paged: Paged, reader: Reader) -> Iterator[Group]:
         """Passes the groups on, raising `NeverFits` at one that is too long for the memory limit."""

@@ -46,7 +46,7 @@ def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
         for name in names:
             parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X")
     parser.add_argument(
-        "--do-request",
+        "--do-sample",
         action=argparse.BooleanOptionalAction,
         help="a temperature or a filter turns it on, and a temperature of 0 off",
     )

@@ -7,16 +7,15 @@ from typing import Any
 import torch
 
 from kvops.hf.cache import Cache
+from kvops.hf.decoding.loop import decode
 from kvops.hf.decoding.progress import Progress
+from kvops.hf.decoding.rows import Rows
 from kvops.hf.decoding.stock_loops import OnDense
-from kvops.hf.model import internals, snapshot
 from kvops.hf.model.internals import CACHE_KEY, LoopModel
 from kvops.hf.model.patches import next_generate, owner_of_generate
 from kvops.hf.model.wrappers import inner_model
-from kvops.hf.route import obstacles
-from kvops.hf.route.warning import STOCK_ASSISTANT, untrusted, warn_of_fallback
+from kvops.hf.route import route
 from kvops.hf.runner.bindings import Dense
-from kvops.hf.runner.runner import Runner
 from kvops.interrupts import CleanUps
 
 
@@ -25,15 +24,13 @@ def assisting(assistant: Any, until: CleanUps, *, fuse: bool, users_code: bool) 
     if assistant is None:
         return None
     model = owner_of_generate(assistant)
-    seen = snapshot.of_model(inner_model(model), model.device)
-    if reason := next(obstacles.in_assistant(model), seen.untrusted and untrusted(seen.untrusted)):
-        warn_of_fallback(STOCK_ASSISTANT, reason)
+    if (way := route.of_assistant(model)).cache == "stock":
+        way.warn(of="assistant")
         return assistant
     model = inner_model(model)
     cache = Cache(model.config)
     binding = Dense(model, cache, until, always_padded=False)
-    runner = Runner(model, binding, seen, compile=False, fuse=fuse)
-    until.at_close(runner.close)
+    runner = way.runner(model, binding, until, compile=False, fuse=fuse)
     return _Assistant(OnDense(runner, cache, users_code=users_code), binding, cache)
 
 
@@ -61,16 +58,13 @@ class _Assistant(LoopModel):
         generation_config: Any,
         **model_kwargs: Any,
     ) -> Any:
-        """The decoding loop of one round. A round is often one token long, so no step is queued ahead."""
-        forward = self._forward
+        """A round is often one token long, so no step is queued ahead."""
         progress = Progress(input_ids, logits_processor, stopping_criteria, generation_config, None)
-        outputs = forward.prefill(input_ids, generation_config, model_kwargs)
-        while True:
-            model_kwargs = internals.advance(model, outputs, model_kwargs)
-            progress.extend(outputs.logits[:, -1])
-            if not any(progress.unfinished()):
-                return progress.result(self._cache)
-            inputs = forward.prepare_inputs_for_generation(
-                progress.input_ids, next_sequence_length=1, **model_kwargs
-            )
-            outputs = forward(**inputs)
+        for _ in decode(_DraftRows(self._forward, generation_config, model_kwargs), progress):
+            pass
+        return progress.result(self._cache)
+
+
+class _DraftRows(Rows):
+    def prefill(self, ids: torch.Tensor) -> None:
+        self._outputs = self.model.prefill(ids, self.config, self.model_kwargs)  # replayed, after the first

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from typing import Any
 
@@ -12,11 +11,16 @@ from transformers.generation.configuration_utils import GenerationMode
 from kvops.hf.cache import Cache
 from kvops.hf.decoding.assistant import assisting
 from kvops.hf.decoding.loop import decode
-from kvops.hf.decoding.paged_loop import decode_on_pages
-from kvops.hf.decoding.paged_rows import PagedRows, rows_on_pages
+from kvops.hf.decoding.paged_rows import PagedRows
 from kvops.hf.decoding.progress import Progress, is_users
+from kvops.hf.decoding.rows import DenseRows, Rows
 from kvops.hf.decoding.stock_loops import BeamsOnPages, OnDense
-from kvops.hf.model import internals, snapshot
+from kvops.hf.engine.pages import Paged, Storage, on_pages
+from kvops.hf.model import internals
+from kvops.hf.model.internals import CACHE_KEY
+from kvops.hf.model.snapshot import Snapshot
+from kvops.hf.route import route
+from kvops.hf.route.route import Route
 from kvops.hf.runner.bindings import Dense
 from kvops.hf.runner.runner import Runner
 from kvops.interrupts import CleanUps, cleaning_up
@@ -50,43 +54,39 @@ class Call:
         internals.check_mode(model, mode, generation_config, self.withheld)
         if model_kwargs.get("attention_mask") is not None:
             model_kwargs["attention_mask"] = model_kwargs["attention_mask"].to(model.device)
-        self._snapshot = snapshot.of_model(model, model.device)
         prepared = input_ids, logits_processor, stopping_criteria, generation_config
         callbacks = (*logits_processor, *stopping_criteria, self.withheld.get("streamer"))
         users_code = any(map(is_users, callbacks))
-        if mode in (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE):
-            return self._search_beams(model, prepared, model_kwargs, users_code)
+        beams = mode in (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
         assisted = mode == GenerationMode.ASSISTED_GENERATION
-        if assisted and self._can_draft(input_ids, generation_config, model_kwargs):
-            draft_model = self.withheld.get("assistant_model")
-            with cleaning_up() as until:
-                forward = OnDense(self._runner(model, until), self.cache, users_code=users_code)
-                assistant = assisting(draft_model, until, fuse=self.fuse, users_code=users_code)
-                options = self.withheld | {"assistant_model": assistant, "inputs_tensor": inputs_tensor}
-                try:
-                    return internals.decode_assisted(forward, *prepared, **options, **model_kwargs)
-                except BaseException:
-                    forward.drop_drafts()
-                    raise
+        assisted = assisted and self._can_draft(input_ids, generation_config, model_kwargs)
+        # User code might change the model, and beam search cannot leave its pages midway.
+        may_page = not (self.users_cache or self.compile or assisted or (beams and users_code))
+        way = route.of_inputs(
+            model, input_ids, generation_config, model_kwargs, may_page=may_page, fuse=self.fuse
+        )
 
-        progress = Progress(*prepared, self.withheld.get("streamer"))
-        with self._rows(model, input_ids, generation_config, model_kwargs) as rows:
-            if rows is not None and decode_on_pages(rows, progress, model_kwargs):
-                return progress.result(None)
-            self._snapshot = self._snapshot if rows is None else rows.runner.snapshot
         with cleaning_up() as until:
-            return decode(self._runner(model, until), progress, model_kwargs, users_cache=self.users_cache)
-
-    def _search_beams(self, model: Any, prepared: Any, model_kwargs: dict[str, Any], users_code: bool) -> Any:
-        input_ids, *_, config = prepared
-        # User code might change the model, and beam search cannot move from pages to a rectangle midway.
-        if not users_code:
-            with self._rows(model, input_ids, config, model_kwargs) as rows:
-                if rows is not None:
-                    return internals.search_beams(BeamsOnPages(rows), *prepared, **model_kwargs)
-        with cleaning_up() as until:
-            forward = OnDense(self._runner(model, until), self.cache, users_code=users_code)
-            return internals.search_beams(forward, *prepared, **model_kwargs)
+            if beams and way.cache == "pages":
+                rows = PagedRows(self._pages(model, way, until), generation_config, model_kwargs)
+                return internals.search_beams(BeamsOnPages(rows), *prepared, **model_kwargs)
+            if not (beams or assisted):
+                progress = Progress(*prepared, self.withheld.get("streamer"))
+                for _ in decode(self._rows(model, way, until, progress, model_kwargs), progress):
+                    pass
+                return progress.result(model_kwargs[CACHE_KEY])
+            forward = OnDense(self._runner(model, way, until), self.cache, users_code=users_code)
+            if beams:
+                return internals.search_beams(forward, *prepared, **model_kwargs)
+            assistant = assisting(
+                self.withheld.get("assistant_model"), until, fuse=self.fuse, users_code=users_code
+            )
+            options = self.withheld | {"assistant_model": assistant, "inputs_tensor": inputs_tensor}
+            try:
+                return internals.decode_assisted(forward, *prepared, **options, **model_kwargs)
+            except BaseException:
+                forward.drop_drafts()
+                raise
 
     def _can_draft(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> bool:
         """The assisted loop treats `input_ids` as the whole text, so they must include any cached tokens."""
@@ -96,14 +96,22 @@ class Call:
         return model_kwargs.get("inputs_embeds") is None and width == input_ids.shape[1]
 
     def _rows(
-        self, model: Any, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]
-    ) -> contextlib.AbstractContextManager[PagedRows | None]:
-        if self.users_cache or self.compile:
-            return contextlib.nullcontext()
-        return rows_on_pages(model, self._snapshot, input_ids, config, model_kwargs, self.kv_dtype, self.fuse)
+        self, model: Any, way: Route, until: CleanUps, progress: Progress, kwargs: dict[str, Any]
+    ) -> Rows:
+        def dense(seen: Snapshot) -> Rows:
+            runner = self._runner(model, route.of_dense(seen), until)
+            return DenseRows(
+                runner, progress.config, kwargs, shared=self.users_cache, watched=progress.users_streamer
+            )
 
-    def _runner(self, model: Any, until: CleanUps) -> Runner:
+        if way.cache == "dense":
+            return dense(way.snapshot)
+        drops = progress.pads and not progress.users_processor  # which might read a finished row's scores
+        return PagedRows(self._pages(model, way, until), progress.config, kwargs, drops=drops, dense=dense)
+
+    def _pages(self, model: Any, way: Route, until: CleanUps) -> Paged:
+        return on_pages(model, way, Storage(None, self.kv_dtype, None), until, compile=False, fuse=self.fuse)
+
+    def _runner(self, model: Any, way: Route, until: CleanUps) -> Runner:
         binding = Dense(model, self.cache, until, always_padded=self.compile)
-        runner = Runner(model, binding, self._snapshot, compile=self.compile, fuse=self.fuse)
-        until.at_close(runner.close)
-        return runner
+        return way.runner(model, binding, until, compile=self.compile, fuse=self.fuse)

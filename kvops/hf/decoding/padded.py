@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from kvops.hf.api.generate import generate
+from kvops.hf.decoding.generate import generate
 from kvops.hf.engine.pages import Storage
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.sampler import Sampler
 from kvops.hf.model import facts, internals, ranks
 from kvops.hf.model.wrappers import inner_model
 from kvops.hf.route import trial
+from kvops.hf.route.route import Route
 
 MAX_ROWS, MAX_TOKENS = 64, 2**16  # limits of one batch; the tokens include new ones and padding
 EXPECTED_TOKENS = 1024  # a batch is sized for so many new tokens. Rows that outgrow it go on in a later one
@@ -28,9 +29,8 @@ class PaddedBatches:
         model: Any,
         sampler: Sampler,
         storage: Storage,
+        way: Route,
         *,
-        may_pad: bool,
-        alone: bool,
         compile: bool,
         fuse: bool,
     ) -> None:
@@ -45,20 +45,8 @@ class PaddedBatches:
                 MAX_TOKENS, storage.max_bytes // _token_bytes(self._model, storage.kv_dtype)
             )
 
-        self.max_rows, self._may_pad, self._sorts = 1, False, not alone
-        if alone:
-            return
-        # Not every model keeps its rows apart, or ignores padding.
-        *tokens, following = trial.some_tokens(self._model, 13)
-        text, exact = tokens[:4], functools.partial(generate, model, fuse=fuse)
-        single, beside, padded = (
-            trial.stock_logits(self._owner, exact, [*others, text], following)
-            for others in ([], [text[-1:] * 4] * 3, [tokens])
-        )
-        tolerance = trial.tolerance(self._model)
-        self.max_rows = MAX_ROWS if trial.agree(beside, single, tolerance) else 1
-        may_pad &= not facts.rope_follows_longest_row(self._model)
-        self._may_pad = may_pad and trial.agree(padded, single, tolerance)
+        self._sorts, self._may_pad = way.padding
+        self.max_rows = MAX_ROWS if self._sorts else 1
 
     def run(self, groups: Iterator[list[Request]], *, lazy: bool) -> Iterator[Request]:
         unread, waiting = chain.from_iterable(groups), list[Request]()

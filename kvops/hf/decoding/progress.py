@@ -9,10 +9,9 @@ import torch
 from transformers import generation
 from transformers.generation import GenerateDecoderOnlyOutput, PrefixConstrainedLogitsProcessor
 
+from kvops.hf.decoding.rows import Rows
 from kvops.hf.model import internals
 from kvops.hf.model.origins import from_library
-from kvops.hf.model.weights import touches_weights
-from kvops.hf.runner.runner import Runner
 from kvops.interrupts import holding
 from kvops.memory.upload import Download
 from kvops.memory.virtual_memory import capture_lock
@@ -66,14 +65,14 @@ class Progress:
         ((self._tokens, unfinished),) = self._download.wait()
         return unfinished.tolist()
 
-    def stream(self, runner: Runner) -> bool:
-        """Hand on the newest tokens. Returns whether the streamer may have changed the model."""
-        if self.users_streamer and runner.replaying:
-            touched = touches_weights(runner.snapshot, self._streamer.put, self._tokens.clone())
-            return runner.follow_changes() or touched
-        if self._streamer is not None:
+    def stream(self, rows: Rows, ahead: bool) -> bool:
+        """Hand on the newest tokens. Returns whether the streamer spoiled a step that ran `ahead`."""
+        touched = False
+        if self.users_streamer and ahead:
+            touched = rows.touches_weights(self._streamer.put, self._tokens.clone())
+        elif self._streamer is not None:
             self._streamer.put(self._tokens.clone())
-        return self.users_streamer and runner.follow_changes()
+        return (self.users_streamer and rows.follow_changes()) or touched
 
     def result(self, cache: Any) -> Any:
         if self._streamer is not None:

@@ -8,8 +8,8 @@ import torch
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kvops.hf.cache import Cache
-from kvops.hf.decoding.loop import step_inputs
 from kvops.hf.decoding.paged_rows import PagedRows
+from kvops.hf.decoding.rows import step_inputs
 from kvops.hf.model import facts, internals
 from kvops.hf.model.internals import CACHE_KEY, LoopModel
 from kvops.hf.runner.runner import Runner
@@ -91,7 +91,8 @@ class BeamsOnPages(LoopModel):
         self._rows = rows
 
     def prefill(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> Any:
-        return CausalLMOutputWithPast(logits=self._rows.prefill()[:, None])
+        self._rows.prefill(input_ids)
+        return CausalLMOutputWithPast(logits=self._rows.take_logits()[0][:, None])
 
     def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
         return {"input_ids": input_ids}
@@ -100,4 +101,5 @@ class BeamsOnPages(LoopModel):
         self._rows.reorder(sources.tolist())
 
     def __call__(self, input_ids: torch.Tensor, **kwargs: Any) -> Any:
-        return CausalLMOutputWithPast(logits=self._rows.step(input_ids[:, -1])[:, None])
+        self._rows.step(input_ids)
+        return CausalLMOutputWithPast(logits=self._rows.take_logits()[0][:, None])

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -14,11 +12,12 @@ from kvops.hf.model import ranks
 from kvops.hf.model.patches import check_call, owner_of_generate
 from kvops.hf.model.weights import Weights
 from kvops.hf.model.wrappers import inner_model
-from kvops.hf.route.packing import Packing, Shapes
+from kvops.hf.route.packing import Shapes
+from kvops.hf.route.route import Route
 from kvops.hf.runner import kept
 from kvops.hf.runner.bindings import Pages
 from kvops.hf.runner.runner import Runner
-from kvops.interrupts import CleanUps, cleaning_up
+from kvops.interrupts import CleanUps
 from kvops.ops.checks import integer
 from kvops.paged import access
 from kvops.paged import cache as paged
@@ -114,36 +113,36 @@ class Paged(NamedTuple):
     cache: paged.PagedCache
     max_bytes: int
     kept: PagedCache | None  # the user's cache, whose prefixes outlive the call
+    graphed: bool
 
 
-@contextlib.contextmanager
-def on_pages(model: Any, packing: Packing, storage: Storage, *, compile: bool, fuse: bool) -> Iterator[Paged]:
-    """A runner and pages for one call. On exit, sequences are emptied. Only a user's cache keeps memory."""
-    with cleaning_up() as until:
-        cache, is_users = storage.cache, storage.cache is not None
-        if cache is None:
-            own = kept.borrow(model, until).pages
-            cache = own.setdefault(storage.kv_dtype, PagedCache(model, kv_dtype=storage.kv_dtype))
-        cache._take(until)
-        pages = _pages_for(cache, packing.shapes)
-        if is_users:
-            now = Weights(packing.snapshot, model.device).fingerprint(), fuse
-            if not ranks.least_of(model, now == cache._fingerprint):
-                cache.forget()
-            cache._fingerprint = now if packing.snapshot.complete else None
+def on_pages(
+    model: Any, way: Route, storage: Storage, until: CleanUps, *, compile: bool, fuse: bool
+) -> Paged:
+    """A runner and pages for one call. At its end, only a user's cache keeps any memory."""
+    assert way.shapes is not None
+    cache, is_users = storage.cache, storage.cache is not None
+    if cache is None:
+        own = kept.borrow(model, until).pages
+        cache = own.setdefault(storage.kv_dtype, PagedCache(model, kv_dtype=storage.kv_dtype))
+    cache._take(until)
+    pages = _pages_for(cache, way.shapes)
+    if is_users:
+        now = Weights(way.snapshot, model.device).fingerprint(), fuse
+        if not ranks.least_of(model, now == cache._fingerprint):
+            cache.forget()
+        cache._fingerprint = now if way.snapshot.complete else None
 
-        limit = UNLIMITED if storage.max_bytes is None else min(storage.max_bytes, UNLIMITED)
-        if storage.share:
-            limit = min(limit, pages.nbytes + int(storage.share * free_bytes(model.device)))
-        limit = ranks.least_of(model, limit)
-        access.set_budget(pages, limit, grows_for_prefixes=is_users)
-        binding = Pages(model, pages, cache._graphs)
-        runner = Runner(model, binding, packing.snapshot, compile=compile, fuse=fuse)
-        until.at_close(runner.close)
-        if not is_users:
-            until.at_close(pages.release)
-        until.at_close(access.empty_sequences, pages)
-        yield Paged(runner, pages, limit, storage.cache)
+    limit = UNLIMITED if storage.max_bytes is None else min(storage.max_bytes, UNLIMITED)
+    if storage.share:
+        limit = min(limit, pages.nbytes + int(storage.share * free_bytes(model.device)))
+    limit = ranks.least_of(model, limit)
+    access.set_budget(pages, limit, grows_for_prefixes=is_users)
+    runner = way.runner(model, Pages(model, pages, cache._graphs), until, compile=compile, fuse=fuse)
+    if not is_users:
+        until.at_close(pages.release)
+    until.at_close(access.empty_sequences, pages)
+    return Paged(runner, pages, limit, storage.cache, way.step == "graph")
 
 
 def _pages_for(cache: PagedCache, shapes: Shapes) -> paged.PagedCache:

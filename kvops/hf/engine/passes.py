@@ -52,7 +52,7 @@ class Passes:
         self._runner, self._cache, self._scheduler = paged.runner, paged.cache, scheduler
         model = paged.runner.model
         self._device, self._selects_logits = model.device, internals.keeps_some_logits(model)
-        self._graphed = internals.tensor_parallel_group(model) is None  # a rank cannot fall back by itself
+        self._graphed = paged.graphed
         self._pads = self._graphed and capture.supported(self._device)
         default = scheduler.max_prefill if self._selects_logits else PREFILL_WITH_ALL_LOGITS
         scheduler.max_prefill = prefill_chunk_size or default

@@ -154,10 +154,10 @@ def default_options(model: Any) -> dict[str, Any]:
     return model.generation_config._get_default_generation_params()
 
 
-def full_config(model: Any, generation_config: Any, defaults: Any) -> Any:
-    """A copy, with the values of the config `defaults` and then generate's own for what it leaves unset."""
+def full_config(model: Any, generation_config: Any, defaults: Any, /, **options: Any) -> Any:
+    """A copy with `options` set. What it leaves unset comes from `defaults`, and then from generate's."""
     owner = types.SimpleNamespace(config=model.config, generation_config=defaults)
-    return GenerationMixin._prepare_generation_config(owner, generation_config)[0]
+    return GenerationMixin._prepare_generation_config(owner, generation_config, **options)[0]
 
 
 def logits_processors(model: Any, config: Any, length: int, prompt: torch.Tensor, **users: Any) -> Any:
@@ -183,7 +183,9 @@ def prefill(runner: Any, input_ids: Any, generation_config: Any, model_kwargs: d
 
 def advance(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
     """The mask, positions and so on, one token later."""
-    return model._update_model_kwargs_for_generation(outputs, model_kwargs)
+    return model._update_model_kwargs_for_generation(
+        outputs, model_kwargs, is_encoder_decoder=model.config.is_encoder_decoder
+    )
 
 
 def mask_width(generation_config: Any, model_kwargs: dict[str, Any]) -> int | None:

@@ -41,6 +41,10 @@ _TABLES = {dict, OrderedDict}
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 _NOT_OWN = MODULE_STATE | NOT_FOR_FORWARD | {"dynamo_ctx"}
 _INERT = (logging.Logger, types.UnionType, types.GenericAlias)
+UNTRUSTED = (
+    "{} is code that kvops does not know. If it has no side effect and treats each token alike, "
+    "mark it, or the model, with kvops.hf.replayable"
+)
 MAX_FACTS = 400_000  # a hundred times Llama 8B's
 
 
@@ -50,7 +54,7 @@ class Snapshot:
     Attributes:
         facts: the hashable description.
         foreign: the functions and objects whose code is no library's. Nothing looks inside them.
-        untrusted: the name of the first of those that is not marked `replayable`, if there is one.
+        untrusted: a reason that names the first of those that is not marked `replayable`, if there is one.
         complete: whether `facts` say all, so that what was made under them can serve a later call.
         tensors: those on `device`.
     """
@@ -233,7 +237,10 @@ class Snapshot:
 
     def _add_foreign(self, x: Any, trusted: bool) -> list[Any]:
         self.foreign.append(x)
-        self.complete, self.untrusted = False, self.untrusted or (None if trusted else name_of(x))
+        self.complete, self.untrusted = (
+            False,
+            self.untrusted or (None if trusted else UNTRUSTED.format(name_of(x))),
+        )
         return [id(x.__self__ if isinstance(x, types.MethodType) else x)]
 
 

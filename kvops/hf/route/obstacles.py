@@ -44,6 +44,15 @@ def own_generation(model: Any, inner: Any, generate: Any, kwargs: dict[str, Any]
         yield "the model's adapter adds tokens to its prompt"
 
 
+def in_generate(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> Iterator[str]:
+    yield from in_call(config, kwargs)
+    if model.config.is_encoder_decoder:
+        yield "the model has an encoder"
+    yield from in_cache(cache, config)
+    yield from in_model(model)
+    yield from in_strategy(model, config.get_generation_mode(kwargs.get("assistant_model")), cache)
+
+
 def in_call(config: Any, kwargs: dict[str, Any]) -> Iterator[str]:
     mode = config.get_generation_mode(kwargs.get("assistant_model"))
     if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, *_BEAMS, _ASSISTED):
@@ -58,7 +67,7 @@ def in_call(config: Any, kwargs: dict[str, Any]) -> Iterator[str]:
         "use_mtp",
         "speculation_type",
     ):
-        if getattr(config, name, None):
+        if getattr(config, name, None) or kwargs.get(name):
             yield f"{name} is set"
     if "Assistant" in type(kwargs.get("assistant_model")).__name__:  # how transformers spots Gemma 4's
         yield "its assistant reads the model's hidden states"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +18,10 @@ from kvops.graph import GraphCache
 from kvops.hf.cache import Cache
 from kvops.hf.model import facts, internals, snapshot
 from kvops.hf.model.patches import next_generate
+from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.model.unsupported import Unsupported
 from kvops.hf.model.wrappers import inner_model, reads_prompts
-from kvops.hf.route import obstacles, trial
-from kvops.hf.route.warning import untrusted
+from kvops.hf.route import obstacles, trial, warning
 from kvops.hf.runner.bindings import Pages
 from kvops.hf.runner.recurrent import recurrent_layers
 from kvops.hf.runner.runner import Runner
@@ -40,10 +40,6 @@ MIXES_TOKENS = "the model mixes tokens outside attention"
 DIFFERS = "the model gives other logits when its tokens are packed"
 
 
-class Untrusted(Unsupported):
-    """No trial can show that such code keeps sequences apart, so each has to run alone."""
-
-
 class Shapes(NamedTuple):
     """What a `PagedCache` needs to know to lay out a model's pages."""
 
@@ -52,38 +48,59 @@ class Shapes(NamedTuple):
     device: torch.device
 
 
-class Packing(NamedTuple):
-    shapes: Shapes
-    snapshot: snapshot.Snapshot  # the model's state when it passed the trial
+class Padding(NamedTuple):
+    """What a model that cannot be packed allows in a batch."""
+
+    keeps_rows_apart: bool
+    ignores_padding: bool
 
 
-_verdicts: weakref.WeakKeyDictionary[Any, dict[Any, Shapes | str]] = weakref.WeakKeyDictionary()
+ALONE = Padding(False, False)
+_verdicts: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def examine(model: Any, *, fuse: bool, seen: snapshot.Snapshot | None = None) -> Packing:
+def try_packing(model: Any, seen: Snapshot, *, fuse: bool) -> tuple[Shapes, Snapshot]:
     """Raises `Unsupported` if it cannot be packed. A model is tried once, and again when it changes."""
     inner = inner_model(model)
-    seen = seen or snapshot.of_model(inner, inner.device)
-    if seen.untrusted:
-        raise Untrusted(untrusted(seen.untrusted))
     if reason := next(_obstacles(model, inner), None):
         raise Unsupported(reason)
-    device, verdicts = inner.device, _verdicts.setdefault(inner, {})
-    setting = fuse, torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    verdict = verdicts.get((seen.facts, setting))
-    if verdict is None:
+    verdict, seen = _remembered(inner, seen, _run_trial, fuse)
+    if isinstance(verdict, str):
+        raise Unsupported(verdict)
+    return verdict, seen
+
+
+def try_padding(model: Any, seen: Snapshot, why_not_packed: str) -> Padding:
+    padding = _remembered(model, seen, _run_padded_trial)[0]
+    shifts = why_not_packed in (MIXES_TOKENS, DIFFERS) or facts.rope_follows_longest_row(model)
+    return padding._replace(ignores_padding=padding.ignores_padding and not shifts)
+
+
+def _remembered(model: Any, seen: Snapshot, run: Callable[..., Any], *args: Any) -> tuple[Any, Snapshot]:
+    """`run(model, *args)` or the reason that it raised, and the model as it is afterwards."""
+    verdicts, kind = _verdicts.setdefault(model, {}), model.device.type
+    setting = run, args, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    if (verdict := verdicts.get((seen.facts, setting))) is None:
         try:
-            verdict = _run_trial(inner, fuse)
+            verdict = run(model, *args)
         except Unsupported as error:
             verdict = str(error)
-        seen = snapshot.of_model(inner, device)  # a first pass may set something up
+        seen = snapshot.of_model(inner_model(model), model.device)  # a first pass may set something up
         if len(verdicts) >= MAX_VERDICTS:
             verdicts.clear()
         if seen.complete:
             verdicts[seen.facts, setting] = verdict
-    if isinstance(verdict, str):
-        raise Unsupported(verdict)
-    return Packing(verdict, seen)
+    return verdict, seen
+
+
+def _run_padded_trial(model: Any) -> Padding:
+    *tokens, following = trial.some_tokens(model, 3 * LENGTH + 1)
+    text = tokens[:LENGTH]
+    single, beside, padded = (
+        trial.stock_logits(model, next_generate(model), [*others, text], following)
+        for others in ([], [text[-1:] * LENGTH] * 3, [tokens])
+    )
+    return Padding(*(trial.agree(each, single, trial.tolerance(model)) for each in (beside, padded)))
 
 
 def _obstacles(model: Any, inner: Any) -> Iterator[str]:
@@ -151,7 +168,7 @@ class Trial:
         self.cache = PagedCache(len(layers), window=self.windows, device=model.device)
         binding = Pages(model, self.cache, GraphCache())
         seen = snapshot.of_model(model, model.device)
-        self.runner = Runner(model, binding, seen, compile=False, fuse=fuse)
+        self.runner = Runner(model, binding, seen, warning.of_runner, compile=False, fuse=fuse)
 
     @torch.no_grad()
     def logits(self, texts: list[list[int]], *, go_on: bool = False, **inputs: Any) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""How kvops declines a call or a model, and says so."""
+"""What kvops says when a call takes a slower path."""
 
 import contextvars
 import warnings
@@ -13,23 +13,19 @@ class FallbackWarning(UserWarning):
     """A call takes a slower path than it might. The message says which, and why."""
 
 
-STOCK = "is running the model's own code, at stock speed"
-STOCK_ASSISTANT = "is running the assistant's own code, at stock speed"
+STOCK = "is running the {}'s own code, at stock speed"
 EAGER = "is running each step on pages without a graph"
 PADDED = "is running requests in padded batches, not on pages"
 ALONE = "is running requests one at a time, not on pages"
 
 
-def untrusted(name: str) -> str:
-    return (
-        f"{name} is code that kvops does not know. If it has no side effect and treats each token alike, "
-        "mark it, or the model, with kvops.hf.replayable"
-    )
-
-
-def warn_of_fallback(path: str, reason: str) -> None:
+def warn(path: str, why: str | None) -> None:
     if not _quiet.get():
-        warnings.warn(f"kvops {path}, since {reason}", FallbackWarning, stacklevel=2)
+        warnings.warn(f"kvops {path}, since {why}", FallbackWarning, stacklevel=2)
+
+
+def of_runner(on_stock: bool, why: str) -> None:
+    warn(STOCK.format("model") if on_stock else EAGER, why)
 
 
 def quietly(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

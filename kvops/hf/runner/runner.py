@@ -18,7 +18,6 @@ from kvops.hf.layers.methods import adapted_methods
 from kvops.hf.layers.placeholders import misused
 from kvops.hf.model import internals, snapshot
 from kvops.hf.model.unsupported import Unsupported
-from kvops.hf.route.warning import EAGER, STOCK, untrusted, warn_of_fallback
 from kvops.hf.runner import kept
 from kvops.hf.runner.bindings import Binding, Inputs
 from kvops.hf.runner.scalars import ScalarsAsFills, copies_from_host
@@ -40,7 +39,14 @@ class Runner:
     """
 
     def __init__(
-        self, model: Any, binding: Binding, seen: snapshot.Snapshot, *, compile: bool, fuse: bool
+        self,
+        model: Any,
+        binding: Binding,
+        seen: snapshot.Snapshot,
+        warn: Callable[[bool, str], None],
+        *,
+        compile: bool,
+        fuse: bool,
     ) -> None:
         self.model, self._device, self._fuse = model, model.device, fuse
         self.replaying = False  # whether the last step ran no Python, so that the next costs the host little
@@ -48,8 +54,8 @@ class Runner:
         self._binding = binding
         self._compiled = kept.compiled_logits_of(model) if compile else None
         self._twins: dict[bool, Twins] = {}  # by whether they are for steps
-        self._reason = seen.untrusted and untrusted(seen.untrusted)  # why the runner fell back, once it has
-        self._warned, self._changes = False, 0
+        self._reason = seen.untrusted  # why the runner fell back, once it has
+        self._warn, self._warned, self._changes = warn, False, 0
         self.snapshot = seen  # the model's latest snapshot
         self._constants = snapshot.Snapshot([])
         self._key: Any = None
@@ -78,7 +84,7 @@ class Runner:
             return False
         self.close()
         if self.snapshot.untrusted:
-            self.fall_back(untrusted(self.snapshot.untrusted))
+            self.fall_back(self.snapshot.untrusted)
         self._count_change("the model changes from step to step")
         return True
 
@@ -108,7 +114,7 @@ class Runner:
             raise
         if not self._warned and self._reason is not None:
             self._warned = True
-            warn_of_fallback(STOCK if self.on_stock() else EAGER, self._reason)
+            self._warn(self.on_stock(), self._reason)
         return outputs
 
     def _run_eagerly(self, inputs: Inputs) -> Any:
@@ -120,7 +126,7 @@ class Runner:
         tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
         constants = {name: x for name, x in inputs.items() if name not in tensors}
         is_new = self._update_key(seen, tensors, constants)
-        # A compiled pass cannot check what the model does with its placeholders, so an eager one comes first.
+        # A compiled pass cannot check the model's use of its placeholders, so an eager one comes first.
         checking = self._compiled is not None and is_new and not self._graphs.knows(self._key)
         logits_of = kept.logits_of if checking or self._compiled is None else self._compiled
 
@@ -161,7 +167,7 @@ class Runner:
             return False
         facts = seen.facts, self._constants.facts, self._binding.formats, self._compiled or self._fuse
         if self._constants.untrusted:
-            raise Unsupported(untrusted(self._constants.untrusted))
+            raise Unsupported(self._constants.untrusted)
         self._key = frozenset([facts])  # a frozenset caches its hash, and there are thousands of facts
         self._graphs = self._binding.graphs if seen.complete and self._constants.complete else GraphCache()
         return True

@@ -22,12 +22,11 @@ from kvops.cache.access import dtype_of
 from kvops.hf.cache import Cache
 from kvops.hf.decoding.call import WITHHELD, Call
 from kvops.hf.engine.pages import PagedCache
-from kvops.hf.model import internals, snapshot
+from kvops.hf.model import internals
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.patches import check_call, is_ours, next_generate, owner_of_generate
 from kvops.hf.model.wrappers import inner_model, learns_prompts
-from kvops.hf.route import obstacles
-from kvops.hf.route.warning import STOCK, untrusted, warn_of_fallback
+from kvops.hf.route import route
 from kvops.hf.runner.twin import Twins
 from kvops.paged import cache as paged
 
@@ -70,9 +69,9 @@ def generate(
         _check_kv_dtype(passed[0], kv_dtype)
         kwargs[CACHE_KEY] = passed[0]
     named = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
-    if reason := next(obstacles.own_generation(model, inner, next_generate(inner), named), None):
+    if (way := route.of_generate_method(model, named)).cache == "stock":
         with _twin_for_kv_dtype(inner, None if passed else kv_dtype, possible=inner is model) as twin:
-            warn_of_fallback(STOCK, reason)
+            way.warn()
             return (stock if twin is None else twin.rebound(stock))(*args, **kwargs)
 
     # Only the inputs stay positional: a wrapper may look for them there.
@@ -88,9 +87,8 @@ def generate(
         if model.generation_config.cache_implementation is not None and config.cache_implementation is None:
             kwargs["cache_implementation"] = None
 
-    if reason := next(_obstacles(inner, config, kwargs, cache), None):
-        code = snapshot.of_model(inner, inner.device).untrusted
-        warn_of_fallback(STOCK, reason if code is None else f"{reason}, and {untrusted(code)}")
+    if (way := route.of_call(inner, config, kwargs, cache)).cache == "stock":
+        way.warn()
         return stock(*args, **kwargs)
 
     # `generate` does not pass the tokenizer on when it has a custom loop, so build the criterion here.
@@ -109,25 +107,11 @@ def generate(
 generate.__module__ = "kvops.hf"  # pickles of an enabled model refer to it by this public path
 
 
-def _obstacles(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> Iterator[str]:
-    yield from obstacles.in_call(config, kwargs)
-    if model.config.is_encoder_decoder:
-        yield "the model has an encoder"
-    yield from obstacles.in_cache(cache, config)
-    yield from obstacles.in_model(model)
-    yield from obstacles.in_strategy(model, config.get_generation_mode(kwargs.get("assistant_model")), cache)
-
-
 def _resolve_config(model: Any, kwargs: dict[str, Any]) -> Any:
-    """The model's generation config, overridden by the call's. generate's own merging takes milliseconds."""
-    config = copy.copy(model.generation_config)
-    config.cache_implementation = None  # the model's default gives way to kvops' cache
-    if (given := kwargs.get("generation_config")) is not None:
-        vars(config).update({name: value for name, value in vars(given).items() if value is not None})
-    vars(config).update(kwargs)
-    if config.cache_implementation == "hybrid":  # old checkpoints have it, and generate ignores it
-        config.cache_implementation = None
-    return config
+    """The config that `generate` will make for this call, but that the model's cache gives way to kvops'."""
+    defaults, options = copy.copy(model.generation_config), dict(kwargs)
+    defaults.cache_implementation = None
+    return internals.full_config(model, options.pop("generation_config", None), defaults, **options)
 
 
 def _new_cache(model: Any, config: Any, kv_dtype: torch.dtype | None) -> Any:

@@ -1,0 +1,37 @@
+"""Whether a `generate` call's inputs can run on pages, and gain by it."""
+
+import math
+from typing import Any
+
+import torch
+
+from kvops.hf.model import facts
+from kvops.hf.model.internals import CACHE_KEY
+from kvops.pages import PAGE_SIZE
+
+_PLAIN_INPUTS = {CACHE_KEY, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+
+
+def real_tokens(ids: torch.Tensor, model_kwargs: dict[str, Any]) -> torch.Tensor:
+    """The attention mask as bools, [batch, tokens]."""
+    mask = model_kwargs.get("attention_mask")
+    return torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device).bool()
+
+
+def suit_pages(model: Any, ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> bool:
+    """Whether the prompts are plain, and are left-padded or begin alike."""
+    given = {name: x for name, x in model_kwargs.items() if x is not None}
+    if len(ids) < 2 or not ids.shape[1] or config.return_dict_in_generate or given.keys() - _PLAIN_INPUTS:
+        return False
+    real = real_tokens(ids, given)
+    if real.shape != ids.shape or (config.max_length or math.inf) > (facts.position_limit(model) or math.inf):
+        return False
+    if real.all() and len(set(map(tuple, ids[:, :PAGE_SIZE].tolist()))) == len(ids):
+        return False
+    # A model that generate gives no positions may count the padding.
+    columns = torch.arange(ids.shape[1], device=ids.device)[None]
+    positions = given.get("position_ids", columns).to(ids.device)
+    if positions.shape not in (ids.shape, columns.shape) or ((positions != real.cumsum(1) - 1) & real).any():
+        return False
+    in_vocabulary = (ids >= 0) & (ids < facts.vocabulary_size(model))
+    return bool(real[:, -1].all() & (real[:, 1:] >= real[:, :-1]).all() & in_vocabulary.all())
