@@ -31,8 +31,9 @@ class Tile:
 
 
 @inline
-def move_tile(program, dst, src, moves, count, move_tiles, p, T: tl.constexpr):
+def move_tile(program, dst, src, moves, count, move_tiles, p, TILES: tl.constexpr, WHICH: tl.constexpr):
     """It reads all before it writes any, so when one tile holds every move, `dst` may be `src`."""
+    T: tl.constexpr = TILES[WHICH]
     WORD_TILES: tl.constexpr = (T.row + T.words - 1) // T.words
     word = (program % WORD_TILES * T.words + tl.arange(0, T.words))[None, None, :]
     move = (program // WORD_TILES % move_tiles * T.moves + tl.arange(0, T.moves))[None, :, None]
@@ -53,5 +54,5 @@ def move_rows(dsts, srcs, moves, count, move_tiles, arrays, TILES: tl.constexpr)
     for i in tl.static_range(len(dsts)):
         if (arrays[i].first <= program) & (program < arrays[i].last):
             move_tile(
-                program - arrays[i].first, dsts[i], srcs[i], moves, count, move_tiles, arrays[i], TILES[i]
+                program - arrays[i].first, dsts[i], srcs[i], moves, count, move_tiles, arrays[i], TILES, i
             )
