@@ -14,6 +14,7 @@ from tests.processes import ROOT, Python, fresh_python, output_of
 LAYERS = [
     "interrupts",
     "torch_internals",
+    "upload",
     "layout",
     "splitmix",
     "codec",

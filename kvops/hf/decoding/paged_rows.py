@@ -17,8 +17,8 @@ from kvops.hf.engine.scheduler import Scheduler
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.route.inputs import real_tokens
-from kvops.memory.upload import upload
 from kvops.paged.sequence import PagedSequence
+from kvops.upload import upload
 
 
 class PagedRows(RunnerRows):

@@ -13,8 +13,8 @@ from kvops.hf.decoding.rows import Rows
 from kvops.hf.model import internals
 from kvops.hf.model.origins import from_library
 from kvops.interrupts import holding
-from kvops.memory.upload import Download
 from kvops.memory.virtual_memory import capture_lock
+from kvops.upload import Download
 
 # These process each row independently and alike, so they can be given only the unfinished rows.
 _ROW_BY_ROW = (

@@ -16,8 +16,8 @@ from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Plan, Scheduler
 from kvops.hf.model import internals
 from kvops.layout import power_of_two, round_up
-from kvops.memory.upload import upload
 from kvops.paged.sequence import PagedSequence
+from kvops.upload import upload
 
 PREFILL_WITH_ALL_LOGITS = 2048  # tokens per step, for a model that does not take `logits_to_keep`
 

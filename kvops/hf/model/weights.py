@@ -9,9 +9,9 @@ from torch.overrides import TorchFunctionMode
 from kvops import reference
 from kvops.hf.model.snapshot import Snapshot
 from kvops.interrupts import holding
-from kvops.memory.upload import Download
 from kvops.ops.digest import Digest
 from kvops.torch_internals import map_instances, version
+from kvops.upload import Download
 
 SAMPLE_BYTES = 32 << 10  # of each weight
 
