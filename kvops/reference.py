@@ -4,7 +4,9 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import Any
 
+import numpy as np
 import torch
 
 from kvops import splitmix
@@ -183,16 +185,39 @@ def gated(gate: torch.Tensor, up: torch.Tensor, gelu: bool) -> torch.Tensor:
     return x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x**3) if gelu else x).sigmoid() * up
 
 
-def exponential(keys: torch.Tensor, vocab: int) -> torch.Tensor:
+def exponential(keys: np.ndarray[Any, Any], vocab: int, device: torch.device) -> torch.Tensor:
     """Exp(1) noise, [keys, vocab]. The argmax of `weights / noise` is a draw by those weights."""
-    bits = splitmix.nth(keys.cpu().numpy().view("uint64")[:, None], range(vocab)) >> 33
-    u = ((torch.from_numpy(bits.astype("float32")).to(keys.device) + 0.5) * 2**-31).clamp(max=1 - 2**-24)
+    bits = splitmix.nth(keys[:, None], range(vocab)) >> 33
+    u = ((torch.from_numpy(bits.astype("float32")).to(device) + 0.5) * 2**-31).clamp(max=1 - 2**-24)
     return -(-u).log1p()  # the winners have a small u, where floats are dense
+
+
+def penalize(
+    scores: torch.Tensor,
+    seen: Sequence[int],
+    generated: int,
+    banned: Sequence[int],
+    repetition: float,
+    presence: float,
+    frequency: float,
+) -> torch.Tensor:
+    """One row, [vocab]. The last `generated` of the `seen` tokens count for presence and frequency."""
+
+    def counts(tokens: Sequence[int]) -> torch.Tensor:
+        found = np.bincount(np.array(tokens, np.int64), minlength=len(scores))[: len(scores)]
+        return torch.from_numpy(found).to(scores.device)
+
+    repeated, times = (
+        torch.where(scores < 0, scores * repetition, scores / repetition),
+        counts(seen[len(seen) - generated :]),
+    )
+    scores = torch.where(counts(seen) > 0, repeated, scores) - presence * (times > 0) - frequency * times
+    return scores.masked_fill(counts(banned) > 0, -math.inf)
 
 
 def sample(
     logits: torch.Tensor,
-    keys: torch.Tensor,
+    keys: np.ndarray[Any, Any],
     greedy: bool,
     temperature: float,
     top_k: int,
@@ -209,7 +234,7 @@ def sample(
         x = x.masked_fill(x < ranked.gather(1, last), -math.inf)
     if min_p > 0:
         x = x.masked_fill(x < math.log(min_p), -math.inf)
-    tokens = (scores if greedy else x.exp() / exponential(keys, x.shape[1])).argmax(1)
+    tokens = (scores if greedy else x.exp() / exponential(keys, x.shape[1], x.device)).argmax(1)
     return tokens, x.log_softmax(1).gather(1, tokens[:, None])[:, 0]
 
 

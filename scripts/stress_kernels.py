@@ -5,10 +5,12 @@ import itertools
 import math
 import multiprocessing
 import random
+from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 from harness import DEVICE, GPU, randn
 from torch.nn.functional import scaled_dot_product_attention
@@ -17,7 +19,7 @@ import kvops
 from kvops import reference
 from kvops.cache.access import attend_latent
 from kvops.ops import experts, fused
-from kvops.ops.sample import Sampling, sample
+from kvops.ops.sample import Edit, Sampling, sample
 
 FP8 = torch.float8_e4m3fn
 ERRORS = {None: 0.005, FP8: 0.06, torch.int8: 0.02}  # of attention in bf16, by the stored type
@@ -181,9 +183,12 @@ def experts_and_draws(args: Any) -> None:
         result = experts.multiply(x, weight, None, experts.route(choices, 5), False)
         exact = torch.einsum("tkoi,ti->tko", weight[choices].double(), x.double()).flatten(0, 1)
         torch.testing.assert_close(result, exact.bfloat16())
-    logits, jobs = randn(3, 50257, dtype=torch.float32), torch.tensor([[0, 1], [1, 2], [2, 3]], device=DEVICE)
-    for sampling in (Sampling(), Sampling(False, top_k=1), Sampling(False, top_p=1e-9)):
-        same(sample(logits, jobs, sampling)[0], logits.argmax(1))
+    logits, keys = randn(3, 50257, dtype=torch.float32), np.arange(3, dtype=np.uint64)
+    samplings = [Sampling(), Sampling(False, top_k=1), Sampling(False, top_p=1e-9, needs_logprob=False)]
+    same(sample(logits, range(3), keys, samplings)[0], logits.argmax(1))
+    best, second = logits.topk(2).indices.T
+    edits = [Edit(array("q", [50256] * 9), 4, array("q", [token])) for token in best.tolist()]
+    same(sample(logits, range(3), keys, samplings, edits)[0], second)
 
 
 def copies_and_sums(args: Any) -> None:

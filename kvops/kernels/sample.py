@@ -16,27 +16,40 @@ LARGEST = tl.constexpr(3.4028234663852886e38)
 GAMMA, FIRST_FACTOR, SECOND_FACTOR = map(tl.constexpr, (splitmix.GAMMA, *splitmix.FACTORS))
 
 
+GREEDY, DRAW, EXACT = map(tl.constexpr, range(3))  # EXACT draws too, and gives the right log-probability
+JOB_WORDS = tl.constexpr(16)
+
+
 @dataclass(frozen=True)
 class Config:
     dtype: Any
     grain: int  # elements in the widest load
     vocab: int
+    padded_vocab: int  # the length of a row of scratch
     tile: int  # tokens that a program takes at a time
-    list_tile: int  # the same, when it reads the shortlist
-    greedy: bool
-    # For top-k, the row is cut into this many groups, at least k, whose maxima bound the threshold.
-    # It is 0 without top-k, and exceeds `tile` if k is too large for such a bound.
-    groups: int
-    top_p: bool
+    list_tile: int  # the same, when it reads a list
+    filters: bool  # whether any job has top-k or top-p
+    edits: bool  # whether any has penalties or banned tokens
 
 
-class Settings(NamedTuple):
-    inv_temperature: float
-    top_k: int
-    top_p: float
-    # How far below the peak a score can lie and still pass top-p, and min-p.
-    nucleus_depth: float
-    min_p_depth: float
+class Job(NamedTuple):
+    """One draw, as it lies in memory. Its key is 64 bits, and each other field an int32 or an fp32."""
+
+    key: Any
+    row: Any
+    start: Any  # of its `seen` tokens and then its `banned` ones, in the lists
+    seen: Any
+    generated: Any  # how many of the last seen tokens were generated
+    banned: Any
+    mode: Any
+    top_k: Any
+    top_p: Any
+    inv_temperature: Any
+    nucleus_depth: Any  # how far below the peak a score can lie and still pass top-p
+    min_p_depth: Any
+    repetition_penalty: Any
+    presence_penalty: Any
+    frequency_penalty: Any
 
 
 class Tokens(NamedTuple):
@@ -50,9 +63,71 @@ class Tokens(NamedTuple):
 
 
 @inline
-def load_scores(logits, token, live, C: tl.constexpr):
-    x = convert(tl.load(logits + token, live, other=-INF), C.dtype, tl.float32)
+def load_job(address):
+    i, f = pointer(address, tl.int32), pointer(address, tl.float32)
+    return Job(
+        tl.load(pointer(address, tl.uint64)),
+        tl.load(i + 2),
+        tl.load(i + 3),
+        tl.load(i + 4),
+        tl.load(i + 5),
+        tl.load(i + 6),
+        tl.load(i + 7),
+        tl.load(i + 8),
+        tl.load(f + 9),
+        tl.load(f + 10),
+        tl.load(f + 11),
+        tl.load(f + 12),
+        tl.load(f + 13),
+        tl.load(f + 14),
+        tl.load(f + 15),
+    )
+
+
+@inline
+def load_scores(logits, token, live):
+    x = convert(tl.load(logits + token, live, other=-INF), logits.dtype.element_ty, tl.float32)
     return tl.where(x == INF, LARGEST, x)  # a forced token then takes all the weight
+
+
+@inline
+def listed(tokens, first, count, C: tl.constexpr):
+    """A tile of a list of token ids, and which are live. An input's id may lie beyond the scores."""
+    place = first + tl.arange(0, C.list_tile)
+    token = tl.load(tokens + place, place < count, other=C.vocab)
+    return token, token < C.vocab
+
+
+@inline
+def penalize(scores, logits, tokens, count, factor, less, C: tl.constexpr):
+    """It starts from the logits, so a token that is listed twice is written twice with one value."""
+    for first in loop(0, count, C.list_tile):
+        token, live = listed(tokens, first, count, C)
+        x = load_scores(logits, token, live)
+        tl.store(scores + token, tl.where(x < 0, x * factor, x / factor) - less, live)
+    tl.debug_barrier()
+
+
+@inline
+def edit(scores, logits, lists, job, C: tl.constexpr):
+    """Writes the row's `scores`, in fp32: its logits after the penalties, less the banned tokens."""
+    for first in tl.range(0, C.vocab, C.tile):
+        column = first + tl.arange(0, C.tile)
+        tl.store(scores + column, load_scores(logits, column, column < C.vocab), column < C.padded_vocab)
+    tl.debug_barrier()
+    seen = lists + job.start
+    generated = seen + job.seen - job.generated
+    penalize(scores, logits, seen, job.seen - job.generated, job.repetition_penalty, 0.0, C)
+    penalize(scores, logits, generated, job.generated, job.repetition_penalty, job.presence_penalty, C)
+    for first in loop(0, job.generated * (job.frequency_penalty != 0), C.list_tile):
+        token, live = listed(generated, first, job.generated, C)
+        # The terms are equal, so their order changes no bit.
+        tl.atomic_add(scores + token, tl.where(live, -job.frequency_penalty, 0.0), live, "relaxed")
+    tl.debug_barrier()
+    for first in loop(0, job.banned, C.list_tile):
+        token, live = listed(seen + job.seen, first, job.banned, C)
+        tl.store(scores + token, tl.full([C.list_tile], -INF, tl.float32), live)
+    tl.debug_barrier()
 
 
 @inline
@@ -61,10 +136,10 @@ def tile_of(tokens, first, C: tl.constexpr, LISTED: tl.constexpr):
     if LISTED:
         place = first + tl.arange(0, C.list_tile)
         token = tl.load(tokens.shortlist + place, place < tokens.count, other=0)
-        return token, load_scores(tokens.logits, token, place < tokens.count, C)
+        return token, load_scores(tokens.logits, token, place < tokens.count)
     else:
         token = multiple(first, C.tile) + tl.arange(0, C.tile)
-        return token, load_scores(tokens.logits, token, token < C.vocab, C)
+        return token, load_scores(tokens.logits, token, token < C.vocab)
 
 
 @inline
@@ -78,7 +153,7 @@ def survey(logits, C: tl.constexpr):
     best, broken = tl.full([C.tile], -INF, tl.float32), tl.full([C.tile], 0, tl.int32)
     for first in tl.range(0, C.vocab, C.tile):
         token = first + tl.arange(0, C.tile)
-        score = load_scores(logits, token, token < C.vocab, C)
+        score = load_scores(logits, token, token < C.vocab)
         best, broken = tl.where(score > best, score, best), broken | (score != score).to(tl.int32)
     return best, tl.max(broken, 0) > 0
 
@@ -141,50 +216,103 @@ def exponential(key, token):
 
 
 @inline
-def draw(tokens, least, key, C: tl.constexpr, LISTED: tl.constexpr):
+def draw(tokens, least, job, C: tl.constexpr, LISTED: tl.constexpr):
     """Draws among the tokens that score at least `least`. Returns the token, and their total weight."""
     TILE: tl.constexpr = C.list_tile if LISTED else C.tile
     best, winner = tl.full([TILE], -INF, tl.float32), tl.full([TILE], 0, tl.int32)
     total = tl.full([TILE], 0, tl.float32)
     for first in loop(0, tokens.count, TILE):
-        token, score = tile_of(tokens, first, C, LISTED)
-        weight = tl.where(score >= least, tl.exp(log_weight(tokens, score)), 0.0)
+        token, x = tile_of(tokens, first, C, LISTED)
+        weight = tl.where(x >= least, tl.exp(log_weight(tokens, x)), 0.0)
         total += weight
-        if C.greedy:
-            x = score
-        else:  # the largest weight / Exp(1) falls on each token in proportion to its weight
-            x = weight / exponential(key, token)
+        if job.mode != GREEDY:  # the largest weight / Exp(1) falls on each token in proportion to its weight
+            x = weight / exponential(job.key, token)
         best, winner = tl.maximum(best, x), tl.where(x > best, token, winner)
     return tl.min(tl.where(best == tl.max(best, 0), winner, C.vocab - 1), 0), tl.sum(total, 0)
 
 
+@inline
+def draw_from_shortlist(tokens, best, floor, job, C: tl.constexpr):
+    """Finds the filters' edge among the tokens that could pass. `best` is the survey's."""
+    least = tl.maximum(tl.where(job.top_k > 0, -INF, tokens.peak - job.nucleus_depth), -LARGEST)
+    for i in tl.static_range(3):  # k or more tokens reach the lowest of k groups' maxima, and few others do
+        lowest = lowest_maximum(best, min(64 << 4 * i, C.tile))
+        least = tl.where(
+            (job.top_k > 0) & (job.top_k <= min(64 << 4 * i, C.tile)), tl.maximum(least, lowest), least
+        )
+    short, total = shortlisted(tokens, least, C)
+    if job.top_k > 0:
+        least = cutoff(short, least, job.top_k, C, False)
+        total, _, _ = split_at(short, least, C, True)
+    if job.top_p < 1:
+        least = cutoff(short, least, job.top_p * total, C, True)
+    return draw(short, tl.maximum(least, floor), job, C, True)
+
+
+@inline
+def lowest_maximum(best, GROUPS: tl.constexpr):
+    return tl.min(tl.max(tl.reshape(best, [best.shape[0] // GROUPS, GROUPS]), 0), 0)
+
+
+@inline
+def outside_nucleus(tokens, score, top_p, C: tl.constexpr):
+    """Whether better tokens already hold `top_p` of the weight, and the lowest of their scores."""
+    better, total = tl.full([C.tile], 0, tl.float32), tl.full([C.tile], 0, tl.float32)
+    lowest = tl.full([C.tile], INF, tl.float32)
+    for first in tl.range(0, C.vocab, C.tile):
+        _, x = tile_of(tokens, first, C, False)
+        weight = tl.exp(log_weight(tokens, x))
+        better, total = better + tl.where(x > score, weight, 0.0), total + weight
+        lowest = tl.minimum(lowest, tl.where(x > score, x, INF))
+    return (score < tokens.peak) & (tl.sum(better, 0) >= top_p * tl.sum(total, 0)), tl.min(lowest, 0)
+
+
+@inline
+def draw_until_in_nucleus(tokens, least, job, C: tl.constexpr):
+    """The noise stays the same, so this ends at the nucleus' own winner without ever finding its edge."""
+    token, weight, again = tl.full([], 0, tl.int32), tl.full([], 0, tl.float32), tl.full([], 1, tl.int1)
+    while again:
+        token, weight = draw(tokens, least, job, C, False)
+        again = job.top_p < 1
+        if again:
+            again, least = outside_nucleus(tokens, load_scores(tokens.logits, token, again), job.top_p, C)
+    return token, weight
+
+
 @triton.jit
-def sample(drawn, logprobs, logits, jobs, shortlists, row_stride, s, C: tl.constexpr, CHAINED: tl.constexpr):
-    """A program draws one token. Its job is a row of `logits`, and a key for the noise."""
-    LISTED: tl.constexpr = C.groups > 0 or C.top_p
-    job = int64(tl.program_id(0))
+def sample(
+    drawn,
+    logprobs,
+    logits,
+    jobs,
+    shortlists,
+    edited,
+    lists,
+    row_stride,
+    C: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """A program carries out one `Job`. `shortlists` and `edited` are scratch, with a row for each."""
+    i = int64(tl.program_id(0))
     chain(CHAINED)
-    row, key = tl.load(pointer(jobs, tl.int64) + 2 * job), tl.load(pointer(jobs, tl.uint64) + 2 * job + 1)
-    row_logits = pointer(logits, C.dtype, C.grain) + multiple(row * row_stride, C.grain)
+    job = load_job(jobs + i * JOB_WORDS * 4)
+    row = pointer(logits, C.dtype, C.grain) + multiple(int64(job.row) * row_stride, C.grain)
+    if C.edits:
+        scores = pointer(edited, tl.float32, 4) + i * C.padded_vocab
+        edit(scores, row, pointer(lists, tl.int32), job, C)
+    else:
+        scores = row
 
-    best, broken = survey(row_logits, C)
-    peak, least = tl.max(best, 0), tl.full([], -LARGEST, tl.float32)
-    shortlist = pointer(shortlists, tl.int32) + job * C.vocab
-    tokens = Tokens(row_logits, shortlist, tl.full([], C.vocab, tl.int32), peak, s.inv_temperature)
-    if C.groups > 0:
-        if C.groups <= C.tile:  # k or more tokens reach the lowest of the groups' maxima, and few others do
-            least = tl.maximum(least, tl.min(tl.max(tl.reshape(best, [C.tile // C.groups, C.groups]), 0), 0))
-        tokens, _ = shortlisted(tokens, least, C)
-        least = cutoff(tokens, least, s.top_k, C, False)
-        if C.top_p:
-            total, _, _ = split_at(tokens, least, C, True)
-    elif C.top_p:
-        least = tl.maximum(least, peak - s.nucleus_depth)
-        tokens, total = shortlisted(tokens, least, C)
-    if C.top_p:
-        least = cutoff(tokens, least, s.top_p * total, C, True)
-
-    token, weight = draw(tokens, tl.maximum(least, peak - s.min_p_depth), key, C, LISTED)
-    logprob = log_weight(tokens, load_scores(row_logits, token, token >= 0, C)) - tl.log(weight)
-    tl.store(pointer(drawn, tl.int64) + job, int64(token))
-    tl.store(pointer(logprobs, tl.float32) + job, tl.where(broken, float("nan"), logprob))
+    best, broken = survey(scores, C)
+    peak, shortlist = tl.max(best, 0), pointer(shortlists, tl.int32) + i * C.padded_vocab
+    tokens = Tokens(scores, shortlist, tl.full([], C.vocab, tl.int32), peak, job.inv_temperature)
+    floor = tl.maximum(peak - job.min_p_depth, -LARGEST)
+    if not C.filters:
+        token, weight = draw(tokens, floor, job, C, False)
+    elif (job.top_k > 0) | ((job.top_p < 1) & (job.mode == EXACT)):
+        token, weight = draw_from_shortlist(tokens, best, floor, job, C)
+    else:
+        token, weight = draw_until_in_nucleus(tokens, floor, job, C)
+    logprob = log_weight(tokens, load_scores(scores, token, token >= 0)) - tl.log(weight)
+    tl.store(pointer(drawn, tl.int64) + i, int64(token))
+    tl.store(pointer(logprobs, tl.float32) + i, tl.where(broken, float("nan"), logprob))

@@ -7,6 +7,7 @@ import json
 import re
 import sys
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -16,7 +17,7 @@ from kvops import devices, kernels
 from kvops.cache.access import attend_latent, storage_of
 from kvops.ops import experts, fused
 from kvops.ops.digest import Digest
-from kvops.ops.sample import Sampling, sample
+from kvops.ops.sample import NO_EDIT, Sampling, sample
 from kvops.paged import access as paged_access
 
 TARGETS = {
@@ -101,9 +102,8 @@ def routed(tokens, dtype=torch.bfloat16, transposed=False):
     experts.multiply(empty(tokens, 1024, dtype=dtype), weight, None, routes, transposed)
 
 
-def draw(*samplings):
-    for sampling in samplings:
-        sample(empty(3, 151936), empty(3, 2, dtype=torch.int64), sampling)
+def draw(sampling, edits=None):
+    sample(empty(3, 151936), [0], np.zeros(1, np.uint64), [sampling], edits)
 
 
 def cases():
@@ -134,8 +134,8 @@ def cases():
     others = {
         "from fp8": lambda: kvops.copy(empty(9, dtype=torch.float8_e5m2), empty(9, dtype=FP8)),
         "to complex": lambda: kvops.copy(empty(9, dtype=torch.complex64), empty(9, dtype=torch.bool)),
-        "sample": lambda: draw(Sampling(), Sampling(False, 0.6)),
-        "filters": lambda: draw(Sampling(False, top_k=50, top_p=0.9), Sampling(False, top_p=0.9)),
+        "sample": lambda: draw(Sampling()),
+        "filters and penalties": lambda: draw(Sampling(False, top_p=0.9), [NO_EDIT]),
         "digest": lambda: Digest([x], x.device)(),
         "dequantize": lambda: (ring_of(FP8).keys, ring_of(torch.int8).keys),
         "a long prefill on fp8": lambda: paged_prefill(dtype=FP8),

@@ -14,8 +14,8 @@ from kvops import splitmix
 from kvops.hf.engine.options import Options
 from kvops.hf.engine.passes import InFlight
 from kvops.hf.engine.request import Request
-from kvops.memory.upload import Download, upload
 from kvops.ops.sample import sample as draw_tokens
+from kvops.upload import Download, upload
 
 
 class Draw(NamedTuple):
@@ -43,9 +43,8 @@ class Sampler:
         if (adjusted := self._adjusted(logits, rows, requests)) is not None:
             logits, rows = adjusted, list(range(len(requests)))
         streams = splitmix.nth(self._state, [request.index for request in requests])
-        keys = splitmix.nth(streams, [request.length for request in requests]).view(np.int64)
-        jobs = upload(np.stack([rows, keys], 1), logits.device)  # [requests, 2]: a row and a random key
-        tokens, logprobs = draw_tokens(logits, jobs, self.options.sampling)
+        keys = splitmix.nth(streams, [request.length for request in requests])
+        tokens, logprobs = draw_tokens(logits, rows, keys, [self.options.sampling] * len(rows))
         for request in requests:
             request.length += 1
         return Draw(InFlight(tokens, requests), Download(tokens, logprobs))
