@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -87,6 +88,25 @@ class Call:
             except BaseException:
                 forward.drop_drafts()
                 raise
+
+    def in_steps(
+        self,
+        model: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> Iterator[None]:
+        """A `custom_generate` whose result gives a token at a time, on the dense cache or on stock's own."""
+        progress = Progress(input_ids, logits_processor, stopping_criteria, generation_config, None)
+        with cleaning_up() as until:
+            if route.of_call(model, generation_config, {}, self.cache).cache == "stock":
+                rows = Rows(model, generation_config, model_kwargs)
+            else:
+                way = route.of_inputs(model, input_ids, generation_config, {}, may_page=False, fuse=self.fuse)
+                rows = self._rows(model, way, until, progress, model_kwargs)
+            yield from decode(rows, progress)
 
     def _can_draft(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> bool:
         """The assisted loop treats `input_ids` as the whole text, so they must include any cached tokens."""

@@ -77,16 +77,7 @@ def generate(
     # Only the inputs stay positional: a wrapper may look for them there.
     args, kwargs = args[:1], dict(**dict(zip(_ARGUMENTS[1 : len(args)], args[1:], strict=True)), **kwargs)
     config = _resolve_config(model, kwargs)
-    if passed:
-        cache = passed[0]
-    else:
-        cache = _new_cache(inner, config, kv_dtype)
-        _check_kv_dtype(cache, kv_dtype)
-    if cache is not None:
-        kwargs[CACHE_KEY] = cache
-        if model.generation_config.cache_implementation is not None and config.cache_implementation is None:
-            kwargs["cache_implementation"] = None
-
+    cache = _give_cache(model, config, kwargs, kv_dtype)
     if (way := route.of_call(inner, config, kwargs, cache)).cache == "stock":
         way.warn()
         return stock(*args, **kwargs)
@@ -105,6 +96,28 @@ def generate(
 
 
 generate.__module__ = "kvops.hf"  # pickles of an enabled model refer to it by this public path
+
+
+def generate_in_steps(
+    model: Any, *, kv_dtype: torch.dtype | None, compile: bool, fuse: bool, **kwargs: Any
+) -> Iterator[None]:
+    """Greedy decoding that pauses after each token. Only its processors and criteria see the tokens."""
+    passed = CACHE_KEY in kwargs
+    cache = _give_cache(model, _resolve_config(model, kwargs), kwargs, kv_dtype)
+    return next_generate(model)(
+        **kwargs, custom_generate=Call(cache, passed, {}, kv_dtype, compile, fuse).in_steps
+    )
+
+
+def _give_cache(model: Any, config: Any, kwargs: dict[str, Any], kv_dtype: torch.dtype | None) -> Any:
+    """Puts a new cache into `kwargs`, unless they have one or the model must make its own. Returns theirs."""
+    if (cache := kwargs.get(CACHE_KEY)) is None:
+        _check_kv_dtype(cache := _new_cache(inner_model(model), config, kv_dtype), kv_dtype)
+    if cache is not None:
+        kwargs[CACHE_KEY] = cache
+        if model.generation_config.cache_implementation is not None and config.cache_implementation is None:
+            kwargs["cache_implementation"] = None
+    return cache
 
 
 def _resolve_config(model: Any, kwargs: dict[str, Any]) -> Any:

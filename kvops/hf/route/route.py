@@ -11,7 +11,7 @@ from kvops.hf.model import internals, snapshot
 from kvops.hf.model.patches import next_generate
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.model.unsupported import Unsupported
-from kvops.hf.model.wrappers import inner_model
+from kvops.hf.model.wrappers import inner_model, reads_prompts
 from kvops.hf.route import obstacles, packing, warning
 from kvops.hf.route.inputs import suit_pages
 from kvops.hf.route.packing import Shapes
@@ -47,6 +47,14 @@ def of_generate_method(model: Any, arguments: dict[str, Any]) -> Route:
     inner = inner_model(model)
     why = next(obstacles.own_generation(model, inner, next_generate(inner), arguments), None)
     return Route("stock", "stock", why) if why else Route("dense", "graph")
+
+
+def of_steps(model: Any) -> Route:
+    """Whether a padded batch can run a token at a time, or only whole, by the model's own `generate`."""
+    inner = inner_model(model)
+    if reads_prompts(model) or internals.is_sharded(inner) or not internals.samples_as_usual(inner):
+        return Route("stock", "stock")
+    return of_generate_method(model, {})
 
 
 def of_call(model: Any, config: Any, arguments: dict[str, Any], cache: Any) -> Route:

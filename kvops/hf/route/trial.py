@@ -40,9 +40,7 @@ def agree(logits: torch.Tensor, expected: torch.Tensor, tolerance: float) -> boo
     return not len(expected) or bool((logits - expected).square().mean().sqrt() <= tolerance * expected.std())
 
 
-def generate_plainly(
-    model: Any, generate: Generate, prompts: Sequence[Sequence[int]], **options: Any
-) -> torch.Tensor:
+def generate_plainly(model: Any, generate: Generate, prompts: Sequence[Sequence[int]], **options: Any) -> Any:
     """Greedy decoding of a left-padded batch. Of the model's generation config, only token ids apply."""
     config, defaults = model.generation_config, internals.default_options(model)
     unset = [name for name, x in vars(config).items() if x is not None and not name.startswith("_")]
