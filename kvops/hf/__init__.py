@@ -8,6 +8,7 @@ except ImportError as error:
     ) from error
 
 from kvops.hf.api.batch import generate_as_completed, generate_batch
+from kvops.hf.api.engine import Engine
 from kvops.hf.api.replayable import replayable
 from kvops.hf.cache import Cache
 from kvops.hf.decoding.generate import generate
@@ -18,6 +19,7 @@ from kvops.hf.route.warning import FallbackWarning
 
 __all__ = [
     "Cache",
+    "Engine",
     "FallbackWarning",
     "PagedCache",
     "disable",

@@ -1,12 +1,10 @@
 """What `kvops.hf` needs of a PagedCache beyond its public methods."""
 
-import bisect
 from collections.abc import Sequence
 
 import torch
 
 from kvops.codec import Codec
-from kvops.descriptor import MAX_LENGTH
 from kvops.layout import cdiv
 from kvops.paged import operators
 from kvops.paged.cache import PagedCache
@@ -28,21 +26,16 @@ def set_shapes(cache: PagedCache, codecs: Codecs, device: torch.device) -> None:
             cache.append(layer, k, v)
 
 
-def set_budget(cache: PagedCache, max_bytes: int, *, grows_for_prefixes: bool) -> None:
+def set_budget(cache: PagedCache, max_bytes: int, *, prefix_bytes: int) -> None:
     """Call it after `set_shapes`: a cache takes a new budget when it chooses its device."""
     budget = cache._state.budget
-    budget.max_bytes, budget.grows_for_prefixes = max_bytes, grows_for_prefixes
+    budget.max_bytes, budget.prefix_bytes = max_bytes, prefix_bytes
 
 
 def bytes_for(cache: PagedCache, length: int) -> int:
     """The most that a sequence takes on its way to that length, a token at a time."""
     pages = cdiv(length, PAGE_SIZE)
     return sum(min(pages, pool.table.reach + 1) * pool.page_bytes for pool in cache._state.pools)
-
-
-def length_within(cache: PagedCache, nbytes: int) -> int:
-    """The longest sequence for which `bytes_for` is no more than that."""
-    return bisect.bisect_right(range(MAX_LENGTH + 1), nbytes, key=lambda length: bytes_for(cache, length)) - 1
 
 
 def attend_latent(

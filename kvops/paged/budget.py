@@ -22,7 +22,7 @@ class Budget:
     def __init__(self, pools: Sequence[Pool], prefixes: PrefixIndex, max_bytes: int | None) -> None:
         self._pools, self._prefixes = pools, prefixes
         self.max_bytes = 2**63 if max_bytes is None else max_bytes
-        self.grows_for_prefixes = True  # if False, unused prefixes are evicted before a pool grows
+        self.prefix_bytes = 2**63  # from this size on, unused prefixes are evicted before a pool grows
 
     def admit(self, pool: Pool, layer: Layer, format: PageFormat) -> None:
         """Give a layer its format, in the first step."""
@@ -43,7 +43,7 @@ class Budget:
             )
 
         spare = sequences // 4  # pages; enough for about eight decode steps
-        if not self.grows_for_prefixes:
+        if self._capacity_bytes() >= self.prefix_bytes:
             self._prefixes.evict_unused(lambda: not self._short([need + spare for need in needs]))
         self._try_to_grow(needs, spare)
         if self._short(needs) and self._trim(needs, IDLE):

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from kvops.hf.command import main as command
 from kvops.hf.command.output import Output
-from kvops.hf.engine.sampler import Sampler
+from kvops.hf.engine import sampler
 from tests.helpers import GPU
 from tests.hf.batch.checks import alone, page_bytes
 from tests.hf.checks import fresh
@@ -178,18 +178,18 @@ def scripted(job, tmp_path, monkeypatch):
     core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     core.add_special_tokens(PIECES[:6])
     options = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
-    job.model, prompts, draw = tmp_path / "scripted", [], Sampler.draw
+    job.model, prompts, draw = tmp_path / "scripted", [], sampler.draw
     for part in (tiny("llama"), PreTrainedTokenizerFast(tokenizer_object=core, **options)):
         part.save_pretrained(job.model)
 
     def run(record, pieces):
-        def forced(sampler, logits, rows, samples):
+        def forced(logits, rows, samples):
             for sample in samples:
                 prompts.append(sample.prompt)
                 logits[0, PIECES.index([*pieces, "<pad>"][sample.length - sample.start])] = 1e4
-            return draw(sampler, logits, rows, samples)
+            return draw(logits, rows, samples)
 
-        monkeypatch.setattr(Sampler, "draw", forced)
+        monkeypatch.setattr(sampler, "draw", forced)
         job.write([record])
         (completion,) = job.run("--max-new-tokens", str(len(pieces)))[0]["completions"]
         return " ".join(PIECES[i] for i in prompts[0]).replace("\u2581", "_"), completion

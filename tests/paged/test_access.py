@@ -20,7 +20,7 @@ def shaped(max_bytes, window=None):
     other, cache = kvops.PagedCache(2), kvops.PagedCache(2, window=window)
     feed(other, other.sequence(), 1)
     access.set_shapes(cache, access.codecs_of(other), torch.device(DEVICE))
-    access.set_budget(cache, max_bytes(cache), grows_for_prefixes=False)
+    access.set_budget(cache, max_bytes(cache), prefix_bytes=0)
     return cache
 
 
@@ -59,7 +59,7 @@ def test_a_lowered_budget_costs_no_sequence_its_tokens(use_backend):
     kept, forgotten = model.filled([1] * PAGE), model.filled([2] * 9 * PAGE)
     forgotten.remember([2] * 9 * PAGE)
     model.free(forgotten)
-    access.set_budget(model.cache, 12 * model.cache.used_bytes, grows_for_prefixes=True)
+    access.set_budget(model.cache, 12 * model.cache.used_bytes, prefix_bytes=2**63)
     model.filled([3] * 10 * PAGE)
     model.check()
     assert kept.length == PAGE

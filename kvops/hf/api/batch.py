@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Generator, Iterable, Sequence, Sized
-from typing import Any
+from collections.abc import Generator, Iterable, Sized
+from typing import Any, Literal
 
 import torch
 from tqdm.auto import tqdm
-from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
-from kvops.hf.api.job import Job
+from kvops.hf.api.engine import Prompt
+from kvops.hf.api.job import Job, Numbered
+from kvops.hf.api.outputs import Output, output_of
 from kvops.hf.engine.pages import PagedCache
-from kvops.hf.engine.prompts import Numbered, numbered
 from kvops.hf.engine.request import Request
 from kvops.interrupts import finishing
 
 
 def generate_batch(
     model: Any,
-    inputs: Iterable[Sequence[int]],
+    inputs: Iterable[Prompt],
     generation_config: Any = None,
     *,
     seed: int | None = None,
-    return_logprobs: bool = False,
+    return_logprobs: bool | Literal["raw"] = False,
     tokenizer: Any = None,
     progress_bar: bool = False,
     cache: PagedCache | None = None,
@@ -32,53 +31,47 @@ def generate_batch(
     compile: bool = False,
     fuse: bool = True,
     **generation_options: Any,
-) -> dict[str, GenerationOutput]:
-    """Continue each list of token ids as `model.generate` would on it alone, by continuous batching.
+) -> dict[str, Output]:
+    """Continue each prompt as `model.generate` would on it alone, by continuous batching.
 
+    A prompt is a list of token ids, or a mapping with "input_ids" and that request's own options.
     The keys "req_0", "req_1", ... count requests in input order, a prompt's `num_return_sequences` together.
     Options are `generate`'s, and `max_new_tokens` may be a list, with one for each prompt.
 
     Args:
         seed: with a request's place and position, it decides its random numbers. By default torch draws one.
-        return_logprobs: fill `logprobs`, from the distribution that each token was drawn from.
+        return_logprobs: fill `logprobs`, from the distribution that each token was drawn from, or if "raw"
+            from the model's own.
         tokenizer: for `stop_strings`.
         cache: keeps prefixes from call to call. Without one, the call gives all its memory back.
         max_bytes: the most that keys and values may take. Requests that do not fit yet wait.
         kv_dtype, compile, fuse: as in `kvops.hf.generate`.
     """
-    job = Job(
-        model,
-        generation_config,
-        generation_options,
-        seed=seed,
-        return_logprobs=return_logprobs,
-        tokenizer=tokenizer,
-        cache=cache,
-        max_bytes=max_bytes,
-        kv_dtype=kv_dtype,
-        compile=compile,
-        fuse=fuse,
-    )
-    return {output.request_id: output for output in all_outputs(job, inputs, progress_bar)}
+    storage = {"cache": cache, "max_bytes": max_bytes, "kv_dtype": kv_dtype, "compile": compile, "fuse": fuse}
+    options = {"seed": seed, "return_logprobs": return_logprobs, "tokenizer": tokenizer, **generation_options}
+    job = Job(model, generation_config, storage | options)
+    return {output.request_id: output for each in all_outputs(job, inputs, progress_bar) for output in each}
 
 
-def all_outputs(job: Job, inputs: Any, progress_bar: bool) -> list[GenerationOutput]:
-    """In input order."""
-    if not (prompts := list(numbered(inputs, job.options))):
+def all_outputs(job: Job, inputs: Any, progress_bar: bool) -> list[list[Output]]:
+    """Each prompt's, in input order."""
+    if not (prompts := list(job.numbered(inputs))):
         return []
-    outputs = _outputs(job, prompts, len(prompts), progress_bar, lazy=False)
-    with finishing(outputs.close):
-        by_name = {output.request_id: output for output in outputs}
-    return [by_name[f"req_{i}"] for i in range(len(by_name))]
+    requests, outputs = _finished(job, prompts, len(prompts), progress_bar, lazy=False), [[] for _ in prompts]
+    with finishing(requests.close):
+        finished = {request.index: (request.place, output_of(request)) for request in requests}
+    for _, (place, output) in sorted(finished.items()):
+        outputs[place].append(output)
+    return outputs
 
 
 def generate_as_completed(
     model: Any,
-    inputs: Iterable[Sequence[int]],
+    inputs: Iterable[Prompt],
     generation_config: Any = None,
     *,
     seed: int | None = None,
-    return_logprobs: bool = False,
+    return_logprobs: bool | Literal["raw"] = False,
     tokenizer: Any = None,
     progress_bar: bool = False,
     cache: PagedCache | None = None,
@@ -87,46 +80,27 @@ def generate_as_completed(
     compile: bool = False,
     fuse: bool = True,
     **generation_options: Any,
-) -> Generator[GenerationOutput, None, None]:
+) -> Generator[Output, None, None]:
     """`generate_batch`'s outputs, each when it is finished. `inputs` is read as rows become free.
 
     Closing the iterator, or dropping it, gives the memory back.
     """
-    job = Job(
-        model,
-        generation_config,
-        generation_options,
-        seed=seed,
-        return_logprobs=return_logprobs,
-        tokenizer=tokenizer,
-        cache=cache,
-        max_bytes=max_bytes,
-        kv_dtype=kv_dtype,
-        compile=compile,
-        fuse=fuse,
-    )
+    storage = {"cache": cache, "max_bytes": max_bytes, "kv_dtype": kv_dtype, "compile": compile, "fuse": fuse}
+    options = {"seed": seed, "return_logprobs": return_logprobs, "tokenizer": tokenizer, **generation_options}
+    job = Job(model, generation_config, storage | options)
     count = len(inputs) if isinstance(inputs, Sized) else None
-    return _outputs(job, numbered(inputs, job.options), count, progress_bar, lazy=True)
+    return _outputs(_finished(job, job.numbered(inputs), count, progress_bar, lazy=True))
 
 
-def _outputs(
+def _finished(
     job: Job, prompts: Numbered, count: int | None, progress_bar: bool, *, lazy: bool
-) -> Generator[GenerationOutput, None, None]:
+) -> Generator[Request, None, None]:
     total = count and count * job.options.num_sequences
-    requests = job.run(prompts, lazy=lazy)
+    requests = job.run(prompts, lazy=lazy, watched=lazy)
     with finishing(requests.close):
-        for request in tqdm(requests, total=total, unit="request") if progress_bar else requests:
-            yield _output(job, request)
+        yield from tqdm(requests, total=total, unit="request") if progress_bar else requests
 
 
-def _output(job: Job, request: Request) -> GenerationOutput:
-    return GenerationOutput(
-        request_id=request.name,
-        prompt_ids=request.prompt.tolist(),
-        generated_tokens=request.tokens[request.start :].tolist(),
-        logprobs=request.logprobs,
-        status=RequestStatus.FINISHED,
-        created_time=request.created,
-        lifespan=(request.started or request.created, time.perf_counter()),
-        timestamps=request.times if job.options.record_timestamps else None,
-    )
+def _outputs(requests: Generator[Request, None, None]) -> Generator[Output, None, None]:
+    with finishing(requests.close):
+        yield from map(output_of, requests)

@@ -24,6 +24,19 @@ def generate_batch(
 ) -> Any:
     if options.get("cache_implementation") == "paged":
         generation_config = _as_generate_passes_it(model, generation_config, options)
+    outputs = all_outputs(job_for(model, generation_config, options), inputs, progress_bar)
+    for place, siblings in enumerate(outputs):
+        for output, name in zip(siblings, names(f"req_{place}", len(siblings)), strict=True):
+            output.request_id = name
+    return {output.request_id: output for siblings in outputs for output in siblings}
+
+
+def names(request_id: str, count: int) -> list[str]:
+    """Of a prompt's sequences. Its own comes last."""
+    return [*(f"{request_id}__child#{i}" for i in range(count - 1)), request_id]
+
+
+def job_for(model: Any, generation_config: Any, options: dict[str, Any]) -> Job:
     config = _only_config(model, generation_config, options)
     batching = options.pop("continuous_batching_config", None) or config.continuous_batching_config or {}
     batching = ContinuousBatchingConfig(**batching) if isinstance(batching, dict) else batching
@@ -32,21 +45,14 @@ def generate_batch(
     seed = options.pop("seed", batching.seed)
     if seed is None and options.get("do_sample", config.do_sample):
         seed = int(torch.randint(2**62, (), device="cpu"))
-    own = {name: options.pop(name) for name in Job.ARGUMENTS if name in options}
-    job = Job(
+    seed = None if seed is None else seed + ranks.data_parallel_rank(model)
+    return Job(
         model,
         config,
-        options,
-        **{"return_logprobs": batching.return_logprobs} | own,
-        seed=None if seed is None else seed + ranks.data_parallel_rank(model),
+        {"return_logprobs": batching.return_logprobs, "seed": seed} | options,
         defaults=GenerationConfig(**{name: getattr(model.generation_config, name) for name in _TOKEN_IDS}),
         memory_share=(batching.max_memory_percent or THEIR_SHARE) * DEVICE_SHARE / THEIR_SHARE,
     )
-    outputs, count = all_outputs(job, inputs, progress_bar), job.options.num_sequences
-    for i, output in enumerate(outputs):  # a prompt's own key comes last
-        prompt, child = divmod(i, count)
-        output.request_id = f"req_{prompt}" + (f"__child#{child}" if child < count - 1 else "")
-    return {output.request_id: output for output in outputs}
 
 
 def _only_config(model: Any, generation_config: Any, options: dict[str, Any]) -> Any:

@@ -99,22 +99,15 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
         model, tokenizer = _load(args.model, args.dtype, team.device)
         kv_dtype = args.kv_dtype and getattr(torch, args.kv_dtype)
         ends = text.end_tokens(tokenizer, model.generation_config)
-        job = Job(
-            model,
-            None,
-            options | {"eos_token_id": ends or None},
-            seed=args.seed,
-            tokenizer=tokenizer,
-            max_bytes=args.max_bytes,
-            kv_dtype=kv_dtype,
-        )
+        own = {"seed": args.seed, "tokenizer": tokenizer, "max_bytes": args.max_bytes, "kv_dtype": kv_dtype}
+        name = functools.partial(_name, args.input)
+        job = Job(model, None, options | own | {"eos_token_id": ends or None}, name=name)
         done = team.start(args.input, _identity(model, tokenizer, job, args), total)
 
         def remaining() -> Iterator[Record]:
             return (record for record in read_records(args.input) if record.line not in done)
 
-        name = functools.partial(_name, args.input)
-        job.check(((x.line - 1, _prompt(tokenizer, x, args.input)) for x in remaining()), name)
+        job.check((x.line - 1, _prompt(tokenizer, x, args.input)) for x in remaining())
         for line in _completed(job, tokenizer, islice(remaining(), team.rank, None, team.size), args.input):
             team.write(line)
 
@@ -158,9 +151,9 @@ def _completed(job: Job, tokenizer: Any, records: Iterator[Record], source: Path
             open_records[record.line - 1] = record
             yield record.line - 1, _prompt(tokenizer, record, source)
 
-    with contextlib.closing(job.run(prompts(), lazy=True, name=functools.partial(_name, source))) as requests:
+    with contextlib.closing(job.run(prompts(), lazy=True, watched=False)) as requests:
         for request in requests:
-            finished[place := request.prompt_index].append(request)
+            finished[place := request.place].append(request)
             if len(finished[place]) == job.options.num_sequences:
                 record, in_order = open_records.pop(place), sorted(finished.pop(place), key=lambda x: x.index)
                 yield record.completed([_completion(job, tokenizer, record, x) for x in in_order])
@@ -178,7 +171,7 @@ def _prompt(tokenizer: Any, record: Record, source: Path) -> list[int]:
 
 
 def _completion(job: Job, tokenizer: Any, record: Record, request: Request) -> str:
-    context, answer = request.tokens[: request.start].tolist(), request.tokens[request.start :].tolist()
-    goes_on = text.continues(record.fields) and context == request.prompt.tolist()  # not after an encoder
+    context, answer = request.tokens[: request.start].tolist(), request.answer
+    goes_on = text.continues(record.fields) and context == request.prompt_ids  # not after an encoder
     ended = answer[-1] in job.options.end_tokens
     return text.decode(tokenizer, context if goes_on else [], answer[:-1] if ended else answer)

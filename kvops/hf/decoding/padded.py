@@ -2,129 +2,200 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import torch
 
-from kvops.hf.decoding.generate import generate
+from kvops.hf.cache import Cache
+from kvops.hf.decoding.generate import generate, generate_in_steps
+from kvops.hf.decoding.paged_rows import copy_to_dense
+from kvops.hf.engine import sampler
 from kvops.hf.engine.pages import Storage
-from kvops.hf.engine.request import Request
-from kvops.hf.engine.sampler import Sampler
+from kvops.hf.engine.request import Group, Request
 from kvops.hf.model import facts, internals, ranks
+from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.wrappers import inner_model
-from kvops.hf.route import trial
+from kvops.hf.route import route, trial
 from kvops.hf.route.route import Route
+from kvops.hf.route.warning import quietly
+from kvops.paged.sequence import PagedSequence
 
 MAX_ROWS, MAX_TOKENS = 64, 2**16  # limits of one batch; the tokens include new ones and padding
 EXPECTED_TOKENS = 1024  # a batch is sized for so many new tokens. Rows that outgrow it go on in a later one
 SORTED_AT_ONCE = 512  # how many requests of lazy inputs are read and sorted together
 
 
-class PaddedBatches:
+class PaddedEngine:
+    """As `PagedEngine`, with one batch at a time. `begun` has the caches of requests that have left pages."""
+
     def __init__(
         self,
         model: Any,
-        sampler: Sampler,
-        storage: Storage,
         way: Route,
+        storage: Storage,
+        chunk: int | None,
+        begun: dict[Request, Cache],
         *,
         compile: bool,
         fuse: bool,
     ) -> None:
-        self._owner, self._model, self._sampler = model, inner_model(model), sampler
-        self._generate = functools.partial(
-            generate, model, kv_dtype=storage.kv_dtype, compile=compile, fuse=fuse
-        )
+        self._owner, self._model, self._way, self._begun = model, inner_model(model), way, begun
+        self._arguments = {"kv_dtype": storage.kv_dtype, "compile": compile, "fuse": fuse}
+        self._chunk, self._has_encoder = chunk, self._model.config.is_encoder_decoder
         self._position_limit = facts.position_limit(self._model) or 2**31
         self._max_tokens, self._limited = MAX_TOKENS, storage.max_bytes is not None
         if storage.max_bytes is not None:
             self._max_tokens = min(
                 MAX_TOKENS, storage.max_bytes // _token_bytes(self._model, storage.kv_dtype)
             )
+        self._max_rows = MAX_ROWS if way.padding.keeps_rows_apart else 1
+        self._arrived: list[Request] = []
+        self._waiting: list[Request] = []  # sorted, and served before any that arrive later
+        self._rows: list[Request] = []
+        self._steps: Generator[None, None, None] | None = None
 
-        self._sorts, self._may_pad = way.padding
-        self.max_rows = MAX_ROWS if self._sorts else 1
+    def check(self, request: Request, name: str) -> None:
+        """Its size is known only roughly, so none is refused."""
 
-    def run(self, groups: Iterator[list[Request]], *, lazy: bool) -> Iterator[Request]:
-        unread, waiting = chain.from_iterable(groups), list[Request]()
-        while True:
-            if not waiting:
-                waiting = list(islice(unread, 1 if not self._sorts else SORTED_AT_ONCE if lazy else None))
-                for request in waiting if self._limited and self._sampler.options.open_ended else ():
-                    request.limit = min(request.limit, max(self._max_tokens, request.length + 1))
-            if ranks.all_are_done(self._model, not waiting):
-                return
-            if not waiting:
-                # Other ranks still need this rank's share of the weights, so run a dummy call.
-                trial.stock_logits(self._owner, self._generate, [trial.some_tokens(self._model, 1)], 0)
-                continue
-            waiting.sort(key=lambda request: (len(self._text(request)), request.limit), reverse=True)
-            rows = self._take(waiting)  # the shortest
-            for request in rows:
-                request.note_start()
-            try:
-                self._complete(rows)
-            except torch.OutOfMemoryError:
-                on_ranks = internals.is_sharded(self._model) or internals.tensor_parallel_group(self._model)
-                fills_memory = self._sampler.options.open_ended and rows[0].length > rows[0].start
-                if on_ranks or (len(rows) == 1 and not fills_memory):
-                    raise
-                rows[0].done |= len(rows) == 1
-                self.max_rows = max(len(rows) // 2, 1)
-            for request in rows:
-                if request.done:
-                    yield request
-                    continue
-                if self._model.config.is_encoder_decoder:
-                    request.restart()
-                waiting.append(request)
+    def add(self, group: Group) -> None:
+        for request in group if self._limited and group[0].options.open_ended else ():
+            request.limit = min(request.limit, max(self._max_tokens, request.length + 1))
+        self._arrived += group
+
+    def wanted(self) -> int:
+        busy = self._arrived or self._waiting or self._rows
+        return 0 if busy else SORTED_AT_ONCE if self._max_rows > 1 else 1
+
+    def drop_ended(self) -> None:
+        for requests in (self._arrived, self._waiting):
+            requests[:] = [request for request in requests if not request.finish_reason]
+        self._begun = {request: x for request, x in self._begun.items() if not request.finish_reason}
+        if all(request.finish_reason for request in self._rows):
+            self._end_batch()
+
+    def is_current(self) -> bool:
+        """A batch follows changes as any `generate` call does."""
+        return bool(self._rows or self._begun) or self._way.snapshot.untouched()
+
+    def follows(self, way: Route) -> bool:
+        before, self._way = self._way, way
+        return (way.cache, way.padding) == (before.cache, before.padding)
+
+    def step(self) -> list[Request]:
+        if self._steps is None and not self._begin_batch():
+            return []
+        assert self._steps is not None
+        before = {request: len(request.tokens) for request in self._rows if not request.finish_reason}
+        try:
+            goes_on = quietly(next, self._steps, False) is None
+        except torch.OutOfMemoryError as error:
+            if internals.is_sharded(self._model) or internals.tensor_parallel_group(self._model):
+                raise
+            goes_on, self._max_rows = False, max(len(self._rows) // 2, 1)
+            if len(self._rows) == 1:
+                self._rows[0].end_for_memory(error)
+        if not goes_on or all(request.finish_reason for request in self._rows):
+            self._end_batch()
+        return [x for x, length in before.items() if x.finish_reason or len(x.tokens) > length]
+
+    def wait_for_ranks(self) -> None:
+        """Other ranks may still need this one's share of the weights, so it runs calls of no use."""
+        while not ranks.all_are_done(self._model, True):
+            call = functools.partial(generate, self._owner, **self._arguments)
+            trial.stock_logits(self._owner, call, [trial.some_tokens(self._model, 1)], 0)
+
+    def close(self) -> None:
+        if self._steps is not None:
+            self._steps.close()
+
+    def _end_batch(self) -> None:
+        self.close()
+        self._waiting += [request for request in self._rows if not request.finish_reason]
+        for request in self._rows:
+            request.length = len(request.tokens)
+        self._rows, self._steps = [], None
+
+    def _begin_batch(self) -> bool:
+        if not self._waiting:
+            self._waiting, self._arrived = self._arrived, []
+        if not self._waiting:
+            return False
+        ranks.all_are_done(self._model, False)
+        self._waiting.sort(key=lambda x: (x not in self._begun, len(self._text(x)), x.limit), reverse=True)
+        self._rows = self._take(self._waiting)  # the shortest
+        for request in self._rows:
+            request.note_start()
+        self._steps = self._generate(self._rows, self._begun.pop(self._rows[0], None))
+        return True
 
     def _text(self, request: Request) -> Any:
         """What `generate` is given. A request that has begun goes on from its tokens so far."""
-        return request.prompt if self._model.config.is_encoder_decoder else request.tokens
+        return request.prompt if self._has_encoder else request.tokens
 
     def _take(self, waiting: list[Request]) -> list[Request]:
         rows = [waiting.pop()]
-        while waiting and len(rows) < self.max_rows:
-            width = len(self._text(waiting[-1]))
+        while waiting and len(rows) < self._max_rows and rows[0] not in self._begun:
+            width, first = len(self._text(waiting[-1])), rows[0]
             new_tokens = max(request.limit - request.length for request in (*rows, waiting[-1]))
             fits = (len(rows) + 1) * (width + min(new_tokens, EXPECTED_TOKENS)) <= self._max_tokens
-            if not fits or (width > len(self._text(rows[0])) and not self._may_pad):
+            pads = width == len(self._text(first)) or self._way.padding.ignores_padding
+            if not (fits and pads) or (self._has_encoder and waiting[-1].tokens[0] != first.tokens[0]):
                 break
             rows.append(waiting.pop())
         return rows
 
-    def _complete(self, rows: list[Request]) -> None:
+    def _generate(self, rows: list[Request], cache: Cache | None) -> Generator[None, None, None]:
         """The sampler draws each token, and greedy `generate` is given scores that force that token."""
 
         def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            if (draw := self._sampler.draw(scores, list(range(len(rows))), rows)) is not None:
-                self._sampler.deliver(draw)
-            tokens = input_ids.new_tensor([request.tokens[-1:].tolist() for request in rows])
-            return torch.zeros_like(scores).scatter_(1, tokens, 1)
+            # After an encoder `generate` always begins anew, so a request is led through the tokens it has.
+            at = input_ids.shape[1] if self._has_encoder else 2**31
+            due = [i for i, request in enumerate(rows) if len(request.tokens) <= at]
+            if (draw := sampler.draw(scores, due, [rows[i] for i in due])) is not None:
+                sampler.deliver(draw)
+            tokens = input_ids.new_tensor([[x.tokens[min(at, len(x.tokens) - 1)]] for x in rows])
+            return torch.zeros_like(scores).scatter_(1, tokens.clamp(max=scores.shape[1] - 1), 1)
 
         def are_done(input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
-            return torch.tensor([request.done for request in rows], device=input_ids.device)
+            return torch.tensor([bool(request.finish_reason) for request in rows], device=input_ids.device)
 
-        config, width = self._sampler.options.config, max(len(self._text(request)) for request in rows)
-        new_tokens = max(request.limit - request.length for request in rows)
-        if len(rows) > 1 and not self._model.config.is_encoder_decoder:
+        width = max(len(self._text(request)) for request in rows)
+        new_tokens = max(x.limit - (x.start if self._has_encoder else x.length) for x in rows)
+        if len(rows) > 1 and not self._has_encoder:
             new_tokens = min(
                 new_tokens, self._max_tokens // len(rows) - width, self._position_limit + 1 - width
             )
-        trial.generate_plainly(
-            self._owner,
-            self._generate,
+        options = {"prefill_chunk_size": self._chunk} if cache is None else {CACHE_KEY: cache}
+        if self._has_encoder:
+            options["decoder_start_token_id"] = rows[0].tokens[0]
+        in_steps = route.of_steps(self._owner).cache != "stock"
+        model = self._model if in_steps else self._owner
+        result = trial.generate_plainly(
+            model,
+            functools.partial(generate_in_steps if in_steps else generate, model, **self._arguments),
             [self._text(request)[:] for request in rows],
             max_new_tokens=new_tokens,
             logits_processor=[choose],
             stopping_criteria=[are_done],
-            decoder_start_token_id=config.decoder_start_token_id,
-            prefill_chunk_size=config.prefill_chunk_size,
+            **options,
         )
+        if in_steps:
+            yield from result
+
+
+def dense_copies(
+    model: Any, sequences: Mapping[Request, PagedSequence], kv_dtype: torch.dtype | None
+) -> dict[Request, Cache]:
+    """A cache for each request. One that memory has no room for is left out, and so computed again."""
+    caches = {}
+    with contextlib.suppress(torch.OutOfMemoryError):
+        for request, sequence in sequences.items():
+            copy_to_dense({0: sequence}, 1, sequence.length, cache := Cache(model.config, kv_dtype=kv_dtype))
+            caches[request] = cache
+    return caches
 
 
 def _token_bytes(model: Any, kv_dtype: torch.dtype | None) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from array import array
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,13 +9,14 @@ from typing import Any
 import torch
 
 from kvops.hf.decoding.rows import Rows, RunnerRows
-from kvops.hf.engine.pages import Paged
+from kvops.hf.engine.pages import UNLIMITED, Paged
 from kvops.hf.engine.passes import Passes
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Scheduler
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.route.inputs import real_tokens
+from kvops.paged import access
 from kvops.paged.sequence import PagedSequence
 from kvops.upload import upload
 
@@ -39,15 +39,18 @@ class PagedRows(RunnerRows):
         rows = zip(ids.to("cpu", torch.int64).numpy(), self._padding, strict=True)
         prompts = [array("q", row[padding:].tobytes()) for row, padding in rows]
         requests = [Request(i, i, prompt, prompt, len(prompt)) for i, prompt in enumerate(prompts)]
-        scheduler = Scheduler(self._paged.cache, ([x] for x in requests), self._paged.max_bytes, math.inf)
+        access.set_budget(self._paged.cache, UNLIMITED, prefix_bytes=0)
+        scheduler = Scheduler(self._paged.cache, UNLIMITED)
         scheduler.max_rows, parts, order = len(requests), [], []
         self._passes = Passes(self._paged, scheduler, self.config.prefill_chunk_size)
-        scheduler.read()
+        for request in requests:
+            scheduler.add([request])
         while (plan := scheduler.plan()).requests:
             values, places, ready = self._passes.run(plan)
             parts.append(values[upload(places, values.device)])
             order += [request.index for request in ready]
-        self._live = {request.index: scheduler.sequence_of(request) for request in requests}
+        sequences = scheduler.decoding()
+        self._live = {request.index: sequences[request] for request in requests}
         self._paged.cache.forget()
         self._outputs = torch.cat(parts)[upload(order, parts[0].device).argsort()], None
 

@@ -1,37 +1,38 @@
-"""A call's generation options. Each goes to the sampler or to transformers' processors, or is refused."""
+"""A request's options. Each goes to the sampler or to transformers' processors, or is refused."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import math
-from collections.abc import Iterable
+import numbers
+from array import array
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import (
-    ContinuousBatchingConfig,
-    GenerationConfig,
-    LogitsProcessorList,
-    StoppingCriteriaList,
-    StopStringCriteria,
-)
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
-from kvops.hf.engine.request import Request
 from kvops.hf.engine.sharing import keeps_no_state
-from kvops.hf.model import internals, ranks
+from kvops.hf.model import internals
 from kvops.ops.checks import integer
 from kvops.ops.sample import Sampling
+
+MOST_TOP_LOGPROBS = 20
+MOST_STOP_CRITERIA = 16  # that an engine keeps. Making one reads the whole vocabulary
 
 # Options that kvops implements itself.
 _NATIVE = """
     max_new_tokens max_length min_new_tokens min_length eos_token_id stop_strings num_return_sequences
-    do_sample temperature top_k top_p min_p repetition_penalty prefill_chunk_size continuous_batching_config
+    do_sample temperature top_k top_p min_p repetition_penalty suppress_tokens
 """
+_ENGINES = "prefill_chunk_size continuous_batching_config"  # those that no request can have for itself
 # Options left to transformers' processors, after which kvops' kernel applies the sampling filters.
 _BEFORE_FILTERS = """
     sequence_bias bad_words_ids no_repeat_ngram_size encoder_no_repeat_ngram_size encoder_repetition_penalty
     forced_bos_token_id forced_eos_token_id remove_invalid_values exponential_decay_length_penalty
-    suppress_tokens begin_suppress_tokens
+    begin_suppress_tokens
 """
 # Options that act between or after the filters, so transformers' processors must apply the filters too.
 _AMONG_FILTERS = "top_h typical_p epsilon_cutoff eta_cutoff watermarking_config renormalize_logits"
@@ -41,112 +42,194 @@ _IGNORED = """
     max_cache_len compile_config disable_compile low_memory length_penalty early_stopping num_assistant_tokens
     num_assistant_tokens_schedule assistant_confidence_threshold assistant_lookbehind target_lookbehind
 """
-_KNOWN = {*f"{_NATIVE} {_BEFORE_FILTERS} {_AMONG_FILTERS} {_IGNORED}".split()}
+_KNOWN = {*f"{_NATIVE} {_ENGINES} {_BEFORE_FILTERS} {_AMONG_FILTERS} {_IGNORED}".split()}
+_IN_CONFIG = vars(GenerationConfig()).keys()
+# Options that a GenerationConfig has no place for.
+_EXTRA = """
+    seed return_logprobs top_logprobs record_timestamps presence_penalty frequency_penalty logits_processor
+    stopping_criteria prefix_allowed_tokens_fn
+"""
 
 
 class Options:
-    def __init__(
-        self,
-        model: Any,
-        generation_config: Any,
-        given: dict[str, Any],
-        defaults: Any,
-        *,
-        seed: int | None,
-        return_logprobs: bool,
-        tokenizer: Any,
-    ) -> None:
-        self._model, given = model, dict(given)
-        self._processors = LogitsProcessorList(given.pop("logits_processor", None) or ())
-        self._allowed_tokens = given.pop("prefix_allowed_tokens_fn", None)
-        self.criteria = StoppingCriteriaList(given.pop("stopping_criteria", None) or ())
-        self.calls_users_code = bool(self._processors or self._allowed_tokens or self.criteria)
-        self.stateful = [x for x in (*self._processors, *self.criteria) if not keeps_no_state(x)]
-        self.record_timestamps = bool(given.pop("record_timestamps", False))
-        lengths: Any = given.get("max_new_tokens")
-        lengths = lengths.tolist() if hasattr(lengths, "tolist") else lengths
-        self.new_tokens: list[Any] | None = list(lengths) if isinstance(lengths, Iterable) else None
-        if lengths is not None:
-            given["max_new_tokens"] = (
-                1 if self.new_tokens is not None else integer("max_new_tokens", lengths, 1)
-            )
-        config = self.config = _resolve(model, generation_config, given, defaults)
-        stated = [getattr(each, "max_length", None) for each in (generation_config, defaults)]
-        if given.get("max_length", stated[0] or stated[1]) is None:
-            config.max_length = None  # not transformers' default of 20
-        self.open_ended = config.max_new_tokens is None and config.max_length is None
+    """They never change, so requests share them. `extra` has those that `config` has no place for."""
 
-        batching = config.continuous_batching_config
-        batching = ContinuousBatchingConfig(**batching) if isinstance(batching, dict) else batching
-        self.return_logprobs = return_logprobs or getattr(batching, "return_logprobs", False)
-        seed = getattr(batching, "seed", None) if seed is None else seed
-        if seed is None:
-            seed = int(torch.randint(2**62, (), device="cpu")) if config.do_sample else 0
-        self.seed = ranks.least_of(model, integer("seed", seed) % 2**63)
-
-        ends = config.eos_token_id
-        self.end_tokens = set() if ends is None else set(torch.as_tensor(ends).view(-1).tolist())
-        self.ends_late = bool(self.end_tokens and (config.min_new_tokens or config.min_length))
-        if config.stop_strings and tokenizer is None:
-            raise ValueError("stop_strings needs the model's tokenizer: pass tokenizer=")
-        self.stop_strings = (
-            StopStringCriteria(tokenizer, config.stop_strings) if config.stop_strings else None
-        )
+    def __init__(self, model: Any, config: Any, extra: dict[str, Any], stops: Callable[..., Any]) -> None:
+        self._model, self.config, self._extra, self._stops = model, config, extra, stops
+        self.seed = None if extra.get("seed") is None else integer("seed", extra["seed"]) % 2**63
         self.num_sequences = integer("num_return_sequences", config.num_return_sequences, 1)
-        if config.prefill_chunk_size is not None:
-            integer("prefill_chunk_size", config.prefill_chunk_size, 1)
+        self._read_callbacks(extra)
+        self._read_stops(config)
+        self._read_results(extra)
 
         changed = _non_default(model, config)
         self._filters_are_theirs = not changed.isdisjoint(_AMONG_FILTERS.split())
         self.by_processors = bool(
             self._filters_are_theirs
-            or changed & {*_BEFORE_FILTERS.split()}
+            or not changed.isdisjoint(_BEFORE_FILTERS.split())
             or self._processors
             or self._allowed_tokens
         )
-        self.penalty = 1 if config.repetition_penalty is None else config.repetition_penalty
-        # transformers checks the values as it builds its processors.
-        internals.logits_processors(
-            model, copy.copy(config), 1, torch.zeros(1, 1, dtype=torch.int64, device="cpu")
-        )
-        self.sampling = Sampling(greedy=not config.do_sample)
-        if config.do_sample and not self._filters_are_theirs:
-            top_p = 1.0 if config.top_p is None else min(config.top_p, 1.0)
-            self.sampling = Sampling(
-                False, config.temperature or 1.0, config.top_k or 0, top_p, config.min_p or 0.0
-            )
-        if not math.isfinite(self.sampling.temperature) or math.isnan(self.sampling.top_p):
-            raise ValueError(
-                f"temperature is {config.temperature}, and top_p {config.top_p}: expected finite numbers"
-            )
+        self._read_sampling(config, extra)
+        if self.by_processors:  # transformers checks the values as it builds them
+            self.processors_for([0], 1, 2, 0, torch.device("cpu"))
+
+    @classmethod
+    def of_call(
+        cls, model: Any, generation_config: Any, given: Mapping[str, Any], defaults: Any, tokenizer: Any
+    ) -> Options:
+        """From `given`, then `generation_config`, then the `defaults`, which are a config too."""
+
+        @functools.lru_cache(MOST_STOP_CRITERIA)
+        def stops(*strings: str) -> Any:
+            if tokenizer is None:
+                raise ValueError("stop_strings needs the model's tokenizer: pass tokenizer=")
+            return StopStringCriteria(tokenizer, list(strings))
+
+        in_config, extra = _split(given)
+        return cls(model, _resolve(model, generation_config, in_config, defaults), extra, stops)
+
+    def with_own(self, given: Mapping[str, Any]) -> Options:
+        """These, with a request's own in their place."""
+        in_config, extra = _split(given)
+        if refused := sorted(in_config.keys() & _ENGINES.split()):
+            raise ValueError(f"{', '.join(refused)} is for all requests: one cannot have its own")
+        config = copy.copy(self.config)
+        for own, shared in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
+            if in_config.get(own) is not None:  # `shared` would overrule it
+                setattr(config, shared, None)
+        vars(config).update(in_config)
+        if in_config.keys() - _NATIVE.split():
+            _refuse(config, unsupported(self._model, config) & in_config.keys())
+        return Options(self._model, config, self._extra | extra, self._stops)
 
     def in_effect(self) -> dict[str, Any]:
-        """The options that affect the tokens, as JSON values."""
-        names = _non_default(self._model, self.config) & (_KNOWN - {*_IGNORED.split()})
-        values = self.config.to_dict()
+        """The config's options that affect the tokens, as JSON values."""
+        config = copy.copy(self.config)
+        names = _non_default(self._model, config) & (_KNOWN - {*_IGNORED.split()})
+        values = config.to_dict()
         return {name: values[name] for name in sorted(names)}
 
-    def least_length(self, request: Request) -> int:
-        """The length before which the request may not draw an end token."""
-        config = self.config
-        if config.min_new_tokens is None:
-            return config.min_length or 0
-        return request.start + config.min_new_tokens
+    def least_length(self, start: int) -> int:
+        """The length before which a request that starts at that length may not draw an end token."""
+        new = self.config.min_new_tokens
+        return (self.config.min_length or 0) if new is None else start + new
 
-    def processors_for(self, request: Request, device: torch.device) -> Any:
-        """The logits processors that `generate` would build for this request's prompt alone."""
+    def processors_for(self, prompt: list[int], start: int, limit: int, place: int, device: Any) -> Any:
+        """The logits processors that `generate` would build for that prompt alone."""
         config, allowed = copy.copy(self.config), self._allowed_tokens
-        config.max_length, config.min_length = request.limit, self.least_length(request)
+        config.max_length, config.min_length = limit, self.least_length(start)
         config.do_sample, config.num_return_sequences = config.do_sample and self._filters_are_theirs, 1
-        index = request.prompt_index
+        penalties = [functools.partial(_penalize, start, *self._penalties)] if any(self._penalties) else []
         return internals.logits_processors(
             self._model,
             config,
-            request.start,
-            torch.tensor([request.prompt.tolist()], device=device),
-            logits_processor=self._processors,
-            prefix_allowed_tokens_fn=allowed and (lambda _, ids: allowed(index, ids)),
+            start,
+            torch.tensor([prompt], device=device),
+            logits_processor=LogitsProcessorList([*penalties, *self._processors]),
+            prefix_allowed_tokens_fn=allowed and (lambda _, ids: allowed(place, ids)),
         )
+
+    def _read_callbacks(self, extra: dict[str, Any]) -> None:
+        self._processors = _callbacks("logits_processor", extra.get("logits_processor"))
+        self.criteria = StoppingCriteriaList(_callbacks("stopping_criteria", extra.get("stopping_criteria")))
+        self._allowed_tokens = extra.get("prefix_allowed_tokens_fn")
+        _callbacks("prefix_allowed_tokens_fn", self._allowed_tokens and [self._allowed_tokens])
+        self.calls_users_code = bool(self._processors or self._allowed_tokens or self.criteria)
+        self.stateful = [x for x in (*self._processors, *self.criteria) if not keeps_no_state(x)]
+
+    def _read_stops(self, config: Any) -> None:
+        for name, least in (
+            ("max_new_tokens", 1),
+            ("max_length", 1),
+            ("min_new_tokens", 0),
+            ("min_length", 0),
+        ):
+            if getattr(config, name) is not None:
+                setattr(config, name, integer(name, getattr(config, name), least))
+        self.open_ended = config.max_new_tokens is None and config.max_length is None
+        self.end_tokens = _token_set("eos_token_id", config.eos_token_id)
+        strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or []
+        if not (isinstance(strings, list | tuple) and all(isinstance(x, str) and x for x in strings)):
+            raise TypeError(f"stop_strings is {config.stop_strings!r}: expected strings, and none empty")
+        self.stop_strings = self._stops(*strings) if strings else None
+
+    def _read_results(self, extra: dict[str, Any]) -> None:
+        if (logprobs := extra.get("return_logprobs") or False) not in (False, True, "raw"):
+            raise ValueError(f'return_logprobs is {logprobs!r}: expected False, True or "raw"')
+        self.return_logprobs, self.record_timestamps = logprobs, bool(extra.get("record_timestamps"))
+        self.top_logprobs = integer("top_logprobs", extra.get("top_logprobs") or 0, 0)
+        if self.top_logprobs > MOST_TOP_LOGPROBS:
+            raise ValueError(f"top_logprobs is {self.top_logprobs}: expected at most {MOST_TOP_LOGPROBS}")
+        self.reads_raw = logprobs == "raw" or self.top_logprobs > 0
+
+    def _read_sampling(self, config: Any, extra: dict[str, Any]) -> None:
+        """What the kernel does: everything, or for a request with processors only what follows them."""
+        self.sampling = Sampling(not config.do_sample, needs_logprob=self.return_logprobs is True)
+        if config.do_sample and not self._filters_are_theirs:
+            self.sampling = self.sampling._replace(
+                temperature=_number("temperature", config.temperature, 1, "above 0", lambda x: x > 0),
+                top_k=integer("top_k", config.top_k or 0, 0),
+                top_p=min(_number("top_p", config.top_p, 1, "from 0 to 1", lambda x: x >= 0), 1),
+                min_p=_number("min_p", config.min_p, 0, "from 0 to 1", lambda x: 0 <= x <= 1),
+            )
+        repetition = _number("repetition_penalty", config.repetition_penalty, 1, "above 0", lambda x: x > 0)
+        presence, frequency = self._penalties = [
+            _number(name, extra.get(name), 0, "that is finite")
+            for name in ("presence_penalty", "frequency_penalty")
+        ]
+        suppressed = _token_set("suppress_tokens", config.suppress_tokens)
+        # The tokens that it may not draw, and those that it may not draw before its least length.
+        self.banned = self.banned_early = array("q")
+        if not self.by_processors:
+            self.sampling = self.sampling._replace(
+                repetition_penalty=repetition, presence_penalty=presence, frequency_penalty=frequency
+            )
+            self.banned, self.banned_early = array("q", suppressed), array("q", suppressed | self.end_tokens)
+        self.penalizes_prompt = self.sampling.repetition_penalty != 1
+        self.penalizes = self.penalizes_prompt or (any(self._penalties) and not self.by_processors)
+
+
+def _penalize(start: int, presence: float, frequency: float, ids: Any, scores: torch.Tensor) -> torch.Tensor:
+    generated = ids[:, start:]
+    counts = torch.zeros_like(scores).scatter_add_(
+        1, generated, torch.ones_like(generated, dtype=scores.dtype)
+    )
+    return scores - presence * (counts > 0) - frequency * counts
+
+
+def _number(
+    name: str, x: Any, default: float, expected: str, holds: Callable[[Any], bool] = math.isfinite
+) -> float:
+    if x is None:
+        return default
+    if isinstance(x, bool) or not isinstance(x, numbers.Real):
+        raise TypeError(f"{name} is {x!r}: expected a number")
+    if not (math.isfinite(x) and holds(x)):
+        raise ValueError(f"{name} is {x}: expected a number {expected}")
+    return float(x)
+
+
+def _token_set(name: str, tokens: Any) -> set[int]:
+    """Less those that no vocabulary has, such as the -1 that stands for no end token."""
+    if tokens is None:
+        return set()
+    listed = np.ravel(np.array(tokens.tolist() if hasattr(tokens, "tolist") else tokens, object))
+    return {token for x in listed if 0 <= (token := integer(f"a token of {name}", x)) < 2**31}
+
+
+def _callbacks(name: str, given: Any) -> list[Any]:
+    if not (isinstance(given or [], list | tuple) and all(map(callable, given or ()))):
+        raise TypeError(f"{name} is {given!r}: expected a list of callables")
+    return list(given or ())
+
+
+def _split(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that a GenerationConfig holds, and the others."""
+    extra = {name: x for name, x in given.items() if name not in _IN_CONFIG}
+    if unknown := sorted(map(str, extra.keys() - _EXTRA.split())):
+        raise ValueError(f"a request has no option called {', '.join(unknown)}")
+    return {name: x for name, x in given.items() if name not in extra}, extra
 
 
 def _resolve(model: Any, generation_config: Any, given: dict[str, Any], defaults: Any) -> Any:
@@ -154,9 +237,7 @@ def _resolve(model: Any, generation_config: Any, given: dict[str, Any], defaults
         raise TypeError(
             f"generation_config is a {type(generation_config).__name__}: expected a GenerationConfig"
         )
-    standard = vars(GenerationConfig())
-    if unknown := sorted(name for name in given if name not in standard):
-        raise ValueError(f"generate_batch does not take {', '.join(unknown)}")
+    stated = [getattr(each, "max_length", None) for each in (generation_config, defaults)]
     # transformers refuses several greedy sequences, so their count goes around it.
     config, defaults = copy.copy(generation_config), copy.copy(defaults)
     counts = [given.pop("num_return_sequences", None)]
@@ -164,14 +245,22 @@ def _resolve(model: Any, generation_config: Any, given: dict[str, Any], defaults
         counts.append(each.num_return_sequences)
         each.num_return_sequences = None
     config = internals.full_config(model, config, defaults)
+    config.max_length = stated[0] or stated[1]  # not transformers' default of 20
+    if given.get("max_new_tokens") is not None:
+        given["max_new_tokens"] = integer("max_new_tokens", given["max_new_tokens"], 1)
     config.update(**given)
     config.num_return_sequences = next((count for count in counts if count is not None), 1)
-
+    if config.prefill_chunk_size is not None:
+        integer("prefill_chunk_size", config.prefill_chunk_size, 1)
     # `generate` does not read what a checkpoint has added to its own config either.
-    if refused := unsupported(model, config) - (vars(defaults).keys() - standard.keys()):
-        listed = ", ".join(f"{name}={getattr(config, name)!r}" for name in sorted(refused))
-        raise ValueError(f"generate_batch does not support {listed}: unset that, or use kvops.hf.generate")
+    _refuse(config, unsupported(model, config) - (vars(defaults).keys() - _IN_CONFIG))
     return config
+
+
+def _refuse(config: Any, names: set[str]) -> None:
+    if names:
+        listed = ", ".join(f"{name}={getattr(config, name)!r}" for name in sorted(names))
+        raise ValueError(f"a request cannot have {listed}: unset that, or use kvops.hf.generate")
 
 
 def unsupported(model: Any, config: Any) -> set[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Hashable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from kvops.graph import GraphCache
 from kvops.hf.model import ranks
 from kvops.hf.model.patches import check_call, owner_of_generate
-from kvops.hf.model.weights import Weights
+from kvops.hf.model.weights import fingerprint
 from kvops.hf.model.wrappers import inner_model
 from kvops.hf.route.packing import Shapes
 from kvops.hf.route.route import Route
@@ -73,9 +74,9 @@ class PagedCache:
         if self._user.setdefault("call", until) is not until:
             raise RuntimeError("cache is in use by another call: finish or close that one first")
 
-    def _distrust(self) -> None:
-        """The model has changed during a call, so no later call may start from what this one computes."""
-        self._fingerprint = None
+    def _release_if_idle(self) -> None:
+        if self.nbytes and not self._user:
+            self.release()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError("a PagedCache cannot be pickled or copied")
@@ -87,12 +88,16 @@ class Storage(NamedTuple):
     cache: PagedCache | None
     kv_dtype: torch.dtype | None
     max_bytes: int | None
-    share: float | None = None  # of the device's free memory, which the pages may take at most
+    share: float = DEVICE_SHARE  # of the device's free memory, which the pages may take at most
 
 
-def storage_for(model: Any, cache: Any, kv_dtype: torch.dtype | None, max_bytes: int | None) -> Storage:
+def storage_for(
+    model: Any, cache: Any, kv_dtype: torch.dtype | None, max_bytes: int | None, share: float = DEVICE_SHARE
+) -> Storage:
     if cache is None:
-        return Storage(None, kv_dtype, None if max_bytes is None else integer("max_bytes", max_bytes, 0))
+        return Storage(
+            None, kv_dtype, None if max_bytes is None else integer("max_bytes", max_bytes, 0), share
+        )
     if not isinstance(cache, PagedCache):
         raise TypeError(f"cache is a {type(cache).__name__}: expected a kvops.hf.PagedCache(model)")
     if cache._model() is not model:
@@ -103,7 +108,7 @@ def storage_for(model: Any, cache: Any, kv_dtype: torch.dtype | None, max_bytes:
     ):
         if given not in (None, own):
             raise ValueError(f"{name} is {given}, but the cache's is {own}")
-    return Storage(cache, cache._kv_dtype, cache._max_bytes)
+    return Storage(cache, cache._kv_dtype, cache._max_bytes, share)
 
 
 class Paged(NamedTuple):
@@ -111,9 +116,23 @@ class Paged(NamedTuple):
 
     runner: Runner
     cache: paged.PagedCache
-    max_bytes: int
+    storage: Storage
     kept: PagedCache | None  # the user's cache, whose prefixes outlive the call
     graphed: bool
+    fuse: bool
+
+    def limit(self) -> int:
+        """The bytes that the pages may take, with the device as full as it is now."""
+        model, storage = self.runner.model, self.storage
+        room = self.cache.nbytes + int(storage.share * free_bytes(model.device))
+        return ranks.least_of(model, room if storage.max_bytes is None else min(storage.max_bytes, room))
+
+    def note_weights(self, weights: Hashable) -> None:
+        """All that a user's cache remembers from now on comes from the model with this fingerprint."""
+        if self.kept is not None:
+            if not ranks.least_of(self.runner.model, (weights, self.fuse) == self.kept._fingerprint):
+                self.kept.forget()
+            self.kept._fingerprint = (weights, self.fuse) if self.runner.snapshot.complete else None
 
 
 def on_pages(
@@ -127,22 +146,14 @@ def on_pages(
         cache = own.setdefault(storage.kv_dtype, PagedCache(model, kv_dtype=storage.kv_dtype))
     cache._take(until)
     pages = _pages_for(cache, way.shapes)
-    if is_users:
-        now = Weights(way.snapshot, model.device).fingerprint(), fuse
-        if not ranks.least_of(model, now == cache._fingerprint):
-            cache.forget()
-        cache._fingerprint = now if way.snapshot.complete else None
-
-    limit = UNLIMITED if storage.max_bytes is None else min(storage.max_bytes, UNLIMITED)
-    if storage.share:
-        limit = min(limit, pages.nbytes + int(storage.share * free_bytes(model.device)))
-    limit = ranks.least_of(model, limit)
-    access.set_budget(pages, limit, grows_for_prefixes=is_users)
     runner = way.runner(model, Pages(model, pages, cache._graphs), until, compile=compile, fuse=fuse)
     if not is_users:
         until.at_close(pages.release)
     until.at_close(access.empty_sequences, pages)
-    return Paged(runner, pages, limit, storage.cache, way.step == "graph")
+    result = Paged(runner, pages, storage, storage.cache, way.step == "graph", fuse)
+    if is_users:
+        result.note_weights(fingerprint(way.snapshot, model.device))
+    return result
 
 
 def _pages_for(cache: PagedCache, shapes: Shapes) -> paged.PagedCache:

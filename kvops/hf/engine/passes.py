@@ -106,7 +106,7 @@ class Passes:
     def _input_ids(self, plan: Plan, in_flight: InFlight | None) -> torch.Tensor:
         """The plan's packed ids, [tokens].
 
-        The host does not know in_flight tokens, so it uploads a negative index into `in_flight.tokens`
+        The host does not know the tokens in flight, so it uploads a negative index into `in_flight.tokens`
         for each, which the device resolves.
         """
         if in_flight is not None and in_flight.requests == plan.requests:

@@ -3,93 +3,108 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from kvops import splitmix
 from kvops.hf.engine.options import Options
-from kvops.hf.engine.request import Request
+from kvops.hf.engine.request import Group, Request
 from kvops.hf.engine.sharing import refusal
 from kvops.hf.model import facts
-from kvops.ops.checks import integer
+from kvops.hf.model.marks import IdentitySet
 from kvops.paged.sequence import token_ids
 
 MOST_NEW_TOKENS = 32768  # when neither the call nor the model has a limit
-Numbered = Iterable[tuple[int, Any]]  # prompts, each with its place in the inputs
-
-
-def numbered(inputs: Any, options: Options) -> Numbered:
-    if isinstance(inputs, str | bytes | dict | set) or not isinstance(inputs, Iterable):
-        raise TypeError(f"inputs is a {type(inputs).__name__}: expected lists of token ids")
-    lengths = options.new_tokens
-    if lengths is not None and isinstance(inputs, Sized) and len(lengths) != len(inputs):
-        raise ValueError(
-            f"max_new_tokens has {len(lengths)} entries: expected one for each of {len(inputs)} prompts"
-        )
-    return enumerate(inputs)
 
 
 class Reader:
-    """`name` gives the words that error messages use for the prompt at an index of the inputs."""
+    """`seed` decides the draws of each request that has none of its own, together with its index."""
 
-    def __init__(self, model: Any, options: Options, name: Callable[[int], str] | None = None) -> None:
-        self._options, self._vocab = options, facts.vocabulary_size(model)
+    def __init__(self, model: Any, options: Options, seed: int) -> None:
+        self._options, self._seed, self._vocab = options, seed, facts.vocabulary_size(model)
         self._position_limit = facts.position_limit(model)
         self._stated_length = facts.stated_length(model) or 0
-        self.name = name or (lambda place: f"inputs[{place}] (req_{place * options.num_sequences})")
-        start = options.config.decoder_start_token_id
-        start = options.config.bos_token_id if start is None else start
-        self._decoder_start = array("q", [start]) if model.config.is_encoder_decoder else None
+        self._has_encoder = model.config.is_encoder_decoder
+        self._surplus = 0  # requests beyond the default number for each prompt
+        self._used = IdentitySet()  # the callbacks that may keep state
 
-    def read(self, prompts: Numbered) -> Iterator[list[Request]]:
-        count, lengths, read = self._options.num_sequences, self._options.new_tokens, 0
-        for read, (place, prompt) in enumerate(prompts, 1):
-            if read * count > 1 and self._options.stateful:
-                raise refusal(self._options.stateful[0])
-            ids = self._ids(place, prompt)
-            start = self._decoder_start or ids
-            limit = self._limit(place, len(start))
-            if max(limit - 1, len(ids)) > (self._position_limit or 2**31 - 1):
-                raise ValueError(
-                    f"{self.name(place)} has {len(ids)} tokens and may get {limit - len(start)} more, "
-                    f"but the model has {self._position_limit or 2**31 - 1} positions"
-                )
-            yield [Request(place * count + i, place, ids, start, limit) for i in range(count)]
-        if lengths is not None and read < len(lengths):
-            raise ValueError(f"max_new_tokens has {len(lengths)} entries, but there were {read} prompts")
+    def index(self, place: int) -> int:
+        """That of the first request of the prompt at this place, if it is read next."""
+        return place * self._options.num_sequences + self._surplus
 
-    def _ids(self, place: int, prompt: Any) -> array[int]:
+    def read(self, place: int, prompt: Any, name: str, own: Mapping[str, Any]) -> Group:
+        """It changes nothing. Errors call the prompt `name`."""
         try:
-            ids = token_ids(prompt)[:]
-        except TypeError as error:
-            raise TypeError(f"{self.name(place)}: {error}") from None
+            ids, own = self._unpack(prompt, own)
+            options = self._options.with_own(own) if own else self._options
+        except (TypeError, ValueError) as error:
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
         if not ids:
-            raise ValueError(f"{self.name(place)} is empty: expected at least one token")
+            raise ValueError(f"{name} is empty: expected at least one token")
         for token in (np.min(ids), np.max(ids)):
             if not 0 <= token < self._vocab:
-                raise ValueError(
-                    f"{self.name(place)} has the token id {token}: expected 0 to {self._vocab - 1}"
-                )
-        return ids
+                raise ValueError(f"{name} has the token id {token}: expected 0 to {self._vocab - 1}")
+        for callback in options.stateful:
+            if options.num_sequences > 1 or callback in self._used:
+                raise refusal(callback)
 
-    def _limit(self, place: int, start: int) -> int:
+        start = self._decoder_start(options) if self._has_encoder else ids
+        limit, most = self._limit(options, len(start), name), self._position_limit or 2**31 - 1
+        if max(limit - 1, len(ids)) > most:
+            raise ValueError(
+                f"{name} has {len(ids)} tokens and may get {limit - len(start)} more, "
+                f"but the model has {most} positions"
+            )
+        first, count = self.index(place), options.num_sequences
+        seed, offset = (self._seed, first) if own.get("seed") is None else (options.seed, 0)
+        streams = splitmix.nth(splitmix.nth(seed, 1), range(offset, offset + count)).tolist()
+        group = [Request(first + i, place, ids, start, limit) for i in range(count)]
+        for request, stream in zip(group, streams, strict=True):
+            request.options, request.stream = options, stream
+            request.least_length = options.least_length(request.start)
+        return group
+
+    def accept(self, group: Group) -> Group:
+        """The group that was read last will run."""
+        self._surplus += len(group) - self._options.num_sequences
+        for callback in group[0].options.stateful:
+            self._used.add(callback)
+        return group
+
+    def _unpack(self, prompt: Any, own: Mapping[str, Any]) -> tuple[array[int], Mapping[str, Any]]:
+        """Its tokens, and its options. A mapping's come before `own`."""
+        if not isinstance(prompt, Mapping):
+            return token_ids(prompt)[:], own
+        if "input_ids" not in (own := {**own, **prompt}):
+            raise ValueError('it is a mapping with no "input_ids"')
+        ids, mask = token_ids(_one_row(own.pop("input_ids")))[:], own.pop("attention_mask", None)
+        if mask is not None:
+            if len(mask := token_ids(_one_row(mask))) != len(ids):
+                raise ValueError(f"attention_mask has {len(mask)} entries: expected {len(ids)}, as input_ids")
+            ids = array("q", [token for token, real in zip(ids, mask, strict=True) if real])
+        return ids, own
+
+    def _decoder_start(self, options: Options) -> array[int]:
+        start = options.config.decoder_start_token_id
+        return array("q", [options.config.bos_token_id if start is None else start])
+
+    def _limit(self, options: Options, start: int, name: str) -> int:
         """The length at which the prompt's requests stop, including their first `start` tokens."""
-        config, lengths = self._options.config, self._options.new_tokens
-        if lengths is not None:
-            if place >= len(lengths):
-                raise ValueError(
-                    f"max_new_tokens has {len(lengths)} entries, and none for {self.name(place)}"
-                )
-            return start + integer(f"max_new_tokens[{place}]", lengths[place], 1)
-        if config.max_new_tokens is not None:
-            return start + config.max_new_tokens
-        if self._options.open_ended:
+        if options.config.max_new_tokens is not None:
+            return start + options.config.max_new_tokens
+        if options.open_ended:
             past_the_limit = start + (1 if self._position_limit else MOST_NEW_TOKENS)
             return self._stated_length if self._stated_length > start else past_the_limit
-        limit = config.max_length
-        if limit <= start:
-            raise ValueError(
-                f"{self.name(place)} has {start} tokens, and max_length is {limit}: set max_new_tokens"
-            )
+        if (limit := options.config.max_length) <= start:
+            raise ValueError(f"{name} has {start} tokens, and max_length is {limit}: set max_new_tokens")
         return limit
+
+
+def _one_row(values: Any) -> Any:
+    """A tokenizer may give one prompt a batch axis."""
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    return (
+        listed[0] if isinstance(listed, list) and len(listed) == 1 and isinstance(listed[0], list) else listed
+    )

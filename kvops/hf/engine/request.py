@@ -1,36 +1,57 @@
-"""One answer to one prompt, from when it is read until it is handed out."""
+"""One answer to one prompt, from when it is read until it is reported as ended."""
 
 from __future__ import annotations
 
+import functools
 import time
 from array import array
-from typing import Any
+from typing import Any, Literal
+
+from kvops.hf.engine.options import Options
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 class Request:
     """Lengths include the prompt. For an encoder-decoder, they include the decoder's start token instead."""
 
-    def __init__(
-        self, index: int, prompt_index: int, prompt: array[int], start: array[int], limit: int
-    ) -> None:
-        self.index, self.prompt_index, self.prompt = index, prompt_index, prompt
+    options: Options  # the rows of a `generate` call have none: transformers chooses their tokens
+
+    def __init__(self, index: int, place: int, prompt: array[int], start: array[int], limit: int) -> None:
+        self.index, self.place, self.prompt = index, place, prompt  # among all requests, and all prompts
+        self.name = f"req_{index}"
         self.start, self.limit = len(start), limit  # lengths before its first token, and after its last
-        self.tokens = start
+        self.tokens = start[:]  # those that have reached the host
+        self.length = self.start  # also counts a token that is drawn but not yet delivered
+        self.stream = 0  # the state of its random numbers
+        self.least_length = 0  # before which it draws no end token
+        self.processors: Any = None
+
+        self.answer: list[int] = []
+        self.logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
+        self.times: list[float] = []
+        self.finish_reason: FinishReason | None = None
+        self.error: Exception | None = None
         self.created = time.perf_counter()
         self.started: float | None = None  # when it first left the queue
-        self.restart()
 
-    def restart(self) -> None:
-        self.tokens = self.tokens[: self.start]  # the tokens that have reached the host
-        self.length = self.start  # also counts a token that is drawn but not yet delivered
-        self.logprobs: list[float] = []
-        self.times: list[float] = []
-        self.processors: Any = None
-        self.done = False
+    @functools.cached_property
+    def prompt_ids(self) -> list[int]:
+        return self.prompt.tolist()
 
     def note_start(self) -> None:
         self.started = self.started or time.perf_counter()
 
-    @property
-    def name(self) -> str:
-        return f"req_{self.index}"
+    def fail(self, error: Exception) -> None:
+        self.error, self.finish_reason = error, "error"
+
+    def end_for_memory(self, error: Exception) -> None:
+        """It cannot go on even alone. With no length given, that is its limit."""
+        if self.options.open_ended and self.answer:
+            self.finish_reason = "length"
+        else:
+            self.fail(error.with_traceback(None))  # whose frames hold the pass's tensors
+
+
+Group = list[Request]  # requests with equal tokens: the first is prefilled, and the others fork from it

@@ -1,9 +1,13 @@
-"""From logits to requests' next tokens, and whether those are their last."""
+"""From logits to requests' next tokens, and whether those are their last.
+
+Nothing is kept on the device, so a request can leave, join or be preempted at any step.
+"""
 
 from __future__ import annotations
 
 import math
 import time
+from array import array
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -11,120 +15,148 @@ import numpy as np
 import torch
 
 from kvops import splitmix
-from kvops.hf.engine.options import Options
 from kvops.hf.engine.passes import InFlight
-from kvops.hf.engine.request import Request
-from kvops.ops.sample import sample as draw_tokens
+from kvops.hf.engine.request import FinishReason, Request
+from kvops.interrupts import complete
+from kvops.ops.sample import NO_EDIT, Edit, sample
 from kvops.upload import Download, upload
 
 
 class Draw(NamedTuple):
     in_flight: InFlight
-    results: Download  # the tokens and their log-probabilities
+    results: Download  # the tokens and their log-probabilities, and then what `_raw` gives, if any asks
 
 
-class Sampler:
-    """It keeps no state on the device, so a request can leave, join or be preempted at any step."""
+class NoScores(RuntimeError):
+    """A request's scores hold a NaN, or allow no token."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self._state = splitmix.nth(options.seed, 1)
 
-    def draw(self, logits: torch.Tensor, rows: list[int], requests: list[Request]) -> Draw | None:
-        """Draw a token for each unfinished request from its row of `logits`, [rows, vocab].
+def draw(logits: torch.Tensor, rows: list[int], requests: list[Request]) -> Draw | None:
+    """Draw a token for each unfinished request from its row of `logits`, [rows, vocab].
 
-        The previous draw must have been delivered.
-        """
-        if done := {i for i, request in enumerate(requests) if request.done}:
-            rows = [row for i, row in enumerate(rows) if i not in done]
-            requests = [request for request in requests if not request.done]
-        if not requests:
-            return None
-        if (adjusted := self._adjusted(logits, rows, requests)) is not None:
-            logits, rows = adjusted, list(range(len(requests)))
-        streams = splitmix.nth(self._state, [request.index for request in requests])
-        keys = splitmix.nth(streams, [request.length for request in requests])
-        tokens, logprobs = draw_tokens(logits, rows, keys, [self.options.sampling] * len(rows))
-        for request in requests:
-            request.length += 1
-        return Draw(InFlight(tokens, requests), Download(tokens, logprobs))
+    Their earlier draws must have been delivered. A request whose own processor raises ends here.
+    """
+    pairs = list(zip(requests, rows, strict=True))
+    plain = {x: row for x, row in pairs if not (x.finish_reason or x.options.by_processors)}
+    processed = _processed(logits, {x: row for x, row in pairs if not x.finish_reason and x not in plain})
+    parts = [_sample(logits, list(plain.values()), list(plain))] if plain else []
+    if processed:
+        parts.append(_sample(torch.stack([*processed.values()]), [*range(len(processed))], list(processed)))
+    if not parts:
+        return None
+    tokens, logprobs = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+    drawn, raw = [*plain, *processed], list[torch.Tensor]()
+    if asking := [i for i, request in enumerate(drawn) if request.options.reads_raw]:
+        row_of, most = dict(pairs), max(request.options.top_logprobs for request in drawn)
+        places, rows_asked = upload([asking, [row_of[drawn[i]] for i in asking]], logits.device)
+        raw += _raw(logits[rows_asked], tokens[places], most)
+    for request in drawn:
+        request.length += 1
+    return Draw(InFlight(tokens, drawn), Download(tokens, logprobs, *raw))
 
-    def deliver(self, draw: Draw) -> list[Request]:
-        """Waits for the tokens. Returns the requests that end with them."""
-        options, requests = self.options, draw.in_flight.requests
-        tokens, logprobs = (x.tolist() for x in draw.results.wait())
-        for request, token, logprob in zip(requests, tokens, logprobs, strict=True):
-            if math.isnan(logprob):
-                raise RuntimeError(
-                    f"the scores for token {request.length - request.start} of {request.name} "
-                    "hold a NaN, or allow no token"
-                )
+
+def deliver(draw: Draw) -> None:
+    """Waits for the tokens, and gives them to their requests."""
+    requests = draw.in_flight.requests
+    tokens, logprobs, *raw = (x.tolist() for x in draw.results.wait())
+    ends = _ends(requests, tokens, logprobs, draw.in_flight.tokens.device)
+    complete(_record, requests, tokens, logprobs, ends, raw)
+
+
+def _sample(logits: torch.Tensor, rows: list[int], requests: list[Request]) -> tuple[torch.Tensor, ...]:
+    keys = splitmix.nth([x.stream for x in requests], [x.length for x in requests])
+    edits = list(map(_edit, requests))
+    edited = any(edit is not NO_EDIT for edit in edits)
+    return sample(logits, rows, keys, [x.options.sampling for x in requests], edits if edited else None)
+
+
+def _edit(request: Request) -> Edit:
+    options = request.options
+    banned = options.banned_early if request.length < request.least_length else options.banned
+    if options.penalizes:
+        seen = request.tokens if options.penalizes_prompt else request.tokens[request.start :]
+        return Edit(seen, request.length - request.start, banned)
+    return NO_EDIT._replace(banned=banned) if banned else NO_EDIT
+
+
+def _processed(logits: torch.Tensor, rows: dict[Request, int]) -> dict[Request, torch.Tensor]:
+    """Each request's scores, [vocab], after its own processors."""
+    scores, device = {}, logits.device
+    for x, row in rows.items():
+        try:
+            if x.processors is None:
+                x.processors = x.options.processors_for(x.prompt_ids, x.start, x.limit, x.place, device)
+            result = x.processors(
+                upload(x.tokens, device)[None], logits[row, None].to(torch.float32, copy=True)
+            )
+            scores[x] = result.to(device, torch.float32).reshape(logits.shape[1])
+        except Exception as error:
+            x.fail(error)
+    return scores
+
+
+def _raw(logits: torch.Tensor, tokens: torch.Tensor, most: int) -> tuple[torch.Tensor, ...]:
+    """The model's own log-probabilities of `tokens`; and its `most` likeliest tokens', with their ids."""
+    logprobs = logits.log_softmax(1, dtype=torch.float32)
+    return logprobs.gather(1, tokens[:, None])[:, 0], *logprobs.topk(min(most, logits.shape[1]))
+
+
+def _ends(
+    requests: list[Request], tokens: list[int], logprobs: list[float], device: torch.device
+) -> dict[Request, FinishReason | Exception]:
+    """Why each request ends that does so with its new token."""
+    ends: dict[Request, FinishReason | Exception] = {}
+    tails: dict[tuple[Any, int], dict[Request, array[int]]] = defaultdict(dict)  # by criterion and length
+    for request, token, logprob in zip(requests, tokens, logprobs, strict=True):
+        options = request.options
+        if math.isnan(logprob):
+            which = f"token {request.length - request.start} of {request.name}"
+            ends[request] = NoScores(f"the scores for {which} hold a NaN, or allow no token")
+            continue
+        if token in options.end_tokens or request.length == request.limit:
+            ends[request] = "stop" if token in options.end_tokens else "length"
+        if (strings := options.stop_strings) is not None:
+            tail = (request.tokens[-strings.maximum_token_len :] + array("q", [token]))[
+                -strings.maximum_token_len :
+            ]
+            tails[strings, len(tail)][request] = tail
+        try:
+            if options.criteria and options.criteria(upload([[*request.tokens, token]], device), None):
+                ends[request] = "stop"
+        except Exception as error:
+            ends[request] = error
+    for (strings, _), alike in tails.items():
+        stops = strings(torch.from_numpy(np.array(list(alike.values()), np.int64)), None).tolist()
+        ends |= {
+            x: "stop"
+            for x, stop in zip(alike, stops, strict=True)
+            if stop and ends.get(x, "length") == "length"
+        }
+    return ends
+
+
+def _record(
+    requests: list[Request],
+    tokens: list[int],
+    logprobs: list[float],
+    ends: dict[Request, Any],
+    raw: list[Any],
+) -> None:
+    """It writes by position, so that running it again after Ctrl-C does no harm."""
+    raw_rows, now = zip(*raw, strict=True), time.perf_counter()
+    for request, token, logprob in zip(requests, tokens, logprobs, strict=True):
+        options, end, place = request.options, ends.get(request), request.length - request.start - 1
+        raw_logprob, top, top_ids = next(raw_rows) if options.reads_raw else (0, (), ())
+        if isinstance(end, Exception):
+            request.fail(end)
+            continue
+        if len(request.tokens) < request.length:
             request.tokens.append(token)
-            if options.return_logprobs:
-                request.logprobs.append(logprob)
-            if options.record_timestamps:
-                request.times.append(time.perf_counter())
-            request.done = token in options.end_tokens or request.length == request.limit
-        if options.stop_strings is not None:
-            _stop_at_strings(options.stop_strings, requests)
-        for request in requests if options.criteria else ():
-            request.done |= bool(options.criteria(_ids(request, draw.in_flight.tokens.device), None))
-        return [request for request in requests if request.done]
-
-    def _adjusted(
-        self, logits: torch.Tensor, rows: list[int], requests: list[Request]
-    ) -> torch.Tensor | None:
-        """[requests, vocab] after processors, penalty and minimum length, or None if none of them applies."""
-        options, device = self.options, logits.device
-        short = (
-            [i for i, x in enumerate(requests) if x.length < options.least_length(x)]
-            if options.ends_late
-            else []
-        )
-        if not (options.by_processors or options.penalty != 1 or short):
-            return None
-        scores = logits[upload(rows, device)]
-        if options.by_processors:
-            pairs = zip(requests, scores.float(), strict=True)
-            return torch.cat([self._processed(request, row[None]) for request, row in pairs])
-        if options.penalty != 1:
-            scores = _penalized(scores.float(), requests, options.penalty)
-        if short and (ends := [token for token in options.end_tokens if 0 <= token < scores.shape[1]]):
-            banned = np.add.outer(np.array(short) * scores.shape[1], ends)  # flat indices, [short, ends]
-            scores.view(-1).index_fill_(0, upload(banned.ravel(), device), -math.inf)
-        return scores
-
-    def _processed(self, request: Request, scores: torch.Tensor) -> torch.Tensor:
-        if request.processors is None:
-            request.processors = self.options.processors_for(request, scores.device)
-        return request.processors(_ids(request, scores.device), scores)
-
-
-def _ids(request: Request, device: torch.device) -> torch.Tensor:
-    return upload(request.tokens, device)[None]
-
-
-def _penalized(scores: torch.Tensor, requests: list[Request], penalty: float) -> torch.Tensor:
-    """Apply the repetition penalty to [requests, vocab]. A repeated token is rewritten with the same value."""
-    device, vocab = scores.device, scores.shape[1]
-    seen = upload(np.frombuffer(b"".join(request.tokens for request in requests), np.int64), device)
-    row = torch.repeat_interleave(
-        upload([request.length for request in requests], device), output_size=len(seen)
-    )
-    # Input ids can lie beyond the output vocabulary. One spare score at the end absorbs those.
-    flat = torch.nn.functional.pad(scores.view(-1), (0, 1))
-    places = torch.where(seen < vocab, row * vocab + seen, len(flat) - 1)
-    x = flat[places]
-    flat[places] = torch.where(x < 0, x * penalty, x / penalty)
-    return flat[:-1].view(scores.shape)
-
-
-def _stop_at_strings(criterion: Any, requests: list[Request]) -> None:
-    """Run transformers' criterion on the host, on batches of requests whose tails have the same length."""
-    tails = defaultdict(list)
-    for request in requests:
-        tails[min(request.length, criterion.maximum_token_len)].append(request)
-    for length, alike in tails.items():
-        ids = torch.from_numpy(np.array([request.tokens[-length:] for request in alike], np.int64))
-        for request, stops in zip(alike, criterion(ids, None).tolist(), strict=True):
-            request.done |= stops
+        request.answer[place:] = (token,)
+        if options.return_logprobs:
+            request.logprobs[place:] = (raw_logprob if options.return_logprobs == "raw" else logprob,)
+        if options.top_logprobs:
+            request.top_logprobs[place:] = (dict(zip(top_ids[: options.top_logprobs], top, strict=False)),)
+        if options.record_timestamps:
+            request.times[place:] = (now,)
+        request.finish_reason = request.finish_reason or end

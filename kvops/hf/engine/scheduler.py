@@ -7,11 +7,9 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator
-from itertools import chain
 from typing import NamedTuple
 
-from kvops.hf.engine.request import Request
+from kvops.hf.engine.request import Group, Request
 from kvops.paged import access
 from kvops.paged.cache import PagedCache
 from kvops.paged.sequence import PagedSequence
@@ -23,8 +21,6 @@ GROWTH = 128  # a request is admitted only if every running one has room for thi
 # memory have run out, waiting requests are admitted together, when only this share is still running.
 RESUME_SHARE = 7 / 8
 
-Group = list[Request]  # requests with equal tokens: the first is prefilled, and the others fork from it
-
 
 class Plan(NamedTuple):
     requests: list[Request]
@@ -34,26 +30,34 @@ class Plan(NamedTuple):
 
 
 class Scheduler:
-    """`groups` are read only when rows are free, and at least `read_ahead` requests at a time."""
-
-    def __init__(
-        self, cache: PagedCache, groups: Iterator[Group], max_bytes: int, read_ahead: float = 0
-    ) -> None:
-        self.max_rows, self.max_prefill = MAX_ROWS, MAX_PREFILL
-        self._cache, self._unread, self._max_bytes, self._read_ahead = cache, groups, max_bytes, read_ahead
+    def __init__(self, cache: PagedCache, max_bytes: int) -> None:
+        self.max_rows, self.max_prefill, self.max_bytes = MAX_ROWS, MAX_PREFILL, max_bytes
+        self.peak_bytes = 0  # the most that running requests have taken
+        self._cache = cache
+        self._arrived: dict[bytes, Group] = {}  # by their tokens, until they are sorted into the queue
         self._waiting: deque[Group] = deque()
         self._running: dict[Request, PagedSequence] = {}  # oldest first
         self._forks: dict[Request, Group] = {}  # for each request in prefill, those that will fork from it
+        self._stale: set[Request] = set()  # running requests with keys from before a change to the model
         self._resume_at = self._prefill_cap = math.inf
 
-    def read(self) -> bool:
-        """Read more prompts if rows are free. Returns whether the following `plan` may admit any."""
-        if len(self._running) > self._resume_at:
-            return False
-        self._resume_at, rows = math.inf, self._free_rows()
-        if not self._waiting and rows > 0:
-            self._read(max(rows, self._read_ahead))
-        return bool(self._waiting)
+    def add(self, group: Group) -> None:
+        self._arrived.setdefault(group[0].tokens.tobytes(), []).extend(group)
+
+    def wanted(self) -> int:
+        """How many more requests could start now."""
+        blocked = self._arrived or self._waiting or len(self._running) > self._resume_at
+        return 0 if blocked else self._free_rows()
+
+    def is_idle(self) -> bool:
+        return not self._running
+
+    def may_admit(self) -> bool:
+        return bool(self._arrived or self._waiting) and len(self._running) <= self._resume_at
+
+    def may_prefill(self) -> bool:
+        """Whether the next plan may have more than a token for each sequence."""
+        return bool(self._forks) or self.may_admit()
 
     def plan(self) -> Plan:
         """The next step: decoding requests, then chunks of prompts. Empty if there is nothing to compute."""
@@ -63,7 +67,7 @@ class Scheduler:
         budget = min(self.max_prefill, self._prefill_cap)
         for request in self._forks:
             budget -= self._add_prefill(plan, request, budget)
-        if budget and self._waiting and len(self._running) <= self._resume_at:
+        if budget and self.may_admit():
             self._admit(plan, budget)
         return plan
 
@@ -82,24 +86,44 @@ class Scheduler:
                 places += [place] * (1 + len(forks))
         return requests, places
 
-    def sequence_of(self, request: Request) -> PagedSequence:
-        return self._running[request]
+    def decoding(self) -> dict[Request, PagedSequence]:
+        return {x: each for x, each in self._running.items() if x not in self._forks and not x.finish_reason}
+
+    def with_forks(self, request: Request) -> Group:
+        return [request, *self._forks.get(request, ())]
 
     def retire(self, request: Request, *, remember: bool = False) -> None:
+        self.peak_bytes = max(self.peak_bytes, self._cache.used_bytes)
         sequence = self._running.pop(request)
-        if remember:
-            sequence.remember(request.tokens[: sequence.length])
+        # A pass that ran ahead has computed its last token too, but the model may have changed before it.
+        if remember and request not in self._stale:
+            sequence.remember(request.tokens[: min(sequence.length, len(request.tokens) - 1)])
+        self._stale.discard(request)
         sequence.free()
 
-    def unfinished(self) -> list[Request]:
-        """Every request that it has been given and that has not ended."""
-        read_ahead = list(self._unread) if self._read_ahead else []
-        return [*self._running, *chain(*self._forks.values(), *self._waiting, *read_ahead)]
+    def drop_ended(self, *, remember: bool) -> None:
+        """Let go of the requests that have ended outside a pass, wherever they are."""
+        for request in [x for x in self._running if x.finish_reason]:
+            if request in self._forks:
+                self._requeue(request)
+            else:
+                self.retire(request, remember=remember)
+        for group in (*self._forks.values(), *self._waiting, *self._arrived.values()):
+            group[:] = [request for request in group if not request.finish_reason]
+        self._waiting = deque(filter(None, self._waiting))
+        self._arrived = {tokens: group for tokens, group in self._arrived.items() if group}
+
+    def roll_back(self) -> None:
+        """Undo the draws that have not been delivered, and the passes that ran ahead."""
+        for request, sequence in self.decoding().items():
+            request.length = len(request.tokens)
+            sequence.truncate(request.length - 1)
 
     def forget(self) -> None:
         """For when the model has changed: no request will start from keys that were computed until now."""
-        for request in list(self._forks):
-            self._preempt(request)
+        for request in reversed(list(self._forks)):
+            self._requeue(request)
+        self._stale = set(self._running)
         self._cache.forget()
 
     def preempt_for_pages(self, plan: Plan) -> bool:
@@ -107,7 +131,7 @@ class Scheduler:
         if len(self._running) > 1:
             self._preempt(next(reversed(self._running)))  # the youngest, so that the oldest always finishes
             return True
-        self._prefill_cap = plan.counts[0] // 2
+        self._prefill_cap = plan.counts[0] // 2 or math.inf
         return plan.counts[0] > 1
 
     def shrink_steps(self, plan: Plan) -> bool:
@@ -115,16 +139,21 @@ class Scheduler:
         if (prefill := sum(count for count in plan.counts if count > 1)) > len(self._running):
             self.max_prefill = prefill // 2
             return True
+        if len(self._running) == 1:
+            return False
         self.max_rows = len(self._running) // 2
-        while len(self._running) > self.max_rows > 0:
+        while len(self._running) > self.max_rows:
             self._preempt(next(reversed(self._running)))
-        return self.max_rows > 0
+        return True
 
     def _preempt(self, request: Request) -> None:
+        self._requeue(request)
+        self._resume_at = len(self._running) * RESUME_SHARE
+
+    def _requeue(self, request: Request) -> None:
         """Put a request back in the queue. It keeps its tokens, and its keys and values are freed."""
         self._waiting.appendleft([request, *self._forks.pop(request, ())])
         self.retire(request)
-        self._resume_at = len(self._running) * RESUME_SHARE
 
     def _add_prefill(self, plan: Plan, request: Request, budget: float) -> int:
         """Add a chunk of at most `budget` of the request's tokens to `plan`. Returns the chunk's length."""
@@ -138,7 +167,9 @@ class Scheduler:
 
     def _admit(self, plan: Plan, budget: float) -> None:
         """Start waiting requests while rows, memory and the `budget` of prompt tokens last."""
-        rows = self._free_rows()
+        # Similar prompts become adjacent, and each comes before its prefixes.
+        self._waiting.extend(self._arrived[tokens] for tokens in sorted(self._arrived, reverse=True))
+        self._arrived, self._resume_at, rows = {}, math.inf, self._free_rows()
         promised = sum(self._bytes_to_come(*each) for each in self._running.items())
         pending, later = _PendingPrefixes(), list[Group]()
         for request in self._forks:
@@ -151,7 +182,7 @@ class Scheduler:
                 continue
             sequence = self._cache.sequence(request.tokens)
             promised += self._bytes_to_come(request, sequence)
-            room = self._max_bytes - self._cache.used_bytes - promised
+            room = self.max_bytes - self._cache.used_bytes - promised
             if room < 0 and self._running:
                 sequence.free()
                 rows = 0
@@ -179,14 +210,6 @@ class Scheduler:
         length = min(request.length + GROWTH, request.limit - 1)
         missing = length - (request.length - PAGE_SIZE if sequence is None else sequence.length)
         return access.bytes_for(self._cache, max(missing, 0))
-
-    def _read(self, wanted: float) -> None:
-        """Queue about `wanted` requests. Similar prompts are adjacent, and each comes before its prefixes."""
-        groups: dict[bytes, Group] = {}
-        while wanted > 0 and (group := next(self._unread, None)) is not None:
-            groups.setdefault(group[0].tokens.tobytes(), []).extend(group)
-            wanted -= len(group)
-        self._waiting.extend(groups[tokens] for tokens in sorted(groups, reverse=True))
 
 
 class _PendingPrefixes:

@@ -30,5 +30,6 @@ def keeps_no_state(callback: Any) -> bool:
 def refusal(callback: Any) -> ValueError:
     return ValueError(
         f"{name_of(getattr(callback, 'func', callback))} would serve more than one request, and any state "
-        "that it keeps would mix them up. If it keeps none, mark it with kvops.hf.replayable"
+        "that it keeps would mix them up. Give each prompt an object of its own, or if it keeps none, "
+        "mark it with kvops.hf.replayable"
     )

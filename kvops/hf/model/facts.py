@@ -42,3 +42,7 @@ def rope_follows_longest_row(model: Any) -> bool:
 
 def drops_out(model: Any) -> bool:
     return any(isinstance(x, torch.nn.Dropout) and x.training and x.p for x in model.modules())
+
+
+def autocast(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None

@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kvops import reference
+from kvops.hf.model import facts
 from kvops.hf.model.snapshot import Snapshot
 from kvops.interrupts import holding
 from kvops.ops.digest import Digest
@@ -24,24 +25,32 @@ def checksum(tensors: Iterable[torch.Tensor]) -> int:
     return int((sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum())
 
 
-class Weights:
-    """The values of a snapshot's tensors."""
+def fingerprint(seen: Snapshot, device: torch.device, digest: Digest | None = None) -> Hashable:
+    """Equal only if the weights, the adapters and the code all are. It reads every weight."""
+    values = (digest or Digest(seen.tensors, device))()
+    return seen.facts, facts.autocast(device), values.cpu().numpy().tobytes()
+
+
+class Watch:
+    """Tells whether the values of a snapshot's tensors are still as they were when it was made."""
 
     def __init__(self, seen: Snapshot, device: torch.device) -> None:
         self._seen, self._device = seen, device
         self._counted = [x for x in seen.tensors if not x.is_inference()]
         self._sample, self._whole = Digest(seen.tensors, device, SAMPLE_BYTES), Digest(seen.tensors, device)
+        self._writes, self._sampled = sum(map(version, self._counted)), self._sample().cpu()
+        self.fingerprint = fingerprint(seen, device, self._whole)
 
-    def glance(self) -> Callable[[], Hashable]:
-        """Cheap, and it waits only once the result is called. It may miss a `.data` write to a few values."""
-        writes, sample = sum(map(version, self._counted)), Download(self._sample())
-        return lambda: (writes, sample.wait()[0].numpy().tobytes())
+    def glance(self) -> Callable[[], bool]:
+        """Whether they have changed. It is cheap, and waits only once the result is called."""
+        written, sample = sum(map(version, self._counted)) != self._writes, Download(self._sample())
+        return lambda: written or not torch.equal(sample.wait()[0], self._sampled)
 
-    def fingerprint(self) -> Hashable:
-        """Equal only if the weights, the adapters and the code all are. It reads every weight."""
-        kind = self._device.type
-        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        return self._seen.facts, autocast, self._whole().cpu().numpy().tobytes()
+    def changed(self, *, in_full: bool) -> bool:
+        """Unless it reads them in full, it may miss a `.data` write to a few values."""
+        return self.glance()() or (
+            in_full and fingerprint(self._seen, self._device, self._whole) != self.fingerprint
+        )
 
 
 def touches_weights(seen: Snapshot, function: Callable[..., Any], *args: Any) -> bool:

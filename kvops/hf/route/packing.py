@@ -78,8 +78,7 @@ def try_padding(model: Any, seen: Snapshot, why_not_packed: str) -> Padding:
 
 def _remembered(model: Any, seen: Snapshot, run: Callable[..., Any], *args: Any) -> tuple[Any, Snapshot]:
     """`run(model, *args)` or the reason that it raised, and the model as it is afterwards."""
-    verdicts, kind = _verdicts.setdefault(model, {}), model.device.type
-    setting = run, args, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    verdicts, setting = _verdicts.setdefault(model, {}), (run, args, facts.autocast(model.device))
     if (verdict := verdicts.get((seen.facts, setting))) is None:
         try:
             verdict = run(model, *args)

@@ -75,8 +75,11 @@ class Runner:
         """Stop using graphs, from the next pass on. The first reason given is the one in the warning."""
         self._reason, self.replaying = self._reason or reason, False
 
-    def follow_changes(self) -> bool:
-        """Whether the model has changed since its last snapshot. Call it after user code has run."""
+    def follow_changes(self, *, expected: bool = False) -> bool:
+        """Whether the model has changed since its last snapshot. Call it after user code has run.
+
+        However many changes are `expected`, they do not make it give up its graphs.
+        """
         if self.on_stock() or self.snapshot.untouched():
             return False
         before, self.snapshot = self.snapshot, snapshot.of_model(self.model, self._device)
@@ -85,6 +88,7 @@ class Runner:
         self.close()
         if self.snapshot.untrusted:
             self.fall_back(self.snapshot.untrusted)
+        self._changes = 0 if expected else self._changes
         self._count_change("the model changes from step to step")
         return True
 

@@ -5,6 +5,7 @@ import random
 import torch
 
 import kvops.hf
+from kvops.hf.runner import kept
 from tests.helpers import DEVICE
 from tests.hf.models import VOCAB
 
@@ -43,3 +44,33 @@ def page_bytes(model):
     cache = kvops.hf.PagedCache(model)
     kvops.hf.generate_batch(model, [[5]], max_new_tokens=1, cache=cache)
     return sum(pool.page_bytes for pool in cache._pages._state.pools)
+
+
+def held(model):
+    """Bytes in the pages that kvops keeps for the model."""
+    return sum(cache.nbytes for each in kept._idle[model] for cache in each.pages.values())
+
+
+def drain(engine):
+    """Each request's last output, in the order of their ids."""
+    ended = {}
+    while engine.pending:
+        ended |= {x.request_id: x for x in engine.step() if x.finish_reason}
+    return dict(sorted(ended.items(), key=lambda item: int(item[0][4:])))
+
+
+class Stock:
+    """One request under stock generate, a token at a time. Without its `cache`, it is computed again."""
+
+    def __init__(self, model, prompt, **options):
+        self.model, self.start, self.tokens, self.cache = model, len(prompt), list(prompt), None
+        self.options = options | {"max_new_tokens": 1, "return_dict_in_generate": True}
+
+    def check(self, output):
+        if output.finish_reason != "cancelled":
+            ids = torch.tensor([self.tokens], device=DEVICE)
+            result = self.model.generate(
+                ids, attention_mask=torch.ones_like(ids), past_key_values=self.cache, **self.options
+            )
+            self.tokens, self.cache = result.sequences[0].tolist(), result.past_key_values
+        assert output.generated_tokens == self.tokens[self.start :]

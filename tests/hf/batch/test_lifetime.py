@@ -20,16 +20,12 @@ from kvops.hf.model.weights import checksum
 from kvops.hf.runner import kept
 from kvops.paged.table import PageTable
 from tests.helpers import DEVICE, FP8, GPU
-from tests.hf.batch.checks import alone, check_batch, ragged, text, tokens_of
+from tests.hf.batch.checks import alone, check_batch, held, ragged, text, tokens_of
 from tests.hf.checks import falls_back, fresh, no_fallback
 from tests.hf.models import prompt, tiny
 
 pytestmark = no_fallback
 RARE = 98
-
-
-def held(model):
-    return sum(cache.nbytes for each in kept._idle[model] for cache in each.pages.values())
 
 
 def lora(**options):
@@ -176,7 +172,7 @@ def test_a_change_in_the_middle_of_a_prompt_restarts_it_for_all_its_samples(quic
     model, prompts = fresh(), [[90], [5, *text(69)]]
     options = {"do_sample": True, "top_k": 1, "num_return_sequences": 2, "prefill_chunk_size": 16}
     outputs = kvops.hf.generate_as_completed(model, prompts, max_new_tokens=[1, 4], **options)
-    assert [next(outputs).prompt_ids for _ in range(2)] == [[90]] * 2 and sum(map(sum, paged_steps)) == 32
+    assert [next(outputs).prompt_ids for _ in range(2)] == [[90]] * 2 and sum(map(sum, paged_steps)) == 16
     model.model.layers[0].self_attn.scaling = 3.0
     assert [x.generated_tokens for x in outputs] == [alone(model, prompts[1], max_new_tokens=4)] * 2
 

@@ -1,4 +1,4 @@
-"""generate_batch on each kind of model: on pages where that is right, and else in rectangles."""
+"""generate_batch on each kind of model: on pages where that is right, and else in padded batches."""
 
 import functools
 
@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 import kvops.hf
 from kvops.hf import replayable
 from kvops.hf.decoding import padded
+from kvops.hf.engine import sampler
 from kvops.hf.model import internals
 from tests.helpers import DEVICE, FP8, mostly_slow
 from tests.hf.batch.checks import check_batch, page_bytes, ragged, text, tokens_of
@@ -157,24 +158,24 @@ def test_rope_that_follows_the_longest_row(quick):
         check_batch(model, ragged(), LENGTHS)
 
 
-def test_rectangles_are_sorted_draw_as_pages_do_and_shrink_when_memory_is_short(quick, monkeypatch):
+def test_padded_batches_are_sorted_draw_as_pages_do_and_shrink_when_memory_is_short(quick, monkeypatch):
     model, shapes = fresh(), []
     options = {"max_new_tokens": 4, "do_sample": True, "seed": 1, "num_return_sequences": 2}
     expected = tokens_of(kvops.hf.generate_batch(model, ragged(), **options))
     monkeypatch.setattr(internals, "takes_attention_function", lambda model: False)
-    complete = padded.PaddedBatches._complete
+    generate = padded.PaddedEngine._generate
 
     def first_logits(rows):
         return torch.stack([model(torch.tensor([x.tokens], device=DEVICE)).logits[0, -1] for x in rows])
 
-    def in_little_memory(self, rows):
+    def in_little_memory(self, rows, cache):
         if len(rows) > 4:
-            self._sampler.deliver(self._sampler.draw(first_logits(rows), list(range(len(rows))), rows))
+            sampler.deliver(sampler.draw(first_logits(rows), list(range(len(rows))), rows))
             raise torch.OutOfMemoryError
-        complete(self, rows)
         shapes.extend(len(row.prompt) for row in rows)
+        yield from generate(self, rows, cache)
 
-    monkeypatch.setattr(padded.PaddedBatches, "_complete", in_little_memory)
+    monkeypatch.setattr(padded.PaddedEngine, "_generate", in_little_memory)
     with falls_back("in padded batches, not on pages, since .* cannot be replaced"):
         assert tokens_of(kvops.hf.generate_batch(model, ragged(), **options)) == expected
     assert shapes == sorted(shapes) and len(shapes) == 16
@@ -203,9 +204,9 @@ def test_a_model_with_no_table_of_positions_runs_past_its_stated_length(quick, n
 
 @pytest.fixture
 def batches(monkeypatch):
-    sizes, complete = [], padded.PaddedBatches._complete
+    sizes, generate = [], padded.PaddedEngine._generate
     monkeypatch.setattr(
-        padded.PaddedBatches, "_complete", lambda self, rows: sizes.append(len(rows)) or complete(self, rows)
+        padded.PaddedEngine, "_generate", lambda *args: sizes.append(len(args[1])) or generate(*args)
     )
     return sizes
 

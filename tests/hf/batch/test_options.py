@@ -1,6 +1,7 @@
 """Each generation option works as in stock generate, or is refused by name."""
 
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -240,3 +241,72 @@ def test_tensors_arrays_and_nothing_are_inputs_too(capsys):
     for inputs in (torch.tensor(prompts, device=DEVICE), np.array(prompts), map(tuple, prompts)):
         assert tokens_of(kvops.hf.generate_batch(model, inputs, max_new_tokens=np.array([2, 3]))) == expected
     assert kvops.hf.generate_batch(model, []) == {} and list(kvops.hf.generate_as_completed(model, [])) == []
+
+
+def penalties(start, presence=0.0, frequency=0.0):
+    def processor(ids, scores):
+        counts = ids[0, start:].bincount(minlength=VOCAB)
+        return scores - presence * (counts > 0) - frequency * counts
+
+    return {"logits_processor": [processor]}
+
+
+def test_each_request_has_its_own_options_in_one_launch(use_backend, launches):
+    use_backend("kernels")
+    model, prompt, few = tiny("llama"), text(7), {"suppress_tokens": list(range(4, VOCAB))}
+    pairs = [  # a request's options, and stock's for the same
+        ({}, {}),
+        ({"do_sample": True, "temperature": 3.0, "top_k": 1}, {}),
+        ({"do_sample": True, "top_p": 1e-6, "repetition_penalty": 2.0}, {"repetition_penalty": 2.0}),
+        (ENDS | {"min_new_tokens": 2},) * 2,
+        (few | {"presence_penalty": 1.5}, few | penalties(7, 1.5)),
+        (few | {"frequency_penalty": 0.7, "presence_penalty": -0.5}, few | penalties(7, -0.5, 0.7)),
+    ]
+    outputs = kvops.hf.generate_batch(
+        model, [{"input_ids": prompt, **own} for own, _ in pairs], max_new_tokens=6
+    )
+    assert launches.count("sample") == 6
+    assert tokens_of(outputs) == [alone(model, prompt, max_new_tokens=6, **stock) for _, stock in pairs]
+
+
+def test_penalties_act_alike_beside_processors():
+    model = tiny("llama")
+    options = {"suppress_tokens": range(4, VOCAB), "frequency_penalty": 0.7, "repetition_penalty": 1.3}
+    prompts = [{"input_ids": text(7), **own} for own in ({}, {"remove_invalid_values": True})]
+    plain, processed = kvops.hf.generate_batch(
+        model, prompts, max_new_tokens=9, return_logprobs=True, **options
+    ).values()
+    assert plain.generated_tokens == processed.generated_tokens and plain.logprobs == pytest.approx(
+        processed.logprobs, abs=1e-5
+    )
+
+
+def test_a_seed_of_its_own_frees_a_request_from_its_place():
+    own = {"input_ids": text(7), "seed": 3, "num_return_sequences": 2}
+    options = {"max_new_tokens": 9, "do_sample": True, "temperature": 50.0}
+    first = tokens_of(kvops.hf.generate_batch(tiny("llama"), [own], **options))
+    later = kvops.hf.generate_batch(tiny("llama"), [text(7), own, text(7)], seed=1, **options)
+    assert list(later) == [f"req_{i}" for i in range(4)] and tokens_of(later)[1:3] == first
+    assert len({*map(tuple, tokens_of(later))}) == 4
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_raw_and_top_logprobs_are_the_models_own(name):
+    warnings.filterwarnings("ignore", ".*in padded batches")
+    model, options = tiny(name), {"do_sample": True, "temperature": 0.3, "repetition_penalty": 2.0}
+    owns = [
+        {"top_logprobs": 3, "logits_processor": [forbid_last]},
+        {"return_logprobs": False},
+        {"top_logprobs": 20},
+    ]
+    prompts = [{"input_ids": text(7, i), **own} for i, own in enumerate(owns)]
+    outputs = kvops.hf.generate_batch(model, prompts, max_new_tokens=4, return_logprobs="raw", **options)
+    for own, output in zip(owns, outputs.values(), strict=True):
+        ids = torch.tensor([output.prompt_ids + output.generated_tokens], device=DEVICE)
+        raw, k = model(ids).logits[0, 6:-1].log_softmax(1), own.get("top_logprobs", 0)
+        assert output.logprobs == pytest.approx(raw[range(4), ids[0, 7:]].tolist() if k else [], abs=2e-4)
+        tops = [
+            dict(zip(x.indices.tolist(), x.values.tolist(), strict=True))
+            for x in (row.topk(k) for row in raw)
+        ]
+        assert output.top_logprobs == [pytest.approx(top, abs=2e-4) for top in tops if k]

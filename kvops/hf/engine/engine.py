@@ -1,0 +1,181 @@
+"""Continuous batching on pages, a step at a time.
+
+A step queues the next decode pass before it reads its own tokens, so the device works while the host and the
+caller do. A request that stops before its limit therefore wastes one row of one pass.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from kvops.hf.engine import sampler
+from kvops.hf.engine.pages import Paged
+from kvops.hf.engine.passes import Logits, NoPages, Passes
+from kvops.hf.engine.request import Group, Request
+from kvops.hf.engine.scheduler import Plan, Scheduler
+from kvops.hf.model import facts, internals, ranks
+from kvops.hf.model.weights import Watch
+from kvops.hf.route.route import Route
+from kvops.paged import access
+from kvops.paged.sequence import PagedSequence
+
+# Pages may always grow to so many tokens before a prefix is evicted: with finished answers kept, and without.
+LEAST_KEPT, LEAST_SHARED = 2**14, 2**10
+
+
+class NeverFits(ValueError, torch.OutOfMemoryError):
+    """A request needs more pages than the memory limit allows, even when it runs alone."""
+
+
+class PagedEngine:
+    """`watched` is whether a user's code runs between steps or in them, where it might change the model."""
+
+    def __init__(
+        self, paged: Paged, way: Route, chunk: int | None, *, watched: bool, remembers: bool
+    ) -> None:
+        self._paged, self._shapes, self._model = paged, way.shapes, paged.runner.model
+        self._scheduler = Scheduler(paged.cache, paged.limit())
+        self._passes = Passes(paged, self._scheduler, chunk)
+        self._remembers = remembers or paged.kept is not None  # whole answers, for a chat's next turn
+        self._tensor_parallel = internals.tensor_parallel_group(self._model) is not None
+        self._autocast = facts.autocast(self._model.device)
+        self._watch = Watch(paged.runner.snapshot, self._model.device) if watched else None
+        self._ahead: Logits | None = None  # of the decode pass that the last step queued
+        self._full_steps = self._scheduler.max_rows, self._scheduler.max_prefill
+        self._follow_memory()
+
+    def check(self, request: Request, name: str) -> None:
+        longest = request.start if request.options.open_ended else request.limit - 1
+        if (needed := access.bytes_for(self._paged.cache, longest)) <= self._scheduler.max_bytes:
+            return
+        self._scheduler.max_bytes = limit = self._paged.limit()  # the device may have more room by now
+        if needed > limit:
+            whose = "max_bytes is" if limit == self._paged.storage.max_bytes else "the device has room for"
+            raise NeverFits(
+                f"{name} has {request.start} tokens and may get {longest + 1 - request.start} more. "
+                f"They need {needed} bytes, but {whose} {limit}"
+            )
+
+    def add(self, group: Group) -> None:
+        if self._scheduler.is_idle() and self._scheduler.wanted():  # whatever made steps shrink may be gone
+            self._scheduler.max_rows, self._scheduler.max_prefill = self._full_steps
+        self._scheduler.add(group)
+
+    def wanted(self) -> int:
+        """How many more requests could start now."""
+        return self._scheduler.wanted()
+
+    def drop_ended(self) -> None:
+        """After requests have been cancelled."""
+        self._scheduler.drop_ended(remember=self._remembers)
+
+    def is_current(self) -> bool:
+        """Whether the model is made as it was at the last step. Its weights' values are `step`'s concern."""
+        if self._watch is None:
+            return True
+        same = (
+            self._paged.runner.snapshot.untouched() and facts.autocast(self._model.device) == self._autocast
+        )
+        return bool(ranks.least_of(self._model, same))
+
+    def follows(self, way: Route) -> bool:
+        """Whether it can go on now that the model has this route."""
+        autocast, self._autocast = self._autocast, facts.autocast(self._model.device)
+        changed = self._paged.runner.follow_changes(expected=True) or autocast != self._autocast
+        if not ranks.least_of(self._model, not changed):
+            self._start_afresh()
+        return way.shapes == self._shapes
+
+    def sequences(self) -> dict[Request, PagedSequence]:
+        """Those of the running requests, with all their tokens but the last."""
+        self._scheduler.roll_back()
+        return self._scheduler.decoding()
+
+    def step(self) -> list[Request]:
+        """Returns the requests that got a token or ended."""
+        if self._ahead is not None and all(request.finish_reason for request in self._ahead.requests):
+            self._ahead = None
+        logits, self._ahead = self._ahead, None
+        watch, glance = self._watch, None
+        if logits is None:
+            self._follow_memory()
+            if watch is not None and self._has_changed(watch.changed(in_full=self._scheduler.may_admit())):
+                self._start_afresh()
+            if not isinstance(result := self._run_plan(), Logits):
+                return result
+            logits = result
+        elif watch is not None:
+            glance = watch.glance()  # read with the tokens, since waiting for it now would idle the device
+
+        requests = [request for request in logits.requests if not request.finish_reason]
+        if (draw := sampler.draw(*logits)) is not None:
+            if not any(x.options.by_processors for x in requests):  # one may have changed the model
+                self._run_ahead(draw)
+            if glance is not None and self._has_changed(glance()):
+                self._start_afresh()
+                return self.step()
+            sampler.deliver(draw)
+        for request in [request for request in requests if request.finish_reason]:
+            self._scheduler.retire(request, remember=self._remembers and request.error is None)
+            if isinstance(request.error, sampler.NoScores):  # a NaN reaches earlier tokens of its tile too
+                self._paged.cache.forget()
+        return requests
+
+    def _run_plan(self) -> Logits | list[Request]:
+        """One pass, made smaller until it fits. Or the request that does not fit even alone, which ends."""
+        while (plan := self._scheduler.plan()).requests:
+            try:
+                return self._passes.run(plan)
+            except torch.OutOfMemoryError as error:
+                if self._tensor_parallel and not isinstance(error, NoPages):
+                    raise
+                if not self._make_room(plan, error):
+                    ended = self._scheduler.with_forks(plan.requests[0])
+                    for request in ended:
+                        request.end_for_memory(error)
+                    self._scheduler.drop_ended(remember=False)
+                    return ended
+        return []
+
+    def _make_room(self, plan: Plan, error: Any) -> bool:
+        scheduler = self._scheduler
+        return (
+            scheduler.preempt_for_pages(plan) if isinstance(error, NoPages) else scheduler.shrink_steps(plan)
+        )
+
+    def _run_ahead(self, draw: sampler.Draw) -> None:
+        """Only decoding runs ahead, since that is easily undone."""
+        if self._scheduler.may_prefill():
+            return
+        try:
+            if (plan := self._scheduler.plan()).requests:
+                self._ahead = self._passes.run(plan, draw.in_flight)
+        except torch.OutOfMemoryError as error:  # the next step makes room, once it knows who has ended
+            if self._tensor_parallel and not isinstance(error, NoPages):
+                raise
+
+    def _has_changed(self, on_this_rank: bool) -> bool:
+        return not ranks.least_of(self._model, not on_this_rank)
+
+    def _start_afresh(self) -> None:
+        """The model has changed. Running requests keep their keys, and no other will start from them."""
+        self._ahead = None
+        self._scheduler.roll_back()
+        self._scheduler.forget()
+        self._watch = Watch(self._paged.runner.snapshot, self._model.device)
+        self._paged.note_weights(self._watch.fingerprint)
+
+    def _follow_memory(self) -> None:
+        """Without a limit from the user, prefixes may take as much again as running requests ever have."""
+        if self._scheduler.is_idle():
+            self._scheduler.max_bytes = self._paged.limit()
+        cache, limit = self._paged.cache, self._scheduler.max_bytes
+        if not self._remembers:
+            prefix_bytes = access.bytes_for(cache, LEAST_SHARED)
+        elif self._paged.kept is None and self._paged.storage.max_bytes is None:
+            prefix_bytes = max(access.bytes_for(cache, LEAST_KEPT), 2 * self._scheduler.peak_bytes)
+        else:
+            prefix_bytes = limit
+        access.set_budget(cache, limit, prefix_bytes=prefix_bytes)
