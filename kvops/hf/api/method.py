@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
@@ -14,6 +15,7 @@ from kvops.hf.engine.options import unsupported
 from kvops.hf.engine.pages import DEVICE_SHARE
 from kvops.hf.model import internals, ranks
 
+T = TypeVar("T")
 THEIR_SHARE = 0.9  # of free memory, for pages and activations together
 _TOKEN_IDS = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
 _RESULT_FORMS = ("return_dict_in_generate", "output_scores", "output_logits")  # of `generate`'s result
@@ -24,7 +26,7 @@ def generate_batch(
 ) -> Any:
     if options.get("cache_implementation") == "paged":
         generation_config = _as_generate_passes_it(model, generation_config, options)
-    outputs = all_outputs(job_for(model, generation_config, options), inputs, progress_bar)
+    outputs = all_outputs(as_transformers(Job, model, generation_config, options), inputs, progress_bar)
     for place, siblings in enumerate(outputs):
         for output, name in zip(siblings, names(f"req_{place}", len(siblings)), strict=True):
             output.request_id = name
@@ -36,7 +38,8 @@ def names(request_id: str, count: int) -> list[str]:
     return [*(f"{request_id}__child#{i}" for i in range(count - 1)), request_id]
 
 
-def job_for(model: Any, generation_config: Any, options: dict[str, Any]) -> Job:
+def as_transformers(make: Callable[..., T], model: Any, generation_config: Any, options: dict[str, Any]) -> T:
+    """A `Job` or an `EngineCore` with transformers' defaults, seed and share of memory."""
     config = _only_config(model, generation_config, options)
     batching = options.pop("continuous_batching_config", None) or config.continuous_batching_config or {}
     batching = ContinuousBatchingConfig(**batching) if isinstance(batching, dict) else batching
@@ -46,7 +49,7 @@ def job_for(model: Any, generation_config: Any, options: dict[str, Any]) -> Job:
     if seed is None and options.get("do_sample", config.do_sample):
         seed = int(torch.randint(2**62, (), device="cpu"))
     seed = None if seed is None else seed + ranks.data_parallel_rank(model)
-    return Job(
+    return make(
         model,
         config,
         {"return_logprobs": batching.return_logprobs, "seed": seed} | options,

@@ -46,6 +46,10 @@ class PagedEngine:
         self._full_steps = self._scheduler.max_rows, self._scheduler.max_prefill
         self._follow_memory()
 
+    @property
+    def nbytes(self) -> int:
+        return self._paged.cache.nbytes
+
     def check(self, request: Request, name: str) -> None:
         longest = request.start if request.options.open_ended else request.limit - 1
         if (needed := access.bytes_for(self._paged.cache, longest)) <= self._scheduler.max_bytes:

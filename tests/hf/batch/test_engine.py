@@ -387,5 +387,5 @@ def test_an_engine_does_not_grow(quick, monkeypatch):
             drain(engine)
             if turn in (39, 119):
                 gc.collect()
-                sizes.append((sys.getallocatedblocks(), engine._backend._paged.cache.nbytes))
+                sizes.append((sys.getallocatedblocks(), engine._core.backend().nbytes))
     assert sizes[1][0] - sizes[0][0] < 1000 and sizes[1][1] == sizes[0][1]

@@ -17,6 +17,7 @@ from transformers import (
 import kvops.hf
 from kvops.hf import replayable
 from kvops.hf.engine import prompts as prompt_checks
+from kvops.hf.engine import sampler
 from tests.helpers import DEVICE
 from tests.hf.batch.checks import alone, check_batch, page_bytes, ragged, text, tokens_of
 from tests.hf.checks import fresh, no_fallback
@@ -251,8 +252,9 @@ def penalties(start, presence=0.0, frequency=0.0):
     return {"logits_processor": [processor]}
 
 
-def test_each_request_has_its_own_options_in_one_launch(use_backend, launches):
-    use_backend("kernels")
+def test_each_request_has_its_own_options_in_one_launch(monkeypatch):
+    draws, sample = [], sampler.sample
+    monkeypatch.setattr(sampler, "sample", lambda *args: draws.append(len(args[1])) or sample(*args))
     model, prompt, few = tiny("llama"), text(7), {"suppress_tokens": list(range(4, VOCAB))}
     pairs = [  # a request's options, and stock's for the same
         ({}, {}),
@@ -265,7 +267,7 @@ def test_each_request_has_its_own_options_in_one_launch(use_backend, launches):
     outputs = kvops.hf.generate_batch(
         model, [{"input_ids": prompt, **own} for own, _ in pairs], max_new_tokens=6
     )
-    assert launches.count("sample") == 6
+    assert len(draws) == draws[0] == 6
     assert tokens_of(outputs) == [alone(model, prompt, max_new_tokens=6, **stock) for _, stock in pairs]
 
 

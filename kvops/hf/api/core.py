@@ -1,0 +1,196 @@
+"""What every caller drives: it holds the requests, and runs them on pages or in padded batches."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import ContinuousBatchingConfig
+
+from kvops import capture
+from kvops.hf.decoding.padded import PaddedEngine, dense_copies
+from kvops.hf.engine.engine import PagedEngine
+from kvops.hf.engine.options import Options
+from kvops.hf.engine.pages import DEVICE_SHARE, on_pages, storage_for
+from kvops.hf.engine.prompts import Reader
+from kvops.hf.engine.request import Group, Request
+from kvops.hf.model import ranks
+from kvops.hf.model.eval_mode import in_eval_mode
+from kvops.hf.model.patches import check_call, owner_of_generate
+from kvops.hf.model.wrappers import inner_model
+from kvops.hf.route import route
+from kvops.interrupts import CleanUps, complete
+
+Backend = PagedEngine | PaddedEngine
+
+
+class EngineCore:
+    """The requests hold all that matters. The back end holds the memory, and can be made again from them.
+
+    Args:
+        arguments: `Engine`'s keywords.
+        defaults: the config that fills in what they leave unset, if not the model's.
+        remembers: whether finished requests' tokens are kept as prefixes even with no `cache`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        generation_config: Any,
+        arguments: Mapping[str, Any],
+        *,
+        defaults: Any = None,
+        memory_share: float = DEVICE_SHARE,
+        remembers: bool = True,
+    ) -> None:
+        given = dict(arguments)
+        cache, kv_dtype, max_bytes, tokenizer = (
+            given.pop(x, None) for x in ("cache", "kv_dtype", "max_bytes", "tokenizer")
+        )
+        check_call(model, kv_dtype)
+        self._model, self._remembers = owner_of_generate(model), remembers
+        self._inner = inner_model(self._model)
+        self._runner_options = {"compile": given.pop("compile", False), "fuse": given.pop("fuse", True)}
+        self._storage = storage_for(self._inner, cache, kv_dtype, max_bytes, memory_share)
+        defaults = defaults or self._model.generation_config
+        self.options = _with_batching(
+            Options.of_call(self._inner, generation_config, given, defaults, tokenizer)
+        )
+        self.reader = Reader(self._inner, self.options, self._seed())
+        self.watched = True  # whether a user's code may run while it has requests. Set it before the first
+
+        self.requests: dict[str, Request] = {}  # by "req_" and their index, until `report` has them as ended
+        self._ended: dict[Request, None] = {}  # those of them that have ended
+        self._backend: Backend | None = None
+        self._modules: list[Any] = []
+        self._until = CleanUps()
+        weakref.finalize(self, self._until.close).atexit = False
+
+    def backend(self) -> Backend:
+        if self._backend is None:
+            self._route()
+        assert self._backend is not None
+        return self._backend
+
+    def check(self, group: Group, name: str) -> None:
+        """Raises `ValueError` if it can never fit."""
+        self.backend().check(group[0], name)
+
+    def add(self, group: Group) -> None:
+        backend, self._backend = self.backend(), None  # so that after Ctrl-C here a new one is made
+        self.requests |= {f"req_{request.index}": request for request in group}
+        backend.add(group)
+        self._backend = backend
+
+    def cancel(self, request: Request) -> None:
+        if not request.finish_reason:
+            self._ended[request], request.finish_reason = None, "cancelled"
+
+    def step(self) -> list[Request]:
+        """The requests that a pass gave a token, and those that have ended."""
+        if self._backend is None and all(request.finish_reason for request in self.requests.values()):
+            return self._unreported()
+        try:
+            self.backend()
+            while (requests := in_eval_mode(self._model, self._modules, self._step_if_current)) is None:
+                self._route()
+            ended = self._unreported()
+            self._ended |= {request: None for request in requests if request.finish_reason}
+        except BaseException:
+            self._drop_backend()
+            raise
+        return ended + requests
+
+    def report(self) -> None:
+        """The caller has been told of the last step's requests."""
+        for request in self._unreported():
+            self.requests.pop(f"req_{request.index}", None)
+        self._ended = {}
+
+    def wait_for_ranks(self) -> None:
+        if isinstance(self._backend, PaddedEngine):
+            in_eval_mode(self._model, self._modules, self._backend.wait_for_ranks)
+
+    def release(self) -> int:
+        """Returns the bytes of pages that went back."""
+        nbytes = self._backend.nbytes if isinstance(self._backend, PagedEngine) else 0
+        self._drop_backend()
+        if self._storage.cache is not None:
+            self._storage.cache._release_if_idle()
+        return nbytes
+
+    def clear(self) -> None:
+        self.requests, self._ended = {}, {}
+        self._drop_backend()
+
+    def _seed(self) -> int:
+        if (seed := self.options.seed) is None:
+            samples = self.options.config.do_sample  # if not, torch's generator is left as it is
+            generator = None if samples else torch.Generator().set_state(torch.get_rng_state())
+            seed = int(torch.randint(2**62, (), device="cpu", generator=generator))
+        return ranks.least_of(self._inner, seed)
+
+    def _unreported(self) -> list[Request]:
+        return [request for request in self._ended if request.finish_reason]
+
+    @torch.no_grad()
+    def _step_if_current(self) -> list[Request] | None:
+        if not self.backend().is_current():
+            return None
+        if self._ended:
+            self.backend().drop_ended()
+        return self.backend().step()
+
+    def _route(self) -> None:
+        self._modules = list(self._model.modules())
+        try:
+            in_eval_mode(self._model, self._modules, self._follow_route)
+        except BaseException:
+            self._drop_backend()
+            raise
+
+    def _follow_route(self) -> None:
+        """Keep the back end if it can serve the model as it is now, or move the requests to a new one."""
+        capture.make_room(self._inner.device)
+        way, backend = route.of_requests(self._model, fuse=self._runner_options["fuse"]), self._backend
+        if backend is not None and backend.follows(way):
+            return
+        chunk, begun = self.options.config.prefill_chunk_size, {}
+        if isinstance(backend, PagedEngine) and way.cache != "pages":
+            begun = dense_copies(self._inner, backend.sequences(), self._storage.kv_dtype)
+        self._drop_backend()
+        if way.cache == "pages":
+            paged = on_pages(self._inner, way, self._storage, self._until, **self._runner_options)
+            backend = PagedEngine(paged, way, chunk, watched=self.watched, remembers=self._remembers)
+        else:
+            way.warn_of_batches()
+            backend = PaddedEngine(self._model, way, self._storage, chunk, begun, **self._runner_options)
+            self._until.at_close(backend.close)
+        for request in self.requests.values():
+            if not request.finish_reason:
+                backend.add([request])
+        self._backend = backend
+
+    def _drop_backend(self) -> None:
+        complete(self._keep_only_requests)
+
+    def _keep_only_requests(self) -> None:
+        self._backend = None
+        for request in self.requests.values():
+            request.length = len(request.tokens)
+            if request.finish_reason:
+                self._ended[request] = None
+        self._until.close()
+
+
+def _with_batching(options: Options) -> Options:
+    """A `continuous_batching_config` has a seed, and may ask for log-probabilities."""
+    if (batching := options.config.continuous_batching_config) is None:
+        return options
+    batching = ContinuousBatchingConfig(**batching) if isinstance(batching, dict) else batching
+    seed = batching.seed if options.seed is None else options.seed
+    return options.with_own(
+        {"seed": seed, "return_logprobs": options.return_logprobs or batching.return_logprobs}
+    )
