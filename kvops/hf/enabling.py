@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from kvops.hf.api import method
+from kvops.hf.api import manager, method
 from kvops.hf.decoding.generate import generate
 from kvops.hf.model.patches import check_call, is_ours, owner_of_generate
 from kvops.hf.model.wrappers import inner_model, is_wrapper, wrappers_of
@@ -87,6 +87,12 @@ def as_method(
     return method.generate_batch(model, inputs, generation_config, progress_bar, **options)
 
 
-METHODS: dict[str, Callable[..., Any]] = {"generate": generate, "generate_batch": as_method}
+METHODS: dict[str, Callable[..., Any]] = {
+    "generate": generate,
+    "generate_batch": as_method,
+    "init_continuous_batching": manager.init_continuous_batching,
+    "continuous_batching_context_manager": manager.continuous_batching_context_manager,
+    "destroy_cached_continuous_batching_manager": manager.destroy_cached_continuous_batching_manager,
+}
 # Nothing else tells a model that it has been wrapped.
 torch.nn.modules.module.register_module_module_registration_hook(_when_wrapped)

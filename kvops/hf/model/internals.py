@@ -18,11 +18,15 @@ CACHE_KEY = (
     "cache" if "cache" in inspect.signature(GenerateDecoderOnlyOutput).parameters else "past_key_values"
 )
 PREPARE_CACHE = "_prepare_cache_for_generation"
+KEPT_MANAGER = "_cached_continuous_batching_manager"
 # A model's attributes that only loading, training and `generate` read.
 NOT_FOR_FORWARD = {
     "_weight_conversions",
     "_compiled_call",
-    "_cached_continuous_batching_manager",
+    KEPT_MANAGER,
+    "init_continuous_batching",
+    "continuous_batching_context_manager",
+    "destroy_cached_continuous_batching_manager",
     "generate",
     "generate_batch",
     "generation_config",

@@ -1,0 +1,335 @@
+"""transformers' continuous-batching manager for an enabled model: a thread and queues around an engine."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from kvops.hf.api import method
+from kvops.hf.api.core import EngineCore
+from kvops.hf.api.outputs import Output, output_of
+from kvops.hf.engine.request import Group, Request
+from kvops.hf.model import internals
+from kvops.hf.model.patches import owner_of_generate
+from kvops.hf.model.wrappers import inner_model
+from kvops.hf.route import warning
+
+logger = logging.getLogger("kvops")
+
+
+class Manager:
+    """The methods and meanings of transformers' `ContinuousBatchingManager`, for any number of threads."""
+
+    def __init__(self, model: Any, generation_config: Any, options: dict[str, Any]) -> None:
+        self.model, self.warmed_up = model, False
+        self._engine = method.as_transformers(EngineCore, model, generation_config, options)
+        self.generation_config = self._engine.options.config
+        self._thread: threading.Thread | None = None
+
+        # This guards all that follows. Only the thread steps the engine, and it does so without the lock.
+        self._changed = threading.Condition()
+        self._running = self._stopping = self._stopping_hard = self._parked = False
+        self._pauses = Counter[int]()  # by thread
+        self._added = self._numbered = 0
+        self._arrivals: list[Group] = []
+        self._cancelled: list[Request] = []
+        self._live: dict[str, tuple[Request, bool]] = {}  # with whether each is streamed
+        self._results: OrderedDict[str, deque[Output]] = OrderedDict()
+        self._handlers: dict[str, tuple[Callable[[Output], Any], asyncio.AbstractEventLoop]] = {}
+
+    def warmup(self) -> None:
+        with self._changed:
+            if not self._running:
+                self._engine.backend()
+            self.warmed_up = True
+
+    def is_running(self) -> bool:
+        return self._running
+
+    def start(self) -> None:
+        with self._changed:
+            if not self._running:
+                self._running, self._stopping, self._stopping_hard = True, False, False
+                mode = torch.is_inference_mode_enabled()
+                self._thread = threading.Thread(target=self._serve, args=[mode], name="kvops", daemon=True)
+                self._thread.start()
+
+    def stop(
+        self,
+        block: bool = True,
+        timeout: float | None = None,
+        keep_for_next_session: bool = False,
+        hard_stop: bool = False,
+    ) -> None:
+        """The requests that it has are finished first, or with `hard_stop` they fail."""
+        with self._changed:
+            if self._thread is None:
+                self._engine.release()  # which `warmup` may have made
+                return
+            if self._pauses[threading.get_ident()]:
+                raise RuntimeError("cannot stop the manager from inside a pause: it would wait for ever")
+            self._stopping, self._stopping_hard = True, self._stopping_hard or hard_stop
+            self._changed.notify_all()
+        if keep_for_next_session:
+            vars(self.model)[internals.KEPT_MANAGER] = self
+        if block:
+            self.join(timeout=timeout)
+
+    def join(self, stop_trigger_time: float | None = None, timeout: float | None = None) -> None:
+        if self._thread is not None:
+            self._thread.join(timeout)
+
+    def destroy(self) -> None:
+        self.stop()
+
+    @contextlib.contextmanager
+    def pause(self, release_memory: bool = False) -> Iterator[int | None]:
+        """No step runs inside it. With `release_memory` it gives the number of bytes that went back."""
+        mine = Counter([threading.get_ident()])
+        with self._changed:
+            self._pauses += mine
+        try:
+            with self._changed:
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._parked or not self._running)
+                if not self._running:
+                    raise RuntimeError("cannot pause the manager: it is not running")
+                released = self._engine.release() if release_memory else None
+            yield released
+        finally:
+            with self._changed:
+                self._pauses -= mine
+                self._changed.notify_all()
+
+    def add_request(
+        self,
+        input_ids: list[int],
+        request_id: str | None = None,
+        max_new_tokens: int | None = None,
+        streaming: bool = False,
+        record_timestamps: bool = False,
+        eos_token_id: int | list[int] | None = None,
+        **options: Any,
+    ) -> str | None:
+        """Returns its id, or None once the manager has been stopped or has failed."""
+        options |= {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id}
+        options = {name: x for name, x in options.items() if x is not None}
+        options |= {"record_timestamps": True} if record_timestamps else {}
+        with self._changed:
+            if self._stopping:
+                logger.warning("the manager has stopped, so a request is dropped")
+                return None
+            name = f"req_{self._numbered}" if request_id is None else request_id
+            group = self._engine.reader.read(self._added, input_ids, name, options)
+            for request, own_name in zip(group, method.names(name, len(group)), strict=True):
+                if own_name in self._live:
+                    raise ValueError(f"request_id is {own_name!r}, and a request with that id has not ended")
+                request.name = own_name
+            self._added, self._numbered = self._added + 1, self._numbered + (request_id is None)
+            self._live |= {request.name: (request, streaming) for request in group}
+            self._arrivals.append(self._engine.reader.accept(group))
+            self._changed.notify_all()
+        return name
+
+    def add_requests(
+        self,
+        inputs: list[list[int]],
+        max_new_tokens: int | None = None,
+        streaming: bool = False,
+        record_timestamps: bool = False,
+        **options: Any,
+    ) -> list[str | None]:
+        """They arrive together, or if one is refused none does."""
+        with self._changed:
+            before = len(self._arrivals)
+            try:
+                return [
+                    self.add_request(x, None, max_new_tokens, streaming, record_timestamps, **options)
+                    for x in inputs
+                ]
+            except BaseException:
+                for group in self._arrivals[before:]:
+                    self.cancel_request(group[-1].name)
+                raise
+
+    def cancel_request(self, request_id: str) -> None:
+        """It gives no further result, and nor do its other sequences."""
+        with self._changed:
+            options = self._live[request_id][0].options if request_id in self._live else self._engine.options
+            for name in self._live.keys() & method.names(request_id, options.num_sequences):
+                self._cancelled.append(self._live.pop(name)[0])
+                self._handlers.pop(name, None)
+            self._changed.notify_all()
+
+    def get_result(self, request_id: str | None = None, timeout: float | None = None) -> Output | None:
+        """The next result, of any request or of that one. None after `timeout`, or if none can come."""
+
+        def ready() -> bool:
+            return bool(self._results) if request_id is None else request_id in self._results
+
+        def in_vain() -> bool:
+            return not self._running or (
+                timeout is None and request_id is not None and request_id not in self._live
+            )
+
+        with self._changed:
+            self._changed.wait_for(lambda: ready() or in_vain(), timeout)
+            if not ready():
+                return None
+            name = next(iter(self._results)) if request_id is None else request_id
+            output = (results := self._results.pop(name)).popleft()
+            if results:
+                self._results[name] = results
+            return output
+
+    def __iter__(self) -> Iterator[Output]:
+        while (output := self.get_result()) is not None:
+            yield output
+
+    def request_id_iter(self, request_id: str) -> Iterator[Output]:
+        while (output := self.get_result(request_id)) is not None:
+            yield output
+            if output.is_finished():
+                return
+
+    def register_result_handler(self, request_id: str, callback: Callable[[Output], Any]) -> None:
+        """The request's results go to `callback`, on the running asyncio loop."""
+        with self._changed:
+            self._handlers[request_id] = callback, asyncio.get_running_loop()
+            for output in self._results.pop(request_id, ()):
+                self._deliver(output)
+
+    def _serve(self, inference_mode: bool) -> None:
+        failure: BaseException = RuntimeError("the manager was stopped before this request ended")
+        device = self.model.device
+        try:
+            with (
+                torch.inference_mode(inference_mode),
+                torch.cuda.device(device if device.type == "cuda" else -1),
+            ):
+                while self._take_work():
+                    self._publish(self._engine.step())
+                    self._engine.report()
+        except BaseException as error:
+            logger.exception("the manager's thread has failed")
+            failure = error
+        finally:
+            self._end(failure)
+
+    def _take_work(self) -> bool:
+        """Waits until there is some, and hands the engine what has come. False once the thread should end."""
+        with self._changed:
+            while self._pauses or not (self._live or self._cancelled or self._stopping):
+                self._parked = True
+                self._changed.notify_all()
+                self._changed.wait()
+            self._parked = False
+            if self._stopping_hard or (self._stopping and not self._live):
+                return False
+            arrivals, cancelled, self._arrivals, self._cancelled = self._arrivals, self._cancelled, [], []
+        for request in cancelled:
+            self._engine.cancel(request)
+        for group in filter(None, ([x for x in each if not x.finish_reason] for each in arrivals)):
+            self._admit(group)
+        return True
+
+    def _admit(self, group: Group) -> None:
+        try:
+            self._engine.check(group, group[-1].name)
+        except ValueError as error:
+            for request in group:
+                request.fail(error)
+            self._publish(group)
+        else:
+            self._engine.add(group)
+
+    def _publish(self, requests: list[Request]) -> None:
+        with self._changed:
+            for request in requests:
+                live, streaming = self._live.get(request.name, (None, False))
+                if live is request and (streaming or request.finish_reason):
+                    if request.finish_reason:
+                        del self._live[request.name]
+                    self._deliver(output_of(request))
+                    self._changed.notify_all()
+
+    def _deliver(self, output: Output) -> None:
+        name = output.request_id
+        if name not in self._handlers:
+            self._results.setdefault(name, deque()).append(output)
+            return
+        callback, loop = self._handlers.pop(name) if output.is_finished() else self._handlers[name]
+        with contextlib.suppress(RuntimeError):  # its loop has closed, so nobody is listening
+            loop.call_soon_threadsafe(callback, output)
+
+    def _end(self, failure: Any) -> None:
+        """Every request that is left fails, the memory goes back, and every waiter wakes."""
+        with self._changed:
+            try:
+                left = [request for request, _ in self._live.values()]
+                for request in left:
+                    request.fail(failure)
+                self._publish(left)
+                self._engine.clear()
+            finally:
+                self._running, self._stopping, self._arrivals, self._cancelled = False, True, [], []
+                self._changed.notify_all()
+
+
+def init_continuous_batching(
+    model: Any,
+    generation_config: Any = None,
+    continuous_batching_config: Any = None,
+    workload_hints: Any = None,
+    **options: Any,
+) -> Any:
+    """transformers' method. Pickles of an enabled model refer to it, and to the two below, by name."""
+    inner = inner_model(owner_of_generate(model))
+    if internals.tensor_parallel_group(inner) is not None or internals.is_sharded(inner):
+        warning.warn(warning.STOCK.format("manager"), "the model is spread over several devices")
+        return type(inner).init_continuous_batching(
+            inner, generation_config, continuous_batching_config, workload_hints
+        )
+    if isinstance(kept := vars(model).get(internals.KEPT_MANAGER), Manager):
+        return kept
+    return Manager(
+        model, generation_config, options | {"continuous_batching_config": continuous_batching_config}
+    )
+
+
+def destroy_cached_continuous_batching_manager(model: Any, **options: Any) -> None:
+    if (kept := vars(model).pop(internals.KEPT_MANAGER, None)) is not None:
+        kept.destroy()
+
+
+@contextlib.contextmanager
+def continuous_batching_context_manager(
+    model: Any,
+    generation_config: Any = None,
+    block: bool = True,
+    timeout: float | None = None,
+    continuous_batching_config: Any = None,
+    persistent_manager: bool = False,
+    warmup: bool = True,
+    workload_hints: Any = None,
+    **options: Any,
+) -> Iterator[Any]:
+    manager = init_continuous_batching(
+        model, generation_config, continuous_batching_config, workload_hints, **options
+    )
+    if warmup:
+        manager.warmup()
+    manager.start()
+    try:
+        yield manager
+    finally:
+        manager.stop(block=block, timeout=timeout, keep_for_next_session=persistent_manager)
+        if not persistent_manager:
+            manager.destroy()
