@@ -55,6 +55,12 @@ def ambient_hooks() -> list[Any]:
     return [modules._global_forward_pre_hooks, modules._global_forward_hooks, modes]
 
 
+def remove_pre_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None:
+    """A copy of a module has its hooks, but no handle to them."""
+    for key in [key for key, hook in module._forward_pre_hooks.items() if unwanted(hook)]:
+        del module._forward_pre_hooks[key]
+
+
 def hooks_of(module: torch.nn.Module, *, before: bool = True) -> list[Any]:
     """The module's forward hooks, and with `before` its forward pre-hooks too."""
     return [*module._forward_hooks.values(), *(module._forward_pre_hooks.values() if before else ())]

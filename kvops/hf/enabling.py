@@ -10,6 +10,8 @@ import torch
 
 from kvops.hf.api import manager, method
 from kvops.hf.decoding.generate import generate
+from kvops.hf.engine import enabled_cache
+from kvops.hf.engine.pages import PagedCache, storage_for
 from kvops.hf.model.patches import check_call, is_ours, owner_of_generate
 from kvops.hf.model.wrappers import inner_model, is_wrapper, wrappers_of
 
@@ -17,11 +19,23 @@ Model = TypeVar("Model")
 
 
 def enable(
-    model: Model, *, kv_dtype: torch.dtype | None = None, compile: bool = False, fuse: bool = True
+    model: Model,
+    *,
+    cache: PagedCache | None = None,
+    kv_dtype: torch.dtype | None = None,
+    compile: bool = False,
+    fuse: bool = True,
 ) -> Model:
-    """Route `model.generate` and `model.generate_batch` to kvops, with these options. Returns `model`."""
+    """Route `generate`, `generate_batch` and the manager to kvops, with these options. Returns `model`.
+
+    A `cache` keeps prefixes from call to call, until the model's next forward pass that is not kvops' own.
+    """
     check_call(model, kv_dtype)
-    inner = inner_model(owner := owner_of_generate(disable(model)))
+    inner = inner_model(owner := owner_of_generate(model))
+    kv_dtype = kv_dtype if cache is None else storage_for(inner, cache, kv_dtype, None).kv_dtype
+    disable(model)
+    if cache is not None:
+        enabled_cache.attach(inner, cache)
     for name, function in METHODS.items():
         # Unlike a closure, a partial is copied and pickled with its model.
         patch: Any = functools.partial(function, inner, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
@@ -36,7 +50,9 @@ def disable(model: Model) -> Model:
     """Undo `enable`, if it was called. Returns `model`."""
     check_call(model, None)
     owner = owner_of_generate(model)
-    for target in (owner, inner_model(owner)):
+    if isinstance(inner := inner_model(owner), torch.nn.Module):
+        enabled_cache.detach(inner)
+    for target in (owner, inner):
         for name in METHODS:
             if _is_patch(patch := vars(target).get(name)):
                 delattr(target, name)

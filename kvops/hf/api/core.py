@@ -64,7 +64,7 @@ class EngineCore:
         self.requests: dict[str, Request] = {}  # by "req_" and their index, until `report` has them as ended
         self._ended: dict[Request, None] = {}  # those of them that have ended
         self._backend: Backend | None = None
-        self._modules: list[Any] = []
+        self._all_modules: list[Any] = []
         self._until = CleanUps()
         weakref.finalize(self, self._until.close).atexit = False
 
@@ -94,7 +94,7 @@ class EngineCore:
             return self._unreported()
         try:
             self.backend()
-            while (requests := in_eval_mode(self._model, self._modules, self._step_if_current)) is None:
+            while (requests := in_eval_mode(self._model, self._all_modules, self._step_if_current)) is None:
                 self._route()
             ended = self._unreported()
             self._ended |= {request: None for request in requests if request.finish_reason}
@@ -111,7 +111,7 @@ class EngineCore:
 
     def wait_for_ranks(self) -> None:
         if isinstance(self._backend, PaddedEngine):
-            in_eval_mode(self._model, self._modules, self._backend.wait_for_ranks)
+            in_eval_mode(self._model, self._all_modules, self._backend.wait_for_ranks)
 
     def release(self) -> int:
         """Returns the bytes of pages that went back."""
@@ -144,9 +144,9 @@ class EngineCore:
         return self.backend().step()
 
     def _route(self) -> None:
-        self._modules = list(self._model.modules())
+        self._all_modules = list(self._model.modules())
         try:
-            in_eval_mode(self._model, self._modules, self._follow_route)
+            in_eval_mode(self._model, self._all_modules, self._follow_route)
         except BaseException:
             self._drop_backend()
             raise

@@ -37,7 +37,7 @@ class Call:
     cache: Cache
     users_cache: bool
     withheld: dict[str, Any]
-    kv_dtype: torch.dtype | None
+    storage: Storage
     compile: bool
     fuse: bool
 
@@ -64,7 +64,13 @@ class Call:
         # User code might change the model, and beam search cannot leave its pages midway.
         may_page = not (self.users_cache or self.compile or assisted or (beams and users_code))
         way = route.of_inputs(
-            model, input_ids, generation_config, model_kwargs, may_page=may_page, fuse=self.fuse
+            model,
+            input_ids,
+            generation_config,
+            model_kwargs,
+            may_page=may_page,
+            fuse=self.fuse,
+            kept=self.storage.cache is not None,
         )
 
         with cleaning_up() as until:
@@ -127,10 +133,18 @@ class Call:
         if way.cache == "dense":
             return dense(way.snapshot)
         drops = progress.pads and not progress.users_processor  # which might read a finished row's scores
-        return PagedRows(self._pages(model, way, until), progress.config, kwargs, drops=drops, dense=dense)
+        remembers = not (progress.users_scoring or progress.users_streamer)  # which might change the model
+        return PagedRows(
+            self._pages(model, way, until),
+            progress.config,
+            kwargs,
+            drops=drops,
+            remembers=remembers,
+            dense=dense,
+        )
 
     def _pages(self, model: Any, way: Route, until: CleanUps) -> Paged:
-        return on_pages(model, way, Storage(None, self.kv_dtype, None), until, compile=False, fuse=self.fuse)
+        return on_pages(model, way, self.storage, until, compile=False, fuse=self.fuse)
 
     def _runner(self, model: Any, way: Route, until: CleanUps) -> Runner:
         binding = Dense(model, self.cache, until, always_padded=self.compile)

@@ -21,7 +21,7 @@ from kvops import capture
 from kvops.cache.access import dtype_of
 from kvops.hf.cache import Cache
 from kvops.hf.decoding.call import WITHHELD, Call
-from kvops.hf.engine.pages import PagedCache
+from kvops.hf.engine.pages import PagedCache, Storage, storage_for
 from kvops.hf.model import internals
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.patches import check_call, is_ours, next_generate, owner_of_generate
@@ -63,8 +63,9 @@ def generate(
     passed = [cache for key in ("past_key_values", "cache") if (cache := kwargs.pop(key, None)) is not None]
     if len(passed) > 1:
         raise ValueError("both past_key_values and cache were given: expected one")
-    if passed and isinstance(passed[0], PagedCache | paged.PagedCache):
-        raise TypeError("cache is a PagedCache, which serves generate_batch: expected a kvops.hf.Cache")
+    pages = passed.pop() if passed and isinstance(passed[0], PagedCache | paged.PagedCache) else None
+    storage = storage_for(inner, pages, kv_dtype, None)
+    kv_dtype = storage.kv_dtype
     if passed:
         _check_kv_dtype(passed[0], kv_dtype)
         kwargs[CACHE_KEY] = passed[0]
@@ -90,7 +91,7 @@ def generate(
             "stopping_criteria": StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), stop]),
         }
     withheld = {name: kwargs[name] for name in WITHHELD if kwargs.get(name) is not None}
-    loop = Call(cache, bool(passed), withheld, kv_dtype, compile, fuse)
+    loop = Call(cache, bool(passed), withheld, storage, compile, fuse)
     capture.make_room(inner.device)  # before generate's first kernel has to be loaded
     return stock(*args, **kwargs | {"custom_generate": loop})
 
@@ -105,7 +106,8 @@ def generate_in_steps(
     passed = CACHE_KEY in kwargs
     cache = _give_cache(model, _resolve_config(model, kwargs), kwargs, kv_dtype)
     return next_generate(model)(
-        **kwargs, custom_generate=Call(cache, passed, {}, kv_dtype, compile, fuse).in_steps
+        **kwargs,
+        custom_generate=Call(cache, passed, {}, Storage(None, kv_dtype, None), compile, fuse).in_steps,
     )
 
 

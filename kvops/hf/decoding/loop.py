@@ -22,12 +22,12 @@ def decode(rows: Rows, progress: Progress) -> Iterator[None]:
             rows.step(progress.input_ids)
         wanted = False
         try:
-            unfinished = progress.unfinished()
+            newest, unfinished = progress.wait()
             wanted = not progress.stream(rows, ahead) and any(unfinished)
         finally:
             if ahead and not wanted:
                 rows.roll_back()
-        rows = rows.go_on(progress.input_ids, unfinished)
+        rows = rows.go_on(progress.input_ids, newest, unfinished)
         if not any(unfinished):
             return
         if not (ahead and wanted):

@@ -22,13 +22,23 @@ from kvops.upload import upload
 
 
 class PagedRows(RunnerRows):
-    """With `drops`, finished rows leave. If the model changes, the rows go on as `dense(snapshot)`."""
+    """With `drops`, finished rows leave. If the model changes, the rows go on as `dense(snapshot)`.
+
+    A user's cache keeps the prompts as prefixes, and if it `remembers`, the answers too.
+    """
 
     def __init__(
-        self, paged: Paged, *args: Any, drops: bool = False, dense: Callable[[Snapshot], Rows] | None = None
+        self,
+        paged: Paged,
+        *args: Any,
+        drops: bool = False,
+        remembers: bool = False,
+        dense: Callable[[Snapshot], Rows] | None = None,
     ) -> None:
         super().__init__(paged.runner, *args)
         self._paged, self._drops, self._dense, self._changed = paged, drops, dense, False
+        self._remembers = remembers and paged.kept is not None
+        self._texts: dict[int, array[int]] = {}  # by row, the tokens of those that are yet to be remembered
         self._live: dict[int, PagedSequence] = {}  # the unfinished sequences, by row
         self._live_rows: torch.Tensor | None = None  # the keys of `_live`; None until a row is dropped
 
@@ -39,8 +49,11 @@ class PagedRows(RunnerRows):
         rows = zip(ids.to("cpu", torch.int64).numpy(), self._padding, strict=True)
         prompts = [array("q", row[padding:].tobytes()) for row, padding in rows]
         requests = [Request(i, i, prompt, prompt, len(prompt)) for i, prompt in enumerate(prompts)]
-        access.set_budget(self._paged.cache, UNLIMITED, prefix_bytes=0)
-        scheduler = Scheduler(self._paged.cache, UNLIMITED)
+        self._texts = dict(enumerate(prompts)) if self._remembers else {}
+        paged, limit = self._paged, self._paged.storage.max_bytes
+        prefix_bytes = 0 if paged.kept is None else paged.limit()
+        access.set_budget(paged.cache, UNLIMITED if limit is None else limit, prefix_bytes=prefix_bytes)
+        scheduler = Scheduler(paged.cache, UNLIMITED)  # no row can wait for another
         scheduler.max_rows, parts, order = len(requests), [], []
         self._passes = Passes(self._paged, scheduler, self.config.prefill_chunk_size)
         for request in requests:
@@ -51,7 +64,8 @@ class PagedRows(RunnerRows):
             order += [request.index for request in ready]
         sequences = scheduler.decoding()
         self._live = {request.index: sequences[request] for request in requests}
-        self._paged.cache.forget()
+        if paged.kept is None:
+            paged.cache.forget()
         self._outputs = torch.cat(parts)[upload(order, parts[0].device).argsort()], None
 
     def step(self, ids: torch.Tensor) -> None:
@@ -64,7 +78,12 @@ class PagedRows(RunnerRows):
         outputs, self._outputs = self._outputs, None
         return outputs
 
-    def go_on(self, ids: torch.Tensor, unfinished: list[int]) -> Rows:
+    def go_on(self, ids: torch.Tensor, newest: list[int], unfinished: list[int]) -> Rows:
+        for row in list(self._texts):
+            if unfinished[row]:
+                self._texts[row].append(newest[row])
+            else:
+                self._live[row].remember(self._texts.pop(row))
         if self._changed and self._dense is not None and any(unfinished):
             return self._leave_pages(ids.shape[1], self._dense)
         if self._drops and 0 < sum(unfinished) < len(self._live):

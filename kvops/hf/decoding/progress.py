@@ -60,10 +60,10 @@ class Progress:
         self._unfinished = self._unfinished & ~self._criteria(self.input_ids, self._scores).bool()
         self._download = Download(torch.stack([tokens, self._unfinished]))
 
-    def unfinished(self) -> list[int]:
-        """1 or 0 for each row. Waits for the newest tokens, but not for later GPU work."""
+    def wait(self) -> tuple[list[int], list[int]]:
+        """Each row's newest token, and 1 if it is unfinished. It does not wait for later GPU work."""
         ((self._tokens, unfinished),) = self._download.wait()
-        return unfinished.tolist()
+        return self._tokens.tolist(), unfinished.tolist()
 
     def stream(self, rows: Rows, ahead: bool) -> bool:
         """Hand on the newest tokens. Returns whether the streamer spoiled a step that ran `ahead`."""

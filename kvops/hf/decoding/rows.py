@@ -40,7 +40,7 @@ class Rows:
         self.model_kwargs = internals.advance(self.model, outputs, self.model_kwargs)
         return outputs.logits[:, -1], None
 
-    def go_on(self, ids: torch.Tensor, unfinished: list[int]) -> Rows:
+    def go_on(self, ids: torch.Tensor, newest: list[int], unfinished: list[int]) -> Rows:
         """The rows for the next token, now that the last is out."""
         return self
 
@@ -103,7 +103,7 @@ class DenseRows(RunnerRows):
         inputs = step_inputs(self.runner, ids, next_sequence_length=1, **self.model_kwargs)
         self._outputs = self.runner.step(**inputs, return_dict=True)
 
-    def go_on(self, ids: torch.Tensor, unfinished: list[int]) -> Rows:
+    def go_on(self, ids: torch.Tensor, newest: list[int], unfinished: list[int]) -> Rows:
         if self._staging is not None:
             _move(self._staging, self._cache)
             self._staging = None

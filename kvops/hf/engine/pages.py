@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from kvops.graph import GraphCache
+from kvops.hf.engine import enabled_cache
 from kvops.hf.model import ranks
 from kvops.hf.model.patches import check_call, owner_of_generate
 from kvops.hf.model.weights import fingerprint
@@ -18,7 +19,7 @@ from kvops.hf.route.route import Route
 from kvops.hf.runner import kept
 from kvops.hf.runner.bindings import Pages
 from kvops.hf.runner.runner import Runner
-from kvops.interrupts import CleanUps
+from kvops.interrupts import CleanUps, cleaning_up
 from kvops.ops.checks import integer
 from kvops.paged import access
 from kvops.paged import cache as paged
@@ -29,7 +30,7 @@ UNLIMITED = 2**62
 
 
 class PagedCache:
-    """For `generate_batch(model, ..., cache=)`: it keeps what one call computed for later ones to start from.
+    """For `cache=`, in `enable` or in a call: it keeps what one call computed for later ones to start from.
 
     It forgets all that unless the model's weights, adapters and code are known to be the same.
 
@@ -68,15 +69,15 @@ class PagedCache:
         """Forget, and give the memory back. Graphs stay valid."""
         self._pages.release()
 
-    def _take(self, until: CleanUps) -> None:
-        """For one call. `setdefault` makes the claim and notes whose it is in one move, as no lock does."""
+    def _take(self, until: CleanUps) -> bool:
+        """For one call, unless another has it. `setdefault` claims it and notes for whom in one move."""
         until.at_close(lambda: self._user.clear() if self._user.get("call") is until else None)
-        if self._user.setdefault("call", until) is not until:
-            raise RuntimeError("cache is in use by another call: finish or close that one first")
+        return self._user.setdefault("call", until) is until
 
     def _release_if_idle(self) -> None:
-        if self.nbytes and not self._user:
-            self.release()
+        with cleaning_up() as until:
+            if self.nbytes and self._take(until):
+                self.release()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError("a PagedCache cannot be pickled or copied")
@@ -89,11 +90,15 @@ class Storage(NamedTuple):
     kv_dtype: torch.dtype | None
     max_bytes: int | None
     share: float = DEVICE_SHARE  # of the device's free memory, which the pages may take at most
+    by_default: bool = False  # `cache` is the one given to `enable`, so a call can do without it
 
 
 def storage_for(
     model: Any, cache: Any, kv_dtype: torch.dtype | None, max_bytes: int | None, share: float = DEVICE_SHARE
 ) -> Storage:
+    default = enabled_cache.of(model) if cache is None and max_bytes is None else None
+    if default is not None and kv_dtype == default._kv_dtype:
+        return Storage(default, kv_dtype, default._max_bytes, share, by_default=True)
     if cache is None:
         return Storage(
             None, kv_dtype, None if max_bytes is None else integer("max_bytes", max_bytes, 0), share
@@ -140,17 +145,18 @@ def on_pages(
 ) -> Paged:
     """A runner and pages for one call. At its end, only a user's cache keeps any memory."""
     assert way.shapes is not None
-    cache, is_users = storage.cache, storage.cache is not None
-    if cache is None:
+    cache, is_users = storage.cache, storage.cache is not None and storage.cache._take(until)
+    if not is_users and cache is not None and not storage.by_default:
+        raise RuntimeError("cache is in use by another call: finish or close that one first")
+    if cache is None or not is_users:
         own = kept.borrow(model, until).pages
         cache = own.setdefault(storage.kv_dtype, PagedCache(model, kv_dtype=storage.kv_dtype))
-    cache._take(until)
     pages = _pages_for(cache, way.shapes)
     runner = way.runner(model, Pages(model, pages, cache._graphs), until, compile=compile, fuse=fuse)
     if not is_users:
         until.at_close(pages.release)
     until.at_close(access.empty_sequences, pages)
-    result = Paged(runner, pages, storage, storage.cache, way.step == "graph", fuse)
+    result = Paged(runner, pages, storage, cache if is_users else None, way.step == "graph", fuse)
     if is_users:
         result.note_weights(fingerprint(way.snapshot, model.device))
     return result

@@ -138,14 +138,18 @@ def holds_nothing(cache_layer: Any) -> bool:
     return type(cache_layer).__name__ == "DummyLayer"
 
 
-def is_inert(hook: Any) -> bool:
-    """Whether this is a hook that transformers leaves behind and that changes no result.
+def is_kvops_hook(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", None)).startswith("kvops.")
 
-    It adds one each time activation checkpointing is turned on, as TRL does after every rollout, and one on
+
+def is_inert(hook: Any) -> bool:
+    """Whether this hook changes no result: kvops' own, or one that transformers leaves behind.
+
+    It leaves one each time activation checkpointing is turned on, as TRL does after every rollout, and one on
     every layer once hidden states have been asked for.
     """
     names = ("make_inputs_require_grads", "output_capturing_hook")
-    return getattr(hook, "__name__", "") in names and from_library(hook)
+    return is_kvops_hook(hook) or (getattr(hook, "__name__", "") in names and from_library(hook))
 
 
 def keeps_some_logits(model: Any) -> bool:

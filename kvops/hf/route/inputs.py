@@ -18,15 +18,22 @@ def real_tokens(ids: torch.Tensor, model_kwargs: dict[str, Any]) -> torch.Tensor
     return torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device).bool()
 
 
-def suit_pages(model: Any, ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> bool:
-    """Whether the prompts are plain, and are left-padded or begin alike."""
+def suit_pages(
+    model: Any, ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any], *, kept: bool
+) -> bool:
+    """Whether the prompts are plain, and are left-padded, begin alike or will be `kept`."""
     given = {name: x for name, x in model_kwargs.items() if x is not None}
-    if len(ids) < 2 or not ids.shape[1] or config.return_dict_in_generate or given.keys() - _PLAIN_INPUTS:
+    if (
+        not ids.numel()
+        or (len(ids) == 1 and not kept)
+        or config.return_dict_in_generate
+        or given.keys() - _PLAIN_INPUTS
+    ):
         return False
     real = real_tokens(ids, given)
     if real.shape != ids.shape or (config.max_length or math.inf) > (facts.position_limit(model) or math.inf):
         return False
-    if real.all() and len(set(map(tuple, ids[:, :PAGE_SIZE].tolist()))) == len(ids):
+    if not kept and real.all() and len(set(map(tuple, ids[:, :PAGE_SIZE].tolist()))) == len(ids):
         return False
     # A model that generate gives no positions may count the padding.
     columns = torch.arange(ids.shape[1], device=ids.device)[None]

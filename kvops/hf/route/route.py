@@ -66,11 +66,21 @@ def of_call(model: Any, config: Any, arguments: dict[str, Any], cache: Any) -> R
 
 
 def of_inputs(
-    model: Any, ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any], *, may_page: bool, fuse: bool
+    model: Any,
+    ids: torch.Tensor,
+    config: Any,
+    model_kwargs: dict[str, Any],
+    *,
+    may_page: bool,
+    fuse: bool,
+    kept: bool = False,
 ) -> Route:
-    """Pages serve a `generate` call only where nothing could tell them from its dense cache."""
+    """Pages serve a `generate` call only where nothing could tell them from its dense cache.
+
+    They must also gain something, as they always may if their prefixes are `kept` for a later call.
+    """
     route = of_dense(snapshot.of_model(model, model.device))
-    if not (may_page and route.snapshot.stock and suit_pages(model, ids, config, model_kwargs)):
+    if not (may_page and route.snapshot.stock and suit_pages(model, ids, config, model_kwargs, kept=kept)):
         return route
     if not all(internals.is_inert(hook) for x in model.modules() for hook in hooks_of(x)):
         return route

@@ -14,6 +14,7 @@ from typing import Any
 from torch.nn import Module, Parameter
 
 from kvops.hf.layers.forwards import Forward, Methods, rebuilt
+from kvops.hf.model.internals import is_kvops_hook
 from kvops.hf.model.unsupported import Unsupported
 from kvops.torch_internals import HOOK_TABLES, MODULE_STATE, hooks_of, uncompiled
 
@@ -57,7 +58,9 @@ def _hooks(table: str, twin: _Twin) -> Mapping[int, Any]:
     """The original module's current hooks, wrapped so that they receive that module and not the twin."""
     module = twin._original
     hooks = getattr(module, table)
-    return hooks and {key: functools.partial(_call_with, module, hook) for key, hook in hooks.items()}
+    return hooks and {
+        key: functools.partial(_call_with, module, x) for key, x in hooks.items() if not is_kvops_hook(x)
+    }
 
 
 for _name in HOOK_TABLES:

@@ -104,8 +104,8 @@ def test_a_cache_serves_one_model_and_one_call_at_a_time(quick):
         kvops.hf.generate_batch(fresh(), [[5]], cache=cache)
     with pytest.raises(ValueError, match="kv_dtype"):
         kvops.hf.generate_batch(model, [[5]], cache=cache, kv_dtype=FP8)
-    with pytest.raises(TypeError, match="cache is a PagedCache"):
-        kvops.hf.generate(model, **prompt(), cache=cache)
+    with pytest.raises(TypeError, match=r"expected a kvops\.hf\.PagedCache"):
+        kvops.hf.generate(model, **prompt(), cache=kvops.PagedCache(2))
     with pytest.raises(TypeError, match="pickled"):
         pickle.dumps(cache)
     outputs = kvops.hf.generate_as_completed(model, ragged(), max_new_tokens=list(range(1, 9)), cache=cache)
