@@ -176,6 +176,7 @@ def test_the_docs_examples_run(request, page):
         ("bench_attention", ""),
         ("bench_decode", "8 x 8192|first|LoRA|Qwen"),
         ("bench_paged", ""),
+        ("bench_engine", "cache|manager"),
         ("bench_batch", "8B, rollouts|6B, fewshot: kvops$"),
         ("bench_calls", ""),
         ("bench_cliffs", ""),
