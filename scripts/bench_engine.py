@@ -64,7 +64,7 @@ def by_steps(model: Any) -> Answer:
 
     def answer(prompts: Tokens, lengths: list[int]) -> Tokens:
         names = [engine.add(x, max_new_tokens=n)[0] for x, n in zip(prompts, lengths, strict=True)]
-        ended = {}
+        ended: dict[str, list[int]] = {}
         while engine.pending:
             ended |= {x.request_id: x.generated_tokens for x in engine.step() if x.finish_reason}
         return [ended[name] for name in names]

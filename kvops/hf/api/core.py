@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from transformers import ContinuousBatchingConfig
@@ -23,6 +23,7 @@ from kvops.hf.model.wrappers import inner_model
 from kvops.hf.route import route
 from kvops.interrupts import CleanUps, complete
 
+T = TypeVar("T")
 Backend = PagedEngine | PaddedEngine
 
 
@@ -93,9 +94,9 @@ class EngineCore:
         if self._backend is None and all(request.finish_reason for request in self.requests.values()):
             return self._unreported()
         try:
-            self.backend()
-            while (requests := in_eval_mode(self._model, self._all_modules, self._step_if_current)) is None:
+            if self._backend is None or (self.watched and not self._in_eval_mode(self._backend.is_current)):
                 self._route()
+            requests = self._in_eval_mode(self._step_backend)
             ended = self._unreported()
             self._ended |= {request: None for request in requests if request.finish_reason}
         except BaseException:
@@ -111,7 +112,7 @@ class EngineCore:
 
     def wait_for_ranks(self) -> None:
         if isinstance(self._backend, PaddedEngine):
-            in_eval_mode(self._model, self._all_modules, self._backend.wait_for_ranks)
+            self._in_eval_mode(self._backend.wait_for_ranks)
 
     def release(self) -> int:
         """Returns the bytes of pages that went back."""
@@ -125,6 +126,9 @@ class EngineCore:
         self.requests, self._ended = {}, {}
         self._drop_backend()
 
+    def _in_eval_mode(self, function: Callable[[], T]) -> T:
+        return in_eval_mode(self._model, self._all_modules, function)
+
     def _seed(self) -> int:
         if (seed := self.options.seed) is None:
             samples = self.options.config.do_sample  # if not, torch's generator is left as it is
@@ -136,9 +140,7 @@ class EngineCore:
         return [request for request in self._ended if request.finish_reason]
 
     @torch.no_grad()
-    def _step_if_current(self) -> list[Request] | None:
-        if not self.backend().is_current():
-            return None
+    def _step_backend(self) -> list[Request]:
         if self._ended:
             self.backend().drop_ended()
         return self.backend().step()
@@ -146,7 +148,7 @@ class EngineCore:
     def _route(self) -> None:
         self._all_modules = list(self._model.modules())
         try:
-            in_eval_mode(self._model, self._all_modules, self._follow_route)
+            self._in_eval_mode(self._follow_route)
         except BaseException:
             self._drop_backend()
             raise

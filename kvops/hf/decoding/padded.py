@@ -43,8 +43,9 @@ class PaddedEngine:
         fuse: bool,
     ) -> None:
         self._owner, self._model, self._way, self._begun = model, inner_model(model), way, begun
-        self._arguments = {"kv_dtype": storage.kv_dtype, "compile": compile, "fuse": fuse}
+        self._arguments: dict[str, Any] = {"kv_dtype": storage.kv_dtype, "compile": compile, "fuse": fuse}
         self._chunk, self._has_encoder = chunk, self._model.config.is_encoder_decoder
+        self._on_ranks = internals.is_sharded(self._model) or internals.tensor_parallel_group(self._model)
         self._position_limit = facts.position_limit(self._model) or 2**31
         self._max_tokens, self._limited = MAX_TOKENS, storage.max_bytes is not None
         if storage.max_bytes is not None:
@@ -77,8 +78,8 @@ class PaddedEngine:
             self._end_batch()
 
     def is_current(self) -> bool:
-        """A batch follows changes as any `generate` call does."""
-        return bool(self._rows or self._begun) or self._way.snapshot.untouched()
+        """A batch follows changes as any `generate` call does. Ranks cannot route again in step."""
+        return bool(self._rows or self._begun or self._on_ranks) or self._way.snapshot.untouched()
 
     def follows(self, way: Route) -> bool:
         before, self._way = self._way, way
@@ -92,7 +93,7 @@ class PaddedEngine:
         try:
             goes_on = quietly(next, self._steps, False) is None
         except torch.OutOfMemoryError as error:
-            if internals.is_sharded(self._model) or internals.tensor_parallel_group(self._model):
+            if self._on_ranks:
                 raise
             goes_on, self._max_rows = False, max(len(self._rows) // 2, 1)
             if len(self._rows) == 1:
@@ -168,7 +169,7 @@ class PaddedEngine:
             new_tokens = min(
                 new_tokens, self._max_tokens // len(rows) - width, self._position_limit + 1 - width
             )
-        options = {"prefill_chunk_size": self._chunk} if cache is None else {CACHE_KEY: cache}
+        options: dict[str, Any] = {"prefill_chunk_size": self._chunk} if cache is None else {CACHE_KEY: cache}
         if self._has_encoder:
             options["decoder_start_token_id"] = rows[0].tokens[0]
         in_steps = route.of_steps(self._owner).cache != "stock"

@@ -77,8 +77,6 @@ class PagedEngine:
 
     def is_current(self) -> bool:
         """Whether the model is made as it was at the last step. Its weights' values are `step`'s concern."""
-        if self._watch is None:
-            return True
         same = (
             self._paged.runner.snapshot.untouched() and facts.autocast(self._model.device) == self._autocast
         )

@@ -174,10 +174,9 @@ class Options:
                 min_p=_number("min_p", config.min_p, 0, "from 0 to 1", lambda x: 0 <= x <= 1),
             )
         repetition = _number("repetition_penalty", config.repetition_penalty, 1, "above 0", lambda x: x > 0)
-        presence, frequency = self._penalties = [
-            _number(name, extra.get(name), 0, "that is finite")
-            for name in ("presence_penalty", "frequency_penalty")
-        ]
+        presence = _number("presence_penalty", extra.get("presence_penalty"), 0, "that is finite")
+        frequency = _number("frequency_penalty", extra.get("frequency_penalty"), 0, "that is finite")
+        self._penalties: tuple[float, float] = presence, frequency
         suppressed = _token_set("suppress_tokens", config.suppress_tokens)
         # The tokens that it may not draw, and those that it may not draw before its least length.
         self.banned = self.banned_early = array("q")
