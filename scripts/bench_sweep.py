@@ -82,14 +82,14 @@ def repeat_case(shape: Shape) -> bench_ops.Case:
     return bench_ops.Case(lambda: (shape.keys(),), ours, theirs, "copies")
 
 
-def rectangles(batch: Batch) -> list[torch.Tensor]:
+def dense_tensors(batch: Batch) -> list[torch.Tensor]:
     """New copies of q, k and v, each [batch, heads, tokens, head_dim]."""
     tensors = batch.q.unflatten(0, (len(batch.counts), -1)), *torch.stack(batch.segments, 1)
     return [x.transpose(1, 2).contiguous() for x in tensors]
 
 
 def kv_cache(batch: Batch) -> Call:
-    q, k, v = rectangles(batch)
+    q, k, v = dense_tensors(batch)
     cache = kvops.KVCache(dtype=batch.work.dtype)
     cache.append(k, v)
     return lambda: Regrouped([cache.attend(q)], list(range(len(q))))
@@ -97,7 +97,7 @@ def kv_cache(batch: Batch) -> Call:
 
 def sdpa(batch: Batch, backend: SDPBackend) -> Call | None:
     """It has no 8-bit cache, and reads bf16 in its place."""
-    q, k, v = rectangles(batch)
+    q, k, v = dense_tensors(batch)
     if backend == SDPBackend.EFFICIENT_ATTENTION:  # which takes no groups, and is only the best in fp32
         if q.dtype != torch.float32:
             return None

@@ -1,10 +1,10 @@
-"""Latent attention, on a rectangle and on pages: a key is both stored sides, and a value is the first."""
+"""Latent attention, on a dense cache and on pages: a key is both stored sides, and a value is the first."""
 
 import pytest
 import torch
 
 import kvops
-from kvops.cache import access as rectangle_access
+from kvops.cache import access as dense_access
 from kvops.paged import access as paged_access
 from tests.attention_model import check_attention
 from tests.helpers import DEVICE, FP8, as_stored, name_of, randn, random_keys
@@ -28,12 +28,12 @@ def check(result, q, latent, k_rope, stored, **options):
 
 @shapes
 @pytest.mark.slow_on_small_tiles
-def test_a_rectangle(every_backend, heads, rank, rope, queries, dtype, stored):
+def test_a_dense_cache(every_backend, heads, rank, rope, queries, dtype, stored):
     latent, k_rope = random_keys(2, 1, 150, rank, dtype=dtype), 3 * randn(2, 1, 150, rope, dtype=dtype)
     q, starts = randn(2, heads, queries, rank + rope, dtype=dtype), torch.tensor([0, 70], device=DEVICE)
     cache = kvops.KVCache(dtype=stored)
     cache.append(latent, k_rope)
-    result = rectangle_access.attend_latent(cache, q, rank, scale=0.1, seq_starts=starts)
+    result = dense_access.attend_latent(cache, q, rank, scale=0.1, seq_starts=starts)
     check(result, q, latent, k_rope, stored, seq_starts=starts)
 
 
@@ -62,4 +62,4 @@ def test_attend_itself_takes_no_wider_queries():
     with pytest.raises(ValueError, match="q has shape"):
         cache.attend(randn(1, 2, 1, 24))
     with pytest.raises(ValueError, match="q has shape"):
-        rectangle_access.attend_latent(cache, randn(1, 2, 1, 16), 16, scale=None)
+        dense_access.attend_latent(cache, randn(1, 2, 1, 16), 16, scale=None)

@@ -80,7 +80,7 @@ def test_repeated_prompts_without_padding(quick, paged_steps):
     assert paged_steps[0] == [7]
 
 
-def test_whatever_could_tell_gets_its_rectangle(quick, paged_steps):
+def test_whatever_could_tell_gets_its_dense_cache(quick, paged_steps):
     inputs, shapes = left_padded(ragged()[:3]), []
 
     def hooked(model):
@@ -103,7 +103,7 @@ def test_whatever_could_tell_gets_its_rectangle(quick, paged_steps):
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])
 @pytest.mark.parametrize("padded", [True, False])
 @pytest.mark.slow
-def test_a_model_that_changes_in_the_call_goes_on_in_a_rectangle(paged_steps, name, padded):
+def test_a_model_that_changes_in_the_call_goes_on_in_a_dense_cache(paged_steps, name, padded):
     def prepare(model):
         def steer(token):
             if token == 4:
@@ -124,7 +124,7 @@ def test_a_model_that_changes_in_the_call_goes_on_in_a_rectangle(paged_steps, na
     assert 4 <= len(paged_steps) <= 5
 
 
-def test_a_model_that_counts_its_padding_keeps_its_rectangle(quick):
+def test_a_model_that_counts_its_padding_keeps_its_dense_cache(quick):
     model, options = member("whisper"), prompt(padded=True) | {"max_new_tokens": 6, "num_beams": 2}
     assert torch.equal(kvops.hf.generate(model, **options), model.generate(**options))
 

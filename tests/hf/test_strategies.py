@@ -44,7 +44,7 @@ def like(name, drafts=5, **changes):
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "lfm2"])
 @pytest.mark.slow
-def test_beams_on_a_rectangle(captures, name):
+def test_beams_on_a_dense_cache(captures, name):
     check_as_stock(tiny(name), prompt(padded=True), num_beams=2, max_new_tokens=5)
     assert len(captures) == 1
 

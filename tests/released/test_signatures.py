@@ -48,9 +48,17 @@ PagedCache.nbytes
 PagedCache.positions
 PagedCache.used_bytes
 hf.generate(model, *args, kv_dtype=None, compile=False, fuse=True, **kwargs)
-hf.enable(model, *, kv_dtype=None, compile=False, fuse=True)
+hf.enable(model, *, cache=None, kv_dtype=None, compile=False, fuse=True)
 hf.disable(model)
 hf.replayable(x)
+hf.Engine(model, generation_config=None, *, seed=None, tokenizer=None, cache=None, max_bytes=None, \
+kv_dtype=None, compile=False, fuse=True, **default_options)
+hf.Engine.add(self, prompt, **options)
+hf.Engine.step(self)
+hf.Engine.cancel(self, request_id)
+hf.Engine.release(self)
+hf.Engine.close(self)
+hf.Engine.pending
 hf.FallbackWarning
 hf.Cache(config, *, capacity=None, kv_dtype=None)
 hf.Cache.nbytes
