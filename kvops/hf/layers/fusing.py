@@ -70,9 +70,9 @@ class _Survey:
                 continue
             if _has_only_a_gain(child) and (settings := self._probe(probes.norm_settings, child)):
                 before_rope = parent in self.forwards and name in ("q_norm", "k_norm")
-                self.forwards[child] = functools.partial(_norm, child, *settings, before_rope)
+                self.forwards[child] = functools.partial(_norm, *settings, before_rope)
             if gated and not child._parameters and (gelu := self._probe(probes.is_gelu, child)) is not None:
-                self.forwards[child] = functools.partial(_activation, child, gelu)
+                self.forwards[child] = functools.partial(_activation, gelu)
 
     def _fuse_residuals(self, decoder: Module, layers: torch.nn.ModuleList) -> None:
         """Make the first layer start a chain of Residuals, unless user code might be handed one."""
@@ -94,9 +94,8 @@ def _first_layer(twin: Module, hidden_states: Any, *args: Any, **kwargs: Any) ->
     return type(twin).forward(twin, hidden_states, *args, **kwargs)
 
 
-def _norm(
-    module: Any, eps: float, offset: float, before_rope: bool, twin: Module, *args: Any, **kwargs: Any
-) -> Any:
+def _norm(eps: float, offset: float, before_rope: bool, twin: Any, *args: Any, **kwargs: Any) -> Any:
+    module = twin._original
     norm, (x,) = fused.Norm(module.weight, eps, offset), (*args, *kwargs.values())
     if waiting(x, Residual) and _fits(x.x, norm):
         total, result = fused.rms_norm(x.x, norm, x.branch)
@@ -111,8 +110,8 @@ def _fits(x: torch.Tensor, norm: fused.Norm) -> bool:
     return fused.can_fuse(x, norm.weight) and x.shape[-1] == len(norm.weight) <= fused.MAX_WIDTH
 
 
-def _activation(module: Module, gelu: bool, twin: Module, x: torch.Tensor) -> torch.Tensor:
-    return Activated(x, module, gelu) if fused.can_fuse(x) else module.forward(x)
+def _activation(gelu: bool, twin: Any, x: torch.Tensor) -> torch.Tensor:
+    return Activated(x, twin._original, gelu) if fused.can_fuse(x) else twin._original.forward(x)
 
 
 def _with_fused_rope(forward: Any) -> Forward | None:

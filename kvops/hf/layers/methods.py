@@ -1,17 +1,38 @@
 """All the methods that a twin has in place of its modules' own."""
 
+import weakref
+from typing import Any
+
 from torch.nn import Module
 
 from kvops.hf.layers.experts import routed_forwards
-from kvops.hf.layers.forwards import Methods
+from kvops.hf.layers.forwards import Forward, Methods
 from kvops.hf.layers.fusing import fused_forwards
 from kvops.hf.layers.latent import folded_expansions
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.model.wrappers import real_base_layers
 
+# A model's latest survey: what it was made under, and the methods by their modules' places. None of them
+# holds a module, so the model can still be collected.
+_surveys: weakref.WeakKeyDictionary[Module, tuple[Any, dict[tuple[int, str], Forward]]] = (
+    weakref.WeakKeyDictionary()
+)
+
 
 def adapted_methods(model: Module, seen: Snapshot, *, fuse: bool, for_steps: bool) -> Methods:
-    forwards = fused_forwards(model, seen.stock) if fuse else {}
-    forwards |= routed_forwards(model) if for_steps else {}
-    methods = {(module, "forward"): forward for module, forward in forwards.items()}
-    return methods | folded_expansions(model) | real_base_layers(model)
+    modules, (key, by_place) = list(model.modules()), _surveys.get(model, (None, {}))
+    if key != (seen.facts, fuse) or not seen.complete:
+        places = {module: i for i, module in enumerate(modules)}
+        by_place = {(places[module], name): x for (module, name), x in _survey(model, seen, fuse).items()}
+        _surveys[model] = (seen.facts, fuse) if seen.complete else None, by_place
+    methods = {(modules[place], name): x for (place, name), x in by_place.items()}
+    return methods | (_as_methods(routed_forwards(model)) if for_steps else {})
+
+
+def _survey(model: Module, seen: Snapshot, fuse: bool) -> Methods:
+    fused = _as_methods(fused_forwards(model, seen.stock) if fuse else {})
+    return fused | folded_expansions(model) | real_base_layers(model)
+
+
+def _as_methods(forwards: dict[Module, Forward]) -> dict[tuple[Module, str], Forward]:
+    return {(module, "forward"): forward for module, forward in forwards.items()}

@@ -81,7 +81,7 @@ def real_base_layers(model: Any) -> dict[tuple[Any, str], Any]:
     """
     wrapper = getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", ())
     return {
-        (module, "get_base_layer"): lambda twin, module=module: module.get_base_layer()
+        (module, "get_base_layer"): lambda twin: twin._original.get_base_layer()
         for module in model.modules()
         if isinstance(module, wrapper)
     }
