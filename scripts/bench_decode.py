@@ -22,11 +22,21 @@ FLOOR_BYTES_PER_MS = 3.0e9
 NEW_TOKENS = 64 if GPU else 6
 FORCED, CHECKED_ROWS = 5, 2
 FIRST_CALL = "the first call of a process"
+MARKED = "kvops, a marked hook"
+
+
+def with_a_marked_hook(model: Any, **kwargs: Any) -> Any:
+    """It steers by nothing, so that the logits can be checked."""
+    mlp = model.model.layers[-1].mlp
+    with mlp.register_forward_hook(kvops.hf.replayable(lambda module, args, hidden: hidden + 0)):
+        return kvops.hf.generate(model, **kwargs)
+
 
 METHODS: dict[str, Callable[..., Any]] = {
     "kvops": kvops.hf.generate,
     "kvops, not fused": partial(kvops.hf.generate, fuse=False),
     "kvops, compile": partial(kvops.hf.generate, compile=True),
+    MARKED: with_a_marked_hook,
     "DynamicCache": lambda model, **kwargs: model.generate(**kwargs),
     "StaticCache, compiled": lambda model, **kwargs: model.generate(**kwargs, cache_implementation="static"),
 }
@@ -51,11 +61,11 @@ def all_cases() -> dict[str, Case]:
         for batch, context in ((1, 1024), (1, 32768), (8, 8192), (32, 4096))
         for padded in (False, True)
         for method in METHODS
-        if "," not in method or (GPU and context in (1024, 8192) and not padded)
+        if "," not in method or (GPU and context in (1024, 8192) and not padded and method != MARKED)
     ]
     eager = [method for method in METHODS if "compile" not in method]
     cases += [Case(1, 1024, False, method, QWEN_06B) for method in eager]
-    cases += [Case(8, 256, True, method, LORA_1B) for method in eager]
+    cases += [Case(8, 256, True, method, LORA_1B) for method in eager if method != MARKED]
     return {f"{case.shape}: {case.method}": case for case in cases}
 
 
