@@ -1,6 +1,7 @@
 """After Ctrl-C anywhere in a call, the model, its cache and its kept graphs still give stock's results."""
 
 import functools
+import warnings
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import kvops.hf
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.runner import kept
 from tests.helpers import DEVICE
-from tests.hf.batch.checks import alone, text, tokens_of
+from tests.hf.batch.checks import alone, drain, text, tokens_of
 from tests.hf.checks import fresh, no_fallback
 from tests.hf.models import tiny
 from tests.interrupting import interrupt_everywhere
@@ -39,7 +40,7 @@ def test_a_cache_holds_whole_passes(most, name, options):
         torch.testing.assert_close(logits, expected, rtol=1e-4, atol=2e-4)
 
     other = model.generate(ids[:, :9], max_new_tokens=3)
-    files = "interrupts graph.py bindings decoding loops recurrent kept"
+    files = "interrupts graph.py bindings decoding recurrent kept"
     interrupt_everywhere(
         lambda: kvops.hf.Cache(model.config), call, check, files=files, most=(most or 100) // 2
     )
@@ -57,5 +58,30 @@ def test_generate_batch_gives_its_memory_back_and_can_be_called_again(most, user
         assert not any(held) and not (users and cache.used_bytes) and model.lm_head.training == users
         assert tokens_of(call(cache=cache)) == expected
 
-    files = "interrupts paged_cache eval_mode kept batch/calls batch/job passes"
+    files = "interrupts engine/pages eval_mode kept api/ passes"
     interrupt_everywhere(int, lambda _: call(cache=cache), check, files=files, most=(most or 100) // 2)
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_an_engine_loses_no_request(most, name):
+    warnings.filterwarnings("ignore", ".*in padded batches")
+    model, lengths = tiny(name), [2, 4, 4]
+    expected = [alone(model, text(5), max_new_tokens=n) for n in (2, 1, 4)]
+
+    def prepare():
+        engine = kvops.hf.Engine(model, return_logprobs=True)
+        for length in lengths:
+            engine.add(text(5), max_new_tokens=length)
+        engine.step()
+        engine.cancel("req_1")
+        return engine, {}
+
+    def step(x):
+        x[1].update({output.request_id: output for output in x[0].step()})
+
+    def check(x):
+        outputs = dict(sorted((x[1] | drain(x[0])).items()))
+        assert tokens_of(outputs) == expected and [len(x.logprobs) for x in outputs.values()] == [2, 1, 4]
+
+    files = "api/ engine/engine sampler scheduler padded"
+    interrupt_everywhere(prepare, step, check, files=files, most=most or 150)

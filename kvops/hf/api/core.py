@@ -104,11 +104,18 @@ class EngineCore:
             raise
         return ended + requests
 
-    def report(self) -> None:
-        """The caller has been told of the last step's requests."""
-        for request in self._unreported():
+    def report(self, request: Request) -> Request:
+        """Lets go of one that `step` returned, if it has ended. Until then each step returns it again."""
+        if request.finish_reason:
             self.requests.pop(f"req_{request.index}", None)
-        self._ended = {}
+            self._ended.pop(request, None)
+        return request
+
+    def take_back(self, requests: list[Request]) -> None:
+        """Undo `report`, since Ctrl-C came before the caller got them."""
+        ended = [request for request in requests if request.finish_reason]
+        self.requests |= {f"req_{request.index}": request for request in ended}
+        self._ended |= dict.fromkeys(ended)
 
     def wait_for_ranks(self) -> None:
         if isinstance(self._backend, PaddedEngine):

@@ -70,11 +70,14 @@ class Engine:
     def step(self) -> list[Output]:
         """One pass. Returns an output for each request that got a token or ended."""
         core = self._open_core()
-        outputs = list(map(output_of, core.step()))
-        if len(outputs) == self.pending > 0 and all(output.finish_reason for output in outputs):
+        requests = core.step()
+        if len(requests) == self.pending > 0 and all(request.finish_reason for request in requests):
             core.wait_for_ranks()
-        core.report()
-        return outputs
+        try:
+            return [output_of(core.report(request)) for request in requests]
+        except BaseException:
+            core.take_back(requests)
+            raise
 
     def cancel(self, request_id: str) -> None:
         """The next step reports it. An id that has ended is ignored."""

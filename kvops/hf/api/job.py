@@ -76,9 +76,7 @@ class Job:
                 )
             core.watched |= watched
             while self._feed(unread, lazy):
-                finished = [request for request in core.step() if request.finish_reason]
-                core.report()
-                for request in finished:
+                for request in [core.report(request) for request in core.step() if request.finish_reason]:
                     if request.error is not None:
                         raise request.error
                     yield request

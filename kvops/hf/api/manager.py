@@ -215,8 +215,7 @@ class Manager:
                 torch.cuda.device(device if device.type == "cuda" else -1),
             ):
                 while self._take_work():
-                    self._publish(self._engine.step())
-                    self._engine.report()
+                    self._publish(list(map(self._engine.report, self._engine.step())))
         except BaseException as error:
             logger.exception("the manager's thread has failed")
             failure = error
