@@ -16,7 +16,6 @@ from kvops.hf.engine.options import Options
 from kvops.hf.engine.pages import DEVICE_SHARE, on_pages, storage_for
 from kvops.hf.engine.prompts import Reader
 from kvops.hf.engine.request import Group, Request
-from kvops.hf.model import ranks
 from kvops.hf.model.eval_mode import in_eval_mode
 from kvops.hf.model.patches import check_call, owner_of_generate
 from kvops.hf.model.wrappers import inner_model
@@ -44,6 +43,7 @@ class EngineCore:
         *,
         defaults: Any = None,
         memory_share: float = DEVICE_SHARE,
+        seed_offset: int = 0,
         remembers: bool = True,
     ) -> None:
         given = dict(arguments)
@@ -59,7 +59,7 @@ class EngineCore:
         self.options = _with_batching(
             Options.of_call(self._inner, generation_config, given, defaults, tokenizer)
         )
-        self.reader = Reader(self._inner, self.options, self._seed())
+        self.reader = Reader(self._inner, self.options, seed_offset)
         self.watched = True  # whether a user's code may run while it has requests. Set it before the first
 
         self.requests: dict[str, Request] = {}  # by "req_" and their index, until `report` has them as ended
@@ -135,13 +135,6 @@ class EngineCore:
 
     def _in_eval_mode(self, function: Callable[[], T]) -> T:
         return in_eval_mode(self._model, self._all_modules, function)
-
-    def _seed(self) -> int:
-        if (seed := self.options.seed) is None:
-            samples = self.options.config.do_sample  # if not, torch's generator is left as it is
-            generator = None if samples else torch.Generator().set_state(torch.get_rng_state())
-            seed = int(torch.randint(2**62, (), device="cpu", generator=generator))
-        return ranks.least_of(self._inner, seed)
 
     def _unreported(self) -> list[Request]:
         return [request for request in self._ended if request.finish_reason]

@@ -6,7 +6,6 @@ import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from kvops.hf.api.batch import all_outputs
@@ -45,16 +44,13 @@ def as_transformers(make: Callable[..., T], model: Any, generation_config: Any, 
     batching = ContinuousBatchingConfig(**batching) if isinstance(batching, dict) else batching
     config.continuous_batching_config = None
 
-    seed = options.pop("seed", batching.seed)
-    if seed is None and options.get("do_sample", config.do_sample):
-        seed = int(torch.randint(2**62, (), device="cpu"))
-    seed = None if seed is None else seed + ranks.data_parallel_rank(model)
     return make(
         model,
         config,
-        {"return_logprobs": batching.return_logprobs, "seed": seed} | options,
+        {"return_logprobs": batching.return_logprobs, "seed": batching.seed} | options,
         defaults=GenerationConfig(**{name: getattr(model.generation_config, name) for name in _TOKEN_IDS}),
         memory_share=(batching.max_memory_percent or THEIR_SHARE) * DEVICE_SHARE / THEIR_SHARE,
+        seed_offset=ranks.data_parallel_rank(model),
     )
 
 
@@ -72,7 +68,7 @@ def _only_config(model: Any, generation_config: Any, options: dict[str, Any]) ->
     if config.eos_token_id == -1:  # transformers writes that into a config that has none
         config.eos_token_id = None
     if options.get("do_sample", config.do_sample) and config.top_k is None:
-        config.top_k = 0
+        options.setdefault("top_k", 0)
     return config
 
 

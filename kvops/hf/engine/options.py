@@ -27,6 +27,7 @@ _NATIVE = """
     max_new_tokens max_length min_new_tokens min_length eos_token_id stop_strings num_return_sequences
     do_sample temperature top_k top_p min_p repetition_penalty suppress_tokens
 """
+_FILTERS = {"temperature", "top_k", "top_p", "min_p"}
 _ENGINES = "prefill_chunk_size continuous_batching_config"  # those that no request can have for itself
 # Options left to transformers' processors, after which kvops' kernel applies the sampling filters.
 _BEFORE_FILTERS = """
@@ -101,6 +102,10 @@ class Options:
         vars(config).update(in_config)
         if in_config.keys() - _NATIVE.split():
             _refuse(config, unsupported(self._model, config) & in_config.keys())
+        if not config.do_sample and in_config.keys() & _FILTERS:
+            GenerationConfig(
+                **{name: in_config[name] for name in in_config.keys() & _FILTERS}
+            )  # which warns of them
         return Options(self._model, config, self._extra | extra, self._stops)
 
     def in_effect(self) -> dict[str, Any]:

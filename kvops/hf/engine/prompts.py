@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from kvops import splitmix
 from kvops.hf.engine.options import Options
 from kvops.hf.engine.request import Group, Request
 from kvops.hf.engine.sharing import refusal
-from kvops.hf.model import facts
+from kvops.hf.model import facts, ranks
 from kvops.hf.model.marks import IdentitySet
 from kvops.paged.sequence import token_ids
 
@@ -20,10 +21,14 @@ MOST_NEW_TOKENS = 32768  # when neither the call nor the model has a limit
 
 
 class Reader:
-    """`seed` decides the draws of each request that has none of its own, together with its index."""
+    """`seed_offset` is added to the seed that requests share, whether it was given or is drawn."""
 
-    def __init__(self, model: Any, options: Options, seed: int) -> None:
-        self._options, self._seed, self._vocab = options, seed, facts.vocabulary_size(model)
+    def __init__(self, model: Any, options: Options, seed_offset: int) -> None:
+        self._model, self._options, self._vocab = model, options, facts.vocabulary_size(model)
+        self._seed_offset = seed_offset
+        self._state: Any = None  # from which each request's stream follows, by its index
+        if options.config.do_sample:
+            self._shared_state()
         self._position_limit = facts.position_limit(model)
         self._stated_length = facts.stated_length(model) or 0
         self._has_encoder = model.config.is_encoder_decoder
@@ -35,7 +40,7 @@ class Reader:
         return place * self._options.num_sequences + self._surplus
 
     def read(self, place: int, prompt: Any, name: str, own: Mapping[str, Any]) -> Group:
-        """It changes nothing. Errors call the prompt `name`."""
+        """It has no effect on other requests until `accept`. Errors call the prompt `name`."""
         try:
             ids, own = self._unpack(prompt, own)
             options = self._options.with_own(own) if own else self._options
@@ -58,8 +63,11 @@ class Reader:
                 f"but the model has {most} positions"
             )
         first, count = self.index(place), options.num_sequences
-        seed, offset = (self._seed, first) if own.get("seed") is None else (options.seed, 0)
-        streams = splitmix.nth(splitmix.nth(seed, 1), range(offset, offset + count)).tolist()
+        streams = [0] * count
+        if options.config.do_sample and own.get("seed") is None:
+            streams = splitmix.nth(self._shared_state(), range(first, first + count)).tolist()
+        elif options.config.do_sample:
+            streams = splitmix.nth(splitmix.nth(options.seed, 1), range(count)).tolist()
         group = [Request(first + i, place, ids, start, limit) for i in range(count)]
         for request, stream in zip(group, streams, strict=True):
             request.options, request.stream = options, stream
@@ -72,6 +80,17 @@ class Reader:
         for callback in group[0].options.stateful:
             self._used.add(callback)
         return group
+
+    def _shared_state(self) -> Any:
+        """It is made on demand, so that a greedy job leaves torch's generator as it is."""
+        if self._state is None:
+            seed = (
+                int(torch.randint(2**62, (), device="cpu"))
+                if self._options.seed is None
+                else self._options.seed
+            )
+            self._state = splitmix.nth(ranks.least_of(self._model, (seed + self._seed_offset) % 2**63), 1)
+        return self._state
 
     def _unpack(self, prompt: Any, own: Mapping[str, Any]) -> tuple[array[int], Mapping[str, Any]]:
         """Its tokens, and its options. A mapping's come before `own`."""

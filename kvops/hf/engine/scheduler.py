@@ -111,6 +111,8 @@ class Scheduler:
         for group in (*self._forks.values(), *self._waiting, *self._arrived.values()):
             group[:] = [request for request in group if not request.finish_reason]
         self._waiting = deque(filter(None, self._waiting))
+        if not self._waiting:  # whichever did not fit has gone
+            self._resume_at = math.inf
         self._arrived = {tokens: group for tokens, group in self._arrived.items() if group}
 
     def roll_back(self) -> None:

@@ -101,6 +101,18 @@ def test_the_forks_of_a_prompt_that_is_cancelled_midway_go_on():
     ] * 2
 
 
+def test_a_request_that_waited_for_memory_holds_up_nobody_once_it_is_cancelled(quick):
+    model = tiny("llama")
+    with Engine(model, max_new_tokens=20, max_bytes=3 * page_bytes(model)) as engine:
+        for prompt in (text(7), text(70)):
+            (last,) = engine.add(prompt)
+            engine.step()
+        assert [x.request_id for x in engine.step()] == ["req_0"]
+        engine.cancel(last)
+        engine.add(text(3))
+        assert "req_2" in [x.request_id for x in engine.step() + engine.step()]
+
+
 def test_a_model_that_only_its_own_generate_can_run():
     config = PromptTuningConfig(num_virtual_tokens=5, task_type="CAUSAL_LM")
     model = get_peft_model(fresh(), config).eval()

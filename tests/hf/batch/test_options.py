@@ -187,6 +187,10 @@ def test_draws_depend_on_the_seed_the_place_and_the_position():
     assert draw([text(7)]) != unseeded
     torch.manual_seed(1)
     assert draw([text(7)]) == unseeded
+    sampled = [{"input_ids": text(7), "do_sample": True}]
+    assert draw(sampled, do_sample=False) != draw(sampled, do_sample=False)
+    state = torch.get_rng_state()
+    assert draw([text(7)], do_sample=False) and torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize(
