@@ -25,6 +25,7 @@ from tests.helpers import (
 either_type = pytest.mark.parametrize("dtype", EIGHT_BITS, ids=name_of)
 
 
+@pytest.mark.slow
 def test_sizes():
     x = randn(1, 1, 1, 128, dtype=torch.bfloat16)
     plain, narrow, ring = (
@@ -131,7 +132,7 @@ def test_a_long_prefill_in_a_graph_follows_the_length(on_kernels, launches):
     assert "dequantize" not in launches
 
 
-@pytest.mark.parametrize("dtype", [None, *EIGHT_BITS], ids=str)
+@pytest.mark.parametrize("dtype", mostly_slow([*EIGHT_BITS, None]), ids=str)
 @pytest.mark.parametrize("dim, group", [(40, 8), (64, 3), (64, 16), (128, 4), (256, 2), (512, 1)])
 def test_decoding_at_each_width(on_kernels, dtype, dim, group):
     q, k, v = (

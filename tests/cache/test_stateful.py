@@ -118,7 +118,7 @@ def machine(window, dtype, errors):
     return CacheAgainstCat
 
 
-@pytest.mark.parametrize("window", [None, 5, 100])
+@pytest.mark.parametrize("window", mostly_slow([5, None, 100], 2))
 @pytest.mark.parametrize("dtype", mostly_slow([None, *EIGHT_BITS, torch.float16], quick=1), ids=str)
 def test_any_sequence_of_calls(both_backends, window, dtype):
     errors, limits = Errors(), settings(max_examples=8, stateful_step_count=25)

@@ -7,7 +7,7 @@ from transformers import MinPLogitsWarper
 import kvops.hf
 from kvops.hf import replayable
 from kvops.hf.model.internals import CACHE_KEY
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, mostly_slow
 from tests.hf.batch.checks import ragged, text
 from tests.hf.checks import Recorder, fresh, no_fallback
 from tests.hf.families import member
@@ -41,7 +41,7 @@ def check(prepare, inputs, name="llama"):
     return results[0][0]
 
 
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in NO_GRAPH])
+@pytest.mark.parametrize("name", mostly_slow([name for name in CONFIGS if name not in NO_GRAPH], 8))
 def test_each_architecture(quick, paged_steps, name):
     check(lambda model: ENDS | {"do_sample": True}, left_padded(ragged()), name)
     assert paged_steps

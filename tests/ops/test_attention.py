@@ -8,7 +8,18 @@ from hypothesis import strategies as st
 import kvops
 from kvops.ops.attention import DTYPES
 from tests.attention_model import PREFILL_WIDTHS, Errors, check_attention, definition
-from tests.helpers import DEVICE, GPU, OTHER_DEVICE, examples, name_of, placed, placements, probe, randn
+from tests.helpers import (
+    DEVICE,
+    GPU,
+    OTHER_DEVICE,
+    examples,
+    mostly_slow,
+    name_of,
+    placed,
+    placements,
+    probe,
+    randn,
+)
 
 
 @pytest.fixture
@@ -43,6 +54,7 @@ def poison_unseen(k, v, queries, lens, starts, window):
     softcap=st.none() | st.sampled_from([1.5, 50]),
     sinks=st.booleans(),
 )
+@pytest.mark.slow_on_small_tiles
 def test_options_in_any_combination(
     every_backend, errors, data, dtype, heads, queries, keys, window, scale, softcap, sinks
 ):
@@ -101,7 +113,7 @@ def test_a_long_padded_prefill(both_backends, window):
     check_attention(kvops.attention(q, k, v, **options), q, k, v, **options)
 
 
-@pytest.mark.parametrize("window", [None, 128])
+@pytest.mark.parametrize("window", mostly_slow([128, None]))
 @pytest.mark.parametrize("shift", [-2, -1, 0, 1])
 def test_a_prefills_edges_at_and_beside_a_tiles(use_backend, window, shift):
     """All keys are alike and the values alternate in sign, so one key too many shows."""

@@ -10,7 +10,17 @@ from kvops.ops.digest import Digest
 from tests.helpers import DEVICE, randn, random_bits
 
 
-@pytest.mark.parametrize("start, nbytes", [(0, 1), (3, 20), (31, 2), (0, 64), (5, 123), (8, 9000)])
+@pytest.mark.parametrize(
+    "start, nbytes",
+    [
+        (0, 1),
+        (3, 20),
+        (31, 2),
+        pytest.param(0, 64, marks=pytest.mark.slow),
+        pytest.param(5, 123, marks=pytest.mark.slow),
+        pytest.param(8, 9000, marks=pytest.mark.slow),
+    ],
+)
 def test_every_bit_counts_and_no_neighbour_does(every_backend, monkeypatch, start, nbytes):
     monkeypatch.setattr(digest, "CHUNK_BYTES", 6000)
     memory = random_bits((start + nbytes + 1,), torch.uint8)

@@ -98,6 +98,7 @@ def write_everywhere(buffer, view, x):
     return buffer[2] + view
 
 
+@pytest.mark.slow
 def test_compiled_writes_into_views_land_where_eager_puts_them(launches):
     compiled = torch.compile(write_everywhere, fullgraph=True, dynamic=True)
     for tokens, dim in ((5, 7), (9, 11)):

@@ -143,6 +143,7 @@ def test_release_keeps_only_the_live_pages(both_backends):
     model.check()
 
 
+@pytest.mark.slow_on_small_tiles
 def test_8_bit_layers_of_two_head_sizes_in_a_nearly_full_pool(every_backend):
     layers = [(None, 4, 2, 64, 64), (None, 3, 1, 24, 10)]
     page_bytes = PAGE * (2 * (64 + 64 + 8) + (24 + 10 + 8)) + 256 + 64  # centers fill whole sectors

@@ -9,7 +9,7 @@ import kvops
 from kvops.paged.metadata import any_bounds
 from kvops.paged.sharing import MAX_DEPTH
 from kvops.pages import HEADER_FIELDS, SPAN_FIELDS, SPANS, Span
-from tests.helpers import FP8, probe, randn
+from tests.helpers import FP8, mostly_slow, probe, randn
 from tests.paged.model import PAGE, Model, check_integrity, probe_step
 
 LAYER, PAGE_BYTES = (None, 4, 2, 16, 16), PAGE * 2 * 2 * 16 * 4
@@ -58,7 +58,7 @@ def test_nested_prefixes_are_read_once_in_any_order(use_backend, seed):
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": FP8, "given": torch.bfloat16}], ids=["plain", "fp8"])
-@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize("window", mostly_slow([200, None]))
 @pytest.mark.slow_on_small_tiles
 def test_a_tree_attends_as_if_nothing_were_shared(every_backend, window, options):
     model = Model([(window, *LAYER[1:])], **options)

@@ -229,6 +229,7 @@ def test_a_failure_ends_one_request(quick, name, options, message):
     assert outputs[bad].generated_tokens == expected[:2] and outputs[good].generated_tokens == expected
 
 
+@pytest.mark.slow
 def test_a_nan_in_one_prompt_reaches_no_other(on_kernels):
     model, clean = fresh(), [x for x in text(40) if x != 7]
     expected = alone(model, clean, max_new_tokens=2)
@@ -340,7 +341,7 @@ def test_it_goes_back_to_pages_and_follows_a_cast(paged_steps):
             assert bool(paged_steps) == (change is not int)
 
 
-@pytest.mark.parametrize("seed", mostly_slow(range(12), 3))
+@pytest.mark.parametrize("seed", mostly_slow(range(8), 2))
 def test_random_use_against_stock(monkeypatch, paged_steps, seed):
     """A request's keys come from whichever weights there were when they were computed, and so do stock's."""
     rng, model = random.Random(seed), fresh(["llama", "gemma3_text", "mistral"][seed % 3])

@@ -13,6 +13,7 @@ import kvops.hf
 from kvops.hf.engine import passes, scheduler
 from kvops.hf.runner import kept
 from kvops.hf.runner.runner import Runner
+from tests.helpers import mostly_slow
 from tests.hf.batch.checks import alone, check_batch, page_bytes, ragged, text, tokens_of
 from tests.hf.checks import no_fallback
 from tests.hf.models import VOCAB, tiny
@@ -56,7 +57,7 @@ def test_waiting_rows_join_together(monkeypatch, paged_steps):
     assert max(map(len, paged_steps)) == joining[0] == 16 and min(joining[:-1]) >= 2 and len(joining) > 3
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", mostly_slow(range(6), 2))
 def test_any_limits_give_the_same_samples(monkeypatch, paged_steps, seed):
     draw, model = (
         random.Random(seed),
