@@ -25,6 +25,7 @@ class Request:
         self.length = self.start  # also counts a token that is drawn but not yet delivered
         self.stream = 0  # the state of its random numbers
         self.least_length = 0  # before which it draws no end token
+        self.restarts = 0  # of its prompt, for changes to the model
         self.processors: Any = None
 
         self.answer: list[int] = []

@@ -20,6 +20,8 @@ GROWTH = 128  # a request is admitted only if every running one has room for thi
 # A step with a prompt in it is not replayed, and costs the host as much as ten decode steps. So once rows or
 # memory have run out, waiting requests are admitted together, when only this share is still running.
 RESUME_SHARE = 7 / 8
+# A change to the model restarts a prompt, but only so often, or a change at every step would stall it.
+MAX_RESTARTS = 3
 
 
 class Plan(NamedTuple):
@@ -77,11 +79,13 @@ class Scheduler:
         places = list(range(len(requests)))  # prefills come last
         for place in range(len(requests), len(plan.requests)):
             request, sequence = plan.requests[place], plan.sequences[place]
-            sequence.remember(request.tokens[: sequence.length])
+            if request not in self._stale:
+                sequence.remember(request.tokens[: sequence.length])
             access.slide_windows(sequence)
             if sequence.length == request.length:
                 forks = self._forks.pop(request)
                 self._running |= {fork: sequence.fork() for fork in forks}
+                self._stale.update(forks if request in self._stale else ())
                 requests += [request, *forks]
                 places += [place] * (1 + len(forks))
         return requests, places
@@ -123,7 +127,8 @@ class Scheduler:
 
     def forget(self) -> None:
         """For when the model has changed: no request will start from keys that were computed until now."""
-        for request in reversed(list(self._forks)):
+        for request in [x for x in reversed(self._forks) if x.restarts < MAX_RESTARTS]:
+            request.restarts += 1
             self._requeue(request)
         self._stale = set(self._running)
         self._cache.forget()

@@ -320,6 +320,21 @@ def test_a_running_request_keeps_its_keys_and_no_other_gets_them(change):
         assert tokens_of(drain(engine)) == [alone(model, stock.tokens, max_new_tokens=8)]
 
 
+def test_a_change_at_every_step_stalls_no_prompt_and_leaves_no_prefix(quick, paged_steps):
+    with Engine(model := fresh(), max_new_tokens=1, prefill_chunk_size=40) as engine:
+        engine.add(text(70), num_return_sequences=2)
+        for _ in range(scheduler.MAX_RESTARTS + 2):
+            CHANGES["data"](model)
+            engine.step()
+        assert engine.pending == 0
+        paged_steps.clear()
+        engine.add(text(70))
+        assert tokens_of(drain(engine)) == [alone(model, text(70), max_new_tokens=1)] and paged_steps == [
+            [40],
+            [30],
+        ]
+
+
 def test_a_write_that_the_sample_misses_is_found_before_keys_are_reused(monkeypatch, paged_steps):
     monkeypatch.setattr("kvops.hf.model.weights.SAMPLE_BYTES", 32)
     with Engine(model := fresh(), max_new_tokens=2) as engine:
