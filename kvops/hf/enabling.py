@@ -1,19 +1,23 @@
-"""`enable` and `disable`: the one change that kvops makes to a model, and only when asked."""
+"""`enable`, `disable`, and the methods that they patch: the one change that kvops makes to a model."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 
-from kvops.hf.api import manager, method
+from kvops.hf.api import method
+from kvops.hf.api.manager import Manager
 from kvops.hf.decoding.generate import generate
 from kvops.hf.engine import enabled_cache
 from kvops.hf.engine.pages import PagedCache, storage_for
+from kvops.hf.model import internals
 from kvops.hf.model.patches import check_call, is_ours, owner_of_generate
 from kvops.hf.model.wrappers import inner_model, is_wrapper, wrappers_of
+from kvops.hf.route import warning
 
 Model = TypeVar("Model")
 
@@ -95,7 +99,6 @@ def as_method(
     warmup: bool = True,
     **options: Any,
 ) -> Any:
-    """`generate_batch` with transformers' signature. Pickles of an enabled model refer to it by name."""
     options |= {
         "continuous_batching_config": continuous_batching_config,
         "record_timestamps": record_timestamps,
@@ -103,12 +106,63 @@ def as_method(
     return method.generate_batch(model, inputs, generation_config, progress_bar, **options)
 
 
+def init_continuous_batching(
+    model: Any,
+    generation_config: Any = None,
+    continuous_batching_config: Any = None,
+    workload_hints: Any = None,
+    **options: Any,
+) -> Any:
+    inner = inner_model(owner_of_generate(model))
+    if internals.tensor_parallel_group(inner) is not None or internals.is_sharded(inner):
+        warning.warn(warning.STOCK.format("manager"), "the model is spread over several devices")
+        return type(inner).init_continuous_batching(
+            inner, generation_config, continuous_batching_config, workload_hints
+        )
+    if isinstance(kept := vars(model).get(internals.KEPT_MANAGER), Manager):
+        return kept
+    options["continuous_batching_config"] = continuous_batching_config
+    return Manager(model, generation_config, options)
+
+
+def destroy_cached_continuous_batching_manager(model: Any, **options: Any) -> None:
+    if (kept := vars(model).pop(internals.KEPT_MANAGER, None)) is not None:
+        kept.destroy()
+
+
+@contextlib.contextmanager
+def continuous_batching_context_manager(
+    model: Any,
+    generation_config: Any = None,
+    block: bool = True,
+    timeout: float | None = None,
+    continuous_batching_config: Any = None,
+    persistent_manager: bool = False,
+    warmup: bool = True,
+    workload_hints: Any = None,
+    **options: Any,
+) -> Iterator[Any]:
+    manager = init_continuous_batching(
+        model, generation_config, continuous_batching_config, workload_hints, **options
+    )
+    if warmup:
+        manager.warmup()
+    manager.start()
+    try:
+        yield manager
+    finally:
+        manager.stop(block=block, timeout=timeout, keep_for_next_session=persistent_manager)
+        if not persistent_manager:
+            manager.destroy()
+
+
+# They have transformers' signatures. Pickles of an enabled model refer to them by name.
 METHODS: dict[str, Callable[..., Any]] = {
     "generate": generate,
     "generate_batch": as_method,
-    "init_continuous_batching": manager.init_continuous_batching,
-    "continuous_batching_context_manager": manager.continuous_batching_context_manager,
-    "destroy_cached_continuous_batching_manager": manager.destroy_cached_continuous_batching_manager,
+    "init_continuous_batching": init_continuous_batching,
+    "continuous_batching_context_manager": continuous_batching_context_manager,
+    "destroy_cached_continuous_batching_manager": destroy_cached_continuous_batching_manager,
 }
 # Nothing else tells a model that it has been wrapped.
 torch.nn.modules.module.register_module_module_registration_hook(_when_wrapped)

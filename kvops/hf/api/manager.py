@@ -17,9 +17,6 @@ from kvops.hf.api.core import EngineCore
 from kvops.hf.api.outputs import Output, output_of
 from kvops.hf.engine.request import Group, Request
 from kvops.hf.model import internals
-from kvops.hf.model.patches import owner_of_generate
-from kvops.hf.model.wrappers import inner_model
-from kvops.hf.route import warning
 
 logger = logging.getLogger("kvops")
 
@@ -71,7 +68,7 @@ class Manager:
         """The requests that it has are finished first, or with `hard_stop` they fail."""
         with self._changed:
             if self._thread is None:
-                self._engine.release()  # which `warmup` may have made
+                self._engine.release()  # whatever `warmup` took
                 return
             if self._pauses[threading.get_ident()]:
                 raise RuntimeError("cannot stop the manager from inside a pause: it would wait for ever")
@@ -175,9 +172,8 @@ class Manager:
             return bool(self._results) if request_id is None else request_id in self._results
 
         def in_vain() -> bool:
-            return not self._running or (
-                timeout is None and request_id is not None and request_id not in self._live
-            )
+            has_ended = request_id is not None and request_id not in self._live
+            return not self._running or (has_ended and timeout is None)
 
         with self._changed:
             self._changed.wait_for(lambda: ready() or in_vain(), timeout)
@@ -280,55 +276,3 @@ class Manager:
             finally:
                 self._running, self._stopping, self._arrivals, self._cancelled = False, True, [], []
                 self._changed.notify_all()
-
-
-def init_continuous_batching(
-    model: Any,
-    generation_config: Any = None,
-    continuous_batching_config: Any = None,
-    workload_hints: Any = None,
-    **options: Any,
-) -> Any:
-    """transformers' method. Pickles of an enabled model refer to it, and to the two below, by name."""
-    inner = inner_model(owner_of_generate(model))
-    if internals.tensor_parallel_group(inner) is not None or internals.is_sharded(inner):
-        warning.warn(warning.STOCK.format("manager"), "the model is spread over several devices")
-        return type(inner).init_continuous_batching(
-            inner, generation_config, continuous_batching_config, workload_hints
-        )
-    if isinstance(kept := vars(model).get(internals.KEPT_MANAGER), Manager):
-        return kept
-    return Manager(
-        model, generation_config, options | {"continuous_batching_config": continuous_batching_config}
-    )
-
-
-def destroy_cached_continuous_batching_manager(model: Any, **options: Any) -> None:
-    if (kept := vars(model).pop(internals.KEPT_MANAGER, None)) is not None:
-        kept.destroy()
-
-
-@contextlib.contextmanager
-def continuous_batching_context_manager(
-    model: Any,
-    generation_config: Any = None,
-    block: bool = True,
-    timeout: float | None = None,
-    continuous_batching_config: Any = None,
-    persistent_manager: bool = False,
-    warmup: bool = True,
-    workload_hints: Any = None,
-    **options: Any,
-) -> Iterator[Any]:
-    manager = init_continuous_batching(
-        model, generation_config, continuous_batching_config, workload_hints, **options
-    )
-    if warmup:
-        manager.warmup()
-    manager.start()
-    try:
-        yield manager
-    finally:
-        manager.stop(block=block, timeout=timeout, keep_for_next_session=persistent_manager)
-        if not persistent_manager:
-            manager.destroy()
