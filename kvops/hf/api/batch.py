@@ -57,12 +57,10 @@ def all_outputs(job: Job, inputs: Any, progress_bar: bool) -> list[list[Output]]
     """Each prompt's, in input order."""
     if not (prompts := list(job.numbered(inputs))):
         return []
-    requests, outputs = (
-        _finished(job, prompts, len(prompts), progress_bar, lazy=False),
-        [list[Output]() for _ in prompts],
-    )
+    requests = _finished(job, prompts, len(prompts), progress_bar, lazy=False)
     with finishing(requests.close):
         finished = {request.index: (request.place, output_of(request)) for request in requests}
+    outputs: list[list[Output]] = [[] for _ in prompts]
     for _, (place, output) in sorted(finished.items()):
         outputs[place].append(output)
     return outputs

@@ -47,18 +47,15 @@ class EngineCore:
         remembers: bool = True,
     ) -> None:
         given = dict(arguments)
-        cache, kv_dtype, max_bytes, tokenizer = (
-            given.pop(x, None) for x in ("cache", "kv_dtype", "max_bytes", "tokenizer")
-        )
+        cache, max_bytes, kv_dtype = (given.pop(name, None) for name in ("cache", "max_bytes", "kv_dtype"))
         check_call(model, kv_dtype)
         self._model, self._remembers = owner_of_generate(model), remembers
         self._inner = inner_model(self._model)
         self._runner_options = {"compile": given.pop("compile", False), "fuse": given.pop("fuse", True)}
         self._storage = storage_for(self._inner, cache, kv_dtype, max_bytes, memory_share)
-        defaults = defaults or self._model.generation_config
-        self.options = _with_batching(
-            Options.of_call(self._inner, generation_config, given, defaults, tokenizer)
-        )
+        tokenizer, defaults = given.pop("tokenizer", None), defaults or self._model.generation_config
+        options = Options.of_call(self._inner, generation_config, given, defaults, tokenizer)
+        self.options = _with_batching(options)
         self.reader = Reader(self._inner, self.options, seed_offset)
         self.watched = True  # whether a user's code may run while it has requests. Set it before the first
 
@@ -193,6 +190,5 @@ def _with_batching(options: Options) -> Options:
         return options
     batching = ContinuousBatchingConfig(**batching) if isinstance(batching, dict) else batching
     seed = batching.seed if options.seed is None else options.seed
-    return options.with_own(
-        {"seed": seed, "return_logprobs": options.return_logprobs or batching.return_logprobs}
-    )
+    logprobs = options.return_logprobs or batching.return_logprobs
+    return options.with_own({"seed": seed, "return_logprobs": logprobs})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import heapq
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from kvops.hf.api.core import EngineCore
@@ -38,11 +38,7 @@ class Job:
         self.options, core.watched = core.options, core.options.calls_users_code
 
     def numbered(self, inputs: Any) -> Numbered:
-        if (
-            isinstance(inputs, str | bytes | set)
-            or hasattr(inputs, "keys")
-            or not isinstance(inputs, Iterable)
-        ):
+        if isinstance(inputs, str | bytes | set | Mapping) or not isinstance(inputs, Iterable):
             raise TypeError(f"inputs is a {type(inputs).__name__}: expected a list of prompts")
         if self._lengths is not None and isinstance(inputs, Sized) and len(self._lengths) != len(inputs):
             raise ValueError(
@@ -69,17 +65,14 @@ class Job:
         core, unread = self._core, self._read(prompts, self._core.reader)
         with finishing(core.clear):
             if not lazy:
-                groups = list(unread)
-                unread, watched = (
-                    iter(groups),
-                    watched or any(x[0].options.calls_users_code for x, _ in groups),
-                )
+                unread = iter(groups := list(unread))
+                watched |= any(group[0].options.calls_users_code for group, _ in groups)
             core.watched |= watched
             while self._feed(unread, lazy):
-                for request in [core.report(request) for request in core.step() if request.finish_reason]:
-                    if request.error is not None:
-                        raise request.error
-                    yield request
+                ended = [core.report(request) for request in core.step() if request.finish_reason]
+                yield from (request for request in ended if request.error is None)
+                if errors := [request.error for request in ended if request.error is not None]:
+                    raise errors[0]
             core.wait_for_ranks()
 
     def _feed(self, unread: Iterator[tuple[Group, str]], lazy: bool) -> bool:

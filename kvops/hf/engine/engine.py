@@ -77,16 +77,14 @@ class PagedEngine:
 
     def is_current(self) -> bool:
         """Whether the model is made as it was at the last step. Its weights' values are `step`'s concern."""
-        same = (
-            self._paged.runner.snapshot.untouched() and facts.autocast(self._model.device) == self._autocast
-        )
-        return bool(ranks.least_of(self._model, same))
+        same_autocast = facts.autocast(self._model.device) == self._autocast
+        return not self._on_any_rank(not (same_autocast and self._paged.runner.snapshot.untouched()))
 
     def follows(self, way: Route) -> bool:
         """Whether it can go on now that the model has this route."""
         autocast, self._autocast = self._autocast, facts.autocast(self._model.device)
         changed = self._paged.runner.follow_changes(expected=True) or autocast != self._autocast
-        if not ranks.least_of(self._model, not changed):
+        if self._on_any_rank(changed):
             self._start_afresh()
         return way.shapes == self._shapes
 
@@ -103,7 +101,7 @@ class PagedEngine:
         watch, glance = self._watch, None
         if logits is None:
             self._follow_memory()
-            if watch is not None and self._has_changed(watch.changed(in_full=self._scheduler.may_admit())):
+            if watch is not None and self._on_any_rank(watch.changed(in_full=self._scheduler.may_admit())):
                 self._start_afresh()
             if not isinstance(result := self._run_plan(), Logits):
                 return result
@@ -115,7 +113,7 @@ class PagedEngine:
         if (draw := sampler.draw(*logits)) is not None:
             if not any(x.options.by_processors for x in requests):  # one may have changed the model
                 self._run_ahead(draw)
-            if glance is not None and self._has_changed(glance()):
+            if glance is not None and self._on_any_rank(glance()):
                 self._start_afresh()
                 return self.step()
             sampler.deliver(draw)
@@ -142,10 +140,9 @@ class PagedEngine:
         return []
 
     def _make_room(self, plan: Plan, error: Any) -> bool:
-        scheduler = self._scheduler
-        return (
-            scheduler.preempt_for_pages(plan) if isinstance(error, NoPages) else scheduler.shrink_steps(plan)
-        )
+        if isinstance(error, NoPages):
+            return self._scheduler.preempt_for_pages(plan)
+        return self._scheduler.shrink_steps(plan)
 
     def _run_ahead(self, draw: sampler.Draw) -> None:
         """Only decoding runs ahead, since that is easily undone."""
@@ -158,8 +155,8 @@ class PagedEngine:
             if self._tensor_parallel and not isinstance(error, NoPages):
                 raise
 
-    def _has_changed(self, on_this_rank: bool) -> bool:
-        return not ranks.least_of(self._model, not on_this_rank)
+    def _on_any_rank(self, changed: bool) -> bool:
+        return not ranks.least_of(self._model, not changed)
 
     def _start_afresh(self) -> None:
         """The model has changed. Running requests keep their keys, and no other will start from them."""

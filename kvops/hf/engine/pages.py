@@ -100,9 +100,8 @@ def storage_for(
     if default is not None and kv_dtype == default._kv_dtype:
         return Storage(default, kv_dtype, default._max_bytes, share, by_default=True)
     if cache is None:
-        return Storage(
-            None, kv_dtype, None if max_bytes is None else integer("max_bytes", max_bytes, 0), share
-        )
+        limit = None if max_bytes is None else integer("max_bytes", max_bytes, 0)
+        return Storage(None, kv_dtype, limit, share)
     if not isinstance(cache, PagedCache):
         raise TypeError(f"cache is a {type(cache).__name__}: expected a kvops.hf.PagedCache(model)")
     if cache._model() is not model:
