@@ -7,7 +7,7 @@ import functools
 import math
 import numbers
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -102,17 +102,15 @@ class Options:
         vars(config).update(in_config)
         if in_config.keys() - _NATIVE.split():
             _refuse(config, unsupported(self._model, config) & in_config.keys())
-        if not config.do_sample and in_config.keys() & _FILTERS:
-            GenerationConfig(
-                **{name: in_config[name] for name in in_config.keys() & _FILTERS}
-            )  # which warns of them
+        filters = {name: x for name, x in in_config.items() if name in _FILTERS}
+        if filters and not config.do_sample:
+            GenerationConfig(**filters)  # which warns that they have no effect
         return Options(self._model, config, self._extra | extra, self._stops)
 
     def in_effect(self) -> dict[str, Any]:
         """The config's options that affect the tokens, as JSON values."""
-        config = copy.copy(self.config)
-        names = _non_default(self._model, config) & (_KNOWN - {*_IGNORED.split()})
-        values = config.to_dict()
+        names = _non_default(self._model, self.config) & (_KNOWN - {*_IGNORED.split()})
+        values = self.config.to_dict()
         return {name: values[name] for name in sorted(names)}
 
     def least_length(self, start: int) -> int:
@@ -144,14 +142,9 @@ class Options:
         self.stateful = [x for x in (*self._processors, *self.criteria) if not keeps_no_state(x)]
 
     def _read_stops(self, config: Any) -> None:
-        for name, least in (
-            ("max_new_tokens", 1),
-            ("max_length", 1),
-            ("min_new_tokens", 0),
-            ("min_length", 0),
-        ):
+        for name in ("max_new_tokens", "max_length", "min_new_tokens", "min_length"):
             if getattr(config, name) is not None:
-                setattr(config, name, integer(name, getattr(config, name), least))
+                setattr(config, name, integer(name, getattr(config, name), int(name.startswith("max"))))
         self.open_ended = config.max_new_tokens is None and config.max_length is None
         self.end_tokens = _token_set("eos_token_id", config.eos_token_id)
         strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or []
@@ -162,7 +155,8 @@ class Options:
     def _read_results(self, extra: dict[str, Any]) -> None:
         if (logprobs := extra.get("return_logprobs") or False) not in (False, True, "raw"):
             raise ValueError(f'return_logprobs is {logprobs!r}: expected False, True or "raw"')
-        self.return_logprobs, self.record_timestamps = logprobs, bool(extra.get("record_timestamps"))
+        self.return_logprobs = "raw" if logprobs == "raw" else bool(logprobs)
+        self.record_timestamps = bool(extra.get("record_timestamps"))
         self.top_logprobs = integer("top_logprobs", extra.get("top_logprobs") or 0, 0)
         if self.top_logprobs > MOST_TOP_LOGPROBS:
             raise ValueError(f"top_logprobs is {self.top_logprobs}: expected at most {MOST_TOP_LOGPROBS}")
@@ -195,10 +189,7 @@ class Options:
 
 
 def _penalize(start: int, presence: float, frequency: float, ids: Any, scores: torch.Tensor) -> torch.Tensor:
-    generated = ids[:, start:]
-    counts = torch.zeros_like(scores).scatter_add_(
-        1, generated, torch.ones_like(generated, dtype=scores.dtype)
-    )
+    counts = torch.zeros_like(scores).scatter_(1, ids[:, start:], 1.0, reduce="add")
     return scores - presence * (counts > 0) - frequency * counts
 
 
@@ -218,7 +209,8 @@ def _token_set(name: str, tokens: Any) -> set[int]:
     """Less those that no vocabulary has, such as the -1 that stands for no end token."""
     if tokens is None:
         return set()
-    listed = np.ravel(np.array(tokens.tolist() if hasattr(tokens, "tolist") else tokens, object))
+    tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    listed = np.array(list(tokens) if isinstance(tokens, Iterable) else tokens, object).ravel()
     return {token for x in listed if 0 <= (token := integer(f"a token of {name}", x)) < 2**31}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from array import array
 from collections.abc import Mapping
 from typing import Any
@@ -32,6 +33,7 @@ class Reader:
         self._position_limit = facts.position_limit(model)
         self._stated_length = facts.stated_length(model) or 0
         self._has_encoder = model.config.is_encoder_decoder
+        self._of_length = functools.lru_cache(4096)(lambda n: options.with_own({"max_new_tokens": n}))
         self._surplus = 0  # requests beyond the default number for each prompt
         self._used = IdentitySet()  # the callbacks that may keep state
 
@@ -43,7 +45,7 @@ class Reader:
         """It has no effect on other requests until `accept`. Errors call the prompt `name`."""
         try:
             ids, own = self._unpack(prompt, own)
-            options = self._options.with_own(own) if own else self._options
+            options = self._options_with(own)
         except (TypeError, ValueError) as error:
             raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
         if not ids:
@@ -80,6 +82,12 @@ class Reader:
         for callback in group[0].options.stateful:
             self._used.add(callback)
         return group
+
+    def _options_with(self, own: Mapping[str, Any]) -> Options:
+        """Requests that differ only in their lengths may be millions, so they share their options."""
+        if len(own) == 1 and type(length := own.get("max_new_tokens")) is int:
+            return self._of_length(length)
+        return self._options.with_own(own) if own else self._options
 
     def _shared_state(self) -> Any:
         """It is made on demand, so that a greedy job leaves torch's generator as it is."""

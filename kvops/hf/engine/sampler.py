@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 import time
-from array import array
 from collections import defaultdict
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,10 +86,8 @@ def _processed(logits: torch.Tensor, rows: dict[Request, int]) -> dict[Request, 
         try:
             if x.processors is None:
                 x.processors = x.options.processors_for(x.prompt_ids, x.start, x.limit, x.place, device)
-            result = x.processors(
-                upload(x.tokens, device)[None], logits[row, None].to(torch.float32, copy=True)
-            )
-            scores[x] = result.to(device, torch.float32).reshape(logits.shape[1])
+            ids, raw = upload(x.tokens, device)[None], logits[row, None].to(torch.float32, copy=True)
+            scores[x] = x.processors(ids, raw).to(device, torch.float32).reshape(logits.shape[1])
         except Exception as error:
             x.fail(error)
     return scores
@@ -106,7 +104,7 @@ def _ends(
 ) -> dict[Request, FinishReason | Exception]:
     """Why each request ends that does so with its new token."""
     ends: dict[Request, FinishReason | Exception] = {}
-    tails: dict[tuple[Any, int], dict[Request, array[int]]] = defaultdict(dict)  # by criterion and length
+    tails: dict[tuple[Any, int], dict[Request, list[int]]] = defaultdict(dict)  # by criterion and length
     for request, token, logprob in zip(requests, tokens, logprobs, strict=True):
         options = request.options
         if math.isnan(logprob):
@@ -116,9 +114,7 @@ def _ends(
         if token in options.end_tokens or request.length == request.limit:
             ends[request] = "stop" if token in options.end_tokens else "length"
         if (strings := options.stop_strings) is not None:
-            tail = (request.tokens[-strings.maximum_token_len :] + array("q", [token]))[
-                -strings.maximum_token_len :
-            ]
+            tail = [*request.tokens[max(request.length - strings.maximum_token_len, 0) :], token]
             tails[strings, len(tail)][request] = tail
         try:
             if options.criteria and options.criteria(upload([[*request.tokens, token]], device), None):
@@ -127,11 +123,8 @@ def _ends(
             ends[request] = error
     for (strings, _), alike in tails.items():
         stops = strings(torch.from_numpy(np.array(list(alike.values()), np.int64)), None).tolist()
-        ends |= {
-            x: "stop"
-            for x, stop in zip(alike, stops, strict=True)
-            if stop and ends.get(x, "length") == "length"
-        }
+        for request in compress(alike, stops):
+            ends[request] = ends[request] if isinstance(ends.get(request), Exception) else "stop"
     return ends
 
 

@@ -157,7 +157,7 @@ def test_frequencies_and_logprobs_are_the_models(options):
     stock = model.generate(ids, **options, return_dict_in_generate=True, output_scores=True)
     expected = stock.scores[0][0].log_softmax(0).cpu()
     outputs = kvops.hf.generate_batch(
-        model, [prompt], num_return_sequences=draws, return_logprobs=True, **options
+        model, [prompt], num_return_sequences=draws, return_logprobs=np.True_, **options
     )
     tokens, p = torch.tensor(tokens_of(outputs))[:, 0], expected.exp()
     assert ((tokens.bincount(minlength=VOCAB) - draws * p).abs() <= 4.5 * (draws * p * (1 - p)).sqrt()).all()
