@@ -4,8 +4,10 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
+import kvops.hf
 from scripts.tiny_models import tiny_config, tiny_model
 from tests.helpers import DEVICE, mostly_slow, randn
+from tests.hf.batch.checks import tokens_of
 from tests.hf.checks import check_as_stock, check_second_turn, no_fallback
 from tests.hf.families import member
 from tests.hf.models import prompt
@@ -83,6 +85,47 @@ def with_image(name, padded):
 def test_an_image_and_a_second_turn(captures, name):
     check_second_turn(*with_image(name, padded=True))
     assert len(captures) == 2  # the second has holes
+
+
+def only_text(name):
+    model, inputs = with_image(name, padded=True)
+    ids, types = inputs["input_ids"] % IMAGE + 2 * inputs["attention_mask"], MODELS[name][2]
+    ids = ids.masked_fill(ids >= IMAGE, 5)
+    text = {"input_ids": ids, "attention_mask": inputs["attention_mask"]}
+    return model, text | ({types: torch.zeros_like(ids)} if types else {})
+
+
+@pytest.mark.parametrize(
+    "name", mostly_slow(["qwen3_vl", "gemma3", "llava", "gemma4", "qwen2_5_vl", "glm4v"], 2)
+)
+def test_text_alone_runs_on_pages(paged_steps, name):
+    model, inputs = only_text(name)
+    expected = model.generate(**inputs, max_new_tokens=5)
+    assert torch.equal(kvops.hf.generate(model, **inputs, max_new_tokens=5), expected) and paged_steps
+    prompts = [{key: x[row, None] for key, x in inputs.items()} for row in range(2)]
+    assert tokens_of(kvops.hf.generate_batch(model, prompts, max_new_tokens=5)) == expected[:, -5:].tolist()
+
+
+@pytest.mark.parametrize("name", mostly_slow(["qwen3_vl", "gemma3"]))
+def test_text_alone_can_leave_its_pages(paged_steps, name):
+    def run(generate):
+        model, inputs = only_text(name)
+
+        def change(ids, scores):
+            model.get_decoder().layers[0].self_attn.scaling = 3.0 if ids.shape[1] > 12 else 0.25
+            return scores
+
+        return generate(model, **inputs, max_new_tokens=6, logits_processor=[change])
+
+    assert torch.equal(run(kvops.hf.generate), run(lambda model, **x: model.generate(**x))) and paged_steps
+
+
+def test_token_types_that_mean_something_are_not_dropped(paged_steps):
+    model, inputs = only_text("paligemma")
+    check_as_stock(model, inputs, max_new_tokens=3)
+    with pytest.raises(ValueError, match="token_type_ids"):
+        kvops.hf.generate_batch(model, [{key: x[0] for key, x in inputs.items()}])
+    assert not paged_steps
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])

@@ -13,6 +13,7 @@ from kvops.hf.engine.pages import UNLIMITED, Paged
 from kvops.hf.engine.passes import Passes
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Scheduler
+from kvops.hf.model import facts
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.route.inputs import real_tokens
@@ -114,9 +115,13 @@ class PagedRows(RunnerRows):
         """No trial has shown that the model, as it is now, can be packed."""
         copy_to_dense(self._live, len(self._mask), width - 1, self.model_kwargs[CACHE_KEY])
         mask = torch.nn.functional.pad(self._mask.long(), (0, width - self._mask.shape[1]), value=1)
-        self.model_kwargs["attention_mask"] = mask.to(self.model.device)
-        if "position_ids" in self.model_kwargs:
-            self.model_kwargs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+        inputs = self.model_kwargs
+        for name in inputs.keys() - facts.without_empty_media(self.model, inputs).keys():
+            del inputs[name]
+        inputs["attention_mask"] = mask.to(self.model.device)
+        if "position_ids" in inputs:
+            positions = (mask.cumsum(1) - 1).clamp(min=0)
+            inputs["position_ids"] = positions.expand(*inputs["position_ids"].shape[:-2], -1, -1)
         return dense(self.runner.snapshot)
 
 

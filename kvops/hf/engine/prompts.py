@@ -104,7 +104,7 @@ class Reader:
         """Its tokens, and its options. A mapping's come before `own`."""
         if not isinstance(prompt, Mapping):
             return token_ids(prompt)[:], own
-        if "input_ids" not in (own := {**own, **prompt}):
+        if "input_ids" not in (own := {**own, **facts.without_empty_media(self._model, prompt)}):
             raise ValueError('it is a mapping with no "input_ids"')
         ids, mask = token_ids(_one_row(own.pop("input_ids")))[:], own.pop("attention_mask", None)
         if mask is not None:

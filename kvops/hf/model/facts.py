@@ -1,5 +1,6 @@
 """What a model's config and modules say of its limits."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -46,3 +47,15 @@ def drops_out(model: Any) -> bool:
 
 def autocast(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def without_empty_media(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Less those by which a processor or `generate` says that a multimodal model's prompt is only text."""
+    # Elsewhere a token type of 0 means something: an embedding in GPT-2, and a prefix in PaliGemma.
+    marks = ("mm_token_type_ids", *["token_type_ids"] * (model.config.model_type == "gemma3"))
+    return {
+        name: x
+        for name, x in inputs.items()
+        if not (name in marks and x is not None and not torch.as_tensor(x).any())
+        and not (name == "mm_encoder_outputs" and not x)
+    }

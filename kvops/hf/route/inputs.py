@@ -22,7 +22,7 @@ def suit_pages(
     model: Any, ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any], *, kept: bool
 ) -> bool:
     """Whether the prompts are plain, and are left-padded, begin alike or will be `kept`."""
-    given = {name: x for name, x in model_kwargs.items() if x is not None}
+    given = {name: x for name, x in facts.without_empty_media(model, model_kwargs).items() if x is not None}
     if (
         not ids.numel()
         or (len(ids) == 1 and not kept)
@@ -38,7 +38,8 @@ def suit_pages(
     # A model that generate gives no positions may count the padding.
     columns = torch.arange(ids.shape[1], device=ids.device)[None]
     positions = given.get("position_ids", columns).to(ids.device)
-    if positions.shape not in (ids.shape, columns.shape) or ((positions != real.cumsum(1) - 1) & real).any():
+    shaped = positions.shape[-2:] in (ids.shape, columns.shape)  # M-RoPE has several for each token
+    if not shaped or ((positions != real.cumsum(1) - 1) & real).any():
         return False
     in_vocabulary = (ids >= 0) & (ids < facts.vocabulary_size(model))
     return bool(real[:, -1].all() & (real[:, 1:] >= real[:, :-1]).all() & in_vocabulary.all())
