@@ -12,6 +12,7 @@ from unittest import mock
 
 ROOT = Path(__file__).parents[1]
 VARIABLES = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+VARIABLES["OMP_NUM_THREADS"] = "1"  # xdist has the cores, and more threads would only wait
 IMPORTED = ["kvops.hf", "peft", "matplotlib.pyplot", "transformers.models.auto.tokenization_auto", __name__]
 
 

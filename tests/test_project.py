@@ -178,7 +178,7 @@ def test_the_docs_examples_run(request, page):
         ("bench_paged", ""),
         ("bench_engine", "cache|manager"),
         ("bench_batch", "8B, rollouts|6B, fewshot: kvops$"),
-        ("bench_calls", ""),
+        ("bench_calls", "beams$|assistant|prefix|repeats|hybrid|latent|1 x 128, bfloat16"),
         ("bench_cliffs", ""),
         ("bench_latent", ""),
         ("bench_sweep", r"^\d\d?: "),

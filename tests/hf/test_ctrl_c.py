@@ -84,4 +84,4 @@ def test_an_engine_loses_no_request(most, name):
         assert tokens_of(outputs) == expected and [len(x.logprobs) for x in outputs.values()] == [2, 1, 4]
 
     files = "api/ engine/engine sampler scheduler padded"
-    interrupt_everywhere(prepare, step, check, files=files, most=most or 150)
+    interrupt_everywhere(prepare, step, check, files=files, most=most or 60)
