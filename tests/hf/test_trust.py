@@ -1,5 +1,6 @@
 """Which code is replayed: the libraries', and what is marked. Any other runs as under stock `generate`."""
 
+import contextlib
 import copy
 import functools
 import queue
@@ -16,7 +17,7 @@ from transformers.models.llama import modeling_llama
 import kvops.hf
 from kvops.hf import replayable
 from kvops.hf.model import snapshot
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, GPU
 from tests.hf.batch.checks import alone, check_batch, ragged, text, tokens_of
 from tests.hf.checks import (
     WHOLE,
@@ -350,14 +351,22 @@ LINEAR = {"target_modules": ["q_proj", "v_proj", "up_proj"], "task_type": "CAUSA
         lambda: peft.LoHaConfig(r=2, **LINEAR),
         lambda: peft.LoKrConfig(r=2, **LINEAR),
         lambda: peft.VeraConfig(r=2, **LINEAR),
-        lambda: peft.LoraConfig(r=2, use_dora=True, trainable_token_indices=[5, 6], **LINEAR),
+        lambda: peft.LoraConfig(r=2, use_dora=True, **LINEAR),
     ],
-    ids=["LoHa", "LoKr", "VeRA", "DoRA and tokens"],
+    ids=["LoHa", "LoKr", "VeRA", "DoRA"],
 )
 def test_a_tested_adapter_is_replayed(captures, paged_steps, config):
     check_batch(model := adapted(config()), ragged()[:3])
     check_as_stock(model, prompt(padded=True), max_new_tokens=4)
     assert paged_steps and len(captures) == 2
+
+
+def test_trainable_tokens_stay_on_pages(quick, paged_steps):
+    """PEFT copies their indices from the host in every pass, which no graph can hold."""
+    model = adapted(peft.LoraConfig(r=2, trainable_token_indices=[5, 6], **LINEAR))
+    with falls_back("on pages without a graph") if GPU else contextlib.nullcontext():
+        check_batch(model, ragged()[:3])
+    assert paged_steps
 
 
 def test_lily_mixes_a_batchs_tokens():
