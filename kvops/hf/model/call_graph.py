@@ -43,8 +43,7 @@ class CallGraph:
 
     def __init__(self, classes: Iterable[type], sources: Iterable[Source]) -> None:
         self.foreign: list[tuple[Any, type | None]] = []
-        self._slots: list[tuple[Mapping[str, Any], str]] = []
-        self._values: list[Any] = []
+        self._slots: dict[tuple[int, str], tuple[Mapping[str, Any], str, Any]] = {}  # by the table's id
         self._bases: dict[type, Mapping[str, Any]] = {}
         self._names, self._seen = set[str](), set[Any]()
         self._pending: list[tuple[Any, type | None]] = [(kind, None) for kind in (torch.Tensor, *classes)]
@@ -54,7 +53,7 @@ class CallGraph:
         while self._pending:
             self._visit(*self._pending.pop())
         self._sizes = list(map(len, self._bases.values()))
-        self._tables, self._keys = zip(*self._slots, strict=True)
+        self._tables, self._keys, self._values = zip(*self._slots.values(), strict=True)
         self.facts = frozenset(zip(self._keys, map(_reference, self._values), strict=True))
 
     def untouched(self) -> bool:
@@ -69,8 +68,7 @@ class CallGraph:
     ) -> list[Any]:
         """The code and the modules that `table` has under those names, which are visited in their turn."""
         found = [(name, x) for name in names if _is_code(x := table.get(name))]
-        self._slots += [(table, name) for name, _ in found]
-        self._values += [x for _, x in found]
+        self._slots |= {(id(table), name): (table, name, x) for name, x in found}
         code = [x for _, x in found if not isinstance(x, types.ModuleType)]
         self._pending += [
             (x, owner) for x in code if owner or is_library_code(x) or not is_dependency(x, table)
@@ -96,8 +94,8 @@ class CallGraph:
         if isinstance(x, type):
             for base in x.__mro__:
                 if base not in self._bases and not _is_standard(base):
-                    self._bases[base] = vars(base)
-                    self._look_up(vars(base), self._names & vars(base).keys(), base)
+                    table = self._bases[base] = vars(base)
+                    self._look_up(table, self._names & table.keys(), base)
         elif not is_library_code(x):
             self.foreign.append((x, owner))
         else:
