@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from transformers import ContinuousBatchingConfig
@@ -16,13 +16,12 @@ from kvops.hf.engine.options import Options
 from kvops.hf.engine.pages import DEVICE_SHARE, on_pages, storage_for
 from kvops.hf.engine.prompts import Reader
 from kvops.hf.engine.request import Group, Request
-from kvops.hf.model.eval_mode import in_eval_mode
+from kvops.hf.model.eval_mode import EvalMode
 from kvops.hf.model.patches import check_call, owner_of_generate
 from kvops.hf.model.wrappers import inner_model
 from kvops.hf.route import route
 from kvops.interrupts import CleanUps, complete
 
-T = TypeVar("T")
 Backend = PagedEngine | PaddedEngine
 
 
@@ -62,7 +61,7 @@ class EngineCore:
         self.requests: dict[str, Request] = {}  # by "req_" and their index, until `report` has them as ended
         self._ended: dict[Request, None] = {}  # those of them that have ended
         self._backend: Backend | None = None
-        self._all_modules: list[Any] = []
+        self._eval_mode = EvalMode(self._model)
         self._until = CleanUps()
         weakref.finalize(self, self._until.close).atexit = False
 
@@ -91,9 +90,9 @@ class EngineCore:
         if self._backend is None and all(request.finish_reason for request in self.requests.values()):
             return self._unreported()
         try:
-            if self._backend is None or (self.watched and not self._in_eval_mode(self._backend.is_current)):
+            if (requests := self._eval_mode.run(self._step_if_current)) is None:
                 self._route()
-            requests = self._in_eval_mode(self._step_backend)
+                requests = self._eval_mode.run(self._step_backend)
             ended = self._unreported()
             self._ended |= {request: None for request in requests if request.finish_reason}
         except BaseException:
@@ -116,7 +115,7 @@ class EngineCore:
 
     def wait_for_ranks(self) -> None:
         if isinstance(self._backend, PaddedEngine):
-            self._in_eval_mode(self._backend.wait_for_ranks)
+            self._eval_mode.run(self._backend.wait_for_ranks)
 
     def release(self) -> int:
         """Returns the bytes of pages that went back."""
@@ -130,11 +129,12 @@ class EngineCore:
         self.requests, self._ended = {}, {}
         self._drop_backend()
 
-    def _in_eval_mode(self, function: Callable[[], T]) -> T:
-        return in_eval_mode(self._model, self._all_modules, function)
-
     def _unreported(self) -> list[Request]:
         return [request for request in self._ended if request.finish_reason]
+
+    def _step_if_current(self) -> list[Request] | None:
+        current = self._backend is not None and (not self.watched or self._backend.is_current())
+        return self._step_backend() if current else None
 
     @torch.no_grad()
     def _step_backend(self) -> list[Request]:
@@ -143,9 +143,9 @@ class EngineCore:
         return self.backend().step()
 
     def _route(self) -> None:
-        self._all_modules = list(self._model.modules())
+        self._eval_mode = EvalMode(self._model)
         try:
-            self._in_eval_mode(self._follow_route)
+            self._eval_mode.run(self._follow_route)
         except BaseException:
             self._drop_backend()
             raise

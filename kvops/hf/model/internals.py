@@ -2,6 +2,7 @@
 
 import inspect
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -74,9 +75,9 @@ def attention_name(model: Any) -> str:
     return model.config.get_text_config(decoder=True)._attn_implementation or "eager"
 
 
-def unpaged_settings(model: Any) -> list[tuple[dict[str, Any], str, str]]:
+def unpaged_settings(configs: Iterable[Any]) -> list[tuple[dict[str, Any], str, str]]:
     """A config's dict, a key and a value, for each config whose attention is one of continuous batching's."""
-    key, configs = "_attn_implementation_internal", (model.config, model.config.get_text_config(decoder=True))
+    key = "_attn_implementation_internal"
     names = [(vars(config), vars(config).get(key) or "") for config in configs]
     return [(table, key, name.removeprefix("paged|")) for table, name in names if name.startswith("paged|")]
 
