@@ -1,6 +1,9 @@
 """An engine's requests come and go, and each gets what stock generate would give it alone."""
 
+import copy
+import dataclasses
 import gc
+import pickle
 import random
 import sys
 import warnings
@@ -417,3 +420,15 @@ def test_an_engine_does_not_grow(quick, monkeypatch):
                 gc.collect()
                 sizes.append((sys.getallocatedblocks(), engine._core.backend().nbytes))
     assert sizes[1][0] - sizes[0][0] < 1000 and sizes[1][1] == sizes[0][1]
+
+
+def test_an_output_that_is_first_read_later_is_still_that_of_its_step():
+    with kvops.hf.Engine(tiny("llama"), max_new_tokens=4, return_logprobs=True, top_logprobs=2) as engine:
+        engine.add(text(5))
+        *running, last = [engine.step()[0] for _ in range(4)]
+    for count, output in enumerate(running, 1):
+        for each in (pickle.loads(pickle.dumps(output)), copy.copy(output), output):
+            fields = dataclasses.asdict(each)
+            for name in ("generated_tokens", "logprobs", "top_logprobs"):
+                assert fields[name] == getattr(last, name)[:count]
+        assert output.generated_tokens is output.generated_tokens and not hasattr(output, "tokens")
