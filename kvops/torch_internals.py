@@ -1,6 +1,7 @@
 """Every private torch name that kvops uses, each with its reason."""
 
 import contextlib
+import operator
 import types
 import warnings
 from collections.abc import Callable
@@ -19,6 +20,8 @@ current_stream = getattr(
 
 # Takes a tuple. A kernel's write is invisible to autograd unless the version is bumped.
 bump_versions = torch._C._increment_version
+# Counts the in-place writes to a tensor.
+version = operator.attrgetter("_version")
 
 # Takes a type, a function for its instances, and nested containers.
 map_instances = _pytree.tree_map_only
@@ -127,11 +130,6 @@ def empty_strided(shape: Any, strides: Any, dtype: torch.dtype, device: torch.de
     if device.type == "cuda" and device.index == current_device():
         return _guards._empty_strided_cuda(shape, strides, dtype)
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
-def version(x: torch.Tensor) -> int:
-    """Counts the in-place writes to `x`."""
-    return x._version
 
 
 def abandon_capture(graph: torch.cuda.CUDAGraph, device: int, pool: Any) -> None:

@@ -23,6 +23,7 @@ KEPT_MANAGER = "_cached_continuous_batching_manager"
 # A model's attributes that only loading, training and `generate` read.
 NOT_FOR_FORWARD = {
     "_weight_conversions",
+    "_is_hf_initialized",
     "_compiled_call",
     KEPT_MANAGER,
     "init_continuous_batching",

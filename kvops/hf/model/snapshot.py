@@ -68,6 +68,7 @@ class Snapshot:
         self._sources: set[Source] = set()
         # Where things were found, so that `untouched` can check them without walking the objects again.
         self._tables: list[dict[Any, Any]] = []
+        self._empty_tables: list[dict[Any, Any]] = []
         self._slots: tuple[list[dict[Any, Any]], list[Any]] = [], []  # a table and a key for each
         self._sequences: list[Iterable[Any]] = []
 
@@ -95,7 +96,7 @@ class Snapshot:
         """Whether nothing was added, removed or replaced since. It takes a tenth of a new snapshot's time."""
         numbers, contents = self._current_state()
         same = numbers == self._numbers and all(map(operator.is_, contents, self._contents))
-        return same and self._code.untouched()
+        return same and not any(self._empty_tables) and self._code.untouched()
 
     def _current_state(self) -> tuple[list[int], list[Any]]:
         contents = [*map(dict.get, *self._slots), *chain.from_iterable(self._sequences)]
@@ -152,7 +153,7 @@ class Snapshot:
         pending += map(state.get, names)
         for name in MODULE_TABLES:
             if not (table := state[name]):
-                self._tables.append(table)
+                self._empty_tables.append(table)
                 continue
             self._watch(table, table)
             if name in HOOK_TABLES:  # a hook's key comes from a global counter, so leave it out
@@ -249,6 +250,11 @@ def of_model(model: Any, device: torch.device) -> Snapshot:
     snapshot = Snapshot([model, experts_back_end(model), ambient_hooks(), _settings()], device)
     snapshot.complete &= not observed()
     return snapshot
+
+
+def are_plain(values: Iterable[Any]) -> bool:
+    """Whether each is its own description."""
+    return _PLAIN.issuperset(map(type, values))
 
 
 def is_stock(*code: Any) -> bool:

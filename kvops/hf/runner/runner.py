@@ -58,6 +58,7 @@ class Runner:
         self._warn, self._warned, self._changes = warn, False, 0
         self.snapshot = seen  # the model's latest snapshot
         self._constants = snapshot.Snapshot([])
+        self._plain_inputs: Any = None  # the last step's, if comparing them needs no snapshot
         self._key: Any = None
         self._graphs = binding.graphs
 
@@ -164,6 +165,10 @@ class Runner:
 
     def _update_key(self, seen: snapshot.Snapshot, tensors: Inputs, constants: Inputs) -> bool:
         """Set the key: all that a graph depends on, beside its inputs' shapes. Returns whether it is new."""
+        plain = (*tensors, constants) if snapshot.are_plain(constants.values()) else None
+        if self._key is not None and plain is not None and plain == self._plain_inputs:
+            return False
+        self._plain_inputs = plain
         before, self._constants = self._constants, snapshot.Snapshot([list(tensors), constants], self._device)
         if self._key is not None and self._constants.facts != before.facts:
             self._count_change("the model's inputs change from step to step")
