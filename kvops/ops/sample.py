@@ -67,11 +67,10 @@ def sample(
     if backend(device) == "torch":
         return _sample_with_torch(logits[list(rows)].float(), keys, samplings, edits)
 
-    records = [_record(each, vocab) for each in samplings]
-    jobs = np.zeros((count, len(kernels.sample.Job._fields) + 1), np.int32)  # the key takes two words
+    settings, filters = _jobs_with(tuple(samplings), vocab)
+    jobs = settings.copy()
     fields = kernels.sample.Job(*jobs.T[1:])
     jobs[:, :2], fields.row[:] = keys.view(np.int32).reshape(count, 2), rows
-    jobs[:, -len(records[0]) // 4 :] = np.frombuffer(b"".join(records), np.int32).reshape(count, -1)
     lists = None
     if edits is not None:
         sizes = np.array([(len(seen), generated, len(banned)) for seen, generated, banned in edits]).T
@@ -80,7 +79,6 @@ def sample(
         joined = b"".join([part for edit in edits for part in (edit.seen, edit.banned)])
         lists = upload(np.frombuffer(joined, np.int64), device, torch.int32)
 
-    filters = bool(fields.top_k.any() or (fields.top_p.view(np.float32) < 1).any())
     launch = _plan(signature(logits), count, filters, edits is not None)
     padded = launch.bound["C"].padded_vocab
     shortlists = Layout.dense((count * filters, padded), torch.int32, device).empty()
@@ -90,6 +88,16 @@ def sample(
     tensors = tokens, logprobs, logits, upload(jobs, device, torch.int32), shortlists, scores, lists
     launch(*[0 if x is None else x.data_ptr() for x in tensors])
     return tokens, logprobs
+
+
+@functools.lru_cache(maxsize=8)
+def _jobs_with(samplings: tuple[Sampling, ...], vocab: int) -> tuple[np.ndarray[Any, Any], bool]:
+    """The jobs with only their settings, which seldom change from step to step; and whether any filters."""
+    records = np.frombuffer(b"".join([_record(each, vocab) for each in samplings]), np.int32)
+    jobs = np.zeros((len(samplings), kernels.sample.JOB_WORDS.value), np.int32)
+    jobs[:, -len(records) // len(jobs) :] = records.reshape(len(jobs), -1)
+    fields = kernels.sample.Job(*jobs.T[1:])  # the key takes two words
+    return jobs, bool(fields.top_k.any() or (fields.top_p.view(np.float32) < 1).any())
 
 
 @functools.lru_cache(maxsize=4096)

@@ -151,6 +151,7 @@ class Options:
         if not (isinstance(strings, list | tuple) and all(isinstance(x, str) and x for x in strings)):
             raise TypeError(f"stop_strings is {config.stop_strings!r}: expected strings, and none empty")
         self.stop_strings = self._stops(*strings) if strings else None
+        self.has_criteria = bool(strings or self.criteria)
 
     def _read_results(self, extra: dict[str, Any]) -> None:
         if (logprobs := extra.get("return_logprobs") or False) not in (False, True, "raw"):
@@ -186,6 +187,7 @@ class Options:
             self.banned, self.banned_early = array("q", suppressed), array("q", suppressed | self.end_tokens)
         self.penalizes_prompt = self.sampling.repetition_penalty != 1
         self.penalizes = self.penalizes_prompt or (any(self._penalties) and not self.by_processors)
+        self.edits = bool(self.penalizes or self.banned or (self.banned_early and self.least_length(0)))
 
 
 def _penalize(start: int, presence: float, frequency: float, ids: Any, scores: torch.Tensor) -> torch.Tensor:

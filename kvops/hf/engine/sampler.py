@@ -38,7 +38,8 @@ def draw(logits: torch.Tensor, rows: list[int], requests: list[Request]) -> Draw
     """
     pairs = list(zip(requests, rows, strict=True))
     plain = {x: row for x, row in pairs if not (x.finish_reason or x.options.by_processors)}
-    processed = _processed(logits, {x: row for x, row in pairs if not x.finish_reason and x not in plain})
+    others = {x: row for x, row in pairs if x.options.by_processors and not x.finish_reason}
+    processed = _processed(logits, others)
     parts = [_sample(logits, list(plain.values()), list(plain))] if plain else []
     if processed:
         parts.append(_sample(torch.stack([*processed.values()]), [*range(len(processed))], list(processed)))
@@ -65,8 +66,8 @@ def deliver(draw: Draw) -> None:
 
 def _sample(logits: torch.Tensor, rows: list[int], requests: list[Request]) -> tuple[torch.Tensor, ...]:
     keys = splitmix.nth([x.stream for x in requests], [x.length for x in requests])
-    edits = list(map(_edit, requests))
-    edited = any(edit is not NO_EDIT for edit in edits)
+    edits = [_edit(x) if x.options.edits else NO_EDIT for x in requests]
+    edited = edits.count(NO_EDIT) < len(edits)
     return sample(logits, rows, keys, [x.options.sampling for x in requests], edits if edited else None)
 
 
@@ -113,6 +114,8 @@ def _ends(
             continue
         if token in options.end_tokens or request.length == request.limit:
             ends[request] = "stop" if token in options.end_tokens else "length"
+        if not options.has_criteria:
+            continue
         if (strings := options.stop_strings) is not None:
             tail = [*request.tokens[max(request.length - strings.maximum_token_len, 0) :], token]
             tails[strings, len(tail)][request] = tail
@@ -140,12 +143,13 @@ def _record(
     for request, token, logprob in zip(requests, tokens, logprobs, strict=True):
         options, end, place = request.options, ends.get(request), request.length - request.start - 1
         raw_logprob, top, top_ids = next(raw_rows) if options.reads_raw else (0, (), ())
-        if isinstance(end, Exception):
+        if end is not None and isinstance(end, Exception):
             request.fail(end)
             continue
         if len(request.tokens) < request.length:
             request.tokens.append(token)
-        request.answer[place:] = (token,)
+        if len(request.answer) == place:
+            request.answer.append(token)
         if options.return_logprobs:
             request.logprobs[place:] = (raw_logprob if options.return_logprobs == "raw" else logprob,)
         if options.top_logprobs:
