@@ -36,12 +36,13 @@ class PagedEngine:
         self, paged: Paged, way: Route, chunk: int | None, *, watched: bool, remembers: bool
     ) -> None:
         self._paged, self._shapes, self._model = paged, way.shapes, paged.runner.model
+        self._device = self._model.device
         self._scheduler = Scheduler(paged.cache, paged.limit())
         self._passes = Passes(paged, self._scheduler, chunk)
         self._remembers = remembers or paged.kept is not None  # whole answers, for a chat's next turn
         self._tensor_parallel = internals.tensor_parallel_group(self._model) is not None
-        self._autocast = facts.autocast(self._model.device)
-        self._watch = Watch(paged.runner.snapshot, self._model.device) if watched else None
+        self._autocast = facts.autocast(self._device)
+        self._watch = Watch(paged.runner.snapshot, self._device) if watched else None
         self._ahead: Logits | None = None  # of the decode pass that the last step queued
         self._full_steps = self._scheduler.max_rows, self._scheduler.max_prefill
         self._follow_memory()
@@ -77,12 +78,12 @@ class PagedEngine:
 
     def is_current(self) -> bool:
         """Whether the model is made as it was at the last step. Its weights' values are `step`'s concern."""
-        same_autocast = facts.autocast(self._model.device) == self._autocast
+        same_autocast = facts.autocast(self._device) == self._autocast
         return not self._on_any_rank(not (same_autocast and self._paged.runner.snapshot.untouched()))
 
     def follows(self, way: Route) -> bool:
         """Whether it can go on now that the model has this route."""
-        autocast, self._autocast = self._autocast, facts.autocast(self._model.device)
+        autocast, self._autocast = self._autocast, facts.autocast(self._device)
         changed = self._paged.runner.follow_changes(expected=True) or autocast != self._autocast
         if self._on_any_rank(changed):
             self._start_afresh()
@@ -163,7 +164,7 @@ class PagedEngine:
         self._ahead = None
         self._scheduler.roll_back()
         self._scheduler.forget()
-        self._watch = Watch(self._paged.runner.snapshot, self._model.device)
+        self._watch = Watch(self._paged.runner.snapshot, self._device)
         self._paged.note_weights(self._watch.fingerprint)
 
     def _follow_memory(self) -> None:

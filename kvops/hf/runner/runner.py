@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kvops import capture
 from kvops.cache.operators import NeedsHostLength
@@ -28,6 +27,12 @@ from kvops.torch_internals import is_compile_error
 # Changes allowed between two replays. A first step may set something up, but a model that keeps changing
 # cannot use a graph.
 MAX_CHANGES = 2
+
+
+class StepOutput(dict[str, torch.Tensor]):
+    """It reads as a `ModelOutput` does, which takes 50 microseconds to make."""
+
+    __getattr__ = dict.get
 
 
 class Runner:
@@ -152,7 +157,7 @@ class Runner:
             self._changes = 0
         else:  # Python ran, and a first pass may set something up
             self.follow_changes()
-        return CausalLMOutputWithPast(logits=logits)
+        return StepOutput(logits=logits)
 
     def _fills_scalars(self) -> bool:
         return self.model in kept.copies_scalars and self.snapshot.stock and self._compiled is None
