@@ -12,6 +12,7 @@ from kvops.paged.table import PageTable, Row
 from kvops.pages import HEADER_FIELDS, NO_WINDOW, PAGE_SIZE, POSITIONS, SLOTS, SPAN_FIELDS, SPANS, Span
 
 MAX_SHARING_QUERIES = 16  # a sequence with more queries fills tiles by itself, and shares no spans
+_MOVING = slice(Span._fields.index("stop"), Span._fields.index("position") + 1)
 
 
 class Metadata(NamedTuple):
@@ -38,6 +39,31 @@ def any_bounds(tokens: int) -> Bounds:
     A query is in at most its own span, one for the start of its window, and MAX_DEPTH shared ones.
     """
     return Bounds(spans=3 * tokens + 1, queries=tokens, linked=(MAX_DEPTH + 2) * tokens)
+
+
+def describe_step(
+    table: PageTable, rows: Sequence[Row], counts: list[int], tokens: int, same_pages: bool
+) -> Metadata:
+    """`build_metadata`, which most decode steps can skip: the same rows go on in the `same_pages`."""
+    decodes = table.window is None and sum(counts) == len(rows)
+    last_rows, last = table.last_decode or (None, None)
+    if decodes and same_pages and rows == last_rows and tokens == last.tokens:
+        metadata = _a_token_later(last, len(rows))
+    else:
+        metadata = build_metadata(table, rows, np.array(counts, np.int64), tokens)
+    table.last_decode = (rows, metadata) if decodes else None
+    return metadata
+
+
+def _a_token_later(before: Metadata, rows: int) -> Metadata:
+    after = before._replace(data=before.data.copy())
+    after.positions[:rows] += 1
+    after.slots[:rows] += 1
+    # The rows' own spans come last, but for the padding's.
+    end = len(after.data) - after.entries - SPAN_FIELDS * (after.tokens > rows)
+    own = after.data[end - SPAN_FIELDS * rows : end].reshape(rows, SPAN_FIELDS)
+    own[:, _MOVING] += 1
+    return after
 
 
 def build_metadata(table: PageTable, rows: Sequence[Row], counts: Array, tokens: int) -> Metadata:

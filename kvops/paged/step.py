@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import chain
 
-import numpy as np
-
 from kvops.layout import cdiv
 from kvops.paged.budget import Budget
-from kvops.paged.metadata import Metadata, build_metadata
+from kvops.paged.metadata import Metadata, describe_step
 from kvops.paged.pool import Pool
 from kvops.paged.table import Demand, Moves, PageTable, Row
 from kvops.pages import PAGE_SIZE
@@ -36,12 +34,11 @@ class Step:
         if any(demand.pages > table.free for demand, table in zip(demands, self._tables, strict=True)):
             budget.make_room(demands, len(self.counts))
             demands = self._demands()
-        counts = np.array(self.counts, np.int64)
         self.copied = [[(row, row.pages[-1]) for row in demand.copying] for demand in demands]
         for pool, rows, demand in zip(pools, self.rows, demands, strict=True):
             self._moves.append(moves := pool.table.reserve(demand))
             pool.copy_pages(moves)
-            self.metadata.append(build_metadata(pool.table, rows, counts, self.tokens))
+            self.metadata.append(describe_step(pool.table, rows, self.counts, self.tokens, not demand.pages))
         self.upload(pools)
 
     def upload(self, pools: Sequence[Pool]) -> None:

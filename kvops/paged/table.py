@@ -52,6 +52,7 @@ class PageTable:
         self.used = 0  # pages that some row holds
         # The last step's (rows, order, tree) from `find_shared`. It holds while the same rows only grow.
         self.last_sharing: Any = None
+        self.last_decode: Any = None  # the last step's (rows, metadata), if it added a token to each
         self._prefix_counts: list[int] = []  # for each page, how many remembered prefixes hold it
         self._free: list[int] = []  # a heap: the lowest go first, so that the pool can shrink
         self.rows: set[Row] = set()
@@ -82,7 +83,7 @@ class PageTable:
 
     def truncate(self, row: Row, length: int) -> None:
         """`length` must be 0, or a length whose `first_page` the row still holds."""
-        kept, self.last_sharing = cdiv(length, PAGE_SIZE), None
+        kept, self.last_sharing, self.last_decode = cdiv(length, PAGE_SIZE), None, None
         self._let_go(row.pages[max(kept, row.first) :])
         del row.pages[kept:]
         row.first, row.length = min(row.first, kept), length
@@ -149,7 +150,7 @@ class PageTable:
         self, rows: Iterable[Row], held: Iterable[int], remembered: Iterable[int], capacity: int
     ) -> None:
         """Work out all else from the rows, what a step has `held` besides, and what the prefixes hold."""
-        self.rows, self.last_sharing = set(rows), None
+        self.rows, self.last_sharing, self.last_decode = set(rows), None, None
         holders, prefix_counts = array("i", [0]) * capacity, [0] * capacity
         for page in chain(held, *(row.pages[row.first :] for row in self.rows)):
             holders[page] += 1

@@ -2,11 +2,12 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
 import kvops
-from kvops.paged.metadata import any_bounds
+from kvops.paged.metadata import any_bounds, build_metadata
 from kvops.paged.sharing import MAX_DEPTH
 from kvops.pages import HEADER_FIELDS, SPAN_FIELDS, SPANS, Span
 from tests.helpers import FP8, mostly_slow, probe, randn
@@ -205,3 +206,18 @@ def test_nothing_is_in_use_once_all_are_freed_or_collected():
     del sequences, sequence
     assert cache.used_bytes == 0 < cache.sequence(prompt).length
     check_integrity(cache)
+
+
+@pytest.mark.parametrize("pad_to", [None, 16])
+def test_a_decode_step_that_follows_the_last_is_described_as_if_anew(use_backend, pad_to):
+    use_backend("torch")
+    model, draw = Model(), random.Random(0)
+    sequences, state = tree(model), model.cache._state
+    for _ in range(2 * PAGE):
+        with model.cache.step(sequences, pad_to=pad_to):
+            step = state.step
+            anew = build_metadata(state.tables[0], step.rows[0], np.array(step.counts), step.tokens)
+            assert np.array_equal(step.metadata[0].data, anew.data) and step.metadata[0][1:] == anew[1:]
+            model.cache.append(0, *randn(2, 1, 2, step.tokens, 16))
+        if draw.random() < 0.1:
+            (each := draw.choice(sequences)).truncate(each.length - 1)
