@@ -149,7 +149,8 @@ def on_pages(
         raise RuntimeError("cache is in use by another call: finish or close that one first")
     if cache is None or not is_users:
         own = kept.borrow(model, until).pages
-        cache = own.setdefault(storage.kv_dtype, PagedCache(model, kv_dtype=storage.kv_dtype))
+        if (cache := own.get(storage.kv_dtype)) is None:
+            cache = own[storage.kv_dtype] = PagedCache(model, kv_dtype=storage.kv_dtype)
     pages = _pages_for(cache, way.shapes)
     runner = way.runner(model, Pages(model, pages, cache._graphs), until, compile=compile, fuse=fuse)
     if not is_users:
