@@ -8,7 +8,7 @@ import numpy as np
 from kvops.descriptor import MAX_LENGTH
 from kvops.ops.paged_plan import LONG_KEYS, Bounds
 from kvops.paged.sharing import MAX_DEPTH, Array, Tree, find_shared
-from kvops.paged.table import PageTable, Row
+from kvops.paged.table import NO_STEP, PageTable, Row
 from kvops.pages import HEADER_FIELDS, NO_WINDOW, PAGE_SIZE, POSITIONS, SLOTS, SPAN_FIELDS, SPANS, Span
 
 MAX_SHARING_QUERIES = 16  # a sequence with more queries fills tiles by itself, and shares no spans
@@ -46,12 +46,12 @@ def describe_step(
 ) -> Metadata:
     """`build_metadata`, which most decode steps can skip: the same rows go on in the `same_pages`."""
     decodes = table.window is None and sum(counts) == len(rows)
-    last_rows, last = table.last_decode or (None, None)
+    last_rows, last = table.last_decode
     if decodes and same_pages and rows == last_rows and tokens == last.tokens:
         metadata = _a_token_later(last, len(rows))
     else:
         metadata = build_metadata(table, rows, np.array(counts, np.int64), tokens)
-    table.last_decode = (rows, metadata) if decodes else None
+    table.last_decode = (rows, metadata) if decodes else NO_STEP
     return metadata
 
 

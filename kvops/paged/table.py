@@ -18,6 +18,7 @@ from kvops.layout import cdiv
 from kvops.pages import MAX_PAGES, PAGE_SIZE
 
 Moves = list[tuple[int, int]]  # pages to copy: from, to
+NO_STEP = None, None
 
 
 class Row:
@@ -52,7 +53,7 @@ class PageTable:
         self.used = 0  # pages that some row holds
         # The last step's (rows, order, tree) from `find_shared`. It holds while the same rows only grow.
         self.last_sharing: Any = None
-        self.last_decode: Any = None  # the last step's (rows, metadata), if it added a token to each
+        self.last_decode: Any = NO_STEP  # the last step's (rows, metadata), if it added a token to each
         self._prefix_counts: list[int] = []  # for each page, how many remembered prefixes hold it
         self._free: list[int] = []  # a heap: the lowest go first, so that the pool can shrink
         self.rows: set[Row] = set()
@@ -64,6 +65,14 @@ class PageTable:
     @property
     def free(self) -> int:
         return len(self._free)
+
+    def pages_for(self, length: int) -> int:
+        """The most that a row holds on its way to that length, a token at a time."""
+        return min(cdiv(length, PAGE_SIZE), self.reach + 1)
+
+    def spare(self, sequences: int) -> int:
+        """Pages for about eight decode steps."""
+        return sequences // 4
 
     def add_row(self, pages: Iterable[int], first: int, length: int) -> Row:
         row = Row(pages, first, length)
@@ -83,7 +92,7 @@ class PageTable:
 
     def truncate(self, row: Row, length: int) -> None:
         """`length` must be 0, or a length whose `first_page` the row still holds."""
-        kept, self.last_sharing, self.last_decode = cdiv(length, PAGE_SIZE), None, None
+        kept, self.last_sharing, self.last_decode = cdiv(length, PAGE_SIZE), None, NO_STEP
         self._let_go(row.pages[max(kept, row.first) :])
         del row.pages[kept:]
         row.first, row.length = min(row.first, kept), length
@@ -150,7 +159,7 @@ class PageTable:
         self, rows: Iterable[Row], held: Iterable[int], remembered: Iterable[int], capacity: int
     ) -> None:
         """Work out all else from the rows, what a step has `held` besides, and what the prefixes hold."""
-        self.rows, self.last_sharing, self.last_decode = set(rows), None, None
+        self.rows, self.last_sharing, self.last_decode = set(rows), None, NO_STEP
         holders, prefix_counts = array("i", [0]) * capacity, [0] * capacity
         for page in chain(held, *(row.pages[row.first :] for row in self.rows)):
             holders[page] += 1
@@ -180,7 +189,8 @@ class PageTable:
     def check(self, remembered: Iterable[int]) -> None:
         """Count everything again, between steps. `remembered` is what the prefixes hold."""
         for row in self.rows:
-            assert len(row.pages) == cdiv(row.length, PAGE_SIZE), "a row's pages do not fit its length"
+            expected = cdiv(row.length, PAGE_SIZE) if self.window else self.pages_for(row.length)
+            assert len(row.pages) == expected, "a row's pages do not fit its length"
             assert row.first <= self.first_page(row.length), "a row gave back a page that it needs"
         places = {(page, i) for row in self.rows for i, page in enumerate(row.pages) if i >= row.first}
         held = Counter(page for row in self.rows for page in row.pages[row.first :])
