@@ -185,6 +185,60 @@ def gated(gate: torch.Tensor, up: torch.Tensor, gelu: bool) -> torch.Tensor:
     return x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x**3) if gelu else x).sigmoid() * up
 
 
+def gated_norm(
+    x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float, group: int, gate_first: bool
+) -> torch.Tensor:
+    """An RMSNorm of each `group` of the last axis, with `silu(gate)` as a factor before it or after."""
+    gate = torch.nn.functional.silu(gate.float())
+    groups = (x * gate if gate_first else x).unflatten(-1, (-1, group))
+    normed = rms_norm(groups, weight.view(-1, group), eps, 0).flatten(-2)
+    return normed if gate_first else normed * gate
+
+
+def convolve(
+    x: torch.Tensor, state: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, silu: bool
+) -> torch.Tensor:
+    """Of one sequence, [tokens, channels], in fp32. It updates `state`, the `width - 1` inputs before."""
+    inputs = torch.cat([state, x])
+    state.copy_(inputs[len(x) :])
+    y = (inputs.float().unfold(0, weight.shape[1], 1) * weight).sum(2) + (0 if bias is None else bias)
+    return torch.nn.functional.silu(y) if silu else y
+
+
+def selective_scan(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    state: torch.Tensor,
+    beta: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Of one sequence, [tokens, heads, dim], in fp32. It updates `state`, [heads, value_dim, key_dim].
+
+    With `beta`, a token writes that share of the state's error for its key, in place of its value.
+    """
+    q, k = (x.repeat_interleave(len(state) // x.shape[1], 1)[:, :, None] for x in (q, k))
+    results = []
+    for i, decay in enumerate(g.exp()):
+        state *= decay[:, None, None]
+        u = v[i] if beta is None else beta[i, :, None] * (v[i] - (state * k[i]).sum(2))
+        state += u[..., None] * k[i]
+        results.append((state * q[i]).sum(2))
+    return torch.stack(results)
+
+
+def gated_delta_rule(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    state: torch.Tensor,
+) -> torch.Tensor:
+    q, k = (x * (x.square().sum(2, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    return selective_scan(q * q.shape[2] ** -0.5, k, v, g, state, beta)
+
+
 def exponential(keys: np.ndarray[Any, Any], vocab: int, device: torch.device) -> torch.Tensor:
     """Exp(1) noise, [keys, vocab]. The argmax of `weights / noise` is a draw by those weights."""
     bits = splitmix.nth(keys[:, None], range(vocab)) >> 33

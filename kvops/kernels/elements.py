@@ -156,6 +156,12 @@ def convert(x, FROM: tl.constexpr, TO: tl.constexpr, NATIVE_FP8: tl.constexpr = 
 
 
 @inline
+def load_float(at, mask):
+    """As fp32, with 0 outside the mask."""
+    return convert(tl.load(at, mask, other=0.0), at.dtype.element_ty, tl.float32)
+
+
+@inline
 def from_rounded(x, TO: tl.constexpr):
     """`convert` for fp32 that was computed from quantized numbers.
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from kvops.kernels.elements import convert, multiple, pointer
+from kvops.kernels.elements import convert, load_float, multiple, pointer
 from kvops.kernels.interpreter import inline, int64
 from kvops.kernels.launch import chain
 
@@ -91,6 +91,39 @@ def rms_norm(
         y = convert(y, T.dtype, tl.float32)
     scale = tl.rsqrt(tl.sum(y * y, 1) / T.width + eps)[:, None]
     store(rows_at(out, first, T) + column, y * scale * gain, mask, T)
+
+
+@triton.jit
+def gated_norm(
+    out,
+    x,
+    gate,
+    weight,
+    x_stride,
+    gate_stride,
+    count,
+    eps,
+    T: tl.constexpr,
+    GROUPS: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    GATE_FIRST: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """A program normalizes a tile of groups, with `silu(gate)` as a factor before the norm or after it."""
+    row, live = tile_rows(tl.program_id(0), count, T)
+    column = tl.arange(0, T.columns)[None, :]
+    token, first, mask = row // GROUPS, row % GROUPS * T.width, live & (column < T.width)
+    chain(CHAINED)
+
+    gain = load_float(pointer(weight, WEIGHT) + first[:, None] + column, mask)
+    y = load(rows_at(x, token * x_stride + first, T) + column, mask, T)
+    z = load(rows_at(gate, token * gate_stride + first, T) + column, mask, T)
+    if GATE_FIRST:
+        y *= z / (1 + tl.exp(-z))
+    else:
+        gain *= z / (1 + tl.exp(-z))
+    scale = tl.rsqrt(tl.sum(y * y, 1) / T.width + eps)[:, None]
+    store(rows_at(out, row * T.width, T) + column, y * scale * gain, mask, T)
 
 
 @inline

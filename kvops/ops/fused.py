@@ -1,4 +1,4 @@
-"""RMSNorm, RoPE and the gated activation, each as one launch. They are private to kvops.
+"""RMSNorm, its gated form, RoPE and the gated activation, each as one launch. They are private to kvops.
 
 Nothing here raises for an argument: the caller asks `can_fuse` first, and otherwise runs its own code.
 """
@@ -56,6 +56,20 @@ def rms_norm(
     out, total = result.empty(), x if residual is None else result.empty()
     launch(out.data_ptr(), total.data_ptr(), x.data_ptr(), other.data_ptr(), norm.weight.data_ptr())
     return total, out
+
+
+def gated_norm(
+    x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float, group: int, gate_first: bool
+) -> torch.Tensor:
+    """As `reference.gated_norm`. `x` and `gate` have one shape, and `weight` may have a type of its own."""
+    shape = x.shape
+    x, gate = x.reshape(-1, shape[-1]), gate.reshape(-1, shape[-1])
+    result, launch = _plan_gated_norm(signature(x), signature(gate), weight.dtype, eps, group, gate_first)
+    if launch is None:
+        return reference.gated_norm(x, gate, weight, eps, group, gate_first).to(x.dtype).view(shape)
+    out = result.empty()
+    launch(out.data_ptr(), x.data_ptr(), gate.data_ptr(), weight.data_ptr())
+    return out.view(shape)
 
 
 def rope(
@@ -125,6 +139,29 @@ def _plan_norm(
     tile = _tile(layouts, count, x.shape[-1])
     bound = {"count": count, "eps": eps, "OFFSET": offset, "ADD": bool(residual)}
     return result, _launch(kernels.fused.rms_norm, x.device, cdiv(count, tile.rows), tile, **bound)
+
+
+@cached_plan
+def _plan_gated_norm(
+    x_signature: Signature,
+    gate_signature: Signature,
+    weight: torch.dtype,
+    eps: float,
+    group: int,
+    gate_first: bool,
+) -> tuple[Layout, kernels.launch.Launch | None]:
+    x, gate = Layout(*x_signature), Layout(*gate_signature)
+    result, count = Layout.dense(x.shape, x.dtype, x.device), x.numel // group
+    if backend(x.device) == "torch":
+        return result, None
+    tile = _tile([x.narrow(1, 0, group), gate], count, group)
+    bound = {"x_stride": x.strides[0], "gate_stride": gate.strides[0], "count": count, "eps": eps}
+    fixed = {
+        "GROUPS": x.shape[1] // group,
+        "WEIGHT": kernels.elements.TYPES[weight],
+        "GATE_FIRST": gate_first,
+    }
+    return result, _launch(kernels.fused.gated_norm, x.device, cdiv(count, tile.rows), tile, **bound, **fixed)
 
 
 @cached_plan

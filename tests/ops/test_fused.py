@@ -105,3 +105,20 @@ def test_rows_past_2_to_the_31_elements(on_kernels):
 def test_what_cannot_be_fused(other):
     x = randn(4, 4)
     assert fused.can_fuse(x, x) and not fused.can_fuse(x, other(x)) and not fused.can_fuse(x.double())
+
+
+@settings(max_examples=examples(12))
+@given(st.sampled_from([(1, 8), (3, 50), (2, 128)]), dtypes, dtypes, st.booleans(), st.sampled_from([0, 1]))
+def test_gated_norm(every_backend, groups, dtype, weight_dtype, gate_first, shift):
+    width = groups[0] * groups[1]
+    x, gate, weight = (
+        randn(1, 5, width, dtype=dtype),
+        shifted((1, 5, width), dtype, shift),
+        randn(width, dtype=weight_dtype),
+    )
+    factor = functional.silu(gate.double())
+    exact = functional.rms_norm(
+        (x * factor if gate_first else x.double()).unflatten(2, groups), groups[1:], eps=0.1
+    )
+    exact = exact.flatten(2) * weight * (1 if gate_first else factor)
+    assert_rounded_once(fused.gated_norm(x, gate, weight, 0.1, groups[1], gate_first), exact, dtype)
