@@ -20,6 +20,7 @@ LAYERS = [
     "codec",
     "descriptor",
     "pages",
+    "recurrent",
     "kernels",
     "devices",
     "reference",
