@@ -209,6 +209,11 @@ def paged_attend(layer, rows, counts, q, *others):
     return arguments, (q.shape[2], q.shape[1], layer.format.codecs[0 if others[-1] else 1].dim), q.dtype
 
 
+def paged_advance(layer, pieces, operation):
+    result = operation.result()
+    return with_metadata(layer, operation), result.shape, result.dtype
+
+
 def routed_product(x, weight, bias, routes):
     return later(x, weight, bias, routes), (len(routes) - 2 * len(weight), weight.shape[2]), x.dtype
 
@@ -223,6 +228,7 @@ def install_on_torch(monkeypatch):
         (layers, "append_with_torch", paged_append),
         (layers, "attend_with_torch", paged_attend),
         (layers, "positions", paged_positions),
+        (layers, "advance", paged_advance),
         (reference, "multiply_routed", routed_product),
     ):
         monkeypatch.setattr(owner, name, as_one_launch(getattr(owner, name), rebind))

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Sequence
 
 import torch
 
 from kvops.interrupts import complete
-from kvops.paged.pool import Layer, Pool
+from kvops.paged.pool import Format, Layer, Pool
 from kvops.paged.prefixes import PrefixIndex
 from kvops.paged.table import Demand, Moves, PageTable
-from kvops.pages import MAX_PAGES, PageFormat
+from kvops.pages import MAX_PAGES
 
 IDLE = 1 / 4  # a pool with more than this share free gives it up before any prefix is forgotten
 
@@ -24,7 +25,7 @@ class Budget:
         self.max_bytes = 2**63 if max_bytes is None else max_bytes
         self.prefix_bytes = 2**63  # from this size on, unused prefixes are evicted before a pool grows
 
-    def admit(self, pool: Pool, layer: Layer, format: PageFormat) -> None:
+    def admit(self, pool: Pool, layer: Layer, format: Format) -> None:
         """Give a layer its format, in the first step."""
         self._refuse_beyond_limit(self._capacity_bytes() + pool.table.capacity * format.page_bytes)
         pool.set_format(layer, format)
@@ -42,9 +43,9 @@ class Budget:
                 f"this step needs {most} pages: a PagedCache has at most {MAX_PAGES}"
             )
 
-        spare = sequences // 4  # pages; enough for about eight decode steps
+        spare = [pool.table.spare(sequences) for pool in self._pools]
         if self._capacity_bytes() >= self.prefix_bytes:
-            self._prefixes.evict_unused(lambda: not self._short([need + spare for need in needs]))
+            self._prefixes.evict_unused(lambda: not self._short(list(map(operator.add, needs, spare))))
         self._try_to_grow(needs, spare)
         if self._short(needs) and self._trim(needs, IDLE):
             self._try_to_grow(needs, spare)
@@ -71,12 +72,12 @@ class Budget:
     def _short(self, needs: Sequence[int]) -> bool:
         return any(pool.table.free < need for pool, need in zip(self._pools, needs, strict=True))
 
-    def _try_to_grow(self, needs: Sequence[int], spare: int) -> None:
+    def _try_to_grow(self, needs: Sequence[int], spare: Sequence[int]) -> None:
         for headroom in (spare, None):
             with contextlib.suppress(torch.OutOfMemoryError):
                 return self._grow(needs, headroom)
 
-    def _grow(self, needs: Sequence[int], spare: int | None) -> None:
+    def _grow(self, needs: Sequence[int], spare: Sequence[int] | None) -> None:
         """Grow the pools for `needs` within `max_bytes`. Unless `spare` is None, add headroom too.
 
         `spare` is the least headroom to ask for, in pages.
@@ -86,13 +87,13 @@ class Budget:
         beyond_needs = left - sum(
             pages * pool.page_bytes for pool, pages in zip(self._pools, lacking, strict=True)
         )
-        for pool, pages in zip(self._pools, lacking, strict=True):
+        for i, (pool, pages) in enumerate(zip(self._pools, lacking, strict=True)):
             capacity = pool.table.capacity
             if pages and pool.page_bytes:  # in the first step, pages have no size yet
                 # Each pool leaves the others their share of what remains.
                 affordable = max(beyond_needs, 0) // (len(self._pools) * pool.page_bytes)
                 if spare is not None:
-                    pages += min(max(pool.headroom(capacity + pages), spare), affordable)
+                    pages += min(max(pool.headroom(capacity + pages), spare[i]), affordable)
                 pages = min(pages, left // pool.page_bytes, MAX_PAGES - capacity)
                 left -= pages * pool.page_bytes
             if pages:

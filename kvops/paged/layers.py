@@ -9,17 +9,19 @@ import torch
 from kvops import kernels, reference
 from kvops.codec import CENTER_DTYPE, LARGEST
 from kvops.descriptor import CENTERS
-from kvops.devices import backend, hardware
+from kvops.devices import backend, hardware, refuse_capture
 from kvops.layout import Layout, Signature, cdiv, signature
 from kvops.ops import checks
 from kvops.ops.attention import DTYPES, Maybe, check_operands, without_rest
 from kvops.ops.codec import check_appended, choose_codecs, encode_with_torch, kernel_codec, vectors_per_tile
 from kvops.ops.paged_plan import Call, PagedLaunch
+from kvops.ops.recurrent import Convolution, Scan
 from kvops.ops.transfer import cached_plan
 from kvops.paged.metadata import Metadata
 from kvops.paged.pool import Layer
 from kvops.paged.table import Row
 from kvops.pages import PAGE_SIZE, PageFormat
+from kvops.recurrent import Pieces
 
 POSITIONS_BLOCK = 1024
 
@@ -172,6 +174,22 @@ def attend_with_torch(
         )
         out[first : first + count] = result[0].transpose(0, 1)
         first += count
+    return out
+
+
+def advance(layer: Layer, pieces: Pieces, operation: Convolution | Scan) -> torch.Tensor:
+    out = operation.result().empty()
+    if backend(out.device) != "torch":
+        operation.launch(out, layer.descriptor, pieces)
+        return out
+    refuse_capture(out.device, "PagedCache")
+    slots = layer.format.view(layer.buffer.tensor)
+    for first, count, source, target in pieces.sequences():
+        state = slots.new_zeros(layer.format.shape) if source < 0 else slots[source].clone()
+        tokens = slice(first, first + count)
+        out[tokens] = operation.with_torch(tokens, state, source < 0 or count > 1)
+        if target >= 0:
+            slots[target] = state
     return out
 
 

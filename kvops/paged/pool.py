@@ -15,9 +15,12 @@ from kvops.memory.buffer import COPIED_HEADROOM, MAPPED_HEADROOM, SMALL_BYTES, B
 from kvops.ops.transfer import cached_plan
 from kvops.paged.table import Moves, PageTable
 from kvops.pages import DESCRIPTOR_FIELDS, PAGE_BYTES, STEP, ZERO, PageFormat
+from kvops.recurrent import StateFormat
 from kvops.upload import upload, upload_into
 
 COPY_WORDS = 4096
+
+Format = PageFormat | StateFormat
 
 
 class Layer:
@@ -25,7 +28,7 @@ class Layer:
 
     def __init__(self, descriptor: int, window: int | None) -> None:
         self.descriptor, self.window = descriptor, window
-        self.format: PageFormat | None = None
+        self.format: Any = None  # a `Format`, of the kind that its table has
         self.buffer: Buffer
 
 
@@ -49,7 +52,7 @@ class Pool:
         mapped = large and virtual_memory.granule(self.device)
         return int(capacity * (MAPPED_HEADROOM if mapped else COPIED_HEADROOM))
 
-    def set_format(self, layer: Layer, format: PageFormat) -> None:
+    def set_format(self, layer: Layer, format: Format) -> None:
         # Addresses for four times an equal share of the device, since layers may differ in size.
         no_pages = torch.empty(0, format.page_bytes, dtype=torch.uint8, device=self.device)
         empty = Buffer(no_pages, 1, share=4 / len(self.layers))
@@ -116,7 +119,7 @@ class Pool:
         upload_into(self.descriptors, descriptors)
 
 
-def fill_addresses(descriptor: np.ndarray[Any, Any], format: PageFormat, pages: torch.Tensor) -> None:
+def fill_addresses(descriptor: np.ndarray[Any, Any], format: Format, pages: torch.Tensor) -> None:
     *offsets, descriptor[PAGE_BYTES] = format.offsets
     descriptor[: len(offsets)] = np.add(offsets, pages.data_ptr())
 

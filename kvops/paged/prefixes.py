@@ -1,4 +1,7 @@
-"""Remembered prefixes: a trie of whole pages, keyed by their tokens. Pure Python, with no tensor in it."""
+"""Remembered prefixes: a trie of pages, keyed by their tokens. Pure Python, with no tensor in it.
+
+Recurrent state is known only where a snapshot was taken, so a match backs off to the last node that has one.
+"""
 
 from __future__ import annotations
 
@@ -7,22 +10,24 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 
 from kvops.descriptor import ROLLBACK
-from kvops.layout import cdiv
+from kvops.paged.slots import SlotTable
 from kvops.paged.table import Moves, PageTable, Row
 from kvops.pages import PAGE_SIZE
 
 
 class Node:
-    """The tokens of one page, which follow its parent's.
+    """The tokens of one page, which follow its parent's. Only a leaf may have less than a whole page.
 
-    `pages[t]` is its page in table `t`. `held[t]` is False if a window had already given that page back.
+    `pages[t]` is its page in table `t`. `held[t]` is False if a window had already given that page back, or
+    if the table has slots and the node no snapshot.
     """
 
-    __slots__ = ("children", "held", "pages", "parent", "tokens")
+    __slots__ = ("children", "has_short_child", "held", "pages", "parent", "tokens")
 
     def __init__(self, parent: Node | None, tokens: bytes, tables: int) -> None:
         self.parent, self.tokens = parent, tokens
         self.children: dict[bytes, Node] = {}
+        self.has_short_child = False  # or has had one
         self.pages, self.held = [0] * tables, [False] * tables
 
 
@@ -33,51 +38,54 @@ def _path_from(node: Node) -> Iterator[Node]:
         node = node.parent
 
 
-def _pages_of(tokens: array[int]) -> Iterator[bytes]:
+def _pages_of(tokens: array[int], *, with_rest: bool = False) -> Iterator[bytes]:
     data, size = tokens.tobytes(), PAGE_SIZE * tokens.itemsize
-    return (data[end - size : end] for end in range(size, len(data) + 1, size))
+    return (
+        data[start : start + size] for start in range(0, len(data) - (0 if with_rest else size - 1), size)
+    )
 
 
 class PrefixIndex:
     def __init__(self, tables: Sequence[PageTable]) -> None:
         self._tables = tables
+        self._paged = sum(not isinstance(table, SlotTable) for table in tables)  # any slots come after these
         self._root = Node(None, b"", 0)
         # Least recently used first. A node comes before its parent, so the first is always a leaf.
         self._nodes: OrderedDict[Node, None] = OrderedDict()
 
-    def remember(self, tokens: array[int], rows: Sequence[Row]) -> None:
+    def remember(self, tokens: array[int], rows: Sequence[Row], exactly: bool = False) -> None:
+        """Its whole pages; or `exactly` all of it, with a snapshot of any recurrent state."""
         node = self._root
-        for i, key in enumerate(_pages_of(tokens)):
+        for i, key in enumerate(_pages_of(tokens, with_rest=exactly)):
             if key not in node.children:
+                node.has_short_child |= len(key) < PAGE_SIZE * tokens.itemsize
                 node.children[key] = Node(node, key, len(rows))
             node = node.children[key]
-            for t, row in enumerate(rows) if False in node.held else ():
-                if not node.held[t]:
-                    node.pages[t], node.held[t] = row.pages[i], i >= row.first
-                    if node.held[t]:
-                        self._tables[t].remember(row.pages[i])
+            for t, row in enumerate(rows[: self._paged]) if False in node.held else ():
+                self._hold(node, t, row.pages[i], i >= row.first)
+        if exactly and tokens and self._paged < len(rows):
+            self._hold(node, self._paged, rows[-1].pages[0], True)
         self._touch(node)
 
-    def match(self, tokens: array[int]) -> list[Row]:
+    def match(self, tokens: array[int], may_end_at: Callable[[int], bool] = lambda length: True) -> list[Row]:
         """New rows, one for each table, that hold the longest usable remembered prefix of `tokens`.
 
         The last token is always left out, so that the caller has a token to compute logits from.
         """
-        node, path = self._root, []
-        for key in _pages_of(tokens):
-            if key not in node.children:
-                break
-            node = node.children[key]
-            path.append(node)
-        while path and not self._can_go_on(path, min(len(path) * PAGE_SIZE, len(tokens) - 1)):
-            path.pop()
-        length = min(len(path) * PAGE_SIZE, len(tokens) - 1) if path else 0
-        del path[cdiv(length, PAGE_SIZE) :]
+        usable = (x for x in self._prefixes_of(tokens) if may_end_at(x[1]) and self._can_go_on(*x))
+        path, length = next(usable, ([], 0))
         self._touch(path[-1] if path else self._root)
         return [
-            table.add_row([node.pages[t] for node in path], table.first_page(length - ROLLBACK), length)
+            table.add_row(
+                [node.pages[t] for node in (path if t < self._paged else path[-1:])],
+                table.first_page(length - ROLLBACK),
+                length,
+            )
             for t, table in enumerate(self._tables)
         ]
+
+    def known(self, tokens: array[int]) -> int:
+        return len(self._whole_pages(tokens)) * PAGE_SIZE
 
     def evict(self, enough: Callable[[], bool]) -> None:
         """Forget the least recently used nodes until `enough()`. Nodes that sequences use go last."""
@@ -136,9 +144,38 @@ class PrefixIndex:
         for table in self._tables:
             table.check(self.pages_in(table))
 
+    def _whole_pages(self, tokens: array[int]) -> list[Node]:
+        node, path = self._root, []
+        for key in _pages_of(tokens):
+            if key not in node.children:
+                break
+            path.append(node := node.children[key])
+        return path
+
+    def _prefixes_of(self, tokens: array[int]) -> Iterator[tuple[list[Node], int]]:
+        """Each remembered one that leaves a token out, as its nodes and its length. The longest is first."""
+        path = self._whole_pages(tokens)
+        while True:
+            node, length = path[-1] if path else self._root, len(path) * PAGE_SIZE
+            most = min(length + PAGE_SIZE, len(tokens)) - 1 if node.has_short_child else length
+            for end in range(most, length, -1):
+                if leaf := node.children.get(tokens[length:end].tobytes()):
+                    yield [*path, leaf], end
+            if not path:
+                return
+            if length < len(tokens) or self._paged == len(self._tables):  # a state cannot drop a token
+                yield path, min(length, len(tokens) - 1)
+            path.pop()
+
+    def _hold(self, node: Node, t: int, page: int, held: bool) -> None:
+        if not node.held[t]:
+            node.pages[t], node.held[t] = page, held
+            if held:
+                self._tables[t].remember(page)
+
     def _can_go_on(self, path: list[Node], length: int) -> bool:
-        """Whether the path still has the pages that each window needs from that length."""
-        return all(
+        """Whether the path has any snapshot, and the pages that each window needs from that length."""
+        return all(path[-1].held[self._paged :]) and all(
             node.held[t]
             for t, table in enumerate(self._tables)
             if table.window is not None

@@ -47,6 +47,10 @@ class PagedSequence:
         rows, length = self._rows_between_steps("truncate"), integer("length", length, 0)
         if length > self.length:
             raise ValueError(f"length is {length}: expected at most the sequence's {self.length}")
+        if self._state.slots is not None and 0 < length < self.length:
+            raise RuntimeError(
+                f"a recurrent state cannot go back to {length} tokens: expected 0 or {self.length}"
+            )
         least = max(row.first and row.first * PAGE_SIZE + (table.window or 0) for table, row in rows)
         if 0 < length < least:
             raise RuntimeError(

@@ -15,11 +15,13 @@ from kvops.layout import signature
 from kvops.ops.attention import Maybe
 from kvops.ops.checks import integer
 from kvops.ops.handles import new_handle
+from kvops.ops.recurrent import Convolution, Scan
 from kvops.paged import layers, operators
 from kvops.paged.budget import Budget
 from kvops.paged.metadata import any_bounds
 from kvops.paged.pool import Layer, Pool
 from kvops.paged.prefixes import PrefixIndex
+from kvops.paged.slots import SlotTable
 from kvops.paged.step import Step
 from kvops.paged.table import PageTable, Row
 from kvops.paged.widened import pays_to_widen, widen
@@ -42,10 +44,13 @@ class State:
         device: torch.device | None,
         dtype: torch.dtype | None,
         max_bytes: int | None,
+        recurrent: int = 0,
     ) -> None:
-        distinct = list(dict.fromkeys(windows))
-        self.tables = [PageTable(window) for window in distinct]
-        self.table_of = [distinct.index(window) for window in windows]  # for each layer
+        """The `recurrent` layers follow those that attend, and have the last table."""
+        distinct, self.attending = list(dict.fromkeys(windows)), len(windows)
+        self.slots = SlotTable() if recurrent else None
+        self.tables = [PageTable(window) for window in distinct] + ([self.slots] if self.slots else [])
+        self.table_of = [distinct.index(window) for window in windows] + [len(distinct)] * recurrent
         self.prefixes = PrefixIndex(self.tables)
         self.handle = new_handle(self)
         self.step: Step | None = None
@@ -77,8 +82,8 @@ class State:
 
     def check_layer(self, layer: int) -> int:
         layer = integer("layer", layer)
-        if not 0 <= layer < len(self.table_of):
-            raise IndexError(f"layer is {layer}: expected 0 to {len(self.table_of) - 1}")
+        if not 0 <= layer < self.attending:
+            raise IndexError(f"layer is {layer}: expected 0 to {self.attending - 1}")
         return layer
 
     def add_sequence(self, sequence: object, rows: list[Row]) -> None:
@@ -207,6 +212,27 @@ class State:
         addresses = q.data_ptr(), descriptor, 0, sinks_address
         return launch(bounds, *addresses, seq_lens=descriptor, schedules=schedules)
 
+    def advance(self, index: int, operation: Convolution | Scan) -> torch.Tensor:
+        """Take the step's tokens through a recurrent layer. It counts as that layer's append."""
+        step, uses, layer = self.open_step(APPEND), recorded_uses(self, "PagedCache"), self.layers[index]
+        if self._has_append(step, index, uses) or index in step.advanced:
+            raise AppendCountError(f"recurrent layer {index} has had its tokens in this step")
+        pieces, format, result = step.metadata[-1], operation.format(), operation.result()
+        if result.shape[0] != step.tokens or (uses is not None and pieces.prompts):
+            raise ValueError(
+                "a recurrent layer takes the step's tokens, and in a graph one for each sequence"
+            )
+        if layer.format is None:
+            self.budget.admit(self.pools[-1], layer, format)
+        elif layer.format != format:
+            raise ValueError(f"recurrent layer {index} holds {layer.format}, but was given {format}")
+        if uses is not None:
+            uses.append((APPEND, index))
+        if not self.capturing():
+            step.appended.add(index)
+            step.advanced.add(index)
+        return layers.advance(layer, pieces, operation)
+
     def open_step(self, what: str) -> Step:
         if self.step is None:
             raise RuntimeError(f"PagedCache.{what} needs a step: use it inside `with cache.step(...)`")
@@ -254,7 +280,9 @@ class State:
         return True
 
     def prepare_replay(self, uses: Uses) -> None:
-        """Nothing to do: entering the step has reserved the pages and uploaded the metadata."""
+        """Entering the step has reserved the pages and uploaded the metadata."""
+        if self.slots is not None:
+            self.open_step("graphed").advanced.update(index for _, index in uses if index >= self.attending)
 
     def commit_replay(self, uses: Uses) -> None:
         self.open_step("graphed").appended.update(index for what, index in uses if what == APPEND)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 from kvops.layout import cdiv
 from kvops.paged.budget import Budget
-from kvops.paged.metadata import Metadata, describe_step
+from kvops.paged.metadata import describe_step
 from kvops.paged.pool import Pool
+from kvops.paged.slots import SlotTable, describe_pieces
 from kvops.paged.table import Demand, Moves, PageTable, Row
 from kvops.pages import PAGE_SIZE
 
@@ -20,8 +22,9 @@ class Step:
         self, tables: Sequence[PageTable], rows: Sequence[Sequence[Row]], counts: list[int], tokens: int
     ) -> None:
         self.rows, self.counts, self.tokens = rows, counts, tokens
-        self.metadata: list[Metadata] = []
+        self.metadata: list[Any] = []  # by table: its `Metadata`, or for slots their `Pieces`
         self.appended: set[int] = set()  # layers
+        self.advanced: set[int] = set()  # recurrent layers whose launch may have run
         self._tables = tables
         self._moves: list[Moves] = []
         # For `undo`: the last pages that rows had before they took copies, by table; and where rows stood.
@@ -35,10 +38,15 @@ class Step:
             budget.make_room(demands, len(self.counts))
             demands = self._demands()
         self.copied = [[(row, row.pages[-1]) for row in demand.copying] for demand in demands]
-        for pool, rows, demand in zip(pools, self.rows, demands, strict=True):
+        for pool, rows, demand, copied in zip(pools, self.rows, demands, self.copied, strict=True):
             self._moves.append(moves := pool.table.reserve(demand))
-            pool.copy_pages(moves)
-            self.metadata.append(describe_step(pool.table, rows, self.counts, self.tokens, not demand.pages))
+            if isinstance(pool.table, SlotTable):
+                self.metadata.append(describe_pieces(rows, self.counts, self.tokens, dict(copied)))
+            else:
+                pool.copy_pages(moves)
+                self.metadata.append(
+                    describe_step(pool.table, rows, self.counts, self.tokens, not demand.pages)
+                )
         self.upload(pools)
 
     def upload(self, pools: Sequence[Pool]) -> None:
@@ -51,13 +59,21 @@ class Step:
             table.commit(rows, self.counts, moves)
 
     def undo(self) -> None:
-        """Put the rows back, from any point up to the end of `commit`. The tables then need a recount."""
+        """Put the rows back, from any point up to the end of `commit`. The tables then need a recount.
+
+        A recurrent state that was overwritten cannot be put back, so its sequence is left empty.
+        """
         for row, first, length in self._before:
             row.first, row.length = first, length
         for row in chain.from_iterable(self.rows):
             del row.pages[cdiv(row.length, PAGE_SIZE) :]
         for row, page in chain.from_iterable(self.copied):
             row.pages[-1] = page
+        if self.advanced:
+            intact = dict(self.copied[-1])
+            for rows in zip(*self.rows, strict=True):
+                for row in () if rows[-1] in intact else rows:
+                    row.first, row.length, row.pages[:] = 0, 0, row.pages[:0]
 
     def _demands(self) -> list[Demand]:
         return [table.demand(rows, self.counts) for table, rows in zip(self._tables, self.rows, strict=True)]

@@ -17,6 +17,7 @@ from kvops import devices, kernels
 from kvops.cache.access import attend_latent, storage_of
 from kvops.ops import experts, fused
 from kvops.ops.digest import Digest
+from kvops.ops.recurrent import Convolution, Rule, Scan
 from kvops.ops.sample import NO_EDIT, Sampling, sample
 from kvops.paged import access as paged_access
 
@@ -95,6 +96,18 @@ def small_layers(tokens=9):
     fused.rope(heads, heads[:, :8], *empty(2, 1, tokens, 128), (head_norm, head_norm))
     fused.rope(heads, heads[:, :8], *empty(2, 2, tokens, 32))
     fused.gated(*x.chunk(2, 2), gelu=True)
+    fused.gated_norm(x, x, norm.weight, 1e-6, 128, gate_first=False)
+
+
+def recurrent(delta, key_dim=128, dtype=torch.bfloat16, counts=(1, 99)):
+    cache, tokens = paged_access.new_cache([None], 2, torch.device("cpu"), None), sum(counts)
+    x, dt, heads = empty(tokens, 8, key_dim, dtype=dtype), empty(tokens, 8, dtype=dtype), empty(8)
+    with cache.step([cache.sequence() for _ in counts], counts):
+        cache.append(0, *[x.transpose(0, 1)[None]] * 2)
+        paged_access.advance(cache, 0, Convolution(x.flatten(1), empty(8 * key_dim, 4), None, True))
+        paged_access.advance(
+            cache, 1, Scan(x, x, x[..., :128].contiguous(), dt, dt, heads, heads, heads, Rule(delta))
+        )
 
 
 def routed(tokens, dtype=torch.bfloat16, transposed=False):
@@ -143,6 +156,7 @@ def cases():
         "experts": lambda: (routed(1), routed(1, torch.float32), routed(256, transposed=True)),
         "latent": lambda: (latent(16), latent(128)),
         "latent, 8 bits": lambda: (latent(128, dtype=FP8), latent(16, dtype=torch.int8)),
+        "recurrent": lambda: (recurrent(True), recurrent(False, 256), recurrent(True, dtype=torch.float32)),
         "head_dim 512": lambda: kvops.attention(*[empty(1, 1, 99, 512)] * 3),
         "fp32": lambda: kvops.attention(*[empty(1, 1, 99, 80, dtype=torch.float32)] * 3),
     }
@@ -191,6 +205,7 @@ def continue_with(tokens):
     cache.attend(empty(2, 8, tokens, 128))
     kvops.attention(empty(2, 32, tokens, 128), cache.keys, cache.values)
     small_layers(tokens)
+    recurrent(True, counts=(1, tokens))
 
 
 def widest(name):
@@ -203,6 +218,7 @@ def widest(name):
     latent(16, torch.float16, dtype=FP8)
     cache_with(1, 512, torch.float16, stored=torch.int8).attend(empty(2, 128, 1, 512, dtype=torch.float16))
     routed(256, torch.float16)
+    recurrent(True, 256, torch.float16)
     print(json.dumps([describe(kernel) for kernel in compiled]))
 
 

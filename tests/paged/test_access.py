@@ -19,7 +19,7 @@ def feed(cache, sequence, count):
 def shaped(max_bytes, window=None):
     other, cache = kvops.PagedCache(2), kvops.PagedCache(2, window=window)
     feed(other, other.sequence(), 1)
-    access.set_shapes(cache, access.codecs_of(other), torch.device(DEVICE))
+    access.set_formats(cache, access.formats_of(other))
     access.set_budget(cache, max_bytes(cache), prefix_bytes=0)
     return cache
 

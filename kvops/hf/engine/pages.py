@@ -152,6 +152,7 @@ def on_pages(
         if (cache := own.get(storage.kv_dtype)) is None:
             cache = own[storage.kv_dtype] = PagedCache(model, kv_dtype=storage.kv_dtype)
     pages = _pages_for(cache, way.shapes)
+    compile &= not way.shapes.recurrent  # Dynamo cannot follow a launch on the slots
     runner = way.runner(model, Pages(model, pages, cache._graphs), until, compile=compile, fuse=fuse)
     if not is_users:
         until.at_close(pages.release)
@@ -165,9 +166,8 @@ def on_pages(
 def _pages_for(cache: PagedCache, shapes: Shapes) -> paged.PagedCache:
     """The cache's pages, replaced along with their graphs if `shapes` changed, as after a cast or a move."""
     if cache._shapes != shapes:
-        windows, codecs, device = shapes
-        pages = paged.PagedCache(len(windows), window=windows, device=device, dtype=cache._kv_dtype)
-        access.set_shapes(pages, codecs, device)
+        pages = access.new_cache(shapes.windows, shapes.recurrent, shapes.device, cache._kv_dtype)
+        access.set_formats(pages, shapes.formats)
         cache._pages, cache._graphs, cache._shapes = pages, GraphCache(MAX_GRAPHS), shapes
     return cache._pages
 

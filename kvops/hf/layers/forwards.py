@@ -1,5 +1,6 @@
 """What a replacement forward is, and how one is made from a module's own."""
 
+import inspect
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,3 +26,14 @@ def rebuilt(
     result.__kwdefaults__ = function.__kwdefaults__
     vars(result).update(vars(function))
     return result
+
+
+def in_plain_torch(forward: Any) -> Forward:
+    """`forward`, with its module's functions out of the decorators that would swap in a package's kernels."""
+    inner = inspect.unwrap(forward)
+    namespace = dict(inner.__globals__)
+    for name, x in inner.__globals__.items():
+        plain = inspect.unwrap(x) if inspect.isfunction(x) else None
+        if inspect.isfunction(plain) and plain.__globals__ is inner.__globals__:
+            namespace[name] = rebuilt(plain, lambda x: x, namespace)
+    return rebuilt(inner, lambda x: x, namespace)

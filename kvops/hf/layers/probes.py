@@ -14,6 +14,7 @@ import torch
 from torch.nn import Module
 
 from kvops import reference
+from kvops.hf.layers.forwards import in_plain_torch
 
 ROWS = 8
 
@@ -41,13 +42,22 @@ def _gives(function: Callable[..., Any], inputs: list[torch.Tensor], *expected: 
     )
 
 
-def _close(actual: Any, expected: torch.Tensor) -> bool:
+def _close(actual: Any, expected: torch.Tensor, tolerance: float = 2e-6) -> bool:
     """Whether they agree to fp32's precision, relative to each row's largest element."""
     if not isinstance(actual, torch.Tensor):
         return False
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return False
-    return bool(((actual - expected).abs() <= 2e-6 * expected.abs().amax(-1, keepdim=True)).all())
+    return bool(((actual - expected).abs() <= tolerance * expected.abs().amax(-1, keepdim=True)).all())
+
+
+def settings_of(module: Module) -> Any:
+    """Modules that are equal in this need only one probe."""
+    skipped = ("layer_idx", "config")
+    settings = {
+        name: x for name, x in vars(module).items() if not name.startswith("_") and name not in skipped
+    }
+    return type(module), repr(settings), *(x.shape for x in module._parameters.values() if x is not None)
 
 
 def norm_settings(module: Module) -> tuple[float, float] | None:
@@ -63,6 +73,64 @@ def norm_settings(module: Module) -> tuple[float, float] | None:
         if _gives(on_cpu.forward, [x], reference.rms_norm(x, weight, eps, offset)):
             return eps, offset
     return None
+
+
+def gated_norm_settings(module: Module) -> tuple[float, int, bool] | None:
+    """What `reference.gated_norm` takes after the weight, or None for any other module."""
+    eps, width = getattr(module, "variance_epsilon", None), len(module.get_parameter("weight"))
+    if not isinstance(eps, float) or len(inspect.signature(module.forward).parameters) != 2:
+        return None
+    x, gate, weight = _random(ROWS, 1, width, spread=True), _random(ROWS, 1, width, seed=1), _random(width)
+    on_cpu = copy.copy(module)
+    vars(on_cpu)["_parameters"] = {"weight": weight}
+    group = getattr(module, "group_size", width // getattr(module, "n_groups", 1))
+    for gate_first in (False, True) if isinstance(group, int) and group and not width % group else ():
+        if _gives(on_cpu.forward, [x, gate], reference.gated_norm(x, gate, weight, eps, group, gate_first)):
+            return eps, group, gate_first
+    return None
+
+
+def mixes_alike(mixer: Module, forward: Callable[..., torch.Tensor]) -> bool:
+    """Whether `forward(mixer, x, advance)` gives what a recurrent layer's own code gives for a prompt."""
+
+    def from_zeros(operation: Any) -> torch.Tensor:
+        return operation.with_torch(slice(None), torch.zeros(operation.format().shape, device="cpu"), True)
+
+    small, x = _with_stand_ins(mixer), _random(1, ROWS, ROWS)
+    try:
+        with torch.autocast("cpu", enabled=False), torch.no_grad():
+            expected = in_plain_torch(type(mixer).forward)(small, x)
+            return _close(forward(small, x, from_zeros), expected, 1e-4)
+    except (TypeError, RuntimeError, ValueError, IndexError, AttributeError):
+        return False
+
+
+def _with_stand_ins(mixer: Module) -> Any:
+    """A copy on the CPU with random weights, whose inputs are ROWS wide. Its children are not its concern."""
+
+    def stand_in(seed: int, name: str, child: Any) -> Any:
+        if name.startswith("conv"):
+            weight, bias = _random(*child.weight.shape), _random(len(child.weight), seed=seed)
+            return types.SimpleNamespace(weight=weight, bias=child.bias if child.bias is None else bias)
+        if name in ("out_proj", "o_proj"):
+            return lambda y: y
+        if name.endswith("norm"):
+            return lambda y, gate: (y + y.roll(1, -1)) * gate.cos()
+        if "proj" in name:
+            return lambda x: x @ _random(ROWS, child.out_features, seed=seed)
+        return child.forward if not child._modules and not child._parameters else None
+
+    small = copy.copy(mixer)
+    vars(small).update(
+        training=False,
+        chunk_size=ROWS // 2,
+        _modules={name: stand_in(i, name, child) for i, (name, child) in enumerate(mixer._modules.items())},
+        _parameters={
+            name: _random(*x.shape, seed=len(name)) for name, x in mixer.named_parameters(recurse=False)
+        },
+        _buffers={name: x.to("cpu", torch.float32) for name, x in mixer.named_buffers(recurse=False)},
+    )
+    return small
 
 
 def is_gelu(activation: Module) -> bool | None:

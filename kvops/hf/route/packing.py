@@ -16,6 +16,7 @@ from transformers import GenerationConfig
 
 from kvops.graph import GraphCache
 from kvops.hf.cache import Cache
+from kvops.hf.layers.mixers import mixers_of
 from kvops.hf.model import facts, internals, snapshot
 from kvops.hf.model.patches import next_generate
 from kvops.hf.model.snapshot import Snapshot
@@ -27,7 +28,6 @@ from kvops.hf.runner.recurrent import recurrent_layers
 from kvops.hf.runner.runner import Runner
 from kvops.interrupts import finishing
 from kvops.paged import access
-from kvops.paged.cache import PagedCache
 from kvops.paged.state import AppendCountError
 
 LENGTH = 4  # tokens in each trial sequence
@@ -44,8 +44,12 @@ class Shapes(NamedTuple):
     """What a `PagedCache` needs to know to lay out a model's pages."""
 
     windows: tuple[int | None, ...]
-    codecs: access.Codecs
+    formats: access.Formats
     device: torch.device
+
+    @property
+    def recurrent(self) -> int:
+        return len(self.formats) - len(self.windows)
 
 
 class Padding(NamedTuple):
@@ -109,8 +113,10 @@ def _obstacles(model: Any, inner: Any) -> Iterator[str]:
     if not internals.takes_dynamic_cache(inner):
         yield "the model takes no cache of keys and values"
     yield from obstacles.in_cache(cache := Cache(inner.config), GenerationConfig())
-    if recurrent_layers(cache):
-        yield "the model has recurrent state"
+    if not cache._attention_layers():
+        yield "the model has no attention"
+    if recurrent_layers(cache) and internals.tensor_parallel_group(inner) is not None:
+        yield "the model's recurrent state is spread over several devices"
     yield from obstacles.in_model(inner, tensor_parallel=True)
     if reads_prompts(model):
         yield "the model's adapter follows the tokens of its prompt"
@@ -150,7 +156,7 @@ def _run_trial(inner: Any, fuse: bool) -> Shapes:
         raise Unsupported(MIXES_TOKENS)
     if not trial.agree(torch.cat([first[-1:], later]), expected, tolerance):
         raise Unsupported(DIFFERS)
-    return Shapes(passes.windows, access.codecs_of(passes.cache), inner.device)
+    return Shapes(passes.windows, access.formats_of(passes.cache), inner.device)
 
 
 def _same_dropout(model: Any, enabled: bool) -> contextlib.AbstractContextManager[Any]:
@@ -164,7 +170,8 @@ class Trial:
     def __init__(self, model: Any, fuse: bool) -> None:
         layers = Cache(model.config)._attention_layers()
         self.windows = tuple(layer.sliding_window if layer.is_sliding else None for layer in layers)
-        self.cache = PagedCache(len(layers), window=self.windows, device=model.device)
+        recurrent = sum(mixer.kind.states for mixer in mixers_of(model))
+        self.cache = access.new_cache(self.windows, recurrent, model.device, None)
         binding = Pages(model, self.cache, GraphCache())
         seen = snapshot.of_model(model, model.device)
         self.runner = Runner(model, binding, seen, warning.of_runner, compile=False, fuse=fuse)

@@ -1,0 +1,169 @@
+"""Forwards that put hybrids' recurrent layers on a paged cache's slots.
+
+Each is known by its children's names, and calls its projections and its norm as modules, so adapters and
+hooks on those still act. A layer gets one only if a probe shows that its own code computes the same.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module, Parameter
+from transformers.cache_utils import Cache
+
+from kvops.hf.layers import probes
+from kvops.hf.layers.deferred import computed
+from kvops.hf.layers.forwards import Forward
+from kvops.hf.model.snapshot import is_stock
+from kvops.hf.model.unsupported import Unsupported
+from kvops.ops.attention import DTYPES
+from kvops.ops.recurrent import MAX_KEY_DIM, MAX_WIDTH, Convolution, Rule, Scan
+
+Advance = Callable[[Convolution | Scan], torch.Tensor]  # through the layer's state of that kind
+
+
+def _convolve(conv: Any, x: torch.Tensor, advance: Advance, *, silu: bool) -> torch.Tensor:
+    """From [1, tokens, channels] to [tokens, channels]."""
+    weight = conv.weight[:, 0].contiguous()
+    if x.dtype not in DTYPES or not 2 <= weight.shape[1] <= MAX_WIDTH:
+        raise Unsupported("its convolution is wider, or of another type, than kvops' kernel takes")
+    return advance(Convolution(x[0], weight, None if conv.bias is None else conv.bias.to(weight.dtype), silu))
+
+
+def _scan(scan: Scan, advance: Advance) -> torch.Tensor:
+    if scan.k.shape[2] > MAX_KEY_DIM:
+        raise Unsupported("its recurrent state is wider than kvops' kernel takes")
+    return advance(scan._replace(dt=scan.dt.to(scan.v.dtype), beta=scan.beta.to(scan.v.dtype)))
+
+
+def _delta_rule(
+    layer: Any, qkv: torch.Tensor, a: torch.Tensor, b: torch.Tensor, advance: Advance, beta_scale: float = 1.0
+) -> torch.Tensor:
+    """Returns [tokens * heads, value_dim]."""
+    q, k, v = _convolve(layer.conv1d, qkv, advance, silu=True).split(
+        [layer.key_dim] * 2 + [layer.value_dim], 1
+    )
+    q, k, v = (
+        q.unflatten(1, (-1, layer.head_k_dim)),
+        k.unflatten(1, (-1, layer.head_k_dim)),
+        v.unflatten(1, (-1, layer.head_v_dim)),
+    )
+    parameters = layer.A_log, layer.dt_bias, layer.dt_bias
+    return _scan(Scan(q, k, v, a[0], b[0], *parameters, Rule(True, beta_scale)), advance).flatten(0, 1)
+
+
+def _qwen3_5(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
+    qkv, z, b, a = layer.in_proj_qkv(x), layer.in_proj_z(x), layer.in_proj_b(x), layer.in_proj_a(x)
+    y = _delta_rule(layer, qkv, a, b, advance)
+    return layer.out_proj(layer.norm(y, z.reshape(y.shape)).view(*x.shape[:2], -1))
+
+
+def _qwen3_next(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
+    *qkv, z, b, a = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(x), layer.in_proj_ba(x))
+    y = _delta_rule(
+        layer, torch.cat([each.flatten(2) for each in qkv], 2), a.contiguous(), b.contiguous(), advance
+    )
+    return layer.out_proj(layer.norm(y, z.reshape(y.shape)).view(*x.shape[:2], -1))
+
+
+def _olmo_hybrid(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
+    qkv, b, a = (
+        torch.cat([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], 2),
+        layer.b_proj(x),
+        layer.a_proj(x),
+    )
+    y = _delta_rule(layer, qkv, a, b, advance, 2.0 if layer.allow_neg_eigval else 1.0)
+    return layer.o_proj(layer.o_norm(y, layer.g_proj(x).reshape(y.shape)).view(*x.shape[:2], -1))
+
+
+def _mamba2(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
+    if hasattr(layer, "mup_vector"):  # Falcon-H1's multipliers
+        projected = layer.in_proj(x * layer.ssm_in_multiplier)
+        projected = (projected * layer.mup_vector).to(projected.dtype)
+    else:
+        projected = layer.in_proj(x)
+    inner, keys = layer.intermediate_size, layer.n_groups * layer.ssm_state_size
+    gate, mixed, dt = projected.split([inner, layer.conv_dim, layer.num_heads], 2)
+    v, k, q = _convolve(layer.conv1d, mixed, advance, silu=True).split([inner, keys, keys], 1)
+    q, k, v = (
+        q.unflatten(1, (layer.n_groups, -1)),
+        k.unflatten(1, (layer.n_groups, -1)),
+        v.unflatten(1, (layer.num_heads, -1)),
+    )
+    low, high = map(float, layer.time_step_limit)
+    scan = Scan(q, k, v, dt[0], dt[0], layer.A_log, layer.dt_bias, layer.D, Rule(False, dt_limit=(low, high)))
+    y = _scan(scan, advance).view(gate.shape)
+    y = layer.norm(y, gate) if getattr(layer, "mamba_rms_norm", True) else y * torch.nn.functional.silu(gate)
+    return layer.out_proj(y.to(x.dtype))
+
+
+def _short_convolution(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
+    before, after, y = layer.in_proj(x).chunk(3, 2)
+    return layer.out_proj(after * _convolve(layer.conv, before * y, advance, silu=False))
+
+
+class Kind(NamedTuple):
+    children: str  # some of them, by which it is known
+    forward: Callable[[Any, torch.Tensor, Advance], torch.Tensor]
+    states: int = 2  # a convolution's, and then any scan's
+    keys_first: bool = True  # whether transformers stores a scan's state as [key_dim, value_dim]
+
+
+_KINDS = (
+    Kind("conv1d in_proj_qkv in_proj_z", _qwen3_5),
+    Kind("conv1d in_proj_qkvz in_proj_ba", _qwen3_next),
+    Kind("conv1d a_proj b_proj g_proj", _olmo_hybrid),
+    Kind("conv1d in_proj out_proj", _mamba2, keys_first=False),
+    Kind("conv in_proj out_proj", _short_convolution, states=1),
+)
+
+
+class Mixer(NamedTuple):
+    module: Any
+    kind: Kind
+    place: int  # of its first state, among the cache's recurrent layers
+
+
+def mixers_of(model: Module) -> Iterator[Mixer]:
+    """By names alone. The paged cache refuses any that `mixer_forwards` then leaves as it is."""
+    place = 0
+    for module in model.modules():
+        kinds = _KINDS if module._modules and "layer_idx" in vars(module) else ()
+        if kind := next((x for x in kinds if module._modules.keys() >= {*x.children.split()}), None):
+            yield Mixer(module, kind, place)
+            place += kind.states
+
+
+def reads_padding(model: Module) -> bool:
+    """Whether a projection's bias carries a padded batch's padding into a state, as pages would not."""
+    children = (
+        x for mixer in mixers_of(model) for name, x in mixer.module.named_children() if "proj" in name
+    )
+    return any(getattr(x, "bias", None) is not None for x in children)
+
+
+def mixer_forwards(model: Module, all_stock: bool) -> dict[Module, Forward]:
+    forwards, probed = dict[Module, Forward](), dict[Any, bool]()
+    for module, kind, place in mixers_of(model):
+        conv = module._modules[kind.children.split()[0]]
+        plain = all(type(x) is Parameter for x in (conv.weight, *module.parameters(recurse=False)))
+        if plain and "forward" not in vars(module) and (all_stock or is_stock(type(module))):
+            if (key := probes.settings_of(module)) not in probed:
+                probed[key] = probes.mixes_alike(module, kind.forward)
+            if probed[key]:
+                forwards[module] = functools.partial(_forward, kind, place)
+    return forwards
+
+
+def _forward(
+    kind: Kind, place: int, twin: Any, hidden_states: Any, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    cache: Any = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
+    if cache is None or kwargs.get("attention_mask") is not None or len(x := computed(hidden_states)) != 1:
+        raise Unsupported("the model gives its recurrent layers other inputs than its packed tokens")
+    return kind.forward(
+        twin, x, lambda operation: cache.advance(place + isinstance(operation, Scan), operation)
+    )

@@ -1,0 +1,255 @@
+"""Recurrent state on slots, against each sequence's whole history through torch's operations in fp64."""
+
+import math
+import random
+from array import array
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+import kvops
+from kvops.ops.recurrent import Convolution, Rule, Scan
+from kvops.paged import access
+from tests.helpers import DEVICE, examples, mostly_slow, randn
+from tests.paged.model import check_integrity
+
+DELTA, MAMBA = Rule(True, 2.0), Rule(False)
+
+
+class Layer:
+    """A convolution and a scan after an attention layer, whose inputs follow from token ids."""
+
+    def __init__(self, rule=DELTA, dims=(1, 2, 16, 16), dtype=torch.float32, width=4, graphs=False, shift=0):
+        self.rule, self.dims, self.dtype, self.shift = rule, dims, dtype, shift
+        key_heads, heads, key_dim, value_dim = dims
+        self.sizes = [key_heads * key_dim] * 2 + [heads * value_dim, heads, heads]
+        self.table = randn(50, sum(self.sizes) + shift, dtype=dtype)
+        self.weight, self.bias = randn(sum(self.sizes[:3]), width), randn(sum(self.sizes[:3]))
+        self.parameters = randn(heads) - 2, randn(heads, dtype=dtype), randn(heads, dtype=dtype)
+        self.cache, self.tokens = access.new_cache([None], 2, DEVICE, None), {}
+        self.forward = kvops.graphed(self._forward, self.cache) if graphs else self._forward
+
+    def operands(self, x):
+        q, k, v, dt, beta = x.split(self.sizes, 1)
+        return (
+            *(
+                y.unflatten(1, (heads, -1))
+                for y, heads in zip((q, k, v), self.dims[:1] + self.dims[:2], strict=True)
+            ),
+            dt,
+            beta,
+        )
+
+    def _forward(self, ids):
+        x = self.table[ids][:, self.shift :]
+        self.cache.append(0, *[x[None, None, :, :16]] * 2)
+        convolution = Convolution(
+            x[:, : len(self.weight)],
+            self.weight,
+            self.bias if self.rule is MAMBA else None,
+            self.rule is DELTA,
+        )
+        scan = Scan(*self.operands(x), *self.parameters, self.rule)
+        return access.advance(self.cache, 0, convolution), access.advance(self.cache, 1, scan)
+
+    def exact(self, tokens):
+        x = self.table[tokens][:, self.shift :].double().cpu()
+        weight, bias, a_log, dt_bias, skip = (
+            y.double().cpu() for y in (self.weight, self.bias, *self.parameters)
+        )
+        inputs = functional.pad(x[:, : len(weight)].T, (weight.shape[1] - 1, 0))
+        convolved = functional.conv1d(
+            inputs, weight[:, None], bias if self.rule is MAMBA else None, groups=len(weight)
+        ).T
+        q, k, v, dt, beta = self.operands(x)
+        q, k = (y.repeat_interleave(self.dims[1] // self.dims[0], 1) for y in (q, k))
+        dt = functional.softplus(dt + dt_bias).clamp(*self.rule.dt_limit)
+        if self.rule.delta:
+            q, k = (y / (y.square().sum(2, keepdim=True) + 1e-6).sqrt() for y in (q, k))
+            q = q / math.sqrt(q.shape[2])
+        state, results = q.new_zeros(*k.shape[1:], v.shape[2]), []
+        for i in range(len(tokens)):
+            state = state * (-a_log.exp() * dt[i]).exp()[:, None, None]
+            error = v[i] - torch.einsum("hk,hkv->hv", k[i], state)
+            written = (
+                self.rule.beta_scale * beta[i, :, None].sigmoid() * error
+                if self.rule.delta
+                else dt[i, :, None] * v[i]
+            )
+            state = state + torch.einsum("hk,hv->hkv", k[i], written)
+            results.append(
+                torch.einsum("hk,hkv->hv", q[i], state) + (0 if self.rule.delta else skip[:, None] * v[i])
+            )
+        return functional.silu(convolved) if self.rule is DELTA else convolved, torch.stack(results)
+
+    def sequence(self, tokens=()):
+        sequence = self.cache.sequence(tokens)
+        self.tokens[sequence] = list(tokens[: sequence.length])
+        return sequence
+
+    def fork(self, sequence):
+        self.tokens[fork := sequence.fork()] = self.tokens[sequence][:]
+        return fork
+
+    def snapshot(self, sequence):
+        access.remember_exactly(sequence, array("q", self.tokens[sequence]))
+
+    def step(self, new, pad_to=None, fail=False):
+        ids = [token for tokens in new.values() for token in tokens]
+        with self.cache.step(new, list(map(len, new.values())), pad_to=pad_to):
+            results = self.forward(torch.tensor(ids + [0] * (-len(ids) % (pad_to or 1)), device=DEVICE))
+            if fail:
+                raise KeyboardInterrupt
+        check_integrity(self.cache)
+        assert all(result.isfinite().all() and result.dtype == self.dtype for result in results)
+        first = 0
+        for sequence, tokens in new.items():
+            self.tokens[sequence] += tokens
+            for result, exact in zip(results, self.exact(self.tokens[sequence]), strict=True):
+                error = result[first : first + len(tokens)].cpu() - exact[-len(tokens) :]
+                # In bf16 a chunk rounds the state, its matrices and what it writes, before the result.
+                assert error.abs().max() <= max(2 * torch.finfo(self.dtype).eps, 1e-5) * exact.abs().max()
+            first += len(tokens)
+
+
+def ids(count, seed=0):
+    return random.Random(f"{count} {seed}").choices(range(50), k=count)
+
+
+def check_mixed_steps(layer, lengths=(1, 2, 70, 17)):
+    sequences = [layer.sequence() for _ in lengths]
+    layer.step({each: ids(count) for each, count in zip(sequences, lengths, strict=True)})
+    sequences.append(layer.fork(sequences[2]))
+    layer.step({each: ids(count, 1) for each, count in zip(sequences, (3, 1, 1, 65, 2), strict=True)})
+    layer.step({each: [i] for i, each in enumerate(sequences[::-1])}, pad_to=6)
+
+
+@pytest.mark.parametrize("rule", [DELTA, MAMBA], ids=["delta", "mamba"])
+@pytest.mark.parametrize("dtype", mostly_slow([torch.float32, torch.bfloat16, torch.float16], 2), ids=str)
+def test_prompts_and_decodes_in_one_step(every_backend, rule, dtype):
+    check_mixed_steps(Layer(rule, dtype=dtype))
+
+
+@pytest.mark.slow
+@settings(max_examples=examples(6))
+@given(
+    st.sampled_from([DELTA, MAMBA]),
+    st.sampled_from([(1, 1, 5, 7), (2, 2, 24, 48), (1, 3, 16, 20)]),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    st.sampled_from([2, 3, 5, 16]),
+    st.sampled_from([0, 1]),
+)
+def test_any_shape(every_backend, rule, dims, dtype, width, shift):
+    check_mixed_steps(Layer(rule, dims, dtype, width, shift=shift))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("rule", "dims"),
+    [
+        (DELTA, (2, 4, 128, 128)),
+        (DELTA, (2, 2, 96, 192)),
+        (MAMBA, (2, 8, 128, 64)),
+        (MAMBA, (1, 8, 256, 128)),
+    ],
+)
+def test_real_models_heads(on_kernels, rule, dims, dtype):
+    check_mixed_steps(Layer(rule, dims, dtype), (1, 64, 333, 129))
+
+
+def test_a_prompt_keeps_dt_within_its_limits(both_backends):
+    layer = Layer(Rule(False, dt_limit=(0.5, 0.9)))
+    layer.step({layer.sequence(): ids(count) for count in (1, 9)})
+
+
+def test_a_graph_follows_its_slots_as_they_grow_and_move(on_kernels, launches):
+    layer = Layer(graphs=True)
+    sequences = [layer.sequence()]
+    for step in range(6):
+        if step == 2:
+            assert {"convolve", "scan_token"} <= set(launches)
+            launches.clear()
+        if step == 4:
+            sequences.pop(0).free()
+            layer.cache.release()
+        layer.step({each: [step + i] for i, each in enumerate(sequences)}, pad_to=4)
+        sequences += [layer.fork(sequences[0])] * (len(sequences) < 4)
+    assert "scan_token" not in launches
+
+
+def test_a_match_backs_off_to_a_snapshot(use_backend):
+    use_backend("torch")
+    layer, text = Layer(), ids(120)
+    first = layer.sequence()
+    for start, stop in ((0, 32), (32, 75)):
+        layer.step({first: text[start:stop]})
+        layer.snapshot(first)
+    layer.step({first: text[75:]})
+    first.remember(text)
+    first.free()
+    for tokens, expected in (
+        (text, 75),
+        (text[:76], 75),
+        (text[:75], 32),
+        (text[:70] + ids(9), 32),
+        (text[:32], 0),
+    ):
+        sequence = layer.sequence(tokens)
+        assert sequence.length == expected
+        layer.step({sequence: tokens[expected:]})
+    assert access.remembered_length(layer.cache, array("q", text)) == 96
+
+
+def test_a_step_that_fails_empties_only_the_sequences_that_it_overwrote(use_backend):
+    use_backend("torch")
+    layer = Layer()
+    own, shared, idle = (layer.sequence() for _ in range(3))
+    layer.step({own: ids(40), shared: ids(5), idle: ids(6)})
+    layer.snapshot(shared)
+    with pytest.raises(KeyboardInterrupt):
+        layer.step({own: [1], shared: [2]}, fail=True)
+    assert [each.length for each in (own, shared, idle)] == [0, 5, 6]
+    layer.tokens[own] = []
+    layer.step({own: ids(3), shared: [2], idle: [3]})
+    with pytest.raises(RuntimeError, match="cannot go back to 2 tokens"):
+        own.truncate(2)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_forks_snapshots_and_frees_in_little_memory(use_backend, seed):
+    use_backend("torch")
+    layer, draw, refused = Layer(dims=(1, 2, 16, 64)), random.Random(seed), 0
+    layer.step({layer.sequence(): ids(3)})
+    access.set_budget(layer.cache, limit := 5 * access.bytes_for(layer.cache, 64), prefix_bytes=limit)
+    texts = [ids(9)]
+    for _ in range(80):
+        live = list(layer.tokens)
+        match (
+            draw.choice(["step", "step", "fork", "snapshot", "free", "match", "release"]) if live else "match"
+        ):
+            case "step":
+                chosen = draw.sample(live, draw.randint(1, len(live)))
+                try:
+                    layer.step({each: ids(draw.choice([1, 1, 7, 33]), draw.random()) for each in chosen})
+                except torch.OutOfMemoryError:
+                    refused += 1
+                    chosen[0].free()
+                    del layer.tokens[chosen[0]]
+            case "fork":
+                layer.fork(draw.choice(live))
+            case "snapshot":
+                layer.snapshot(each := draw.choice(live))
+                texts.append(layer.tokens[each][:])
+            case "free":
+                (each := draw.choice(live)).free()
+                del layer.tokens[each]
+            case "match":
+                layer.sequence([*draw.choice(texts), 1])
+            case "release":
+                layer.cache.release()
+        assert layer.cache.nbytes <= limit
+    assert refused < 20
