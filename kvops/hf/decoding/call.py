@@ -140,6 +140,7 @@ class Call:
             kwargs,
             drops=drops,
             remembers=remembers,
+            undoable=progress.users_streamer,
             dense=dense,
         )
 

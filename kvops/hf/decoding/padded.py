@@ -194,7 +194,9 @@ def dense_copies(
     caches = {}
     with contextlib.suppress(torch.OutOfMemoryError):
         for request, sequence in sequences.items():
-            copy_to_dense({0: sequence}, 1, sequence.length, cache := Cache(model.config, kv_dtype=kv_dtype))
+            copy_to_dense(
+                model, {0: sequence}, 1, sequence.length, cache := Cache(model.config, kv_dtype=kv_dtype)
+            )
             caches[request] = cache
     return caches
 

@@ -13,7 +13,8 @@ from kvops.hf.engine.pages import UNLIMITED, Paged
 from kvops.hf.engine.passes import Passes
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Scheduler
-from kvops.hf.model import facts
+from kvops.hf.layers.mixers import mixers_of
+from kvops.hf.model import facts, internals
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.route.inputs import real_tokens
@@ -25,7 +26,8 @@ from kvops.upload import upload
 class PagedRows(RunnerRows):
     """With `drops`, finished rows leave. If the model changes, the rows go on as `dense(snapshot)`.
 
-    A user's cache keeps the prompts as prefixes, and if it `remembers`, the answers too.
+    A user's cache keeps the prompts as prefixes, and if it `remembers`, the answers too. A recurrent step can
+    be rolled back only if the rows are `undoable`, which doubles their state.
     """
 
     def __init__(
@@ -34,12 +36,16 @@ class PagedRows(RunnerRows):
         *args: Any,
         drops: bool = False,
         remembers: bool = False,
+        undoable: bool = False,
         dense: Callable[[Snapshot], Rows] | None = None,
     ) -> None:
         super().__init__(paged.runner, *args)
         self._paged, self._drops, self._dense, self._changed = paged, drops, dense, False
         self._remembers = remembers and paged.kept is not None
-        self._texts: dict[int, array[int]] = {}  # by row, the tokens of those that are yet to be remembered
+        self._recurrent = access.is_recurrent(paged.cache)
+        self._undoable = undoable and self._recurrent
+        self._before: dict[int, PagedSequence] = {}  # if so, forks of `_live` from before the last step
+        self._answering: list[Request] = []  # those that are yet to be remembered
         self._live: dict[int, PagedSequence] = {}  # the unfinished sequences, by row
         self._live_rows: torch.Tensor | None = None  # the keys of `_live`; None until a row is dropped
 
@@ -50,11 +56,11 @@ class PagedRows(RunnerRows):
         rows = zip(ids.to("cpu", torch.int64).numpy(), self._padding, strict=True)
         prompts = [array("q", row[padding:].tobytes()) for row, padding in rows]
         requests = [Request(i, i, prompt, prompt, len(prompt)) for i, prompt in enumerate(prompts)]
-        self._texts = dict(enumerate(prompts)) if self._remembers else {}
+        self._answering = requests if self._remembers else []
         paged, limit = self._paged, self._paged.storage.max_bytes
         prefix_bytes = 0 if paged.kept is None else paged.limit()
         access.set_budget(paged.cache, UNLIMITED if limit is None else limit, prefix_bytes=prefix_bytes)
-        scheduler = Scheduler(paged.cache, UNLIMITED)  # no row can wait for another
+        scheduler = self._scheduler = Scheduler(paged.cache, UNLIMITED)  # no row can wait for another
         scheduler.max_rows, parts, order = len(requests), [], []
         self._passes = Passes(self._paged, scheduler, self.config.prefill_chunk_size)
         for request in requests:
@@ -73,6 +79,8 @@ class PagedRows(RunnerRows):
         newest = (ids[:, -1] if self._live_rows is None else ids[:, -1][self._live_rows]).to(
             self.model.device
         )
+        if self._undoable:
+            self._before = {row: sequence.fork() for row, sequence in self._live.items()}
         self._outputs = self._passes.decode(list(self._live.values()), newest)[: len(newest)], self._live_rows
 
     def take_logits(self) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -80,11 +88,11 @@ class PagedRows(RunnerRows):
         return outputs
 
     def go_on(self, ids: torch.Tensor, newest: list[int], unfinished: list[int]) -> Rows:
-        for row in list(self._texts):
-            if unfinished[row]:
-                self._texts[row].append(newest[row])
-            else:
-                self._live[row].remember(self._texts.pop(row))
+        for request in self._answering:
+            request.tokens.append(newest[request.index])
+            if not unfinished[request.index]:
+                self._scheduler.remember_answer(request, self._live[request.index])
+        self._answering = [request for request in self._answering if unfinished[request.index]]
         if self._changed and self._dense is not None and any(unfinished):
             return self._leave_pages(ids.shape[1], self._dense)
         if self._drops and 0 < sum(unfinished) < len(self._live):
@@ -94,7 +102,10 @@ class PagedRows(RunnerRows):
         return self
 
     def roll_back(self) -> None:
-        for sequence in self._live.values():
+        """Recurrent rows that are not undoable stay a token ahead: nothing follows but the call's end."""
+        if self._undoable:
+            self._live, self._before = self._before, {}
+        for sequence in () if self._recurrent else self._live.values():
             sequence.truncate(sequence.length - 1)
 
     def follow_changes(self) -> bool:
@@ -113,7 +124,7 @@ class PagedRows(RunnerRows):
 
     def _leave_pages(self, width: int, dense: Callable[[Snapshot], Rows]) -> Rows:
         """No trial has shown that the model, as it is now, can be packed."""
-        copy_to_dense(self._live, len(self._mask), width - 1, self.model_kwargs[CACHE_KEY])
+        copy_to_dense(self.model, self._live, len(self._mask), width - 1, self.model_kwargs[CACHE_KEY])
         mask = torch.nn.functional.pad(self._mask.long(), (0, width - self._mask.shape[1]), value=1)
         inputs = self.model_kwargs
         for name in inputs.keys() - facts.without_empty_media(self.model, inputs).keys():
@@ -125,7 +136,9 @@ class PagedRows(RunnerRows):
         return dense(self.runner.snapshot)
 
 
-def copy_to_dense(sequences: Mapping[int, PagedSequence], batch: int, length: int, cache: Any) -> None:
+def copy_to_dense(
+    model: Any, sequences: Mapping[int, PagedSequence], batch: int, length: int, cache: Any
+) -> None:
     """Fill a `kvops.hf.Cache` with `length` columns. Left padding, and rows with no sequence, get zeros."""
     for i, layer in enumerate(cache._attention_layers()):
         read = {row: sequence.read(i) for row, sequence in sequences.items()}
@@ -134,3 +147,14 @@ def copy_to_dense(sequences: Mapping[int, PagedSequence], batch: int, length: in
             for side, x in zip(sides, pair, strict=True):
                 side[row, :, length - x.shape[2] :] = x[0]
         layer.update(*sides)
+    for module, kind, place in mixers_of(model):
+        inputs, *scans = (_states(sequences, batch, place + i) for i in range(kind.states))
+        last_inputs = torch.nn.functional.pad(inputs.mT, (1, 0))  # transformers keeps one that is never read
+        scan = [x.mT.contiguous() if kind.keys_first else x for x in scans]
+        internals.set_recurrent_state(cache, module.layer_idx, length, last_inputs, *scan)
+
+
+def _states(sequences: Mapping[int, PagedSequence], batch: int, place: int) -> torch.Tensor:
+    read = {row: access.read_state(sequence, place) for row, sequence in sequences.items()}
+    zeros = torch.zeros_like(next(iter(read.values())))
+    return torch.stack([read.get(row, zeros) for row in range(batch)])

@@ -126,6 +126,7 @@ class PagedEngine:
 
     def _run_plan(self) -> Logits | list[Request]:
         """One pass, made smaller until it fits. Or the request that does not fit even alone, which ends."""
+        self._scheduler.restart_emptied()
         while (plan := self._scheduler.plan()).requests:
             try:
                 return self._passes.run(plan)
@@ -138,6 +139,7 @@ class PagedEngine:
                         request.end_for_memory(error)
                     self._scheduler.drop_ended(remember=False)
                     return ended
+                self._scheduler.restart_emptied()
         return []
 
     def _make_room(self, plan: Plan, error: Any) -> bool:
@@ -146,7 +148,7 @@ class PagedEngine:
         return self._scheduler.shrink_steps(plan)
 
     def _run_ahead(self, draw: sampler.Draw) -> None:
-        """Only decoding runs ahead, since that is easily undone."""
+        """Only decoding runs ahead, since that seldom has to be undone."""
         if self._scheduler.may_prefill():
             return
         try:

@@ -6,8 +6,12 @@ Nothing here depends on timing, so tensor-parallel ranks decide alike.
 from __future__ import annotations
 
 import math
-from collections import deque
+from array import array
+from collections import Counter, deque
+from itertools import islice, takewhile
 from typing import NamedTuple
+
+import numpy as np
 
 from kvops.hf.engine.request import Group, Request
 from kvops.paged import access
@@ -22,6 +26,7 @@ GROWTH = 128  # a request is admitted only if every running one has room for thi
 RESUME_SHARE = 7 / 8
 # A change to the model restarts a prompt, but only so often, or a change at every step would stall it.
 MAX_RESTARTS = 3
+MAX_SNAPSHOTS = 4  # of recurrent state, in one prompt. Each costs a step, and a thousand tokens' memory
 
 
 class Plan(NamedTuple):
@@ -35,12 +40,13 @@ class Scheduler:
     def __init__(self, cache: PagedCache, max_bytes: int) -> None:
         self.max_rows, self.max_prefill, self.max_bytes = MAX_ROWS, MAX_PREFILL, max_bytes
         self.peak_bytes = 0  # the most that running requests have taken
-        self._cache = cache
+        self._cache, self._recurrent = cache, access.is_recurrent(cache)
         self._arrived: dict[bytes, Group] = {}  # by their tokens, until they are sorted into the queue
         self._waiting: deque[Group] = deque()
         self._running: dict[Request, PagedSequence] = {}  # oldest first
         self._forks: dict[Request, Group] = {}  # for each request in prefill, those that will fork from it
         self._stale: set[Request] = set()  # running requests with keys from before a change to the model
+        self._snapshots: dict[Request, set[int]] = {}  # the lengths at which to take them
         self._resume_at = self._prefill_cap = math.inf
 
     def add(self, group: Group) -> None:
@@ -81,6 +87,8 @@ class Scheduler:
             request, sequence = plan.requests[place], plan.sequences[place]
             if request not in self._stale:
                 sequence.remember(request.tokens[: sequence.length])
+                if sequence.length in self._snapshots.get(request, ()):
+                    access.remember_exactly(sequence, request.tokens[: sequence.length])
             access.slide_windows(sequence)
             if sequence.length == request.length:
                 forks = self._forks.pop(request)
@@ -99,11 +107,18 @@ class Scheduler:
     def retire(self, request: Request, *, remember: bool = False) -> None:
         self.peak_bytes = max(self.peak_bytes, self._cache.used_bytes)
         sequence = self._running.pop(request)
-        # A pass that ran ahead has computed its last token too, but the model may have changed before it.
         if remember and request not in self._stale:
-            sequence.remember(request.tokens[: min(sequence.length, len(request.tokens) - 1)])
+            self.remember_answer(request, sequence)
         self._stale.discard(request)
+        self._snapshots.pop(request, None)
         sequence.free()
+
+    def remember_answer(self, request: Request, sequence: PagedSequence) -> None:
+        """A pass that ran ahead has computed its last token too. A state cannot leave that out."""
+        if self._recurrent:
+            access.remember_exactly(sequence, request.tokens[: sequence.length])
+        else:
+            sequence.remember(request.tokens[: min(sequence.length, len(request.tokens) - 1)])
 
     def drop_ended(self, *, remember: bool) -> None:
         """Let go of the requests that have ended outside a pass, wherever they are."""
@@ -123,7 +138,15 @@ class Scheduler:
         """Undo the draws that have not been delivered, and the passes that ran ahead."""
         for request, sequence in self.decoding().items():
             request.length = len(request.tokens)
-            sequence.truncate(request.length - 1)
+            sequence.truncate(
+                0 if self._recurrent and sequence.length >= request.length else request.length - 1
+            )
+        self.restart_emptied()
+
+    def restart_emptied(self) -> None:
+        """A recurrent step is never undone: its sequence is emptied, and computed again as a prompt is."""
+        if self._recurrent:
+            self._forks |= {request: [] for request, each in self.decoding().items() if not each.length}
 
     def forget(self) -> None:
         """For when the model has changed: no request will start from keys that were computed until now."""
@@ -165,7 +188,8 @@ class Scheduler:
     def _add_prefill(self, plan: Plan, request: Request, budget: float) -> int:
         """Add a chunk of at most `budget` of the request's tokens to `plan`. Returns the chunk's length."""
         sequence = self._running[request]
-        if count := int(min(request.length - sequence.length, budget)):
+        end = min([request.length, *(x for x in self._snapshots.get(request, ()) if x > sequence.length)])
+        if count := int(min(end - sequence.length, budget)):
             plan.requests.append(request)
             plan.sequences.append(sequence)
             plan.starts.append(sequence.length)
@@ -199,6 +223,8 @@ class Scheduler:
             if size < len(group):
                 self._waiting.appendleft(group[size:])
             self._running[request], self._forks[request] = sequence, group[1:size]
+            if self._recurrent:
+                self._snapshots[request] = self._partings(request, sequence.length)
             for each in group[:size]:
                 each.note_start()
             promised, rows = promised + (size - 1) * each_fork, rows - size
@@ -209,6 +235,15 @@ class Scheduler:
         if rows <= 0:
             self._resume_at = (self.max_rows - self._free_rows()) * RESUME_SHARE
 
+    def _partings(self, request: Request, computed: int) -> set[int]:
+        """The last page edges before its prompt parts from an earlier one, and from those that wait."""
+        tokens, last = request.tokens, (request.length - 1) // PAGE_SIZE * PAGE_SIZE
+        shared = (_common_length(tokens, x[0].tokens) // PAGE_SIZE * PAGE_SIZE for x in self._waiting)
+        # The queue is sorted, so each prompt in it has no more in common than the one before.
+        lengths = Counter(takewhile(lambda x: x > computed, (min(x, last) for x in islice(shared, MAX_ROWS))))
+        lengths[min(access.remembered_length(self._cache, tokens), last)] += 1
+        return {length for length, _ in lengths.most_common(MAX_SNAPSHOTS) if length > computed}
+
     def _free_rows(self) -> int:
         return self.max_rows - len(self._running) - sum(map(len, self._forks.values()))
 
@@ -216,7 +251,13 @@ class Scheduler:
         """Bytes for the rest of the prompt and `GROWTH` tokens. A fork (no `sequence`) also copies a page."""
         length = min(request.length + GROWTH, request.limit - 1)
         missing = length - (request.length - PAGE_SIZE if sequence is None else sequence.length)
-        return access.bytes_for(self._cache, max(missing, 0))
+        return access.bytes_to_grow(self._cache, sequence, max(missing, 0))
+
+
+def _common_length(a: array[int], b: array[int]) -> int:
+    length = min(len(a), len(b))
+    differing = np.flatnonzero(np.asarray(a)[:length] != np.asarray(b)[:length])
+    return int(differing[0]) if len(differing) else length
 
 
 class _PendingPrefixes:

@@ -55,9 +55,7 @@ class _Survey:
         """`probe(module)`, run once for each class and settings. None if the module is hooked or patched."""
         if not self._untouched(module):
             return None
-        settings = {name: x for name, x in vars(module).items() if not name.startswith("_")}
-        key = type(module), repr(settings), *(x.shape for x in module._parameters.values() if x is not None)
-        if key not in self._probed:
+        if (key := (probe, probes.settings_of(module))) not in self._probed:
             self._probed[key] = probe(module)
         return self._probed[key]
 
@@ -71,6 +69,8 @@ class _Survey:
             if _has_only_a_gain(child) and (settings := self._probe(probes.norm_settings, child)):
                 before_rope = parent in self.forwards and name in ("q_norm", "k_norm")
                 self.forwards[child] = functools.partial(_norm, *settings, before_rope)
+            elif _has_only_a_gain(child) and (settings := self._probe(probes.gated_norm_settings, child)):
+                self.forwards[child] = functools.partial(_gated_norm, *settings)
             if gated and not child._parameters and (gelu := self._probe(probes.is_gelu, child)) is not None:
                 self.forwards[child] = functools.partial(_activation, gelu)
 
@@ -104,6 +104,15 @@ def _norm(eps: float, offset: float, before_rope: bool, twin: Any, *args: Any, *
     if not _fits(x := computed(x), norm):
         return module.forward(x)
     return Normed(x, norm) if before_rope and x.ndim == 4 else fused.rms_norm(x, norm)[1]
+
+
+def _gated_norm(eps: float, group: int, gate_first: bool, twin: Any, *args: Any, **kwargs: Any) -> Any:
+    module, weight = twin._original, twin._original.weight
+    if len(args) == 2 and args[1] is not None and fused.can_fuse(*args) and fused.can_fuse(weight):
+        x, gate = args
+        if x.shape == gate.shape and x.shape[-1] == len(weight) and group <= fused.MAX_WIDTH:
+            return fused.gated_norm(x, gate, weight, eps, group, gate_first)
+    return module.forward(*args, **kwargs)
 
 
 def _fits(x: torch.Tensor, norm: fused.Norm) -> bool:

@@ -9,6 +9,7 @@ from kvops.hf.layers.experts import routed_forwards
 from kvops.hf.layers.forwards import Forward, Methods
 from kvops.hf.layers.fusing import fused_forwards
 from kvops.hf.layers.latent import folded_expansions
+from kvops.hf.layers.mixers import mixer_forwards
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.model.wrappers import real_base_layers
 
@@ -19,19 +20,22 @@ _surveys: weakref.WeakKeyDictionary[Module, tuple[Any, dict[tuple[int, str], For
 )
 
 
-def adapted_methods(model: Module, seen: Snapshot, *, fuse: bool, for_steps: bool) -> Methods:
+def adapted_methods(model: Module, seen: Snapshot, *, fuse: bool, for_steps: bool, on_pages: bool) -> Methods:
     modules, (key, by_place) = list(model.modules()), _surveys.get(model, (None, {}))
-    if key != (seen.facts, fuse) or not seen.complete:
+    if key != (seen.facts, fuse, on_pages) or not seen.complete:
         places = {module: i for i, module in enumerate(modules)}
-        by_place = {(places[module], name): x for (module, name), x in _survey(model, seen, fuse).items()}
-        _surveys[model] = (seen.facts, fuse) if seen.complete else None, by_place
+        by_place = {
+            (places[module], name): x for (module, name), x in _survey(model, seen, fuse, on_pages).items()
+        }
+        _surveys[model] = (seen.facts, fuse, on_pages) if seen.complete else None, by_place
     methods = {(modules[place], name): x for (place, name), x in by_place.items()}
     return methods | (_as_methods(routed_forwards(model)) if for_steps else {})
 
 
-def _survey(model: Module, seen: Snapshot, fuse: bool) -> Methods:
+def _survey(model: Module, seen: Snapshot, fuse: bool, on_pages: bool) -> Methods:
     fused = _as_methods(fused_forwards(model, seen.stock) if fuse else {})
-    return fused | folded_expansions(model) | real_base_layers(model)
+    mixers = _as_methods(mixer_forwards(model, seen.stock) if on_pages else {})
+    return fused | mixers | folded_expansions(model) | real_base_layers(model)
 
 
 def _as_methods(forwards: dict[Module, Forward]) -> dict[tuple[Module, str], Forward]:

@@ -135,6 +135,25 @@ def has_state_in_modules(model: Any) -> bool:
     )
 
 
+def is_recurrent(model: Any) -> bool:
+    """Whether transformers marks it as having state, or its config lists such a layer."""
+    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+    return getattr(model, "_is_stateful", False) or not {"conv", "linear_attention", "hybrid"}.isdisjoint(
+        kinds
+    )
+
+
+def set_recurrent_state(
+    cache: Any, layer: int, length: int, inputs: torch.Tensor, *scan: torch.Tensor
+) -> None:
+    """Of an empty cache: a convolution's last inputs, [batch, channels, width], and any scan's state."""
+    cache.update_conv_state(inputs, layer, conv_kernel_size=inputs.shape[2])
+    for state in scan:
+        cache.update_recurrent_state(state, layer)
+    if hasattr(cache.layers[layer], "cumulative_length_linear"):
+        cache.layers[layer].cumulative_length_linear.fill_(length)
+
+
 def holds_nothing(cache_layer: Any) -> bool:
     """Whether this is the placeholder for a model layer that reads another layer's keys and values."""
     return type(cache_layer).__name__ == "DummyLayer"

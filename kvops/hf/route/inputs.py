@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from kvops.hf.model import facts
+from kvops.hf.layers.mixers import reads_padding
+from kvops.hf.model import facts, internals
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.pages import PAGE_SIZE
 
@@ -19,13 +20,13 @@ def real_tokens(ids: torch.Tensor, model_kwargs: dict[str, Any]) -> torch.Tensor
 
 
 def suit_pages(
-    model: Any, ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any], *, kept: bool
+    model: Any, ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any], *, gains: bool
 ) -> bool:
-    """Whether the prompts are plain, and are left-padded, begin alike or will be `kept`."""
+    """Whether the prompts are plain, and unless it `gains` anyway, are left-padded or begin alike."""
     given = {name: x for name, x in facts.without_empty_media(model, model_kwargs).items() if x is not None}
     if (
         not ids.numel()
-        or (len(ids) == 1 and not kept)
+        or (len(ids) == 1 and not gains)
         or config.return_dict_in_generate
         or given.keys() - _PLAIN_INPUTS
     ):
@@ -33,7 +34,9 @@ def suit_pages(
     real = real_tokens(ids, given)
     if real.shape != ids.shape or (config.max_length or math.inf) > (facts.position_limit(model) or math.inf):
         return False
-    if not kept and real.all() and len(set(map(tuple, ids[:, :PAGE_SIZE].tolist()))) == len(ids):
+    if not gains and real.all() and len(set(map(tuple, ids[:, :PAGE_SIZE].tolist()))) == len(ids):
+        return False
+    if internals.is_recurrent(model) and reads_padding(model) and not real.all():
         return False
     # A model that generate gives no positions may count the padding.
     columns = torch.arange(ids.shape[1], device=ids.device)[None]

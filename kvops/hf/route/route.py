@@ -77,10 +77,11 @@ def of_inputs(
 ) -> Route:
     """Pages serve a `generate` call only where nothing could tell them from its dense cache.
 
-    They must also gain something, as they always may if their prefixes are `kept` for a later call.
+    They must also gain something. They always may if their prefixes are `kept` for a later call, and for a
+    hybrid, whose state has kernels only there.
     """
-    route = of_dense(snapshot.of_model(model, model.device))
-    if not (may_page and route.snapshot.stock and suit_pages(model, ids, config, model_kwargs, kept=kept)):
+    route, gains = of_dense(snapshot.of_model(model, model.device)), kept or internals.is_recurrent(model)
+    if not (may_page and route.snapshot.stock and suit_pages(model, ids, config, model_kwargs, gains=gains)):
         return route
     if not all(internals.is_inert(hook) for x in model.modules() for hook in hooks_of(x)):
         return route

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 from itertools import accumulate
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import DynamicCache
 from transformers.cache_utils import Cache as BaseCache
+from transformers.cache_utils import DynamicLayer
 
 from kvops.cache import access as dense_access
 from kvops.hf.cache import Layer
 from kvops.hf.layers.deferred import computed
 from kvops.hf.layers.placeholders import CachedKV, KeyCount
-from kvops.hf.model.internals import holds_nothing
 from kvops.hf.model.unsupported import Unsupported
+from kvops.ops.recurrent import Convolution, Scan
 from kvops.paged import access as paged_access
 from kvops.paged.cache import PagedCache
 
@@ -64,11 +65,19 @@ class PagedView(CacheView):
     def __init__(self, layers: list[Any], key_count: KeyCount, cache: PagedCache) -> None:
         super().__init__(layers, key_count)
         self.cache = cache
-        # Each model layer's index in `cache`. Layers that read another layer's keys have no pages.
-        self.places = list(accumulate((not holds_nothing(layer) for layer in layers), initial=0))
+        # Each attending layer's index in `cache`. One that reads another layer's keys has no pages.
+        self.places = list(accumulate((isinstance(layer, DynamicLayer) for layer in layers), initial=0))
 
     def get_seq_length(self, layer_idx: int = 0) -> KeyCount:
         return self.key_count  # a placeholder, since each sequence has its own length
+
+    def advance(self, place: int, operation: Convolution | Scan) -> torch.Tensor:
+        return paged_access.advance(self.cache, place, operation)
+
+    def update_conv_state(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Unsupported("the model has recurrent state that kvops' kernels do not compute")
+
+    update_recurrent_state = update_conv_state
 
     def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
         cache, place = self.cache, self.places[layer]

@@ -201,7 +201,13 @@ class Runner:
             self._twins[for_steps] = Twins(
                 self.model,
                 settings,
-                adapted_methods(self.model, self.snapshot, fuse=fuse, for_steps=for_steps),
+                adapted_methods(
+                    self.model,
+                    self.snapshot,
+                    fuse=fuse,
+                    for_steps=for_steps,
+                    on_pages=not self._binding.stock_can_read,
+                ),
             )
         return self._twins[for_steps].root
 

@@ -71,7 +71,7 @@ def test_sixteen_and_eight_bits_stay_on_pages(quick, name, narrow):
     assert 0 < max(errors) < 0.3
 
 
-@pytest.mark.parametrize("name", [*FALL_BACK, "lfm2", "openai-gpt"])
+@pytest.mark.parametrize("name", [*FALL_BACK, "openai-gpt"])
 def test_a_model_that_cannot_be_paged(quick, paged_steps, name):
     with falls_back("since"):
         check_batch(
@@ -196,10 +196,10 @@ def test_compiled(quick):
     check_batch(fresh(num_hidden_layers=1), ragged(), LENGTHS, own={"compile": True})
 
 
-@pytest.mark.parametrize("name", ["nemotron_h", "jamba"])
-def test_a_model_with_no_table_of_positions_runs_past_its_stated_length(quick, name):
+def test_a_model_with_no_table_of_positions_runs_past_its_stated_length(quick):
+    check_batch(member("nemotron_h", max_position_embeddings=16), [text(12), text(20)], 7)
     with falls_back("recurrent state"):
-        check_batch(member(name, max_position_embeddings=16), [text(12), text(20)], 7)
+        check_batch(member("jamba", max_position_embeddings=16), [text(12), text(20)], 7)
 
 
 @pytest.fixture
@@ -214,9 +214,7 @@ def batches(monkeypatch):
 def test_a_high_limit_does_not_shrink_a_padded_batch(quick, batches):
     options = {"max_new_tokens": 32768, "eos_token_id": list(range(128))}
     with falls_back("in padded batches"):
-        outputs = kvops.hf.generate_batch(
-            member("qwen3_5_text"), [text(3 + i % 4, i) for i in range(32)], **options
-        )
+        outputs = kvops.hf.generate_batch(member("jamba"), [text(3 + i % 4, i) for i in range(32)], **options)
     assert batches == [32] and {*map(len, tokens_of(outputs))} == {1}
 
 
@@ -225,6 +223,6 @@ def test_rows_that_outgrow_a_padded_batch_go_on_in_another(quick, batches, monke
     monkeypatch.setattr(padded, "EXPECTED_TOKENS", 2)
     with falls_back("in padded batches"):
         check_batch(
-            tiny("lfm2"), [text(3), text(5), text(4), text(5, 1)], [2, 20, 9, 6], repetition_penalty=2.0
+            member("jamba"), [text(3), text(5), text(4), text(5, 1)], [2, 20, 9, 6], repetition_penalty=2.0
         )
     assert batches[0] == 4 and len(batches) > 2
