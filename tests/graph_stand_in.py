@@ -204,7 +204,7 @@ def paged_attend(layer, rows, counts, q, *others):
 
     def arguments():
         layer, step, table = step_at(address)
-        return layer, step.rows[table], step.counts, *rest()
+        return layer, *step.segments[table], *rest()
 
     return arguments, (q.shape[2], q.shape[1], layer.format.codecs[0 if others[-1] else 1].dim), q.dtype
 

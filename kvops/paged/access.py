@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
@@ -11,6 +13,7 @@ from kvops.ops.recurrent import Convolution, Scan
 from kvops.paged import operators
 from kvops.paged.cache import PagedCache
 from kvops.paged.pool import Format
+from kvops.paged.segments import Blocks
 from kvops.paged.sequence import PagedSequence
 from kvops.paged.state import State
 from kvops.recurrent import StateFormat
@@ -19,11 +22,24 @@ Formats = Sequence[Format]  # for each layer: those that attend, and then the re
 
 
 def new_cache(
-    windows: Sequence[int | None], recurrent: int, device: torch.device, dtype: torch.dtype | None
+    windows: Sequence[int | None],
+    recurrent: int,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    *,
+    chunked: bool = False,
 ) -> PagedCache:
+    """With `recurrent` layers beside those that attend. If `chunked`, each window is the size of a chunk."""
     cache = PagedCache(len(windows), window=windows, device=device, dtype=dtype)
-    cache._state = State(windows, device, dtype, None, recurrent)
+    cache._state = State(windows, device, dtype, None, recurrent, chunked)
     return cache
+
+
+def step(
+    cache: PagedCache, sequences: list[PagedSequence], counts: Any, pad_to: int | None, blocks: Blocks | None
+) -> AbstractContextManager[None]:
+    """As `cache.step`, with no count of 0."""
+    return cache._step(sequences, counts, pad_to, blocks)
 
 
 def formats_of(cache: PagedCache) -> Formats:

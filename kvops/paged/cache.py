@@ -16,6 +16,7 @@ from kvops.ops.codec import check_stored_dtype
 from kvops.ops.forward_only import forward_only
 from kvops.ops.library import check_inputs, direct, wants_gradient
 from kvops.paged import operators
+from kvops.paged.segments import Blocks
 from kvops.paged.sequence import PagedSequence, rows_of, token_ids
 from kvops.paged.state import State
 from kvops.paged.step import Step
@@ -68,19 +69,22 @@ class PagedCache:
         ids = token_ids(() if tokens is None else tokens)
         return PagedSequence(state, lambda: state.prefixes.match(ids))
 
-    @contextlib.contextmanager
     def step(
         self,
         sequences: Iterable[PagedSequence],
         counts: int | Sequence[int] = 1,
         *,
         pad_to: int | None = None,
-    ) -> Iterator[None]:
+    ) -> contextlib.AbstractContextManager[None]:
         """Add `counts` tokens to the sequences: append once to each layer inside the block.
 
         The step counts when the block ends. After an exception, every sequence is as before.
         `pad_to` rounds the tokens up to a multiple of it; the extra ones write nothing, and give 0.
         """
+        return self._step(sequences, counts, pad_to, None)
+
+    @contextlib.contextmanager
+    def _step(self, sequences: Any, counts: Any, pad_to: int | None, blocks: Blocks | None) -> Iterator[None]:
         state = self._state.on_host("PagedCache.step")
         if state.step is not None:
             raise RuntimeError("this PagedCache is in a step already: steps cannot be nested")
@@ -97,7 +101,7 @@ class PagedCache:
             rows = [each for each, count in zip(rows, counts, strict=True) if count]
             counts = [count for count in counts if count]
         by_table = [[each[t] for each in rows] for t in range(len(state.tables))]
-        with state.stepping(Step(state.tables, by_table, counts, tokens), listed):
+        with state.stepping(Step(state.tables, by_table, counts, tokens, blocks), listed):
             yield
 
     @property

@@ -8,7 +8,7 @@ import torch
 
 from kvops import kernels, reference
 from kvops.codec import CENTER_DTYPE, LARGEST
-from kvops.descriptor import CENTERS
+from kvops.descriptor import CENTERS, MAX_LENGTH
 from kvops.devices import backend, hardware, refuse_capture
 from kvops.layout import Layout, Signature, cdiv, signature
 from kvops.ops import checks
@@ -19,6 +19,7 @@ from kvops.ops.recurrent import Convolution, Scan
 from kvops.ops.transfer import cached_plan
 from kvops.paged.metadata import Metadata
 from kvops.paged.pool import Layer
+from kvops.paged.segments import Segment
 from kvops.paged.table import Row
 from kvops.pages import PAGE_SIZE, PageFormat
 from kvops.recurrent import Pieces
@@ -165,14 +166,19 @@ def attend_with_torch(
     assert layer.format is not None
     out, first = q.new_zeros(q.shape[2], q.shape[1], layer.format.codecs[0 if latent else 1].dim), 0
     for row, count in zip(rows, counts, strict=True):
-        start = 0 if layer.window is None else max(row.length - layer.window + 1, 0)
+        floor, is_block = (row.floor, row.is_block) if isinstance(row, Segment) else (0, False)
+        start = floor if layer.window is None else max(row.length - layer.window + 1, floor)
         k, v = read(layer, row, start, row.length + count)
         if latent:
             k, v = reference.as_latent(k, v)
-        result = reference.attention(
-            q.narrow(2, first, count), k, v, None, None, sinks, layer.window, scale, softcap
-        )
-        out[first : first + count] = result[0].transpose(0, 1)
+        for i, size in [(i, 1) for i in range(count)] if is_block else [(0, count)]:
+            # A block's query sees all the keys from its window's start on, as a last query would.
+            seen = max(row.length + i + 1 - (layer.window or MAX_LENGTH) - start, 0)
+            operands = q.narrow(2, first + i, size), k[:, :, seen:], v[:, :, seen:]
+            result = reference.attention(
+                *operands, None, None, sinks, None if is_block else layer.window, scale, softcap
+            )
+            out[first + i : first + i + size] = result[0].transpose(0, 1)
         first += count
     return out
 

@@ -1,12 +1,13 @@
 """Describing a step to the device, once for all the layers of a table. `kvops/pages.py` has the format."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from kvops.descriptor import MAX_LENGTH
 from kvops.ops.paged_plan import LONG_KEYS, Bounds
+from kvops.paged.segments import Segment
 from kvops.paged.sharing import MAX_DEPTH, Array, Tree, find_shared
 from kvops.paged.table import NO_STEP, PageTable, Row
 from kvops.pages import HEADER_FIELDS, NO_WINDOW, PAGE_SIZE, POSITIONS, SLOTS, SPAN_FIELDS, SPANS, Span
@@ -75,6 +76,16 @@ def build_metadata(table: PageTable, rows: Sequence[Row], counts: Array, tokens:
     lengths = np.array([row.length for row in rows], np.int64)
     starts, stops = np.maximum(lengths - window + 1, 0), lengths + counts  # of the keys that a row reads
 
+    oldest = np.maximum(stops - window, 0)  # the first key that all of a row's queries see
+    ahead: Any = 0  # how far a row's first query sees past itself
+    if rows and isinstance(rows[0], Segment):
+        floors, in_block = np.array([(x.floor, x.is_block) for x in cast(list[Segment], rows)]).T
+        starts, oldest, ahead = (
+            np.maximum(starts, floors),
+            np.maximum(oldest, floors),
+            in_block * (counts - 1),
+        )
+
     if stops.max(initial=0) > MAX_LENGTH:
         raise ValueError(
             f"the step would make a sequence {stops.max()} tokens long: the limit is {MAX_LENGTH}"
@@ -91,7 +102,6 @@ def build_metadata(table: PageTable, rows: Sequence[Row], counts: Array, tokens:
 
     # Rows that may share keys come first, in the tree's order. The others follow from longest to shortest,
     # so that the longest start first.
-    oldest = np.maximum(stops - window, 0)  # the first key that all of a row's queries see
     holders = np.frombuffer(table.holders, np.int32)[pages[entry_0 + oldest // PAGE_SIZE]]
     sharers = ((holders > 1) & (counts <= MAX_SHARING_QUERIES)).nonzero()[0]
     rank, tree = len(rows) + MAX_LENGTH - stops, None
@@ -106,7 +116,17 @@ def build_metadata(table: PageTable, rows: Sequence[Row], counts: Array, tokens:
 
     first_token, first_query = _starts(counts), np.empty_like(counts)
     first_query[ranked] = _starts(counts[ranked])
-    own = Span(first_query, counts, entry_0, starts, stops, lengths, window, -1, 1)
+    own = Span(
+        first_query,
+        counts,
+        entry_0,
+        starts,
+        stops,
+        lengths + ahead,
+        np.minimum(window + ahead, NO_WINDOW),
+        -1,
+        1,
+    )
     spans = _table_of(own, len(rows))[ranked]
     if tree is not None and len(tree.first):
         spans = _cut_at_prefixes(spans, tree)

@@ -45,11 +45,14 @@ class State:
         dtype: torch.dtype | None,
         max_bytes: int | None,
         recurrent: int = 0,
+        chunked: bool = False,
     ) -> None:
         """The `recurrent` layers follow those that attend, and have the last table."""
         distinct, self.attending = list(dict.fromkeys(windows)), len(windows)
         self.slots = SlotTable() if recurrent else None
-        self.tables = [PageTable(window) for window in distinct] + ([self.slots] if self.slots else [])
+        self.tables = [PageTable(window, chunked=chunked) for window in distinct] + (
+            [self.slots] if self.slots else []
+        )
         self.table_of = [distinct.index(window) for window in windows] + [len(distinct)] * recurrent
         self.prefixes = PrefixIndex(self.tables)
         self.handle = new_handle(self)
@@ -194,9 +197,7 @@ class State:
         if launch is None:
             if step.tokens:
                 refuse_capture(q.device, "PagedCache")
-            return layers.attend_with_torch(
-                layer, step.rows[table], step.counts, q, sinks, scale, softcap, latent
-            )
+            return layers.attend_with_torch(layer, *step.segments[table], q, sinks, scale, softcap, latent)
         replayed = uses is not None or self.capturing()
         descriptor = layer.descriptor
         if not (replayed or latent) and pays_to_widen(layer, metadata, q):

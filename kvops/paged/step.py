@@ -10,6 +10,7 @@ from kvops.layout import cdiv
 from kvops.paged.budget import Budget
 from kvops.paged.metadata import describe_step
 from kvops.paged.pool import Pool
+from kvops.paged.segments import Blocks, segments_of
 from kvops.paged.slots import SlotTable, describe_pieces
 from kvops.paged.table import Demand, Moves, PageTable, Row
 from kvops.pages import PAGE_SIZE
@@ -19,13 +20,19 @@ class Step:
     """`rows[t][i]` is sequence `i`'s row in table `t`. It adds `counts[i]` tokens, at least one."""
 
     def __init__(
-        self, tables: Sequence[PageTable], rows: Sequence[Sequence[Row]], counts: list[int], tokens: int
+        self,
+        tables: Sequence[PageTable],
+        rows: Sequence[Sequence[Row]],
+        counts: list[int],
+        tokens: int,
+        blocks: Blocks | None,
     ) -> None:
         self.rows, self.counts, self.tokens = rows, counts, tokens
         self.metadata: list[Any] = []  # by table: its `Metadata`, or for slots their `Pieces`
+        self.segments: list[tuple[Sequence[Row], list[int]]] = []  # by table, what attention takes for rows
         self.appended: set[int] = set()  # layers
         self.advanced: set[int] = set()  # recurrent layers whose launch may have run
-        self._tables = tables
+        self._tables, self._blocks = tables, blocks
         self._moves: list[Moves] = []
         # For `undo`: the last pages that rows had before they took copies, by table; and where rows stood.
         self.copied: list[list[tuple[Row, int]]] = [[] for _ in tables]
@@ -44,9 +51,8 @@ class Step:
                 self.metadata.append(describe_pieces(rows, self.counts, self.tokens, dict(copied)))
             else:
                 pool.copy_pages(moves)
-                self.metadata.append(
-                    describe_step(pool.table, rows, self.counts, self.tokens, not demand.pages)
-                )
+                self.segments.append(segments := segments_of(pool.table, rows, self.counts, self._blocks))
+                self.metadata.append(describe_step(pool.table, *segments, self.tokens, not demand.pages))
         self.upload(pools)
 
     def upload(self, pools: Sequence[Pool]) -> None:

@@ -44,8 +44,9 @@ class Demand(NamedTuple):
 
 
 class PageTable:
-    def __init__(self, window: int | None) -> None:
+    def __init__(self, window: int | None, *, chunked: bool = False) -> None:
         self.window = window
+        self.chunk = window if chunked else None  # a token then sees only those of its own chunk
         # Pages that a row keeps: the window and ROLLBACK, counted back from the start of its last page,
         # so that a prefix which ends there can roll back too.
         self.reach = MAX_PAGES if window is None else cdiv(window + ROLLBACK, PAGE_SIZE) + 1

@@ -1,0 +1,47 @@
+"""Cutting a sequence's queries where they do not simply see all earlier keys in their window."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from kvops.layout import cdiv
+from kvops.paged.table import PageTable, Row
+from kvops.pages import PAGE_SIZE
+
+
+class Blocks(NamedTuple):
+    """Runs of a step's tokens, such as images, in which each also sees those after it."""
+
+    ranges: Sequence[Sequence[tuple[int, int]]]  # for each sequence, their positions
+    windows_only: bool  # layers with no window stay causal
+
+
+class Segment(Row):
+    """Stands for a row in some of its queries, which begin at `length` and see no key before `floor`."""
+
+    __slots__ = ("floor", "is_block")
+
+    def __init__(self, row: Row, start: int, stop: int, floor: int, is_block: bool) -> None:
+        super().__init__(row.pages[: cdiv(stop, PAGE_SIZE)], row.first, start)
+        self.floor, self.is_block = floor, is_block
+
+
+def segments_of(
+    table: PageTable, rows: Sequence[Row], counts: list[int], blocks: Blocks | None
+) -> tuple[Sequence[Row], list[int]]:
+    """The rows and counts that attention takes. They are the step's own, but for chunks and blocks."""
+    if blocks is not None and blocks.windows_only and table.window is None:
+        blocks = None
+    if blocks is None and table.chunk is None:
+        return rows, counts
+    segments, sizes = [], []
+    for i, (row, count) in enumerate(zip(rows, counts, strict=True)):
+        ranges, end = blocks.ranges[i] if blocks else (), row.length + count
+        chunk = table.chunk or end
+        edges = {row.length, *range(row.length // chunk * chunk + chunk, end, chunk), end}
+        for start, stop in pairwise(sorted(edges.union(*ranges))):
+            segments.append(Segment(row, start, stop, start // chunk * chunk, (start, stop) in ranges))
+            sizes.append(stop - start)
+    return segments, sizes

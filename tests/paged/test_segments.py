@@ -1,0 +1,56 @@
+"""Chunked attention, and blocks whose tokens see each other, by the mean position that each query sees."""
+
+import statistics
+
+import pytest
+
+from kvops.paged import access
+from kvops.paged.segments import Blocks
+from tests.helpers import DEVICE, probe
+from tests.paged.model import check_integrity
+
+
+def means(cache, sequences, counts, blocks=None):
+    """For each layer and query."""
+    with access.step(cache, sequences, counts, None, blocks):
+        k, found = probe(0, sum(counts))[0], []
+        for layer in range(2):
+            cache.append(layer, k, cache.positions.view(1, 1, -1, 1).float().expand_as(k))
+            found.append(cache.attend(layer, k)[0, 0, :, 0].tolist())
+    check_integrity(cache)
+    return found
+
+
+def check(found, sequences, counts, sees):
+    for layer, actual in enumerate(found):
+        expected = [
+            statistics.mean(key for key in range(each.length) if sees(layer, i, query, key))
+            for i, (each, count) in enumerate(zip(sequences, counts, strict=True))
+            for query in range(each.length - count, each.length)
+        ]
+        assert actual == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("chunk", [7, 96])
+def test_a_query_sees_its_own_chunk(every_backend, chunk):
+    cache = access.new_cache([chunk, None], 0, DEVICE, None, chunked=True)
+    sequences = [cache.sequence()]
+    for counts in ([170], [21, 1], [1, 5, 1]):
+        found = means(cache, sequences, counts)
+        check(found, sequences, counts, lambda layer, i, q, k: k <= q and (layer or k // chunk == q // chunk))
+        sequences.append(sequences[0].fork())
+
+
+@pytest.mark.parametrize(("window", "windows_only"), [(5, False), (100, True)])
+def test_a_blocks_tokens_see_each_other(every_backend, window, windows_only):
+    cache = access.new_cache([window, None], 0, DEVICE, None)
+    means(cache, [first := cache.sequence()], [90])
+    sequences, counts = [first, first.fork(), cache.sequence()], [50, 9, 4]
+    ranges = [[(93, 102), (103, 138)], [(90, 99)], []]
+
+    def sees(layer, i, query, key):
+        together = any(start <= query < stop and start <= key < stop for start, stop in ranges[i])
+        ahead = together and not (layer and windows_only)
+        return (key <= query or ahead) and (layer or key > query - window)
+
+    check(means(cache, sequences, counts, Blocks(ranges, windows_only)), sequences, counts, sees)
