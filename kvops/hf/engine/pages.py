@@ -166,7 +166,9 @@ def on_pages(
 def _pages_for(cache: PagedCache, shapes: Shapes) -> paged.PagedCache:
     """The cache's pages, replaced along with their graphs if `shapes` changed, as after a cast or a move."""
     if cache._shapes != shapes:
-        pages = access.new_cache(shapes.windows, shapes.recurrent, shapes.device, cache._kv_dtype)
+        pages = access.new_cache(
+            shapes.windows, shapes.recurrent, shapes.device, cache._kv_dtype, chunked=shapes.chunked
+        )
         access.set_formats(pages, shapes.formats)
         cache._pages, cache._graphs, cache._shapes = pages, GraphCache(MAX_GRAPHS), shapes
     return cache._pages

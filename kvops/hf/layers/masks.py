@@ -17,6 +17,8 @@ _DEFINITIONS = (
     "causal_mask_function",
     "sliding_window_causal_mask_function",
     "sliding_window_overlay",
+    "chunked_causal_mask_function",
+    "chunked_overlay",
     "and_masks",
 )
 
@@ -39,6 +41,8 @@ def _definition(function: Any) -> Any:
     if inspect.isfunction(function):
         enclosed = tuple(cell.cell_contents for cell in function.__closure__ or ())
         return function.__code__, _definition(enclosed)
+    if isinstance(function, torch.Tensor):  # only a chunked mask has one: its rows' left padding
+        return torch.Tensor
     return function if isinstance(function, int) else object()
 
 
@@ -48,14 +52,17 @@ def are_defined_as_usual() -> bool:
     return all(inspect.isfunction(x) and from_library(x) and x.__code__.co_name == name for name, x in found)
 
 
-def _is_plain(mask_function: Callable[..., Any], window: int | None) -> bool:
-    """Whether the mask is causal or sliding. `window` cannot tell, since chunked attention has one too."""
+def _is_plain(mask_function: Callable[..., Any], window: int | None, chunked: bool = False) -> bool:
+    """Whether the mask is causal, or has a window of the expected kind. Its size cannot tell."""
     if window is None:
         return mask_function is masking_utils.causal_mask_function
     if torch.compiler.is_dynamo_compiling():
         return False
-    sliding = masking_utils.sliding_window_causal_mask_function(window)
-    return _definition(mask_function) == _definition(sliding)
+    if chunked:
+        expected = masking_utils.chunked_causal_mask_function(window, torch.Tensor())
+    else:
+        expected = masking_utils.sliding_window_causal_mask_function(window)
+    return _definition(mask_function) == _definition(expected)
 
 
 def make_mask(
@@ -74,7 +81,7 @@ def make_mask(
         return attention_mask
     if isinstance(kv_length, KeyCount):
         as_given = attention_mask is None or isinstance(attention_mask, PaddingMask)
-        if not (kv_length.compiled or (as_given and _is_plain(mask_function, local_size))):
+        if not (kv_length.compiled or (as_given and _is_plain(mask_function, local_size, kv_length.chunked))):
             raise Unsupported("its mask is not a plain causal or sliding one")
         return Bounds(local_size, seq_starts=None if attention_mask is None else kv_length.seq_starts)
 

@@ -66,6 +66,7 @@ class KeyCount(Placeholder):
 
     seq_starts: torch.Tensor | None = None
     compiled: bool = False  # if so, an earlier eager pass has shown that the masks are plain
+    chunked: bool = False  # whether the cache's windows are chunks
     reason = "the model computes with the number of its keys"
 
 

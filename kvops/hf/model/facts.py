@@ -41,6 +41,26 @@ def rope_follows_longest_row(model: Any) -> bool:
     return any("dynamic" in kind or "longrope" in kind for kind in kinds)
 
 
+def long_rope_from(model: Any) -> int | None:
+    """The length past which Phi-3 computes a whole text again, with long RoPE's other frequencies."""
+    config = model.config
+    rope = config.rope_parameters if config.model_type == "phi3" else {}
+    limit = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    return limit if limit == getattr(config, "original_max_position_embeddings", None) else None
+
+
+def is_chunked(model: Any) -> bool:
+    """Whether its layers' windows are all chunks, in which a token sees only those of its own."""
+    kinds = getattr(text_config(model), "layer_types", None) or ()
+    return "chunked_attention" in kinds and "sliding_attention" not in kinds
+
+
+def scales_queries_from(model: Any) -> int | None:
+    """The length from which Llama 4 scales a query by its place in the cache, and not by its position."""
+    config = text_config(model)
+    return config.floor_scale if getattr(config, "attn_temperature_tuning", False) else None
+
+
 def drops_out(model: Any) -> bool:
     return any(isinstance(x, torch.nn.Dropout) and x.training and x.p for x in model.modules())
 

@@ -36,8 +36,11 @@ def suit_pages(
         return False
     if not gains and real.all() and len(set(map(tuple, ids[:, :PAGE_SIZE].tolist()))) == len(ids):
         return False
-    if internals.is_recurrent(model) and reads_padding(model) and not real.all():
+    if (config.max_length or math.inf) > (facts.long_rope_from(model) or math.inf):  # stock goes by the batch
         return False
+    scaled = (config.max_length or math.inf) >= (facts.scales_queries_from(model) or 2**63)
+    if (scaled or (internals.is_recurrent(model) and reads_padding(model))) and not real.all():
+        return False  # stock's padding counts
     # A model that generate gives no positions may count the padding.
     columns = torch.arange(ids.shape[1], device=ids.device)[None]
     positions = given.get("position_ids", columns).to(ids.device)

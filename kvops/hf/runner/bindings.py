@@ -15,6 +15,7 @@ from kvops.graph import GraphCache
 from kvops.hf.cache import Cache
 from kvops.hf.layers.masks import Padding, padding_of
 from kvops.hf.layers.placeholders import KeyCount, PaddingMask
+from kvops.hf.model import facts
 from kvops.hf.model.internals import CACHE_KEY, per_token
 from kvops.hf.model.unsupported import Unsupported
 from kvops.hf.runner import kept
@@ -196,6 +197,10 @@ class Pages:
 
     def __init__(self, model: Any, cache: PagedCache, graphs: GraphCache) -> None:
         self._cache, self._layers, self.graphs = cache, DynamicCache(config=model.config).layers, graphs
+        self._chunked, self._with_offsets = (
+            facts.is_chunked(model),
+            facts.scales_queries_from(model) is not None,
+        )
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
         return lambda: None  # leaving the cache's step on an error takes it back
@@ -207,12 +212,12 @@ class Pages:
         return [self._cache], inputs
 
     def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:
-        view = PagedView(self._layers, KeyCount(None, compiled), self._cache)
-        return {
-            CACHE_KEY: view,
-            "position_ids": self._cache.positions[None],
-            "use_cache": True,
-        } | graph_inputs
+        positions = self._cache.positions
+        offsets = (
+            positions - torch.arange(len(positions), device=positions.device) if self._with_offsets else None
+        )
+        view = PagedView(self._layers, KeyCount(None, compiled, self._chunked), self._cache, offsets)
+        return {CACHE_KEY: view, "position_ids": positions[None], "use_cache": True} | graph_inputs
 
     def check_step(self) -> None:
         """Nothing to do: `cache.step` makes its own checks."""

@@ -60,16 +60,21 @@ class DenseView(CacheView):
 
 
 class PagedView(CacheView):
-    """The tokens are in `cache`. `layers` hold none: they only say what kind each layer is."""
+    """The tokens are in `cache`. `layers` hold none: they only say what kind each layer is.
 
-    def __init__(self, layers: list[Any], key_count: KeyCount, cache: PagedCache) -> None:
+    `offsets` are for a model that finds its positions by adding the cache's length to 0, 1, 2 and so on.
+    """
+
+    def __init__(
+        self, layers: list[Any], key_count: KeyCount, cache: PagedCache, offsets: torch.Tensor | None
+    ) -> None:
         super().__init__(layers, key_count)
-        self.cache = cache
+        self.cache, self._offsets = cache, offsets
         # Each attending layer's index in `cache`. One that reads another layer's keys has no pages.
         self.places = list(accumulate((isinstance(layer, DynamicLayer) for layer in layers), initial=0))
 
-    def get_seq_length(self, layer_idx: int = 0) -> KeyCount:
-        return self.key_count  # a placeholder, since each sequence has its own length
+    def get_seq_length(self, layer_idx: int = 0) -> KeyCount | torch.Tensor:
+        return self.key_count if self._offsets is None else self._offsets  # each sequence has its own length
 
     def advance(self, place: int, operation: Convolution | Scan) -> torch.Tensor:
         return paged_access.advance(self.cache, place, operation)
