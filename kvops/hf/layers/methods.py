@@ -9,6 +9,7 @@ from kvops.hf.layers.experts import routed_forwards
 from kvops.hf.layers.forwards import Forward, Methods
 from kvops.hf.layers.fusing import fused_forwards
 from kvops.hf.layers.latent import folded_expansions
+from kvops.hf.layers.long_rope import long_rope_forwards
 from kvops.hf.layers.mixers import mixer_forwards
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.model.wrappers import real_base_layers
@@ -34,8 +35,8 @@ def adapted_methods(model: Module, seen: Snapshot, *, fuse: bool, for_steps: boo
 
 def _survey(model: Module, seen: Snapshot, fuse: bool, on_pages: bool) -> Methods:
     fused = _as_methods(fused_forwards(model, seen.stock) if fuse else {})
-    mixers = _as_methods(mixer_forwards(model, seen.stock) if on_pages else {})
-    return fused | mixers | folded_expansions(model) | real_base_layers(model)
+    packed = _as_methods(mixer_forwards(model, seen.stock) | long_rope_forwards(model) if on_pages else {})
+    return fused | packed | folded_expansions(model) | real_base_layers(model)
 
 
 def _as_methods(forwards: dict[Module, Forward]) -> dict[tuple[Module, str], Forward]:

@@ -46,6 +46,7 @@ class Shapes(NamedTuple):
     windows: tuple[int | None, ...]
     formats: access.Formats
     device: torch.device
+    chunked: bool
 
     @property
     def recurrent(self) -> int:
@@ -120,7 +121,7 @@ def _obstacles(model: Any, inner: Any) -> Iterator[str]:
     yield from obstacles.in_model(inner, tensor_parallel=True)
     if reads_prompts(model):
         yield "the model's adapter follows the tokens of its prompt"
-    if facts.rope_follows_longest_row(inner):
+    if facts.rope_follows_longest_row(inner) and facts.long_rope_from(inner) is None:
         yield "the model's RoPE follows the longest row"
 
 
@@ -156,7 +157,7 @@ def _run_trial(inner: Any, fuse: bool) -> Shapes:
         raise Unsupported(MIXES_TOKENS)
     if not trial.agree(torch.cat([first[-1:], later]), expected, tolerance):
         raise Unsupported(DIFFERS)
-    return Shapes(passes.windows, access.formats_of(passes.cache), inner.device)
+    return Shapes(passes.windows, access.formats_of(passes.cache), inner.device, facts.is_chunked(inner))
 
 
 def _same_dropout(model: Any, enabled: bool) -> contextlib.AbstractContextManager[Any]:
@@ -171,7 +172,9 @@ class Trial:
         layers = Cache(model.config)._attention_layers()
         self.windows = tuple(layer.sliding_window if layer.is_sliding else None for layer in layers)
         recurrent = sum(mixer.kind.states for mixer in mixers_of(model))
-        self.cache = access.new_cache(self.windows, recurrent, model.device, None)
+        self.cache = access.new_cache(
+            self.windows, recurrent, model.device, None, chunked=facts.is_chunked(model)
+        )
         binding = Pages(model, self.cache, GraphCache())
         seen = snapshot.of_model(model, model.device)
         self.runner = Runner(model, binding, seen, warning.of_runner, compile=False, fuse=fuse)
