@@ -1,0 +1,105 @@
+"""The multimodal classes whose images run on pages, and what their processors give for each image."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+PIXELS = "pixel_values"
+
+
+class Family(NamedTuple):
+    # From the config, an image's pixels and its row of `beside`, its number of placeholder tokens. It raises
+    # ValueError for what the encoder does not take.
+    tokens: Callable[[Any, torch.Tensor, Any], int]
+    beside: str | None = None  # the input that has a row for each image
+    token_types: str | None = None  # the input that marks placeholders, if the model reads one
+    mrope: bool = False  # its pixels are a list of patches, too
+    blocks: bool = False  # whether an image's tokens see each other
+    windows_only: bool = False  # and do so only in layers with a window
+
+
+def _expect(pixels: torch.Tensor, *shape: int) -> None:
+    if pixels.shape != shape:
+        raise ValueError(f"an image's {PIXELS} has shape {list(pixels.shape)}: expected {list(shape)}")
+
+
+def _merged_patches(config: Any, pixels: torch.Tensor, grid: torch.Tensor) -> int:
+    vision, (frames, height, width) = config.vision_config, grid.tolist()
+    _expect(
+        pixels,
+        frames * height * width,
+        vision.in_channels * vision.temporal_patch_size * vision.patch_size**2,
+    )
+    if (
+        min(frames, height, width) < 1
+        or height % vision.spatial_merge_size
+        or width % vision.spatial_merge_size
+    ):
+        raise ValueError(
+            f"image_grid_thw has {grid.tolist()}: expected multiples of {vision.spatial_merge_size}"
+        )
+    return len(pixels) // vision.spatial_merge_size**2
+
+
+def _square_patches(config: Any, pixels: torch.Tensor) -> int:
+    vision = config.vision_config
+    _expect(pixels, 1, vision.num_channels, vision.image_size, vision.image_size)
+    return (vision.image_size // vision.patch_size) ** 2
+
+
+def _llava(config: Any, pixels: torch.Tensor, nothing: None) -> int:
+    has_class_token = config.vision_config.model_type == "clip_vision_model"
+    return (
+        _square_patches(config, pixels)
+        + has_class_token
+        - (config.vision_feature_select_strategy == "default")
+    )
+
+
+def _gemma3(config: Any, pixels: torch.Tensor, nothing: None) -> int:
+    _square_patches(config, pixels)
+    return config.mm_tokens_per_image
+
+
+def _gemma4(config: Any, pixels: torch.Tensor, places: torch.Tensor) -> int:
+    pooled = config.vision_config.pooling_kernel_size**2
+    _expect(pixels, 1, len(places) // pooled * pooled, 3 * config.vision_config.patch_size**2)
+    return int((places != -1).all(1).sum()) // pooled
+
+
+def _mistral3(config: Any, pixels: torch.Tensor, size: torch.Tensor) -> int:
+    (height, width), side = size.tolist(), config.vision_config.patch_size * config.spatial_merge_size
+    _expect(pixels, 1, config.vision_config.num_channels, *map(max, pixels.shape[-2:], (height, width)))
+    return (height // side) * (width // side)
+
+
+def family_of(model: Any) -> Family | None:
+    config = model.config
+    if getattr(config, "vision_config", None) is None or not hasattr(model.base_model, "get_image_features"):
+        return None
+    match config.model_type:
+        case "qwen2_vl" | "qwen2_5_vl" | "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe":
+            return Family(_merged_patches, "image_grid_thw", "mm_token_type_ids", mrope=True)
+        case "gemma3":
+            return Family(_gemma3, None, "token_type_ids", blocks=True)
+        case "gemma4":
+            blocks = config.text_config.use_bidirectional_attention == "vision"
+            return Family(
+                _gemma4, "image_position_ids", "mm_token_type_ids", blocks=blocks, windows_only=True
+            )
+        case "mistral3":
+            return Family(_mistral3, "image_sizes")
+        case "llava" if config.vision_config.model_type in ("clip_vision_model", "siglip_vision_model"):
+            return Family(_llava)
+    return None
+
+
+def mrope_positions(model: Any, ids: torch.Tensor, grids: torch.Tensor) -> torch.Tensor:
+    """Of one prompt, [3, tokens]. The model keeps no note of them."""
+    types = (ids == model.config.image_token_id).long()
+    return model.base_model.get_rope_index(ids[None], mm_token_type_ids=types[None], image_grid_thw=grids)[0][
+        :, 0
+    ]
