@@ -58,8 +58,8 @@ def paged_steps(monkeypatch):
     taken, step = [], Passes._step
 
     @contextlib.contextmanager
-    def recorded(passes, sequences, counts, pad_to):
-        with step(passes, sequences, counts, pad_to):
+    def recorded(passes, sequences, counts, *others):
+        with step(passes, sequences, counts, *others):
             yield
         check_integrity(passes._cache)
         taken.append(counts if isinstance(counts, list) else [counts] * len(sequences))

@@ -21,6 +21,10 @@ def pixels(config):
     return {"pixel_values": randn(2, 3, 8, 8)}
 
 
+def sized_pixels(config):
+    return pixels(config) | {"image_sizes": torch.tensor([[8, 8]] * 2, device=DEVICE)}
+
+
 def patches(config):
     """Sixteen for each image, which merge into four tokens."""
     vision = config.vision_config
@@ -63,8 +67,17 @@ MODELS = {
     "qwen2_vl": (QWEN | {"vision_config": {"embed_dim": 64}}, patches, "mm_token_type_ids"),
     "qwen2_5_vl": (QWEN | {"vision_config": {"window_size": 56}}, patches, "mm_token_type_ids"),
     "qwen3_vl": (QWEN | {"vision_config": {"deepstack_visual_indexes": [0]}}, patches, "mm_token_type_ids"),
-    "qwen3_vl_moe": (QWEN, patches, "mm_token_type_ids"),
+    "qwen3_vl_moe": (
+        QWEN | {"vision_config": {"deepstack_visual_indexes": [0]}},
+        patches,
+        "mm_token_type_ids",
+    ),
     "qwen3_5": (QWEN | mrope(2, 3, 3, partial_rotary_factor=1.0), patches, "mm_token_type_ids"),
+    "mistral3": (
+        {"vision_config": {"patch_size": 2, "image_size": 16}, "image_token_index": IMAGE},
+        sized_pixels,
+        None,
+    ),
     "glm4v": (GLM, patches, "mm_token_type_ids"),
 }
 

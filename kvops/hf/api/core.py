@@ -12,6 +12,7 @@ from transformers import ContinuousBatchingConfig
 from kvops import capture
 from kvops.hf.decoding.padded import PaddedEngine, dense_copies
 from kvops.hf.engine.engine import PagedEngine
+from kvops.hf.engine.media import OtherMedia
 from kvops.hf.engine.options import Options
 from kvops.hf.engine.pages import DEVICE_SHARE, on_pages, storage_for
 from kvops.hf.engine.prompts import Reader
@@ -61,6 +62,7 @@ class EngineCore:
         self.requests: dict[str, Request] = {}  # by "req_" and their index, until `report` has them as ended
         self._ended: dict[Request, None] = {}  # those of them that have ended
         self._backend: Backend | None = None
+        self._aside: PaddedEngine | None = None  # beside pages, for requests with media that they do not take
         self._eval_mode = EvalMode(self._model)
         self._until = CleanUps()
         weakref.finalize(self, self._until.close).atexit = False
@@ -78,8 +80,12 @@ class EngineCore:
     def add(self, group: Group) -> None:
         backend, self._backend = self.backend(), None  # so that after Ctrl-C here a new one is made
         self.requests |= {f"req_{request.index}": request for request in group}
-        backend.add(group)
+        self._give(backend, group)
         self._backend = backend
+
+    def wanted(self) -> int:
+        """How many more requests could start now."""
+        return self.backend().wanted() - (self._aside.pending() if self._aside else 0)
 
     def cancel(self, request: Request) -> None:
         if not request.finish_reason:
@@ -138,9 +144,22 @@ class EngineCore:
 
     @torch.no_grad()
     def _step_backend(self) -> list[Request]:
-        if self._ended:
-            self.backend().drop_ended()
-        return self.backend().step()
+        backends: list[Backend] = [self.backend(), *filter(None, [self._aside])]
+        for backend in backends if self._ended else ():
+            backend.drop_ended()
+        return [request for backend in backends for request in backend.step()]
+
+    def _give(self, backend: Backend, group: Group) -> None:
+        if isinstance(backend, PagedEngine) and isinstance(group[0].media, OtherMedia):
+            backend = self._aside = self._aside or self._padded(route.of_other_media(), {})
+        backend.add(group)
+
+    def _padded(self, way: route.Route, begun: dict[Request, Any]) -> PaddedEngine:
+        way.warn_of_batches()
+        chunk = self.options.config.prefill_chunk_size
+        backend = PaddedEngine(self._model, way, self._storage, chunk, begun, **self._runner_options)
+        self._until.at_close(backend.close)
+        return backend
 
     def _route(self) -> None:
         self._eval_mode = EvalMode(self._model)
@@ -164,19 +183,17 @@ class EngineCore:
             paged = on_pages(self._inner, way, self._storage, self._until, **self._runner_options)
             backend = PagedEngine(paged, way, chunk, watched=self.watched, remembers=self._remembers)
         else:
-            way.warn_of_batches()
-            backend = PaddedEngine(self._model, way, self._storage, chunk, begun, **self._runner_options)
-            self._until.at_close(backend.close)
+            backend = self._padded(way, begun)
         for request in self.requests.values():
             if not request.finish_reason:
-                backend.add([request])
+                self._give(backend, [request])
         self._backend = backend
 
     def _drop_backend(self) -> None:
         complete(self._keep_only_requests)
 
     def _keep_only_requests(self) -> None:
-        self._backend = None
+        self._backend = self._aside = None
         for request in self.requests.values():
             request.length = len(request.tokens)
             if request.finish_reason:

@@ -77,7 +77,7 @@ class Job:
 
     def _feed(self, unread: Iterator[tuple[Group, str]], lazy: bool) -> bool:
         """Add as many requests as could start now, or all. Returns whether any is pending."""
-        core, wanted = self._core, self._core.backend().wanted()
+        core, wanted = self._core, self._core.wanted()
         while (wanted > 0 or not lazy or not core.requests) and (read := next(unread, None)):
             core.check(*read)
             core.add(read[0])

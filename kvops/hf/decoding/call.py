@@ -16,6 +16,7 @@ from kvops.hf.decoding.paged_rows import PagedRows
 from kvops.hf.decoding.progress import Progress, is_users
 from kvops.hf.decoding.rows import DenseRows, Rows
 from kvops.hf.decoding.stock_loops import BeamsOnPages, OnDense
+from kvops.hf.engine.media import Image
 from kvops.hf.engine.pages import Paged, Storage, on_pages
 from kvops.hf.model import internals
 from kvops.hf.model.internals import CACHE_KEY
@@ -30,6 +31,10 @@ from kvops.interrupts import CleanUps, cleaning_up
 WITHHELD = ("streamer", "assistant_model", "tokenizer", "assistant_tokenizer")
 
 
+class NotOnPages(Exception):
+    """A call whose images were withheld cannot run on pages after all. Nothing has run."""
+
+
 @dataclasses.dataclass
 class Call:
     """Passed to stock `generate` as `custom_generate`, which calls it with the prepared inputs."""
@@ -40,6 +45,7 @@ class Call:
     storage: Storage
     compile: bool
     fuse: bool
+    images: list[list[Image]] | None = None  # each prompt's, if `generate` was given only the text
 
     def __call__(
         self,
@@ -70,12 +76,16 @@ class Call:
             model_kwargs,
             may_page=may_page,
             fuse=self.fuse,
-            kept=self.storage.cache is not None,
+            gains=self.storage.cache is not None or self.images is not None,
         )
+        if self.images is not None and way.cache != "pages":
+            raise NotOnPages
 
         with cleaning_up() as until:
             if beams and way.cache == "pages":
-                rows = PagedRows(self._pages(model, way, until), generation_config, model_kwargs)
+                rows = PagedRows(
+                    self._pages(model, way, until), generation_config, model_kwargs, images=self.images
+                )
                 return internals.search_beams(BeamsOnPages(rows), *prepared, **model_kwargs)
             if not (beams or assisted):
                 progress = Progress(*prepared, self.withheld.get("streamer"))
@@ -141,6 +151,7 @@ class Call:
             drops=drops,
             remembers=remembers,
             undoable=progress.users_streamer,
+            images=self.images,
             dense=dense,
         )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -20,11 +21,13 @@ from transformers import (
 from kvops import capture
 from kvops.cache.access import dtype_of
 from kvops.hf.cache import Cache
-from kvops.hf.decoding.call import WITHHELD, Call
+from kvops.hf.decoding.call import WITHHELD, Call, NotOnPages
+from kvops.hf.engine.media import Image, ImageReader, is_media
 from kvops.hf.engine.pages import PagedCache, Storage, storage_for
 from kvops.hf.model import internals
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.patches import check_call, is_ours, next_generate, owner_of_generate
+from kvops.hf.model.vision import PIXELS
 from kvops.hf.model.wrappers import inner_model, learns_prompts
 from kvops.hf.route import route
 from kvops.hf.runner.twin import Twins
@@ -93,6 +96,11 @@ def generate(
     withheld = {name: kwargs[name] for name in WITHHELD if kwargs.get(name) is not None}
     loop = Call(cache, bool(passed), withheld, storage, compile, fuse)
     capture.make_room(inner.device)  # before generate's first kernel has to be loaded
+    if not (passed or withheld or compile or config.return_dict_in_generate):
+        text, images = _without_images(inner, args[0] if args else None, kwargs)
+        with contextlib.suppress(NotOnPages):
+            if images is not None:  # stock would encode an image again for each of its samples
+                return stock(*args, **text | {"custom_generate": dataclasses.replace(loop, images=images)})
     return stock(*args, **kwargs | {"custom_generate": loop})
 
 
@@ -109,6 +117,22 @@ def generate_in_steps(
         **kwargs,
         custom_generate=Call(cache, passed, {}, Storage(None, kv_dtype, None), compile, fuse).in_steps,
     )
+
+
+def _without_images(
+    model: Any, ids: Any, kwargs: dict[str, Any]
+) -> tuple[dict[str, Any], list[list[Image]] | None]:
+    """The other arguments, and each row's images if pages take them. Stock has its own error for bad ones."""
+    ids = next((x for x in (ids, kwargs.get("inputs"), kwargs.get("input_ids")) if x is not None), None)
+    media = {
+        name: x for name, x in kwargs.items() if x is not None and (is_media(name) or "token_type" in name)
+    }
+    if PIXELS in media and all(isinstance(x, torch.Tensor) for x in (ids, *media.values())) and ids.ndim == 2:
+        with contextlib.suppress(ValueError):
+            return {name: x for name, x in kwargs.items() if name not in media}, ImageReader(model).read(
+                ids, media
+            )
+    return kwargs, None
 
 
 def _give_cache(model: Any, config: Any, kwargs: dict[str, Any], kv_dtype: torch.dtype | None) -> Any:

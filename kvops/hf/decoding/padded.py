@@ -66,9 +66,11 @@ class PaddedEngine:
             request.limit = min(request.limit, max(self._max_tokens, request.length + 1))
         self._arrived += group
 
+    def pending(self) -> int:
+        return len(self._arrived) + len(self._waiting) + len(self._rows)
+
     def wanted(self) -> int:
-        busy = self._arrived or self._waiting or self._rows
-        return 0 if busy else SORTED_AT_ONCE if self._max_rows > 1 else 1
+        return 0 if self.pending() else SORTED_AT_ONCE if self._max_rows > 1 else 1
 
     def drop_ended(self) -> None:
         for requests in (self._arrived, self._waiting):
@@ -98,6 +100,11 @@ class PaddedEngine:
             goes_on, self._max_rows = False, max(len(self._rows) // 2, 1)
             if len(self._rows) == 1:
                 self._rows[0].end_for_memory(error)
+        except Exception as error:
+            if self._on_ranks or self._rows[0].media is None:
+                raise
+            self._rows[0].fail(error)  # only the model can tell whether such inputs are right
+            goes_on = False
         if not goes_on or all(request.finish_reason for request in self._rows):
             self._end_batch()
         return [x for x, length in before.items() if x.finish_reason or len(x.tokens) > length]
@@ -133,8 +140,12 @@ class PaddedEngine:
         return True
 
     def _text(self, request: Request) -> Any:
-        """What `generate` is given. A request that has begun goes on from its tokens so far."""
-        return request.prompt if self._has_encoder else request.tokens
+        """What `generate` is given. A request that has begun goes on from its tokens so far, if it can."""
+        return request.prompt if self._begins_anew(request) else request.tokens
+
+    def _begins_anew(self, request: Request) -> bool:
+        """An encoder's inputs belong to the prompt alone, so the request is led through its tokens."""
+        return self._has_encoder or request.media is not None
 
     def _take(self, waiting: list[Request]) -> list[Request]:
         rows = [waiting.pop()]
@@ -143,6 +154,8 @@ class PaddedEngine:
             new_tokens = max(request.limit - request.length for request in (*rows, waiting[-1]))
             fits = (len(rows) + 1) * (width + min(new_tokens, EXPECTED_TOKENS)) <= self._max_tokens
             pads = width == len(self._text(first)) or self._way.padding.ignores_padding
+            if first.media or waiting[-1].media:  # only a processor knows how to batch those
+                break
             if not (fits and pads) or (self._has_encoder and waiting[-1].tokens[0] != first.tokens[0]):
                 break
             rows.append(waiting.pop())
@@ -152,8 +165,7 @@ class PaddedEngine:
         """The sampler draws each token, and greedy `generate` is given scores that force that token."""
 
         def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            # After an encoder `generate` always begins anew, so a request is led through the tokens it has.
-            at = input_ids.shape[1] if self._has_encoder else 2**31
+            at = input_ids.shape[1] if self._begins_anew(rows[0]) else 2**31
             due = [i for i, request in enumerate(rows) if len(request.tokens) <= at]
             if (draw := sampler.draw(scores, due, [rows[i] for i in due])) is not None:
                 sampler.deliver(draw)
@@ -164,7 +176,7 @@ class PaddedEngine:
             return torch.tensor([bool(request.finish_reason) for request in rows], device=input_ids.device)
 
         width = max(len(self._text(request)) for request in rows)
-        new_tokens = max(x.limit - (x.start if self._has_encoder else x.length) for x in rows)
+        new_tokens = max(x.limit - (x.start if self._begins_anew(x) else x.length) for x in rows)
         if len(rows) > 1 and not self._has_encoder:
             new_tokens = min(
                 new_tokens, self._max_tokens // len(rows) - width, self._position_limit + 1 - width
@@ -172,6 +184,8 @@ class PaddedEngine:
         options: dict[str, Any] = {"prefill_chunk_size": self._chunk} if cache is None else {CACHE_KEY: cache}
         if self._has_encoder:
             options["decoder_start_token_id"] = rows[0].tokens[0]
+        if rows[0].media is not None:  # stock cannot cut such a prompt into chunks
+            options = dict(rows[0].media.for_generate(self._model.device))
         in_steps = route.of_steps(self._owner).cache != "stock"
         model = self._model if in_steps else self._owner
         result = trial.generate_plainly(
@@ -193,7 +207,7 @@ def dense_copies(
     """A cache for each request. One that memory has no room for is left out, and so computed again."""
     caches = {}
     with contextlib.suppress(torch.OutOfMemoryError):
-        for request, sequence in sequences.items():
+        for request, sequence in [(x, each) for x, each in sequences.items() if x.media is None]:
             copy_to_dense(
                 model, {0: sequence}, 1, sequence.length, cache := Cache(model.config, kv_dtype=kv_dtype)
             )

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from kvops.hf.decoding.rows import Rows, RunnerRows
+from kvops.hf.engine.media import Image, PromptImages
 from kvops.hf.engine.pages import UNLIMITED, Paged
 from kvops.hf.engine.passes import Passes
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Scheduler
 from kvops.hf.layers.mixers import mixers_of
-from kvops.hf.model import facts, internals
+from kvops.hf.model import facts, internals, vision
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.route.inputs import real_tokens
@@ -27,7 +28,8 @@ class PagedRows(RunnerRows):
     """With `drops`, finished rows leave. If the model changes, the rows go on as `dense(snapshot)`.
 
     A user's cache keeps the prompts as prefixes, and if it `remembers`, the answers too. A recurrent step can
-    be rolled back only if the rows are `undoable`, which doubles their state.
+    be rolled back only if the rows are `undoable`, which doubles their state. `images` are those of
+    each prompt, before `generate` repeated it.
     """
 
     def __init__(
@@ -37,11 +39,13 @@ class PagedRows(RunnerRows):
         drops: bool = False,
         remembers: bool = False,
         undoable: bool = False,
+        images: list[list[Image]] | None = None,
         dense: Callable[[Snapshot], Rows] | None = None,
     ) -> None:
         super().__init__(paged.runner, *args)
         self._paged, self._drops, self._dense, self._changed = paged, drops, dense, False
         self._remembers = remembers and paged.kept is not None
+        self._images, self._requests = images, list[Request]()
         self._recurrent = access.is_recurrent(paged.cache)
         self._undoable = undoable and self._recurrent
         self._before: dict[int, PagedSequence] = {}  # if so, forks of `_live` from before the last step
@@ -56,6 +60,8 @@ class PagedRows(RunnerRows):
         rows = zip(ids.to("cpu", torch.int64).numpy(), self._padding, strict=True)
         prompts = [array("q", row[padding:].tobytes()) for row, padding in rows]
         requests = [Request(i, i, prompt, prompt, len(prompt)) for i, prompt in enumerate(prompts)]
+        self._requests = requests
+        self._give_images()
         self._answering = requests if self._remembers else []
         paged, limit = self._paged, self._paged.storage.max_bytes
         prefix_bytes = 0 if paged.kept is None else paged.limit()
@@ -81,7 +87,10 @@ class PagedRows(RunnerRows):
         )
         if self._undoable:
             self._before = {row: sequence.fork() for row, sequence in self._live.items()}
-        self._outputs = self._passes.decode(list(self._live.values()), newest)[: len(newest)], self._live_rows
+        logits = self._passes.decode(
+            [self._requests[row] for row in self._live], [*self._live.values()], newest
+        )
+        self._outputs = logits[: len(newest)], self._live_rows
 
     def take_logits(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         outputs, self._outputs = self._outputs, None
@@ -122,6 +131,15 @@ class PagedRows(RunnerRows):
         for sequence in unused.values():
             sequence.free()
 
+    def _give_images(self) -> None:
+        family, last = vision.family_of(self.model), None
+        for request in self._requests if self._images else ():
+            assert family is not None and self._images is not None
+            images = self._images[request.index * len(self._images) // len(self._requests)]
+            if (key := (request.prompt, [image.key for image in images])) != last:
+                media = PromptImages(self.model, family, request.prompt, images) if images else None
+            request.media, last = media, key
+
     def _leave_pages(self, width: int, dense: Callable[[Snapshot], Rows]) -> Rows:
         """No trial has shown that the model, as it is now, can be packed."""
         copy_to_dense(self.model, self._live, len(self._mask), width - 1, self.model_kwargs[CACHE_KEY])
@@ -132,6 +150,7 @@ class PagedRows(RunnerRows):
         inputs["attention_mask"] = mask.to(self.model.device)
         if "position_ids" in inputs:
             positions = (mask.cumsum(1) - 1).clamp(min=0)
+            positions += upload([[request.shift] for request in self._requests], mask.device)
             inputs["position_ids"] = positions.expand(*inputs["position_ids"].shape[:-2], -1, -1)
         return dense(self.runner.snapshot)
 

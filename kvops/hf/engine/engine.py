@@ -37,7 +37,7 @@ class PagedEngine:
     ) -> None:
         self._paged, self._shapes, self._model = paged, way.shapes, paged.runner.model
         self._device = self._model.device
-        self._scheduler = Scheduler(paged.cache, paged.limit())
+        self._scheduler = Scheduler(paged.cache, paged.limit(), facts.long_rope_from(self._model))
         self._passes = Passes(paged, self._scheduler, chunk)
         self._remembers = remembers or paged.kept is not None  # whole answers, for a chat's next turn
         self._tensor_parallel = internals.tensor_parallel_group(self._model) is not None
@@ -101,6 +101,7 @@ class PagedEngine:
         logits, self._ahead = self._ahead, None
         watch, glance = self._watch, None
         if logits is None:
+            self._scheduler.restart()
             self._follow_memory()
             if watch is not None and self._on_any_rank(watch.changed(in_full=self._scheduler.may_admit())):
                 self._start_afresh()
@@ -126,7 +127,6 @@ class PagedEngine:
 
     def _run_plan(self) -> Logits | list[Request]:
         """One pass, made smaller until it fits. Or the request that does not fit even alone, which ends."""
-        self._scheduler.restart_emptied()
         while (plan := self._scheduler.plan()).requests:
             try:
                 return self._passes.run(plan)
@@ -139,7 +139,7 @@ class PagedEngine:
                         request.end_for_memory(error)
                     self._scheduler.drop_ended(remember=False)
                     return ended
-                self._scheduler.restart_emptied()
+                self._scheduler.restart()
         return []
 
     def _make_room(self, plan: Plan, error: Any) -> bool:

@@ -8,14 +8,18 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from kvops import capture
+from kvops.hf.engine.media import Image, collate
 from kvops.hf.engine.pages import Paged
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Plan, Scheduler
-from kvops.hf.model import internals
+from kvops.hf.model import facts, internals, vision
 from kvops.layout import power_of_two, round_up
+from kvops.paged import access
+from kvops.paged.segments import Blocks
 from kvops.paged.sequence import PagedSequence
 from kvops.upload import upload
 
@@ -47,12 +51,29 @@ def bucket(rows: int) -> int:
     return round_up(rows, max(min(most, 16), most // 16))
 
 
+def _position(request: Request, index: Any) -> Any:
+    """Of tokens after any prompt with images. `layers.long_rope` takes a negative one for a long text's."""
+    return ~index if request.is_long else index + request.shift
+
+
+def _has_a_prompt_with_images(plan: Plan) -> bool:
+    return any(x.media and start < x.start for x, start in zip(plan.requests, plan.starts, strict=True))
+
+
+def _images_in(plan: Plan) -> list[dict[tuple[int, int], Image]]:
+    """For each of its chunks, by their spans."""
+    chunks = zip(plan.requests, plan.starts, plan.counts, strict=True)
+    return [x.images.within(start, start + count) if x.images else {} for x, start, count in chunks]
+
+
 class Passes:
     def __init__(self, paged: Paged, scheduler: Scheduler, prefill_chunk_size: int | None) -> None:
         self._runner, self._cache, self._scheduler = paged.runner, paged.cache, scheduler
         model = paged.runner.model
         self._device, self._selects_logits = model.device, internals.keeps_some_logits(model)
-        self._graphed = paged.graphed
+        self._graphed, self._family = paged.graphed, vision.family_of(model)
+        self._mrope = self._family is not None and self._family.mrope
+        self._own_positions = self._mrope or facts.long_rope_from(model) is not None  # else the cache's serve
         self._pads = self._graphed and capture.supported(self._device)
         default = scheduler.max_prefill if self._selects_logits else PREFILL_WITH_ALL_LOGITS
         scheduler.max_prefill = prefill_chunk_size or default
@@ -60,8 +81,8 @@ class Passes:
     def run(self, plan: Plan, in_flight: InFlight | None = None) -> Logits:
         """If it raises, every sequence is as before."""
         ids = self._input_ids(plan, in_flight)
-        if len(ids) == len(plan.requests):
-            values, row_of = self.decode(plan.sequences, ids), None
+        if len(ids) == len(plan.requests) and not (self._family and _has_a_prompt_with_images(plan)):
+            values, row_of = self.decode(plan.requests, plan.sequences, ids), None
         else:
             ends = list(accumulate(plan.counts))
             last = [
@@ -72,30 +93,60 @@ class Passes:
         requests, places = self._scheduler.advance(plan)
         return Logits(values, places if row_of is None else [row_of[place] for place in places], requests)
 
-    def decode(self, sequences: list[PagedSequence], ids: torch.Tensor) -> torch.Tensor:
+    def decode(
+        self, requests: list[Request], sequences: list[PagedSequence], ids: torch.Tensor
+    ) -> torch.Tensor:
         """From one token per sequence, [sequences], the logits [rows, vocab]. Padding rows come last."""
         rows = bucket(len(ids)) if self._pads else len(ids)
-        if rows > len(ids):
-            ids = torch.nn.functional.pad(ids, (0, rows - len(ids)))
-        with self._step(sequences, 1, rows):
+        inputs = {
+            "input_ids": (torch.nn.functional.pad(ids, (0, rows - len(ids))) if rows > len(ids) else ids)[
+                None
+            ]
+        }
+        if self._own_positions:
+            positions = [_position(x, each.length) for x, each in zip(requests, sequences, strict=True)]
+            inputs["position_ids"] = upload([positions + [0] * (rows - len(ids))], self._device)
+        with self._step(sequences, 1, rows, None):
             forward = self._runner.step if self._graphed else self._runner
-            return forward(input_ids=ids[None], return_dict=True).logits[0]
+            return forward(**inputs, return_dict=True).logits[0]
 
     def _prefill(self, plan: Plan, ids: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
         """From packed `ids`, [tokens], the logits at the indices `wanted`, [len(wanted), vocab]."""
-        with self._step(plan.sequences, plan.counts, None):
+        inputs, blocks = {"input_ids": ids[None]}, None
+        if self._own_positions:
+            parts = map(self._positions, plan.requests, plan.starts, plan.counts)
+            inputs["position_ids"] = upload(np.concatenate(list(parts), -1), self._device)
+        if self._family is not None and any(images := _images_in(plan)):  # the model encodes them itself
+            inputs |= collate([image for each in images for image in each.values()], self._device)
+            blocks = (
+                Blocks(list(map(list, images)), self._family.windows_only) if self._family.blocks else None
+            )
+        with self._step(plan.sequences, plan.counts, None, blocks):
             if self._selects_logits:
-                logits = self._runner(input_ids=ids[None], logits_to_keep=wanted, return_dict=True).logits[0]
+                logits = self._runner(**inputs, logits_to_keep=wanted, return_dict=True).logits[0]
             else:
-                logits = self._runner(input_ids=ids[None], return_dict=True).logits[0, wanted]
+                logits = self._runner(**inputs, return_dict=True).logits[0, wanted]
         self._runner.follow_changes()
         return logits
 
+    def _positions(self, request: Request, start: int, count: int) -> np.ndarray[Any, Any]:
+        """[1, count], or for M-RoPE [4, 1, count]: in the text, and then in time, height and width."""
+        index: Any = np.arange(start, start + count)[None]
+        if not self._mrope:
+            return _position(request, index)
+        positions = np.stack([index, *[_position(request, index)] * 3])
+        if request.images is not None and request.images.positions is not None:
+            in_prompt = request.images.positions[:, start : start + count]
+            positions[1:, 0, : in_prompt.shape[1]] = in_prompt
+        return positions
+
     @contextlib.contextmanager
-    def _step(self, sequences: list[PagedSequence], counts: Any, pad_to: int | None) -> Iterator[None]:
+    def _step(
+        self, sequences: list[PagedSequence], counts: Any, pad_to: int | None, blocks: Blocks | None
+    ) -> Iterator[None]:
         entered = False
         try:
-            with self._cache.step(sequences, counts, pad_to=pad_to):
+            with access.step(self._cache, sequences, counts, pad_to, blocks):
                 entered = True
                 yield
         except torch.OutOfMemoryError as error:

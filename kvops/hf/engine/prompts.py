@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from array import array
 from collections.abc import Mapping
 from typing import Any
@@ -11,14 +12,16 @@ import numpy as np
 import torch
 
 from kvops import splitmix
+from kvops.hf.engine.media import ImageReader, OtherMedia, PromptImages, is_media
 from kvops.hf.engine.options import Options
 from kvops.hf.engine.request import Group, Request
 from kvops.hf.engine.sharing import refusal
-from kvops.hf.model import facts, ranks
+from kvops.hf.model import facts, internals, ranks
 from kvops.hf.model.marks import IdentitySet
 from kvops.paged.sequence import token_ids
 
 MOST_NEW_TOKENS = 32768  # when neither the call nor the model has a limit
+NOT_MEDIA = {"labels", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", internals.CACHE_KEY}
 
 
 class Reader:
@@ -34,6 +37,10 @@ class Reader:
         self._stated_length = facts.stated_length(model) or 0
         self._has_encoder = model.config.is_encoder_decoder
         self._of_length = functools.lru_cache(4096)(lambda n: options.with_own({"max_new_tokens": n}))
+        self._images = ImageReader(model)
+        self._input_names = (
+            set() if self._has_encoder else inspect.signature(model.forward).parameters.keys() - NOT_MEDIA
+        )
         self._surplus = 0  # requests beyond the default number for each prompt
         self._used = IdentitySet()  # the callbacks that may keep state
 
@@ -44,13 +51,16 @@ class Reader:
     def read(self, place: int, prompt: Any, name: str, own: Mapping[str, Any]) -> Group:
         """It has no effect on other requests until `accept`. Errors call the prompt `name`."""
         try:
-            ids, own = self._unpack(prompt, own)
+            ids, media, own = self._unpack(prompt, own)
             options = self._options_with(own)
         except (TypeError, ValueError) as error:
             raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
         if not ids:
             raise ValueError(f"{name} is empty: expected at least one token")
-        for token in (np.min(ids), np.max(ids)):
+        words = np.asarray(ids)
+        if media is not None:  # a placeholder needs no embedding
+            words = np.where(words == getattr(self._model.config, "image_token_id", 0), 0, words)
+        for token in (words.min(), words.max()):
             if not 0 <= token < self._vocab:
                 raise ValueError(f"{name} has the token id {token}: expected 0 to {self._vocab - 1}")
         for callback in options.stateful:
@@ -72,7 +82,7 @@ class Reader:
             streams = splitmix.nth(splitmix.nth(options.seed, 1), range(count)).tolist()
         group = [Request(first + i, place, ids, start, limit) for i in range(count)]
         for request, stream in zip(group, streams, strict=True):
-            request.options, request.stream = options, stream
+            request.options, request.stream, request.media = options, stream, media
             request.least_length = options.least_length(request.start)
         return group
 
@@ -100,18 +110,42 @@ class Reader:
             self._state = splitmix.nth(ranks.least_of(self._model, (seed + self._seed_offset) % 2**63), 1)
         return self._state
 
-    def _unpack(self, prompt: Any, own: Mapping[str, Any]) -> tuple[array[int], Mapping[str, Any]]:
-        """Its tokens, and its options. A mapping's come before `own`."""
+    def _unpack(self, prompt: Any, own: Mapping[str, Any]) -> tuple[array[int], Any, Mapping[str, Any]]:
+        """Its tokens, its media and its options. A mapping's come before `own`."""
         if not isinstance(prompt, Mapping):
-            return token_ids(prompt)[:], own
+            return token_ids(prompt)[:], None, own
         if "input_ids" not in (own := {**own, **facts.without_empty_media(self._model, prompt)}):
             raise ValueError('it is a mapping with no "input_ids"')
         ids, mask = token_ids(_one_row(own.pop("input_ids")))[:], own.pop("attention_mask", None)
-        if mask is not None:
-            if len(mask := token_ids(_one_row(mask))) != len(ids):
-                raise ValueError(f"attention_mask has {len(mask)} entries: expected {len(ids)}, as input_ids")
-            ids = array("q", [token for token, real in zip(ids, mask, strict=True) if real])
-        return ids, own
+        inputs = self._take_media(own)
+        by_token: dict[str, Any] = {name: x.flatten() for name, x in internals.per_token(inputs).items()}
+        real = np.ones(len(ids), bool) if mask is None else np.array(token_ids(_one_row(mask)), bool)
+        for name, x in {"attention_mask": real, **by_token}.items():
+            if len(x) != len(ids):
+                raise ValueError(f"{name} has {len(x)} entries: expected {len(ids)}, as input_ids")
+        ids = array("q", np.array(ids)[real].tobytes())
+        inputs |= {name: x[real][None] for name, x in by_token.items()}
+        return ids, self._media(ids, inputs) if inputs and ids else None, own
+
+    def _take_media(self, own: dict[str, Any]) -> dict[str, torch.Tensor]:
+        """Moves out all that the model's forward takes, if any of it is an image, a video or audio."""
+        given = {name: own[name] for name in own.keys() & self._input_names}
+        if not any(is_media(name) and x is not None for name, x in given.items()):
+            given = {name: x for name, x in given.items() if x is None}
+        inputs: dict[str, torch.Tensor] = {}
+        for name, x in given.items():
+            del own[name]
+            try:
+                inputs |= {} if x is None else {name: torch.as_tensor(x)}
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise TypeError(f"{name} is not a tensor, as a processor returns it: {error}") from None
+        return inputs
+
+    def _media(self, ids: array[int], inputs: dict[str, torch.Tensor]) -> PromptImages | OtherMedia:
+        if (rows := self._images.read(torch.from_numpy(np.array(ids))[None], inputs)) and rows[0]:
+            assert self._images.family is not None
+            return PromptImages(self._model, self._images.family, ids, rows[0])
+        return OtherMedia({name: x.detach().clone() for name, x in inputs.items()})
 
     def _decoder_start(self, options: Options) -> array[int]:
         start = options.config.decoder_start_token_id

@@ -7,6 +7,7 @@ import time
 from array import array
 from typing import Any, Literal
 
+from kvops.hf.engine.media import OtherMedia, PromptImages
 from kvops.hf.engine.options import Options
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -27,6 +28,8 @@ class Request:
         self.least_length = 0  # before which it draws no end token
         self.restarts = 0  # of its prompt, for changes to the model
         self.processors: Any = None
+        self.media: PromptImages | OtherMedia | None = None
+        self.is_long = False  # whether its keys have long RoPE's frequencies
 
         self.answer: list[int] = []
         self.logprobs: list[float] = []
@@ -40,6 +43,23 @@ class Request:
     @functools.cached_property
     def prompt_ids(self) -> list[int]:
         return self.prompt.tolist()
+
+    @property
+    def images(self) -> PromptImages | None:
+        return self.media if isinstance(self.media, PromptImages) else None
+
+    def keys(self) -> array[int]:
+        """Its tokens, as prefixes know them: with all else that their keys and values depend on."""
+        keys = self.tokens if self.images is None else self.images.keys + self.tokens[self.start :]
+        return array("q", [~keys[0]]) + keys[1:] if self.is_long else keys
+
+    def may_be_cut_at(self, length: int) -> bool:
+        return self.images is None or self.images.around(length) is None
+
+    @property
+    def shift(self) -> int:
+        """What M-RoPE adds to the positions of tokens after the prompt."""
+        return self.images.shift if self.images else 0
 
     def note_start(self) -> None:
         self.started = self.started or time.perf_counter()

@@ -37,10 +37,13 @@ class Plan(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, cache: PagedCache, max_bytes: int) -> None:
+    """A text of more than `long_from` tokens has other frequencies of RoPE, in all its positions."""
+
+    def __init__(self, cache: PagedCache, max_bytes: int, long_from: int | None = None) -> None:
         self.max_rows, self.max_prefill, self.max_bytes = MAX_ROWS, MAX_PREFILL, max_bytes
         self.peak_bytes = 0  # the most that running requests have taken
         self._cache, self._recurrent = cache, access.is_recurrent(cache)
+        self._long_from = long_from
         self._arrived: dict[bytes, Group] = {}  # by their tokens, until they are sorted into the queue
         self._waiting: deque[Group] = deque()
         self._running: dict[Request, PagedSequence] = {}  # oldest first
@@ -50,7 +53,8 @@ class Scheduler:
         self._resume_at = self._prefill_cap = math.inf
 
     def add(self, group: Group) -> None:
-        self._arrived.setdefault(group[0].tokens.tobytes(), []).extend(group)
+        self._note_length(group)
+        self._arrived.setdefault(group[0].keys().tobytes(), []).extend(group)
 
     def wanted(self) -> int:
         """How many more requests could start now."""
@@ -65,7 +69,7 @@ class Scheduler:
 
     def may_prefill(self) -> bool:
         """Whether the next plan may have more than a token for each sequence."""
-        return bool(self._forks) or self.may_admit()
+        return bool(self._forks or self._grown_long()) or self.may_admit()
 
     def plan(self) -> Plan:
         """The next step: decoding requests, then chunks of prompts. Empty if there is nothing to compute."""
@@ -74,10 +78,10 @@ class Scheduler:
         plan = Plan(decoding, sequences, [x.length - 1 for x in decoding], [1] * len(decoding))
         budget = min(self.max_prefill, self._prefill_cap)
         for request in self._forks:
-            budget -= self._add_prefill(plan, request, budget)
+            budget = self._add_prefill(plan, request, budget)
         if budget and self.may_admit():
             self._admit(plan, budget)
-        return plan
+        return _images_apart(plan) if self._forks else plan
 
     def advance(self, plan: Plan) -> tuple[list[Request], list[int]]:
         """After the step: the requests that now need a token, and the places of their logits in the plan."""
@@ -86,9 +90,7 @@ class Scheduler:
         for place in range(len(requests), len(plan.requests)):
             request, sequence = plan.requests[place], plan.sequences[place]
             if request not in self._stale:
-                sequence.remember(request.tokens[: sequence.length])
-                if sequence.length in self._snapshots.get(request, ()):
-                    access.remember_exactly(sequence, request.tokens[: sequence.length])
+                self._remember_prompt(request, sequence, plan.starts[place])
             access.slide_windows(sequence)
             if sequence.length == request.length:
                 forks = self._forks.pop(request)
@@ -116,9 +118,9 @@ class Scheduler:
     def remember_answer(self, request: Request, sequence: PagedSequence) -> None:
         """A pass that ran ahead has computed its last token too. A state cannot leave that out."""
         if self._recurrent:
-            access.remember_exactly(sequence, request.tokens[: sequence.length])
+            access.remember_exactly(sequence, request.keys()[: sequence.length])
         else:
-            sequence.remember(request.tokens[: min(sequence.length, len(request.tokens) - 1)])
+            sequence.remember(request.keys()[: min(sequence.length, len(request.tokens) - 1)])
 
     def drop_ended(self, *, remember: bool) -> None:
         """Let go of the requests that have ended outside a pass, wherever they are."""
@@ -141,10 +143,12 @@ class Scheduler:
             sequence.truncate(
                 0 if self._recurrent and sequence.length >= request.length else request.length - 1
             )
-        self.restart_emptied()
+        self.restart()
 
-    def restart_emptied(self) -> None:
-        """A recurrent step is never undone: its sequence is emptied, and computed again as a prompt is."""
+    def restart(self) -> None:
+        """Have those computed again whose text has grown long, and those whose recurrent step was undone."""
+        for request in reversed(self._grown_long()):
+            self._requeue(request)
         if self._recurrent:
             self._forks |= {request: [] for request, each in self.decoding().items() if not each.length}
 
@@ -161,12 +165,17 @@ class Scheduler:
         if len(self._running) > 1:
             self._preempt(next(reversed(self._running)))  # the youngest, so that the oldest always finishes
             return True
-        self._prefill_cap = plan.counts[0] // 2 or math.inf
-        return plan.counts[0] > 1
+        can_shrink = 1 < plan.counts[0] <= self._prefill_cap  # an image cannot
+        self._prefill_cap = plan.counts[0] // 2 if can_shrink else math.inf
+        return can_shrink
 
     def shrink_steps(self, plan: Plan) -> bool:
         """Make all later plans smaller than this one. False if nothing can."""
-        if (prefill := sum(count for count in plan.counts if count > 1)) > len(self._running):
+        if (
+            len(self._running)
+            < (prefill := sum(count for count in plan.counts if count > 1))
+            <= self.max_prefill
+        ):
             self.max_prefill = prefill // 2
             return True
         if len(self._running) == 1:
@@ -184,17 +193,50 @@ class Scheduler:
         """Put a request back in the queue. It keeps its tokens, and its keys and values are freed."""
         self._waiting.appendleft([request, *self._forks.pop(request, ())])
         self.retire(request)
+        self._note_length(self._waiting[0])
 
-    def _add_prefill(self, plan: Plan, request: Request, budget: float) -> int:
-        """Add a chunk of at most `budget` of the request's tokens to `plan`. Returns the chunk's length."""
-        sequence = self._running[request]
-        end = min([request.length, *(x for x in self._snapshots.get(request, ()) if x > sequence.length)])
-        if count := int(min(end - sequence.length, budget)):
+    def _note_length(self, group: Group) -> None:
+        for request in group if self._long_from else ():
+            request.is_long = request.length > (self._long_from or 0)
+
+    def _grown_long(self) -> list[Request]:
+        if self._long_from is None:
+            return []
+        return [x for x in self._running if self._long_from < x.length < x.limit and not x.is_long]
+
+    def _remember_prompt(self, request: Request, sequence: PagedSequence, start: int) -> None:
+        """After a chunk of it. Prompts with one image seldom agree up to the end of its last page."""
+        keys = request.keys()
+        sequence.remember(keys[: sequence.length])
+        if self._recurrent:
+            ends = self._snapshots.get(request, set()) & {sequence.length}
+        else:
+            ends = (
+                {stop for _, stop in request.images.within(start, sequence.length)}
+                if request.images
+                else set()
+            )
+        for end in ends:
+            access.remember_exactly(sequence, keys[:end])
+
+    def _add_prefill(self, plan: Plan, request: Request, budget: float) -> float:
+        """Add a chunk of at most `budget` of the request's tokens to `plan`. Returns what is left of it."""
+        sequence, images = self._running[request], request.images
+        start = sequence.length
+        end = int(
+            min(request.length, start + budget, *(x for x in self._snapshots.get(request, ()) if x > start))
+        )
+        if images is not None and images.within(start, end):
+            end = min(end, request.start)  # see `_images_apart`
+            if image := images.around(end):  # it waits for the next step, or overruns one that has no prompt
+                is_first = image[0] == start and not (plan.requests and plan.requests[-1] in self._forks)
+                end, budget = image[is_first], 0
+        if end > start:
             plan.requests.append(request)
             plan.sequences.append(sequence)
-            plan.starts.append(sequence.length)
-            plan.counts.append(count)
-        return count
+            plan.starts.append(start)
+            plan.counts.append(end - start)
+        return max(budget - (end - start), 0)
 
     def _admit(self, plan: Plan, budget: float) -> None:
         """Start waiting requests while rows, memory and the `budget` of prompt tokens last."""
@@ -211,7 +253,7 @@ class Scheduler:
             if pending.cover(request):
                 later.append(self._waiting.popleft())
                 continue
-            sequence = self._cache.sequence(request.tokens)
+            sequence = access.sequence_from(self._cache, request.keys(), request.may_be_cut_at)
             promised += self._bytes_to_come(request, sequence)
             room = self.max_bytes - self._cache.used_bytes - promised
             if room < 0 and self._running:
@@ -229,19 +271,25 @@ class Scheduler:
                 each.note_start()
             promised, rows = promised + (size - 1) * each_fork, rows - size
             pending.add(request, sequence.length)
-            budget -= self._add_prefill(plan, request, budget)
+            budget = self._add_prefill(plan, request, budget)
 
         self._waiting.extendleft(reversed(later))
         if rows <= 0:
             self._resume_at = (self.max_rows - self._free_rows()) * RESUME_SHARE
 
     def _partings(self, request: Request, computed: int) -> set[int]:
-        """The last page edges before its prompt parts from an earlier one, and from those that wait."""
-        tokens, last = request.tokens, (request.length - 1) // PAGE_SIZE * PAGE_SIZE
-        shared = (_common_length(tokens, x[0].tokens) // PAGE_SIZE * PAGE_SIZE for x in self._waiting)
+        """The last edges of pages or images before its prompt parts from earlier and later ones."""
+        keys = request.keys()
+
+        def edge(shared: int) -> int:
+            length = min(shared, request.length - 1) // PAGE_SIZE * PAGE_SIZE
+            image = request.images and request.images.around(length)
+            return image[image[1] < request.length] if image else length
+
         # The queue is sorted, so each prompt in it has no more in common than the one before.
-        lengths = Counter(takewhile(lambda x: x > computed, (min(x, last) for x in islice(shared, MAX_ROWS))))
-        lengths[min(access.remembered_length(self._cache, tokens), last)] += 1
+        later = (edge(_common_length(keys, group[0].keys())) for group in islice(self._waiting, MAX_ROWS))
+        lengths = Counter(takewhile(lambda length: length > computed, later))
+        lengths[edge(access.remembered_length(self._cache, keys))] += 1
         return {length for length, _ in lengths.most_common(MAX_SNAPSHOTS) if length > computed}
 
     def _free_rows(self) -> int:
@@ -252,6 +300,15 @@ class Scheduler:
         length = min(request.length + GROWTH, request.limit - 1)
         missing = length - (request.length - PAGE_SIZE if sequence is None else sequence.length)
         return access.bytes_to_grow(self._cache, sequence, max(missing, 0))
+
+
+def _images_apart(plan: Plan) -> Plan:
+    """If it has images, only those chunks. The model would take a drawn placeholder for part of an image."""
+    entries = zip(*plan, strict=True)
+    chunks = [
+        (x, s, start, n) for x, s, start, n in entries if x.images and x.images.within(start, start + n)
+    ]
+    return Plan(*map(list, zip(*chunks, strict=True))) if chunks else plan
 
 
 def _common_length(a: array[int], b: array[int]) -> int:
@@ -272,7 +329,8 @@ class _PendingPrefixes:
     def add(self, request: Request, computed: int) -> None:
         end = (computed // PAGE_SIZE + 1) * PAGE_SIZE
         if end <= len(request.tokens):
-            self._prefixes.setdefault(end, set()).add(request.tokens[:end].tobytes())
+            self._prefixes.setdefault(end, set()).add(request.keys()[:end].tobytes())
 
     def cover(self, request: Request) -> bool:
-        return any(request.tokens[:end].tobytes() in prefixes for end, prefixes in self._prefixes.items())
+        keys = request.keys()
+        return any(keys[:end].tobytes() in prefixes for end, prefixes in self._prefixes.items())

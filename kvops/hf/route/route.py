@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from kvops.hf.model import internals, snapshot
+from kvops.hf.model import facts, internals, snapshot
 from kvops.hf.model.patches import next_generate
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.model.unsupported import Unsupported
@@ -73,14 +73,15 @@ def of_inputs(
     *,
     may_page: bool,
     fuse: bool,
-    kept: bool = False,
+    gains: bool = False,
 ) -> Route:
     """Pages serve a `generate` call only where nothing could tell them from its dense cache.
 
-    They must also gain something. They always may if their prefixes are `kept` for a later call, and for a
-    hybrid, whose state has kernels only there.
+    They must also gain something. The caller may know that it `gains`, and a model always does whose
+    recurrent state or chunked attention has kernels only there.
     """
-    route, gains = of_dense(snapshot.of_model(model, model.device)), kept or internals.is_recurrent(model)
+    route = of_dense(snapshot.of_model(model, model.device))
+    gains = gains or internals.is_recurrent(model) or facts.is_chunked(model)
     if not (may_page and route.snapshot.stock and suit_pages(model, ids, config, model_kwargs, gains=gains)):
         return route
     if not all(internals.is_inert(hook) for x in model.modules() for hook in hooks_of(x)):
@@ -111,6 +112,10 @@ def of_requests(model: Any, *, fuse: bool) -> Route:
     except Unsupported as error:
         why = str(error)
     return dataclasses.replace(route, why=why, padding=packing.try_padding(model, route.snapshot, why))
+
+
+def of_other_media() -> Route:
+    return Route("dense", "graph", "they have audio, video, or images of a kind that pages do not take")
 
 
 def _on_pages(model: Any, seen: Snapshot, fuse: bool) -> Route:

@@ -15,7 +15,7 @@ from tests.helpers import DEVICE, FP8, mostly_slow
 from tests.hf.batch.checks import check_batch, page_bytes, ragged, text, tokens_of
 from tests.hf.checks import falls_back, fresh, no_fallback
 from tests.hf.families import member
-from tests.hf.models import CONFIGS, FALL_BACK, NO_GRAPH, VOCAB, randomized, tiny
+from tests.hf.models import CONFIGS, NO_GRAPH, VOCAB, prompt, randomized, tiny
 
 LENGTHS = [6, 2, 5, 3, 1, 7, 4, 6]
 
@@ -71,7 +71,7 @@ def test_sixteen_and_eight_bits_stay_on_pages(quick, name, narrow):
     assert 0 < max(errors) < 0.3
 
 
-@pytest.mark.parametrize("name", [*FALL_BACK, "openai-gpt"])
+@pytest.mark.parametrize("name", ["diffllama", "bloom", "openai-gpt"])
 def test_a_model_that_cannot_be_paged(quick, paged_steps, name):
     with falls_back("since"):
         check_batch(
@@ -156,6 +156,40 @@ def test_rope_that_follows_the_longest_row(quick):
     model = randomized(AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)))
     with falls_back("RoPE"):
         check_batch(model, ragged(), LENGTHS)
+
+
+@no_fallback
+def test_long_rope_is_each_requests_own(captures, paged_steps):
+    """Against passes with no cache: transformers 5.17 loses a text's history as it grows long."""
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    config = tiny("phi3").config.to_dict() | {"rope_parameters": rope, "original_max_position_embeddings": 40}
+    model = randomized(AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)))
+    prompts = [text(70)[:length] for length in (5, 37, 37, 39, 40, 41, 70)]
+    expected = [each[:] for each in prompts]
+    for tokens in expected * 6:
+        tokens.append(int(model(torch.tensor([tokens], device=DEVICE)).logits[0, -1].argmax()))
+    cache = kvops.hf.PagedCache(model)
+    for options in (
+        {"cache": cache},
+        {"cache": cache},
+        {"max_bytes": 3 * page_bytes(model), "prefill_chunk_size": 9},
+    ):
+        outputs = kvops.hf.generate_batch(model, prompts, max_new_tokens=6, **options)
+        assert tokens_of(outputs) == [tokens[-6:] for tokens in expected]
+    assert captures and paged_steps
+
+
+@no_fallback
+def test_chunked_attention(captures, paged_steps):
+    model = tiny("llama4_text", floor_scale=8, attn_scale=2.0)
+    expected = tokens_of(check_batch(model, ragged(), LENGTHS))
+    tight = {"max_bytes": 3 * page_bytes(model), "prefill_chunk_size": 7}
+    assert tokens_of(kvops.hf.generate_batch(model, ragged(), max_new_tokens=LENGTHS, **tight)) == expected
+    assert captures and paged_steps
+    for each, inputs in ((model, prompt()), (tiny("llama4_text"), prompt(padded=True))):
+        assert torch.equal(
+            kvops.hf.generate(each, **inputs, max_new_tokens=9), each.generate(**inputs, max_new_tokens=9)
+        )
 
 
 def test_padded_batches_are_sorted_draw_as_pages_do_and_shrink_when_memory_is_short(quick, monkeypatch):
