@@ -4,12 +4,14 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, pipeline
 
 import kvops.hf
 from kvops.hf.runner.runner import Runner
+from scripts.tiny_models import tiny_config, tiny_model
 from tests.helpers import DEVICE
 from tests.hf.checks import no_fallback
+from tests.hf.test_vision import MODELS
 
 pytestmark = [no_fallback, pytest.mark.hub, pytest.mark.callers, pytest.mark.usefixtures("quick")]
 
@@ -125,3 +127,61 @@ def test_grpo(model, tokenizer, steps, paged_steps, tmp_path, adapter, batching)
     trainer.train()
     assert len(steps) == 12 and None not in steps and steps[-1] == steps[4]
     assert len(paged_steps[0]) == 2 and not torch.equal(trained, before)  # a prefill of each distinct prompt
+
+
+@pytest.mark.parametrize("with_images", [False, True], ids=["text", "images"])
+def test_grpo_on_a_hybrid(tokenizer, paged_steps, tmp_path, with_images):
+    from datasets import Dataset
+    from PIL import Image
+    from transformers import Qwen2VLImageProcessorPil, Qwen3VLProcessor
+    from trl import GRPOConfig, GRPOTrainer
+
+    class Processor(Qwen3VLProcessor):
+        """With no video processor, which needs torchvision."""
+
+        def check_argument_for_proper_class(self, name, argument):
+            return type(argument)
+
+    marks = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
+    tokenizer.add_special_tokens({"extra_special_tokens": marks})
+    names = ["image_token_id", "vision_start_token_id", "vision_end_token_id", "video_token_id"]
+    changes = MODELS["qwen3_5"][0] | dict(zip(names, tokenizer.convert_tokens_to_ids(marks), strict=True))
+    config = tiny_config(
+        "qwen3_5", **changes | {"text_config": changes["text_config"] | {"vocab_size": len(tokenizer)}}
+    )
+    model = tiny_model(config, AutoModelForImageTextToText).to(DEVICE).requires_grad_()
+    template = (
+        "{% for part in messages[0].content %}"
+        "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}"
+        "{% endfor %}:"
+    )
+    pictures = Qwen2VLImageProcessorPil(patch_size=config.vision_config.patch_size, min_pixels=64**2)
+    records = {
+        "prompt": [
+            [{"role": "user", "content": [{"type": "image"}] * with_images + [{"type": "text", "text": x}]}]
+            for x in QUESTIONS
+        ]
+    }
+    if with_images:
+        records["image"] = [Image.new("RGB", (64, 96), (60 * i, 9, 9)) for i in range(4)]
+    settings = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 5}
+    trainer = GRPOTrainer(
+        kvops.hf.enable(model),
+        lambda completions, **kwargs: [float(len(each[0]["content"])) for each in completions],
+        GRPOConfig(
+            tmp_path,
+            max_steps=2,
+            **settings,
+            bf16=False,
+            use_cpu=DEVICE.type == "cpu",
+            save_strategy="no",
+            report_to=[],
+        ),
+        train_dataset=Dataset.from_dict(records),
+        processing_class=Processor(pictures, tokenizer, None, chat_template=template),
+    )
+    before = model.lm_head.weight.detach().clone()
+    trainer.train()
+    assert list(map(len, paged_steps)) == [2, 4, 4, 4, 4] * 2 and not torch.equal(
+        model.lm_head.weight, before
+    )
