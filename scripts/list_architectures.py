@@ -1,6 +1,7 @@
-"""Every causal LM of the installed transformers that builds tiny: its path through `kvops.hf.generate`.
+"""Every causal or multimodal LM of the installed transformers that builds tiny, and the paths that it takes.
 
-Each runs in fp32, padded and not, and for a second turn on the returned cache, beside stock `generate`.
+Each runs on text in fp32, beside stock `generate`: through `kvops.hf.generate`, padded and not, and for a
+second turn on the returned cache; and through `generate_batch`, which is on pages or in padded batches.
 Without a GPU nothing is captured, so a step that waits for the device is listed on the graph path too.
 """
 
@@ -22,13 +23,17 @@ from rich import box
 from rich.progress import track
 from rich.table import Table
 from tiny_models import VOCAB, tiny_config, tiny_model
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 import kvops.hf
+from kvops.hf.model import vision
 from kvops.hf.model.internals import CACHE_KEY
 
 GRAPH, FALLBACK, NOT_BUILT = "graph", "fallback", "not built"
-OPTIONS = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+OPTIONS: dict[str, Any] = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
 
 
 def conversations(generate: Callable[..., Any], *, second_turn: bool) -> list[list[list[int]]]:
@@ -56,28 +61,50 @@ def stock_conversations(model: Any) -> list[list[list[int]]]:
         return conversations(copy.deepcopy(model).generate, second_turn=False)
 
 
+def reasons_of(caught: list[warnings.WarningMessage]) -> list[str]:
+    """It takes them out of the list."""
+    messages, caught[:] = [str(x.message) for x in caught if x.category is kvops.hf.FallbackWarning], []
+    return [message.partition("since ")[2].partition(":")[0] for message in messages]
+
+
 def examine(name: str) -> Row:
     transformers.logging.set_verbosity_error()
-    row = {"architecture": name, "path": NOT_BUILT, "tokens": "", "reason": ""}
+    row = {"architecture": name, "path": NOT_BUILT, "pages": "", "tokens": "", "reason": ""}
+    multimodal = name in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            model = tiny_model(tiny_config(name)).to(DEVICE)
+            auto = (
+                transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+            )
+            model = tiny_model(tiny_config(name), auto).to(DEVICE)
             expected = stock_conversations(model)
+            prompts = [tokens[:length] for tokens, length in zip(expected[0], (8, 5), strict=True)]
+            answers = [alone(copy.deepcopy(model), prompt) for prompt in prompts]
         except Exception as error:
             return row | {"reason": repr(error)[:100]}
         try:
             found = conversations(partial(kvops.hf.generate, model), second_turn=len(expected) > 2)
+            off_graphs = reasons_of(caught)
+            outputs = kvops.hf.generate_batch(model, prompts, **OPTIONS).values()
         except Exception as error:
             return row | {"path": FALLBACK, "tokens": "none", "reason": repr(error)[:100]}
-    reasons = [
-        str(x.message).partition("since ")[2] for x in caught if x.category is kvops.hf.FallbackWarning
-    ]
+    off_pages = reasons_of(caught)
     return row | {
-        "path": FALLBACK if reasons else GRAPH,
-        "tokens": "stock's" if found == expected else "other",
-        "reason": reasons[0].partition(":")[0] if reasons else "",
+        "path": FALLBACK if off_graphs else GRAPH,
+        "pages": "no" if off_pages else "text and images" if vision.family_of(model) else "text",
+        "tokens": "stock's"
+        if (found, [x.generated_tokens for x in outputs]) == (expected, answers)
+        else "other",
+        "reason": next(iter(off_graphs + off_pages), ""),
     }
+
+
+def alone(model: Any, prompt: list[int]) -> list[int]:
+    ids = torch.tensor([prompt], device=DEVICE)
+    return model.generate(ids, attention_mask=torch.ones_like(ids), **OPTIONS)[
+        0, -OPTIONS["max_new_tokens"] :
+    ].tolist()
 
 
 def main() -> None:
@@ -85,7 +112,11 @@ def main() -> None:
     options.add_argument("--json", type=Path, metavar="FILE", help="also write a row for each there")
     options.add_argument("--jobs", type=int, default=2, metavar="N", help="processes")
     args = options.parse_args()
-    names = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if args.filter.search(name)]
+    names = [
+        name
+        for name in sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
+        if args.filter.search(name)
+    ]
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(args.jobs, spawn, torch.set_num_threads, (1,)) as pool:
         rows = list(track(pool.map(examine, names), "Running", len(names), transient=True))
@@ -95,9 +126,11 @@ def main() -> None:
     groups = collections.defaultdict(list)
     for row in rows:
         reason = "" if row["path"] == NOT_BUILT else row["reason"]
-        groups[row["path"], row["tokens"], reason].append(row["architecture"])
+        groups[row["path"], row["pages"], row["tokens"], reason].append(row["architecture"])
     title = f"transformers {transformers.__version__} on {DEVICE}"
-    table = Table("path", "tokens", "reason", "count", "architectures", title=title, box=box.MARKDOWN)
+    table = Table(
+        "path", "pages", "tokens", "reason", "count", "architectures", title=title, box=box.MARKDOWN
+    )
     for key, members in sorted(groups.items(), key=lambda group: -len(group[1])):
         table.add_row(*key, str(len(members)), ", ".join(members))
     console.print(table)
