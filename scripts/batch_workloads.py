@@ -71,6 +71,16 @@ def fewshot(draw: random.Random, vocab: int) -> Workload:
     return Workload(prompts, [_scaled(128)] * len(prompts), len(examples))
 
 
+def group(draw: random.Random, vocab: int) -> Workload:
+    """A small step of RL."""
+    return Workload([x for _ in range(2) for x in [_text(draw, vocab, 512, 512)] * 8], [_scaled(512)] * 16)
+
+
+def even(count: int, tokens: int, new_tokens: int, draw: random.Random, vocab: int) -> Workload:
+    prompts = [_text(draw, vocab, tokens, tokens) for _ in range(count if GPU else min(count, 2))]
+    return Workload(prompts, [_scaled(new_tokens)] * len(prompts))
+
+
 WORKLOADS: dict[str, Callable[[random.Random, int], Workload]] = {
     "mixed": mixed,
     "rollouts": rollouts,

@@ -6,7 +6,6 @@ The model has Qwen3-0.6B's shape and random weights. With --vllm, vLLM runs the 
 import gc
 import random
 import statistics
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,13 +14,12 @@ import torch
 from batch_workloads import rollouts
 from bench_batch import SAMPLING, left_padded, timed, warm_up
 from harness import GPU, Row, bars, chosen, parser, report
-from models import QWEN_06B, make_model
+from models import QWEN_06B, make_config, make_model
 from transformers import GenerationConfig
+from vllm_peer import Answer, Tokens, by_vllm
 
 import kvops.hf
 
-Tokens = list[list[int]]
-Answer = Callable[[Tokens, list[int]], Tokens]  # from prompts and lengths, the answers
 CONVERSATIONS, TURNS, FIRST, DRAWN, READ = (32, 6, 1024, 128, 256) if GPU else (2, 2, 40, 2, 4)
 REPEATS = 3 if GPU else 1
 
@@ -94,24 +92,6 @@ def by_generate(model: Any) -> Answer:
     return answer
 
 
-def by_vllm(model: Any) -> Answer:
-    from vllm import LLM, SamplingParams
-
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder := tempfile.mkdtemp())
-    sizes = {"max_model_len": 4096, "max_num_seqs": 256, "gpu_memory_utilization": 0.4}
-    llm = LLM(folder, load_format="dummy", skip_tokenizer_init=True, kv_cache_memory_bytes=24 << 30, **sizes)
-    llm.apply_model(lambda x: [len(w.data.normal_(1 * (w.dim() == 1), 0.02)) for w in x.parameters()])
-
-    def answer(prompts: Tokens, lengths: list[int]) -> Tokens:
-        shared = {"temperature": SAMPLING["temperature"], "ignore_eos": True, "detokenize": False}
-        options = [SamplingParams(max_tokens=n, **shared) for n in lengths]
-        outputs = llm.generate([{"prompt_token_ids": x} for x in prompts], options, use_tqdm=False)
-        return [list(output.outputs[0].token_ids) for output in outputs]
-
-    return answer
-
-
 JOBS = {"turns": turns, "rollouts": one_round}
 METHODS: dict[str, tuple[Callable[[Any], Answer], list[str]]] = {
     "generate_batch": (in_a_batch, ["turns", "rollouts"]),
@@ -123,7 +103,7 @@ METHODS: dict[str, tuple[Callable[[Any], Answer], list[str]]] = {
     "options by request": (partial(in_a_batch, own=varied), ["rollouts"]),
     "Engine.step": (by_steps, ["turns", "rollouts"]),
     "manager": (by_manager, ["rollouts"]),
-    "vLLM": (by_vllm, ["turns", "rollouts"]),
+    "vLLM": (lambda model: by_vllm(make_config(QWEN_06B), 16 << 30), ["turns", "rollouts"]),
 }
 
 

@@ -1,5 +1,6 @@
 """Real models' shapes with random weights, for the benchmarks. Without a GPU they are tiny."""
 
+import copy
 import functools
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 LLAMA_8B, QWEN_06B, LORA_1B = "Llama-3.1-8B", "Qwen3-0.6B", "Llama-3.2-1B with LoRA"
 QWEN_8B, LLAMA_1B, DRAFT = "Qwen3-8B", "Llama-3.2-1B", "a 4-layer Llama"
 HYBRID, LATENT, EXPERTS = "qwen3_5", "deepseek_v3", "qwen3_moe"
+HYBRID_4B, EXPERTS_30B = "Qwen3.5-4B", "half of Qwen3-30B-A3B"
 
 FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim"
 SHAPES = {
@@ -22,30 +24,40 @@ SHAPES = {
     HYBRID: ("qwen3_5_text", (248320, 1024, 3584, 24, 8, 256)),
     LATENT: ("deepseek_v3", (102400, 2048, 6144, 16, 16, 64)),
     EXPERTS: ("qwen3_moe", (50304, 2048, 8192, 8, 16, 128)),
+    HYBRID_4B: ("qwen3_5_text", (248320, 2560, 9216, 32, 16, 256)),
+    EXPERTS_30B: ("qwen3_moe", (151936, 2048, 6144, 24, 32, 128)),
+}
+_TINY_HYBRID = {} if GPU else {"num_hidden_layers": 2, "full_attention_interval": 2, "linear_key_head_dim": 8}
+_MROPE = {
+    "rope_theta": 1e7,
+    "partial_rotary_factor": 0.25,
+    "mrope_section": [11, 11, 10],
+    "mrope_interleaved": True,
 }
 MORE: dict[str, dict[str, Any]] = {
-    HYBRID: {"num_key_value_heads": 2, "linear_num_value_heads": 16}
-    | ({} if GPU else {"num_hidden_layers": 2, "full_attention_interval": 2}),
+    HYBRID: {"num_key_value_heads": 2, "linear_num_value_heads": 16} | _TINY_HYBRID,
+    HYBRID_4B: {"num_key_value_heads": 4, "tie_word_embeddings": True, "rope_parameters": _MROPE}
+    | _TINY_HYBRID,
+    EXPERTS_30B: {"num_key_value_heads": 4, "num_experts": 128, "moe_intermediate_size": 768 if GPU else 8},
     LATENT: {"num_key_value_heads": 16, "q_lora_rank": None, "first_k_dense_replace": 16, "head_dim": 64},
     EXPERTS: {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 1024 if GPU else 8},
 }
 TINY = (256, 128, 64, 1, 16, 8)
 
 
+def make_config(name: str) -> Any:
+    kind, sizes = SHAPES[name]
+    fields = dict(zip(FIELDS.split(), sizes if GPU else TINY, strict=True), num_key_value_heads=8)
+    untied = {"tie_word_embeddings": False}  # or a floor would leave out the output matrix
+    own = copy.deepcopy(fields | untied | MORE.get(name, {}))
+    return AutoConfig.for_model(kind, **own, max_position_embeddings=131072, eos_token_id=None)
+
+
 @functools.lru_cache(maxsize=1)
 def make_model(name: str, dtype: torch.dtype = torch.bfloat16) -> Any:
-    kind, sizes = SHAPES[name]
-    config = AutoConfig.for_model(
-        kind,
-        **dict(zip(FIELDS.split(), sizes if GPU else TINY, strict=True), num_key_value_heads=8)
-        | MORE.get(name, {}),
-        max_position_embeddings=131072,
-        eos_token_id=None,
-        tie_word_embeddings=False,  # or the floor would leave out the output matrix
-    )
     torch.manual_seed(0)
     with DEVICE:
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = AutoModelForCausalLM.from_config(make_config(name), dtype=dtype)
     if name == LORA_1B:
         from peft import LoraConfig, get_peft_model
 
