@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 MATRIX_PRODUCTS = "gemm|gemv|nvjet|cutlass|splitK"
-FUSED_LAYERS = "^(rms_norm|rope|gated)$"
+FUSED_LAYERS = "^(rms_norm|gated_norm|rope|gated)$"
 
 
 class Kernel(NamedTuple):

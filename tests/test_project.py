@@ -180,6 +180,9 @@ def test_the_docs_examples_run(request, page):
         ("bench_engine", "cache|manager"),
         ("bench_batch", "8B, rollouts|6B, fewshot: kvops$"),
         ("bench_calls", "beams$|assistant|prefix|repeats|hybrid|latent|1 x 128, bfloat16"),
+        ("bench_jobs", "3.5.*(single|group$)"),
+        ("bench_recurrent", "16 x"),
+        ("bench_images", ""),
         ("bench_cliffs", ""),
         ("bench_latent", ""),
         ("bench_sweep", r"^\d\d?: "),
@@ -197,12 +200,13 @@ def test_a_benchmark_runs_small_without_a_gpu(tmp_path, script, pattern):
 
 @pytest.mark.slow
 def test_the_list_of_architectures(tmp_path):
-    pattern, rows = "^(bloom|lfm2|xlstm)$", tmp_path / "rows.json"
+    pattern, rows = "^(bloom|lfm2|llava|xlstm)$", tmp_path / "rows.json"
     output_of("scripts/list_architectures.py", "--filter", pattern, "--jobs", "1", "--json", rows)
-    assert [(row["path"], row["tokens"]) for row in json.loads(rows.read_text())] == [
-        ("fallback", "stock's"),
-        ("graph", "stock's"),
-        ("not built", ""),
+    assert [(row["path"], row["pages"], row["tokens"]) for row in json.loads(rows.read_text())] == [
+        ("fallback", "no", "stock's"),
+        ("graph", "text", "stock's"),
+        ("graph", "text and images", "stock's"),
+        ("not built", "", ""),
     ]
 
 
