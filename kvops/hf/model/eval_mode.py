@@ -18,11 +18,11 @@ class EvalMode:
     """
 
     def __init__(self, model: Any) -> None:
-        self._modules: list[Any] = list(map(vars, model.modules()))
+        self._attributes: list[Any] = list(map(vars, model.modules()))
         self._configs = model.config, facts.text_config(model)
 
     def run(self, function: Callable[[], T]) -> T:
-        training = filter(operator.itemgetter("training"), self._modules)
+        training = filter(operator.itemgetter("training"), self._attributes)
         changes = [(table, "training", False) for table in training] + unpaged_settings(self._configs)
         if not changes:
             return function()

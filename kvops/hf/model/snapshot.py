@@ -143,14 +143,15 @@ class Snapshot:
         pending += table.values()
         return tuple(key if type(key) in _PLAIN else id(key) for key in table)
 
-    def _module(self, module: torch.nn.Module, pending: list[Any]) -> tuple[str, ...]:
+    def _module(self, module: torch.nn.Module, pending: list[Any]) -> tuple[Any, ...]:
         """A fast path: a model has thousands of modules, and most of torch's tables in each are empty."""
         state = with_adapters_listed(vars(module))
         names = [name for name in state if name not in _NOT_OWN]
         self._watch(vars(module), names)
         self._instances[type(module)].append(module)
         pending.append(type(module))
-        pending += map(state.get, names)
+        values = tuple(map(state.get, names))
+        pending += () if (plain := are_plain(values)) else values
         for name in MODULE_TABLES:
             if not (table := state[name]):
                 self._empty_tables.append(table)
@@ -161,7 +162,7 @@ class Snapshot:
             else:
                 names += table
                 pending += table.values()
-        return tuple(names)
+        return tuple(names), plain and values
 
     def _tensor(self, x: torch.Tensor) -> Any:
         if x.device != self._device or x.layout != torch.strided:  # a graph would freeze its values

@@ -104,9 +104,10 @@ def in_cache(cache: Any, config: Any) -> Iterator[str]:
         ):
             yield f"the model keeps state in a {type(layer).__name__}"
     updaters: list[Any] = [cache, *cache._attention_layers()]
-    for x in updaters:  # a step appends without calling `update`
-        if getattr(x.update, "__func__", None) is not type(x).update or not is_stock(type(x).update):
-            yield "the cache has an update method of its own"
+    # A step appends without calling `update`.
+    replaced = any(getattr(x.update, "__func__", None) is not type(x).update for x in updaters)
+    if replaced or not is_stock(*{type(x).update for x in updaters}):
+        yield "the cache has an update method of its own"
 
 
 def in_model(model: Any, *, tensor_parallel: bool = False) -> Iterator[str]:
