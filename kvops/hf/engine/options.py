@@ -242,7 +242,7 @@ def _resolve(model: Any, generation_config: Any, given: dict[str, Any], defaults
     for each in filter(None, (config, defaults)):
         counts.append(each.num_return_sequences)
         each.num_return_sequences = None
-    config = internals.full_config(model, config, defaults)
+    config = internals.full_config(model.config, config, defaults)
     config.max_length = stated[0] or stated[1]  # not transformers' default of 20
     if given.get("max_new_tokens") is not None:
         given["max_new_tokens"] = integer("max_new_tokens", given["max_new_tokens"], 1)

@@ -183,9 +183,13 @@ def default_options(model: Any) -> dict[str, Any]:
     return model.generation_config._get_default_generation_params()
 
 
-def full_config(model: Any, generation_config: Any, defaults: Any, /, **options: Any) -> Any:
-    """A copy with `options` set. What it leaves unset comes from `defaults`, and then from generate's."""
-    owner = types.SimpleNamespace(config=model.config, generation_config=defaults)
+def full_config(model_config: Any, generation_config: Any, defaults: Any, /, **options: Any) -> Any:
+    """A copy with `options` set. What it leaves unset comes from `defaults`, and then from generate's.
+
+    It raises if `model_config` holds generation options. None skips that check, which takes a millisecond.
+    """
+    checked = model_config or types.SimpleNamespace(_get_generation_parameters=dict)
+    owner = types.SimpleNamespace(config=checked, generation_config=defaults)
     return GenerationMixin._prepare_generation_config(owner, generation_config, **options)[0]
 
 
