@@ -18,8 +18,8 @@ from kvops.recurrent import PIECE_TOKENS, Pieces, StateFormat
 MAX_WIDTH = 16  # of a convolution
 MAX_KEY_DIM = 256  # of a scan, whose keys are one tile
 DECODE_CHANNELS, PROMPT_CHANNELS = 512, 64  # in a convolution's tile
-DECODE_STATE, PROMPT_STATE = 1024, 8192  # elements in a scan's tile
-DECODE_WARPS, PROMPT_WARPS = 1, 4  # one warp sums along a key with no barrier
+DECODE_STATE = 1024  # elements in a scan's tile: one warp's, which sums along a key with no barrier
+PROMPT_STATE = 8192  # the same for a prompt's 16-bit operands. fp32 ones take half
 
 Launches = Callable[..., None]
 
@@ -156,28 +156,21 @@ def _plan_scan(
     )
     strides = kernels.scan.Strides(*(x.strides[0] for x in (q, k, v, dt, beta)))
 
-    def launch(kernel: object, count: int, elements: int, **more: int) -> kernels.launch.Launch:
-        """With a program for each of `count` heads, or for each of their tiles of so many `elements`."""
-        least = 1 if kernel is kernels.scan.scan_token else 16  # as a matrix product needs
-        tile = max(min(gpu.tile(elements) // tile_keys, power_of_two(value_dim)), least)
-        programs = count * (cdiv(value_dim, tile) if elements else 1)
-        bound = {"p": strides, "C": config(tile_values=tile), "CHAINED": gpu.chains_launches}
+    def launch(kernel: object, programs: int, tile_values: int, **more: int) -> kernels.launch.Launch:
+        bound = {"p": strides, "C": config(tile_values=tile_values), "CHAINED": gpu.chains_launches}
         return kernels.launch.Launch(kernel, device, programs, **bound, **more)
 
-    scan_token = launch(kernels.scan.scan_token, decodes * heads, DECODE_STATE, num_warps=DECODE_WARPS)
+    tile = max(min(gpu.tile(DECODE_STATE) // tile_keys, power_of_two(value_dim)), 1)
+    scan_token = launch(kernels.scan.scan_token, decodes * heads * cdiv(value_dim, tile), tile, num_warps=1)
     if not prompts:
         return scan_token
-    chunks = (prompts + later) * (PIECE_TOKENS // chunk)
-    mix_chunk = launch(kernels.scan.mix_chunk, chunks * heads, 0, first_piece=decodes)
-    tile = PROMPT_STATE if operand == torch.bfloat16 else PROMPT_STATE // 2
-    scan_chunks = launch(
-        kernels.scan.scan_chunks,
-        prompts * heads,
-        tile,
-        first_piece=decodes,
-        num_stages=stages,
-        num_warps=PROMPT_WARPS,
+    chunks, (tile, warps) = (
+        (prompts + later) * (PIECE_TOKENS // chunk),
+        _prompt_tile(gpu, operand, tile_keys, value_dim),
     )
+    mix_chunk = launch(kernels.scan.mix_chunk, chunks * heads, tile, first_piece=decodes)
+    options = {"first_piece": decodes, "num_stages": stages, "num_warps": warps}
+    scan_chunks = launch(kernels.scan.scan_chunks, prompts * heads * cdiv(value_dim, tile), tile, **options)
     matrices = Layout.dense((tokens, heads, 1 + rule.delta, chunk), operand, device)
     factors = Layout.dense((tokens, heads, kernels.scan.FACTORS.value), torch.float32, device)
 
@@ -211,6 +204,15 @@ def _chunk_and_stages(gpu: Hardware, operand: torch.dtype, tile_keys: int) -> tu
     if gpu.shared_bytes < stage_bytes * 1.5 or gpu.tile_scale < 1:
         return PIECE_TOKENS // 2, 1
     return PIECE_TOKENS, 2 if gpu.shared_bytes > stage_bytes * 2.5 else 1
+
+
+def _prompt_tile(gpu: Hardware, operand: torch.dtype, tile_keys: int, value_dim: int) -> tuple[int, int]:
+    """The state's rows in a tile of `scan_chunks`, and its warps."""
+    if operand == torch.bfloat16 and gpu.capability >= 90:
+        # On an H100, Triton 3.6 gives wrong results for 32 rows of 256 keys. 64 is tested for every width.
+        return 64, 8 if tile_keys > 128 else 4
+    elements = gpu.tile(PROMPT_STATE * torch.bfloat16.itemsize // operand.itemsize)
+    return max(min(elements // tile_keys, power_of_two(value_dim)), 16), 4
 
 
 def _grain(x: Layout) -> int:

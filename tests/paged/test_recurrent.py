@@ -253,3 +253,11 @@ def test_random_forks_snapshots_and_frees_in_little_memory(use_backend, seed):
                 layer.cache.release()
         assert layer.cache.nbytes <= limit
     assert refused < 20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rule", [DELTA, MAMBA], ids=["delta", "mamba"])
+@pytest.mark.parametrize("key_dim", [16, 32, 64, 128, 256])
+@pytest.mark.parametrize("value_dim", [16, 128])
+def test_every_tile_of_the_matrix_units(on_kernels, rule, key_dim, value_dim):
+    check_mixed_steps(Layer(rule, (1, 2, key_dim, value_dim), torch.bfloat16), (1, 64, 200, 129))
