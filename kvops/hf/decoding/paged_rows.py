@@ -12,6 +12,7 @@ from kvops.hf.decoding.rows import Rows, RunnerRows
 from kvops.hf.engine.media import Image, PromptImages
 from kvops.hf.engine.pages import UNLIMITED, Paged
 from kvops.hf.engine.passes import Passes
+from kvops.hf.engine.prefixes import remember_answer
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Scheduler
 from kvops.hf.layers.mixers import mixers_of
@@ -66,7 +67,7 @@ class PagedRows(RunnerRows):
         paged, limit = self._paged, self._paged.storage.max_bytes
         prefix_bytes = 0 if paged.kept is None else paged.limit()
         access.set_budget(paged.cache, UNLIMITED if limit is None else limit, prefix_bytes=prefix_bytes)
-        scheduler = self._scheduler = Scheduler(paged.cache, UNLIMITED)  # no row can wait for another
+        scheduler = Scheduler(paged.cache, UNLIMITED)  # no row can wait for another
         scheduler.max_rows, parts, order = len(requests), [], []
         self._passes = Passes(self._paged, scheduler, self.config.prefill_chunk_size)
         for request in requests:
@@ -100,7 +101,7 @@ class PagedRows(RunnerRows):
         for request in self._answering:
             request.tokens.append(newest[request.index])
             if not unfinished[request.index]:
-                self._scheduler.remember_answer(request, self._live[request.index])
+                remember_answer(self._paged.cache, request, self._live[request.index])
         self._answering = [request for request in self._answering if unfinished[request.index]]
         if self._changed and self._dense is not None and any(unfinished):
             return self._leave_pages(ids.shape[1], self._dense)

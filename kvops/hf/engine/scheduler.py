@@ -6,13 +6,11 @@ Nothing here depends on timing, so tensor-parallel ranks decide alike.
 from __future__ import annotations
 
 import math
-from array import array
-from collections import Counter, deque
-from itertools import islice, takewhile
+from collections import deque
+from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
-
+from kvops.hf.engine import prefixes
 from kvops.hf.engine.request import Group, Request
 from kvops.paged import access
 from kvops.paged.cache import PagedCache
@@ -26,7 +24,6 @@ GROWTH = 128  # a request is admitted only if every running one has room for thi
 RESUME_SHARE = 7 / 8
 # A change to the model restarts a prompt, but only so often, or a change at every step would stall it.
 MAX_RESTARTS = 3
-MAX_SNAPSHOTS = 4  # of recurrent state, in one prompt. Each costs a step, and a thousand tokens' memory
 
 
 class Plan(NamedTuple):
@@ -90,7 +87,8 @@ class Scheduler:
         for place in range(len(requests), len(plan.requests)):
             request, sequence = plan.requests[place], plan.sequences[place]
             if request not in self._stale:
-                self._remember_prompt(request, sequence, plan.starts[place])
+                snapshots = self._snapshots.get(request, ())
+                prefixes.remember_chunk(self._cache, request, sequence, plan.starts[place], snapshots)
             access.slide_windows(sequence)
             if sequence.length == request.length:
                 forks = self._forks.pop(request)
@@ -110,17 +108,10 @@ class Scheduler:
         self.peak_bytes = max(self.peak_bytes, self._cache.used_bytes)
         sequence = self._running.pop(request)
         if remember and request not in self._stale:
-            self.remember_answer(request, sequence)
+            prefixes.remember_answer(self._cache, request, sequence)
         self._stale.discard(request)
         self._snapshots.pop(request, None)
         sequence.free()
-
-    def remember_answer(self, request: Request, sequence: PagedSequence) -> None:
-        """A pass that ran ahead has computed its last token too. A state cannot leave that out."""
-        if self._recurrent:
-            access.remember_exactly(sequence, request.keys()[: sequence.length])
-        else:
-            sequence.remember(request.keys()[: min(sequence.length, len(request.tokens) - 1)])
 
     def drop_ended(self, *, remember: bool) -> None:
         """Let go of the requests that have ended outside a pass, wherever they are."""
@@ -204,21 +195,6 @@ class Scheduler:
             return []
         return [x for x in self._running if self._long_from < x.length < x.limit and not x.is_long]
 
-    def _remember_prompt(self, request: Request, sequence: PagedSequence, start: int) -> None:
-        """After a chunk of it. Prompts with one image seldom agree up to the end of its last page."""
-        keys = request.keys()
-        sequence.remember(keys[: sequence.length])
-        if self._recurrent:
-            ends = self._snapshots.get(request, set()) & {sequence.length}
-        else:
-            ends = (
-                {stop for _, stop in request.images.within(start, sequence.length)}
-                if request.images
-                else set()
-            )
-        for end in ends:
-            access.remember_exactly(sequence, keys[:end])
-
     def _add_prefill(self, plan: Plan, request: Request, budget: float) -> float:
         """Add a chunk of at most `budget` of the request's tokens to `plan`. Returns what is left of it."""
         sequence, images = self._running[request], request.images
@@ -244,7 +220,7 @@ class Scheduler:
         self._waiting.extend(self._arrived[tokens] for tokens in sorted(self._arrived, reverse=True))
         self._arrived, self._resume_at, rows = {}, math.inf, self._free_rows()
         promised = sum(self._bytes_to_come(*each) for each in self._running.items())
-        pending, later = _PendingPrefixes(), list[Group]()
+        pending, later = prefixes.PendingPrefixes(), list[Group]()
         for request in self._forks:
             pending.add(request, self._running[request].length)
 
@@ -265,8 +241,8 @@ class Scheduler:
             if size < len(group):
                 self._waiting.appendleft(group[size:])
             self._running[request], self._forks[request] = sequence, group[1:size]
-            if self._recurrent:
-                self._snapshots[request] = self._partings(request, sequence.length)
+            queue = (waiting[0] for waiting in islice(self._waiting, MAX_ROWS))
+            self._snapshots[request] = prefixes.snapshots_for(self._cache, request, sequence.length, queue)
             for each in group[:size]:
                 each.note_start()
             promised, rows = promised + (size - 1) * each_fork, rows - size
@@ -276,21 +252,6 @@ class Scheduler:
         self._waiting.extendleft(reversed(later))
         if rows <= 0:
             self._resume_at = (self.max_rows - self._free_rows()) * RESUME_SHARE
-
-    def _partings(self, request: Request, computed: int) -> set[int]:
-        """The last edges of pages or images before its prompt parts from earlier and later ones."""
-        keys = request.keys()
-
-        def edge(shared: int) -> int:
-            length = min(shared, request.length - 1) // PAGE_SIZE * PAGE_SIZE
-            image = request.images and request.images.around(length)
-            return image[image[1] < request.length] if image else length
-
-        # The queue is sorted, so each prompt in it has no more in common than the one before.
-        later = (edge(_common_length(keys, group[0].keys())) for group in islice(self._waiting, MAX_ROWS))
-        lengths = Counter(takewhile(lambda length: length > computed, later))
-        lengths[edge(access.remembered_length(self._cache, keys))] += 1
-        return {length for length, _ in lengths.most_common(MAX_SNAPSHOTS) if length > computed}
 
     def _free_rows(self) -> int:
         return self.max_rows - len(self._running) - sum(map(len, self._forks.values()))
@@ -309,28 +270,3 @@ def _images_apart(plan: Plan) -> Plan:
         (x, s, start, n) for x, s, start, n in entries if x.images and x.images.within(start, start + n)
     ]
     return Plan(*map(list, zip(*chunks, strict=True))) if chunks else plan
-
-
-def _common_length(a: array[int], b: array[int]) -> int:
-    length = min(len(a), len(b))
-    differing = np.flatnonzero(np.asarray(a)[:length] != np.asarray(b)[:length])
-    return int(differing[0]) if len(differing) else length
-
-
-class _PendingPrefixes:
-    """The prefixes that running prefills will have computed once their next page is full.
-
-    A prompt that starts with one of them waits, so that it can reuse the page instead of computing it too.
-    """
-
-    def __init__(self) -> None:
-        self._prefixes: dict[int, set[bytes]] = {}  # by their lengths
-
-    def add(self, request: Request, computed: int) -> None:
-        end = (computed // PAGE_SIZE + 1) * PAGE_SIZE
-        if end <= len(request.tokens):
-            self._prefixes.setdefault(end, set()).add(request.keys()[:end].tobytes())
-
-    def cover(self, request: Request) -> bool:
-        keys = request.keys()
-        return any(keys[:end].tobytes() in prefixes for end, prefixes in self._prefixes.items())
