@@ -151,7 +151,9 @@ class EngineCore:
 
     def _give(self, backend: Backend, group: Group) -> None:
         if isinstance(backend, PagedEngine) and isinstance(group[0].media, OtherMedia):
-            backend = self._aside = self._aside or self._padded(route.of_other_media(), {})
+            if self._aside is None:
+                self._aside = self._padded(self._eval_mode.run(lambda: route.of_other_media(self._model)), {})
+            backend = self._aside
         backend.add(group)
 
     def _padded(self, way: route.Route, begun: dict[Request, Any]) -> PaddedEngine:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Generator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from kvops.hf.cache import Cache
 from kvops.hf.decoding.generate import generate, generate_in_steps
 from kvops.hf.decoding.paged_rows import copy_to_dense
 from kvops.hf.engine import sampler
+from kvops.hf.engine.media import left_padded
 from kvops.hf.engine.pages import Storage
 from kvops.hf.engine.request import Group, Request
 from kvops.hf.model import facts, internals, ranks
@@ -56,6 +58,7 @@ class PaddedEngine:
         self._arrived: list[Request] = []
         self._waiting: list[Request] = []  # sorted, and served before any that arrive later
         self._rows: list[Request] = []
+        self._suspects = weakref.WeakSet[Request]()  # those of a batch that failed, which now run alone
         self._steps: Generator[None, None, None] | None = None
 
     def check(self, request: Request, name: str) -> None:
@@ -103,7 +106,9 @@ class PaddedEngine:
         except Exception as error:
             if self._on_ranks or self._rows[0].media is None:
                 raise
-            self._rows[0].fail(error)  # only the model can tell whether such inputs are right
+            self._suspects.update(self._rows)  # only the model can tell whether such inputs are right
+            if len(self._rows) == 1:
+                self._rows[0].fail(error.with_traceback(None))
             goes_on = False
         if not goes_on or all(request.finish_reason for request in self._rows):
             self._end_batch()
@@ -154,22 +159,31 @@ class PaddedEngine:
             new_tokens = max(request.limit - request.length for request in (*rows, waiting[-1]))
             fits = (len(rows) + 1) * (width + min(new_tokens, EXPECTED_TOKENS)) <= self._max_tokens
             pads = width == len(self._text(first)) or self._way.padding.ignores_padding
-            if first.media or waiting[-1].media:  # only a processor knows how to batch those
+            if not self._media_alike(first, waiting[-1]):
                 break
             if not (fits and pads) or (self._has_encoder and waiting[-1].tokens[0] != first.tokens[0]):
                 break
             rows.append(waiting.pop())
         return rows
 
+    def _media_alike(self, a: Request, b: Request) -> bool:
+        """Only a processor knows how to pad media, so a batch's are those that need none."""
+        if a.media is None or b.media is None:
+            return a.media is b.media
+        return a.media.form == b.media.form and not (a in self._suspects or b in self._suspects)
+
     def _generate(self, rows: list[Request], cache: Cache | None) -> Generator[None, None, None]:
         """The sampler draws each token, and greedy `generate` is given scores that force that token."""
 
         def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            at = input_ids.shape[1] if self._begins_anew(rows[0]) else 2**31
-            due = [i for i, request in enumerate(rows) if len(request.tokens) <= at]
+            given = input_ids.shape[1] - (1 if self._has_encoder else width)
+            places = [x.start + given if self._begins_anew(x) else 2**31 for x in rows]
+            due = [i for i, request in enumerate(rows) if len(request.tokens) <= places[i]]
             if (draw := sampler.draw(scores, due, [rows[i] for i in due])) is not None:
                 sampler.deliver(draw)
-            tokens = input_ids.new_tensor([[x.tokens[min(at, len(x.tokens) - 1)]] for x in rows])
+            tokens = input_ids.new_tensor(
+                [[x.tokens[min(at, len(x.tokens) - 1)]] for x, at in zip(rows, places, strict=True)]
+            )
             return torch.zeros_like(scores).scatter_(1, tokens.clamp(max=scores.shape[1] - 1), 1)
 
         def are_done(input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
@@ -177,7 +191,7 @@ class PaddedEngine:
 
         width = max(len(self._text(request)) for request in rows)
         new_tokens = max(x.limit - (x.start if self._begins_anew(x) else x.length) for x in rows)
-        if len(rows) > 1 and not self._has_encoder:
+        if len(rows) > 1 and not self._begins_anew(rows[0]):
             new_tokens = min(
                 new_tokens, self._max_tokens // len(rows) - width, self._position_limit + 1 - width
             )
@@ -185,7 +199,7 @@ class PaddedEngine:
         if self._has_encoder:
             options["decoder_start_token_id"] = rows[0].tokens[0]
         if rows[0].media is not None:  # stock cannot cut such a prompt into chunks
-            options = dict(rows[0].media.for_generate(self._model.device))
+            options = left_padded([x.media for x in rows], width, self._model.device)
         in_steps = route.of_steps(self._owner).cache != "stock"
         model = self._model if in_steps else self._owner
         result = trial.generate_plainly(

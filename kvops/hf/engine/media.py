@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 from array import array
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from kvops.hf.model import vision
+from kvops.hf.model.internals import per_token
 from kvops.hf.model.vision import PIXELS
 
 Inputs = dict[str, torch.Tensor]
@@ -73,11 +75,17 @@ class PromptImages:
     def within(self, start: int, stop: int) -> dict[tuple[int, int], Image]:
         return {span: x for span, x in zip(self.spans, self.images, strict=True) if start <= span[0] < stop}
 
-    def for_generate(self, device: torch.device) -> Inputs:
-        inputs = collate(self.images, device)
+    @property
+    def inputs(self) -> Inputs:
+        """As its processor gave them."""
+        inputs = collate(self.images, self.images[0].inputs[PIXELS].device)
         if self.family.token_types:
-            inputs[self.family.token_types] = torch.from_numpy(self._is_placeholder)[None].long().to(device)
+            inputs[self.family.token_types] = torch.from_numpy(self._is_placeholder)[None].long()
         return inputs
+
+    @functools.cached_property
+    def form(self) -> Any:
+        return OtherMedia(self.inputs).form
 
 
 class OtherMedia(NamedTuple):
@@ -85,8 +93,21 @@ class OtherMedia(NamedTuple):
 
     inputs: Inputs
 
-    def for_generate(self, device: torch.device) -> Inputs:
-        return {name: x.to(device) for name, x in self.inputs.items()}
+    @property
+    def form(self) -> Any:
+        """Equal for those that `left_padded` can join."""
+        by_token = per_token(self.inputs)
+        return {name: name in by_token or (x.shape[1:], x.dtype) for name, x in self.inputs.items()}
+
+
+def left_padded(media: Sequence[Any], width: int, device: torch.device) -> dict[str, Any]:
+    """The inputs of a batch that is `width` tokens wide, from each prompt's."""
+    rows = [{name: x.to(device) for name, x in each.inputs.items()} for each in media]
+    for row in rows:
+        row |= {
+            name: torch.nn.functional.pad(x, (width - x.shape[1], 0)) for name, x in per_token(row).items()
+        }
+    return rows[0] if len(rows) == 1 else {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
 
 class ImageReader:
@@ -124,7 +145,8 @@ class ImageReader:
         return rows
 
     def _split(self, family: vision.Family, inputs: Mapping[str, torch.Tensor]) -> list[Inputs]:
-        pixels = inputs[PIXELS]
+        if not (pixels := inputs[PIXELS]).is_floating_point():
+            raise ValueError(f"{PIXELS} is {pixels.dtype}: expected floats, as a processor returns them")
         if family.beside is None:
             return [{PIXELS: x} for x in pixels.split(1) if len(x)]
         beside = inputs[family.beside]

@@ -114,8 +114,13 @@ def of_requests(model: Any, *, fuse: bool) -> Route:
     return dataclasses.replace(route, why=why, padding=packing.try_padding(model, route.snapshot, why))
 
 
-def of_other_media() -> Route:
-    return Route("dense", "graph", "they have audio, video, or images of a kind that pages do not take")
+def of_other_media(model: Any) -> Route:
+    """For such requests to a model that runs its others on pages."""
+    why, seen = (
+        "they have audio, video, or images of a kind that pages do not take",
+        snapshot.of_model(inner_model(model), model.device),
+    )
+    return Route("dense", "graph", why, seen, padding=packing.try_padding(model, seen, why))
 
 
 def _on_pages(model: Any, seen: Snapshot, fuse: bool) -> Route:

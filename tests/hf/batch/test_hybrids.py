@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import kvops.hf
+from kvops.hf.engine import scheduler
 from kvops.hf.layers import mixers
 from kvops.paged import access
 from tests.helpers import DEVICE, mostly_slow
@@ -206,3 +207,20 @@ def test_random_adds_cancels_releases_and_updates_in_tight_memory(paged_steps, s
                     assert output.error is None
                     texts.append(output.prompt_ids + output.generated_tokens)
                     del stocks[output.request_id]
+
+
+@pytest.mark.parametrize("name", mostly_slow(FAMILIES))
+def test_options_hold_across_a_preemption(paged_steps, name):
+    model, options = member(name), {"repetition_penalty": 1.5, "suppress_tokens": [3, 4]}
+    prompts = [{"input_ids": text(30, i), "do_sample": i % 2 == 1, "seed": i} for i in range(4)]
+    expected = tokens_of(kvops.hf.generate_batch(model, prompts, max_new_tokens=8, **options))
+    assert expected[::2] == [alone(model, x["input_ids"], max_new_tokens=8, **options) for x in prompts[::2]]
+    paged_steps.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scheduler, "GROWTH", 0)  # so that more start than can finish
+        cache = kvops.hf.PagedCache(model, max_bytes=2 * page_bytes(model) + 1)
+        assert (
+            tokens_of(kvops.hf.generate_batch(model, prompts, max_new_tokens=8, cache=cache, **options))
+            == expected
+        )
+    assert computed(paged_steps) > 4 * 37

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import kvops.hf
+from kvops.hf.decoding import padded
 from kvops.hf.engine import passes
 from tests.helpers import DEVICE, mostly_slow, randn
 from tests.hf.batch.checks import drain, page_bytes, text, tokens_of
@@ -199,35 +200,37 @@ def test_an_image_that_does_not_fit_is_refused(name):
         assert tokens_of(drain(engine)) == [expected]
 
 
-def test_a_video_runs_beside_pages_and_a_bad_one_fails_alone(paged_steps):
-    name, video = "qwen3_vl", 122
-    model, (inputs, tokens) = copy.deepcopy(model_of(name)), image(name)
+def test_videos_run_in_padded_batches_beside_pages_and_a_bad_one_fails_alone(paged_steps, monkeypatch):
+    name, video, sizes, generate = "qwen3_vl", 122, [], padded.PaddedEngine._generate
+    monkeypatch.setattr(padded.PaddedEngine, "_generate", lambda *x: sizes.append(len(x[1])) or generate(*x))
+    model = copy.deepcopy(model_of(name))
     model.config.video_token_id = video
-    ids = torch.tensor([[*text(3), START, *[video] * 4, 5]], device=DEVICE)
-    filmed = {
-        "input_ids": ids,
-        "mm_token_type_ids": 2 * (ids == video).long(),
-        "pixel_values_videos": inputs["pixel_values"],
-        "video_grid_thw": inputs["image_grid_thw"],
-    }
-    prompts = [
-        filmed,
-        chat(name, text(2), (inputs, tokens), [5]),
-        filmed | {"pixel_values_videos": randn(3, 5)},
-    ]
-    with (
-        pytest.warns(
-            kvops.hf.FallbackWarning, match="one at a time, not on pages, since they have audio, video"
-        ),
-        kvops.hf.Engine(model, max_new_tokens=4) as engine,
-    ):
-        for prompt in prompts:
+
+    def filmed(words, patches=16):
+        ids, inputs = torch.tensor([[*text(words), START, *[video] * 4, 5]], device=DEVICE), image(name)[0]
+        media = {
+            "pixel_values_videos": inputs["pixel_values"][:patches],
+            "video_grid_thw": inputs["image_grid_thw"],
+        }
+        return {"input_ids": ids, "mm_token_type_ids": 2 * (ids == video).long(), **media}
+
+    prompts, outputs = (
+        [filmed(3), chat(name, text(2), image(name), [5]), filmed(6), filmed(4, patches=15)],
+        [],
+    )
+    warning = pytest.warns(
+        kvops.hf.FallbackWarning, match="in padded batches, .* since they have audio, video"
+    )
+    with warning, kvops.hf.Engine(model, max_new_tokens=4) as engine:
+        for prompt in prompts[:3]:
             engine.add(prompt)
-        failed = [x for _ in range(3) for x in engine.step() if x.finish_reason]
-        engine.release()
-        outputs = drain(engine)
-    assert [x.request_id for x in (*failed, *outputs.values()) if x.error] == ["req_2"] and paged_steps
-    assert tokens_of(outputs)[:2] == [alone(model, prompt) for prompt in prompts[:2]]
+        engine.step(), engine.step(), engine.release()
+        outputs += drain(engine).values()
+        for prompt in prompts[2:]:
+            engine.add(prompt)
+        outputs += drain(engine).values()
+    assert [x.generated_tokens for x in outputs[:4]] == [alone(model, prompts[i]) for i in (0, 1, 2, 2)]
+    assert outputs[4].finish_reason == "error" and paged_steps and sizes == [2, 2, 2, 1, 1]
 
 
 @pytest.mark.parametrize("name", mostly_slow(["qwen3_vl", "paligemma"], 2))
