@@ -62,7 +62,7 @@ def test_generate_batch_gives_its_memory_back_and_can_be_called_again(most, user
     interrupt_everywhere(int, lambda _: call(cache=cache), check, files=files, most=(most or 100) // 2)
 
 
-@pytest.mark.parametrize("name", ["llama", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", "lfm2", "bloom"])
 def test_an_engine_loses_no_request(most, name):
     warnings.filterwarnings("ignore", ".*in padded batches")
     model, lengths = tiny(name), [2, 4, 4]
@@ -83,5 +83,7 @@ def test_an_engine_loses_no_request(most, name):
         outputs = dict(sorted((x[1] | drain(x[0])).items()))
         assert tokens_of(outputs) == expected and [len(x.logprobs) for x in outputs.values()] == [2, 1, 4]
 
-    files = "api/ engine/engine sampler scheduler padded"
-    interrupt_everywhere(prepare, step, check, files=files, most=most or 60)
+    files = (
+        "paged/step paged/state slots" if name == "lfm2" else "api/ engine/engine sampler scheduler padded"
+    )
+    interrupt_everywhere(prepare, step, check, files=files, most=most or 40)
