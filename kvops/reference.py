@@ -239,6 +239,13 @@ def gated_delta_rule(
     return selective_scan(q * q.shape[2] ** -0.5, k, v, g, state, beta)
 
 
+def score(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Of each row: its target's log-probability, which is -inf past the row's end; its log-sum-exp; its argmax."""
+    wide, vocab = logits.float(), logits.shape[1]
+    logprobs = wide.log_softmax(1).gather(1, targets.clamp(max=vocab - 1)[:, None])[:, 0]
+    return logprobs.masked_fill(targets >= vocab, -math.inf), wide.logsumexp(1), wide.argmax(1).int()
+
+
 def exponential(keys: np.ndarray[Any, Any], vocab: int, device: torch.device) -> torch.Tensor:
     """Exp(1) noise, [keys, vocab]. The argmax of `weights / noise` is a draw by those weights."""
     bits = splitmix.nth(keys[:, None], range(vocab)) >> 33

@@ -36,6 +36,7 @@ else:
         sample,
         scan,
         schedule,
+        score,
         softmax,
         sum,
         tiles,

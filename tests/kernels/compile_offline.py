@@ -19,6 +19,7 @@ from kvops.ops import experts, fused
 from kvops.ops.digest import Digest
 from kvops.ops.recurrent import Convolution, Rule, Scan
 from kvops.ops.sample import NO_EDIT, Sampling, sample
+from kvops.ops.score import score
 from kvops.paged import access as paged_access
 
 TARGETS = {
@@ -136,6 +137,7 @@ def cases():
     }
     wide_loads = {
         "to fp8": lambda: kvops.copy(empty(2, 8, 256, 128, dtype=FP8), x),
+        "score": lambda: score(empty(3, 151936), empty(3, 2, dtype=torch.int64)),
         "sum all": lambda: kvops.sum(x),
         "sum tokens": lambda: kvops.sum(x, 2, out=empty(2, 8, 128, dtype=torch.float32), beta=1),
         "sum ragged": lambda: kvops.sum(empty(99, 1001), 1),

@@ -1,0 +1,46 @@
+"""Reading a row of logits once, for its log-sum-exp, its argmax and one token's log-probability."""
+
+import triton
+import triton.language as tl
+
+from kvops.kernels.elements import convert, multiple, pointer
+from kvops.kernels.interpreter import int64
+
+INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def score(
+    logprobs,
+    totals,
+    argmaxes,
+    logits,
+    jobs,
+    row_stride,
+    DTYPE: tl.constexpr,
+    GRAIN: tl.constexpr,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """A program carries out one job, two int64: a row, and its target. Each lane keeps its own running sum."""
+    i = int64(tl.program_id(0))
+    row, target = tl.load(pointer(jobs, tl.int64) + 2 * i), tl.load(pointer(jobs, tl.int64) + 2 * i + 1)
+    logits = pointer(logits, DTYPE, GRAIN) + multiple(row * row_stride, GRAIN)
+    best, winner, mass = (
+        tl.full([TILE], -INF, tl.float32),
+        tl.full([TILE], 0, tl.int32),
+        tl.full([TILE], 0, tl.float32),
+    )
+    for first in tl.range(0, VOCAB, TILE):
+        token = first + tl.arange(0, TILE)
+        x = convert(tl.load(logits + token, token < VOCAB, other=-INF), DTYPE, tl.float32)
+        base = tl.where(x > best, x, tl.where(best == -INF, 0.0, best))
+        mass = mass * tl.exp(best - base) + tl.exp(x - base)
+        best, winner = tl.where(x > best, x, best), tl.where(x > best, token, winner)
+
+    peak = tl.max(best, 0)
+    log_mass = tl.log(tl.sum(mass * tl.exp(best - peak), 0))
+    chosen = convert(tl.load(logits + target, target < VOCAB, other=-INF), DTYPE, tl.float32)
+    tl.store(pointer(logprobs, tl.float32) + i, chosen - peak - log_mass)
+    tl.store(pointer(totals, tl.float32) + i, peak + log_mass)
+    tl.store(pointer(argmaxes, tl.int32) + i, tl.min(tl.where(best == peak, winner, VOCAB), 0))
