@@ -240,7 +240,7 @@ def gated_delta_rule(
 
 
 def score(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Of each row: its target's log-probability, which is -inf past the row's end; its log-sum-exp; its argmax."""
+    """Each row's log-probability of its target (-inf past the row's end), log-sum-exp and argmax."""
     wide, vocab = logits.float(), logits.shape[1]
     logprobs = wide.log_softmax(1).gather(1, targets.clamp(max=vocab - 1)[:, None])[:, 0]
     return logprobs.masked_fill(targets >= vocab, -math.inf), wide.logsumexp(1), wide.argmax(1).int()

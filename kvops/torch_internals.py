@@ -35,6 +35,8 @@ parse_to: Any = torch._C._nn._parse_to
 MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"training"}
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 MODULE_TABLES = ("_modules", "_parameters", "_buffers", *HOOK_TABLES)
+# The method that a module's call looks up on the instance. It runs the hooks, and then `forward`.
+CALL_WITH_HOOKS = "_call_impl"
 
 _guards: Any = torch._C._dynamo.guards
 _dispatch_modes = torch._C._len_torch_dispatch_stack

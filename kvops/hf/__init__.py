@@ -10,6 +10,7 @@ except ImportError as error:
 from kvops.hf.api.batch import generate_as_completed, generate_batch
 from kvops.hf.api.engine import Engine
 from kvops.hf.api.replayable import replayable
+from kvops.hf.api.score import score
 from kvops.hf.cache import Cache
 from kvops.hf.decoding.generate import generate
 from kvops.hf.enabling import disable, enable
@@ -28,6 +29,7 @@ __all__ = [
     "generate_as_completed",
     "generate_batch",
     "replayable",
+    "score",
 ]
 
 register()

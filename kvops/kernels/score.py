@@ -22,7 +22,7 @@ def score(
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """A program carries out one job, two int64: a row, and its target. Each lane keeps its own running sum."""
+    """A program does one job, two int64: a row and its target. Each lane keeps its own running sum."""
     i = int64(tl.program_id(0))
     row, target = tl.load(pointer(jobs, tl.int64) + 2 * i), tl.load(pointer(jobs, tl.int64) + 2 * i + 1)
     logits = pointer(logits, DTYPE, GRAIN) + multiple(row * row_stride, GRAIN)

@@ -1,4 +1,4 @@
-"""Scoring tokens by their logits, as one launch. It is private to kvops, whose callers check the arguments."""
+"""Scoring tokens by their logits, as one launch. It is private to kvops, whose callers check them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ TILE, WARPS = 4096, 16
 
 
 def score(logits: torch.Tensor, jobs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For each job, the target's log-probability, the row's log-sum-exp, and the first of its likeliest tokens.
+    """For each job, the target's log-probability, the row's log-sum-exp, and its first argmax.
 
     `logits` is [rows, vocab], and `jobs` is dense int64 [count, 2]: a row, and a target.
     """

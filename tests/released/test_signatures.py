@@ -74,6 +74,10 @@ RELEASED += [
     "**generation_options)"
     for name in ("generate_batch", "generate_as_completed")
 ]
+RELEASED += [
+    "hf.score(model, pairs, *, top_logprobs=0, progress_bar=False, cache=None, max_bytes=None, "
+    "kv_dtype=None, fuse=True)"
+]
 
 
 def unannotated(function):

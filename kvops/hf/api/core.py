@@ -11,12 +11,14 @@ from transformers import ContinuousBatchingConfig
 
 from kvops import capture
 from kvops.hf.decoding.padded import PaddedEngine, dense_copies
+from kvops.hf.decoding.padded_scoring import PaddedScorer
 from kvops.hf.engine.engine import PagedEngine
 from kvops.hf.engine.media import OtherMedia
 from kvops.hf.engine.options import Options
 from kvops.hf.engine.pages import DEVICE_SHARE, on_pages, storage_for
 from kvops.hf.engine.prompts import Reader
 from kvops.hf.engine.request import Group, Request
+from kvops.hf.engine.scoring import PagedScorer
 from kvops.hf.model.eval_mode import EvalMode
 from kvops.hf.model.patches import check_call, owner_of_generate
 from kvops.hf.model.wrappers import inner_model
@@ -33,6 +35,7 @@ class EngineCore:
         arguments: `Engine`'s keywords.
         defaults: the config that fills in what they leave unset, if not the model's.
         remembers: whether finished requests' tokens are kept as prefixes even with no `cache`.
+        scores: whether its requests are all `Scored`.
     """
 
     def __init__(
@@ -45,12 +48,15 @@ class EngineCore:
         memory_share: float = DEVICE_SHARE,
         seed_offset: int = 0,
         remembers: bool = True,
+        scores: bool = False,
     ) -> None:
         given = dict(arguments)
         cache, max_bytes, kv_dtype = (given.pop(name, None) for name in ("cache", "max_bytes", "kv_dtype"))
         check_call(model, kv_dtype)
         self._model, self._remembers = owner_of_generate(model), remembers
         self._inner = inner_model(self._model)
+        self._on_pages = PagedScorer if scores else PagedEngine
+        self._in_batches = PaddedScorer if scores else PaddedEngine
         self._runner_options = {"compile": given.pop("compile", False), "fuse": given.pop("fuse", True)}
         self._storage = storage_for(self._inner, cache, kv_dtype, max_bytes, memory_share)
         tokenizer, defaults = given.pop("tokenizer", None), defaults or self._model.generation_config
@@ -159,7 +165,7 @@ class EngineCore:
     def _padded(self, way: route.Route, begun: dict[Request, Any]) -> PaddedEngine:
         way.warn_of_batches()
         chunk = self.options.config.prefill_chunk_size
-        backend = PaddedEngine(self._model, way, self._storage, chunk, begun, **self._runner_options)
+        backend = self._in_batches(self._model, way, self._storage, chunk, begun, **self._runner_options)
         self._until.at_close(backend.close)
         return backend
 
@@ -183,7 +189,7 @@ class EngineCore:
         self._drop_backend()
         if way.cache == "pages":
             paged = on_pages(self._inner, way, self._storage, self._until, **self._runner_options)
-            backend = PagedEngine(paged, way, chunk, watched=self.watched, remembers=self._remembers)
+            backend = self._on_pages(paged, way, chunk, watched=self.watched, remembers=self._remembers)
         else:
             backend = self._padded(way, begun)
         for request in self.requests.values():

@@ -129,7 +129,7 @@ class PagedEngine:
         """One pass, made smaller until it fits. Or the request that does not fit even alone, which ends."""
         while (plan := self._scheduler.plan()).requests:
             try:
-                return self._passes.run(plan)
+                return self._run(plan)
             except torch.OutOfMemoryError as error:
                 if self._tensor_parallel and not isinstance(error, NoPages):
                     raise
@@ -141,6 +141,9 @@ class PagedEngine:
                     return ended
                 self._scheduler.restart()
         return []
+
+    def _run(self, plan: Plan) -> Logits | list[Request]:
+        return self._passes.run(plan)
 
     def _make_room(self, plan: Plan, error: Any) -> bool:
         if isinstance(error, NoPages):

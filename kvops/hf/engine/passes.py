@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from kvops.hf.engine.media import Image, collate
 from kvops.hf.engine.pages import Paged
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Plan, Scheduler
+from kvops.hf.layers import head
 from kvops.hf.model import facts, internals, vision
 from kvops.layout import power_of_two, round_up
 from kvops.paged import access
@@ -23,6 +25,7 @@ from kvops.paged.segments import Blocks
 from kvops.paged.sequence import PagedSequence
 from kvops.upload import upload
 
+T = TypeVar("T")
 PREFILL_WITH_ALL_LOGITS = 2048  # tokens per step, for a model that does not take `logits_to_keep`
 
 
@@ -110,8 +113,30 @@ class Passes:
             forward = self._runner.step if self._graphed else self._runner
             return forward(**inputs, return_dict=True).logits[0]
 
+    def read_logits(self, plan: Plan, wanted: list[int], read: Callable[[torch.Tensor], T]) -> list[T]:
+        """A packed pass. `read` takes the logits of the `wanted` tokens, a chunk at a time: [rows, vocab]."""
+        places, model = upload(wanted or [0], self._device), self._runner.model
+        chunks = places.split(head.rows_in_a_chunk(model))
+        with self._packed(plan, self._input_ids(plan, None)) as forward:
+            if self._splits_head:
+                return [read(logits[0]) for logits in head.in_chunks(forward, chunks)]
+            logits = forward().logits[0]
+            return [read(logits[chunk]) for chunk in chunks]
+
     def _prefill(self, plan: Plan, ids: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
         """From packed `ids`, [tokens], the logits at the indices `wanted`, [len(wanted), vocab]."""
+        with self._packed(plan, ids) as forward:
+            if self._selects_logits:
+                return forward(logits_to_keep=wanted).logits[0]
+            return forward().logits[0, wanted]
+
+    @functools.cached_property
+    def _splits_head(self) -> bool:
+        return bool(head.decoder_calls(self._runner.model))
+
+    @contextlib.contextmanager
+    def _packed(self, plan: Plan, ids: torch.Tensor) -> Iterator[Callable[..., Any]]:
+        """The plan's step, with the model's forward bound to its inputs."""
         inputs, blocks = {"input_ids": ids[None]}, None
         if self._own_positions:
             parts = map(self._positions, plan.requests, plan.starts, plan.counts)
@@ -122,12 +147,8 @@ class Passes:
                 Blocks(list(map(list, images)), self._family.windows_only) if self._family.blocks else None
             )
         with self._step(plan.sequences, plan.counts, None, blocks):
-            if self._selects_logits:
-                logits = self._runner(**inputs, logits_to_keep=wanted, return_dict=True).logits[0]
-            else:
-                logits = self._runner(**inputs, return_dict=True).logits[0, wanted]
+            yield functools.partial(self._runner, **inputs, return_dict=True)
         self._runner.follow_changes()
-        return logits
 
     def _positions(self, request: Request, start: int, count: int) -> np.ndarray[Any, Any]:
         """[1, count], or for M-RoPE [4, 1, count]: in the text, and then in time, height and width."""

@@ -86,6 +86,16 @@ class Reader:
             request.least_length = options.least_length(request.start)
         return group
 
+    def read_context(self, place: int, prompt: Any, name: str) -> Request:
+        """A prompt that draws nothing, and so has no options of its own."""
+        if isinstance(prompt, Mapping) and (
+            unknown := prompt.keys() - self._input_names - {"input_ids", "attention_mask"}
+        ):
+            raise ValueError(
+                f"{name} has {', '.join(sorted(map(str, unknown)))}: expected only the model's inputs"
+            )
+        return self.read(place, prompt, name, {"max_new_tokens": 1})[0]
+
     def accept(self, group: Group) -> Group:
         """The group that was read last will run."""
         self._surplus += len(group) - self._options.num_sequences

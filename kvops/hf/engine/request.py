@@ -53,7 +53,12 @@ class Request:
         keys = self.tokens if self.images is None else self.images.keys + self.tokens[self.start :]
         return array("q", [~keys[0]]) + keys[1:] if self.is_long else keys
 
+    def rope_length(self) -> int:
+        """The length by which stock would choose long RoPE's frequencies for its next pass."""
+        return self.length
+
     def may_be_cut_at(self, length: int) -> bool:
+        """Whether it could start from a prefix of that length."""
         return self.images is None or self.images.around(length) is None
 
     @property

@@ -101,6 +101,10 @@ class Scheduler:
     def decoding(self) -> dict[Request, PagedSequence]:
         return {x: each for x, each in self._running.items() if x not in self._forks and not x.finish_reason}
 
+    def go_on(self, request: Request) -> None:
+        """It has been given more tokens at once, which are computed as a prompt's are."""
+        self._forks[request] = []
+
     def with_forks(self, request: Request) -> Group:
         return [request, *self._forks.get(request, ())]
 
@@ -188,7 +192,7 @@ class Scheduler:
 
     def _note_length(self, group: Group) -> None:
         for request in group if self._long_from else ():
-            request.is_long = request.length > (self._long_from or 0)
+            request.is_long = request.rope_length() > (self._long_from or 0)
 
     def _grown_long(self) -> list[Request]:
         if self._long_from is None:

@@ -8,6 +8,7 @@ from torch.nn import Module
 from kvops.hf.layers.experts import routed_forwards
 from kvops.hf.layers.forwards import Forward, Methods
 from kvops.hf.layers.fusing import fused_forwards
+from kvops.hf.layers.head import decoder_calls
 from kvops.hf.layers.latent import folded_expansions
 from kvops.hf.layers.long_rope import long_rope_forwards
 from kvops.hf.layers.mixers import mixer_forwards
@@ -30,7 +31,9 @@ def adapted_methods(model: Module, seen: Snapshot, *, fuse: bool, for_steps: boo
         }
         _surveys[model] = (seen.facts, fuse, on_pages) if seen.complete else None, by_place
     methods = {(modules[place], name): x for (place, name), x in by_place.items()}
-    return methods | (_as_methods(routed_forwards(model)) if for_steps else {})
+    if for_steps:
+        return methods | _as_methods(routed_forwards(model))
+    return {**methods, **decoder_calls(model)} if on_pages else methods
 
 
 def _survey(model: Module, seen: Snapshot, fuse: bool, on_pages: bool) -> Methods:

@@ -32,6 +32,12 @@ def stated_length(model: Any) -> int | None:
     return length if length > 0 else None
 
 
+def trained_length(model: Any) -> int | None:
+    """Its stated length, unless it has no positions, or a RoPE that is scaled to go further."""
+    rope = getattr(text_config(model), "rope_parameters", None) or {}
+    return stated_length(model) if rope.get("rope_type") == "default" else position_limit(model)
+
+
 def rope_follows_longest_row(model: Any) -> bool:
     """Whether RoPE's frequencies depend on the longest row in the batch.
 

@@ -72,6 +72,12 @@ def per_token(inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {name: x for name in _PER_TOKEN if isinstance(x := inputs.get(name), torch.Tensor)}
 
 
+def with_text_after(model: Any, token_types: torch.Tensor, width: int) -> torch.Tensor:
+    """[batch, width], as generate would go on. PaliGemma marks what follows its prompt with 1."""
+    after = int(model.config.model_type == "paligemma")
+    return torch.nn.functional.pad(token_types, (0, width - token_types.shape[1]), value=after)
+
+
 def attention_name(model: Any) -> str:
     return model.config.get_text_config(decoder=True)._attn_implementation or "eager"
 

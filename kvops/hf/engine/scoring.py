@@ -1,0 +1,114 @@
+"""Requests whose tokens are given, and which want those tokens' log-probabilities.
+
+Such a request begins as its context, so those with one context compute it once and fork, as samples do. Then
+it is given the rest of its tokens at once.
+"""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import torch
+
+from kvops.hf.engine.engine import PagedEngine
+from kvops.hf.engine.request import Request
+from kvops.hf.engine.sampler import NoScores
+from kvops.hf.engine.scheduler import Plan
+from kvops.ops.score import score
+from kvops.upload import upload
+
+MAX_TOKENS = 8192  # in a step: an 8B model's activations then take under 1 GiB
+
+Scores = tuple[
+    torch.Tensor, ...
+]  # for some tokens: log-probabilities, argmaxes, and any top ones with their ids
+
+
+class Scored(Request):
+    """It has `logprobs` for the first of its `targets`, and `answer` has the model's own choices there."""
+
+    def __init__(self, context: Request, targets: array[int], name: str) -> None:
+        vars(self).update(vars(context), targets=targets, name=name)
+        self.targets: array[int]
+
+    def text(self) -> array[int]:
+        """The tokens that are computed."""
+        return self.tokens[: self.start] + self.targets[:-1]
+
+    def next_position(self) -> int:
+        """That of the token whose logits score its next target."""
+        return self.start - 1 + len(self.logprobs)
+
+    def rope_length(self) -> int:
+        return self.limit - 1
+
+    def may_be_cut_at(self, length: int) -> bool:
+        return length <= self.next_position() and super().may_be_cut_at(length)
+
+
+def scores_of(logits: torch.Tensor, rows: Sequence[int], targets: Sequence[int], top: int) -> Scores:
+    jobs = upload(list(zip(rows, targets, strict=True)), logits.device)
+    logprobs, totals, argmaxes = score(logits, jobs)
+    if not top:
+        return logprobs, argmaxes
+    values, ids = (x[jobs[:, 0]] for x in logits.topk(min(top, logits.shape[1])))
+    return logprobs, argmaxes, values - totals[:, None], ids
+
+
+def record(takers: Iterable[Scored], parts: Iterable[Scores]) -> None:
+    """Each token's scores go to the request that stands at its place in `takers`."""
+    columns = (torch.cat(column).tolist() for column in zip(*parts, strict=True))
+    for request, logprob, argmax, *top in zip(takers, *columns, strict=True):
+        if math.isnan(logprob) and not request.finish_reason:
+            request.fail(
+                NoScores(f"the logits for token {len(request.logprobs)} of {request.name} hold a NaN")
+            )
+        request.logprobs.append(logprob)
+        request.answer.append(argmax)
+        request.top_logprobs += [dict(zip(top[1], top[0], strict=True))] if top else []
+        if len(request.logprobs) == len(request.targets):
+            request.finish_reason = request.finish_reason or "length"
+
+
+class PagedScorer(PagedEngine):
+    """All its requests are `Scored`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._scheduler.max_prefill = min(self._scheduler.max_prefill, MAX_TOKENS)
+        self._full_steps = self._scheduler.max_rows, self._scheduler.max_prefill
+
+    def _run(self, plan: Plan) -> list[Request]:
+        wanted, targets, takers, offset = list[int](), array("q"), list[Any](), 0
+        for leader, start, count in zip(plan.requests, plan.starts, plan.counts, strict=True):
+            group: list[Any] = self._scheduler.with_forks(leader)
+            for request in group:
+                positions = range(request.next_position(), start + count)
+                wanted += (offset + position - start for position in positions)
+                targets += request.targets[len(request.logprobs) :][: len(positions)]
+                takers += [request] * len(positions)
+            offset += count
+        # With nothing to score, the head still gets one token.
+        left, top = chain(targets, [0]), plan.requests[0].options.top_logprobs
+        parts = self._passes.read_logits(
+            plan,
+            wanted,
+            lambda logits: scores_of(logits, range(len(logits)), [*islice(left, len(logits))], top),
+        )
+        caught_up: list[Any] = self._scheduler.advance(plan)[0]
+        if takers:
+            record(takers, parts)
+        for request in caught_up:
+            if not request.finish_reason:
+                request.tokens = request.text()
+                request.length = len(request.tokens)
+                self._scheduler.go_on(request)
+        ended = [request for request in dict.fromkeys(takers) if request.finish_reason]
+        self._scheduler.drop_ended(remember=False)
+        if any(request.error for request in ended):  # a NaN reaches earlier tokens of its tile too
+            self._paged.cache.forget()
+        return ended

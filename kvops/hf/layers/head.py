@@ -1,0 +1,46 @@
+"""Logits a chunk at a time, by the model's own head and whatever its forward does around that.
+
+The forward is called once for each chunk. Its decoder runs the first time, and then gives that result again.
+"""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from kvops.hf.layers.forwards import Methods
+from kvops.hf.model import facts, internals
+from kvops.torch_internals import CALL_WITH_HOOKS
+
+CHUNK_LOGITS = 2**26  # a softcap in fp32 holds three times as many at once
+
+_results: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar("results", default=None)
+
+
+def rows_in_a_chunk(model: Any) -> int:
+    return max(CHUNK_LOGITS // facts.vocabulary_size(model), 1)
+
+
+def decoder_calls(model: Any) -> Methods:
+    """For the twins of the decoder and of the modules around it. Empty if the head cannot run apart."""
+    decoder = model.get_decoder() if internals.keeps_some_logits(model) else model
+    name = next((name for name, module in model.named_modules() if module is decoder), "")
+    path = [name.rsplit(".", depth)[0] for depth in range(name.count(".") + 1)] if name else []
+    return {(model.get_submodule(each), CALL_WITH_HOOKS): _once for each in path}
+
+
+def in_chunks(forward: Callable[..., Any], chunks: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """The logits at each of those chunks of positions, from a twin that has the `decoder_calls`."""
+    context = contextvars.copy_context()
+    context.run(_results.set, {})
+    return (context.run(forward, logits_to_keep=positions).logits for positions in chunks)
+
+
+def _once(twin: Any, *args: Any, **kwargs: Any) -> Any:
+    if (results := _results.get()) is not None and twin in results:
+        return results[twin]
+    result = getattr(type(twin), CALL_WITH_HOOKS)(twin, *args, **kwargs)
+    return result if results is None else results.setdefault(twin, result)
