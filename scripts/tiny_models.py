@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -41,6 +42,7 @@ SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _SHARED_KEYS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
 # Where shrinking alone would be inconsistent, or leave no attention.
 OWN: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
@@ -50,6 +52,8 @@ OWN: dict[str, dict[str, Any]] = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "olmo_hybrid": _HYBRID,
+    "qwen2_vl_text": _MROPE,
+    "qwen2_5_vl_text": _MROPE,
     "gemma4_text": _SHARED_KEYS,
     "gemma4_unified_text": _SHARED_KEYS,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
@@ -62,7 +66,8 @@ OWN: dict[str, dict[str, Any]] = {
 
 
 def tiny_config(name: str, **changes: Any) -> Any:
-    return _shrunk(CONFIG_MAPPING[name](), changes)
+    vision = {"vision_config": {}} if name == "gemma4" else {}  # it has none by default
+    return _shrunk(CONFIG_MAPPING[name](**vision), changes)
 
 
 def _shrunk(default: Any, changes: dict[str, Any]) -> Any:
@@ -81,7 +86,7 @@ def _shrunk(default: Any, changes: dict[str, Any]) -> Any:
         if isinstance(inner, PreTrainedConfig):
             values[name] = _shrunk(inner, changes.get(name, {}))
     own = {name: x for name, x in changes.items() if not isinstance(values.get(name), PreTrainedConfig)}
-    return kind(**values | OWN.get(default.model_type, {}) | own)
+    return kind(**values | copy.deepcopy(OWN.get(default.model_type, {})) | own)
 
 
 def tiny_model(config: Any, auto: Any = AutoModelForCausalLM, attention: str | None = "eager") -> Any:

@@ -85,9 +85,6 @@ MODELS = {
 def with_image(name, padded):
     changes, image, types = MODELS[name]
     kind = name.partition(",")[0]
-    if kind == "gemma4":  # which has no vision by default
-        vision = tiny_config("gemma4_vision", **changes["vision_config"])
-        changes = changes | {"vision_config": vision}
     model = tiny_model(config := tiny_config(kind, **changes), AutoModelForImageTextToText).to(DEVICE)
     inputs = prompt(padded, tokens=11) | image(config)
     inputs["input_ids"][:, 4], inputs["input_ids"][:, 5:9] = START, IMAGE
