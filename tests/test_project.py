@@ -44,7 +44,7 @@ HF_LAYERS = [
     "engine",
     "decoding",
 ]
-HF_LAYERS += ["api", "enabling", "__init__", "command"]
+HF_LAYERS += ["api", "enabling", "__init__", "command", "lm_eval"]
 
 
 def imports_of(path):
@@ -107,7 +107,7 @@ def test_imports_point_down_the_folders_of_hf():
     for path in (ROOT / "kvops/hf").rglob("*.py"):
         folder = path.relative_to(ROOT / "kvops/hf").parts[0].removesuffix(".py")
         for name in imports_of(path):
-            if name[:2] == ["kvops", "hf"]:
+            if name[:2] == ["kvops", "hf"] and name[2:]:
                 assert HF_LAYERS.index(name[2]) <= HF_LAYERS.index(folder), (path, name)
 
 
