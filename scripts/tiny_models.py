@@ -66,7 +66,7 @@ OWN: dict[str, dict[str, Any]] = {
 
 
 def tiny_config(name: str, **changes: Any) -> Any:
-    vision = {"vision_config": {}} if name == "gemma4" else {}  # it has none by default
+    vision: dict[str, Any] = {"vision_config": {}} if name == "gemma4" else {}  # it has none by default
     return _shrunk(CONFIG_MAPPING[name](**vision), changes)
 
 

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 
+from kvops.hf.engine.schemas import Schemas
 from kvops.hf.engine.sharing import keeps_no_state
-from kvops.hf.model import internals
+from kvops.hf.model import facts, internals
 from kvops.ops.checks import integer
 from kvops.ops.sample import Sampling
 
@@ -48,20 +49,25 @@ _IN_CONFIG = vars(GenerationConfig()).keys()
 # Options that a GenerationConfig has no place for.
 _EXTRA = """
     seed return_logprobs top_logprobs record_timestamps presence_penalty frequency_penalty logits_processor
-    stopping_criteria prefix_allowed_tokens_fn
+    stopping_criteria prefix_allowed_tokens_fn json_schema
 """
 
 
 class Options:
     """They never change, so requests share them. `extra` has those that `config` has no place for."""
 
-    def __init__(self, model: Any, config: Any, extra: dict[str, Any], stops: Callable[..., Any]) -> None:
-        self._model, self.config, self._extra, self._stops = model, config, extra, stops
+    def __init__(
+        self, model: Any, config: Any, extra: dict[str, Any], stops: Callable[..., Any], schemas: Schemas
+    ) -> None:
+        self._model, self.config, self._extra = model, config, extra
+        self._stops, self._schemas = stops, schemas
         self.seed = None if extra.get("seed") is None else integer("seed", extra["seed"]) % 2**63
         self.num_sequences = integer("num_return_sequences", config.num_return_sequences, 1)
         self._read_callbacks(extra)
         self._read_stops(config)
         self._read_results(extra)
+        schema = extra.get("json_schema")
+        self.schema = None if schema is None else schemas.get(schema, self.end_tokens)
 
         changed = _non_default(model, config)
         self._filters_are_theirs = not changed.isdisjoint(_AMONG_FILTERS.split())
@@ -87,8 +93,8 @@ class Options:
                 raise ValueError("stop_strings needs the model's tokenizer: pass tokenizer=")
             return StopStringCriteria(tokenizer, list(strings))
 
-        in_config, extra = _split(given)
-        return cls(model, _resolve(model, generation_config, in_config, defaults), extra, stops)
+        (in_config, extra), schemas = _split(given), Schemas(tokenizer, facts.vocabulary_size(model))
+        return cls(model, _resolve(model, generation_config, in_config, defaults), extra, stops, schemas)
 
     def with_own(self, given: Mapping[str, Any]) -> Options:
         """These, with a request's own in their place."""
@@ -105,7 +111,7 @@ class Options:
         filters = {name: x for name, x in in_config.items() if name in _FILTERS}
         if filters and not config.do_sample:
             GenerationConfig(**filters)  # which warns that they have no effect
-        return Options(self._model, config, self._extra | extra, self._stops)
+        return Options(self._model, config, self._extra | extra, self._stops, self._schemas)
 
     def in_effect(self) -> dict[str, Any]:
         """The config's options that affect the tokens, as JSON values."""

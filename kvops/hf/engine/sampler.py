@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from kvops import splitmix
+from kvops.hf.engine import schemas
 from kvops.hf.engine.passes import InFlight
 from kvops.hf.engine.request import FinishReason, Request
 from kvops.interrupts import complete
@@ -36,11 +37,16 @@ def draw(logits: torch.Tensor, rows: list[int], requests: list[Request]) -> Draw
 
     Their earlier draws must have been delivered. A request whose own processor raises ends here.
     """
-    pairs = list(zip(requests, rows, strict=True))
-    plain = {x: row for x, row in pairs if not (x.finish_reason or x.options.by_processors)}
-    others = {x: row for x, row in pairs if x.options.by_processors and not x.finish_reason}
-    processed = _processed(logits, others)
-    parts = [_sample(logits, list(plain.values()), list(plain))] if plain else []
+    pairs = scored = list(zip(requests, rows, strict=True))
+    scores = logits
+    if held := {i: x for i, x in enumerate(requests) if x.options.schema and not x.finish_reason}:
+        scores, scored = logits[upload(rows, logits.device)], [(x, i) for i, x in enumerate(requests)]
+        schemas.forbid(scores, list(held), list(held.values()))
+    plain = {x: row for x, row in scored if not (x.finish_reason or x.options.by_processors)}
+    processed = _processed(
+        scores, {x: row for x, row in scored if x.options.by_processors and not x.finish_reason}
+    )
+    parts = [_sample(scores, list(plain.values()), list(plain))] if plain else []
     if processed:
         parts.append(_sample(torch.stack([*processed.values()]), [*range(len(processed))], list(processed)))
     if not parts:

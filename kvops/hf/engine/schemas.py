@@ -1,0 +1,101 @@
+"""Answers held to a JSON schema. llguidance lists the tokens that may follow; the device masks the rest."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvops.layout import cdiv
+from kvops.upload import upload
+
+MOST_SCHEMAS = 256  # that are kept compiled
+# With free whitespace, a small model may write nothing else.
+SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def _llguidance() -> Any:
+    try:
+        import llguidance.hf
+        import llguidance.numpy
+    except ImportError:
+        raise ValueError("json_schema needs llguidance: install kvops with its `schemas` extra") from None
+    return llguidance
+
+
+@functools.cache
+def _executor() -> Any:
+    return _llguidance().LLExecutor()
+
+
+class Schemas:
+    """Compiles schemas for one tokenizer, and a model with `vocab` logits."""
+
+    def __init__(self, tokenizer: Any, vocab: int) -> None:
+        @functools.cache  # it takes a second
+        def vocabulary(end_tokens: frozenset[int]) -> Any:
+            return _llguidance().hf.from_tokenizer(tokenizer, max(vocab, len(tokenizer)), sorted(end_tokens))
+
+        @functools.lru_cache(MOST_SCHEMAS)
+        def compiled(text: str, end_tokens: frozenset[int]) -> Schema:
+            matchers, tokens = _llguidance().LLMatcher, vocabulary(end_tokens)
+            matcher = matchers(tokens, matchers.grammar_from_json_schema(text, SPACING), log_level=0)
+            if matcher.is_error():
+                raise ValueError(f"json_schema cannot be used: {matcher.get_error().splitlines()[0]}")
+            return Schema(matcher, tokens.vocab_size)
+
+        self._has_tokenizer, self._compiled = tokenizer is not None, compiled
+
+    def get(self, schema: Any, end_tokens: set[int]) -> Schema:
+        if not isinstance(schema, dict):
+            raise TypeError(f"json_schema is a {type(schema).__name__}: expected an object, as a dict")
+        if not (self._has_tokenizer and end_tokens):
+            raise ValueError("json_schema needs the model's tokenizer and an end token")
+        return self._compiled(json.dumps(schema), frozenset(end_tokens))
+
+
+class Schema:
+    """It keeps each request's place in the schema, and can find that again from the request's tokens."""
+
+    def __init__(self, start: Any, vocab: int) -> None:
+        self._start, self.vocab = start, vocab
+        self._places = weakref.WeakKeyDictionary[
+            Any, tuple[Any, int]
+        ]()  # a matcher, and the tokens it has had
+
+    def matcher(self, request: Any) -> Any:
+        """After its answer so far. One that Ctrl-C leaves out of the table is made again."""
+        matcher, consumed = self._places.pop(request, None) or (self._start.deep_copy(), 0)
+        matcher.consume_tokens(request.answer[consumed:])
+        self._places[request] = matcher, len(request.answer)
+        return matcher
+
+
+def forbid(scores: torch.Tensor, rows: Sequence[int], requests: Sequence[Any]) -> None:
+    """Sets the tokens that each request's schema rules out to -inf, in its row of `scores`.
+
+    A request whose schema has failed, as by growing past llguidance's limits, ends here.
+    """
+    matchers = [request.options.schema.matcher(request) for request in requests]
+    words = np.empty((len(rows), cdiv(requests[0].options.schema.vocab, 32)), np.int32)
+    _llguidance().numpy.fill_next_token_bitmask_par(
+        _executor(), [*zip(matchers, range(len(rows)), strict=True)], words
+    )
+    for request, matcher in zip(requests, matchers, strict=True):
+        if matcher.is_error():
+            request.fail(
+                ValueError(f"{request.name} cannot follow its schema: {matcher.get_error().splitlines()[0]}")
+            )
+
+    device, vocab = scores.device, scores.shape[1]
+    masks = torch.full((len(scores), cdiv(vocab, 8)), 255, dtype=torch.uint8, device=device)
+    allowed = upload(words.view(np.uint8)[:, : masks.shape[1]], device, torch.uint8)
+    masks[upload(rows, device)] = torch.nn.functional.pad(allowed, (0, masks.shape[1] - allowed.shape[1]))
+    bits = masks[:, :, None] & upload([1 << i for i in range(8)], device, torch.uint8)
+    scores.masked_fill_(bits.flatten(1)[:, :vocab] == 0, -math.inf)

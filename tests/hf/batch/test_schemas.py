@@ -1,0 +1,98 @@
+"""Answers held to a JSON schema."""
+
+import json
+
+import pytest
+import tokenizers
+import torch
+from transformers import PreTrainedTokenizerFast
+
+import kvops.hf
+from tests.helpers import DEVICE
+from tests.hf.batch.checks import alone, drain, text, tokens_of
+from tests.hf.checks import falls_back, no_fallback
+from tests.hf.models import VOCAB, tiny
+
+pytestmark = no_fallback
+pytest.importorskip("llguidance")
+PET = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 3}, "legs": {"enum": [2, 4]}},
+    "required": ["name", "legs"],
+    "additionalProperties": False,
+}
+
+
+def by_byte():
+    """It has fewer tokens than the tiny models have logits."""
+    pieces = ["<pad>", "</s>", "\u0120", *map(chr, range(33, 126))]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({x: i for i, x in enumerate(pieces)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>")
+
+
+OPTIONS = {"tokenizer": by_byte(), "eos_token_id": 1, "max_new_tokens": 60}
+
+
+def parsed(output):
+    assert output.finish_reason == "stop"
+    return json.loads(by_byte().decode(output.generated_tokens[:-1]))
+
+
+def test_each_request_keeps_to_its_own_schema_or_to_none():
+    model, sampled = tiny("llama"), {"do_sample": True, "temperature": 3.0, "num_return_sequences": 3}
+    prompts = [
+        {"input_ids": text(5), "json_schema": PET, **sampled},
+        {"input_ids": text(5), "max_new_tokens": 9},
+        {"input_ids": text(5), "json_schema": {"type": "boolean"}, "no_repeat_ngram_size": 9},
+    ]
+    *pets, free, flag = kvops.hf.generate_batch(model, prompts, seed=0, **OPTIONS).values()
+    for pet in map(parsed, pets):
+        assert pet.keys() == {"name", "legs"} and len(pet["name"]) <= 3 and pet["legs"] in (2, 4)
+    assert len({tuple(x.generated_tokens) for x in pets}) > 1 and parsed(flag) in (True, False)
+    assert free.generated_tokens == alone(model, text(5), max_new_tokens=9, eos_token_id=1)
+
+
+def test_greedy_takes_the_likeliest_allowed_token_and_raw_logprobs_know_no_mask():
+    model, tokenizer, words = tiny("llama"), by_byte(), ["red", "green", "grey"]
+    texts = [[*tokenizer.encode(json.dumps(word)), 1] for word in words]
+
+    def allowed(row, ids):
+        answer = ids[5:].tolist()
+        return [each[len(answer)] for each in texts if each[: len(answer)] == answer]
+
+    expected = alone(model, text(5), max_new_tokens=9, eos_token_id=1, prefix_allowed_tokens_fn=allowed)
+    with kvops.hf.Engine(model, json_schema={"enum": words}, return_logprobs="raw", **OPTIONS) as engine:
+        engine.add(text(5))
+        engine.step(), engine.step(), engine.release()
+        (output,) = drain(engine).values()
+    logits = model(torch.tensor([text(5) + expected], device=DEVICE)).logits[0, 4:-1]
+    assert output.generated_tokens == expected and logits.shape[1] == VOCAB > len(tokenizer)
+    assert output.logprobs == pytest.approx(
+        logits.log_softmax(1)[range(len(expected)), expected].tolist(), abs=1e-4
+    )
+
+
+def test_in_padded_batches(quick):
+    with falls_back("padded"):
+        outputs = kvops.hf.generate_batch(tiny("bloom"), [text(3), text(6)], json_schema=PET, **OPTIONS)
+    assert all(parsed(output).keys() == {"name", "legs"} for output in outputs.values())
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"json_schema": {"type": "colour"}}, "json_schema cannot be used"),
+        ({"json_schema": {"$ref": "other.json"}}, "json_schema cannot be used"),
+        ({"json_schema": "{}"}, "json_schema is a str"),
+        ({"json_schema": PET, "eos_token_id": None}, "an end token"),
+    ],
+    ids=range(4),
+)
+def test_a_bad_schema_is_refused_and_disturbs_nothing(options, cause):
+    with kvops.hf.Engine(tiny("llama"), **OPTIONS | {"max_new_tokens": 3}) as engine:
+        engine.add(text(4))
+        with pytest.raises((TypeError, ValueError), match=cause):
+            engine.add(text(4), **options)
+        assert tokens_of(drain(engine)) == [alone(tiny("llama"), text(4), max_new_tokens=3, eos_token_id=1)]
