@@ -65,9 +65,7 @@ class Schema:
 
     def __init__(self, start: Any, vocab: int) -> None:
         self._start, self.vocab = start, vocab
-        self._places = weakref.WeakKeyDictionary[
-            Any, tuple[Any, int]
-        ]()  # a matcher, and the tokens it has had
+        self._places = weakref.WeakKeyDictionary[Any, Any]()  # a matcher, and the tokens it has had
 
     def matcher(self, request: Any) -> Any:
         """After its answer so far. One that Ctrl-C leaves out of the table is made again."""
