@@ -22,6 +22,7 @@ from tests.released.jobs import by_character
 
 pytestmark = pytest.mark.usefixtures("quick")
 SAMPLED = ["--max-new-tokens", "5", "--temperature", "2", "--num-return-sequences", "2", "--seed", "3"]
+CUT = {"finish_reasons": ["length"]}
 RECORDS = [{"id": i, "prompt": f"question {'x' * i}"} for i in range(6)]
 
 
@@ -86,8 +87,8 @@ def test_prompts_and_chats_as_windows_saves_them(job, tokenizer, capsys):
         for x in ("caf\u00e9\u2028", "user:hi >")
     ]
     texts = tokenizer.batch_decode(expected)
-    assert first == {"prompt": "caf\u00e9\u2028", "n": 1.1, "line": 1, "completions": texts[:1]}
-    assert second == json.loads(chat) | {"line": 3, "completions": texts[1:]}
+    assert first == {"prompt": "caf\u00e9\u2028", "n": 1.1, "line": 1, "completions": texts[:1], **CUT}
+    assert second == json.loads(chat) | {"line": 3, "completions": texts[1:], **CUT}
     assert b"1.10000000000000000001" in job.output.read_bytes() and "2/2" in capsys.readouterr().err
 
 
@@ -113,7 +114,7 @@ def test_the_output_of_another_job_is_refused(job, capsys, tmp_path, tokenizer):
     job.write(RECORDS)
     writer = Output(job.output)
     assert "another job" in refused(job, capsys, *SAMPLED)
-    writer.write(b"{}\n")
+    writer.write(b"{}\n", [])
     writer.close()
     assert "damaged at its line 7" in refused(job, capsys, *SAMPLED)
 
@@ -144,11 +145,25 @@ def test_the_output_of_another_job_is_refused(job, capsys, tmp_path, tokenizer):
         (b'{"messages": [{"role": "user"}]}', "content"),
         (b'{"messages": [{"role": "user", "content": [1]}]}', "cannot be made a prompt"),
         (b'{"prompt": "%s"}' % (b"x" * 400), "max_bytes is 99999"),
-        (b'{"messages": [{"role": "user", "content": [{"type": "image", "path": "a.png"}]}]}', '"image"'),
+        (b'{"messages": [{"role": "user", "content": [{"type": "image", "path": "a.png"}]}]}', "a.png"),
+        (
+            b'{"messages": [{"role": "user", "content": [{"type": "image", "url": "https://example.com/a"}]}]}',
+            "URL",
+        ),
+        (
+            b'{"messages": [{"role": "user", "content": [{"type": "image", "path": "in.jsonl"}]}]}',
+            "only text",
+        ),
+        (b'{"prompt": "a", "generation_options": {"max_tokens": 3}}', "no option called max_tokens"),
+        (b'{"prompt": "a", "generation_options": {"input_ids": [3]}}', "no option called input_ids"),
+        (b'{"prompt": "a", "generation_options": {"temperature": "hot"}}', "expected a number"),
+        (b'{"prompt": "a", "generation_options": {"num_beams": 2}}', "num_beams"),
+        (b'{"prompt": "a", "generation_options": [1]}', "an object"),
+        (b'{"prompt": "a", "chat_template_kwargs": {"x": 1}}', "no template"),
         (b'{"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}', "only text"),
         (b'{"messages": [{"role": "user", "content": "a", "images": ["a.png"]}]}', "only text"),
     ],
-    ids=range(16),
+    ids=range(24),
 )
 def test_a_bad_record_is_named_by_its_line(job, capsys, line, cause):
     """Before any work, though it is far beyond the first batch."""

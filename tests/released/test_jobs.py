@@ -34,6 +34,7 @@ def test_a_job_resumes_with_its_old_lines_and_its_old_draws(graphs, tmp_path, ca
     for new, old in zip(*(map(json.loads, sorted(each)) for each in (later, lines[1:])), strict=True):
         # 0.1.0 dropped special tokens, but kept an end token that was not one.
         texts = [text.replace("<pad>", "") for text in new["completions"]]
+        assert len(new.pop("finish_reasons")) == len(texts)
         assert new | {"completions": texts} == old | {
             "completions": [x.rstrip("é") for x in old["completions"]]
         }

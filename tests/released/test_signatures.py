@@ -7,7 +7,7 @@ import re
 import pytest
 
 import kvops.hf
-from kvops.hf.command.main import parse
+from kvops.hf.command.arguments import parse
 from tests.processes import output_of
 
 RELEASED = """
@@ -132,5 +132,5 @@ def test_the_command_keeps_its_flags(capsys):
         parse(["--help"])
     flags = """--max-new-tokens --min-new-tokens --num-return-sequences --top-k --temperature --top-p --min-p
         --repetition-penalty --do-sample --no-do-sample --stop-strings --seed --dtype --kv-dtype
-        --max-bytes"""
+        --max-bytes --json-schema --chat-template-kwargs --logprobs"""
     assert set(flags.split()) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))

@@ -17,7 +17,10 @@ Numbered = Iterable[tuple[int, Any]]  # prompts, each with its place in the inpu
 
 
 class Job:
-    """`max_new_tokens` may be a list, with one for each prompt. `name` says which prompt is at a place."""
+    """`max_new_tokens` may be a list, with one for each prompt. `name` says which prompt is at a place.
+
+    A job that is `resumable` may skip places, and still draws the same at the others.
+    """
 
     def __init__(
         self,
@@ -26,6 +29,7 @@ class Job:
         arguments: dict[str, Any],
         *,
         name: Callable[[int], str] | None = None,
+        resumable: bool = False,
         **settings: Any,
     ) -> None:
         lengths: Any = arguments.get("max_new_tokens")
@@ -34,6 +38,7 @@ class Job:
         if lengths is not None:
             arguments = arguments | {"max_new_tokens": lengths if self._lengths is None else 1}
         core = self._core = EngineCore(model, generation_config, arguments, remembers=False, **settings)
+        core.reader.draws_by_place = resumable
         self._name = name or (lambda place: f"inputs[{place}] (req_{core.reader.index(place)})")
         self.options, core.watched = core.options, core.options.calls_users_code
 

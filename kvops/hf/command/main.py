@@ -1,8 +1,4 @@
-"""Complete each record of a JSONL file. The same command resumes it; under torchrun, ranks share it.
-
-A record has "prompt" (text) or "messages" (a chat). Its output keeps its fields, and gains "line" and
-"completions". Options that are not given come from the model's generation config.
-"""
+"""kvops-generate: from the records that are not done yet to requests, and from those to output lines."""
 
 from __future__ import annotations
 
@@ -10,6 +6,7 @@ import argparse
 import contextlib
 import functools
 import hashlib
+import json
 import os
 import sys
 from collections import defaultdict
@@ -19,56 +16,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from kvops.hf.api.job import Job
-from kvops.hf.command import text
-from kvops.hf.command.records import BadFile, Record, read_records
-from kvops.hf.command.team import Team
+from kvops.hf.command import checkpoint, text
+from kvops.hf.command.arguments import LIKE_OPTIONS, options_of, parse
+from kvops.hf.command.checkpoint import Checkpoint
+from kvops.hf.command.records import LOGPROBS, OPTIONS, BadFile, Record, added_fields, read_records
+from kvops.hf.command.team import Team, say
 from kvops.hf.engine.request import Request
-from kvops.hf.model.weights import checksum
+from kvops.hf.engine.sampler import NoScores
 
 INTERRUPTED = 130  # as a shell reports it
-NUMBERS = {
-    int: ("max_new_tokens", "min_new_tokens", "num_return_sequences", "top_k"),
-    float: ("temperature", "top_p", "min_p", "repetition_penalty"),
-}
-FILTERS = {"temperature", "top_k", "top_p", "min_p"}
-
-
-def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
-    """The arguments, and the generation options among them."""
-    parser = argparse.ArgumentParser("kvops-generate", description=__doc__)
-    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
-    parser.add_argument("input", metavar="INPUT.jsonl", type=Path)
-    parser.add_argument("output", metavar="OUTPUT.jsonl", type=Path)
-    for kind, names in NUMBERS.items():
-        for name in names:
-            parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X")
-    parser.add_argument(
-        "--do-sample",
-        action=argparse.BooleanOptionalAction,
-        help="a temperature or a filter turns it on, and a temperature of 0 off",
-    )
-    parser.add_argument("--stop-strings", action="extend", nargs="+", metavar="TEXT")
-    parser.add_argument("--seed", type=int, metavar="N", help="a line's draws then depend on nothing else")
-    parser.add_argument(
-        "--dtype",
-        choices=["float32", "float16", "bfloat16"],
-        help="by default the model's, or float32 on a CPU",
-    )
-    parser.add_argument("--kv-dtype", choices=["int8", "float8_e4m3fn"])
-    parser.add_argument("--max-bytes", type=int, metavar="N", help="for keys and values")
-    args = parser.parse_args(argv)
-
-    flags = [*NUMBERS[int], *NUMBERS[float], "do_sample", "stop_strings"]
-    options = {name: getattr(args, name) for name in flags if getattr(args, name) is not None}
-    if options.get("temperature") == 0 and not args.do_sample:
-        del options["temperature"]
-        options["do_sample"] = False
-    elif FILTERS & options.keys():
-        options.setdefault("do_sample", True)
-    return args, options
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -77,7 +35,7 @@ def main(argv: list[str] | None = None) -> None:
         complete_file(args, options)
     except KeyboardInterrupt:
         _fail("interrupted. Run the same command to go on", INTERRUPTED)
-    except (OSError, ValueError, torch.OutOfMemoryError) as error:
+    except (OSError, ValueError, NoScores, torch.OutOfMemoryError) as error:
         _fail(str(error), 1)
 
 
@@ -93,85 +51,120 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
         raise BadFile(f"{args.input} is not a file")
     if args.output.exists() and (args.output.samefile(args.input) or not args.output.is_file()):
         raise BadFile(f"{args.output} has to be a file, and another than the input")
-    total = sum(1 for _ in read_records(args.input))  # a bad record is found before the model is loaded
+    total, images = _survey(args)  # a bad record is found before the model is loaded
 
     with Team(args.output) as team:
-        model, tokenizer = _load(args.model, args.dtype, team.device)
-        kv_dtype = args.kv_dtype and getattr(torch, args.kv_dtype)
-        ends = text.end_tokens(tokenizer, model.generation_config)
-        own = {"seed": args.seed, "tokenizer": tokenizer, "max_bytes": args.max_bytes, "kv_dtype": kv_dtype}
-        name = functools.partial(_name, args.input)
-        job = Job(model, None, options | own | {"eos_token_id": ends or None}, name=name)
-        done = team.start(args.input, _identity(model, tokenizer, job, args), total)
+        loaded = checkpoint.load(args.model, args.dtype, team.device, with_images=bool(images))
+        if loaded.dropped:
+            say(f"running without {', '.join(loaded.dropped)}, which the model's generation config has")
+        job = _job(loaded, args, options)
+        done = team.start(args.input, _identity(loaded, job, args), images, total)
 
         def remaining() -> Iterator[Record]:
             return (record for record in read_records(args.input) if record.line not in done)
 
-        job.check((x.line - 1, _prompt(tokenizer, x, args.input)) for x in remaining())
-        for line in _completed(job, tokenizer, islice(remaining(), team.rank, None, team.size), args.input):
-            team.write(line)
+        try:
+            job.check((record.line - 1, _prompt(loaded, record, args)) for record in remaining())
+        except TypeError as error:  # of a record's option
+            raise BadFile(str(error)) from None
+        for finished in _completed(job, loaded, islice(remaining(), team.rank, None, team.size), args):
+            team.write(*finished)
 
 
-def _load(name: str, dtype: str | None, device: torch.device) -> tuple[Any, Any]:
-    try:
-        has_encoder = AutoConfig.from_pretrained(name).is_encoder_decoder
-        kind = AutoModelForSeq2SeqLM if has_encoder else AutoModelForCausalLM
-        model = kind.from_pretrained(name, dtype=dtype or ("float32" if device.type == "cpu" else "auto"))
-        return model.to(device), AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise OSError(f"cannot load {name}: {error}") from None
+def _survey(args: argparse.Namespace) -> tuple[int, dict[str, str]]:
+    """The number of records, and a digest of each image by its path."""
+    total, images, stray = 0, dict[str, str](), set[str]()
+    for record in read_records(args.input, added_fields(args.logprobs)):
+        total, stray = total + 1, stray | (record.fields.keys() & LIKE_OPTIONS)
+        for path in set(record.images()) - images.keys():
+            try:
+                images[path] = hashlib.sha256((args.input.parent / path).read_bytes()).hexdigest()[:16]
+            except (OSError, ValueError) as error:
+                raise BadFile(
+                    f"{args.input}, line {record.line}: its image cannot be read: {error}"
+                ) from None
+    if stray:
+        say(f'warning: the fields {", ".join(sorted(stray))} are only copied. Options go in "{OPTIONS}"')
+    return total, images
 
 
-def _identity(model: Any, tokenizer: Any, job: Job, args: argparse.Namespace) -> dict[str, Any]:
-    """What identifies a job for resuming. The model is known by its contents, not by its path."""
-    config = sorted((model.config.to_diff_dict() | {"transformers_version": None}).items())
-    contents = (
-        checksum(model.parameters()),
-        config,
-        sorted(tokenizer.get_vocab().items()),
-        tokenizer.chat_template,
-    )
+def _job(loaded: Checkpoint, args: argparse.Namespace, options: dict[str, Any]) -> Job:
+    own = {
+        "seed": args.seed,
+        "tokenizer": loaded.tokenizer,
+        "max_bytes": args.max_bytes,
+        "kv_dtype": args.kv_dtype and getattr(torch, args.kv_dtype),
+        "return_logprobs": args.logprobs and "raw",
+        "eos_token_id": text.end_tokens(loaded) or None,
+    }
+    return Job(loaded.model, None, options | own, name=functools.partial(_name, args.input), resumable=True)
+
+
+def _identity(loaded: Checkpoint, job: Job, args: argparse.Namespace) -> dict[str, Any]:
+    """All that decides the output, beside the records and their images."""
     return {
-        "model": hashlib.sha256(repr(contents).encode()).hexdigest()[:16],
-        "dtype": str(model.dtype),
+        "model": loaded.digest(),
+        "dtype": str(loaded.model.dtype),
         "kv_dtype": args.kv_dtype,
         "seed": args.seed,
         **job.options.in_effect(),
-        "eos_token_id": model.generation_config.eos_token_id,
+        "eos_token_id": loaded.model.generation_config.eos_token_id,
         "end_tokens": sorted(job.options.end_tokens),
+        "processor": loaded.processor and loaded.processor_digest(),
+        "chat_template_kwargs": args.chat_template_kwargs or None,
+        "json_schema": None if args.json_schema is None else json.dumps(args.json_schema),  # its order counts
+        LOGPROBS: args.logprobs or None,
     }
 
 
-def _completed(job: Job, tokenizer: Any, records: Iterator[Record], source: Path) -> Iterator[bytes]:
-    """Output lines, as they finish. A prompt's index is its line, so resuming does not change its draws."""
+def _completed(
+    job: Job, loaded: Checkpoint, records: Iterator[Record], args: argparse.Namespace
+) -> Iterator[tuple[bytes, list[str], int]]:
+    """Output lines as they finish, each with its finish reasons and its number of new tokens.
+
+    A prompt's place is its line, so resuming does not change its draws.
+    """
     open_records, finished = dict[int, Record](), defaultdict[int, list[Request]](list)
 
-    def prompts() -> Iterator[tuple[int, list[int]]]:
+    def prompts() -> Iterator[tuple[int, dict[str, Any]]]:
         for record in records:
             open_records[record.line - 1] = record
-            yield record.line - 1, _prompt(tokenizer, record, source)
+            yield record.line - 1, _prompt(loaded, record, args)
 
     with contextlib.closing(job.run(prompts(), lazy=True, watched=False)) as requests:
         for request in requests:
             finished[place := request.place].append(request)
-            if len(finished[place]) == job.options.num_sequences:
+            if len(finished[place]) == request.options.num_sequences:
                 record, in_order = open_records.pop(place), sorted(finished.pop(place), key=lambda x: x.index)
-                yield record.completed([_completion(job, tokenizer, record, x) for x in in_order])
+                results = _results(loaded.tokenizer, record, in_order)
+                yield (
+                    record.completed(results),
+                    results["finish_reasons"],
+                    sum(len(x.answer) for x in in_order),
+                )
 
 
 def _name(source: Path, place: int) -> str:
     return f"{source}, line {place + 1}: it"
 
 
-def _prompt(tokenizer: Any, record: Record, source: Path) -> list[int]:
+def _prompt(loaded: Checkpoint, record: Record, args: argparse.Namespace) -> dict[str, Any]:
     try:
-        return text.encode(tokenizer, record.fields)
-    except text.TEMPLATE_ERRORS as error:
-        raise BadFile(f"{_name(source, record.line - 1)} cannot be made a prompt: {error}") from None
+        inputs = text.encode(loaded, record, args.input.parent, args.chat_template_kwargs)
+        return inputs | options_of(record.fields)
+    except (*checkpoint.TEMPLATE_ERRORS, OSError) as error:
+        raise BadFile(f"{_name(args.input, record.line - 1)} cannot be made a prompt: {error}") from None
 
 
-def _completion(job: Job, tokenizer: Any, record: Record, request: Request) -> str:
-    context, answer = request.tokens[: request.start].tolist(), request.answer
-    goes_on = text.continues(record.fields) and context == request.prompt_ids  # not after an encoder
-    ended = answer[-1] in job.options.end_tokens
-    return text.decode(tokenizer, context if goes_on else [], answer[:-1] if ended else answer)
+def _results(tokenizer: Any, record: Record, requests: list[Request]) -> dict[str, Any]:
+    first = requests[0]
+    context = first.tokens[: first.start].tolist()
+    goes_on = text.continues(record.fields) and context == first.prompt_ids  # not after an encoder
+    answers = [x.answer[: len(x.answer) - (x.answer[-1] in x.options.end_tokens)] for x in requests]
+    results: dict[str, Any] = {
+        "completions": [text.decode(tokenizer, context if goes_on else [], answer) for answer in answers],
+        "finish_reasons": [request.finish_reason for request in requests],
+    }
+    if first.options.return_logprobs:
+        results[LOGPROBS] = [x.logprobs[: len(answer)] for x, answer in zip(requests, answers, strict=True)]
+    return results

@@ -6,10 +6,11 @@ import fcntl
 import json
 import os
 import threading
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from kvops.hf.command.records import ADDED_FIELDS, BadFile, read_records
+from kvops.hf.command.records import LOGPROBS, BadFile, added_fields, read_records
 
 FORMAT = 2  # of the job's file. Format 1 has no number
 FORMAT_1_NEW_TOKENS = 20  # its length, where neither a flag nor the checkpoint gave one
@@ -20,45 +21,59 @@ class Output:
 
     def __init__(self, path: Path) -> None:
         self._path, self._job_path = path, path.with_name(f"{path.name}.job")
+        self.reasons = Counter[str]()  # why the answers in it ended
         self._file, self._lock = path.open("a+b"), threading.Lock()
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise BadFile(f"another job is writing {path}") from None
 
-    def resume(self, source: Path, job: dict[str, Any]) -> set[int]:
-        """The lines of `source` that are done. `job` has all else that decides the completions."""
-        if not os.fstat(self._file.fileno()).st_size:
-            with self._job_path.open("w") as file:
-                json.dump(job | {"format": FORMAT}, file, indent=1)
-                file.flush()
-                os.fsync(file.fileno())
-            return set()
-        self._check_job(json.loads(json.dumps(job)))
-        done, whole_bytes = self._read()
-        unmatched = dict(done)
-        for record in read_records(source):
-            if unmatched.get(record.line) == _digest(record.fields):
-                del unmatched[record.line]
-        if unmatched:
-            raise self._refusal(f"is of other input: line {min(unmatched)} of {source} is not what it was")
-        self._file.truncate(whole_bytes)
+    def resume(self, source: Path, job: dict[str, Any], images: dict[str, str]) -> set[int]:
+        """The lines of `source` that are done. `job` and the `images`' digests decide the output."""
+        job, done = {name: x for name, x in job.items() if x is not None}, dict[int, int]()
+        if os.fstat(self._file.fileno()).st_size:
+            before = self._check_job(json.loads(json.dumps(job)))
+            done, whole_bytes = self._read(added_fields(LOGPROBS in job))
+            self._check_input(source, done, {x for x in images if images[x] != before.get(x)})
+            self._file.truncate(whole_bytes)
+            if images == before:
+                return set(done)
+        draft = self._job_path.with_name(f"{self._job_path.name}.new")
+        with draft.open("w") as file:
+            json.dump(job | {"images": images, "format": FORMAT}, file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._job_path)
         return set(done)
 
-    def write(self, line: bytes) -> None:
+    def write(self, line: bytes, reasons: list[str]) -> None:
         with self._lock:
+            self.reasons.update(reasons)
             self._file.write(line)
             self._file.flush()
 
     def close(self) -> None:
         self._file.close()
 
-    def _check_job(self, job: dict[str, Any]) -> None:
+    def _check_input(self, source: Path, done: dict[int, int], new_images: set[str]) -> None:
+        unmatched = dict(done)
+        for record in read_records(source):
+            if unmatched.get(record.line) == _digest(record.fields) and new_images.isdisjoint(
+                record.images()
+            ):
+                del unmatched[record.line]
+        if unmatched:
+            raise self._refusal(
+                f"is of other input: line {min(unmatched)} of {source}, or its image, is not what it was"
+            )
+
+    def _check_job(self, job: dict[str, Any]) -> dict[str, str]:
+        """Returns the digests of its images."""
         try:
             before = dict(json.loads(self._job_path.read_bytes()))
         except (OSError, ValueError, TypeError):
             raise self._refusal(f"is not empty, and {self._job_path} does not say what wrote it") from None
-        format = before.pop("format", 1)
+        format, images = before.pop("format", 1), before.pop("images", {})
         if format not in (1, FORMAT):
             raise self._refusal(
                 f"has a job of format {format}, and this kvops reads format {FORMAT}: upgrade kvops"
@@ -74,8 +89,9 @@ class Output:
             if "max_new_tokens" in differing and "max_new_tokens" in before:
                 listed += f". To resume it, pass --max-new-tokens {before['max_new_tokens']}"
             raise self._refusal(f"is of another model or other options: {listed}")
+        return images
 
-    def _read(self) -> tuple[dict[int, int], int]:
+    def _read(self, added: tuple[str, ...]) -> tuple[dict[int, int], int]:
         """A digest of each finished line's record, and the bytes before any half-written last line."""
         done, whole_bytes = dict[int, int](), 0
         self._file.seek(0)
@@ -87,9 +103,10 @@ class Output:
                 continue
             try:
                 fields = dict(json.loads(text))
-                line, _ = (fields.pop(name) for name in ADDED_FIELDS)
-                if type(line) is not int or line in done:
+                line, completions, reasons, *_ = (fields.pop(name, None) for name in added)
+                if type(line) is not int or line in done or completions is None:
                     raise ValueError
+                self.reasons.update(reasons or ())  # format 1 has none
             except (ValueError, TypeError, KeyError):
                 raise self._refusal(f"is damaged at its line {number}") from None
             done[line] = _digest(fields)

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-ADDED_FIELDS = ("line", "completions")
+ADDED_FIELDS = ("line", "completions", "finish_reasons")
+LOGPROBS = "logprobs"  # is added too, if it was asked for
+OPTIONS, TEMPLATE_ARGUMENTS = "generation_options", "chat_template_kwargs"
 MEDIA = ("image", "images", "image_url", "audio", "video")  # keys of a message, or of a part of one
 
 
@@ -21,23 +23,50 @@ class Record(NamedTuple):
     text: str
     fields: dict[str, Any]
 
-    def completed(self, completions: list[str]) -> bytes:
+    def completed(self, results: dict[str, Any]) -> bytes:
         """The output line. It extends the record's original text, so no number in the record is rounded."""
-        added = json.dumps(dict(zip(ADDED_FIELDS, (self.line, completions), strict=True)), ensure_ascii=False)
+        added = json.dumps({"line": self.line, **results}, ensure_ascii=False)
         return f"{self.text[:-1].rstrip()}, {added[1:]}\n".encode()
 
+    def images(self) -> list[str]:
+        """Their paths, as they are written."""
+        parts = (part for message in self.fields.get("messages") or () for part in parts_of(message))
+        return [path for part in parts if (path := image_path(part)) is not None]
 
-def read_records(path: Path) -> Iterator[Record]:
+
+def added_fields(logprobs: bool) -> tuple[str, ...]:
+    return (*ADDED_FIELDS, *[LOGPROBS] * logprobs)
+
+
+def read_records(path: Path, added: tuple[str, ...] = ()) -> Iterator[Record]:
+    """A record may not have a field that will be `added`."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for line, text in enumerate(map(str.strip, file), 1):
             try:
                 if text:
-                    yield Record(line, text, _parse(text))
+                    yield Record(line, text, _parse(text, added))
             except (ValueError, RecursionError) as error:
                 raise BadFile(f"{path}, line {line}: {error}") from None
 
 
-def _parse(text: str) -> dict[str, Any]:
+def parts_of(message: dict[str, Any]) -> list[Any]:
+    return content if isinstance(content := message.get("content"), list) else []
+
+
+def image_path(part: Any) -> str | None:
+    """Of a part that is an image, in transformers' forms or OpenAI's."""
+    if not (isinstance(part, dict) and part.get("type") in ("image", "image_url")):
+        return None
+    path = next(filter(None, map(part.get, ("path", "image", "url", "image_url"))), None)
+    path = path.get("url") if isinstance(path, dict) else path
+    if not isinstance(path, str):
+        raise ValueError('an image has no "path"')
+    if re.match(r"data:|\w+://", path):
+        raise ValueError("an image is a URL: expected a path, relative to the input file")
+    return path
+
+
+def _parse(text: str, added: tuple[str, ...]) -> dict[str, Any]:
     if "\0" in text or not _is_unicode(text):
         raise ValueError("it is not UTF-8 text: save the file as UTF-8")
     try:
@@ -48,21 +77,30 @@ def _parse(text: str) -> dict[str, Any]:
         ) from None
     if not isinstance(fields, dict):
         raise ValueError(f"it is a JSON {type(fields).__name__}: expected one object a line")
+    _check_prompt(fields)
+    for name in (OPTIONS, TEMPLATE_ARGUMENTS):
+        if not isinstance(fields.get(name), dict | None):
+            raise ValueError(f'expected "{name}" to be an object')
+    for name in added:
+        if name in fields:
+            raise ValueError(f'it has a field "{name}", which the output would overwrite: rename it')
+    return fields
+
+
+def _check_prompt(fields: dict[str, Any]) -> None:
     prompt, messages = fields.get("prompt"), fields.get("messages")
     if (prompt is None) == (messages is None):
         raise ValueError('expected either "prompt" or "messages"')
     if messages is None and not (isinstance(prompt, str) and prompt):
         raise ValueError('expected "prompt" to be text, and not empty')
+    if messages is None and fields.get(TEMPLATE_ARGUMENTS):
+        raise ValueError(f'"{TEMPLATE_ARGUMENTS}" needs "messages": a "prompt" has no template')
     if prompt is None and not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         raise ValueError('expected "messages" to be a list of objects, each with a "role" and a "content"')
-    if kind := next(filter(None, map(_other_than_text, messages or ())), None):
-        raise ValueError(f'a message holds "{kind}", and this command takes only text')
+    if kind := next(filter(None, map(_other_media, messages or ())), None):
+        raise ValueError(f'a message holds "{kind}": expected only text, and parts of the type "image"')
     if not _is_unicode(json.dumps([prompt, messages], ensure_ascii=False)):
         raise ValueError("its text has half of a surrogate pair")
-    for name in ADDED_FIELDS:
-        if name in fields:
-            raise ValueError(f'it has a field "{name}", which the output would overwrite: rename it')
-    return fields
 
 
 def _is_message(x: Any) -> bool:
@@ -70,10 +108,10 @@ def _is_message(x: Any) -> bool:
     return has_content and isinstance(x.get("role"), str)
 
 
-def _other_than_text(message: dict[str, Any]) -> str | None:
-    parts = content if isinstance(content := message.get("content"), list) else ()
-    kinds = [name for x in (message, *parts) if isinstance(x, dict) for name in MEDIA if x.get(name)]
-    types = [str(x.get("type")) for x in parts if isinstance(x, dict)]
+def _other_media(message: dict[str, Any]) -> str | None:
+    parts = [x for x in parts_of(message) if isinstance(x, dict) and image_path(x) is None]
+    kinds = [name for x in (message, *parts) for name in MEDIA if x.get(name)]
+    types = [str(x.get("type")) for x in parts]
     return next(iter([kind for kind in types if re.search("image|audio|video|file", kind)] + kinds), None)
 
 

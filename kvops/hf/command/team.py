@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import datetime
 import os
+import sys
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,12 @@ from tqdm import tqdm
 from kvops.hf.command.output import Output
 
 PATIENCE = datetime.timedelta(days=30)  # torchrun ends the others if a rank dies, so a slow one is waited for
+
+
+def say(message: str) -> None:
+    """Once for all ranks."""
+    if os.environ.get("RANK", "0") == "0":
+        print(f"kvops-generate: {message}", file=sys.stderr)
 
 
 class Team:
@@ -46,25 +54,32 @@ class Team:
                 distributed.destroy_process_group()
             if self._output is not None:
                 self._progress.close()
+                cut, answers = self._output.reasons["length"], self._output.reasons.total()
+                say(f"{cut} of {answers} answers were cut at their length limit")
         if self._output is not None:
             self._output.close()
 
-    def start(self, source: Path, job: dict[str, Any], total: int) -> set[int]:
+    def start(self, source: Path, job: dict[str, Any], images: dict[str, str], total: int) -> set[int]:
         """The lines that are done already."""
-        done: list[Any] = [None if self._output is None else self._output.resume(source, job)]
+        done: list[Any] = [None if self._output is None else self._output.resume(source, job, images)]
         if self.size > 1:
             distributed.broadcast_object_list(done, 0)
         if self._output is not None:
             self._progress = tqdm(total=total, initial=len(done[0]), unit="record")
+            self._tokens, self._began = 0, time.perf_counter()
             threads = ThreadPoolExecutor(self.size)
             self._receivers = [threads.submit(self._receive, rank) for rank in range(1, self.size)]
         return done[0]
 
-    def write(self, line: bytes) -> None:
+    def write(self, line: bytes, reasons: list[str], tokens: int) -> None:
         if self._output is None:
-            distributed.send_object_list([line], 0)
+            distributed.send_object_list([(line, reasons, tokens)], 0)
         else:
-            self._output.write(line)
+            self._output.write(line, reasons)
+            self._tokens += tokens
+            self._progress.set_postfix_str(
+                f"{self._tokens / (time.perf_counter() - self._began):.0f} tokens/s", False
+            )
             self._progress.update()
 
     def _receive(self, rank: int) -> None:
@@ -74,4 +89,4 @@ class Team:
             distributed.recv_object_list(message, rank)
             if message[0] is None:
                 return
-            self.write(message[0])
+            self.write(*message[0])

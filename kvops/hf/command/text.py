@@ -2,25 +2,59 @@
 
 from __future__ import annotations
 
-import contextlib
+from pathlib import Path
 from typing import Any
 
-import jinja2
+from transformers.image_utils import load_image
 
-TEMPLATE_ERRORS = (ValueError, TypeError, jinja2.TemplateError)
+from kvops.hf.command.checkpoint import SAMPLE_CHAT, Checkpoint, rendered
+from kvops.hf.command.records import TEMPLATE_ARGUMENTS, Record, image_path, parts_of
 
 
-def encode(tokenizer: Any, fields: dict[str, Any]) -> list[int]:
+def encode(checkpoint: Checkpoint, record: Record, folder: Path, defaults: dict[str, Any]) -> dict[str, Any]:
+    """The model's inputs. Images are found from `folder`, and `defaults` are the template's arguments."""
+    fields, tokenizer = record.fields, checkpoint.tokenizer
     if (messages := fields.get("messages")) is None:
         ids = tokenizer(fields["prompt"])["input_ids"]
-        return ids[1:] if ids[:2] == [tokenizer.bos_token_id] * 2 and _adds_start(tokenizer) else ids
-    text = tokenizer.apply_chat_template(
-        messages,
-        tools=fields.get("tools"),
-        add_generation_prompt=not continues(fields),
-        continue_final_message=continues(fields),
-        tokenize=False,
-    )
+        starts_twice = ids[:2] == [tokenizer.bos_token_id] * 2 and _adds_start(tokenizer)
+        return {"input_ids": ids[starts_twice:]}
+    own = {name: x for name, x in (fields.get(TEMPLATE_ARGUMENTS) or {}).items() if x is not None}
+    arguments = {"tools": fields.get("tools"), **defaults, **own}
+    turn = {"add_generation_prompt": not continues(fields), "continue_final_message": continues(fields)}
+    if not record.images() and (tokenizer.chat_template is not None or checkpoint.processor is None):
+        chat = messages if checkpoint.takes_text else _in_parts(messages, folder)
+        return {"input_ids": _chat_ids(tokenizer, chat, **arguments, **turn)}
+    if checkpoint.processor is None:
+        raise ValueError("it has an image, and the model takes only text")
+    arguments |= {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    return dict(checkpoint.processor.apply_chat_template(_in_parts(messages, folder), **arguments, **turn))
+
+
+def _in_parts(messages: list[Any], folder: Path) -> list[Any]:
+    """The templates of multimodal models may take only lists of parts."""
+    return [message | {"content": _loaded_parts(message, folder)} for message in messages]
+
+
+def _loaded_parts(message: dict[str, Any], folder: Path) -> list[Any]:
+    if isinstance(content := message.get("content"), str):
+        return [{"type": "text", "text": content}]
+    paths = [image_path(part) for part in parts_of(message)]
+    return [
+        part if path is None else {"type": "image", "image": _load_image(folder / path)}
+        for part, path in zip(parts_of(message), paths, strict=True)
+    ]
+
+
+def _load_image(path: Path) -> Any:
+    """transformers turns it as its camera says, and gives it three colours."""
+    from PIL import Image
+
+    with Image.open(path) as image:
+        return load_image(image)
+
+
+def _chat_ids(tokenizer: Any, messages: list[Any], /, **arguments: Any) -> list[int]:
+    text = tokenizer.apply_chat_template(messages, **arguments, tokenize=False)
     if any(
         isinstance(parts := each.get("content"), list) and parts and str(parts) in text for each in messages
     ):
@@ -42,15 +76,15 @@ def decode(tokenizer: Any, context: list[int], answer: list[int]) -> str:
     return whole[len(before) :] if whole.startswith(before) else alone
 
 
-def end_tokens(tokenizer: Any, generation_config: Any) -> list[int]:
+def end_tokens(checkpoint: Checkpoint) -> list[int]:
     """The checkpoint's, the tokenizer's, and the special token with which its template ends an answer."""
-    ends = generation_config.eos_token_id
+    tokenizer, ends = checkpoint.tokenizer, checkpoint.model.generation_config.eos_token_id
     ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
-    chat = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
-    with contextlib.suppress(*TEMPLATE_ERRORS):  # there may be no template
-        after = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("Answer")[2].lstrip()
-        special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-        ends |= {i for i, text in special.items() if after.startswith(text)}
+    owner = (tokenizer.chat_template is None and checkpoint.processor) or tokenizer
+    chat = SAMPLE_CHAT if checkpoint.takes_text else _in_parts(SAMPLE_CHAT, Path())
+    _, answer, after = rendered(owner, chat).rpartition(SAMPLE_CHAT[-1]["content"])
+    special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+    ends |= {i for i, text in special.items() if answer and after.lstrip().startswith(text)}
     return sorted(ends - {None})
 
 

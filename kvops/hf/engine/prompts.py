@@ -28,6 +28,7 @@ class Reader:
     """`seed_offset` is added to the seed that requests share, whether it was given or is drawn."""
 
     def __init__(self, model: Any, options: Options, seed_offset: int) -> None:
+        self.draws_by_place = False  # if so, no prompt's number of sequences changes another's draws
         self._model, self._options, self._vocab = model, options, facts.vocabulary_size(model)
         self._seed_offset = seed_offset
         self._state: Any = None  # from which each request's stream follows, by its index
@@ -77,7 +78,7 @@ class Reader:
         first, count = self.index(place), options.num_sequences
         streams = [0] * count
         if options.config.do_sample and own.get("seed") is None:
-            streams = splitmix.nth(self._shared_state(), range(first, first + count)).tolist()
+            streams = self._streams(place, count)
         elif options.config.do_sample:
             streams = splitmix.nth(splitmix.nth(options.seed, 1), range(count)).tolist()
         group = [Request(first + i, place, ids, start, limit) for i in range(count)]
@@ -108,6 +109,13 @@ class Reader:
         if len(own) == 1 and type(length := own.get("max_new_tokens")) is int:
             return self._of_length(length)
         return self._options.with_own(own) if own else self._options
+
+    def _streams(self, place: int, count: int) -> list[int]:
+        state, usual = self._shared_state(), self._options.num_sequences
+        first = place * usual if self.draws_by_place else self.index(place)
+        if self.draws_by_place and count > usual:  # it would run into the next prompt's
+            state, first = splitmix.nth(state, 2**63 + place), 0
+        return splitmix.nth(state, range(first, first + count)).tolist()
 
     def _shared_state(self) -> Any:
         """It is made on demand, so that a greedy job leaves torch's generator as it is."""

@@ -1,0 +1,117 @@
+"""Loading what a trainer saves, and telling it from any other model."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from typing import Any, NamedTuple
+
+import jinja2
+import torch
+import transformers
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+from transformers.utils import CONFIG_NAME, cached_file, find_adapter_config_file
+
+from kvops.hf.engine.options import unsupported
+from kvops.hf.model.weights import checksum
+
+TEMPLATE_ERRORS = (ValueError, TypeError, jinja2.TemplateError)
+SAMPLE_CHAT = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+
+
+class Checkpoint(NamedTuple):
+    model: Any
+    tokenizer: Any
+    processor: Any  # None unless it is needed for images
+    takes_text: bool  # false of a template that would drop a "content" that is no list of parts
+    dropped: list[str]  # the options of its generation config that no request can have
+
+    def digest(self) -> str:
+        """Of its contents, not of its path. A job's file holds it, so it never changes."""
+        config = sorted((self.model.config.to_diff_dict() | {"transformers_version": None}).items())
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        contents: tuple[Any, ...] = (
+            checksum(self.model.parameters()),
+            config,
+            vocabulary,
+            self.tokenizer.chat_template,
+        )
+        if scales := [x.scaling for x in self.model.modules() if hasattr(x, "lora_A")]:
+            contents += (scales,)
+        return _digest(repr(contents))
+
+    def processor_digest(self) -> str:
+        settings = self.processor.image_processor.to_dict(), self.processor.chat_template
+        return _digest(json.dumps(settings, sort_keys=True, default=str))
+
+
+def load(name: str, dtype: str | None, device: torch.device, *, with_images: bool) -> Checkpoint:
+    try:
+        model, base = _model(name, dtype or ("float32" if device.type == "cpu" else "auto"), with_images)
+        source = name if _has(name, "tokenizer_config.json") else base
+        tokenizer, processor = AutoTokenizer.from_pretrained(source), None
+        sees = type(model.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if sees and (with_images or tokenizer.chat_template is None):
+            own = _has(name, "processor_config.json") or _has(name, "preprocessor_config.json")
+            processor = AutoProcessor.from_pretrained(name if own else base)
+    except (OSError, ValueError, ImportError) as error:
+        raise OSError(f"cannot load {name}: {str(error).strip()}") from None
+    config = model.generation_config
+    dropped = sorted(unsupported(model, config) & vars(transformers.GenerationConfig()).keys())
+    vars(config).update(dict.fromkeys(dropped + ["num_return_sequences"] * ("num_beams" in dropped)))
+    takes_text = not sees or SAMPLE_CHAT[0]["content"] in rendered(tokenizer, SAMPLE_CHAT)
+    return Checkpoint(model.to(device), tokenizer, processor, takes_text, dropped)
+
+
+def rendered(owner: Any, chat: list[Any]) -> str:
+    """Empty if the tokenizer or processor has no template that takes this chat."""
+    try:
+        return owner.apply_chat_template(chat, tokenize=False)
+    except TEMPLATE_ERRORS:
+        return ""
+
+
+def _model(name: str, dtype: str, with_images: bool) -> tuple[Any, str]:
+    """With the name of its base model, which is its own unless it is an adapter."""
+    if find_adapter_config_file(name) is None or _has(name, CONFIG_NAME):
+        return _auto_class(name, with_images).from_pretrained(name, dtype=dtype), name
+    import peft
+
+    base, weights = (
+        peft.PeftConfig.from_pretrained(name).base_model_name_or_path,
+        peft.load_peft_weights(name, "cpu"),
+    )
+    # An adapter names its layers as the class that it was trained on does.
+    whole = any(part in key for key in weights for part in ("language_model.", "visual.", "vision_"))
+    model = _auto_class(base, whole).from_pretrained(base, dtype=dtype)
+    embedding = next(key for key, x in model.named_parameters() if x is model.get_input_embeddings().weight)
+    for key, x in weights.items():  # a trainer that adds tokens saves the whole embedding
+        if key.replace(".base_layer", "").endswith(embedding):
+            model.resize_token_embeddings(len(x), mean_resizing=False)
+    model = peft.PeftModel.from_pretrained(model, name, torch_device="cpu")
+    if unused := sorted(
+        weights.keys() - peft.get_peft_model_state_dict(model, save_embedding_layers=True).keys()
+    ):
+        raise ValueError(f"{base} has no place for the adapter's {unused[0]}")
+    return model, base
+
+
+def _auto_class(name: str, with_vision: bool) -> Any:
+    config = AutoConfig.from_pretrained(name)
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if sees and (with_vision or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        return transformers.AutoModelForImageTextToText
+    return (
+        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    )
+
+
+def _has(name: str, file: str) -> bool:
+    try:
+        return cached_file(name, file) is not None
+    except OSError:
+        return False
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
