@@ -16,7 +16,7 @@ from bench_batch import SAMPLING, left_padded, timed, warm_up
 from harness import GPU, Row, bars, chosen, parser, report
 from models import QWEN_06B, make_config, make_model
 from transformers import GenerationConfig
-from vllm_peer import Answer, Tokens, by_vllm
+from vllm_peer import FLAG_HELP, Answer, Tokens, by_vllm
 
 import kvops.hf
 
@@ -118,9 +118,7 @@ def measure(method: str, answer: Answer, vocab: int) -> list[Row]:
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument(
-        "--vllm", action="store_true", help="run it too. Set VLLM_ENABLE_V1_MULTIPROCESSING=0"
-    )
+    arguments.add_argument("--vllm", action="store_true", help=FLAG_HELP)
     args, rows, model = arguments.parse_args(), list[Row](), make_model(QWEN_06B)
     vocab = model.config.vocab_size
     work = rollouts(random.Random(0), vocab)

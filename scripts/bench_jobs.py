@@ -17,7 +17,7 @@ from bench_batch import SAMPLING, timed, warm_up
 from bench_engine import in_a_batch
 from harness import DEVICE, GPU, Row, bars, chosen, parser, report
 from models import EXPERTS_30B, HYBRID_4B, QWEN_06B, QWEN_8B, make_config, make_model
-from vllm_peer import Answer, Tokens, by_vllm
+from vllm_peer import FLAG_HELP, Answer, Tokens, by_vllm
 
 import kvops.hf
 
@@ -76,9 +76,7 @@ def run(engine: str, name: str, jobs: list[str]) -> dict[str, float]:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument(
-        "--vllm", action="store_true", help="run it too. Set VLLM_ENABLE_V1_MULTIPROCESSING=0"
-    )
+    options.add_argument("--vllm", action="store_true", help=FLAG_HELP)
     args, jobs_of, rows = options.parse_args(), defaultdict(list), list[Row]()
     cases = {
         f"{name}, {job}": (name, job) for name in (QWEN_06B, QWEN_8B, EXPERTS_30B, HYBRID_4B) for job in JOBS

@@ -10,7 +10,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 Tokens = list[list[int]]
 Answer = Callable[[Tokens, list[int]], Tokens]  # from prompts and lengths, the answers
+Pairs = list[tuple[list[int], list[int]]]
+Scorer = Callable[[Pairs], list[list[float]]]
 
+FLAG_HELP = "run it too. Set VLLM_ENABLE_V1_MULTIPROCESSING=0"
 HYBRID = {
     "language_model_only": True,
     "gdn_prefill_backend": "triton",
@@ -19,8 +22,8 @@ HYBRID = {
 }
 
 
-def by_vllm(config: Any, cache_bytes: int) -> Answer:
-    from vllm import LLM, SamplingParams
+def _started(config: Any, cache_bytes: int) -> Any:
+    from vllm import LLM
 
     options: dict[str, Any] = {"max_model_len": 4096, "max_num_seqs": 256, "gpu_memory_utilization": 0.05}
     architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]
@@ -41,6 +44,13 @@ def by_vllm(config: Any, cache_bytes: int) -> Answer:
         **options,
     )
     llm.apply_model(lambda x: [len(w.data.normal_(1 * (w.dim() == 1), 0.02)) for w in x.parameters()])
+    return llm
+
+
+def by_vllm(config: Any, cache_bytes: int) -> Answer:
+    from vllm import SamplingParams
+
+    llm = _started(config, cache_bytes)
 
     def answer(prompts: Tokens, lengths: list[int]) -> Tokens:
         shared = {"temperature": SAMPLING["temperature"], "ignore_eos": True, "detokenize": False}
@@ -49,3 +59,21 @@ def by_vllm(config: Any, cache_bytes: int) -> Answer:
         return [list(output.outputs[0].token_ids) for output in outputs]
 
     return answer
+
+
+def scored_by_vllm(config: Any, cache_bytes: int) -> Scorer:
+    from vllm import SamplingParams
+
+    llm = _started(config, cache_bytes)
+
+    def scores(pairs: Pairs) -> list[list[float]]:
+        prompts = [{"prompt_token_ids": context + choice} for context, choice in pairs]
+        options = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        return [
+            [output.prompt_logprobs[i][token].logprob for i, token in enumerate(choice, len(context))]
+            for output, (context, choice) in zip(
+                llm.generate(prompts, options, use_tqdm=False), pairs, strict=True
+            )
+        ]
+
+    return scores
