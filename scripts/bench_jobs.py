@@ -1,6 +1,7 @@
 """Whole jobs on kvops and, with --vllm, on vLLM, on real models' shapes with random weights.
 
 Each engine has a process of its own for each model. "single" is milliseconds a token, and the rest seconds.
+A model as it is trained runs on kvops alone. A case's name is like "Qwen3-8B, group: LoRA".
 """
 
 import multiprocessing
@@ -14,13 +15,15 @@ from typing import Any
 import torch
 from batch_workloads import WORKLOADS, Workload, even, group
 from bench_batch import SAMPLING, timed, warm_up
-from bench_engine import in_a_batch
+from bench_engine import by_steps, in_a_batch, turns
 from harness import DEVICE, GPU, Row, bars, chosen, parser, report
-from models import EXPERTS_30B, HYBRID_4B, QWEN_06B, QWEN_8B, make_config, make_model
+from models import EXPERTS_30B, HYBRID_4B, QWEN_06B, QWEN_8B, in_nf4, make_config, make_model, with_lora
+from transformers import ContinuousBatchingConfig, GenerationConfig
 from vllm_peer import FLAG_HELP, Answer, Tokens, by_vllm
 
 import kvops.hf
 
+MODELS = (QWEN_06B, QWEN_8B, EXPERTS_30B, HYBRID_4B)
 FIRST_CALL = "group, first call"
 JOBS: dict[str, Callable[[random.Random, int], Workload]] = {
     FIRST_CALL: group,
@@ -30,6 +33,14 @@ JOBS: dict[str, Callable[[random.Random, int], Workload]] = {
     "short": partial(even, 16, 200, 8),
     "long": partial(even, 64, 3900, 16),
 }
+TURNS, AUTOCAST = "turns", "fp32 under autocast"
+TRAINED: dict[str, tuple[Callable[[Any], Any], list[str]]] = {
+    "LoRA": (with_lora, [QWEN_06B, QWEN_8B]),
+    AUTOCAST: (torch.nn.Module.float, [QWEN_06B]),
+    "NF4": (in_nf4, [QWEN_8B]),
+    "NF4 and LoRA": (lambda model: with_lora(in_nf4(model)), [QWEN_8B]),
+}
+TRAINED_JOBS = ("single", "group", "rollouts")
 VLLM_CACHE_BYTES = 30 << 30
 
 
@@ -55,48 +66,74 @@ def seconds_for(answer: Answer, work: Workload, vocab: int, draw: random.Random)
     return seconds
 
 
+def by_transformers(model: Any) -> Answer:
+    """Its own `generate_batch`, which takes one length for all."""
+
+    def answer(prompts: Tokens, lengths: list[int]) -> Tokens:
+        config = GenerationConfig(**SAMPLING, eos_token_id=-1, max_new_tokens=lengths[0])
+        sizes = ContinuousBatchingConfig(**{} if GPU else {"num_blocks": 64, "max_batch_tokens": 256})
+        outputs = model.generate_batch(prompts, config, continuous_batching_config=sizes, progress_bar=False)
+        return [output.generated_tokens for output in outputs.values()]
+
+    return answer
+
+
+def figure_of(job: str, answer: Answer, model: Any, vocab: int, draw: random.Random) -> float:
+    """`model` is the one that kvops runs, or None for a peer."""
+    if job == TURNS:
+        answer = by_steps(model) if model else answer
+        return [turns(answer, vocab, draw) for _ in range(2)][-1]
+    work, measure = JOBS[job](random.Random(0), vocab), partial(seconds_for, answer, vocab=vocab, draw=draw)
+    if job == FIRST_CALL:
+        return measure(work)
+    if model and len(work.prompts) > 1:
+        warm_up(model, work)  # and checks the answers
+    else:
+        measure(work._replace(new_tokens=[4] * len(work.prompts)))
+    if job == "single":
+        return 1000 * (measure(work) - measure(work._replace(new_tokens=[1]))) / (work.new_tokens[0] - 1)
+    return measure(work)
+
+
 def run(engine: str, name: str, jobs: list[str]) -> dict[str, float]:
-    vocab, draw, figures = make_config(name).vocab_size, random.Random(1), {}
-    answer = by_kvops(make_model(name)) if engine == "kvops" else by_vllm(make_config(name), VLLM_CACHE_BYTES)
-    measure = partial(seconds_for, answer, vocab=vocab, draw=draw)
-    for job in jobs:
-        work = JOBS[job](random.Random(0), vocab)
-        if job != FIRST_CALL:
-            if engine == "kvops" and len(work.prompts) > 1:
-                warm_up(make_model(name), work)  # and checks the answers
-            else:
-                measure(work._replace(new_tokens=[4] * len(work.prompts)))
-        figures[job] = measure(work)
-        if job == "single":
-            figures[job] = (
-                1000 * (figures[job] - measure(work._replace(new_tokens=[1]))) / (work.new_tokens[0] - 1)
-            )
-    return figures
+    make_model.cache_clear()  # a trained one is changed in place
+    config, draw, model = make_config(name), random.Random(1), None
+    if engine == "vLLM":
+        answer = by_vllm(config, VLLM_CACHE_BYTES)
+    elif engine == "transformers":
+        answer = by_transformers(make_model(name))
+    else:
+        model = TRAINED[engine][0](make_model(name)) if engine in TRAINED else make_model(name)
+        answer = by_kvops(model)
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=engine == AUTOCAST):
+        return {job: figure_of(job, answer, model, config.vocab_size, draw) for job in jobs}
 
 
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--vllm", action="store_true", help=FLAG_HELP)
-    args, jobs_of, rows = options.parse_args(), defaultdict(list), list[Row]()
-    cases = {
-        f"{name}, {job}": (name, job) for name in (QWEN_06B, QWEN_8B, EXPERTS_30B, HYBRID_4B) for job in JOBS
-    }
-    for _, (name, job) in chosen(cases, args.filter):
-        jobs_of[name].append(job)
-    engines = ["kvops", *["vLLM"] * args.vllm]
+    args, jobs_of, rows = options.parse_args(), defaultdict(list), defaultdict[str, Row](dict)
+    plain = ["kvops", *["vLLM"] * args.vllm]
+    cases = [(x, name, job) for name in MODELS for job in [*JOBS, TURNS] for x in plain]
+    cases += [(x, name, job) for x, (_, names) in TRAINED.items() for name in names for job in TRAINED_JOBS]
+    cases += [("transformers", QWEN_06B, "group")]
+    named = {f"{name}, {job}: {engine}": (engine, name, job) for engine, name, job in cases}
+    for _, (engine, name, job) in chosen(named, args.filter):
+        jobs_of[engine, name].append(job)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for name, jobs in jobs_of.items():
-            figures = {
-                x: pool.submit(run, x, name, jobs).result() if GPU else run(x, name, jobs) for x in engines
-            }
-            for job in jobs:
-                row: Row = {"case": f"{name}, {job}", **{x: figures[x][job] for x in engines}}
-                rows.append(row | ({"x vLLM": row["kvops"] / row["vLLM"]} if args.vllm else {}))
+        for (engine, name), jobs in jobs_of.items():
+            figures = pool.submit(run, engine, name, jobs).result() if GPU else run(engine, name, jobs)
+            for job, figure in figures.items():
+                rows[f"{name}, {job}"] |= {"case": f"{name}, {job}", engine: figure}
+    for row in rows.values():
+        if {"kvops", "vLLM"} <= row.keys():
+            row["x vLLM"] = row["kvops"] / row["vLLM"]
+    table, engines = list(rows.values()), [*plain, *TRAINED, "transformers"]
 
     def plot(figure: Any) -> None:
-        bars(figure, rows, engines, "seconds, or for one stream ms a token", lambda row, engine: row[engine])
+        bars(figure, table, engines, "seconds, or for one stream ms a token", lambda row, engine: row[engine])
 
-    report(args, {"whole jobs": rows}, plot)
+    report(args, {"whole jobs": table}, plot)
 
 
 if __name__ == "__main__":

@@ -2,11 +2,12 @@
 
 import copy
 import functools
+import tempfile
 from typing import Any
 
 import torch
 from harness import DEVICE, GPU
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 LLAMA_8B, QWEN_06B, LORA_1B = "Llama-3.1-8B", "Qwen3-0.6B", "Llama-3.2-1B with LoRA"
 QWEN_8B, LLAMA_1B, DRAFT = "Qwen3-8B", "Llama-3.2-1B", "a 4-layer Llama"
@@ -58,11 +59,24 @@ def make_model(name: str, dtype: torch.dtype = torch.bfloat16) -> Any:
     torch.manual_seed(0)
     with DEVICE:
         model = AutoModelForCausalLM.from_config(make_config(name), dtype=dtype)
-    if name == LORA_1B:
-        from peft import LoraConfig, get_peft_model
+    return (with_lora(model) if name == LORA_1B else model).eval()
 
-        adapter = LoraConfig(
-            r=16, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
-        )
-        model = get_peft_model(model, adapter)
-    return model.eval()
+
+def with_lora(model: Any) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    adapter = LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    return get_peft_model(model, adapter).eval()
+
+
+def in_nf4(model: Any) -> Any:
+    """transformers quantizes only as it loads."""
+    config = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=model.dtype,
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map=DEVICE)

@@ -180,7 +180,7 @@ def test_the_docs_examples_run(request, page):
         ("bench_engine", "cache|manager"),
         ("bench_batch", "8B, rollouts|6B, fewshot: kvops$"),
         ("bench_calls", "beams$|assistant|prefix|repeats|hybrid|latent|1 x 128, bfloat16"),
-        ("bench_jobs", "3.5.*(single|group$)"),
+        ("bench_jobs", "3.5.*(single|group:)|6B, (turns|group:)|group: NF4 and"),
         ("bench_scoring", ""),
         ("bench_recurrent", "16 x"),
         ("bench_images", ""),
