@@ -115,7 +115,7 @@ def init_continuous_batching(
 ) -> Any:
     inner = inner_model(owner_of_generate(model))
     if internals.tensor_parallel_group(inner) is not None or internals.is_sharded(inner):
-        warning.warn(warning.STOCK.format("manager"), "the model is spread over several devices")
+        warning.warn(warning.STOCK, "the model is spread over several devices", of="manager")
         return type(inner).init_continuous_batching(
             inner, generation_config, continuous_batching_config, workload_hints
         )

@@ -31,7 +31,7 @@ class Route:
     padding: packing.Padding = packing.ALONE  # of requests that cannot be packed
 
     def warn(self, of: str = "model") -> None:
-        warning.warn(warning.STOCK.format(of), self.why)
+        warning.warn(warning.STOCK, self.why, of)
 
     def warn_of_batches(self) -> None:
         warning.warn(warning.PADDED if self.padding.keeps_rows_apart else warning.ALONE, self.why)
