@@ -61,18 +61,11 @@ def stock_conversations(model: Any) -> list[list[list[int]]]:
         return conversations(copy.deepcopy(model).generate, second_turn=False)
 
 
-def reasons_of(caught: list[warnings.WarningMessage]) -> list[str]:
-    """It takes them out of the list."""
-    messages, caught[:] = [str(x.message) for x in caught if x.category is kvops.hf.FallbackWarning], []
-    return [message.partition("since ")[2].partition(":")[0] for message in messages]
-
-
 def examine(name: str) -> Row:
     transformers.logging.set_verbosity_error()
     row = {"architecture": name, "path": NOT_BUILT, "pages": "", "tokens": "", "reason": ""}
     multimodal = name in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warnings.catch_warnings(action="ignore"):
         try:
             auto = (
                 transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
@@ -85,18 +78,18 @@ def examine(name: str) -> Row:
             return row | {"reason": repr(error)[:100]}
         try:
             found = conversations(partial(kvops.hf.generate, model), second_turn=len(expected) > 2)
-            off_graphs = reasons_of(caught)
             outputs = kvops.hf.generate_batch(model, prompts, **OPTIONS).values()
+            single, batch = kvops.hf.explain(model).values()
         except Exception as error:
             return row | {"path": FALLBACK, "tokens": "none", "reason": repr(error)[:100]}
-    off_pages = reasons_of(caught)
+    pages = "text and images" if vision.family_of(model) else "text"
     return row | {
-        "path": FALLBACK if off_graphs else GRAPH,
-        "pages": "no" if off_pages else "text and images" if vision.family_of(model) else "text",
+        "path": FALLBACK if single.why else GRAPH,
+        "pages": "no" if batch.why else pages,
         "tokens": "stock's"
         if (found, [x.generated_tokens for x in outputs]) == (expected, answers)
         else "other",
-        "reason": next(iter(off_graphs + off_pages), ""),
+        "reason": (single.why or batch.why or "").partition(":")[0],
     }
 
 

@@ -9,6 +9,7 @@ except ImportError as error:
 
 from kvops.hf.api.batch import generate_as_completed, generate_batch
 from kvops.hf.api.engine import Engine
+from kvops.hf.api.explain import explain
 from kvops.hf.api.replayable import replayable
 from kvops.hf.api.score import score
 from kvops.hf.cache import Cache
@@ -25,6 +26,7 @@ __all__ = [
     "PagedCache",
     "disable",
     "enable",
+    "explain",
     "generate",
     "generate_as_completed",
     "generate_batch",

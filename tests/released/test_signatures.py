@@ -75,8 +75,9 @@ RELEASED += [
     for name in ("generate_batch", "generate_as_completed")
 ]
 RELEASED += [
+    "hf.explain(model)",
     "hf.score(model, pairs, *, top_logprobs=0, progress_bar=False, cache=None, max_bytes=None, "
-    "kv_dtype=None, fuse=True)"
+    "kv_dtype=None, fuse=True)",
 ]
 
 
