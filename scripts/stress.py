@@ -10,10 +10,12 @@ That leaves out torch's own kernels, whose names are mangled.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from harness import DEVICE, GPU, chosen, console, parser
+from stress_engine import a_long_life, through_a_manager, through_an_engine
 from stress_graphs import paged_replays, replays, two_threads
 from stress_kernels import (
     FP8,
@@ -51,6 +53,11 @@ CHECKS: dict[str, Callable[[Any], str | None]] = {
     "faults": faults,
     "two threads on two models": two_models,
     "ten times the work": ten_times_the_work,
+    "a long life: an engine": partial(a_long_life, through_an_engine, "llama"),
+    "a long life: an engine on a hybrid": partial(a_long_life, through_an_engine, "qwen3_5_text"),
+    "a long life: an engine with images": partial(a_long_life, through_an_engine, "llava"),
+    "a long life: a manager": partial(a_long_life, through_a_manager, "llama"),
+    "a long life: a manager on a hybrid": partial(a_long_life, through_a_manager, "qwen3_5_text"),
 }
 
 
@@ -62,6 +69,7 @@ def main() -> None:
         default=5000 if GPU else 50,
         help="how many random layouts, and the most faults in a kind of call",
     )
+    options.add_argument("--requests", type=int, default=100_000 if GPU else 20, help="in a long life")
     options.add_argument("--processes", type=int, default=12 if GPU else 1, help="that run them")
     args = options.parse_args()
     for name, check in chosen(CHECKS, args.filter):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -19,6 +19,7 @@ from tiny_models import VOCAB, tiny_config, tiny_model
 import kvops.hf
 from kvops.hf.engine.scheduler import Scheduler
 
+T = TypeVar("T")
 Tokens = list[list[int]]
 PACKAGE = str(Path(kvops.__file__).parent)
 NEAR_TIE = 1e-3  # between two logits in fp32
@@ -96,7 +97,7 @@ def many_requests(args: Any) -> str:
     return f"{len(prompts)} requests, {preempt.call_count} preemptions, {len(sample)} checked"
 
 
-def watched(call: Callable[[], Tokens], on_entry: Callable[[CodeType], None]) -> Tokens:
+def watched(call: Callable[[], T], on_entry: Callable[[CodeType], None]) -> T:
     """Runs `on_entry` as each of kvops' functions begins. What that raises, the function raises."""
 
     def trace(frame: Any, event: str, argument: Any) -> None:

@@ -234,7 +234,7 @@ def test_a_profile_says_that_it_needs_a_gpu(script):
 
 @pytest.mark.slow
 def test_the_stress_script_runs_small():
-    assert output_of("scripts/stress.py").count("passed") == 18
+    assert output_of("scripts/stress.py").count("passed") == 23
 
 
 @pytest.mark.hub
