@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvops.hf.command.records import OPTIONS
-from kvops.hf.engine.media import is_media
+from kvops.hf.engine.media import comes_with_media
 
 DESCRIPTION = """Complete each record of a JSONL file. The same command resumes it. torchrun's ranks share it.
 
@@ -66,9 +66,7 @@ def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
 def options_of(fields: dict[str, Any]) -> dict[str, Any]:
     """A record's own. A null is as good as none, since tables fill their gaps with it."""
     options = {name: x for name, x in (fields.get(OPTIONS) or {}).items() if x is not None}
-    if unknown := [
-        name for name in options if name in _NOT_IN_A_RECORD or is_media(name) or "token_type" in name
-    ]:
+    if unknown := [name for name in options if name in _NOT_IN_A_RECORD or comes_with_media(name)]:
         raise ValueError(f"a record has no option called {', '.join(unknown)}")
     return _with_sampling(options)
 

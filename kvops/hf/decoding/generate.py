@@ -22,7 +22,7 @@ from kvops import capture
 from kvops.cache.access import dtype_of
 from kvops.hf.cache import Cache
 from kvops.hf.decoding.call import WITHHELD, Call, NotOnPages
-from kvops.hf.engine.media import Image, ImageReader, is_media
+from kvops.hf.engine.media import Image, ImageReader, comes_with_media
 from kvops.hf.engine.pages import PagedCache, Storage, storage_for
 from kvops.hf.model import internals
 from kvops.hf.model.internals import CACHE_KEY
@@ -124,9 +124,7 @@ def _without_images(
 ) -> tuple[dict[str, Any], list[list[Image]] | None]:
     """The other arguments, and each row's images if pages take them. Stock has its own error for bad ones."""
     ids = next((x for x in (ids, kwargs.get("inputs"), kwargs.get("input_ids")) if x is not None), None)
-    media = {
-        name: x for name, x in kwargs.items() if x is not None and (is_media(name) or "token_type" in name)
-    }
+    media = {name: x for name, x in kwargs.items() if x is not None and comes_with_media(name)}
     if PIXELS in media and all(isinstance(x, torch.Tensor) for x in (ids, *media.values())) and ids.ndim == 2:
         with contextlib.suppress(ValueError):
             return {name: x for name, x in kwargs.items() if name not in media}, ImageReader(model).read(

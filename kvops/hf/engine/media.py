@@ -24,6 +24,11 @@ def is_media(name: str) -> bool:
     return bool(re.search("pixel|image|video|audio|input_features|input_values", name))
 
 
+def comes_with_media(name: str) -> bool:
+    """Whether a processor adds this input to a tokenizer's."""
+    return is_media(name) or "token_type" in name
+
+
 class Image(NamedTuple):
     inputs: Inputs  # as for a batch of this one
     tokens: int
