@@ -185,6 +185,42 @@ def gated(gate: torch.Tensor, up: torch.Tensor, gelu: bool) -> torch.Tensor:
     return x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x**3) if gelu else x).sigmoid() * up
 
 
+def linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    adapters: Iterable[tuple[torch.Tensor, torch.Tensor, float]],
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """In fp32, from operands that are rounded to `dtype`."""
+
+    def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return x.to(dtype).float() @ weight.to(dtype).float().T
+
+    y = product(x, weight)
+    for a, b, scaling in adapters:
+        y += product(product(x, a) * scaling, b)
+    return y if bias is None else y + bias
+
+
+def from_four_bits(
+    packed: torch.Tensor,
+    shape: tuple[int, int],
+    table: Sequence[float],
+    block: int,
+    scales: torch.Tensor,
+    nested: Sequence[torch.Tensor],
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    if nested:
+        scales = nested[0][scales.long()] * nested[1].repeat_interleave(256)[: len(scales)] + nested[2]
+    pairs = packed.flatten().view(torch.uint8)
+    values = torch.tensor(table, dtype=dtype, device=pairs.device)[
+        torch.stack([pairs >> 4, pairs & 15], 1).long()
+    ]
+    return (values.view(-1, block) * scales.to(dtype)[:, None]).view(shape)
+
+
 def gated_norm(
     x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float, group: int, gate_first: bool
 ) -> torch.Tensor:

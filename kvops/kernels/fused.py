@@ -63,6 +63,15 @@ def tile_rows(tile, count, T: tl.constexpr):
     return row, (row < count)[:, None]
 
 
+@inline
+def activate(x, GELU: tl.constexpr):
+    """SiLU, or GELU in its tanh form."""
+    z = x
+    if GELU:  # (1 + tanh(u)) / 2 is sigmoid(2u), and the constant is 2 * sqrt(2 / pi)
+        z = 1.5957691216057308 * (x + 0.044715 * x * x * x)
+    return x / (1 + tl.exp(-z))
+
+
 @triton.jit
 def rms_norm(
     out,
@@ -185,7 +194,7 @@ def rope(
 def gated(
     out, gate, up, gate_stride, up_stride, count, T: tl.constexpr, GELU: tl.constexpr, CHAINED: tl.constexpr
 ):
-    """A program computes one tile of `activation(gate) * up`: SiLU, or GELU in its tanh form."""
+    """A program computes one tile of `activation(gate) * up`."""
     COLUMN_TILES: tl.constexpr = (T.width + T.columns - 1) // T.columns
     row, live = tile_rows(tl.program_id(0) // COLUMN_TILES, count, T)
     column = (tl.program_id(0) % COLUMN_TILES * T.columns + tl.arange(0, T.columns))[None, :]
@@ -194,7 +203,4 @@ def gated(
 
     x = load(rows_at(gate, row * gate_stride, T) + column, mask, T)
     y = load(rows_at(up, row * up_stride, T) + column, mask, T)
-    z = x
-    if GELU:  # (1 + tanh(u)) / 2 is sigmoid(2u), and the constant is 2 * sqrt(2 / pi)
-        z = 1.5957691216057308 * (x + 0.044715 * x * x * x)
-    store(rows_at(out, row * T.width, T) + column, x / (1 + tl.exp(-z)) * y, mask, T)
+    store(rows_at(out, row * T.width, T) + column, activate(x, GELU) * y, mask, T)

@@ -38,6 +38,22 @@ def chain(CHAINED: tl.constexpr):
     let_next_launch(CHAINED)
 
 
+@inline
+def prefetch(rows, size, MOST: tl.constexpr, CHAINED: tl.constexpr):
+    """Asks L2 for `size` bytes, or MOST, from each address of `rows` [n, 1]. All are multiples of 16."""
+    if CHAINED and MOST > 0:
+        PIECES: tl.constexpr = max(128 // rows.shape[0], 1)  # so that no two threads ask for the same
+        piece = tl.minimum(size, MOST) // (16 * PIECES) * 16
+        tl.inline_asm_elementwise(
+            "cp.async.bulk.prefetch.L2.global [$1], $2;",
+            "=r,l,r",
+            [rows + tl.arange(0, PIECES)[None, :] * piece, tl.maximum(piece, 16).to(tl.int32)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
 def _stand_in(value: Any, wide: bool = False) -> Any:
     """A value of the same type that Triton finds nothing special in: not 1, not a multiple of 16."""
     if isinstance(value, tuple):

@@ -1,0 +1,93 @@
+"""What a linear module multiplies by now: torch's, bitsandbytes' in 4 bits, or PEFT's LoRA on either."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from kvops.hf.model import facts
+from kvops.ops.linear import Adapter, FourBits, Linear, Types
+
+_FOUR_BITS = ("bitsandbytes.nn.modules", "Linear4bit LinearNF4 LinearFP4")
+_LORA = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")
+
+
+def _is(module: Module, home: str, names: str) -> bool:
+    """Exactly that class. It goes by name, since the package may not be installed."""
+    return type(module).__module__ == home and type(module).__name__ in names.split()
+
+
+def is_lora(module: Module) -> bool:
+    return any(_is(module, *each) for each in _LORA)
+
+
+def is_linear(module: Module) -> bool:
+    base: Any = module.base_layer if is_lora(module) else module
+    return type(base) is torch.nn.Linear or _is(base, *_FOUR_BITS)
+
+
+def read(module: Any, x: torch.Tensor) -> tuple[Linear, Types] | None:
+    """Of a module that `is_linear`, for the input `x`. None where only its own code can say."""
+    if is_lora(module):
+        base, adapters = read(module.base_layer, x), adapters_of(module)
+        return None if base is None or adapters is None else (base[0]._replace(adapters=adapters), base[1])
+    autocast = facts.autocast(x.device)
+    if type(module) is torch.nn.Linear:
+        dtype = autocast or x.dtype
+        return (
+            (Linear(module.weight, module.bias), Types(dtype, dtype))
+            if autocast or module.weight.dtype == dtype
+            else None
+        )
+    state, dtype = module.weight.quant_state, module.compute_dtype or x.dtype
+    if (
+        not module.compute_type_is_set
+        or state is None
+        or (weight := four_bits_of(module.weight, state)) is None
+    ):
+        return None
+    return Linear(weight, module.bias), Types(dtype, x.dtype)
+
+
+def adapters_of(module: Any) -> tuple[Adapter, ...] | None:
+    """Those that a LoRA layer adds. None for a variant such as DoRA, dropout, a bias, or a merge to undo."""
+    if module.merged or module.disable_adapters:
+        return None if module.merged and module.disable_adapters else ()
+    adapters = []
+    for name in filter(module.lora_A.__contains__, module.active_adapters):
+        a, b, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
+        plain = all(type(half) is torch.nn.Linear and half.bias is None for half in (a, b))
+        keeps = type(dropout) is torch.nn.Identity or (
+            type(dropout) is torch.nn.Dropout and not dropout.training * dropout.p
+        )
+        if name in module.lora_variant or not (
+            plain and keeps and isinstance(module.scaling[name], int | float)
+        ):
+            return None
+        adapters.append(Adapter(a.weight, b.weight, module.scaling[name]))
+    return tuple(adapters)
+
+
+def four_bits_of(packed: torch.Tensor, state: Any) -> FourBits | None:
+    """From bitsandbytes' `QuantState`. None if it has packed the bytes anew for a CPU."""
+    nested = (state.state2.code, state.state2.absmax, state.offset) if state.nested else ()
+    floats = nested or (state.absmax,)
+    usual = all(x.dtype == torch.float32 for x in floats) and (not nested or state.state2.blocksize == 256)
+    if (
+        not usual
+        or getattr(state, "packing_format_for_cpu", False)
+        or 2 * packed.nbytes != state.shape[0] * state.shape[1]
+    ):
+        return None
+    return FourBits(
+        packed.data, tuple(state.shape), _table(state.quant_type), state.blocksize, state.absmax, nested
+    )
+
+
+@functools.cache
+def _table(kind: str) -> tuple[float, ...]:
+    return tuple(sys.modules["bitsandbytes.functional"].get_4bit_type(kind, device="cpu").tolist())
