@@ -8,7 +8,7 @@ import triton.language as tl
 
 from kvops.kernels.elements import convert, load_float, multiple, pointer
 from kvops.kernels.interpreter import inline, int64
-from kvops.kernels.launch import chain
+from kvops.kernels.launch import chain, let_next_launch
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Rotation:
     rest_columns: int  # 0 where the whole head rotates
     normed: bool
     offset: float  # added to the norms' weights
+    weight_dtype: Any
+    angle_dtype: Any
 
 
 class Heads(NamedTuple):
@@ -41,14 +43,9 @@ class Heads(NamedTuple):
 
 
 @inline
-def rows_at(address, first, T: tl.constexpr):
+def rows_at(address, first, TYPE: tl.constexpr, T: tl.constexpr):
     """Pointers [rows, 1] to vectors that start at those elements."""
-    return (pointer(address, T.dtype, T.grain) + multiple(first, T.grain))[:, None]
-
-
-@inline
-def load(at, mask, T: tl.constexpr):
-    return convert(tl.load(at, mask, other=0.0), T.dtype, tl.float32)
+    return (pointer(address, TYPE, T.grain) + multiple(first, T.grain))[:, None]
 
 
 @inline
@@ -77,29 +74,36 @@ def rms_norm(
     out,
     total,
     x,
-    residual,
+    branch,
     weight,
     count,
     eps,
     T: tl.constexpr,
     OFFSET: tl.constexpr,
-    ADD: tl.constexpr,
+    X: tl.constexpr,
+    BRANCH: tl.constexpr,
+    PARTS: tl.constexpr,
     CHAINED: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
-    """A program normalizes a tile of rows. With ADD they are `x + residual`, which goes to `total`."""
+    """A program normalizes a tile of rows of `x`, after adding any PARTS of a branch to give `total`."""
     row, live = tile_rows(tl.program_id(0), count, T)
     column = tl.arange(0, T.columns)[None, :]
     first, mask = row * T.width, live & (column < T.width)
+    if EARLY:
+        let_next_launch(CHAINED)
     chain(CHAINED)
 
-    gain = load(pointer(weight, T.dtype, T.grain) + column, column < T.width, T) + OFFSET
-    y = load(rows_at(x, first, T) + column, mask, T)
-    if ADD:
-        y = convert(y + load(rows_at(residual, first, T) + column, mask, T), tl.float32, T.dtype)
-        tl.store(rows_at(total, first, T) + column, y, mask)
-        y = convert(y, T.dtype, tl.float32)
+    gain = load_float(pointer(weight, T.dtype, T.grain) + column, column < T.width) + OFFSET
+    y = load_float(rows_at(x, first, X, T) + column, mask)
+    for part in tl.static_range(PARTS):
+        y += load_float(rows_at(branch, first + int64(count) * (part * T.width), BRANCH, T) + column, mask)
+    if PARTS > 0:
+        y = convert(y, tl.float32, X)
+        tl.store(rows_at(total, first, X, T) + column, y, mask)
+        y = convert(y, X, tl.float32)
     scale = tl.rsqrt(tl.sum(y * y, 1) / T.width + eps)[:, None]
-    store(rows_at(out, first, T) + column, y * scale * gain, mask, T)
+    store(rows_at(out, first, T.dtype, T) + column, y * scale * gain, mask, T)
 
 
 @triton.jit
@@ -125,35 +129,39 @@ def gated_norm(
     chain(CHAINED)
 
     gain = load_float(pointer(weight, WEIGHT) + first[:, None] + column, mask)
-    y = load(rows_at(x, token * x_stride + first, T) + column, mask, T)
-    z = load(rows_at(gate, token * gate_stride + first, T) + column, mask, T)
+    y = load_float(rows_at(x, token * x_stride + first, T.dtype, T) + column, mask)
+    z = load_float(rows_at(gate, token * gate_stride + first, T.dtype, T) + column, mask)
     if GATE_FIRST:
         y *= z / (1 + tl.exp(-z))
     else:
         gain *= z / (1 + tl.exp(-z))
     scale = tl.rsqrt(tl.sum(y * y, 1) / T.width + eps)[:, None]
-    store(rows_at(out, row * T.width, T) + column, y * scale * gain, mask, T)
+    store(rows_at(out, row * T.width, T.dtype, T) + column, y * scale * gain, mask, T)
 
 
 @inline
 def rotate(out, x, weight, cos, sin, angle_strides, tile, batch, tokens, p, T: tl.constexpr, R: tl.constexpr):
     vector, live = tile_rows(tile, int64(batch) * tokens * p.heads, T)
     head, token, row = vector % p.heads, vector // p.heads % tokens, vector // p.heads // tokens
-    x = rows_at(x, row * p.strides[0] + token * p.strides[1] + head * p.strides[2], T)
+    x = rows_at(x, row * p.strides[0] + token * p.strides[1] + head * p.strides[2], T.dtype, T)
     angle = row * angle_strides[0] + token * angle_strides[1]
-    out, cos, sin = rows_at(out, vector * T.width, T), rows_at(cos, angle, T), rows_at(sin, angle, T)
+    out, cos, sin = (
+        rows_at(out, vector * T.width, T.dtype, T),
+        rows_at(cos, angle, R.angle_dtype, T),
+        rows_at(sin, angle, R.angle_dtype, T),
+    )
     low = tl.arange(0, T.columns)[None, :]
     high, mask = low + R.half, live & (low < R.half)
 
-    a, b = load(x + low, mask, T), load(x + high, mask, T)
+    a, b = load_float(x + low, mask), load_float(x + high, mask)
     if R.normed:
-        weight = pointer(weight, T.dtype, T.grain)
+        weight = pointer(weight, R.weight_dtype, T.grain)
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / T.width + p.eps)[:, None]
-        a *= scale * (load(weight + low, low < R.half, T) + R.offset)
-        b *= scale * (load(weight + high, low < R.half, T) + R.offset)
+        a *= scale * (load_float(weight + low, low < R.half) + R.offset)
+        b *= scale * (load_float(weight + high, low < R.half) + R.offset)
     # Compute both halves before storing either: a load that follows a store would wait for it.
-    new_a = a * load(cos + low, mask, T) - b * load(sin + low, mask, T)
-    new_b = b * load(cos + high, mask, T) + a * load(sin + high, mask, T)
+    new_a = a * load_float(cos + low, mask) - b * load_float(sin + low, mask)
+    new_b = b * load_float(cos + high, mask) + a * load_float(sin + high, mask)
     store(out + low, new_a, mask, T)
     store(out + high, new_b, mask, T)
     if R.rest_columns > 0:
@@ -201,6 +209,6 @@ def gated(
     mask = live & (column < T.width)
     chain(CHAINED)
 
-    x = load(rows_at(gate, row * gate_stride, T) + column, mask, T)
-    y = load(rows_at(up, row * up_stride, T) + column, mask, T)
-    store(rows_at(out, row * T.width, T) + column, activate(x, GELU) * y, mask, T)
+    x = load_float(rows_at(gate, row * gate_stride, T.dtype, T) + column, mask)
+    y = load_float(rows_at(up, row * up_stride, T.dtype, T) + column, mask)
+    store(rows_at(out, row * T.width, T.dtype, T) + column, activate(x, GELU) * y, mask, T)

@@ -18,6 +18,7 @@ from kvops.ops.library import direct
 from kvops.ops.transfer import cached_plan
 
 MAX_WIDTH = 32768  # of a norm: a row stays in registers
+EARLY = False
 TILE = 1024  # elements, at least
 PER_THREAD = 8  # elements: one 128-bit load of bf16
 
@@ -31,29 +32,33 @@ class Norm(NamedTuple):
 
 
 def can_fuse(x: torch.Tensor, *others: torch.Tensor) -> bool:
-    """Plain tensors of one float type and device, whose last axis is dense."""
-    return (
-        direct(x, *others)
-        and x.dtype in DTYPES
-        and all(
-            y.dtype == x.dtype and y.device == x.device and y.numel() and y.stride()[-1:] == (1,)
-            for y in (x, *others)
-        )
+    """As `can_mix`, and of one type."""
+    return can_mix(x, *others) and all(y.dtype == x.dtype for y in others)
+
+
+def can_mix(x: torch.Tensor, *others: torch.Tensor) -> bool:
+    """Plain float tensors on one device, whose last axis is dense."""
+    return direct(x, *others) and all(
+        y.dtype in DTYPES and y.device == x.device and y.numel() and y.stride()[-1:] == (1,)
+        for y in (x, *others)
     )
 
 
 def rms_norm(
-    x: torch.Tensor, norm: Norm, residual: torch.Tensor | None = None
+    x: torch.Tensor, norm: Norm, branch: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns `x + residual` (or `x`), and its norm. `residual` has the shape of `x`."""
-    x, other = x.contiguous(), x if residual is None else residual.contiguous()
-    result, launch = _plan_norm(
-        signature(x), residual is not None and signature(other), signature(norm.weight), *norm[1:]
+    """Returns `x + branch` (or `x`) in the type of `x`, and its norm in the type of the weight.
+
+    `branch` has the shape of `x`, or one more axis in front, along which it is summed.
+    """
+    x, other = x.contiguous(), x if branch is None else branch.contiguous()
+    results, launch = _plan_norm(
+        signature(x), branch is not None and signature(other), signature(norm.weight), *norm[1:]
     )
     if launch is None:
-        total = x if residual is None else x + other
-        return total, reference.rms_norm(total, *norm).to(x.dtype)
-    out, total = result.empty(), x if residual is None else result.empty()
+        total = x if branch is None else (x + other.view(-1, *x.shape).float().sum(0)).to(x.dtype)
+        return total, reference.rms_norm(total, *norm).to(norm.weight.dtype)
+    out, total = results[0].empty(), x if branch is None else results[1].empty()
     launch(out.data_ptr(), total.data_ptr(), x.data_ptr(), other.data_ptr(), norm.weight.data_ptr())
     return total, out
 
@@ -82,7 +87,7 @@ def rope(
     """Rotates q and k, [batch, heads, tokens, head_dim], by angles of [batch or 1, tokens, rotary_dim].
 
     `cos` and `sin` must have the same strides. Any `norms` are applied to q and k before the rotation.
-    They must have the same offset, and need `rotary_dim == head_dim`.
+    They must have the same offset, and need `rotary_dim == head_dim`. Each pair may have a type of its own.
     """
     tensors = (q, k, *((norms[0].weight, norms[1].weight) if norms else (q, k)), cos, sin)
     settings = norms and (norms[0].eps, norms[1].eps, norms[0].offset)
@@ -129,16 +134,19 @@ def _launch(
 
 @cached_plan
 def _plan_norm(
-    x_signature: Signature, residual: Signature | bool, weight: Signature, eps: float, offset: float
-) -> tuple[Layout, kernels.launch.Launch | None]:
-    layouts = [Layout(*each) for each in (x_signature, residual, weight) if isinstance(each, tuple)]
-    x = layouts[0]
-    result, count = Layout.dense(x.shape, x.dtype, x.device), math.prod(x.shape[:-1])
+    x_signature: Signature, branch: Signature | bool, weight: Signature, eps: float, offset: float
+) -> tuple[list[Layout], kernels.launch.Launch | None]:
+    x, gain, *added = (Layout(*each) for each in (x_signature, weight, branch) if isinstance(each, tuple))
+    results, count = (
+        [Layout.dense(x.shape, each.dtype, x.device) for each in (gain, x)],
+        math.prod(x.shape[:-1]),
+    )
     if backend(x.device) == "torch":
-        return result, None
-    tile = _tile(layouts, count, x.shape[-1])
-    bound = {"count": count, "eps": eps, "OFFSET": offset, "ADD": bool(residual)}
-    return result, _launch(kernels.fused.rms_norm, x.device, cdiv(count, tile.rows), tile, **bound)
+        return results, None
+    tile, types = _tile([gain, x, *added], count, x.shape[-1]), kernels.elements.TYPES
+    bound = {"count": count, "eps": eps, "OFFSET": offset, "X": types[x.dtype], "EARLY": EARLY}
+    bound |= {"BRANCH": types[(added or [x])[0].dtype], "PARTS": sum(each.numel for each in added) // x.numel}
+    return results, _launch(kernels.fused.rms_norm, x.device, cdiv(count, tile.rows), tile, **bound)
 
 
 @cached_plan
@@ -189,7 +197,13 @@ def _plan_rope(
         q_tiles=q_tiles,
         queries=kernels.fused.Heads(heads, q.strides[:3], q_eps),
         keys=kernels.fused.Heads(k.shape[2], k.strides[:3], k_eps),
-        R=kernels.fused.Rotation(half, rest_columns, settings is not None, offset),
+        R=kernels.fused.Rotation(
+            half,
+            rest_columns,
+            settings is not None,
+            offset,
+            *(kernels.elements.TYPES[x.dtype] for x in (layouts[2], cos)),
+        ),
     )
 
 
