@@ -346,6 +346,12 @@ def column_sums(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     return torch.cat([x.to(sums[0].device) for x in sums] or [torch.empty(0, dtype=torch.int64)])
 
 
+def top_k(logits: torch.Tensor, k: int, normalized: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's largest shares of a softmax, scaled to sum to 1 if `normalized`; and their places."""
+    shares, choices = logits.softmax(1).topk(k)
+    return shares / shares.sum(1, keepdim=True) if normalized else shares, choices
+
+
 def route(choices: torch.Tensor, experts: int) -> torch.Tensor:
     chosen, pairs = choices.flatten().clamp(0, experts - 1).sort(stable=True)
     bounds = torch.searchsorted(chosen, torch.arange(experts + 1, device=choices.device))

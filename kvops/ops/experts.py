@@ -39,15 +39,42 @@ def _route(choices: torch.Tensor, experts: int) -> torch.Tensor:
     return out
 
 
-def _multiply(
-    x: torch.Tensor, weight: torch.Tensor, bias: Maybe, routes: torch.Tensor, transposed: bool
-) -> torch.Tensor:
-    x, pairs = x.contiguous(), len(routes) - 2 * len(weight)
-    result, launch = _plan_multiply(signature(x), signature(weight), bias is not None, pairs, transposed)
+def top_k(
+    logits: torch.Tensor, k: int, normalized: bool, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `reference.top_k`, of the sum of dense `logits` [parts, tokens, experts]. The shares are `dtype`."""
+    results, launch = _plan_top_k(signature(logits), k, normalized, dtype)
     if launch is None:
-        return reference.multiply_routed(x, weight if transposed else weight.mT, bias, routes)
-    out, bias_address = result.empty(), 0 if bias is None else bias.data_ptr()
-    launch(out.data_ptr(), x.data_ptr(), weight.data_ptr(), bias_address, routes.data_ptr())
+        shares, choices = reference.top_k(logits.float().sum(0), k, normalized)
+        return shares.to(dtype), choices
+    shares, choices = (result.empty() for result in results)
+    launch(shares.data_ptr(), choices.data_ptr(), logits.data_ptr())
+    return shares, choices
+
+
+def multiply_fused(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: Maybe,
+    routes: torch.Tensor,
+    transposed: bool,
+    gelu: bool | None = None,
+    shares: Maybe = None,
+) -> torch.Tensor:
+    """As `multiply`. Given `gelu`, the first half of each result gates the second, by SiLU or GELU.
+
+    Given dense `shares`, [tokens, choices], it weights the results, which are [choices, tokens, outputs].
+    """
+    x, pairs = x.contiguous(), len(routes) - 2 * len(weight)
+    settings = bias is not None, pairs, transposed, gelu, None if shares is None else signature(shares)
+    result, launch = _plan_multiply(signature(x), signature(weight), *settings)
+    if launch is None:
+        y = reference.multiply_routed(x, weight if transposed else weight.mT, bias, routes)
+        y = y if gelu is None else reference.gated(*y.chunk(2, 1), gelu)  # type: ignore[call-arg]
+        y = y if shares is None else y.unflatten(0, shares.shape).transpose(0, 1) * shares.T[..., None]
+        return y.to(x.dtype).contiguous()
+    out = result.empty()
+    launch(*[0 if each is None else each.data_ptr() for each in (out, x, weight, bias, routes, shares)])
     return out
 
 
@@ -60,11 +87,28 @@ route = define(
 # Takes [tokens or pairs, inputs] and [experts, outputs, inputs], and gives [pairs, outputs].
 multiply = define(
     "multiply_routed(Tensor x, Tensor weight, Tensor? bias, Tensor routes, bool transposed) -> Tensor",
-    _multiply,
+    multiply_fused,
     lambda x, weight, bias, routes, transposed: x.new_empty(
         routes.shape[0] - 2 * weight.shape[0], weight.shape[2 if transposed else 1]
     ),
 )
+
+
+@cached_plan
+def _plan_top_k(
+    logits_signature: Signature, k: int, normalized: bool, dtype: torch.dtype
+) -> tuple[list[Layout], kernels.launch.Launch | None]:
+    logits = Layout(*logits_signature)
+    (parts, tokens, experts), device = logits.shape, logits.device
+    results = [Layout.dense((tokens, k), each, device) for each in (dtype, torch.int64)]
+    if backend(device) == "torch":
+        return results, None
+    types = kernels.elements.TYPES[logits.dtype], kernels.elements.TYPES[dtype]
+    router = kernels.experts.Router(
+        *types, parts, experts, power_of_two(experts), k, power_of_two(k), normalized
+    )
+    bound = {"tokens": tokens, "R": router, "CHAINED": hardware(device).chains_launches}
+    return results, kernels.launch.Launch(kernels.experts.top_k, device, tokens, num_warps=1, **bound)
 
 
 @cached_plan
@@ -88,11 +132,18 @@ def _plan_route(
 
 @cached_plan
 def _plan_multiply(
-    x_signature: Signature, weight_signature: Signature, biased: bool, pairs: int, transposed: bool
+    x_signature: Signature,
+    weight_signature: Signature,
+    biased: bool,
+    pairs: int,
+    transposed: bool,
+    gelu: bool | None,
+    shares_signature: Signature | None,
 ) -> tuple[Layout, kernels.launch.Launch | None]:
     x, weight = Layout(*x_signature), Layout(*weight_signature)
     experts, inputs, outputs = weight.shape[0], x.shape[1], weight.shape[2 if transposed else 1]
-    result = Layout.dense((pairs, outputs), x.dtype, x.device)
+    shares, stored = shares_signature and Layout(*shares_signature), outputs // (1 + (gelu is not None))
+    result = Layout.dense((*(shares.shape[::-1] if shares else [pairs]), stored), x.dtype, x.device)
     if backend(x.device) == "torch" or not pairs:
         return result, None
 
@@ -110,12 +161,15 @@ def _plan_multiply(
         stages = 1  # on AMD, Triton 3.6 aborts when it pipelines a product that uses no matrix units
     config = kernels.experts.Config(
         dtype=kernels.elements.TYPES[x.dtype],
-        grain=math.gcd(x.vector_grain, weight.vector_grain, outputs),
+        grain=math.gcd(x.vector_grain, weight.vector_grain, stored),
         experts=experts,
         inputs=inputs,
         outputs=outputs,
         transposed=transposed,
         biased=biased,
+        gated=gelu is not None,
+        gelu=bool(gelu),
+        share_dtype=kernels.elements.TYPES[shares.dtype] if shares else None,
         expert_tile=power_of_two(experts),
         rows=rows,
         columns=columns,
@@ -126,6 +180,8 @@ def _plan_multiply(
         x.device,
         tiles * cdiv(outputs, columns),
         tiles=tiles,
+        tokens=shares.shape[0] if shares else 0,
+        per_token=shares.shape[1] if shares else 0,
         per_input=pairs // x.shape[0],
         C=config,
         CHAINED=gpu.chains_launches,
