@@ -86,6 +86,8 @@ class PagedView(CacheView):
 
     def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
         cache, place = self.cache, self.places[layer]
+        if torch.is_autocast_enabled(k.device.type):  # attention would round them anyway
+            k, v = (x.to(torch.get_autocast_dtype(k.device.type)) for x in (k, v))
         cache.append(place, k, v)
         attend_latent = functools.partial(paged_access.attend_latent, cache, place)
         return functools.partial(cache.attend, place), attend_latent
