@@ -71,9 +71,9 @@ def hooks_of(module: torch.nn.Module, *, before: bool = True) -> list[Any]:
     return [*module._forward_hooks.values(), *(module._forward_pre_hooks.values() if before else ())]
 
 
-def tensor_without_data(cls: type, like: torch.Tensor) -> Any:
+def tensor_without_data(cls: type, like: torch.Tensor, dtype: torch.dtype) -> Any:
     """An instance of a tensor subclass that has a shape, a type and a device, but no memory."""
-    return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+    return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=dtype, device=like.device)
 
 
 def unowned(x: torch.Tensor) -> torch.Tensor:

@@ -23,6 +23,7 @@ from kvops.ops.transfer import cached_plan
 OPERANDS = (torch.bfloat16, torch.float16)
 GRAIN = 32  # divides the inputs
 MAX_RANK, MAX_BLOCK = 256, 256
+MOST_TOKENS = 128
 
 
 class FourBits(NamedTuple):
@@ -80,6 +81,14 @@ def takes(x: torch.Tensor, layers: Sequence[Linear], types: Types) -> bool:
         and all(each.device == x.device and each.is_contiguous() for each in (*weights, *biases, *halves))
         and not any(each.data_ptr() % VECTOR_BYTES for each in (*weights, *halves))
     )
+
+
+def pays(x: torch.Tensor, layers: Sequence[Linear], types: Types) -> bool:
+    """cuBLAS is quicker for many tokens, unless it needs a converted weight, or passes for an adapter."""
+    if backend(x.device) == "torch" or not hardware(x.device).matrix_units:
+        return False
+    plain = all(layer.format() == types.operands and not layer.adapters for layer in layers)
+    return not plain or x.numel() <= MOST_TOKENS * x.shape[-1]
 
 
 def project(x: torch.Tensor, layers: Sequence[Linear], types: Types) -> list[torch.Tensor]:

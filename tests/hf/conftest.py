@@ -5,7 +5,7 @@ import pytest
 from kvops import KVCache, graph
 from kvops.hf.engine.passes import Passes
 from kvops.hf.runner import kept
-from kvops.ops import experts, fused
+from kvops.ops import experts, fused, linear
 from tests.helpers import GPU
 from tests.paged.model import check_integrity
 
@@ -31,7 +31,12 @@ def operations(monkeypatch):
     def noted(name, function):
         return lambda *args: names.append(name) or function(*args)
 
-    for owner, listed in ((KVCache, "append"), (fused, "rms_norm rope gated"), (experts, "route multiply")):
+    for owner, listed in (
+        (KVCache, "append"),
+        (fused, "rms_norm rope gated"),
+        (experts, "top_k route multiply multiply_fused"),
+        (linear, "project project_gated project_in_parts"),
+    ):
         for name in listed.split():
             monkeypatch.setattr(owner, name, noted(name, getattr(owner, name)))
     return names

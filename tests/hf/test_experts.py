@@ -21,7 +21,8 @@ pytestmark = no_fallback
 @pytest.mark.slow
 def test_layouts_of_weights(operations, captures, name):
     check_as_stock(member(name), prompt(padded=True), max_new_tokens=4)
-    assert len(captures) == 1 and operations.count("multiply") == 2 * operations.count("route") > 0
+    products = operations.count("multiply") + operations.count("multiply_fused")
+    assert len(captures) == 1 and products == 2 * operations.count("route") > 0
 
 
 @pytest.mark.parametrize("back_end", ["eager", "batched_mm", "grouped_mm"])

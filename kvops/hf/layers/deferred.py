@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+import kvops
 from kvops.ops import fused
 from kvops.torch_internals import map_instances, tensor_without_data
 
@@ -22,7 +23,7 @@ class Deferred(torch.Tensor):
     result: torch.Tensor | None
 
     def __new__(cls, x: torch.Tensor, *args: Any) -> Any:
-        self = tensor_without_data(cls, x)
+        self = tensor_without_data(cls, x, x.dtype)
         self.x, self.result = x, None
         return self
 
@@ -70,6 +71,34 @@ def _alike(x: torch.Tensor, y: Any) -> bool:
     return fused.can_fuse(x, y) and x.shape == y.shape
 
 
+class Summed(Deferred):
+    """The sum of `parts` along their first axis, left for the next norm's kernel."""
+
+    def __new__(cls, parts: torch.Tensor, dtype: torch.dtype) -> Any:
+        self = tensor_without_data(cls, x := parts[0], dtype)
+        self.x, self.result, self.parts, self.result_dtype = x, None, parts, dtype
+        return self
+
+    def compute(self) -> torch.Tensor:
+        return kvops.sum(self.parts, 0, out=torch.empty_like(self.x, dtype=self.result_dtype))
+
+    def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
+        if (
+            self.result is None
+            and operation in ("view", "reshape")
+            and args
+            and all(type(x) is int for x in args)
+        ):
+            return Summed(self.parts.view(len(self.parts), *args), self.result_dtype)
+        if operation == "add" and len(args) == 1 and isinstance(args[0], Residual):
+            return args[0].fuse(operation, self)
+        return None
+
+
+def summed(parts: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 and parts.dtype == dtype else Summed(parts, dtype)
+
+
 class Residual(Deferred):
     """`x + branch`, left for the next norm's kernel to add. Adding to a Residual gives another Residual."""
 
@@ -79,12 +108,17 @@ class Residual(Deferred):
             self.settle(x)
 
     def compute(self) -> torch.Tensor:
-        return self.x.add(self.branch)  # type: ignore[arg-type]
+        return self.x.add(computed(self.branch))
 
     def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
-        if operation == "add" and len(args) == 1 and _alike(computed(self), args[0]):
-            return Residual(computed(self), args[0])
-        return None
+        if operation != "add" or len(args) != 1:
+            return None
+        x, (branch,) = computed(self), args
+        like = branch.x if waiting(branch, Summed) else (branch := computed(branch))
+        if not (fused.can_mix(x, like) and x.shape == like.shape):
+            return None
+        dtype = like.dtype if like is branch else branch.result_dtype
+        return Residual(x, branch) if x.dtype in (dtype, torch.float32) else None
 
 
 class Activated(Deferred):

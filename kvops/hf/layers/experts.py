@@ -13,10 +13,13 @@ import torch
 from torch.nn import Module
 
 from kvops.devices import backend
+from kvops.hf.layers import probes
+from kvops.hf.layers.deferred import computed, summed
 from kvops.hf.layers.forwards import Forward
-from kvops.hf.model import internals
+from kvops.hf.layers.survey import Survey
+from kvops.hf.model import facts, internals
 from kvops.hf.model.snapshot import is_stock
-from kvops.ops import experts
+from kvops.ops import experts, fused, linear
 from kvops.ops.library import wants_gradient
 
 
@@ -33,22 +36,78 @@ def routed_forwards(model: Any) -> dict[Module, Forward]:
     return {x: f for x, f in forwards.items() if "forward" not in vars(x) and stock(type(x).forward)}
 
 
+def fuse_experts(model: Module, survey: Survey) -> None:
+    """For steps: a block of experts in five launches, with its weighted sum left to the next norm."""
+    for block in model.modules():
+        module = block._modules.get("experts")
+        function = None if module is None else internals.experts_function(module)
+        if not (module is not None and function and is_stock(function) and survey.untouched_within(block)):
+            continue
+        plain = not internals.norms_experts(module) and all(not x.state_dict() for x in module.children())
+        if plain and module.has_gate and (gelu := survey.probe(probes.experts_are_gelu, module)) is not None:
+            survey.forwards[module] = functools.partial(_gated, gelu, block in survey.before_norms)
+        for router in filter(_is_router, block.children()):
+            if (normalized := survey.probe(probes.router_normalizes, router)) is not None:
+                survey.forwards[router] = functools.partial(_router, normalized)
+
+
+def _is_router(module: Any) -> bool:
+    parameters = {name for name, x in module._parameters.items() if x is not None}
+    plain = parameters - {"bias"} == {"weight"} and not (module._modules or module._buffers)
+    return plain and module.weight.ndim == 2 and type(getattr(module, "top_k", None)) is int
+
+
+def _router(normalized: bool, twin: Any, *args: Any, **kwargs: Any) -> Any:
+    """Returns the logits [tokens, experts], and the shares and the choices [tokens, top_k]."""
+    if len(args) == 1 and not kwargs and fused.can_mix(x := args[0]) and x.ndim == 2:
+        layer, dtype = (
+            linear.Linear(twin.weight, twin._parameters.get("bias")),
+            facts.autocast(x.device) or x.dtype,
+        )
+        types = linear.Types(dtype, torch.float32)
+        if linear.takes(x, [layer], types) and linear.pays(x, [layer], types):
+            logits = linear.project_in_parts(x, layer, types)
+            return summed(logits, dtype), *experts.top_k(logits, twin.top_k, normalized, dtype)
+    return type(twin).forward(twin, *args, **kwargs)
+
+
+def _weights(twin: Any) -> list[tuple[torch.Tensor, torch.Tensor | None]] | None:
+    """The weight and the bias of its two products, if the kernel takes them."""
+    names = "gate_up_proj" if twin.has_gate else "up_proj", "down_proj"
+    both = [(getattr(twin, name), getattr(twin, f"{name}_bias") if twin.has_bias else None) for name in names]
+    return both if all(experts.takes(*x) and not wants_gradient(x[:1]) for x in both) else None
+
+
 def _forward(twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """`x` and the result are [tokens, hidden]. `choices` (expert ids) and `weights` are [tokens, top_k]."""
-    first = "gate_up_proj" if twin.has_gate else "up_proj"
-    up, down = (
-        (getattr(twin, name), getattr(twin, f"{name}_bias") if twin.has_bias else None)
-        for name in (first, "down_proj")
-    )
-    if not (experts.takes(*up) and experts.takes(*down)) or wants_gradient([up[0], down[0]]):
+    if (both := _weights(twin)) is None:
         return type(twin).forward(twin, x, choices, weights)
-
-    routes = experts.route(choices, len(up[0]))
+    (up, down), routes = both, experts.route(choices, len(both[0][0]))
     y = experts.multiply(x.to(up[0].dtype), *up, routes, twin.is_transposed)
     y = internals.activate_experts(twin, y)  # [tokens * top_k, intermediate]
     y = experts.multiply(y.to(down[0].dtype), *down, routes, twin.is_transposed)
     y = internals.norm_experts(twin, y, choices)
     return _weighted(y.view(len(x), -1, y.shape[1]), weights).to(x.dtype)
+
+
+def _gated(
+    gelu: bool, before_norm: bool, twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    """As `_forward`."""
+    if backend(x.device) == "torch" or (both := _weights(twin)) is None:
+        return type(twin).forward(twin, x, choices, weights)
+    if not (
+        fused.can_fuse(x, both[0][0], both[1][0])
+        and fused.can_mix(weights)
+        and weights.shape == choices.shape
+    ):
+        return _forward(twin, x, choices, weights)
+    (up, down), routes = both, experts.route(choices, len(both[0][0]))
+    y = experts.multiply_fused(x, *up, routes, twin.is_transposed, gelu)
+    y = summed(
+        experts.multiply_fused(y, *down, routes, twin.is_transposed, None, weights.contiguous()), x.dtype
+    )
+    return y if before_norm else computed(y)
 
 
 def _with_identity_experts(

@@ -15,72 +15,49 @@ import torch
 from torch.nn import Module
 
 from kvops.hf.layers import probes
-from kvops.hf.layers.deferred import Activated, Normed, Residual, computed, waiting
+from kvops.hf.layers.deferred import Activated, Normed, Residual, Summed, computed, waiting
 from kvops.hf.layers.forwards import Forward, rebuilt
-from kvops.hf.model.internals import is_inert
+from kvops.hf.layers.survey import Survey
+from kvops.hf.model import facts
 from kvops.hf.model.snapshot import is_stock
 from kvops.ops import fused
-from kvops.torch_internals import ambient_hooks, hooks_of
 
 ROPE = "apply_rotary_pos_emb"
 
 
-def fused_forwards(model: Module, all_stock: bool) -> dict[Module, Forward]:
-    """`all_stock` is whether the whole model is known to have only the libraries' code."""
-    return {} if any(ambient_hooks()) else _Survey(model, all_stock).forwards
+def fuse_small_layers(model: Module, survey: Survey) -> None:
+    parents, with_fused_rope = [x for x in model.modules() if x._modules], functools.cache(_with_fused_rope)
+    for parent in parents:
+        if (forward := with_fused_rope(type(parent).forward)) and survey.untouched(parent):
+            survey.forwards[parent] = forward
+        _fuse_children(parent, survey)
+    for parent in parents:
+        if isinstance(layers := parent._modules.get("layers"), torch.nn.ModuleList):
+            _fuse_residuals(parent, layers, survey)
 
 
-class _Survey:
-    """Finds the modules of a model that can be fused, and collects their new forwards in `forwards`."""
+def _fuse_children(parent: Module, survey: Survey) -> None:
+    gated = not {"up_proj", "gate_up_proj"}.isdisjoint(parent._modules) and survey.untouched(parent)
+    for name, child in parent._modules.items():
+        if child is None or child._modules or child._buffers:
+            continue
+        if _has_only_a_gain(child) and (settings := survey.probe(probes.norm_settings, child)):
+            before_rope = parent in survey.forwards and name in ("q_norm", "k_norm")
+            survey.forwards[child] = functools.partial(_norm, *settings, before_rope)
+        elif _has_only_a_gain(child) and (settings := survey.probe(probes.gated_norm_settings, child)):
+            survey.forwards[child] = functools.partial(_gated_norm, *settings)
+        if gated and not child._parameters and (gelu := survey.probe(probes.is_gelu, child)) is not None:
+            survey.forwards[child] = functools.partial(_activation, gelu)
 
-    def __init__(self, model: Module, all_stock: bool) -> None:
-        self._all_stock = all_stock
-        self.forwards: dict[Module, Forward] = {}
-        self._with_rope = functools.cache(_with_fused_rope)
-        self._probed: dict[Any, Any] = {}
-        parents = [module for module in model.modules() if module._modules]
-        for parent in parents:
-            self._fuse_children(parent)
-        for parent in parents:
-            if isinstance(layers := parent._modules.get("layers"), torch.nn.ModuleList):
-                self._fuse_residuals(parent, layers)
 
-    def _untouched(self, module: Any) -> bool:
-        hooked = not all(map(is_inert, hooks_of(module)))
-        if hooked or "forward" in vars(module):
-            return False
-        return self._all_stock or is_stock(type(module), *filter(callable, vars(module).values()))
-
-    def _probe(self, probe: Callable[[Module], Any], module: Module) -> Any:
-        """`probe(module)`, run once for each class and settings. None if the module is hooked or patched."""
-        if not self._untouched(module):
-            return None
-        if (key := (probe, probes.settings_of(module))) not in self._probed:
-            self._probed[key] = probe(module)
-        return self._probed[key]
-
-    def _fuse_children(self, parent: Module) -> None:
-        if (with_rope := self._with_rope(type(parent).forward)) and self._untouched(parent):
-            self.forwards[parent] = with_rope
-        gated = not {"up_proj", "gate_up_proj"}.isdisjoint(parent._modules) and self._untouched(parent)
-        for name, child in parent._modules.items():
-            if child is None or child._modules or child._buffers:
-                continue
-            if _has_only_a_gain(child) and (settings := self._probe(probes.norm_settings, child)):
-                before_rope = parent in self.forwards and name in ("q_norm", "k_norm")
-                self.forwards[child] = functools.partial(_norm, *settings, before_rope)
-            elif _has_only_a_gain(child) and (settings := self._probe(probes.gated_norm_settings, child)):
-                self.forwards[child] = functools.partial(_gated_norm, *settings)
-            if gated and not child._parameters and (gelu := self._probe(probes.is_gelu, child)) is not None:
-                self.forwards[child] = functools.partial(_activation, gelu)
-
-    def _fuse_residuals(self, decoder: Module, layers: torch.nn.ModuleList) -> None:
-        """Make the first layer start a chain of Residuals, unless user code might be handed one."""
-        final_norm = decoder._modules.get("norm")
-        norms = [final_norm, *(layer._modules.get("input_layernorm") for layer in layers)]
-        near = [decoder, *layers, *(child for layer in layers for child in layer.children())]
-        if len(layers) and all(norm in self.forwards for norm in norms) and all(map(self._untouched, near)):
-            self.forwards.setdefault(layers[0], _first_layer)
+def _fuse_residuals(decoder: Module, layers: torch.nn.ModuleList, survey: Survey) -> None:
+    """Make the first layer start a chain of Residuals, unless user code might be handed one."""
+    norms = [decoder._modules.get("norm"), *(layer._modules.get("input_layernorm") for layer in layers)]
+    branches = [child for layer in layers for child in layer.children()]
+    near = [decoder, *layers, *branches]
+    if len(layers) and all(norm in survey.forwards for norm in norms) and all(map(survey.untouched, near)):
+        survey.forwards.setdefault(layers[0], _first_layer)
+        survey.before_norms.update(x for x in branches if all(map(survey.untouched, x.children())))
 
 
 def _has_only_a_gain(module: Module) -> bool:
@@ -89,7 +66,7 @@ def _has_only_a_gain(module: Module) -> bool:
 
 
 def _first_layer(twin: Module, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
-    if fused.can_fuse(hidden_states):
+    if fused.can_mix(hidden_states):
         hidden_states = Residual(hidden_states)
     return type(twin).forward(twin, hidden_states, *args, **kwargs)
 
@@ -98,12 +75,16 @@ def _norm(eps: float, offset: float, before_rope: bool, twin: Any, *args: Any, *
     module = twin._original
     norm, (x,) = fused.Norm(module.weight, eps, offset), (*args, *kwargs.values())
     if waiting(x, Residual) and _fits(x.x, norm):
-        total, result = fused.rms_norm(x.x, norm, x.branch)
+        branch = x.branch.parts if waiting(x.branch, Summed) else computed(x.branch)
+        total, result = fused.rms_norm(x.x, norm, branch)
         x.settle(total)
         return result
-    if not _fits(x := computed(x), norm):
-        return module.forward(x)
-    return Normed(x, norm) if before_rope and x.ndim == 4 else fused.rms_norm(x, norm)[1]
+    if waiting(x, Summed) and x.result_dtype == norm.weight.dtype and _fits(x.x, norm, x.result_dtype):
+        return fused.rms_norm(x.x.float(), norm, x.parts[1:] if len(x.parts) > 1 else None)[1]
+    x = computed(x)
+    if before_rope and _fits(x, norm, norm.weight.dtype if _is_autocast(x) else None) and x.ndim == 4:
+        return Normed(x, norm)
+    return fused.rms_norm(x, norm)[1] if _fits(x, norm) else module.forward(x)
 
 
 def _gated_norm(eps: float, group: int, gate_first: bool, twin: Any, *args: Any, **kwargs: Any) -> Any:
@@ -115,8 +96,15 @@ def _gated_norm(eps: float, group: int, gate_first: bool, twin: Any, *args: Any,
     return module.forward(*args, **kwargs)
 
 
-def _fits(x: torch.Tensor, norm: fused.Norm) -> bool:
-    return fused.can_fuse(x, norm.weight) and x.shape[-1] == len(norm.weight) <= fused.MAX_WIDTH
+def _fits(x: torch.Tensor, norm: fused.Norm, dtype: torch.dtype | None = None) -> bool:
+    """The weight must have `dtype`, by default that of `x`: norms differ in which type they would return."""
+    alike = fused.can_mix(x, norm.weight) and norm.weight.dtype == (dtype or x.dtype)
+    return alike and x.shape[-1] == len(norm.weight) <= fused.MAX_WIDTH
+
+
+def _is_autocast(x: torch.Tensor) -> bool:
+    """Whether it has autocast's type, to which attention would round a wider RoPE's results anyway."""
+    return x.dtype == facts.autocast(x.device)
 
 
 def _activation(gelu: bool, twin: Any, x: torch.Tensor) -> torch.Tensor:
@@ -146,7 +134,11 @@ def _with_fused_rope(forward: Any) -> Forward | None:
 def _rope(own: Callable[..., Any], partly: bool, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 4 and not kwargs:
         q, k, cos, sin = args
-        normed = waiting(q, Normed) and waiting(k, Normed) and q.head_norm.offset == k.head_norm.offset
+        normed = (
+            waiting(q, Normed)
+            and waiting(k, Normed)
+            and len({(x.head_norm.offset, x.head_norm.weight.dtype) for x in (q, k)}) == 1
+        )
         if normed and _rotatable(q.x, k.x, cos, sin, partly=False):
             return fused.rope(q.x, k.x, cos, sin, (q.head_norm, k.head_norm))
         if _rotatable(q := computed(q), k := computed(k), cos, sin, partly=partly):
@@ -156,12 +148,13 @@ def _rope(own: Callable[..., Any], partly: bool, *args: Any, **kwargs: Any) -> A
 
 def _rotatable(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, partly: bool) -> bool:
     """Whether the kernel takes `q` and `k`, [batch, heads, tokens, dim], and [batch or 1, tokens, rotary]."""
-    if not (fused.can_fuse(q, k, cos, sin) and (q.ndim, k.ndim, cos.ndim) == (4, 4, 3)):
+    if not (fused.can_mix(q, k, cos, sin) and (q.ndim, k.ndim, cos.ndim) == (4, 4, 3)):
         return False
     (batch, _, tokens, dim), rotary = q.shape, cos.shape[2]
     return (
-        k.shape == (batch, k.shape[1], tokens, dim)
-        and (cos.shape, cos.stride()) == (sin.shape, sin.stride())
+        (k.shape, k.dtype) == ((batch, k.shape[1], tokens, dim), q.dtype)
+        and (cos.dtype == q.dtype or _is_autocast(q))
+        and (cos.shape, cos.stride(), cos.dtype) == (sin.shape, sin.stride(), sin.dtype)
         and cos.shape[:2] in ((batch, tokens), (1, tokens))
         and rotary % 2 == 0
         and (rotary == dim or (partly and rotary < dim))

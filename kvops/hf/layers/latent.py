@@ -57,7 +57,7 @@ def _is_linear(layer: Any) -> bool:
 
 def _matrix(layer: Any, latent: torch.Tensor) -> torch.Tensor:
     """The layer's matrix, [outputs, rank]. With adapters, it comes from running the layer on an identity."""
-    if type(layer) is torch.nn.Linear and type(layer.weight) is torch.nn.Parameter:
+    if isinstance(layer, torch.nn.Linear) and type(layer.weight) is torch.nn.Parameter:
         return layer.weight
     return layer(torch.eye(latent.shape[3], dtype=latent.dtype, device=latent.device)).T
 

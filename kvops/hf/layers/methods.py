@@ -5,41 +5,54 @@ from typing import Any
 
 from torch.nn import Module
 
-from kvops.hf.layers.experts import routed_forwards
+from kvops.hf.layers.experts import fuse_experts, routed_forwards
 from kvops.hf.layers.forwards import Forward, Methods
-from kvops.hf.layers.fusing import fused_forwards
+from kvops.hf.layers.fusing import fuse_small_layers
 from kvops.hf.layers.head import decoder_calls
 from kvops.hf.layers.latent import folded_expansions
 from kvops.hf.layers.long_rope import long_rope_forwards
 from kvops.hf.layers.mixers import mixer_forwards
+from kvops.hf.layers.products import fuse_products
+from kvops.hf.layers.survey import Survey
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.model.wrappers import real_base_layers
+from kvops.torch_internals import ambient_hooks
 
-# A model's latest survey: what it was made under, and the methods by their modules' places. None of them
-# holds a module, so the model can still be collected.
-_surveys: weakref.WeakKeyDictionary[Module, tuple[Any, dict[tuple[int, str], Forward]]] = (
+# A model's facts at its latest surveys, and for each kind of twin the methods by their modules' places. None
+# of them holds a module, so the model can still be collected.
+_surveys: weakref.WeakKeyDictionary[Module, tuple[Any, dict[Any, dict[tuple[int, str], Forward]]]] = (
     weakref.WeakKeyDictionary()
 )
 
 
 def adapted_methods(model: Module, seen: Snapshot, *, fuse: bool, for_steps: bool, on_pages: bool) -> Methods:
-    modules, (key, by_place) = list(model.modules()), _surveys.get(model, (None, {}))
-    if key != (seen.facts, fuse, on_pages) or not seen.complete:
+    modules, kind, (facts, by_kind) = (
+        list(model.modules()),
+        (fuse, for_steps, on_pages),
+        _surveys.get(model, (None, {})),
+    )
+    if facts != seen.facts or not seen.complete:
+        _surveys[model] = seen.facts if seen.complete else None, (by_kind := {})
+    if kind not in by_kind:
         places = {module: i for i, module in enumerate(modules)}
-        by_place = {
-            (places[module], name): x for (module, name), x in _survey(model, seen, fuse, on_pages).items()
+        by_kind[kind] = {
+            (places[module], name): x for (module, name), x in _survey(model, seen, *kind).items()
         }
-        _surveys[model] = (seen.facts, fuse, on_pages) if seen.complete else None, by_place
-    methods = {(modules[place], name): x for (place, name), x in by_place.items()}
+    methods = {(modules[place], name): x for (place, name), x in by_kind[kind].items()}
     if for_steps:
-        return methods | _as_methods(routed_forwards(model))
+        return _as_methods(routed_forwards(model)) | methods
     return {**methods, **decoder_calls(model)} if on_pages else methods
 
 
-def _survey(model: Module, seen: Snapshot, fuse: bool, on_pages: bool) -> Methods:
-    fused = _as_methods(fused_forwards(model, seen.stock) if fuse else {})
-    packed = _as_methods(mixer_forwards(model, seen.stock) | long_rope_forwards(model) if on_pages else {})
-    return fused | packed | folded_expansions(model) | real_base_layers(model)
+def _survey(model: Module, seen: Snapshot, fuse: bool, for_steps: bool, on_pages: bool) -> Methods:
+    survey = Survey(seen.stock)
+    if fuse and not any(ambient_hooks()):
+        fuse_small_layers(model, survey)
+        fuse_products(model, survey, for_steps=for_steps)
+        if for_steps:
+            fuse_experts(model, survey)
+    packed = mixer_forwards(model, seen.stock) | long_rope_forwards(model) if on_pages else {}
+    return _as_methods(survey.forwards | packed) | folded_expansions(model) | real_base_layers(model)
 
 
 def _as_methods(forwards: dict[Module, Forward]) -> dict[tuple[Module, str], Forward]:

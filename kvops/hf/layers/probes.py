@@ -14,7 +14,9 @@ import torch
 from torch.nn import Module
 
 from kvops import reference
+from kvops.hf.layers import weights
 from kvops.hf.layers.forwards import in_plain_torch
+from kvops.hf.model import internals
 
 ROWS = 8
 
@@ -31,7 +33,8 @@ def _gives(function: Callable[..., Any], inputs: list[torch.Tensor], *expected: 
     """Whether `function(*inputs)` returns `expected` and leaves its inputs unchanged."""
     copies = [x.clone() for x in inputs]
     try:
-        result = function(*copies)
+        with torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):  # its dropout might draw
+            result = function(*copies)
     except (TypeError, RuntimeError, ValueError, IndexError, AttributeError):
         return False  # it takes other arguments, or other shapes
     results = result if isinstance(result, tuple) else (result,)
@@ -57,7 +60,8 @@ def settings_of(module: Module) -> Any:
     settings = {
         name: x for name, x in vars(module).items() if not name.startswith("_") and name not in skipped
     }
-    return type(module), repr(settings), *(x.shape for x in module._parameters.values() if x is not None)
+    shapes = (x.shape for x in module._parameters.values() if x is not None)
+    return type(module), repr(settings), *shapes, *map(type, module.children())
 
 
 def norm_settings(module: Module) -> tuple[float, float] | None:
@@ -67,8 +71,7 @@ def norm_settings(module: Module) -> tuple[float, float] | None:
         return None
     width = len(module.get_parameter("weight"))
     x, weight = _random(ROWS, 1, width, spread=True), _random(width)
-    on_cpu = copy.copy(module)
-    vars(on_cpu)["_parameters"] = {"weight": weight}
+    on_cpu = _changed(module, _parameters={"weight": weight})
     for offset in (0.0, 1.0):
         if _gives(on_cpu.forward, [x], reference.rms_norm(x, weight, eps, offset)):
             return eps, offset
@@ -81,8 +84,7 @@ def gated_norm_settings(module: Module) -> tuple[float, int, bool] | None:
     if not isinstance(eps, float) or len(inspect.signature(module.forward).parameters) != 2:
         return None
     x, gate, weight = _random(ROWS, 1, width, spread=True), _random(ROWS, 1, width, seed=1), _random(width)
-    on_cpu = copy.copy(module)
-    vars(on_cpu)["_parameters"] = {"weight": weight}
+    on_cpu = _changed(module, _parameters={"weight": weight})
     group = getattr(module, "group_size", width // getattr(module, "n_groups", 1))
     for gate_first in (False, True) if isinstance(group, int) and group and not width % group else ():
         if _gives(on_cpu.forward, [x, gate], reference.gated_norm(x, gate, weight, eps, group, gate_first)):
@@ -136,10 +138,69 @@ def _with_stand_ins(mixer: Module) -> Any:
 def is_gelu(activation: Module) -> bool | None:
     """False for SiLU, True for GELU in its tanh form, and None for anything else."""
     x = _random(ROWS, 64, spread=True)
-    for gelu in (False, True):
-        if _gives(activation.forward, [x], reference.gated(x, torch.ones_like(x), gelu)):
-            return gelu
-    return None
+    return _which(lambda gelu: _gives(activation.forward, [x], reference.gated(x, torch.ones_like(x), gelu)))
+
+
+def _changed(module: Module, **attributes: Any) -> Any:
+    small = copy.copy(module)
+    vars(small).update(attributes)
+    return small
+
+
+def mlp_is_gelu(mlp: Module) -> bool | None:
+    """`is_gelu` of the activation in `down_proj(activation(gate_proj(x)) * up_proj(x))`, if that is all."""
+    x, gate, up, down = _random(ROWS, 1, 64, spread=True), *_random(3, 64)
+    stand_ins: Any = {"gate_proj": gate.mul, "up_proj": up.mul, "down_proj": down.mul}
+    others = [child for name, child in mlp.named_children() if name not in stand_ins]
+    if mlp._parameters or mlp._buffers or any(child.state_dict() for child in others):
+        return None
+    small = _changed(mlp, _modules=mlp._modules | stand_ins)
+    return _which(lambda gelu: _gives(small.forward, [x], down * reference.gated(x * gate, x * up, gelu)))
+
+
+def experts_are_gelu(experts: Module) -> bool | None:
+    """`is_gelu` of their activation, if the first half of what it gets gates the second."""
+    x = _random(ROWS, 2 * getattr(experts, "intermediate_dim", 64), spread=True)
+    activate = functools.partial(internals.activate_experts, experts)
+    return _which(lambda gelu: _gives(activate, [x], reference.gated(*x.chunk(2, 1), gelu)))  # type: ignore[call-arg]
+
+
+def router_normalizes(router: Any) -> bool | None:
+    """Whether the top shares of a softmax that it returns sum to 1. None if it returns anything else."""
+    parameters = {name: x if x is None else _random(*x.shape) for name, x in router._parameters.items()}
+    weight, small = parameters["weight"], _changed(router, _parameters=parameters)
+    x = _random(ROWS, weight.shape[1], seed=1) / weight.shape[1] ** 0.5
+    with torch.autocast("cpu", enabled=False):
+        logits = torch.nn.functional.linear(x, weight, parameters.get("bias"))
+    return _which(
+        lambda scaled: _gives(small.forward, [x], logits, *reference.top_k(logits, router.top_k, scaled))
+    )
+
+
+def adds_adapters(lora: Any) -> bool:
+    """Whether a LoRA layer's own code adds what `weights.adapters_of` says."""
+
+    def halves(seed: int) -> torch.nn.ModuleDict:
+        stand_in = torch.nn.Linear(ROWS, ROWS, bias=False, device="meta")
+        parameters = (
+            {"weight": _random(ROWS, ROWS, seed=seed + i), "bias": None} for i in range(len(lora.lora_A))
+        )
+        return torch.nn.ModuleDict(
+            zip(lora.lora_A, (_changed(stand_in, _parameters=x) for x in parameters), strict=True)
+        )
+
+    stand_ins = {"base_layer": torch.nn.Identity(), "lora_A": halves(1), "lora_B": halves(100)}
+    small, x = _changed(lora, _modules=lora._modules | stand_ins), _random(ROWS, ROWS)
+    if weights.adapters_of(lora) is None or (adapters := weights.adapters_of(small)) is None:
+        return False
+    with torch.autocast("cpu", enabled=False):
+        return _gives(
+            small.forward, [x], reference.linear(x, torch.eye(ROWS, device="cpu"), None, adapters, x.dtype)
+        )
+
+
+def _which(holds: Callable[[bool], bool]) -> bool | None:
+    return next(filter(holds, (False, True)), None)
 
 
 def rotates_halves(apply_rope: Callable[..., Any], *, partly: bool) -> bool:

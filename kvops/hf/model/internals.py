@@ -303,6 +303,9 @@ def activate_experts(module: Any, x: torch.Tensor) -> torch.Tensor:
     return module._apply_gate(x) if module.has_gate else module.act_fn(x)
 
 
+def norms_experts(module: Any) -> bool:
+    return getattr(module, "has_post_expert_norm", False)
+
+
 def norm_experts(module: Any, x: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
-    normed = getattr(module, "has_post_expert_norm", False)
-    return module._apply_post_expert_norm(x, choices.reshape(-1)) if normed else x
+    return module._apply_post_expert_norm(x, choices.reshape(-1)) if norms_experts(module) else x

@@ -130,6 +130,9 @@ class Twins:
         )
         for name, method in self._methods.get(module, {}).items():
             vars(twin)[name] = types.MethodType(method, twin)
+        for child in children.values():
+            if isinstance(child, _Twin):
+                vars(child)["_parent"] = twin
         self._twins.append(twin)
         return twin
 

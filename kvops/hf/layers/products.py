@@ -1,0 +1,103 @@
+"""Forwards that put linear layers on kvops' kernel: those of one input in one launch, and an MLP in two.
+
+Each reads its weights at every call. What the kernel does not take goes to the module's own code.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from kvops.hf.layers import probes, weights
+from kvops.hf.layers.deferred import computed, summed
+from kvops.hf.layers.survey import Survey
+from kvops.ops import linear
+from kvops.ops.linear import Linear, Types
+from kvops.torch_internals import version
+
+# Layers that take the same input. A model calls the first of them first.
+_SIBLINGS = ("q_proj k_proj v_proj", "in_proj_qkv in_proj_z in_proj_b in_proj_a", "in_proj_qkvz in_proj_ba")
+_LAST = ("o_proj", "out_proj", "down_proj")  # of a branch
+_READY = "_kvops_products"  # on an input: the results that wait for their layers to be called
+
+
+def fuse_products(parent: Module, survey: Survey, *, for_steps: bool) -> None:
+    """A plain layer gains only in a step, and a twin of each would delay a prompt."""
+    own = {name: x for name, x in parent.named_children() if _is_known(x, survey)}
+    for child in parent.children():
+        if child not in own.values():
+            fuse_products(child, survey, for_steps=for_steps)
+    if not for_steps and all(type(x) is torch.nn.Linear for x in own.values()):
+        return
+    for name, child in own.items():
+        survey.forwards[child] = _in_parts if name in _LAST and parent in survey.before_norms else _apart
+    for names in map(str.split, _SIBLINGS):
+        if names[0] in own and survey.untouched(parent):
+            survey.forwards[own[names[0]]] = functools.partial(_with_siblings, [x for x in names if x in own])
+    is_mlp = own.keys() == {"gate_proj", "up_proj", "down_proj"} and all(
+        map(survey.untouched, parent.children())
+    )
+    if is_mlp and (gelu := survey.probe(probes.mlp_is_gelu, parent)) is not None:
+        survey.forwards[parent] = functools.partial(_mlp, gelu)
+
+
+def _is_known(module: Module, survey: Survey) -> bool:
+    known = weights.is_linear(module) and survey.untouched_within(module)
+    return known and (not weights.is_lora(module) or survey.probe(probes.adds_adapters, module))
+
+
+def _operands(
+    twins: Sequence[Any], *args: Any, **kwargs: Any
+) -> tuple[torch.Tensor, list[Linear], Types] | None:
+    """For the kernel, if it takes these layers and that call, and is the quicker."""
+    if len(args) != 1 or kwargs or not isinstance(x := computed(args[0]), torch.Tensor):
+        return None
+    found = [each for twin in twins if (each := weights.read(twin._original, x))]
+    layers, types = [layer for layer, _ in found], {types for _, types in found}
+    if len(found) < len(twins) or len(types) > 1:
+        return None
+    operands = x, layers, types.pop()
+    return operands if linear.takes(*operands) and linear.pays(*operands) else None
+
+
+def _moment(x: torch.Tensor) -> int:
+    return 0 if x.is_inference() else version(x)
+
+
+def _apart(twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    x = args[0] if len(args) == 1 and not kwargs else None
+    if (
+        type(x) is torch.Tensor
+        and (ready := vars(x).get(_READY, {}).pop((twin, _moment(x)), None)) is not None
+    ):
+        return ready
+    operands = _operands([twin], *args, **kwargs)
+    return linear.project(*operands)[0] if operands else type(twin).forward(twin, *args, **kwargs)
+
+
+def _with_siblings(names: list[str], twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    twins = [twin._parent._modules.get(name) for name in names]
+    if twins[0] is not twin or not (operands := _operands(twins, *args, **kwargs)):
+        return _apart(twin, *args, **kwargs)
+    x, (first, *others) = operands[0], linear.project(*operands)
+    vars(x)[_READY] = {(each, _moment(x)): y for each, y in zip(twins[1:], others, strict=True)}
+    return first
+
+
+def _in_parts(twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if not (operands := _operands([twin], *args, **kwargs)):
+        return type(twin).forward(twin, *args, **kwargs)
+    x, (layer,), types = operands
+    return summed(linear.project_in_parts(x, layer, types), types.result)
+
+
+def _mlp(gelu: bool, twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    if operands := _operands([twin.gate_proj, twin.up_proj], *args, **kwargs):
+        x, (gate, up), types = operands
+        if gate.weight.shape == up.weight.shape:
+            return twin.down_proj(linear.project_gated(x, gate, up, types, gelu))
+    return type(twin).forward(twin, *args, **kwargs)
