@@ -32,6 +32,13 @@ def let_next_launch(CHAINED: tl.constexpr):
 
 
 @inline
+def see_earlier_writes(CHAINED: tl.constexpr):
+    """In place of a wait, for inputs that the previous kernel has waited for: it drops what L1 holds."""
+    if CHAINED:
+        tl.inline_asm_elementwise("fence.acquire.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@inline
 def chain(CHAINED: tl.constexpr):
     """What most kernels do before they touch memory."""
     wait_for_previous(CHAINED)

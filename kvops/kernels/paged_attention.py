@@ -15,7 +15,7 @@ from kvops.kernels.centers import center_keys
 from kvops.kernels.elements import pointer
 from kvops.kernels.interpreter import condition, inline, int64, loop
 from kvops.kernels.key_ranges import KeyRange, causal_range, count_tiles, rows_of, split_range
-from kvops.kernels.launch import chain
+from kvops.kernels.launch import chain, let_next_launch, see_earlier_writes, wait_for_previous
 from kvops.kernels.operands import Operand, Stored, load_queries, offset
 from kvops.kernels.pages import ORDER, section, step_of
 from kvops.kernels.results import partial_at, store_partials, store_results
@@ -225,10 +225,17 @@ def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr, 
 
 
 @triton.jit
-def attend_narrow(at, p, C: tl.constexpr, CHAINED: tl.constexpr):
-    """A program works through one stretch of the narrow spans, for one KV head."""
+def attend_narrow(at, after_wide, p, C: tl.constexpr, CHAINED: tl.constexpr):
+    """A program works through one stretch of the narrow spans, for one KV head.
+
+    It runs beside `attend_wide`, which has waited for their inputs before it lets this one start.
+    """
     kv_head, worker = tl.program_id(0) % C.kv_heads, tl.program_id(0) // C.kv_heads
-    chain(CHAINED)
+    if after_wide == 0:
+        wait_for_previous(CHAINED)
+    else:
+        see_earlier_writes(CHAINED)
+    let_next_launch(CHAINED)
     header, ends = read_header(at.schedule, EARLY=False), column(at.schedule, at.stride, NARROW_END)
     cursor = worker * header.stretch
     limit = tl.minimum(cursor + header.stretch, header.narrow_cost)
@@ -244,6 +251,7 @@ def attend_narrow(at, p, C: tl.constexpr, CHAINED: tl.constexpr):
             tiles = tl.maximum(cursor, origin) + shift, tl.minimum(limit, span_end) + shift
             attend_piece(at, work, 0, kv_head, worker - origin // header.stretch, tiles, p, C, CHAINED=False)
         cursor = span_end
+    wait_for_previous(CHAINED)  # since the next kernel waits only for this one
 
 
 @triton.jit

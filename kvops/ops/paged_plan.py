@@ -138,7 +138,7 @@ class PagedLaunch:
         if wide := bounds.queries > self._narrow_queries:
             self._wide(at, int(after_plan))
         if narrow := self._narrow_queries:
-            self._narrow(at)
+            self._narrow(at, int(wide))
         self._merge(at, int(after_plan and not (wide or narrow)))
         return out
 
