@@ -1,6 +1,6 @@
 """Compiles real launches for a GPU that is not there, and prints what came out as JSON.
 
-It runs in a process of its own, without TRITON_INTERPRET: python -m tests.kernels.compile_offline sm_90
+It runs in a process of its own, without TRITON_INTERPRET: python -m tests.kernels.compile_offline main sm_90
 """
 
 import json
@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 import kvops
 from kvops import devices, kernels
 from kvops.cache.access import attend_latent, storage_of
-from kvops.ops import experts, fused
+from kvops.ops import experts, fused, linear
 from kvops.ops.digest import Digest
 from kvops.ops.recurrent import Convolution, Rule, Scan
 from kvops.ops.sample import NO_EDIT, Sampling, sample
@@ -27,6 +27,8 @@ TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), devices.Hardware(108, 80, 163 << 10)),
     "sm_89": (GPUTarget("cuda", 89, 32), devices.Hardware(128, 89, 99 << 10)),
     "sm_90": (GPUTarget("cuda", 90, 32), devices.Hardware(132, 90, 227 << 10)),
+    "sm_100": (GPUTarget("cuda", 100, 32), devices.Hardware(148, 100, 227 << 10)),
+    "sm_120": (GPUTarget("cuda", 120, 32), devices.Hardware(170, 120, 99 << 10)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), devices.Hardware(304, 0, 64 << 10, warp_size=64)),
 }
 WIDE_LOAD = r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg|(global|buffer)_load_dwordx4"
@@ -116,6 +118,25 @@ def routed(tokens, dtype=torch.bfloat16, transposed=False):
     experts.multiply(empty(tokens, 1024, dtype=dtype), weight, None, routes, transposed)
 
 
+def fused_experts(tokens, dtype=torch.bfloat16):
+    shares, choices = experts.top_k(empty(2, tokens, 8, dtype=torch.float32), 2, True, dtype)
+    routes, weight = experts.route(choices, 8), empty(8, 1024, 1024, dtype=dtype)
+    experts.multiply_fused(empty(tokens, 1024, dtype=dtype), weight, None, routes, False, False, shares)
+
+
+def products(tokens, dtype=torch.bfloat16, stored=None, rank=0):
+    """`stored` is the weights' type, and uint8 means 4 bits."""
+    size, types, weight = 4096, linear.Types(dtype, dtype), empty(4096, 4096, dtype=stored or dtype)
+    if stored == torch.uint8:
+        nested = [empty(size, dtype=torch.float32)] * 3
+        weight = linear.FourBits(weight, weight.shape, tuple(range(16)), 64, weight, nested)
+    adapter = linear.Adapter(*(empty(*x, dtype=torch.float32) for x in ((rank, size), (size, rank))), 2.0)
+    x = empty(tokens, size, dtype=stored if stored == torch.float32 else dtype)
+    layer = linear.Linear(weight, empty(size), (adapter,) * bool(rank))
+    linear.project_gated(x, layer, layer, types, False)
+    linear.project_in_parts(x, layer, types)
+
+
 def draw(sampling, edits=None):
     sample(empty(3, 151936), [0], np.zeros(1, np.uint64), [sampling], edits)
 
@@ -138,6 +159,8 @@ def cases():
     wide_loads = {
         "to fp8": lambda: kvops.copy(empty(2, 8, 256, 128, dtype=FP8), x),
         "score": lambda: score(empty(3, 151936), empty(3, 2, dtype=torch.int64)),
+        "products": lambda: products(1),
+        "products in 4 bits": lambda: products(1, stored=torch.uint8, rank=16),
         "sum all": lambda: kvops.sum(x),
         "sum tokens": lambda: kvops.sum(x, 2, out=empty(2, 8, 128, dtype=torch.float32), beta=1),
         "sum ragged": lambda: kvops.sum(empty(99, 1001), 1),
@@ -156,6 +179,7 @@ def cases():
         "a long prefill on fp8": lambda: paged_prefill(dtype=FP8),
         "wide prefills": lambda: [kvops.attention(*[empty(1, 1, 99, dim)] * 3) for dim in (192, 256)],
         "experts": lambda: (routed(1), routed(1, torch.float32), routed(256, transposed=True)),
+        "fused experts": lambda: fused_experts(1),
         "latent": lambda: (latent(16), latent(128)),
         "latent, 8 bits": lambda: (latent(128, dtype=FP8), latent(16, dtype=torch.int8)),
         "recurrent": lambda: (recurrent(True), recurrent(False, 256), recurrent(True, dtype=torch.float32)),
@@ -224,6 +248,23 @@ def widest(name):
     print(json.dumps([describe(kernel) for kernel in compiled]))
 
 
+def all_products(name):
+    """The fused products, in each size of tile and with each kind of weight."""
+    compiled = pretend(name)
+    dtype = torch.float16 if name == "sm_75" else torch.bfloat16
+    for tokens in (1, 32, 64, 4096):
+        products(tokens, dtype)
+    for tokens, stored, rank in (
+        (16, torch.float32, 0),
+        (4096, torch.float32, 256),
+        (16, torch.uint8, 8),
+        (4096, torch.uint8, 0),
+    ):
+        products(tokens, dtype, stored, rank)
+    fused_experts(256, dtype)
+    print(json.dumps([describe(kernel) for kernel in compiled]))
+
+
 def main(name):
     compiled, report = pretend(name), {}
     for group, calls in cases().items():
@@ -251,4 +292,4 @@ def main(name):
 
 
 if __name__ == "__main__":
-    (widest if sys.argv[1] == "sm_75" else main)(sys.argv[1])
+    globals()[sys.argv[1]](sys.argv[2])

@@ -23,10 +23,10 @@ def all_kernels():
     }
 
 
-def compiled_for(target):
+def compiled_for(target, cases="main"):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["DISABLE_PTXAS_OPT"] = "1"  # it still checks the PTX, which is all that is looked at
-    command = [sys.executable, "-m", "tests.kernels.compile_offline", target]
+    command = [sys.executable, "-m", "tests.kernels.compile_offline", cases, target]
     process = subprocess.run(
         command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
@@ -36,8 +36,16 @@ def compiled_for(target):
 
 @pytest.mark.slow
 def test_the_widest_tiles_fit_a_small_gpu():
-    compiled = compiled_for("sm_75")
+    compiled = compiled_for("sm_75", "widest")
     assert {"attend", "attend_wide", "attend_narrow", "multiply"} <= {kernel["kernel"] for kernel in compiled}
+    assert [kernel for kernel in compiled if not kernel["fits"]] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_89", "sm_100", "sm_120"])
+def test_the_fused_products_fit(target):
+    compiled = compiled_for(target, "all_products")
+    assert {kernel["kernel"] for kernel in compiled} == {"project", "top_k", "route", "multiply"}
     assert [kernel for kernel in compiled if not kernel["fits"]] == []
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn import functional
 
 from kvops.ops import experts
 from tests.helpers import DEVICE, examples, name_of, randn
@@ -50,6 +51,35 @@ def test_every_pair_chooses_one_expert_or_none_that_exists(every_backend):
 )
 def test_any_shapes(on_kernels, tokens, k, count, inputs, outputs, dtype, options):
     check(torch.randint(count, (tokens, k), device=DEVICE), count, inputs, outputs, dtype, *options)
+
+
+@pytest.mark.parametrize("tokens, transposed, gelu", [(1, False, False), (40, False, True), (9, True, False)])
+def test_gated_and_weighted_products(every_backend, tokens, transposed, gelu):
+    choices, shares = torch.randint(5, (tokens, 3), device=DEVICE), randn(tokens, 3)
+    x, weight = randn(tokens, 48, dtype=torch.float16) / 7, randn(5, 88, 48, dtype=torch.float16)
+    stored, routes = weight.mT.contiguous() if transposed else weight, experts.route(choices, 5)
+    gate, up = torch.einsum("tcoi,ti->cto", weight[choices].double(), x.double()).chunk(2, 2)
+    gate = functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)
+    result = experts.multiply_fused(x, stored, None, routes, transposed, gelu, shares)
+    torch.testing.assert_close(result, (gate * up * shares.T[..., None]).half(), rtol=2e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "count, k, parts, normalized", [(128, 8, 4, True), (60, 3, 1, False), (2, 2, 2, True)]
+)
+def test_top_k(both_backends, count, k, parts, normalized):
+    logits = 3 * randn(parts, 7, count)
+    shares, choices = logits.double().sum(0).softmax(1).topk(k)
+    shares = shares / shares.sum(1, keepdim=True) if normalized else shares
+    torch.testing.assert_close(experts.top_k(logits, k, normalized, torch.float32), (shares.float(), choices))
+
+
+def test_top_k_of_equal_logits_and_of_a_nan(both_backends):
+    logits = torch.zeros(1, 2, 6, device=DEVICE)
+    logits[0, 1, 4] = torch.nan
+    shares, choices = experts.top_k(logits, 4, True, torch.float32)
+    assert all(len({*row} & {*range(6)}) == 4 for row in choices.tolist())
+    assert (shares[0] == 0.25).all() and shares[1].isnan().all()
 
 
 def test_other_weights_are_not_taken():

@@ -46,6 +46,24 @@ def test_rms_norm(every_backend, rows, width, dtype, offset, adds, shift):
     assert_rounded_once(result, normed(total, norm), dtype)
 
 
+@settings(max_examples=examples(12))
+@given(st.sampled_from([50, 1024]), dtypes, dtypes, dtypes, st.sampled_from([1, 3]))
+def test_rms_norm_adds_parts_of_any_type(every_backend, width, dtype, parts_dtype, weight_dtype, count):
+    x, parts = randn(2, 3, width, dtype=dtype), randn(count, 2, 3, width, dtype=parts_dtype)
+    norm = fused.Norm(randn(width, dtype=weight_dtype), 0.1, 0.0)
+    total, result = fused.rms_norm(x, norm, parts)
+    assert_rounded_once(total, x + parts.double().sum(0), dtype)
+    assert_rounded_once(result, normed(total, norm), weight_dtype)
+
+
+def test_rope_with_wider_angles_and_norms(every_backend):
+    q, k = randn(2, 1, 3, 5, 32, dtype=torch.bfloat16)
+    (cos, sin), norm = randn(2, 1, 5, 32).clamp(-1, 1), fused.Norm(randn(32), 0.1, 0.0)
+    for x, result in zip((q, k), fused.rope(q, k, cos, sin, (norm, norm)), strict=True):
+        low, high = (exact := normed(x, norm)).chunk(2, 3)
+        assert_rounded_once(result, exact * cos + torch.cat([-high, low], 3) * sin, q.dtype)
+
+
 @settings(max_examples=examples(18))
 @given(
     st.sampled_from([(1, 1, 1), (3, 1, 3), (2, 5, 1), (2, 19, 2)]),
