@@ -325,7 +325,7 @@ def test_a_model_in_4_bits_keeps_its_graphs_and_reaches_pages(tmp_path, captures
     for _ in range(3):
         assert torch.equal(kvops.hf.generate(model, **inputs), model.generate(**inputs))
         counts.append(len(captures))
-    assert paged_steps and counts[0] == counts[2] > 0
+    assert paged_steps and counts[1] == counts[2] > 0
     own = {"cache": kvops.hf.PagedCache(model)}
     before = tokens_of(check_batch(model, [text(70)], own=own))
     paged_steps.clear()

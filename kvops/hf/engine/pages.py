@@ -123,6 +123,7 @@ class Paged(NamedTuple):
     storage: Storage
     kept: PagedCache | None  # the user's cache, whose prefixes outlive the call
     graphed: bool
+    graphs_prompts: bool
     fuse: bool
 
     def limit(self) -> int:
@@ -157,7 +158,11 @@ def on_pages(
     if not is_users:
         until.at_close(pages.release)
     until.at_close(access.empty_sequences, pages)
-    result = Paged(runner, pages, storage, cache if is_users else None, way.step == "graph", fuse)
+    # A scan's launches depend on its prompts' lengths, and 8 bits are widened only outside a graph.
+    graphs_prompts = not (way.shapes.recurrent or storage.kv_dtype or compile)
+    result = Paged(
+        runner, pages, storage, cache if is_users else None, way.step == "graph", graphs_prompts, fuse
+    )
     if is_users:
         result.note_weights(fingerprint(way.snapshot, model.device))
     return result

@@ -1,4 +1,4 @@
-"""A scheduler's plan as one forward pass: a graph if each sequence has one token, else packed in one row."""
+"""A scheduler's plan as one forward pass: packed in one row, and a graph unless it has many prompt tokens."""
 
 from __future__ import annotations
 
@@ -27,6 +27,10 @@ from kvops.upload import upload
 
 T = TypeVar("T")
 PREFILL_WITH_ALL_LOGITS = 2048  # tokens per step, for a model that does not take `logits_to_keep`
+# A step with prompts is a graph up to so many tokens x the hidden size. Past that, Python keeps ahead of
+# a GPU, and a graph's activations would hold too much memory for good.
+GRAPHED_ACTIVATIONS = 2**22
+LEAST_TOKENS, LOGITS_ROWS = 16, (16, 128, 512)  # such graphs have a power of two of tokens, and these rows
 
 
 class Logits(NamedTuple):
@@ -78,6 +82,8 @@ class Passes:
         self._mrope = self._family is not None and self._family.mrope
         self._own_positions = self._mrope or facts.long_rope_from(model) is not None  # else the cache's serve
         self._pads = self._graphed and capture.supported(self._device)
+        graphs_prompts = self._pads and self._selects_logits and paged.graphs_prompts
+        self._graphed_tokens = graphs_prompts * GRAPHED_ACTIVATIONS // facts.hidden_size(model)
         default = scheduler.max_prefill if self._selects_logits else PREFILL_WITH_ALL_LOGITS
         scheduler.max_prefill = prefill_chunk_size or default
 
@@ -91,7 +97,7 @@ class Passes:
             last = [
                 i for i, each in enumerate(plan.requests) if plan.starts[i] + plan.counts[i] == each.length
             ]
-            values = self._prefill(plan, ids, upload([ends[i] - 1 for i in last] or [0], self._device))
+            values = self._prefill(plan, ids, [ends[i] - 1 for i in last] or [0])
             row_of = {place: row for row, place in enumerate(last)}
         requests, places = self._scheduler.advance(plan)
         return Logits(values, places if row_of is None else [row_of[place] for place in places], requests)
@@ -123,20 +129,29 @@ class Passes:
             logits = forward().logits[0]
             return [read(logits[chunk]) for chunk in chunks]
 
-    def _prefill(self, plan: Plan, ids: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-        """From packed `ids`, [tokens], the logits at the indices `wanted`, [len(wanted), vocab]."""
+    def _prefill(self, plan: Plan, ids: torch.Tensor, wanted: list[int]) -> torch.Tensor:
+        """From packed `ids`, [tokens], the logits at the indices `wanted`. Padding rows come last."""
+        tokens = max(power_of_two(len(ids)), LEAST_TOKENS)
+        rows = next((min(rows, tokens) for rows in LOGITS_ROWS if rows >= len(wanted)), None)
+        if rows and tokens <= self._graphed_tokens and not (self._family and any(_images_in(plan))):
+            with self._packed(plan, ids, tokens) as forward:
+                return forward(
+                    logits_to_keep=upload(wanted + [0] * (rows - len(wanted)), self._device)
+                ).logits[0]
         with self._packed(plan, ids) as forward:
             if self._selects_logits:
-                return forward(logits_to_keep=wanted).logits[0]
-            return forward().logits[0, wanted]
+                return forward(logits_to_keep=upload(wanted, self._device)).logits[0]
+            return forward().logits[0, upload(wanted, self._device)]
 
     @functools.cached_property
     def _splits_head(self) -> bool:
         return bool(head.decoder_calls(self._runner.model))
 
     @contextlib.contextmanager
-    def _packed(self, plan: Plan, ids: torch.Tensor) -> Iterator[Callable[..., Any]]:
-        """The plan's step, with the model's forward bound to its inputs."""
+    def _packed(
+        self, plan: Plan, ids: torch.Tensor, graphed_tokens: int | None = None
+    ) -> Iterator[Callable[..., Any]]:
+        """The plan's step, with the model's forward bound to its inputs. A graph's are padded."""
         inputs, blocks = {"input_ids": ids[None]}, None
         if self._own_positions:
             parts = map(self._positions, plan.requests, plan.starts, plan.counts)
@@ -146,9 +161,16 @@ class Passes:
             blocks = (
                 Blocks(list(map(list, images)), self._family.windows_only) if self._family.blocks else None
             )
-        with self._step(plan.sequences, plan.counts, None, blocks):
-            yield functools.partial(self._runner, **inputs, return_dict=True)
-        self._runner.follow_changes()
+        if graphed_tokens:
+            inputs = {
+                name: torch.nn.functional.pad(x, (0, graphed_tokens - len(ids))) for name, x in inputs.items()
+            }
+        with self._step(plan.sequences, plan.counts, graphed_tokens, blocks):
+            yield functools.partial(
+                self._runner.step if graphed_tokens else self._runner, **inputs, return_dict=True
+            )
+        if not self._runner.replaying or not graphed_tokens:
+            self._runner.follow_changes()
 
     def _positions(self, request: Request, start: int, count: int) -> np.ndarray[Any, Any]:
         """[1, count], or for M-RoPE [4, 1, count]: in the text, and then in time, height and width."""

@@ -11,6 +11,10 @@ def vocabulary_size(model: Any) -> int:
     return getattr(model.get_input_embeddings(), "num_embeddings", None) or text_config(model).vocab_size
 
 
+def hidden_size(model: Any) -> int:
+    return getattr(text_config(model), "hidden_size", None) or model.get_input_embeddings().embedding_dim
+
+
 def text_config(model: Any) -> Any:
     return model.config.get_text_config(decoder=True)
 

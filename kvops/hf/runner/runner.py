@@ -135,9 +135,9 @@ class Runner:
         caches, inputs = self._binding.graph_inputs(inputs, stock_code=seen.stock)
         tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
         constants = {name: x for name, x in inputs.items() if name not in tensors}
-        is_new = self._update_key(seen, tensors, constants)
+        is_new, key = self._update_key(seen, constants), (self._key, *tensors)
         # A compiled pass cannot check the model's use of its placeholders, so an eager one comes first.
-        checking = self._compiled is not None and is_new and not self._graphs.knows(self._key)
+        checking = self._compiled is not None and is_new and not self._graphs.knows(key)
         logits_of = kept.logits_of if checking or self._compiled is None else self._compiled
 
         def forward(*values: torch.Tensor) -> torch.Tensor:
@@ -152,7 +152,7 @@ class Runner:
 
         self.replaying = True
         graphs = GraphCache() if checking else self._graphs
-        logits = graphs(forward, caches, *tensors.values(), key=self._key)
+        logits = graphs(forward, caches, *tensors.values(), key=key)
         if self.replaying:
             self._changes = 0
         else:  # Python ran, and a first pass may set something up
@@ -168,13 +168,13 @@ class Runner:
         kept.copies_scalars.add(self.model)
         return self._fills_scalars() and not before
 
-    def _update_key(self, seen: snapshot.Snapshot, tensors: Inputs, constants: Inputs) -> bool:
-        """Set the key: all that a graph depends on, beside its inputs' shapes. Returns whether it is new."""
-        plain = (*tensors, constants) if snapshot.are_plain(constants.values()) else None
+    def _update_key(self, seen: snapshot.Snapshot, constants: Inputs) -> bool:
+        """Set the key: all that a graph depends on, beside its tensors. Returns whether it is new."""
+        plain = constants if snapshot.are_plain(constants.values()) else None
         if self._key is not None and plain is not None and plain == self._plain_inputs:
             return False
         self._plain_inputs = plain
-        before, self._constants = self._constants, snapshot.Snapshot([list(tensors), constants], self._device)
+        before, self._constants = self._constants, snapshot.Snapshot([constants], self._device)
         if self._key is not None and self._constants.facts != before.facts:
             self._count_change("the model's inputs change from step to step")
         if self._key is not None:
