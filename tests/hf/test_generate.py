@@ -38,6 +38,24 @@ def test_architectures_on_the_graph_path(operations, name, padded):
     assert operations.count("append") == 2 * (3 + refused)  # a prefill, a warm-up and a capture
 
 
+@pytest.mark.parametrize("score", ["nan", "inf", "-inf"])
+def test_scores_that_allow_no_draw_raise(score):
+    def spoil(ids, scores):
+        return scores.index_fill(0, ids.new_ones(1), float(score))
+
+    with pytest.raises(RuntimeError, match="none can be drawn"):
+        kvops.hf.generate(
+            tiny("llama"), **prompt(True), max_new_tokens=2, do_sample=True, logits_processor=[spoil]
+        )
+
+
+def test_draws_are_stocks_among_huge_scores_that_tie():
+    def tie(ids, scores):
+        return scores.index_fill(1, ids.new_tensor([3, 5, 8]), torch.finfo(scores.dtype).max)
+
+    check_as_stock(tiny("llama"), prompt(True), max_new_tokens=6, do_sample=True, logits_processor=[tie])
+
+
 @pytest.mark.parametrize(
     "name, kernels",
     [

@@ -42,7 +42,6 @@ class Progress:
         self._scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self._logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self._unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
-        self._probabilities: torch.Tensor | None = None
 
     def extend(self, logits: torch.Tensor, rows: torch.Tensor | None = None) -> None:
         """Append a token to each row. `logits` are [batch, vocab], or only those of the unfinished `rows`."""
@@ -53,16 +52,20 @@ class Progress:
         scores = self._processors(ids if rows is None else ids[rows], logits)
         self._scores = None if self._scores is None else (*self._scores, scores)
         self._logits = None if self._logits is None else (*self._logits, logits)
-        tokens = self._choose(scores, rows)
+        tokens, checks = self._choose(scores, rows)
         if self.pads:
             tokens = torch.where(self._unfinished, tokens, internals.pad_token(self.config).to(ids.device))
         self.input_ids = torch.cat([ids, tokens[:, None]], -1)
         self._unfinished = self._unfinished & ~self._criteria(self.input_ids, self._scores).bool()
-        self._download = Download(torch.stack([tokens, self._unfinished]))
+        self._download = Download(torch.stack([tokens, self._unfinished]), *checks)
 
     def wait(self) -> tuple[list[int], list[int]]:
         """Each row's newest token, and 1 if it is unfinished. It does not wait for later GPU work."""
-        ((self._tokens, unfinished),) = self._download.wait()
+        (self._tokens, unfinished), *checks = self._download.wait()
+        if any(math.isnan(x) for each in checks for x in each.tolist()):
+            raise RuntimeError(
+                "a row's scores hold a NaN or an infinity, or allow no token: none can be drawn"
+            )
         return self._tokens.tolist(), unfinished.tolist()
 
     def stream(self, rows: Rows, ahead: bool) -> bool:
@@ -83,19 +86,20 @@ class Progress:
             sequences=self.input_ids, scores=self._scores, logits=self._logits, **{internals.CACHE_KEY: cache}
         )
 
-    def _choose(self, scores: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
+    def _choose(
+        self, scores: torch.Tensor, rows: torch.Tensor | None
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Each row's token, and values that are NaN for a row from which none could be drawn."""
         batch = len(self.input_ids)
-        if not self.config.do_sample:
-            best = scores.argmax(-1)
-            return best if rows is None else best.new_zeros(batch).index_copy_(0, rows, best)
-        probabilities = scores.softmax(-1)
-        # Finished rows must draw too, or the other rows would get different random numbers.
-        if rows is not None:
-            if self._probabilities is None:
-                self._probabilities = probabilities.new_ones(batch, probabilities.shape[1])
-            probabilities = self._probabilities.index_copy_(0, rows, probabilities)
-        # torch refuses to draw on the GPU while another thread captures.
-        return holding(capture_lock, torch.multinomial, probabilities, 1)[:, 0]
+        if self.config.do_sample:
+            # This is `torch.multinomial`'s race, in a third of its launches. Finished rows draw too, or the
+            # others would get different numbers. torch refuses to draw while another thread captures.
+            noise = holding(capture_lock, scores.new_empty(batch, scores.shape[1]).exponential_)
+            weights = (scores - scores.amax(-1, keepdim=True)).exp_()
+            *checks, tokens = weights.div_(noise if rows is None else noise[rows]).max(-1)
+        else:
+            checks, tokens = [], scores.argmax(-1)
+        return tokens if rows is None else tokens.new_zeros(batch).index_copy_(0, rows, tokens), checks
 
 
 def is_users(callback: Any) -> bool:
