@@ -148,7 +148,7 @@ def _resolve_config(model: Any, kwargs: dict[str, Any]) -> Any:
     """The config that `generate` will make for this call, but that the model's cache gives way to kvops'."""
     defaults, options = copy.copy(model.generation_config), dict(kwargs)
     defaults.cache_implementation = None
-    return internals.full_config(None, options.pop("generation_config", None), defaults, **options)
+    return internals.full_config(model.config, options.pop("generation_config", None), defaults, **options)
 
 
 def _new_cache(model: Any, config: Any, kv_dtype: torch.dtype | None) -> Any:

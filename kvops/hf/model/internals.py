@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 from transformers.distributed.fsdp import is_fsdp_managed_module
-from transformers.generation import GenerateDecoderOnlyOutput, GenerationMixin
+from transformers.generation import GenerateDecoderOnlyOutput, GenerationConfig, GenerationMixin
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
@@ -192,9 +192,12 @@ def default_options(model: Any) -> dict[str, Any]:
 def full_config(model_config: Any, generation_config: Any, defaults: Any, /, **options: Any) -> Any:
     """A copy with `options` set. What it leaves unset comes from `defaults`, and then from generate's.
 
-    It raises if `model_config` holds generation options. None skips that check, which takes a millisecond.
+    It raises if `model_config` holds generation options. That check takes a millisecond, so it needs a cause.
     """
-    checked = model_config or types.SimpleNamespace(_get_generation_parameters=dict)
+    held = vars(model_config).keys() & GenerationConfig._get_default_generation_params().keys() - {
+        "use_cache"
+    }
+    checked = model_config if held else types.SimpleNamespace(_get_generation_parameters=dict)
     owner = types.SimpleNamespace(config=checked, generation_config=defaults)
     return GenerationMixin._prepare_generation_config(owner, generation_config, **options)[0]
 
