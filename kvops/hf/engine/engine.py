@@ -1,6 +1,6 @@
 """Continuous batching on pages, a step at a time.
 
-A step queues the next decode pass before it reads its own tokens, so the device works while the host and the
+A step queues the next pass before it reads its own tokens, so the device works while the host and the
 caller do. A request that stops before its limit therefore wastes one row of one pass.
 """
 
@@ -43,7 +43,7 @@ class PagedEngine:
         self._tensor_parallel = internals.tensor_parallel_group(self._model) is not None
         self._autocast = facts.autocast(self._device)
         self._watch = Watch(paged.runner.snapshot, self._device) if watched else None
-        self._ahead: Logits | None = None  # of the decode pass that the last step queued
+        self._ahead: Logits | None = None  # of the pass that the last step queued
         self._full_steps = self._scheduler.max_rows, self._scheduler.max_prefill
         self._follow_memory()
 
@@ -151,8 +151,8 @@ class PagedEngine:
         return self._scheduler.shrink_steps(plan)
 
     def _run_ahead(self, draw: sampler.Draw) -> None:
-        """Only decoding runs ahead, since that seldom has to be undone."""
-        if self._scheduler.may_prefill():
+        """A pass on prompts is never undone, so it runs ahead only where the model cannot change."""
+        if self._scheduler.grown_long() or (self._watch is not None and self._scheduler.may_prefill()):
             return
         try:
             if (plan := self._scheduler.plan()).requests:

@@ -19,8 +19,8 @@ from kvops.pages import PAGE_SIZE
 
 MAX_ROWS, MAX_PREFILL = 512, 16384  # the most sequences, and prompt tokens, in one step
 GROWTH = 128  # a request is admitted only if every running one has room for this many more tokens
-# A step with a prompt in it is not replayed, and costs the host as much as ten decode steps. So once rows or
-# memory have run out, waiting requests are admitted together, when only this share is still running.
+# A step with a prompt in it is padded or not replayed, and costs as much as several decode steps. So once
+# rows or memory have run out, waiting requests are admitted together, when only this share is still running.
 RESUME_SHARE = 7 / 8
 # A change to the model restarts a prompt, but only so often, or a change at every step would stall it.
 MAX_RESTARTS = 3
@@ -66,7 +66,13 @@ class Scheduler:
 
     def may_prefill(self) -> bool:
         """Whether the next plan may have more than a token for each sequence."""
-        return bool(self._forks or self._grown_long()) or self.may_admit()
+        return bool(self._forks) or self.may_admit()
+
+    def grown_long(self) -> list[Request]:
+        """Those that must start again, with long RoPE's other frequencies."""
+        if self._long_from is None:
+            return []
+        return [x for x in self._running if self._long_from < x.length < x.limit and not x.is_long]
 
     def plan(self) -> Plan:
         """The next step: decoding requests, then chunks of prompts. Empty if there is nothing to compute."""
@@ -142,7 +148,7 @@ class Scheduler:
 
     def restart(self) -> None:
         """Have those computed again whose text has grown long, and those whose recurrent step was undone."""
-        for request in reversed(self._grown_long()):
+        for request in reversed(self.grown_long()):
             self._requeue(request)
         if self._recurrent:
             self._forks |= {request: [] for request, each in self.decoding().items() if not each.length}
@@ -193,11 +199,6 @@ class Scheduler:
     def _note_length(self, group: Group) -> None:
         for request in group if self._long_from else ():
             request.is_long = request.rope_length() > (self._long_from or 0)
-
-    def _grown_long(self) -> list[Request]:
-        if self._long_from is None:
-            return []
-        return [x for x in self._running if self._long_from < x.length < x.limit and not x.is_long]
 
     def _add_prefill(self, plan: Plan, request: Request, budget: float) -> float:
         """Add a chunk of at most `budget` of the request's tokens to `plan`. Returns what is left of it."""
