@@ -19,6 +19,8 @@ from kvops.recurrent import StateFormat
 from kvops.upload import upload, upload_into
 
 COPY_WORDS = 4096
+# Up to here a pool's first memory is torch's. A short call needs no more, and mapping takes 0.4 ms a layer.
+FIRST_BYTES = 512 << 20
 
 Format = PageFormat | StateFormat
 
@@ -64,9 +66,9 @@ class Pool:
 
     def grow(self, capacity: int) -> None:
         """If it fails, nothing has changed."""
-        buffers = resize_all(
-            [layer.buffer for layer in self._formatted], capacity, 0, self.table.capacity, may_map=True
-        )
+        held, buffers = self.table.capacity, [layer.buffer for layer in self._formatted]
+        may_map = held > 0 or capacity * self.page_bytes > FIRST_BYTES
+        buffers = resize_all(buffers, capacity, 0, held, may_map=may_map)
         for layer, buffer in zip(self._formatted, buffers, strict=True):
             layer.buffer = buffer
         self.write_descriptors()
