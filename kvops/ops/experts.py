@@ -156,7 +156,8 @@ def _plan_multiply(
     depth = DEPTH_BYTES // width // (2 if width == 4 or rows == MOST_ROWS else 1)
     columns = max(gpu.clip(gpu.tile(columns), outputs), MIN_DOT)
     depth = max(gpu.clip(gpu.tile(depth), inputs), MIN_DOT)
-    stages = min(STAGES, max(gpu.shared_bytes // ((rows + columns) * depth * width), 1))
+    stages = STAGES - (rows == MIN_DOT)  # so that all of a decode step's programs fit at once
+    stages = min(stages, max(gpu.shared_bytes // ((rows + columns) * depth * width), 1))
     if rows < MIN_DOT and not gpu.capability:
         stages = 1  # on AMD, Triton 3.6 aborts when it pipelines a product that uses no matrix units
     config = kernels.experts.Config(
