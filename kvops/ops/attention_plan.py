@@ -51,7 +51,8 @@ def count_splits(call: Call, tiles: int, shape: Shape, gpu: Hardware) -> int:
         # Dequantizing makes the kernel compute-bound too, so a partly empty wave takes as long as a full one.
         for size in (wave, 2 * wave, 4 * wave, 8 * wave):
             if size // tiles * tiles >= max(LEAST_FILL * size, FULL * wave):
-                return size // tiles
+                splits = size // tiles  # one past a power of two would double the merge's tile
+                return splits - (splits > 16 and power_of_two(splits - 1) == splits - 1)
     elif is_decoding(call.q, call.k, call.v, shape.rows, gpu):
         # Memory is the bound, and LEAST_FILL of a wave is enough to keep it busy.
         return max(wave // tiles, math.ceil(LEAST_FILL * wave / tiles))
