@@ -30,7 +30,8 @@ PREFILL_WITH_ALL_LOGITS = 2048  # tokens per step, for a model that does not tak
 # A step with prompts is a graph up to so many tokens x the hidden size. Past that, Python keeps ahead of
 # a GPU, and a graph's activations would hold too much memory for good.
 GRAPHED_ACTIVATIONS = 2**22
-LEAST_TOKENS, LOGITS_ROWS = 16, (16, 128, 512)  # such graphs have a power of two of tokens, and these rows
+LEAST_TOKENS, TOKENS_STEP = 16, 512  # such a graph has a power of two of tokens, or a multiple of that step
+LOGITS_ROWS = 16, 128, 512
 
 
 class Logits(NamedTuple):
@@ -131,7 +132,7 @@ class Passes:
 
     def _prefill(self, plan: Plan, ids: torch.Tensor, wanted: list[int]) -> torch.Tensor:
         """From packed `ids`, [tokens], the logits at the indices `wanted`. Padding rows come last."""
-        tokens = max(power_of_two(len(ids)), LEAST_TOKENS)
+        tokens = max(min(power_of_two(len(ids)), round_up(len(ids), TOKENS_STEP)), LEAST_TOKENS)
         rows = next((min(rows, tokens) for rows in LOGITS_ROWS if rows >= len(wanted)), None)
         if rows and tokens <= self._graphed_tokens and not (self._family and any(_images_in(plan))):
             with self._packed(plan, ids, tokens) as forward:
