@@ -8,7 +8,7 @@ import triton.language as tl
 
 from kvops.kernels.elements import convert, load_float, multiple, pointer
 from kvops.kernels.interpreter import inline, int64
-from kvops.kernels.launch import chain, let_next_launch
+from kvops.kernels.launch import chain
 
 
 @dataclass(frozen=True)
@@ -84,14 +84,11 @@ def rms_norm(
     BRANCH: tl.constexpr,
     PARTS: tl.constexpr,
     CHAINED: tl.constexpr,
-    EARLY: tl.constexpr,
 ):
     """A program normalizes a tile of rows of `x`, after adding any PARTS of a branch to give `total`."""
     row, live = tile_rows(tl.program_id(0), count, T)
     column = tl.arange(0, T.columns)[None, :]
     first, mask = row * T.width, live & (column < T.width)
-    if EARLY:
-        let_next_launch(CHAINED)
     chain(CHAINED)
 
     gain = load_float(pointer(weight, T.dtype, T.grain) + column, column < T.width) + OFFSET

@@ -34,7 +34,6 @@ class Config:
     depth: int
     tokens: int
     prefetched: int  # bytes of each row
-    early: bool
 
 
 @dataclass(frozen=True)
@@ -144,13 +143,10 @@ def project(x, at, halves, scalings, p, C: tl.constexpr, A: tl.constexpr, CHAINE
 
     ITEM: tl.constexpr = C.weight_dtype.primitive_bitwidth // 8
     rows = for_rows(at.weight, layer, C) + int64(row)[:, None] * (inputs // PACKED * ITEM)
-    if C.early:
-        let_next_launch(CHAINED)
     prefetch(rows + start // PACKED * ITEM, (stop - start) // PACKED * ITEM, C.prefetched, CHAINED)
     if A is None:
         wait_for_previous(CHAINED)
-    if not C.early:
-        let_next_launch(CHAINED)
+    let_next_launch(CHAINED)
 
     rows = tl.multiple_of(rows.to(tl.pointer_type(C.weight_dtype)), [GRAIN, GRAIN])
     columns = pointer(x, C.x_dtype, GRAIN) + token[None, :] * inputs

@@ -18,7 +18,6 @@ from kvops.ops.library import direct
 from kvops.ops.transfer import cached_plan
 
 MAX_WIDTH = 32768  # of a norm: a row stays in registers
-EARLY = False
 TILE = 1024  # elements, at least
 PER_THREAD = 8  # elements: one 128-bit load of bf16
 
@@ -144,7 +143,7 @@ def _plan_norm(
     if backend(x.device) == "torch":
         return results, None
     tile, types = _tile([gain, x, *added], count, x.shape[-1]), kernels.elements.TYPES
-    bound = {"count": count, "eps": eps, "OFFSET": offset, "X": types[x.dtype], "EARLY": EARLY}
+    bound = {"count": count, "eps": eps, "OFFSET": offset, "X": types[x.dtype]}
     bound |= {"BRANCH": types[(added or [x])[0].dtype], "PARTS": sum(each.numel for each in added) // x.numel}
     return results, _launch(kernels.fused.rms_norm, x.device, cdiv(count, tile.rows), tile, **bound)
 

@@ -17,13 +17,12 @@ from kvops.layout import VECTOR_BYTES, Layout, cdiv, power_of_two, round_up
 from kvops.ops.attention import DTYPES
 from kvops.ops.attention_tiles import MIN_DOT
 from kvops.ops.library import direct
-from kvops.ops.linear_tiles import Product, choose_tile
+from kvops.ops.linear_tiles import Product, beats_cublas, choose_tile
 from kvops.ops.transfer import cached_plan
 
 OPERANDS = (torch.bfloat16, torch.float16)
 GRAIN = 32  # divides the inputs
 MAX_RANK, MAX_BLOCK = 256, 256
-MOST_TOKENS = 128
 
 
 class FourBits(NamedTuple):
@@ -84,11 +83,12 @@ def takes(x: torch.Tensor, layers: Sequence[Linear], types: Types) -> bool:
 
 
 def pays(x: torch.Tensor, layers: Sequence[Linear], types: Types) -> bool:
-    """cuBLAS is quicker for many tokens, unless it needs a converted weight, or passes for an adapter."""
+    """With adapters it always does: PEFT takes several passes over the activations for each."""
     if backend(x.device) == "torch" or not hardware(x.device).matrix_units:
         return False
-    plain = all(layer.format() == types.operands and not layer.adapters for layer in layers)
-    return not plain or x.numel() <= MOST_TOKENS * x.shape[-1]
+    weights, tokens = sum(math.prod(layer.weight.shape) for layer in layers), x.numel() // x.shape[-1]
+    converted = layers[0].format() != types.operands
+    return any(layer.adapters for layer in layers) or beats_cublas(tokens, weights, converted)
 
 
 def project(x: torch.Tensor, layers: Sequence[Linear], types: Types) -> list[torch.Tensor]:
@@ -173,7 +173,7 @@ def _plan(
         )
     weight_bits, block = (4, four_bits.block) if four_bits else (8 * format.itemsize, MIN_DOT)
     tile = choose_tile(
-        Product(tokens, inputs, outputs, weight_bits, 8 * x_dtype.itemsize, block, in_parts), gpu
+        Product(tokens, inputs, sum(outputs), weight_bits, 8 * x_dtype.itemsize, block, in_parts), gpu
     )
     row_tiles = cdiv(2 * outputs[0], tile.rows) if gated else sum(cdiv(each, tile.rows) for each in outputs)
     split_inputs = round_up(cdiv(inputs, tile.splits), tile.depth)
@@ -193,7 +193,6 @@ def _plan(
         depth=tile.depth,
         tokens=tile.tokens,
         prefetched=tile.prefetched,
-        early=tile.early,
     )
     adapters, scalings = None, ()
     if adapted is not None:
