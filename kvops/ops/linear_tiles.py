@@ -44,6 +44,8 @@ def beats_cublas(tokens: int, weights: int, converted: bool) -> bool:
 
 def choose_tile(product: Product, gpu: Hardware) -> Tile:
     """The largest that keeps the GPU busy, with as many stages as leave room for all programs at once."""
+    if not gpu.matrix_units:  # every product is unrolled
+        return Tile(MIN_DOT, max(2 * MIN_DOT, product.block), MIN_DOT, 1, 4, 1, 0)
     if product.weight_bits == 4:
         return _in_four_bits(product, gpu)
     for rows, tokens in _areas(product, gpu):
