@@ -25,7 +25,9 @@ from stress_kernels import (
     copies_and_sums,
     experts_and_draws,
     past_32_bits,
+    products,
     random_layouts,
+    recurrent_state,
     small_layers,
 )
 from stress_requests import faults, many_requests, ten_times_the_work, two_models
@@ -39,6 +41,8 @@ CHECKS: dict[str, Callable[[Any], str | None]] = {
     "all kernels: attention": attention_tiles,
     "all kernels: experts and draws": experts_and_draws,
     "all kernels: small layers": small_layers,
+    "all kernels: products": products,
+    "all kernels: recurrent state": recurrent_state,
     "all kernels: caches": lambda args: caches(None),
     "all kernels: fp8 caches": lambda args: caches(FP8),
     "all kernels: int8 caches": lambda args: caches(torch.int8),
@@ -58,6 +62,7 @@ CHECKS: dict[str, Callable[[Any], str | None]] = {
     "a long life: an engine with images": partial(a_long_life, through_an_engine, "llava"),
     "a long life: a manager": partial(a_long_life, through_a_manager, "llama"),
     "a long life: a manager on a hybrid": partial(a_long_life, through_a_manager, "qwen3_5_text"),
+    "a long life: a manager with images": partial(a_long_life, through_a_manager, "llava"),
 }
 
 

@@ -17,11 +17,12 @@ from tiny_models import VOCAB, tiny_config, tiny_model
 from transformers import AutoModelForImageTextToText, GenerationConfig
 
 import kvops.hf
+from kvops.paged.state import State
 
 IMAGE, IMAGE_TOKENS = VOCAB - 1, 4
 OPTIONS: dict[str, Any] = {"do_sample": False, "suppress_tokens": [IMAGE]}
-MAX_BYTES = 1 << 20  # for a fraction of the requests that are open
-OPEN_REQUESTS, CHECKED_SHARE = 64, 0.1
+MAX_BYTES = (4 if GPU else 1) << 20  # for a fraction of the requests that are open
+OPEN_REQUESTS, CHECKED_SHARE = (256, 0.02) if GPU else (64, 0.1)
 LRU_CACHE: Any = type(functools.cache(len))
 
 
@@ -55,7 +56,7 @@ class Traffic:
     def take(self, output: Any) -> None:
         if not output.finish_reason:
             return
-        assert output.error is None, output.error
+        assert output.error is None or (self.count["full devices"] and "memory" in output.error), output.error
         self.count[output.finish_reason] += 1
         if (prompt := self.open.pop(output.request_id)) and (answer := output.generated_tokens):
             self._texts.append(prompt | {"input_ids": prompt["input_ids"] + answer})
@@ -87,6 +88,25 @@ class Traffic:
         return logprobs[range(len(answer)), answer], logprobs[:, :IMAGE].amax(1)
 
 
+@contextlib.contextmanager
+def a_full_device() -> Iterator[None]:
+    taken, size = [], torch.cuda.mem_get_info()[1] if GPU else 0
+    while size >= 1 << 20:
+        try:
+            taken.append(torch.empty(size, dtype=torch.uint8, device=DEVICE))
+        except torch.OutOfMemoryError:
+            size //= 2
+    yield
+    taken.clear()
+    torch.cuda.empty_cache()
+
+
+def check_tables() -> None:
+    """Counts every page of every cache again."""
+    for state in [x for x in gc.get_objects() if type(x) is State]:
+        state.on_host("check_tables").prefixes.check()
+
+
 def through_an_engine(traffic: Traffic, requests: int) -> Iterator[None]:
     """Yields after each round, with no request open and the memory released."""
     rng = traffic.rng
@@ -95,45 +115,60 @@ def through_an_engine(traffic: Traffic, requests: int) -> Iterator[None]:
         if rng.random() < 1 / 300:
             raise KeyboardInterrupt
 
+    def interrupted_step() -> Any:
+        try:
+            return watched(engine.step, interrupt)
+        except KeyboardInterrupt:
+            traffic.count["interrupts"] += 1
+
+    def steps_on_a_full_device() -> Any:
+        traffic.count["full devices"] += 1
+        outputs = []
+        with a_full_device(), contextlib.suppress(torch.OutOfMemoryError):
+            for _ in range(3):
+                outputs += engine.step()
+        return outputs
+
+    def cancel() -> None:
+        if traffic.open:
+            engine.cancel(rng.choice(list(traffic.open)))
+
     with kvops.hf.Engine(traffic.model, max_bytes=MAX_BYTES, **OPTIONS) as engine:
+        events: dict[Any, float] = {
+            engine.step: 100,
+            cancel: 10,
+            interrupted_step: 2,
+            steps_on_a_full_device: 0.2,
+        }
+        events |= dict.fromkeys([engine.release, traffic.update, traffic.score, check_tables], 1)
         while True:
             left = requests
             while left > 0 or engine.pending:
-                while left > 0 and engine.pending < OPEN_REQUESTS and rng.random() < 0.9:
+                while left > 0 and engine.pending < OPEN_REQUESTS and rng.random() > 5 / OPEN_REQUESTS:
                     prompt, forks = traffic.prompt(), rng.choice([1, 1, 3])
                     names = engine.add(prompt, max_new_tokens=rng.randint(1, 12), num_return_sequences=forks)
                     traffic.open |= dict.fromkeys(names, prompt)
                     left -= forks
-                event, outputs = rng.choices(range(6), [100, 10, 1, 1, 1, 2])[0], list[Any]()
-                if event == 0:
-                    outputs = engine.step()
-                elif event == 1 and traffic.open:
-                    engine.cancel(rng.choice(list(traffic.open)))
-                elif event == 5:
-                    try:
-                        outputs = watched(engine.step, interrupt)
-                    except KeyboardInterrupt:
-                        traffic.count["interrupts"] += 1
-                elif event > 1:
-                    [engine.release, traffic.update, traffic.score][event - 2]()
-                for output in outputs:
+                (event,) = rng.choices([*events], [*events.values()])
+                for output in event() or ():
                     traffic.take(output)
             engine.release()
             yield
 
 
 def through_a_manager(traffic: Traffic, requests: int) -> Iterator[None]:
-    """As `through_an_engine`, with text alone."""
+    """As `through_an_engine`, with what a manager offers."""
     rng, config = traffic.rng, GenerationConfig(**OPTIONS, eos_token_id=-1)
     with kvops.hf.enable(traffic.model).continuous_batching_context_manager(config) as manager:
         while True:
             for _ in range(0, requests, OPEN_REQUESTS):
                 for prompt in [traffic.prompt() for _ in range(min(OPEN_REQUESTS, requests))]:
-                    name = manager.add_request(prompt["input_ids"], max_new_tokens=rng.randint(1, 12))
+                    name = manager.add_request(prompt, max_new_tokens=rng.randint(1, 12))
                     traffic.open[name] = prompt
                 if rng.random() < 0.2:
                     with manager.pause(release_memory=rng.random() < 0.5):
                         traffic.update()
+                        check_tables()
                 for output in [manager.get_result(name, timeout=600) for name in traffic.open]:
                     traffic.take(output)
             with manager.pause(release_memory=True):

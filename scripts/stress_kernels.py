@@ -18,8 +18,11 @@ from torch.nn.functional import scaled_dot_product_attention
 import kvops
 from kvops import reference
 from kvops.cache.access import attend_latent
-from kvops.ops import experts, fused
+from kvops.ops import experts, fused, linear
+from kvops.ops.recurrent import Convolution, Rule, Scan
 from kvops.ops.sample import Edit, Sampling, sample
+from kvops.ops.score import score
+from kvops.paged import access
 
 FP8 = torch.float8_e4m3fn
 ERRORS = {None: 0.005, FP8: 0.06, torch.int8: 0.02}  # of attention in bf16, by the stored type
@@ -38,6 +41,11 @@ DTYPES = [
 def same(actual: Any, expected: torch.Tensor) -> None:
     if actual.dtype != expected.dtype or not torch.equal(actual, expected):
         raise AssertionError(f"{actual.dtype} {list(actual.shape)} differs from torch's result")
+
+
+def near(actual: torch.Tensor, expected: torch.Tensor) -> None:
+    if not (actual - expected).norm() < 0.02 * expected.norm():
+        raise AssertionError(f"{actual.dtype} {list(actual.shape)} is far from torch's result")
 
 
 def scattered(rng: random.Random, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -183,12 +191,53 @@ def experts_and_draws(args: Any) -> None:
         result = experts.multiply(x, weight, None, experts.route(choices, 5), False)
         exact = torch.einsum("tkoi,ti->tko", weight[choices].double(), x.double()).flatten(0, 1)
         torch.testing.assert_close(result, exact.bfloat16())
+        shares, choices = experts.top_k(randn(2, tokens, 5), 2, True, x.dtype)
+        result = experts.multiply_fused(x, weight, None, experts.route(choices, 5), False, False, shares)
+        gate, up = torch.einsum("tkoi,ti->kto", weight[choices].double(), x.double()).chunk(2, 2)
+        near(result, reference.gated(gate, up, False) * shares.T[..., None])
     logits, keys = randn(3, 50257, dtype=torch.float32), np.arange(3, dtype=np.uint64)
     samplings = [Sampling(), Sampling(False, top_k=1), Sampling(False, top_p=1e-9, needs_logprob=False)]
     same(sample(logits, range(3), keys, samplings)[0], logits.argmax(1))
+    same(score(logits, torch.tensor([[2, 50256]], device=DEVICE))[2].long(), logits[2:].argmax(1))
     best, second = logits.topk(2).indices.T
     edits = [Edit(array("q", [50256] * 9), 4, array("q", [token])) for token in best.tolist()]
     same(sample(logits, range(3), keys, samplings, edits)[0], second)
+
+
+def products(args: Any) -> None:
+    """Each kind of weight under LoRA, with rows and tokens that fill no tile."""
+    inputs, outputs, types = 1088, 72, linear.Types(torch.bfloat16, torch.bfloat16)
+    packed, scales = (torch.randint(256, (inputs * outputs // n,), device=DEVICE).byte() for n in (2, 64))
+    nested = tuple(torch.rand(n, device=DEVICE) for n in (256, 5, 1))
+    four_bits = linear.FourBits(packed, (outputs, inputs), tuple(range(-8, 8)), 64, scales, nested)
+    weights: list[Any] = [randn(outputs, inputs), randn(outputs, inputs).float(), four_bits]
+    for weight, tokens in itertools.product(weights, (1, 70)):
+        adapter = linear.Adapter(randn(5, inputs).float(), randn(outputs, 5).float(), 0.5)
+        x, layer = randn(tokens, inputs), linear.Linear(weight, randn(outputs), (adapter,))
+        plain = reference.from_four_bits(*weight, x.dtype) if weight is four_bits else weight
+        y, norm = reference.linear(x, plain, *layer[1:], x.dtype), fused.Norm(randn(outputs), 1e-6, 0.0)
+        near(linear.project(x, [layer, layer], types)[1], y)
+        near(linear.project_gated(x, layer, layer, types, False), reference.gated(y, y, False))
+        near(fused.rms_norm(y, norm, linear.project_in_parts(x, layer, types))[0], 2 * y)
+
+
+def recurrent_state(args: Any) -> None:
+    """A prompt of several pieces, and then a token."""
+    cache, heads = access.new_cache([None], 3, DEVICE, None), randn(3)
+    sequence, states = cache.sequence(), dict[int, torch.Tensor]()
+    for tokens in (150, 1):
+        (q, k, v), dt = randn(3, tokens, 3, 40) / 4, randn(tokens, 3)
+        scans = [Scan(q, k, v, dt, dt, heads, heads, heads, Rule(delta)) for delta in (True, False)]
+        operations: list[Any] = [Convolution(v.flatten(1), randn(120, 4), None, True), *scans]
+        with cache.step([sequence], tokens):
+            cache.append(0, *[k.transpose(0, 1)[None]] * 2)
+            for i, each in enumerate(operations):
+                state = states.setdefault(i, v.new_zeros(each.format().shape, dtype=each.format().dtype))
+                near(access.advance(cache, i, each), each.with_torch(slice(None), state, tokens > 1))
+        near(
+            fused.gated_norm(q, k, v[0, 0], 1e-6, 40, False),
+            reference.gated_norm(q, k, v[0, 0], 1e-6, 40, False),
+        )
 
 
 def copies_and_sums(args: Any) -> None:

@@ -1,8 +1,8 @@
 """The checks of `stress.py` on a tiny transformers model: many requests, faults, threads and scale."""
 
+import itertools
 import random
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from unittest import mock
 
 import torch
+from bench_batch import timed
 from harness import DEVICE, GPU
 from tiny_models import VOCAB, tiny_config, tiny_model
 
@@ -178,18 +179,24 @@ def ten_times_the_work(args: Any) -> str:
     # Several times the scheduler's rows: the first to fill them are cheaper, since they evict nothing.
     count, length = (2500, 300) if GPU else (4, 40)
 
-    def cost(count: int, length: int) -> tuple[int, float]:
+    def cost(count: int, length: int) -> dict[str, float]:
         call = partial(in_a_batch, model, random_prompts(rng, count, length), 16)
-        entries, start = entries_of(call).total(), time.perf_counter()
-        call()
-        return entries, time.perf_counter() - start
+        calls, before, most = itertools.count(), sys.getallocatedblocks(), [0]
+
+        def note(code: CodeType) -> None:
+            if next(calls) % 10_000 == 0:
+                most[0] = max(most[0], sys.getallocatedblocks() - before)
+
+        if GPU:
+            torch.cuda.reset_peak_memory_stats()
+        watched(call, note)
+        memory = {"host memory": most[0], "torch's memory": torch.cuda.max_memory_allocated()} if GPU else {}
+        return {"calls": next(calls), **memory, "time": timed(call)[0]}
 
     cost(count, length)  # compiles and captures
     usual, report = cost(count, length), []
-    for name, (entries, seconds) in {
-        "requests": cost(10 * count, length),
-        "length": cost(count, 10 * length),
-    }.items():
-        assert entries < 12 * usual[0], f"ten times the {name} takes {entries / usual[0]:.1f} times the calls"
-        report.append(f"{name}: {entries / usual[0]:.1f}x the calls, {seconds / usual[1]:.1f}x the time")
+    for name, costs in {"requests": cost(10 * count, length), "length": cost(count, 10 * length)}.items():
+        ratios = {kind: costs[kind] / usual[kind] for kind in costs}
+        report.append(f"{name}: " + ", ".join(f"{ratio:.1f}x the {kind}" for kind, ratio in ratios.items()))
+        assert all(ratio < 12 for kind, ratio in ratios.items() if kind != "time"), report[-1]
     return "; ".join(report)

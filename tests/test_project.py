@@ -182,6 +182,7 @@ def test_the_docs_examples_run(request, page):
         ("bench_calls", "beams$|assistant|prefix|repeats|hybrid|latent|1 x 128, bfloat16"),
         ("bench_jobs", "3.5.*(single|group:)|6B, (turns|group:)|group: NF4 and"),
         ("bench_scoring", ""),
+        ("bench_linear", "x 1"),
         ("bench_recurrent", "16 x"),
         ("bench_images", ""),
         ("bench_cliffs", ""),
@@ -234,7 +235,7 @@ def test_a_profile_says_that_it_needs_a_gpu(script):
 
 @pytest.mark.slow
 def test_the_stress_script_runs_small():
-    assert output_of("scripts/stress.py").count("passed") == 23
+    assert output_of("scripts/stress.py").count("passed") == 26
 
 
 @pytest.mark.hub
