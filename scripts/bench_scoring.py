@@ -11,14 +11,14 @@ import torch
 from batch_workloads import FLOPS
 from bench_batch import SAMPLING, timed
 from harness import DEVICE, GPU, Row, bars, chosen, parser, report
-from models import QWEN_8B, make_config, make_model
+from models import HYBRID_4B, QWEN_8B, make_config, make_model
 from transformers import PreTrainedTokenizerFast
 from vllm_peer import FLAG_HELP, Pairs, Scorer, scored_by_vllm
 
 import kvops.hf
 
 SHOTS, QUESTIONS, QUESTION, CHOICES, CHOICE = (600, 128, 80, 4, 12) if GPU else (40, 2, 4, 2, 3)
-STOCK_ROWS = 16
+STOCK_ROWS, LONG_TEXT = 16, 32768 if GPU else 8
 REQUESTS, NEW_TOKENS = (256, 129) if GPU else (2, 3)
 FIELDS = {"name": {"type": "string", "maxLength": 40}, "count": {"type": "integer"}}
 SCHEMA = {  # which no answer is long enough to finish
@@ -53,10 +53,12 @@ def by_stock(model: Any) -> Scorer:
     return scores
 
 
-def scoring(make: Callable[[Any], Scorer], model: Any) -> Row:
+def scoring(make: Callable[[Any], Scorer]) -> Row:
     """The timed task is another than the warm-up's, so that no prefix is left."""
+    model = make_model(QWEN_8B)
     scorer, vocab = make(model), model.config.vocab_size
-    found = torch.tensor(scorer(pairs := task(vocab, 0)))
+    pairs = task(vocab, 0)[: None if make is by_kvops else 2 * STOCK_ROWS]  # kvops' graphs depend on the size
+    found = torch.tensor(scorer(pairs))
     assert found.shape == (len(pairs), CHOICE)
     if make is by_kvops:  # vLLM's weights are its own
         expected = torch.tensor(by_stock(model)(pairs[-STOCK_ROWS:]))
@@ -65,6 +67,18 @@ def scoring(make: Callable[[Any], Scorer], model: Any) -> Row:
     floor = 2 * sum(x.numel() for x in model.model.layers.parameters()) * distinct / FLOPS
     seconds, _ = timed(partial(scorer, task(vocab, 1)))
     return {"s": seconds, "x floor": seconds / floor}
+
+
+def scoring_memory() -> Row:
+    """What torch holds at most beside the weights. Pages of this size lie outside its allocator."""
+    model, draw = make_model(HYBRID_4B), random.Random(0)
+    pairs = [([1], draw.choices(range(model.config.vocab_size), k=LONG_TEXT))]
+    kvops.hf.score(model, [([1], [2])])
+    if not GPU:
+        return {"tokens": len(kvops.hf.score(model, pairs)[0].logprobs)}
+    torch.cuda.reset_peak_memory_stats()
+    held, (found,) = torch.cuda.memory_allocated(), kvops.hf.score(model, pairs)
+    return {"tokens": len(found.logprobs), "GiB": (torch.cuda.max_memory_allocated() - held) / 2**30}
 
 
 def made_up_tokenizer(vocab: int) -> Any:
@@ -79,7 +93,8 @@ def made_up_tokenizer(vocab: int) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
 
 
-def with_a_schema(model: Any) -> Row:
+def with_a_schema() -> Row:
+    model = make_model(QWEN_8B)
     vocab, draw = model.config.vocab_size, random.Random(0)
     tokenizer = made_up_tokenizer(vocab)
     prompts = [draw.choices(range(vocab), k=QUESTION) for _ in range(REQUESTS)]
@@ -99,10 +114,11 @@ def with_a_schema(model: Any) -> Row:
     return {"ms a token": held, "without it": free, "x without": held / free}
 
 
-CASES: dict[str, Callable[[Any], Row]] = {
+CASES: dict[str, Callable[[], Row]] = {
     "score: kvops": partial(scoring, by_kvops),
     "score: stock": partial(scoring, by_stock),
     "a schema on every request": with_a_schema,
+    f"a long text on {HYBRID_4B}": scoring_memory,
     "score: vLLM": partial(scoring, lambda model: scored_by_vllm(make_config(QWEN_8B), 16 << 30)),
 }
 
@@ -112,15 +128,13 @@ def main() -> None:
     arguments.add_argument("--vllm", action="store_true", help=FLAG_HELP)
     args = arguments.parse_args()
     cases = {name: case for name, case in CASES.items() if args.vllm or "vLLM" not in name}
-    rows: list[Row] = [
-        {"case": name} | case(make_model(QWEN_8B)) for name, case in chosen(cases, args.filter)
-    ]
-    scored, held = ([row for row in rows if column in row] for column in ("s", "ms a token"))
+    rows: list[Row] = [{"case": name} | case() for name, case in chosen(cases, args.filter)]
+    scored, held, long = ([row for row in rows if column in row] for column in ("s", "ms a token", "tokens"))
 
     def plot(figure: Any) -> None:
         bars(figure, scored, ["s"], "seconds", lambda row, column: row[column])
 
-    report(args, {"scoring": scored, "schemas": held}, plot)
+    report(args, {"scoring": scored, "schemas": held, "memory": long}, plot)
 
 
 if __name__ == "__main__":
