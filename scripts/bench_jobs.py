@@ -1,11 +1,13 @@
 """Whole jobs on kvops and, with --vllm, on vLLM, on real models' shapes with random weights.
 
 Each engine has a process of its own for each model. "single" is milliseconds a token, and the rest seconds.
-A model as it is trained runs on kvops alone. A case's name is like "Qwen3-8B, group: LoRA".
+A model as it is trained runs on kvops alone. Stock `generate`'s times are projected, as in bench_batch.py.
+A case's name is like "Qwen3-8B, group: LoRA".
 """
 
 import multiprocessing
 import random
+import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -14,7 +16,7 @@ from typing import Any
 
 import torch
 from batch_workloads import WORKLOADS, Workload, even, group
-from bench_batch import SAMPLING, timed, warm_up
+from bench_batch import SAMPLING, SHORT_SECONDS, stock_generate, timed, warm_up
 from bench_engine import by_steps, in_a_batch, turns
 from harness import DEVICE, GPU, Row, bars, chosen, parser, report
 from models import EXPERTS_30B, HYBRID_4B, QWEN_06B, QWEN_8B, in_nf4, make_config, make_model, with_lora
@@ -41,6 +43,7 @@ TRAINED: dict[str, tuple[Callable[[Any], Any], list[str]]] = {
     "NF4 and LoRA": (lambda model: with_lora(in_nf4(model)), [QWEN_8B]),
 }
 TRAINED_JOBS = ("single", "group", "rollouts")
+STOCK, STOCK_JOBS = "stock generate", ("group", "rollouts", "fewshot")
 VLLM_CACHE_BYTES = 30 << 30
 
 
@@ -90,14 +93,22 @@ def figure_of(job: str, answer: Answer, model: Any, vocab: int, draw: random.Ran
         warm_up(model, work)  # and checks the answers
     else:
         measure(work._replace(new_tokens=[4] * len(work.prompts)))
-    if job == "single":
+
+    def figure() -> float:
+        if job != "single":
+            return measure(work)
         return 1000 * (measure(work) - measure(work._replace(new_tokens=[1]))) / (work.new_tokens[0] - 1)
-    return measure(work)
+
+    first = figure()
+    return statistics.median([first, figure(), figure()]) if GPU and first < SHORT_SECONDS else first
 
 
 def run(engine: str, name: str, jobs: list[str]) -> dict[str, float]:
     make_model.cache_clear()  # a trained one is changed in place
     config, draw, model = make_config(name), random.Random(1), None
+    if engine == STOCK:
+        works = {job: JOBS[job](random.Random(0), config.vocab_size) for job in jobs}
+        return {job: stock_generate(make_model(name), work, name)["s"] for job, work in works.items()}
     if engine == "vLLM":
         answer = by_vllm(config, VLLM_CACHE_BYTES)
     elif engine == "transformers":
@@ -109,6 +120,17 @@ def run(engine: str, name: str, jobs: list[str]) -> dict[str, float]:
         return {job: figure_of(job, answer, model, config.vocab_size, draw) for job in jobs}
 
 
+def plot(rows: list[Row], figure: Any) -> None:
+    """Each job beside vLLM, or where that did not run, beside kvops."""
+    base = "vLLM" if any("vLLM" in row for row in rows) else "kvops"
+    rows = [row for row in rows if base in row and FIRST_CALL not in row["case"]]
+    label = f"time, as a multiple of {base}'s (stock's is projected)"
+    axes = bars(figure, rows, ["kvops", STOCK], label, lambda row, engine: row[engine] / row[base])
+    axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}")
+
+
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--vllm", action="store_true", help=FLAG_HELP)
@@ -116,6 +138,7 @@ def main() -> None:
     plain = ["kvops", *["vLLM"] * args.vllm]
     cases = [(x, name, job) for name in MODELS for job in [*JOBS, TURNS] for x in plain]
     cases += [(x, name, job) for x, (_, names) in TRAINED.items() for name in names for job in TRAINED_JOBS]
+    cases += [(STOCK, name, job) for name in (QWEN_06B, QWEN_8B) for job in STOCK_JOBS]
     cases += [("transformers", QWEN_06B, "group")]
     named = {f"{name}, {job}: {engine}": (engine, name, job) for engine, name, job in cases}
     for _, (engine, name, job) in chosen(named, args.filter):
@@ -128,12 +151,7 @@ def main() -> None:
     for row in rows.values():
         if {"kvops", "vLLM"} <= row.keys():
             row["x vLLM"] = row["kvops"] / row["vLLM"]
-    table, engines = list(rows.values()), [*plain, *TRAINED, "transformers"]
-
-    def plot(figure: Any) -> None:
-        bars(figure, table, engines, "seconds, or for one stream ms a token", lambda row, engine: row[engine])
-
-    report(args, {"whole jobs": table}, plot)
+    report(args, {"whole jobs": (table := list(rows.values()))}, partial(plot, table))
 
 
 if __name__ == "__main__":

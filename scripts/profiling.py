@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-MATRIX_PRODUCTS = "gemm|gemv|nvjet|cutlass|splitK"
-FUSED_LAYERS = "^(rms_norm|gated_norm|rope|gated)$"
+MATRIX_PRODUCTS = "gemm|gemv|nvjet|cutlass|splitK|^(project|multiply)$"
+FUSED_LAYERS = "^(rms_norm|gated_norm|rope|gated|top_k|route)$"
 
 
 class Kernel(NamedTuple):
