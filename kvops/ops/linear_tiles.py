@@ -76,7 +76,7 @@ def _areas(product: Product, gpu: Hardware) -> list[tuple[int, int]]:
 
 def _in_four_bits(product: Product, gpu: Hardware) -> Tile:
     """Dequantizing is the bound, and it takes 8 warps to keep a processor busy with that."""
-    tokens = min(max(power_of_two(product.tokens), MIN_DOT // 2), 128)
+    tokens = min(max(power_of_two(product.tokens), MIN_DOT // 2), 128 if product.block <= 128 else 64)
     rows = min(2 * tokens, 64)
     warps, depth = rows // MIN_DOT, max(8192 // rows, product.block)
     tiles = cdiv(product.outputs, rows) * cdiv(product.tokens, tokens)
