@@ -70,7 +70,9 @@ def multiply_fused(
     result, launch = _plan_multiply(signature(x), signature(weight), *settings)
     if launch is None:
         y = reference.multiply_routed(x, weight if transposed else weight.mT, bias, routes)
-        y = y if gelu is None else reference.gated(*y.chunk(2, 1), gelu)  # type: ignore[call-arg]
+        if gelu is not None:
+            gate, up = y.chunk(2, 1)
+            y = reference.gated(gate, up, gelu)
         y = y if shares is None else y.unflatten(0, shares.shape).transpose(0, 1) * shares.T[..., None]
         return y.to(x.dtype).contiguous()
     out = result.empty()
@@ -142,7 +144,8 @@ def _plan_multiply(
 ) -> tuple[Layout, kernels.launch.Launch | None]:
     x, weight = Layout(*x_signature), Layout(*weight_signature)
     experts, inputs, outputs = weight.shape[0], x.shape[1], weight.shape[2 if transposed else 1]
-    shares, stored = shares_signature and Layout(*shares_signature), outputs // (1 + (gelu is not None))
+    shares = Layout(*shares_signature) if shares_signature else None
+    stored = outputs if gelu is None else outputs // 2
     result = Layout.dense((*(shares.shape[::-1] if shares else [pairs]), stored), x.dtype, x.device)
     if backend(x.device) == "torch" or not pairs:
         return result, None

@@ -74,6 +74,9 @@ def _alike(x: torch.Tensor, y: Any) -> bool:
 class Summed(Deferred):
     """The sum of `parts` along their first axis, left for the next norm's kernel."""
 
+    parts: torch.Tensor
+    result_dtype: torch.dtype
+
     def __new__(cls, parts: torch.Tensor, dtype: torch.dtype) -> Any:
         self = tensor_without_data(cls, x := parts[0], dtype)
         self.x, self.result, self.parts, self.result_dtype = x, None, parts, dtype

@@ -162,12 +162,13 @@ def experts_are_gelu(experts: Module) -> bool | None:
     """`is_gelu` of their activation, if the first half of what it gets gates the second."""
     x = _random(ROWS, 2 * getattr(experts, "intermediate_dim", 64), spread=True)
     activate = functools.partial(internals.activate_experts, experts)
-    return _which(lambda gelu: _gives(activate, [x], reference.gated(*x.chunk(2, 1), gelu)))  # type: ignore[call-arg]
+    gate, up = x.chunk(2, 1)
+    return _which(lambda gelu: _gives(activate, [x], reference.gated(gate, up, gelu)))
 
 
 def router_normalizes(router: Any) -> bool | None:
     """Whether the top shares of a softmax that it returns sum to 1. None if it returns anything else."""
-    parameters = {name: x if x is None else _random(*x.shape) for name, x in router._parameters.items()}
+    parameters: Any = {name: x if x is None else _random(*x.shape) for name, x in router._parameters.items()}
     weight, small = parameters["weight"], _changed(router, _parameters=parameters)
     x = _random(ROWS, weight.shape[1], seed=1) / weight.shape[1] ** 0.5
     with torch.autocast("cpu", enabled=False):
@@ -182,11 +183,9 @@ def adds_adapters(lora: Any) -> bool:
 
     def halves(seed: int) -> torch.nn.ModuleDict:
         stand_in = torch.nn.Linear(ROWS, ROWS, bias=False, device="meta")
-        parameters = (
-            {"weight": _random(ROWS, ROWS, seed=seed + i), "bias": None} for i in range(len(lora.lora_A))
-        )
+        drawn = {name: _random(ROWS, ROWS, seed=i) for i, name in enumerate(lora.lora_A, seed)}
         return torch.nn.ModuleDict(
-            zip(lora.lora_A, (_changed(stand_in, _parameters=x) for x in parameters), strict=True)
+            {name: _changed(stand_in, _parameters={"weight": x, "bias": None}) for name, x in drawn.items()}
         )
 
     stand_ins = {"base_layer": torch.nn.Identity(), "lora_A": halves(1), "lora_B": halves(100)}
