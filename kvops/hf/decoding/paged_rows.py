@@ -72,8 +72,8 @@ class PagedRows(RunnerRows):
         self._passes = Passes(self._paged, scheduler, self.config.prefill_chunk_size)
         for request in requests:
             scheduler.add([request])
-        while (plan := scheduler.plan()).requests:
-            values, places, ready = self._passes.run(plan)
+        while (batch := scheduler.schedule()).requests:
+            values, places, ready = self._passes.run(batch)
             parts.append(values[upload(places, values.device)])
             order += [request.index for request in ready]
         sequences = scheduler.decoding()

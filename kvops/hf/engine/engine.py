@@ -14,7 +14,7 @@ from kvops.hf.engine import sampler
 from kvops.hf.engine.pages import Paged
 from kvops.hf.engine.passes import Logits, NoPages, Passes
 from kvops.hf.engine.request import Group, Request
-from kvops.hf.engine.scheduler import Plan, Scheduler
+from kvops.hf.engine.scheduler import Batch, Scheduler
 from kvops.hf.model import facts, internals, ranks
 from kvops.hf.model.weights import Watch
 from kvops.hf.route.route import Route
@@ -105,7 +105,7 @@ class PagedEngine:
             self._follow_memory()
             if watch is not None and self._on_any_rank(watch.changed(in_full=self._scheduler.may_admit())):
                 self._start_afresh()
-            if not isinstance(result := self._run_plan(), Logits):
+            if not isinstance(result := self._run_next_batch(), Logits):
                 return result
             logits = result
         elif watch is not None:
@@ -125,16 +125,16 @@ class PagedEngine:
                 self._paged.cache.forget()
         return requests
 
-    def _run_plan(self) -> Logits | list[Request]:
+    def _run_next_batch(self) -> Logits | list[Request]:
         """One pass, made smaller until it fits. Or the request that does not fit even alone, which ends."""
-        while (plan := self._scheduler.plan()).requests:
+        while (batch := self._scheduler.schedule()).requests:
             try:
-                return self._run(plan)
+                return self._run(batch)
             except torch.OutOfMemoryError as error:
                 if self._tensor_parallel and not isinstance(error, NoPages):
                     raise
-                if not self._make_room(plan, error):
-                    ended = self._scheduler.with_forks(plan.requests[0])
+                if not self._make_room(batch, error):
+                    ended = self._scheduler.with_forks(batch.requests[0])
                     for request in ended:
                         request.end_for_memory(error)
                     self._scheduler.drop_ended(remember=False)
@@ -142,21 +142,21 @@ class PagedEngine:
                 self._scheduler.restart()
         return []
 
-    def _run(self, plan: Plan) -> Logits | list[Request]:
-        return self._passes.run(plan)
+    def _run(self, batch: Batch) -> Logits | list[Request]:
+        return self._passes.run(batch)
 
-    def _make_room(self, plan: Plan, error: Any) -> bool:
+    def _make_room(self, batch: Batch, error: Any) -> bool:
         if isinstance(error, NoPages):
-            return self._scheduler.preempt_for_pages(plan)
-        return self._scheduler.shrink_steps(plan)
+            return self._scheduler.preempt_for_pages(batch)
+        return self._scheduler.shrink_steps(batch)
 
     def _run_ahead(self, draw: sampler.Draw) -> None:
         """A pass on prompts is never undone, so it runs ahead only where the model cannot change."""
         if self._scheduler.grown_long() or (self._watch is not None and self._scheduler.may_prefill()):
             return
         try:
-            if (plan := self._scheduler.plan()).requests:
-                self._ahead = self._passes.run(plan, draw.in_flight)
+            if (batch := self._scheduler.schedule()).requests:
+                self._ahead = self._passes.run(batch, draw.in_flight)
         except torch.OutOfMemoryError as error:  # the next step makes room, once it knows who has ended
             if self._tensor_parallel and not isinstance(error, NoPages):
                 raise

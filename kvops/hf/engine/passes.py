@@ -1,4 +1,4 @@
-"""A scheduler's plan as one forward pass: packed in one row, and a graph unless it has many prompt tokens."""
+"""A scheduler's batch as one forward pass: packed in one row, and a graph unless it has many prompt tokens."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from kvops import capture
 from kvops.hf.engine.media import Image, collate
 from kvops.hf.engine.pages import Paged
 from kvops.hf.engine.request import Request
-from kvops.hf.engine.scheduler import Plan, Scheduler
+from kvops.hf.engine.scheduler import Batch, Scheduler
 from kvops.hf.layers import head
 from kvops.hf.model import facts, internals, vision
 from kvops.layout import power_of_two, round_up
@@ -64,13 +64,13 @@ def _position(request: Request, index: Any) -> Any:
     return ~index if request.is_long else index + request.shift
 
 
-def _has_a_prompt_with_images(plan: Plan) -> bool:
-    return any(x.media and start < x.start for x, start in zip(plan.requests, plan.starts, strict=True))
+def _has_a_prompt_with_images(batch: Batch) -> bool:
+    return any(x.media and start < x.start for x, start in zip(batch.requests, batch.starts, strict=True))
 
 
-def _images_in(plan: Plan) -> list[dict[tuple[int, int], Image]]:
+def _images_in(batch: Batch) -> list[dict[tuple[int, int], Image]]:
     """For each of its chunks, by their spans."""
-    chunks = zip(plan.requests, plan.starts, plan.counts, strict=True)
+    chunks = zip(batch.requests, batch.starts, batch.counts, strict=True)
     return [x.images.within(start, start + count) if x.images else {} for x, start, count in chunks]
 
 
@@ -88,19 +88,19 @@ class Passes:
         default = scheduler.max_prefill if self._selects_logits else PREFILL_WITH_ALL_LOGITS
         scheduler.max_prefill = prefill_chunk_size or default
 
-    def run(self, plan: Plan, in_flight: InFlight | None = None) -> Logits:
+    def run(self, batch: Batch, in_flight: InFlight | None = None) -> Logits:
         """If it raises, every sequence is as before."""
-        ids = self._input_ids(plan, in_flight)
-        if len(ids) == len(plan.requests) and not (self._family and _has_a_prompt_with_images(plan)):
-            values, row_of = self.decode(plan.requests, plan.sequences, ids), None
+        ids = self._input_ids(batch, in_flight)
+        if len(ids) == len(batch.requests) and not (self._family and _has_a_prompt_with_images(batch)):
+            values, row_of = self.decode(batch.requests, batch.sequences, ids), None
         else:
-            ends = list(accumulate(plan.counts))
+            ends = list(accumulate(batch.counts))
             last = [
-                i for i, each in enumerate(plan.requests) if plan.starts[i] + plan.counts[i] == each.length
+                i for i, each in enumerate(batch.requests) if batch.starts[i] + batch.counts[i] == each.length
             ]
-            values = self._prefill(plan, ids, [ends[i] - 1 for i in last] or [0])
+            values = self._prefill(batch, ids, [ends[i] - 1 for i in last] or [0])
             row_of = {place: row for row, place in enumerate(last)}
-        requests, places = self._scheduler.advance(plan)
+        requests, places = self._scheduler.advance(batch)
         return Logits(values, places if row_of is None else [row_of[place] for place in places], requests)
 
     def decode(
@@ -120,26 +120,26 @@ class Passes:
             forward = self._runner.step if self._graphed else self._runner
             return forward(**inputs, return_dict=True).logits[0]
 
-    def read_logits(self, plan: Plan, wanted: list[int], read: Callable[[torch.Tensor], T]) -> list[T]:
+    def read_logits(self, batch: Batch, wanted: list[int], read: Callable[[torch.Tensor], T]) -> list[T]:
         """A packed pass. `read` takes the logits of the `wanted` tokens, a chunk at a time: [rows, vocab]."""
         places, model = upload(wanted or [0], self._device), self._runner.model
         chunks = places.split(head.rows_in_a_chunk(model))
-        with self._packed(plan, self._input_ids(plan, None)) as forward:
+        with self._packed(batch, self._input_ids(batch, None)) as forward:
             if self._splits_head:
                 return [read(logits[0]) for logits in head.in_chunks(forward, chunks)]
             logits = forward().logits[0]
             return [read(logits[chunk]) for chunk in chunks]
 
-    def _prefill(self, plan: Plan, ids: torch.Tensor, wanted: list[int]) -> torch.Tensor:
+    def _prefill(self, batch: Batch, ids: torch.Tensor, wanted: list[int]) -> torch.Tensor:
         """From packed `ids`, [tokens], the logits at the indices `wanted`. Padding rows come last."""
         tokens = max(min(power_of_two(len(ids)), round_up(len(ids), TOKENS_STEP)), LEAST_TOKENS)
         rows = next((min(rows, tokens) for rows in LOGITS_ROWS if rows >= len(wanted)), None)
-        if rows and tokens <= self._graphed_tokens and not (self._family and any(_images_in(plan))):
-            with self._packed(plan, ids, tokens) as forward:
+        if rows and tokens <= self._graphed_tokens and not (self._family and any(_images_in(batch))):
+            with self._packed(batch, ids, tokens) as forward:
                 return forward(
                     logits_to_keep=upload(wanted + [0] * (rows - len(wanted)), self._device)
                 ).logits[0]
-        with self._packed(plan, ids) as forward:
+        with self._packed(batch, ids) as forward:
             if self._selects_logits:
                 return forward(logits_to_keep=upload(wanted, self._device)).logits[0]
             return forward().logits[0, upload(wanted, self._device)]
@@ -150,14 +150,14 @@ class Passes:
 
     @contextlib.contextmanager
     def _packed(
-        self, plan: Plan, ids: torch.Tensor, graphed_tokens: int | None = None
+        self, batch: Batch, ids: torch.Tensor, graphed_tokens: int | None = None
     ) -> Iterator[Callable[..., Any]]:
-        """The plan's step, with the model's forward bound to its inputs. A graph's are padded."""
+        """The batch's step, with the model's forward bound to its inputs. A graph's are padded."""
         inputs, blocks = {"input_ids": ids[None]}, None
         if self._own_positions:
-            parts = map(self._positions, plan.requests, plan.starts, plan.counts)
+            parts = map(self._positions, batch.requests, batch.starts, batch.counts)
             inputs["position_ids"] = upload(np.concatenate(list(parts), -1), self._device)
-        if self._family is not None and any(images := _images_in(plan)):  # the model encodes them itself
+        if self._family is not None and any(images := _images_in(batch)):  # the model encodes them itself
             inputs |= collate([image for each in images for image in each.values()], self._device)
             blocks = (
                 Blocks(list(map(list, images)), self._family.windows_only) if self._family.blocks else None
@@ -166,7 +166,7 @@ class Passes:
             inputs = {
                 name: torch.nn.functional.pad(x, (0, graphed_tokens - len(ids))) for name, x in inputs.items()
             }
-        with self._step(plan.sequences, plan.counts, graphed_tokens, blocks):
+        with self._step(batch.sequences, batch.counts, graphed_tokens, blocks):
             yield functools.partial(
                 self._runner.step if graphed_tokens else self._runner, **inputs, return_dict=True
             )
@@ -198,17 +198,17 @@ class Passes:
                 raise
             raise NoPages(*error.args) from None
 
-    def _input_ids(self, plan: Plan, in_flight: InFlight | None) -> torch.Tensor:
-        """The plan's packed ids, [tokens].
+    def _input_ids(self, batch: Batch, in_flight: InFlight | None) -> torch.Tensor:
+        """The batch's packed ids, [tokens].
 
         The host does not know the tokens in flight, so it uploads a negative index into `in_flight.tokens`
         for each, which the device resolves.
         """
-        if in_flight is not None and in_flight.requests == plan.requests:
+        if in_flight is not None and in_flight.requests == batch.requests:
             return in_flight.tokens
         drawn = in_flight.requests if in_flight else []
         places, ids = dict(zip(drawn, range(-len(drawn), 0), strict=True)), array("q")
-        for request, start, count in zip(plan.requests, plan.starts, plan.counts, strict=True):
+        for request, start, count in zip(batch.requests, batch.starts, batch.counts, strict=True):
             if request in places:
                 ids.append(places[request])
             else:

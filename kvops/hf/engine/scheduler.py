@@ -26,7 +26,7 @@ RESUME_SHARE = 7 / 8
 MAX_RESTARTS = 3
 
 
-class Plan(NamedTuple):
+class Batch(NamedTuple):
     requests: list[Request]
     sequences: list[PagedSequence]
     starts: list[int]  # each sequence's length before the step
@@ -65,7 +65,7 @@ class Scheduler:
         return bool(self._arrived or self._waiting) and len(self._running) <= self._resume_at
 
     def may_prefill(self) -> bool:
-        """Whether the next plan may have more than a token for each sequence."""
+        """Whether the next batch may have more than a token for each sequence."""
         return bool(self._forks) or self.may_admit()
 
     def grown_long(self) -> list[Request]:
@@ -74,27 +74,27 @@ class Scheduler:
             return []
         return [x for x in self._running if self._long_from < x.length < x.limit and not x.is_long]
 
-    def plan(self) -> Plan:
+    def schedule(self) -> Batch:
         """The next step: decoding requests, then chunks of prompts. Empty if there is nothing to compute."""
         decoding = [x for x in self._running if x.length < x.limit and x not in self._forks]
         sequences = list(map(self._running.__getitem__, decoding))
-        plan = Plan(decoding, sequences, [x.length - 1 for x in decoding], [1] * len(decoding))
+        batch = Batch(decoding, sequences, [x.length - 1 for x in decoding], [1] * len(decoding))
         budget = min(self.max_prefill, self._prefill_cap)
         for request in self._forks:
-            budget = self._add_prefill(plan, request, budget)
+            budget = self._add_prefill(batch, request, budget)
         if budget and self.may_admit():
-            self._admit(plan, budget)
-        return _images_apart(plan) if self._forks else plan
+            self._admit(batch, budget)
+        return _images_apart(batch) if self._forks else batch
 
-    def advance(self, plan: Plan) -> tuple[list[Request], list[int]]:
-        """After the step: the requests that now need a token, and the places of their logits in the plan."""
-        self._prefill_cap, requests = math.inf, [x for x in plan.requests if x not in self._forks]
+    def advance(self, batch: Batch) -> tuple[list[Request], list[int]]:
+        """After the step: the requests that now need a token, and the places of their logits in the batch."""
+        self._prefill_cap, requests = math.inf, [x for x in batch.requests if x not in self._forks]
         places = list(range(len(requests)))  # prefills come last
-        for place in range(len(requests), len(plan.requests)):
-            request, sequence = plan.requests[place], plan.sequences[place]
+        for place in range(len(requests), len(batch.requests)):
+            request, sequence = batch.requests[place], batch.sequences[place]
             if request not in self._stale:
                 snapshots = self._snapshots.get(request, ())
-                prefixes.remember_chunk(self._cache, request, sequence, plan.starts[place], snapshots)
+                prefixes.remember_chunk(self._cache, request, sequence, batch.starts[place], snapshots)
             access.slide_windows(sequence)
             if sequence.length == request.length:
                 forks = self._forks.pop(request)
@@ -161,20 +161,20 @@ class Scheduler:
         self._stale = set(self._running)
         self._cache.forget()
 
-    def preempt_for_pages(self, plan: Plan) -> bool:
-        """Make the next plan need fewer pages than this one. False if nothing can."""
+    def preempt_for_pages(self, batch: Batch) -> bool:
+        """Make the next batch need fewer pages than this one. False if nothing can."""
         if len(self._running) > 1:
             self._preempt(next(reversed(self._running)))  # the youngest, so that the oldest always finishes
             return True
-        can_shrink = 1 < plan.counts[0] <= self._prefill_cap  # an image cannot
-        self._prefill_cap = plan.counts[0] // 2 if can_shrink else math.inf
+        can_shrink = 1 < batch.counts[0] <= self._prefill_cap  # an image cannot
+        self._prefill_cap = batch.counts[0] // 2 if can_shrink else math.inf
         return can_shrink
 
-    def shrink_steps(self, plan: Plan) -> bool:
-        """Make all later plans smaller than this one. False if nothing can."""
+    def shrink_steps(self, batch: Batch) -> bool:
+        """Make all later batches smaller than this one. False if nothing can."""
         if (
             len(self._running)
-            < (prefill := sum(count for count in plan.counts if count > 1))
+            < (prefill := sum(count for count in batch.counts if count > 1))
             <= self.max_prefill
         ):
             self.max_prefill = prefill // 2
@@ -200,8 +200,8 @@ class Scheduler:
         for request in group if self._long_from else ():
             request.is_long = request.rope_length() > (self._long_from or 0)
 
-    def _add_prefill(self, plan: Plan, request: Request, budget: float) -> float:
-        """Add a chunk of at most `budget` of the request's tokens to `plan`. Returns what is left of it."""
+    def _add_prefill(self, batch: Batch, request: Request, budget: float) -> float:
+        """Add a chunk of at most `budget` of the request's tokens to `batch`. Returns what is left of it."""
         sequence, images = self._running[request], request.images
         start = sequence.length
         end = int(
@@ -210,16 +210,16 @@ class Scheduler:
         if images is not None and images.within(start, end):
             end = min(end, request.start)  # see `_images_apart`
             if image := images.around(end):  # it waits for the next step, or overruns one that has no prompt
-                is_first = image[0] == start and not (plan.requests and plan.requests[-1] in self._forks)
+                is_first = image[0] == start and not (batch.requests and batch.requests[-1] in self._forks)
                 end, budget = image[is_first], 0
         if end > start:
-            plan.requests.append(request)
-            plan.sequences.append(sequence)
-            plan.starts.append(start)
-            plan.counts.append(end - start)
+            batch.requests.append(request)
+            batch.sequences.append(sequence)
+            batch.starts.append(start)
+            batch.counts.append(end - start)
         return max(budget - (end - start), 0)
 
-    def _admit(self, plan: Plan, budget: float) -> None:
+    def _admit(self, batch: Batch, budget: float) -> None:
         """Start waiting requests while rows, memory and the `budget` of prompt tokens last."""
         # Similar prompts become adjacent, and each comes before its prefixes.
         self._waiting.extend(self._arrived[tokens] for tokens in sorted(self._arrived, reverse=True))
@@ -252,7 +252,7 @@ class Scheduler:
                 each.note_start()
             promised, rows = promised + (size - 1) * each_fork, rows - size
             pending.add(request, sequence.length)
-            budget = self._add_prefill(plan, request, budget)
+            budget = self._add_prefill(batch, request, budget)
 
         self._waiting.extendleft(reversed(later))
         if rows <= 0:
@@ -268,10 +268,10 @@ class Scheduler:
         return access.bytes_to_grow(self._cache, sequence, max(missing, 0))
 
 
-def _images_apart(plan: Plan) -> Plan:
+def _images_apart(batch: Batch) -> Batch:
     """If it has images, only those chunks. The model would take a drawn placeholder for part of an image."""
-    entries = zip(*plan, strict=True)
+    entries = zip(*batch, strict=True)
     chunks = [
         (x, s, start, n) for x, s, start, n in entries if x.images and x.images.within(start, start + n)
     ]
-    return Plan(*map(list, zip(*chunks, strict=True))) if chunks else plan
+    return Batch(*map(list, zip(*chunks, strict=True))) if chunks else batch

@@ -17,7 +17,7 @@ import torch
 from kvops.hf.engine.engine import PagedEngine
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.sampler import NoScores
-from kvops.hf.engine.scheduler import Plan
+from kvops.hf.engine.scheduler import Batch
 from kvops.ops.score import score
 from kvops.upload import upload
 
@@ -82,9 +82,9 @@ class PagedScorer(PagedEngine):
         self._scheduler.max_prefill = min(self._scheduler.max_prefill, MAX_TOKENS)
         self._full_steps = self._scheduler.max_rows, self._scheduler.max_prefill
 
-    def _run(self, plan: Plan) -> list[Request]:
+    def _run(self, batch: Batch) -> list[Request]:
         wanted, targets, takers, offset = list[int](), array("q"), list[Any](), 0
-        for leader, start, count in zip(plan.requests, plan.starts, plan.counts, strict=True):
+        for leader, start, count in zip(batch.requests, batch.starts, batch.counts, strict=True):
             group: list[Any] = self._scheduler.with_forks(leader)
             for request in group:
                 positions = range(request.next_position(), start + count)
@@ -93,13 +93,13 @@ class PagedScorer(PagedEngine):
                 takers += [request] * len(positions)
             offset += count
         # With nothing to score, the head still gets one token.
-        left, top = chain(targets, [0]), plan.requests[0].options.top_logprobs
+        left, top = chain(targets, [0]), batch.requests[0].options.top_logprobs
         parts = self._passes.read_logits(
-            plan,
+            batch,
             wanted,
             lambda logits: scores_of(logits, range(len(logits)), [*islice(left, len(logits))], top),
         )
-        caught_up: list[Any] = self._scheduler.advance(plan)[0]
+        caught_up: list[Any] = self._scheduler.advance(batch)[0]
         if takers:
             record(takers, parts)
         for request in caught_up:
