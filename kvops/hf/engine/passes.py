@@ -1,4 +1,4 @@
-"""A scheduler's batch as one forward pass: packed in one row, and a graph unless it has many prompt tokens."""
+"""A scheduler's batch as one forward pass: packed in one row, and a graph unless it has many tokens."""
 
 from __future__ import annotations
 
