@@ -24,7 +24,7 @@ from kvops.ops.checks import integer
 from kvops.paged import access
 from kvops.paged import cache as paged
 
-MAX_GRAPHS = 96  # enough for every bucket of rows in three states of a model's adapters
+MAX_GRAPHS = 96  # enough for every bucket of rows and of prompt tokens, with and without a model's adapters
 DEVICE_SHARE = 0.85  # the share of free memory that pages may take; the rest is for activations
 UNLIMITED = 2**62
 

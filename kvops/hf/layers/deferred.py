@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-import kvops
 from kvops.ops import fused
+from kvops.ops.sum import sum as strided_sum
 from kvops.torch_internals import map_instances, tensor_without_data
 
 
@@ -83,7 +83,7 @@ class Summed(Deferred):
         return self
 
     def compute(self) -> torch.Tensor:
-        return kvops.sum(self.parts, 0, out=torch.empty_like(self.x, dtype=self.result_dtype))
+        return strided_sum(self.parts, 0, out=torch.empty_like(self.x, dtype=self.result_dtype))
 
     def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
         if (
