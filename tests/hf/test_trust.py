@@ -331,7 +331,8 @@ def test_a_model_in_4_bits_keeps_its_graphs_and_reaches_pages(tmp_path, captures
     paged_steps.clear()
     check_batch(model, [text(70)], own=own)
     assert paged_steps[0] == [6]
-    mlp(model).up_proj.weight.quant_state.state2.absmax.data.mul_(-9)
+    state = mlp(model).up_proj.weight.quant_state  # on some CPUs bitsandbytes has undone its nesting
+    (state.state2 if state.nested else state).absmax.data.mul_(-9)
     assert tokens_of(check_batch(model, [text(70)], own=own)) != before
 
 
