@@ -107,6 +107,6 @@ def test_the_module_is_lm_evals_command(tmp_path):
         part.save_pretrained(tmp_path / "model")
     (tmp_path / "tasks").mkdir()
     (task := tmp_path / "tasks/choices.yaml").write_text(json.dumps(tasks_in(tmp_path)[0]))
-    model = ["--model", "kvops", "--model_args", f"pretrained={tmp_path / 'model'}", "--device", DEVICE.type]
+    model = ["--model", "kvops", "--model_args", f"pretrained={tmp_path / 'model'}", "--device", "cpu"]
     process = Python("-m", "kvops.hf.lm_eval", *model, "--tasks", str(task)).wait()
     assert process.returncode == 0 and "|acc" in process.stdout, process.stderr
