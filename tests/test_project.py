@@ -152,7 +152,7 @@ print(kvops.backend("cpu"), kvops.sum(cache.attend(x)).item())
     "page",
     [
         "docs/api.md",
-        "docs/design.md",
+        "docs/development.md",
         pytest.param("docs/paged.md", marks=pytest.mark.slow),
         pytest.param("docs/batch.md", marks=pytest.mark.hub),
         pytest.param("docs/recipes.md", marks=pytest.mark.hub),
