@@ -5,6 +5,7 @@ import torch
 
 import kvops
 from kvops.layout import Layout
+from kvops.memory.virtual_memory import AddressRange
 from tests.helpers import DEVICE, FP8, probe, randn
 from tests.paged.model import PAGE, Model, check_integrity, probe_step
 from tests.paged.test_sharing import LAYER, PAGE_BYTES, ids
@@ -31,6 +32,20 @@ def test_a_window_gives_its_pages_back(use_backend):
         sequence.truncate(200)
     sequence.truncate(403 - 64)
     assert sequence.read(0)[1][0, 0, :, 0].tolist() == list(range(239, 339))
+
+
+@pytest.mark.parametrize("first_bytes, mapped", [(1 << 20, [False, True]), (1, [True, True])])
+def test_a_small_pools_first_memory_is_not_mapped(monkeypatch, use_backend, first_bytes, mapped):
+    use_backend("torch")
+    cache, asked = kvops.PagedCache(1), []
+    probe_step(cache, [], 1)
+    monkeypatch.setattr("kvops.memory.buffer.SMALL_BYTES", 0)
+    monkeypatch.setattr("kvops.paged.pool.FIRST_BYTES", first_bytes)
+    monkeypatch.setattr(AddressRange, "reserve", lambda *args: asked.append(args))
+    for expected in mapped:
+        asked.clear()
+        assert probe_step(cache, [cache.sequence()], 300 + 900 * bool(cache.nbytes))[2] == pytest.approx(1)
+        assert bool(asked) == expected
 
 
 def test_at_max_bytes_the_least_recently_used_prefix_goes_first():

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import kvops.hf
-from kvops.hf.engine import passes, scheduler
+from kvops.hf.engine import passes, sampler, scheduler
 from kvops.hf.runner import kept
 from kvops.hf.runner.runner import Runner
 from tests.helpers import mostly_slow
@@ -48,6 +48,19 @@ def test_samples_are_forks_and_finished_rows_leave(paged_steps):
         (9, 4)
     ] * 3
     assert [sorted(step) for step in paged_steps] == [[9, 40], [1] * 6, [1] * 3, [1] * 3]
+
+
+@pytest.mark.parametrize(
+    "call, queued", [("generate_batch", [2, 3, 3]), ("generate_as_completed", [1, 2, 3])]
+)
+def test_prompts_run_ahead_only_where_the_model_cannot_change(monkeypatch, paged_steps, call, queued):
+    passes_so_far, deliver = [], sampler.deliver
+    monkeypatch.setattr(
+        sampler, "deliver", lambda draw: [passes_so_far.append(len(paged_steps)), deliver(draw)]
+    )
+    prompts = [text(20, seed) for seed in range(3)]
+    list(getattr(kvops.hf, call)(tiny("llama"), prompts, max_new_tokens=1, prefill_chunk_size=20))
+    assert passes_so_far == queued
 
 
 def test_waiting_rows_join_together(monkeypatch, paged_steps):
