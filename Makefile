@@ -4,6 +4,8 @@ VENV ?= .venv
 PINS ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+# Python compiles only what is imported, which is minutes quicker than pip compiling all of torch.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint test-oldest install-oldest
 
@@ -32,5 +34,5 @@ install-oldest:
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(foreach pin,$(PINS),"$(pin)")
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]" $(foreach pin,$(PINS),"$(pin)")
 	touch $@
