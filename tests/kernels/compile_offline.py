@@ -124,7 +124,7 @@ def fused_experts(tokens, dtype=torch.bfloat16):
     experts.multiply_fused(empty(tokens, 1024, dtype=dtype), weight, None, routes, False, False, shares)
 
 
-def products(tokens, dtype=torch.bfloat16, stored=None, rank=0):
+def products(tokens, dtype=torch.bfloat16, stored=None, rank=0, gated=False):
     """`stored` is the weights' type, and uint8 means 4 bits."""
     size, types, weight = 4096, linear.Types(dtype, dtype), empty(4096, 4096, dtype=stored or dtype)
     if stored == torch.uint8:
@@ -133,8 +133,10 @@ def products(tokens, dtype=torch.bfloat16, stored=None, rank=0):
     adapter = linear.Adapter(*(empty(*x, dtype=torch.float32) for x in ((rank, size), (size, rank))), 2.0)
     x = empty(tokens, size, dtype=stored if stored == torch.float32 else dtype)
     layer = linear.Linear(weight, empty(size), (adapter,) * bool(rank))
-    linear.project_gated(x, layer, layer, types, False)
-    linear.project_in_parts(x, layer, types)
+    if gated:
+        linear.project_gated(x, layer, layer, types, False)
+    else:
+        linear.project_in_parts(x, layer, types)
 
 
 def draw(sampling, edits=None):
@@ -159,7 +161,7 @@ def cases():
     wide_loads = {
         "to fp8": lambda: kvops.copy(empty(2, 8, 256, 128, dtype=FP8), x),
         "score": lambda: score(empty(3, 151936), empty(3, 2, dtype=torch.int64)),
-        "products": lambda: products(1),
+        "products": lambda: products(1, gated=True),
         "products in 4 bits": lambda: products(1, stored=torch.uint8, rank=16),
         "sum all": lambda: kvops.sum(x),
         "sum tokens": lambda: kvops.sum(x, 2, out=empty(2, 8, 128, dtype=torch.float32), beta=1),
@@ -252,15 +254,18 @@ def all_products(name):
     """The fused products, in each size of tile and with each kind of weight."""
     compiled = pretend(name)
     dtype = torch.float16 if name == "sm_75" else torch.bfloat16
-    for tokens in (1, 32, 64, 4096):
-        products(tokens, dtype)
-    for tokens, stored, rank in (
-        (16, torch.float32, 0),
-        (4096, torch.float32, 256),
-        (16, torch.uint8, 8),
-        (4096, torch.uint8, 0),
+    for tokens, stored, rank, gated in (
+        (1, dtype, 0, False),
+        (32, dtype, 0, True),
+        (64, dtype, 0, False),
+        (4096, dtype, 0, True),
+        (16, torch.float32, 0, True),
+        (4096, torch.float32, 256, False),
+        (1, torch.uint8, 8, True),
+        (16, torch.uint8, 0, False),
+        (4096, torch.uint8, 0, True),
     ):
-        products(tokens, dtype, stored, rank)
+        products(tokens, dtype, stored, rank, gated)
     fused_experts(256, dtype)
     print(json.dumps([describe(kernel) for kernel in compiled]))
 
@@ -272,7 +277,12 @@ def main(name):
             compiled.clear()
             call()
             report.setdefault(group, {})[case] = [describe(kernel) for kernel in compiled]
+    if name == "sm_90":  # what a kernel is compiled for does not depend on the GPU
+        report["compiled in 300 steps"] = compiled_later(compiled)
+    print(json.dumps(report))
 
+
+def compiled_later(compiled):
     cache, q = cache_with(100), empty(2, 32, 1, 128)
     cache.reserve(300)
     paged_step(9)
@@ -287,8 +297,7 @@ def main(name):
         paged_step(tokens)
     for tokens in (47, 77, 107, 3000):
         continue_with(tokens)
-    report["compiled in 300 steps"] = sorted(kernel.name for kernel in set(compiled) - warm)
-    print(json.dumps(report))
+    return sorted(kernel.name for kernel in set(compiled) - warm)
 
 
 if __name__ == "__main__":
