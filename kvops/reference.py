@@ -215,9 +215,8 @@ def from_four_bits(
     if nested:
         scales = nested[0][scales.long()] * nested[1].repeat_interleave(256)[: len(scales)] + nested[2]
     pairs = packed.flatten().view(torch.uint8)
-    values = torch.tensor(table, dtype=dtype, device=pairs.device)[
-        torch.stack([pairs >> 4, pairs & 15], 1).long()
-    ]
+    indices = torch.stack([pairs >> 4, pairs & 15], 1).long()
+    values = torch.tensor(table, dtype=dtype, device=pairs.device)[indices]
     return (values.view(-1, block) * scales.to(dtype)[:, None]).view(shape)
 
 
@@ -304,10 +303,8 @@ def penalize(
         found = np.bincount(np.array(tokens, np.int64), minlength=len(scores))[: len(scores)]
         return torch.from_numpy(found).to(scores.device)
 
-    repeated, times = (
-        torch.where(scores < 0, scores * repetition, scores / repetition),
-        counts(seen[len(seen) - generated :]),
-    )
+    repeated = torch.where(scores < 0, scores * repetition, scores / repetition)
+    times = counts(seen[len(seen) - generated :])
     scores = torch.where(counts(seen) > 0, repeated, scores) - presence * (times > 0) - frequency * times
     return scores.masked_fill(counts(banned) > 0, -math.inf)
 

@@ -63,10 +63,8 @@ def warm_up(model: Any, work: Workload) -> None:
         model, work.prompts, max_new_tokens=lengths, return_logprobs=True, **SAMPLING
     ).values()
     for output in (first, last):
-        ids, count = (
-            torch.tensor([output.prompt_ids + output.generated_tokens], device=DEVICE),
-            len(output.logprobs),
-        )
+        ids = torch.tensor([output.prompt_ids + output.generated_tokens], device=DEVICE)
+        count = len(output.logprobs)
         with torch.no_grad():
             logits = model(ids[:, :-1], logits_to_keep=count).logits[0].float() / SAMPLING["temperature"]
         expected = logits.log_softmax(1).gather(1, ids[0, -count:, None])[:, 0]
@@ -232,9 +230,8 @@ def main() -> None:
         for row in rows:
             by_case.setdefault(row["case"], {"case": row["case"]})[row["method"]] = row["x floor"]
         label = "the whole job, as a multiple of the floor (stock times are projected)"
-        bars(figure, list(by_case.values()), PLOTTED, label, lambda row, method: row[method]).set_xscale(
-            "log"
-        )
+        axes = bars(figure, list(by_case.values()), PLOTTED, label, lambda row, method: row[method])
+        axes.set_xscale("log")
 
     report(args, {"many requests": rows}, plot)
 

@@ -50,11 +50,9 @@ def flashinfer_peer(q: torch.Tensor, latent: torch.Tensor, k_rope: torch.Tensor)
 
 def measure(name: str, batch: int, tokens: int, heads: int) -> Row:
     batch, tokens = (batch, tokens) if GPU else (1, PAGE)
-    q, latent, k_rope = (
-        randn(batch, heads, RANK + ROPE),
-        randn(batch, tokens, RANK),
-        randn(batch, tokens, ROPE),
-    )
+    q = randn(batch, heads, RANK + ROPE)
+    latent = randn(batch, tokens, RANK)
+    k_rope = randn(batch, tokens, ROPE)
     expected = (q.float() @ torch.cat([latent, k_rope], 2).float().mT * SCALE).softmax(2) @ latent.float()
     peers = {"kvops": kvops_peer(q, latent, k_rope)}
     if GPU and importlib.util.find_spec("flashinfer"):

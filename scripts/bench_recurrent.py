@@ -49,10 +49,8 @@ def with_fla(scan: Scan, rows: int) -> Callable[[torch.Tensor], torch.Tensor]:
     from vllm.third_party.flash_linear_attention import ops
 
     if len(scan.v) == rows:
-        x, slots = (
-            torch.cat([y.flatten(1) for y in scan[:3]], 1),
-            torch.arange(1, rows + 1, device=DEVICE).int(),
-        )
+        x = torch.cat([y.flatten(1) for y in scan[:3]], 1)
+        slots = torch.arange(1, rows + 1, device=DEVICE).int()
         inputs = x, scan.dt, scan.beta, scan.a_log, scan.dt_bias, scan.k.shape[2] ** -0.5
         out = torch.empty_like(scan.v[:, None], memory_format=torch.contiguous_format)
         return lambda states: ops.fused_recurrent_gated_delta_rule_packed_decode(

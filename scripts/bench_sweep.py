@@ -75,10 +75,8 @@ def time_operation(make_case: Callable[[Shape], bench_ops.Case], name: str, shap
 
 def repeat_case(shape: Shape) -> bench_ops.Case:
     times = min(max(shape.q_heads // shape.kv_heads, 2), 8)
-    ours, theirs = (
-        partial(kvops.repeat_kv, n_rep=times),
-        partial(torch.repeat_interleave, repeats=times, dim=1),
-    )
+    ours = partial(kvops.repeat_kv, n_rep=times)
+    theirs = partial(torch.repeat_interleave, repeats=times, dim=1)
     return bench_ops.Case(lambda: (shape.keys(),), ours, theirs, "copies")
 
 

@@ -33,9 +33,8 @@ def model_rows(args: argparse.Namespace) -> list[Row]:
         raise SystemExit(f"{args.text} is not UTF-8: save it in that encoding") from None
     except (OSError, ValueError) as error:
         raise SystemExit(str(error)) from None
-    ids = tokenizer(text, return_tensors="pt").input_ids[
-        :, : min(args.tokens, model.config.max_position_embeddings)
-    ]
+    length = min(args.tokens, model.config.max_position_embeddings)
+    ids = tokenizer(text, return_tensors="pt").input_ids[:, :length]
     if ids.shape[1] < 2:
         raise SystemExit(f"{args.text} and --tokens leave {ids.shape[1]} tokens: expected at least 2")
     ids = ids.to(DEVICE)

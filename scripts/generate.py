@@ -57,10 +57,8 @@ def main() -> None:
         kvops.hf.generate(model, **settings, max_new_tokens=3)  # compiles the kernels, outside the timing
 
     print(f"> {args.prompt}")
-    cache, streamer = (
-        kvops.hf.Cache(model.config),
-        TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-    )
+    cache = kvops.hf.Cache(model.config)
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     start = time.perf_counter()
     tokens = kvops.hf.generate(
         model, **settings, max_new_tokens=args.max_new_tokens, cache=cache, streamer=streamer

@@ -95,9 +95,8 @@ def examine(name: str) -> Row:
 
 def alone(model: Any, prompt: list[int]) -> list[int]:
     ids = torch.tensor([prompt], device=DEVICE)
-    return model.generate(ids, attention_mask=torch.ones_like(ids), **OPTIONS)[
-        0, -OPTIONS["max_new_tokens"] :
-    ].tolist()
+    (text,) = model.generate(ids, attention_mask=torch.ones_like(ids), **OPTIONS)
+    return text[-OPTIONS["max_new_tokens"] :].tolist()
 
 
 def main() -> None:

@@ -93,9 +93,8 @@ class Batch:
 
     def _in_fp32(self, request: int, q: torch.Tensor) -> torch.Tensor:
         k, v = self.tokens_of(request).float().transpose(1, 2)
-        return ((q.float().unflatten(0, (len(k), -1)) @ k.mT / self.work.dim**0.5).softmax(-1) @ v).flatten(
-            0, 1
-        )
+        scores = q.float().unflatten(0, (len(k), -1)) @ k.mT / self.work.dim**0.5
+        return (scores.softmax(-1) @ v).flatten(0, 1)
 
 
 def paged_cache(batch: Batch) -> Call:
@@ -155,10 +154,8 @@ def attention(batch: Batch, padded: bool) -> Call:
 
     queries, bound = batch.q.split(batch.counts), []
     for members in calls.values():
-        q, (k, v) = (
-            stack([queries[i] for i in members]),
-            stack([batch.tokens_of(i) for i in members]).unbind(1),
-        )
+        q = stack([queries[i] for i in members])
+        k, v = stack([batch.tokens_of(i) for i in members]).unbind(1)
         starts = ints(k.shape[2] - batch.lengths[i] for i in members) if padded else None
         bound.append(partial(kvops.attention, q, k, v, seq_starts=starts))
     return lambda: Regrouped([call() for call in bound], [i for members in calls.values() for i in members])

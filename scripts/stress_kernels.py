@@ -64,10 +64,8 @@ def scattered(rng: random.Random, shape: Sequence[int], dtype: torch.dtype) -> t
 
 def random_case(seed: int) -> None:
     rng = random.Random(seed)
-    dtype, operation = (
-        rng.choice(DTYPES),
-        rng.choice(["copy", "copy", "concat", "repeat_kv", "interleave", "sum", "sum"]),
-    )
+    dtype = rng.choice(DTYPES)
+    operation = rng.choice(["copy", "copy", "concat", "repeat_kv", "interleave", "sum", "sum"])
     shape = [
         rng.choice([1, 2, 3, 7, 16, 33, 64, 128, 1000])
         for _ in range(4 if operation == "repeat_kv" else rng.randint(1, 5))
@@ -141,10 +139,8 @@ def pages_and_forks(window: int | None, dtype: torch.dtype | None) -> None:
         oldest = (positions - (window or 2**30) + 1).clamp(min=0)
         torch.testing.assert_close(means, (oldest + positions) / 2, rtol=1e-5, atol=0)
     pages = probe(torch.arange(320, device=DEVICE).view(20, 16), 2, 72)[1].transpose(1, 2).half()
-    table, ints = (
-        torch.arange(20, device=DEVICE).expand(2, -1),
-        functools.partial(torch.tensor, device=DEVICE),
-    )
+    table = torch.arange(20, device=DEVICE).expand(2, -1)
+    ints = functools.partial(torch.tensor, device=DEVICE)
     q = pages.new_zeros(41, 4, 72)
     result = kvops.paged_attention(q, pages, pages, table, ints([320, 99]), cu_seqlens_q=ints([0, 1, 41]))
     torch.testing.assert_close(result[:, 0, 0], (ints([319, *range(59, 99)]) / 2).half())
@@ -183,11 +179,9 @@ def attention_tiles(args: Any) -> None:
 
 def experts_and_draws(args: Any) -> None:
     for tokens in (1, 70):
-        x, weight, choices = (
-            randn(tokens, 136),
-            randn(5, 72, 136),
-            torch.randint(5, (tokens, 2), device=DEVICE),
-        )
+        x = randn(tokens, 136)
+        weight = randn(5, 72, 136)
+        choices = torch.randint(5, (tokens, 2), device=DEVICE)
         result = experts.multiply(x, weight, None, experts.route(choices, 5), False)
         exact = torch.einsum("tkoi,ti->tko", weight[choices].double(), x.double()).flatten(0, 1)
         torch.testing.assert_close(result, exact.bfloat16())

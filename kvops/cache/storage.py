@@ -82,11 +82,9 @@ class Storage:
         self.mask = None
         if mask is not None:
             mask = mask.to(self.format.device).expand(self.format.batch, -1).contiguous()
-            self.descriptor[MASK], self.descriptor[MASK_WIDTH], self.mask = (
-                mask.data_ptr(),
-                mask.shape[1],
-                mask,
-            )
+            self.descriptor[MASK] = mask.data_ptr()
+            self.descriptor[MASK_WIDTH] = mask.shape[1]
+            self.mask = mask
 
     def retire(self) -> torch.Tensor:
         """The descriptor, emptied: a graph that still has its address then reads and writes nothing."""

@@ -94,9 +94,8 @@ class KvopsLM(HFLM):
 
         @functools.cache
         def may_complete_one(token: int) -> bool:
-            text = self.tokenizer.decode(
-                [token]
-            )  # alone, it may lose a first space or be part of a character
+            # Alone, it may lose a first space or be part of a character.
+            text = self.tokenizer.decode([token])
             return "\ufffd" in text or any(x[-1] in f" {text}" for x in spans)
 
         def has_stopped(answer: list[int]) -> bool:

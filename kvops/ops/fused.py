@@ -136,10 +136,8 @@ def _plan_norm(
     x_signature: Signature, branch: Signature | bool, weight: Signature, eps: float, offset: float
 ) -> tuple[list[Layout], kernels.launch.Launch | None]:
     x, gain, *added = (Layout(*each) for each in (x_signature, weight, branch) if isinstance(each, tuple))
-    results, count = (
-        [Layout.dense(x.shape, each.dtype, x.device) for each in (gain, x)],
-        math.prod(x.shape[:-1]),
-    )
+    results = [Layout.dense(x.shape, each.dtype, x.device) for each in (gain, x)]
+    count = math.prod(x.shape[:-1])
     if backend(x.device) == "torch":
         return results, None
     tile, types = _tile([gain, x, *added], count, x.shape[-1]), kernels.elements.TYPES

@@ -164,10 +164,8 @@ def _plan_scan(
     scan_token = launch(kernels.scan.scan_token, decodes * heads * cdiv(value_dim, tile), tile, num_warps=1)
     if not prompts:
         return scan_token
-    chunks, (tile, warps) = (
-        (prompts + later) * (PIECE_TOKENS // chunk),
-        _prompt_tile(gpu, operand, tile_keys, value_dim),
-    )
+    chunks = (prompts + later) * (PIECE_TOKENS // chunk)
+    tile, warps = _prompt_tile(gpu, operand, tile_keys, value_dim)
     mix_chunk = launch(kernels.scan.mix_chunk, chunks * heads, tile, first_piece=decodes)
     options = {"first_piece": decodes, "num_stages": stages, "num_warps": warps}
     scan_chunks = launch(kernels.scan.scan_chunks, prompts * heads * cdiv(value_dim, tile), tile, **options)

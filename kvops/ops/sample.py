@@ -108,13 +108,8 @@ def _record(s: Sampling, vocab: int) -> bytes:
         """How far below the peak a token scores if it has that share of the peak's weight."""
         return min(-math.log(share) * s.temperature, HUGE) if share > 0 else math.inf
 
-    mode = (
-        kernels.sample.GREEDY
-        if s.greedy
-        else kernels.sample.EXACT
-        if s.needs_logprob
-        else kernels.sample.DRAW
-    )
+    drawing = kernels.sample.EXACT if s.needs_logprob else kernels.sample.DRAW
+    mode = kernels.sample.GREEDY if s.greedy else drawing
     penalties = (
         max(min(x, HUGE), -HUGE) for x in (s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
     )

@@ -80,11 +80,9 @@ def build_metadata(table: PageTable, rows: Sequence[Row], counts: Array, tokens:
     ahead: Any = 0  # how far a row's first query sees past itself
     if rows and isinstance(rows[0], Segment):
         floors, in_block = np.array([(x.floor, x.is_block) for x in cast(list[Segment], rows)]).T
-        starts, oldest, ahead = (
-            np.maximum(starts, floors),
-            np.maximum(oldest, floors),
-            in_block * (counts - 1),
-        )
+        starts = np.maximum(starts, floors)
+        oldest = np.maximum(oldest, floors)
+        ahead = in_block * (counts - 1)
 
     if stops.max(initial=0) > MAX_LENGTH:
         raise ValueError(

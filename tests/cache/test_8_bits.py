@@ -28,11 +28,9 @@ either_type = pytest.mark.parametrize("dtype", EIGHT_BITS, ids=name_of)
 @pytest.mark.slow
 def test_sizes():
     x = randn(1, 1, 1, 128, dtype=torch.bfloat16)
-    plain, narrow, ring = (
-        kvops.KVCache(capacity=4096),
-        kvops.KVCache(capacity=4096, dtype=FP8),
-        kvops.KVCache(window=4096),
-    )
+    plain = kvops.KVCache(capacity=4096)
+    narrow = kvops.KVCache(capacity=4096, dtype=FP8)
+    ring = kvops.KVCache(window=4096)
     ring.append(*[x.expand(-1, -1, 99_999, -1)] * 2)
     for cache in (plain, narrow, ring):
         cache.append(x, x)
@@ -167,11 +165,9 @@ def test_huge_channels_cost_little(every_backend, dtype):
 @pytest.mark.parametrize("first", [0, 1e4, 3.4e38, math.inf, math.nan])
 def test_a_runs_first_key_spoils_no_other(both_backends, dtype, first):
     q, k, v = with_huge_channels(40, 0)
-    k[:, :, 0], starts, cache = (
-        first,
-        torch.ones(2, dtype=torch.int64, device=DEVICE),
-        kvops.KVCache(dtype=dtype),
-    )
+    k[:, :, 0] = first
+    starts = torch.ones(2, dtype=torch.int64, device=DEVICE)
+    cache = kvops.KVCache(dtype=dtype)
     keys, values = cache.update(k, v)
     assert torch.equal(keys[:, :, 1:32], in_8_bits(k[:, :, 1:32], dtype))
     check_attention(cache.attend(q, seq_starts=starts), q, keys, values, seq_starts=starts)

@@ -18,11 +18,9 @@ def chunk(tokens):
 
 
 def test_growing_copies_nothing_past_a_few_mib_and_wastes_little(launches):
-    cache, addresses, chunks = (
-        kvops.KVCache(),
-        set(),
-        [chunk(1), chunk(255), *(chunk(256) for _ in range(511))],
-    )
+    cache = kvops.KVCache()
+    addresses = set()
+    chunks = [chunk(1), chunk(255), *(chunk(256) for _ in range(511))]
     for x in chunks:
         large = cache.length * 2048 > 6 << 20
         launches.clear()
@@ -67,11 +65,9 @@ def test_past_its_reservation_it_grows_by_copying(monkeypatch):
 
 def test_running_out_of_memory_leaves_the_cache_usable():
     """Keys that fit, and values larger than any GPU."""
-    cache, k, v = (
-        kvops.KVCache(),
-        randn(1, 1, 1, 16).expand(-1, -1, 100_000, -1),
-        randn(1, 1, 1, 4096).expand(-1, -1, 100_000, -1),
-    )
+    cache = kvops.KVCache()
+    k = randn(1, 1, 1, 16).expand(-1, -1, 100_000, -1)
+    v = randn(1, 1, 1, 4096).expand(-1, -1, 100_000, -1)
     cache.append(k, v)
     before = cache.nbytes, cache.capacity
     with pytest.raises(torch.OutOfMemoryError, match="a cache needs"):

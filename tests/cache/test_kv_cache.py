@@ -70,10 +70,8 @@ def test_a_decode_append_is_one_launch(launches, options):
 @pytest.mark.parametrize("tokens", [1, 3, 90])
 @pytest.mark.slow_on_small_tiles
 def test_appends_keep_raw_bits_from_any_strides(every_backend, dtype, tokens):
-    k, v = (
-        random_bits((2, 72, tokens, 3), dtype).permute(0, 3, 2, 1),
-        random_bits((1, 1, tokens, 21), torch.float32)[..., 1:].expand(2, 5, -1, -1),
-    )
+    k = random_bits((2, 72, tokens, 3), dtype).permute(0, 3, 2, 1)
+    v = random_bits((1, 1, tokens, 21), torch.float32)[..., 1:].expand(2, 5, -1, -1)
     cache = kvops.KVCache()
     cache.append(k, v)
     for actual, x in zip(cache.update(k, v), (k, v), strict=True):

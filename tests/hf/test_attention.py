@@ -40,15 +40,13 @@ def test_padding_windows_softcap_and_sinks_go_to_the_kernel(monkeypatch, name, m
     monkeypatch.setattr(
         "kvops.hf.layers.attention.attention", lambda *a, **k: calls.append(1) or kvops.attention(*a, **k)
     )
-    model, options = (
-        tiny(name),
-        {
-            "max_new_tokens": 4,
-            "return_dict_in_generate": True,
-            "output_logits": True,
-            "disable_compile": True,
-        },
-    )
+    model = tiny(name)
+    options = {
+        "max_new_tokens": 4,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+        "disable_compile": True,
+    }
     ours = with_kvops(model).generate(
         **prompt(padded=True), **{CACHE_KEY: make_cache(model.config)}, **options
     )

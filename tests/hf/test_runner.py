@@ -99,10 +99,8 @@ def test_a_late_chunk_that_runs_out_of_memory_leaves_a_consistent_cache(quick):
 def test_packed_passes_over_pages(on_kernels, captures, name, windows):
     model, cache = tiny(name), kvops.PagedCache(2, window=windows, device=DEVICE)
     texts = [prompt(batch=1, tokens=tokens)["input_ids"][0] for tokens in (8, 39)]
-    expected, sequences = (
-        [model(text[None]).logits[0] for text in texts],
-        [cache.sequence(), cache.sequence()],
-    )
+    expected = [model(text[None]).logits[0] for text in texts]
+    sequences = [cache.sequence(), cache.sequence()]
     runner = on_pages(model, cache)
     with torch.no_grad():
         for run, part in [

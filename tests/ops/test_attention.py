@@ -96,11 +96,9 @@ def test_any_strides(on_kernels, data):
     "q_heads, k_dim, v_dim", [(7, 56, 56), (71, 80, 80), (2, 512, 512), (4, 192, 128), (64, 1, 3)]
 )
 def test_unusual_heads(on_kernels, dtype, q_heads, k_dim, v_dim):
-    q, k, v = (
-        randn(1, q_heads, 5, k_dim, dtype=dtype),
-        randn(1, 1, 150, k_dim, dtype=dtype),
-        randn(1, 1, 150, v_dim, dtype=dtype),
-    )
+    q = randn(1, q_heads, 5, k_dim, dtype=dtype)
+    k = randn(1, 1, 150, k_dim, dtype=dtype)
+    v = randn(1, 1, 150, v_dim, dtype=dtype)
     check_attention(kvops.attention(q, k, v), q, k, v)
 
 

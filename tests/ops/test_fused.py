@@ -129,11 +129,9 @@ def test_what_cannot_be_fused(other):
 @given(st.sampled_from([(1, 8), (3, 50), (2, 128)]), dtypes, dtypes, st.booleans(), st.sampled_from([0, 1]))
 def test_gated_norm(every_backend, groups, dtype, weight_dtype, gate_first, shift):
     width = groups[0] * groups[1]
-    x, gate, weight = (
-        randn(1, 5, width, dtype=dtype),
-        shifted((1, 5, width), dtype, shift),
-        randn(width, dtype=weight_dtype),
-    )
+    x = randn(1, 5, width, dtype=dtype)
+    gate = shifted((1, 5, width), dtype, shift)
+    weight = randn(width, dtype=weight_dtype)
     factor = functional.silu(gate.double())
     exact = functional.rms_norm(
         (x * factor if gate_first else x.double()).unflatten(2, groups), groups[1:], eps=0.1

@@ -103,10 +103,8 @@ def test_four_bits(every_backend, table, nested, block, operands, kind, ranks):
 def test_the_tiles_of_real_layers(on_kernels, tokens, stored):
     for kind, outputs in (("apart", (4096, 1024, 1024)), ("in parts", (2560,)), ("silu", (6144, 6144))):
         ranks = () if tokens in (1, 48, 256) else (256 if tokens == 17 else 16,)
-        layers, plain = (
-            [layer_of(2560, n, BF16 if stored == "bf16" else FP32, ranks=ranks) for n in outputs],
-            None,
-        )
+        layers = [layer_of(2560, n, BF16 if stored == "bf16" else FP32, ranks=ranks) for n in outputs]
+        plain = None
         if stored == "nf4":
             bnb = pytest.importorskip("bitsandbytes.functional")
             pairs = [bnb.quantize_4bit(x.weight, compress_statistics=True, quant_type="nf4") for x in layers]

@@ -35,19 +35,10 @@ class Engine:
         fuse: bool = True,
         **default_options: Any,
     ) -> None:
-        storage = {
-            "cache": cache,
-            "max_bytes": max_bytes,
-            "kv_dtype": kv_dtype,
-            "compile": compile,
-            "fuse": fuse,
-        }
-        options = {"seed": seed, "tokenizer": tokenizer, **default_options}
-        self._core, self._prompts, self._closed = (
-            EngineCore(model, generation_config, storage | options),
-            0,
-            False,
-        )
+        storage = {"cache": cache, "max_bytes": max_bytes, "kv_dtype": kv_dtype}
+        options = {"compile": compile, "fuse": fuse, "seed": seed, "tokenizer": tokenizer, **default_options}
+        self._core = EngineCore(model, generation_config, storage | options)
+        self._prompts, self._closed = 0, False
 
     @property
     def pending(self) -> int:

@@ -77,10 +77,8 @@ def _model(name: str, dtype: str, with_images: bool) -> tuple[Any, str]:
         return _auto_class(name, with_images).from_pretrained(name, dtype=dtype), name
     import peft
 
-    base, weights = (
-        peft.PeftConfig.from_pretrained(name).base_model_name_or_path,
-        peft.load_peft_weights(name, "cpu"),
-    )
+    base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
+    weights = peft.load_peft_weights(name, "cpu")
     # An adapter names its layers as the class that it was trained on does.
     whole = any(part in key for key in weights for part in ("language_model.", "visual.", "vision_"))
     model = _auto_class(base, whole).from_pretrained(base, dtype=dtype)

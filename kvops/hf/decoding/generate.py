@@ -55,7 +55,7 @@ def generate(
     Args:
         kv_dtype: the cache's stored type, such as `torch.int8`.
         compile: also compile the model's step, once for all lengths.
-        fuse: run its norms, residual adds, RoPE and gated activation on kvops' kernels.
+        fuse: run its linear layers, norms, residual adds, RoPE and gated activation on kvops' kernels.
     """
     check_call(model, kv_dtype)
     model = owner_of_generate(model)
@@ -127,9 +127,8 @@ def _without_images(
     media = {name: x for name, x in kwargs.items() if x is not None and comes_with_media(name)}
     if PIXELS in media and all(isinstance(x, torch.Tensor) for x in (ids, *media.values())) and ids.ndim == 2:
         with contextlib.suppress(ValueError):
-            return {name: x for name, x in kwargs.items() if name not in media}, ImageReader(model).read(
-                ids, media
-            )
+            images = ImageReader(model).read(ids, media)
+            return {name: x for name, x in kwargs.items() if name not in media}, images
     return kwargs, None
 
 

@@ -83,9 +83,8 @@ class PagedRows(RunnerRows):
         self._outputs = torch.cat(parts)[upload(order, parts[0].device).argsort()], None
 
     def step(self, ids: torch.Tensor) -> None:
-        newest = (ids[:, -1] if self._live_rows is None else ids[:, -1][self._live_rows]).to(
-            self.model.device
-        )
+        newest = ids[:, -1] if self._live_rows is None else ids[:, -1][self._live_rows]
+        newest = newest.to(self.model.device)
         if self._undoable:
             self._before = {row: sequence.fork() for row, sequence in self._live.items()}
         logits = self._passes.decode(

@@ -108,11 +108,8 @@ class Passes:
     ) -> torch.Tensor:
         """From one token per sequence, [sequences], the logits [rows, vocab]. Padding rows come last."""
         rows = bucket(len(ids)) if self._pads else len(ids)
-        inputs = {
-            "input_ids": (torch.nn.functional.pad(ids, (0, rows - len(ids))) if rows > len(ids) else ids)[
-                None
-            ]
-        }
+        padded = torch.nn.functional.pad(ids, (0, rows - len(ids))) if rows > len(ids) else ids
+        inputs = {"input_ids": padded[None]}
         if self._own_positions:
             positions = [_position(x, each.length) for x, each in zip(requests, sequences, strict=True)]
             inputs["position_ids"] = upload([positions + [0] * (rows - len(ids))], self._device)

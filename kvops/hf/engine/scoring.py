@@ -23,9 +23,8 @@ from kvops.upload import upload
 
 MAX_TOKENS = 8192  # in a step: an 8B model's activations then take under 1 GiB
 
-Scores = tuple[
-    torch.Tensor, ...
-]  # for some tokens: log-probabilities, argmaxes, and any top ones with their ids
+# For some tokens: log-probabilities, argmaxes, and any top ones with their ids.
+Scores = tuple[torch.Tensor, ...]
 
 
 class Scored(Request):

@@ -60,10 +60,8 @@ def _is_router(module: Any) -> bool:
 def _router(normalized: bool, twin: Any, *args: Any, **kwargs: Any) -> Any:
     """Returns the logits [tokens, experts], and the shares and the choices [tokens, top_k]."""
     if len(args) == 1 and not kwargs and fused.can_mix(x := args[0]) and x.ndim == 2:
-        layer, dtype = (
-            linear.Linear(twin.weight, twin._parameters.get("bias")),
-            facts.autocast(x.device) or x.dtype,
-        )
+        layer = linear.Linear(twin.weight, twin._parameters.get("bias"))
+        dtype = facts.autocast(x.device) or x.dtype
         types = linear.Types(dtype, torch.float32)
         if linear.takes(x, [layer], types) and linear.pays(x, [layer], types):
             logits = linear.project_in_parts(x, layer, types)

@@ -26,11 +26,8 @@ _surveys: weakref.WeakKeyDictionary[Module, tuple[Any, dict[Any, dict[tuple[int,
 
 
 def adapted_methods(model: Module, seen: Snapshot, *, fuse: bool, for_steps: bool, on_pages: bool) -> Methods:
-    modules, kind, (facts, by_kind) = (
-        list(model.modules()),
-        (fuse, for_steps, on_pages),
-        _surveys.get(model, (None, {})),
-    )
+    modules, kind = list(model.modules()), (fuse, for_steps, on_pages)
+    facts, by_kind = _surveys.get(model, (None, {}))
     if facts != seen.facts or not seen.complete:
         _surveys[model] = seen.facts if seen.complete else None, (by_kind := {})
     if kind not in by_kind:

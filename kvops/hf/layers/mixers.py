@@ -43,14 +43,11 @@ def _delta_rule(
     layer: Any, qkv: torch.Tensor, a: torch.Tensor, b: torch.Tensor, advance: Advance, beta_scale: float = 1.0
 ) -> torch.Tensor:
     """Returns [tokens * heads, value_dim]."""
-    q, k, v = _convolve(layer.conv1d, qkv, advance, silu=True).split(
-        [layer.key_dim] * 2 + [layer.value_dim], 1
-    )
-    q, k, v = (
-        q.unflatten(1, (-1, layer.head_k_dim)),
-        k.unflatten(1, (-1, layer.head_k_dim)),
-        v.unflatten(1, (-1, layer.head_v_dim)),
-    )
+    widths = [layer.key_dim, layer.key_dim, layer.value_dim]
+    q, k, v = _convolve(layer.conv1d, qkv, advance, silu=True).split(widths, 1)
+    q = q.unflatten(1, (-1, layer.head_k_dim))
+    k = k.unflatten(1, (-1, layer.head_k_dim))
+    v = v.unflatten(1, (-1, layer.head_v_dim))
     parameters = layer.A_log, layer.dt_bias, layer.dt_bias
     return _scan(Scan(q, k, v, a[0], b[0], *parameters, Rule(True, beta_scale)), advance).flatten(0, 1)
 
@@ -63,18 +60,14 @@ def _qwen3_5(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
 
 def _qwen3_next(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
     *qkv, z, b, a = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(x), layer.in_proj_ba(x))
-    y = _delta_rule(
-        layer, torch.cat([each.flatten(2) for each in qkv], 2), a.contiguous(), b.contiguous(), advance
-    )
+    joined = torch.cat([each.flatten(2) for each in qkv], 2)
+    y = _delta_rule(layer, joined, a.contiguous(), b.contiguous(), advance)
     return layer.out_proj(layer.norm(y, z.reshape(y.shape)).view(*x.shape[:2], -1))
 
 
 def _olmo_hybrid(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
-    qkv, b, a = (
-        torch.cat([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], 2),
-        layer.b_proj(x),
-        layer.a_proj(x),
-    )
+    qkv = torch.cat([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], 2)
+    b, a = layer.b_proj(x), layer.a_proj(x)
     y = _delta_rule(layer, qkv, a, b, advance, 2.0 if layer.allow_neg_eigval else 1.0)
     return layer.o_proj(layer.o_norm(y, layer.g_proj(x).reshape(y.shape)).view(*x.shape[:2], -1))
 
@@ -88,11 +81,9 @@ def _mamba2(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
     inner, keys = layer.intermediate_size, layer.n_groups * layer.ssm_state_size
     gate, mixed, dt = projected.split([inner, layer.conv_dim, layer.num_heads], 2)
     v, k, q = _convolve(layer.conv1d, mixed, advance, silu=True).split([inner, keys, keys], 1)
-    q, k, v = (
-        q.unflatten(1, (layer.n_groups, -1)),
-        k.unflatten(1, (layer.n_groups, -1)),
-        v.unflatten(1, (layer.num_heads, -1)),
-    )
+    q = q.unflatten(1, (layer.n_groups, -1))
+    k = k.unflatten(1, (layer.n_groups, -1))
+    v = v.unflatten(1, (layer.num_heads, -1))
     low, high = map(float, layer.time_step_limit)
     scan = Scan(q, k, v, dt[0], dt[0], layer.A_log, layer.dt_bias, layer.D, Rule(False, dt_limit=(low, high)))
     y = _scan(scan, advance).view(gate.shape)

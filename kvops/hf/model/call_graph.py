@@ -176,9 +176,8 @@ def _is_code(x: Any) -> bool:
 
 
 def _is_standard(x: Any) -> bool:
-    return namespace_of(x).get("__name__", "").partition(".")[0] in sys.stdlib_module_names and from_library(
-        x
-    )
+    package = namespace_of(x).get("__name__", "").partition(".")[0]
+    return package in sys.stdlib_module_names and from_library(x)
 
 
 def _may_hold_a_model(kind: type) -> bool:

@@ -144,9 +144,8 @@ def has_state_in_modules(model: Any) -> bool:
 def is_recurrent(model: Any) -> bool:
     """Whether transformers marks it as having state, or its config lists such a layer."""
     kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
-    return getattr(model, "_is_stateful", False) or not {"conv", "linear_attention", "hybrid"}.isdisjoint(
-        kinds
-    )
+    listed = not {"conv", "linear_attention", "hybrid"}.isdisjoint(kinds)
+    return listed or getattr(model, "_is_stateful", False)
 
 
 def set_recurrent_state(

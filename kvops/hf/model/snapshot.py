@@ -239,10 +239,8 @@ class Snapshot:
 
     def _add_foreign(self, x: Any, trusted: bool) -> list[Any]:
         self.foreign.append(x)
-        self.complete, self.untrusted = (
-            False,
-            self.untrusted or (None if trusted else UNTRUSTED.format(name_of(x))),
-        )
+        self.complete = False
+        self.untrusted = self.untrusted or (None if trusted else UNTRUSTED.format(name_of(x)))
         return [id(x.__self__ if isinstance(x, types.MethodType) else x)]
 
 

@@ -100,6 +100,7 @@ def family_of(model: Any) -> Family | None:
 def mrope_positions(model: Any, ids: torch.Tensor, grids: torch.Tensor) -> torch.Tensor:
     """Of one prompt, [3, tokens]. The model keeps no note of them."""
     types = (ids == model.config.image_token_id).long()
-    return model.base_model.get_rope_index(ids[None], mm_token_type_ids=types[None], image_grid_thw=grids)[0][
-        :, 0
-    ]
+    positions, _ = model.base_model.get_rope_index(
+        ids[None], mm_token_type_ids=types[None], image_grid_thw=grids
+    )
+    return positions[:, 0]

@@ -116,10 +116,8 @@ def of_requests(model: Any, *, fuse: bool) -> Route:
 
 def of_other_media(model: Any) -> Route:
     """For such requests to a model that runs its others on pages."""
-    why, seen = (
-        "they have audio, video, or images of a kind that pages do not take",
-        snapshot.of_model(inner_model(model), model.device),
-    )
+    why = "they have audio, video, or images of a kind that pages do not take"
+    seen = snapshot.of_model(inner_model(model), model.device)
     return Route("dense", "graph", why, seen, padding=packing.try_padding(model, seen, why))
 
 

@@ -84,8 +84,8 @@ class Dense:
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
         before = [(layer, kv := layer.settled(), kv.length) for layer in self._layers]
-        # A short prompt runs on a staging DynamicCache (see decoding.py). Its layers replace their tensors
-        # instead of writing to them, so restoring their attributes undoes the pass.
+        # A short prompt runs on a staging DynamicCache (see decoding/rows.py). Its layers replace their
+        # tensors instead of writing to them, so restoring their attributes undoes the pass.
         given: Any = inputs.get(CACHE_KEY)
         staged = [(layer, dict(vars(layer))) for layer in given.layers] if type(given) is DynamicCache else []
 
@@ -197,10 +197,8 @@ class Pages:
 
     def __init__(self, model: Any, cache: PagedCache, graphs: GraphCache) -> None:
         self._cache, self._layers, self.graphs = cache, DynamicCache(config=model.config).layers, graphs
-        self._chunked, self._with_offsets = (
-            facts.is_chunked(model),
-            facts.scales_queries_from(model) is not None,
-        )
+        self._chunked = facts.is_chunked(model)
+        self._with_offsets = facts.scales_queries_from(model) is not None
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
         return lambda: None  # leaving the cache's step on an error takes it back

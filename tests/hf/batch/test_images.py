@@ -82,11 +82,9 @@ def encoded(monkeypatch):
 
 @pytest.mark.parametrize("name", mostly_slow(FAMILIES, 2))
 def test_each_request_gets_its_own_tokens(captures, paged_steps, name):
-    model, (a, b, c), (big, other) = (
-        model_of(name),
-        (image(name) for _ in range(3)),
-        (image(name, True) for _ in range(2)),
-    )
+    model = model_of(name)
+    a, b, c = (image(name) for _ in range(3))
+    big, other = (image(name, True) for _ in range(2))
     prompts = [
         chat(name, text(29), a, text(9)),  # across a page's edge
         chat(name, text(29), b, text(9)),
@@ -133,10 +131,8 @@ def test_an_image_is_encoded_once_for_its_samples_questions_and_turns(encoded, n
 
 @pytest.mark.parametrize("name", mostly_slow(["qwen3_vl", "gemma3", "llava"]))
 def test_a_drawn_placeholder_is_no_image(name):
-    model, options = (
-        model_of(name),
-        {"max_new_tokens": 6, "sequence_bias": [[[IMAGE], 99.0]], "return_logprobs": "raw"},
-    )
+    model = model_of(name)
+    options = {"max_new_tokens": 6, "sequence_bias": [[[IMAGE], 99.0]], "return_logprobs": "raw"}
     prompts = [chat(name, text(3), image(name), text(2)) for _ in range(2)]
     expected = kvops.hf.generate_batch(model, prompts, **options)
     with kvops.hf.Engine(model, **options) as engine:
@@ -214,10 +210,8 @@ def test_videos_run_in_padded_batches_beside_pages_and_a_bad_one_fails_alone(pag
         }
         return {"input_ids": ids, "mm_token_type_ids": 2 * (ids == video).long(), **media}
 
-    prompts, outputs = (
-        [filmed(3), chat(name, text(2), image(name), [5]), filmed(6), filmed(4, patches=15)],
-        [],
-    )
+    prompts = [filmed(3), chat(name, text(2), image(name), [5]), filmed(6), filmed(4, patches=15)]
+    outputs = []
     warning = pytest.warns(
         kvops.hf.FallbackWarning, match="in padded batches, .* since they have audio, video"
     )

@@ -267,11 +267,9 @@ def test_a_copy_of_an_enabled_model_is_enabled_for_itself(quick):
 
 
 def test_fifty_rounds_of_rollout_and_training(quick, captures):
-    model, prompts, counts = (
-        fresh(num_hidden_layers=1).requires_grad_(),
-        [text(33), text(33)[:32] + [4], text(2)],
-        [],
-    )
+    model = fresh(num_hidden_layers=1).requires_grad_()
+    prompts = [text(33), text(33)[:32] + [4], text(2)]
+    counts = []
     optimizer = torch.optim.SGD(model.parameters(), 0.3)
     for round in range(50):
         ids = torch.tensor([prompts[0] + tokens_of(check_batch(model, prompts, 4))[0]], device=DEVICE)

@@ -72,10 +72,8 @@ def test_waiting_rows_join_together(monkeypatch, paged_steps):
 
 @pytest.mark.parametrize("seed", mostly_slow(range(6), 2))
 def test_any_limits_give_the_same_samples(monkeypatch, paged_steps, seed):
-    draw, model = (
-        random.Random(seed),
-        tiny(["llama", "mistral", "gemma3_text"][seed % 3], max_position_embeddings=512),
-    )
+    draw = random.Random(seed)
+    model = tiny(["llama", "mistral", "gemma3_text"][seed % 3], max_position_embeddings=512)
     prompts = [
         text(200, draw.randrange(2))[: draw.randrange(200)] + text(draw.randint(1, 9), i) for i in range(7)
     ]
