@@ -31,6 +31,7 @@ from kvops.paged import access
 from kvops.paged.state import AppendCountError
 
 LENGTH = 4  # tokens in each trial sequence
+ROUNDED_TRIES = 3  # texts, for a model that does not compute in fp32
 MAX_VERDICTS = 8  # remembered for each model
 # For comparing passes of the same shape. Only experts round differently then, since the size of each expert's
 # batch depends on the tokens.
@@ -126,7 +127,18 @@ def _obstacles(model: Any, inner: Any) -> Iterator[str]:
 
 
 def _run_trial(inner: Any, fuse: bool) -> Shapes:
-    *tokens, following = trial.some_tokens(inner, 3 * LENGTH + 1)
+    """Routers and normed states can amplify a rounding past the tolerance, but seldom in every text."""
+    tries, count = 1 if trial.tolerance(inner) == trial.FP32_TOLERANCE else ROUNDED_TRIES, 3 * LENGTH + 1
+    tokens = trial.some_tokens(inner, tries * count)
+    for start in range(0, len(tokens), count):
+        if shapes := _try_text(inner, fuse, tokens[start : start + count]):
+            return shapes
+    raise Unsupported(DIFFERS)
+
+
+def _try_text(inner: Any, fuse: bool, tokens: list[int]) -> Shapes | None:
+    """None if its logits are not stock's. Raises `Unsupported` if they depend on its neighbours."""
+    *tokens, following = tokens
     before, text, after = (tokens[i : i + LENGTH] for i in range(0, len(tokens), LENGTH))
     random = facts.drops_out(inner)
     with _same_dropout(inner, random):
@@ -156,7 +168,7 @@ def _run_trial(inner: Any, fuse: bool) -> Shapes:
     if not trial.agree(moved, packed, same_shape_tolerance):
         raise Unsupported(MIXES_TOKENS)
     if not trial.agree(torch.cat([first[-1:], later]), expected, tolerance):
-        raise Unsupported(DIFFERS)
+        return None
     return Shapes(passes.windows, access.formats_of(passes.cache), inner.device, facts.is_chunked(inner))
 
 

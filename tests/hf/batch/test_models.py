@@ -1,5 +1,6 @@
 """generate_batch on each kind of model: on pages where that is right, and else in padded batches."""
 
+import copy
 import functools
 
 import pytest
@@ -132,6 +133,24 @@ def test_mixing_is_found_by_trying(quick, hook):
     with falls_back("mixes tokens"):
         kvops.hf.generate_batch(model.bfloat16(), ragged(), max_new_tokens=1)
     handle.remove()
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+def test_other_logits_when_packed_are_found_by_trying(quick, name):
+    model = fresh(name).bfloat16()
+    model.model.norm.register_forward_hook(replayable(lambda module, args, y: y if y.shape[1] <= 4 else -y))
+    with falls_back("other logits"):
+        kvops.hf.generate_batch(model, ragged(), max_new_tokens=1)
+
+
+@pytest.mark.parametrize("name, seed", [("qwen3_next", 3), ("qwen3_5_text", 85), ("gpt_oss", 1)])
+def test_an_unlucky_rounding_does_not_cost_a_model_its_pages(quick, name, seed):
+    model = copy.deepcopy(member(name))
+    torch.manual_seed(seed)
+    for parameter in model.parameters():
+        parameter.data.mul_(1 + torch.randn_like(parameter) / 20)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert kvops.hf.explain(model)["generate_batch"] == ("pages", None)
 
 
 def test_a_hook_that_follows_the_longest_row(quick):
