@@ -1,7 +1,5 @@
 """Halves the time of Triton's interpreter, by remembering what it would work out again. No result changes."""
 
-import functools
-
 import triton.language as tl
 from triton.language import core, standard
 from triton.runtime import interpreter
@@ -36,25 +34,23 @@ def remember_numpy_types():
 def remember_shapes():
     """A tensor wraps its type's shape in constexprs, and a block type checks its own."""
     new_tensor, new_block = core.tensor.__init__, core.block_type.__init__
+    blocks, tensors = {}, {}
 
-    @functools.cache
-    def block_fields(shape):
-        new_block(block := object.__new__(core.block_type), tl.int1, list(shape))
-        return vars(block)
-
-    @functools.cache
-    def tensor_fields(shape):
-        new_tensor(
-            tensor := object.__new__(core.tensor), None, tl.block_type(tl.int1, shape) if shape else tl.int1
-        )
-        return vars(tensor)
-
-    def block(self, element_ty, shape):
+    def block(cls, element_ty=None, shape=None):
+        """Those of one element type and shape are one object. `copy` passes neither."""
+        if element_ty is None:
+            return object.__new__(cls)
         sizes = tuple([getattr(size, "value", size) for size in shape])
-        vars(self).update(block_fields(sizes), element_ty=element_ty, name=f"<{sizes}, {element_ty}>")
+        if (key := (element_ty.name, sizes)) not in blocks:
+            new_block(made := object.__new__(cls), element_ty, list(sizes))
+            blocks[key] = made
+        return blocks[key]
 
     def tensor(self, handle, type):
-        shape = tuple(type.shape) if type.is_block() else ()
-        vars(self).update(tensor_fields(shape), handle=handle, type=type, dtype=type.scalar)
+        if (fields := tensors.get(type.name)) is None:
+            new_tensor(made := object.__new__(core.tensor), None, type)
+            fields = tensors[type.name] = vars(made)
+        self.__dict__ = {**fields, "handle": handle}
 
-    core.tensor.__init__, core.block_type.__init__ = tensor, block
+    core.tensor.__init__, core.block_type.__new__ = tensor, block
+    core.block_type.__init__ = lambda *args, **kwargs: None
