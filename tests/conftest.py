@@ -8,6 +8,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # finding the CPU's vector instructions takes it 10 s
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -56,6 +57,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection walks all that torch and transformers have imported
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):
@@ -101,12 +103,18 @@ def launches(monkeypatch):
     return names
 
 
+CACHED_FUNCTIONS = [
+    value
+    for name, module in sys.modules.items()
+    if name.startswith("kvops.") and "hf" not in name
+    for value in vars(module).values()
+    if hasattr(value, "cache_clear") and value.__module__ == name
+]
+
+
 def forget_plans():
-    for name, module in list(sys.modules.items()):
-        if name.startswith("kvops."):
-            for value in vars(module).values():
-                if hasattr(value, "cache_clear") and value.__module__ == name and "hf" not in name:
-                    value.cache_clear()
+    for function in CACHED_FUNCTIONS:
+        function.cache_clear()
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ def all_kernels():
 def compiled_for(target, cases="main"):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["DISABLE_PTXAS_OPT"] = "1"  # it still checks the PTX, which is all that is looked at
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"
     command = [sys.executable, "-m", "tests.kernels.compile_offline", cases, target]
     process = subprocess.run(
         command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
