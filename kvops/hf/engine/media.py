@@ -127,10 +127,8 @@ class ImageReader:
 
         Raises `ValueError` if they do not fit the placeholders.
         """
-        if (family := self.family) is None or inputs.keys() - {family.token_types} != {
-            PIXELS,
-            family.beside,
-        } - {None}:
+        family = self.family
+        if family is None or inputs.keys() - {family.token_types} != {PIXELS, family.beside} - {None}:
             return None
         marked, parts = ids.cpu() == self._model.config.image_token_id, self._split(family, inputs)
         beside = [x[family.beside][0] if family.beside else None for x in parts]

@@ -132,10 +132,9 @@ class Passes:
         tokens = max(min(power_of_two(len(ids)), round_up(len(ids), TOKENS_STEP)), LEAST_TOKENS)
         rows = next((min(rows, tokens) for rows in LOGITS_ROWS if rows >= len(wanted)), None)
         if rows and tokens <= self._graphed_tokens and not (self._family and any(_images_in(batch))):
+            padded = wanted + [0] * (rows - len(wanted))
             with self._packed(batch, ids, tokens) as forward:
-                return forward(
-                    logits_to_keep=upload(wanted + [0] * (rows - len(wanted)), self._device)
-                ).logits[0]
+                return forward(logits_to_keep=upload(padded, self._device)).logits[0]
         with self._packed(batch, ids) as forward:
             if self._selects_logits:
                 return forward(logits_to_keep=upload(wanted, self._device)).logits[0]
