@@ -131,9 +131,11 @@ def multiply(
     STORED: tl.constexpr = C.columns // (1 + C.gated)
     WIDTH: tl.constexpr = C.outputs // (1 + C.gated)
     # An expert's tiles run together, and find its columns in L2.
-    tile = tl.program_id(0) % tiles
-    first_column = tl.program_id(0) // tiles * STORED
-    routes = pointer(routes, tl.int32)
+    tile, first_column, routes = (
+        tl.program_id(0) % tiles,
+        tl.program_id(0) // tiles * STORED,
+        pointer(routes, tl.int32),
+    )
     column, inner = tl.arange(0, C.columns), tl.arange(0, C.depth)
     in_columns = first_column + column % STORED < WIDTH
     column = first_column + column % STORED + column // STORED * WIDTH
@@ -161,8 +163,9 @@ def multiply(
             )
             total = dot(a, b, total)
         if C.biased:
-            biases = pointer(bias, C.dtype) + int64(expert) * C.outputs + column
-            total += load_float(biases, in_columns)[None, :]
+            total += load_float(pointer(bias, C.dtype) + int64(expert) * C.outputs + column, in_columns)[
+                None, :
+            ]
         if C.gated:
             gate, up = total.reshape(C.rows, 2, STORED).permute(0, 2, 1).split()
             total = activate(gate, C.gelu) * up

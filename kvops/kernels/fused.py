@@ -142,9 +142,11 @@ def rotate(out, x, weight, cos, sin, angle_strides, tile, batch, tokens, p, T: t
     head, token, row = vector % p.heads, vector // p.heads % tokens, vector // p.heads // tokens
     x = rows_at(x, row * p.strides[0] + token * p.strides[1] + head * p.strides[2], T.dtype, T)
     angle = row * angle_strides[0] + token * angle_strides[1]
-    out = rows_at(out, vector * T.width, T.dtype, T)
-    cos = rows_at(cos, angle, R.angle_dtype, T)
-    sin = rows_at(sin, angle, R.angle_dtype, T)
+    out, cos, sin = (
+        rows_at(out, vector * T.width, T.dtype, T),
+        rows_at(cos, angle, R.angle_dtype, T),
+        rows_at(sin, angle, R.angle_dtype, T),
+    )
     low = tl.arange(0, T.columns)[None, :]
     high, mask = low + R.half, live & (low < R.half)
 

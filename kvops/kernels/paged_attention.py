@@ -327,9 +327,11 @@ def merge_spans(
     ALL_HEADS: tl.constexpr = C.kv_heads * C.group
     HEAD_TILES: tl.constexpr = (ALL_HEADS + HEADS - 1) // HEADS
     head = tl.program_id(0) % HEAD_TILES * HEADS + tl.arange(0, HEADS)
-    first_job = tl.program_id(0) // HEAD_TILES
-    workers = tl.num_programs(0) // HEAD_TILES
-    live = head < ALL_HEADS
+    first_job, workers, live = (
+        tl.program_id(0) // HEAD_TILES,
+        tl.num_programs(0) // HEAD_TILES,
+        head < ALL_HEADS,
+    )
     total, weight = tl.full([HEADS, C.result.tile_dim], 0, tl.float32), tl.full([HEADS], 0, tl.float32)
     peak = tl.full([HEADS], NOTHING, tl.float32)
     header = early_header(at, after_plan, CHAINED)

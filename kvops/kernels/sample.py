@@ -169,8 +169,9 @@ def shortlisted(tokens, least, C: tl.constexpr):
         count += tl.sum(kept, 0)
         total += tl.exp(log_weight(tokens, score))
     tl.debug_barrier()  # each thread goes on to read what others wrote
-    listed = Tokens(tokens.logits, tokens.shortlist, count, tokens.peak, tokens.inv_temperature)
-    return listed, tl.sum(total, 0)
+    return Tokens(tokens.logits, tokens.shortlist, count, tokens.peak, tokens.inv_temperature), tl.sum(
+        total, 0
+    )
 
 
 @inline

@@ -26,9 +26,11 @@ def score(
     i = int64(tl.program_id(0))
     row, target = tl.load(pointer(jobs, tl.int64) + 2 * i), tl.load(pointer(jobs, tl.int64) + 2 * i + 1)
     logits = pointer(logits, DTYPE, GRAIN) + multiple(row * row_stride, GRAIN)
-    best = tl.full([TILE], -INF, tl.float32)
-    winner = tl.full([TILE], 0, tl.int32)
-    mass = tl.full([TILE], 0, tl.float32)
+    best, winner, mass = (
+        tl.full([TILE], -INF, tl.float32),
+        tl.full([TILE], 0, tl.int32),
+        tl.full([TILE], 0, tl.float32),
+    )
     for first in tl.range(0, VOCAB, TILE):
         token = first + tl.arange(0, TILE)
         x = convert(tl.load(logits + token, token < VOCAB, other=-INF), DTYPE, tl.float32)

@@ -158,8 +158,10 @@ def online_softmax(
         first_factor, factor = factor, tl.full([C.rows], 1, tl.float32)
     q_terms = query_terms(q, C.q.dtype) if C.quantized else q
     key = tl.arange(0, C.keys)
-    # The keys that every row sees.
-    common_low, common_high = tl.max(key_range.oldest, 0), tl.min(key_range.newest, 0) + 1
+    common_low, common_high = (
+        tl.max(key_range.oldest, 0),
+        tl.min(key_range.newest, 0) + 1,
+    )  # what every row sees
 
     peak = tl.full([C.rows], NOTHING, tl.float32)
     weight = tl.full([C.rows], 0, tl.float32)
@@ -168,8 +170,9 @@ def online_softmax(
         first_key = tile * C.keys
         here, found = found, LOOK_UP(source, first_key + C.keys, key_range, C)
         # low <= key < high in one comparison: a negative difference wraps to a large one.
-        past_low = (first_key - key_range.low + key).to(tl.uint32)
-        live = past_low < (key_range.high - key_range.low).to(tl.uint32)
+        live = (first_key - key_range.low + key).to(tl.uint32) < (key_range.high - key_range.low).to(
+            tl.uint32
+        )
         k = LOCATE(source, source.k, first_key, here, p.k_strides, K, C)
         v = LOCATE(source, source.v, first_key, here, p.v_strides, V, C)
         keys = load_operands(k.vectors, live, p.k_strides, K, C)
