@@ -129,7 +129,7 @@ class PagedRun:
 def paged_replays(args: Any) -> str:
     """Among forks, frees, prefixes, eviction and growth."""
     run = PagedRun(0, pages=120 if GPU else 30)
-    while run.happened["replays" if GPU else "passes in Python"] < (20_000 if GPU else 200):
+    while run.happened["replays" if GPU else "passes in Python"] < (20_000 if GPU else 600):
         run.decode()
     return ", ".join(f"{count} {what}" for what, count in sorted(run.happened.items()))
 
