@@ -128,7 +128,8 @@ def _obstacles(model: Any, inner: Any) -> Iterator[str]:
 
 def _run_trial(inner: Any, fuse: bool) -> Shapes:
     """Routers and normed states can amplify a rounding past the tolerance, but seldom in every text."""
-    tries, count = 1 if trial.tolerance(inner) == trial.FP32_TOLERANCE else ROUNDED_TRIES, 3 * LENGTH + 1
+    tries = 1 if trial.tolerance(inner) == trial.FP32_TOLERANCE else ROUNDED_TRIES
+    count = 3 * LENGTH + 1
     tokens = trial.some_tokens(inner, tries * count)
     for start in range(0, len(tokens), count):
         if shapes := _try_text(inner, fuse, tokens[start : start + count]):
