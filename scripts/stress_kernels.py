@@ -217,7 +217,8 @@ def products(args: Any) -> None:
 
 def recurrent_state(args: Any) -> None:
     """A prompt of several pieces, and then a token."""
-    cache, heads = access.new_cache([None], 3, DEVICE, None), randn(3)
+    heads = randn(3)
+    cache = access.new_cache([None], 3, heads.device, None)
     sequence, states = cache.sequence(), dict[int, torch.Tensor]()
     for tokens in (150, 1):
         (q, k, v), dt = randn(3, tokens, 3, 40) / 4, randn(tokens, 3)
