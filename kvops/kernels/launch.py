@@ -1,6 +1,8 @@
 """Launching a kernel for little more than the driver's own time. Triton's private names stay here."""
 
-from collections.abc import Callable
+import contextvars
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -131,3 +133,19 @@ class Launch:
             self._handles = ()
             self._run = lambda x, y, z, stream, *args: compiled[x, y, z](*args, stream=stream)
         return self._run
+
+
+def in_order(calls: Sequence[tuple[Any, ...]]) -> None:
+    """Makes each call, a `Launch` and its leading arguments. Kernels that are new compile side by side."""
+    new = [call for call in calls if call[0]._run is None and call[0]._device is not None]
+    if len(new) > 1 and not INTERPRETED:
+        # In a context of its own: after an error, Triton 3.6 would leave the mode on.
+        contextvars.Context().run(_compile_in_threads, new)
+    for launch, *leading in calls:
+        launch(*leading)
+
+
+def _compile_in_threads(calls: Sequence[tuple[Any, ...]]) -> None:
+    with torch.cuda.device(calls[0][0]._device), ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+        for launch, *leading in calls:
+            launch.compile(*leading)

@@ -127,19 +127,21 @@ class PagedLaunch:
         stride, device = round_up(bounds.spans + 1, 32), self._result.device
         floats = (bounds.linked + self._cut_partials) * self._partial_floats
         schedule, after_plan = schedules.get(self), self not in schedules
+        calls: list[tuple[object, ...]] = []
         if schedule is None:
             schedule = Layout((kernels.schedule.COLUMNS * stride,), (1,), torch.int32, device).empty()
-            self._plan(schedule.data_ptr(), stride, seq_lens, cu_seqlens_q)
-            schedules[self] = schedule
+            calls.append((self._plan, schedule.data_ptr(), stride, seq_lens, cu_seqlens_q))
         partials, out = Layout((floats,), (1,), torch.float32, device).empty(), self._result.empty()
         at = kernels.paged_attention.Addresses(
             schedule.data_ptr(), stride, partials.data_ptr(), out.data_ptr(), q, k, v, page_table, sinks
         )
         if wide := bounds.queries > self._narrow_queries:
-            self._wide(at, int(after_plan))
+            calls.append((self._wide, at, int(after_plan)))
         if narrow := self._narrow_queries:
-            self._narrow(at, int(wide))
-        self._merge(at, int(after_plan and not (wide or narrow)))
+            calls.append((self._narrow, at, int(wide)))
+        calls.append((self._merge, at, int(after_plan and not (wide or narrow))))
+        kernels.launch.in_order(calls)
+        schedules[self] = schedule
         return out
 
 

@@ -188,8 +188,8 @@ def _plan_scan(
         addresses = [x.data_ptr() for x in scratch]
         if decodes:
             scan_token(out, q, k, v, dt, beta, a_log, dt_bias, skip, descriptor)
-        mix_chunk(*addresses, q, k, dt, beta, a_log, dt_bias, descriptor)
-        scan_chunks(out, *addresses, q, k, v, skip, descriptor)
+        mix = mix_chunk, *addresses, q, k, dt, beta, a_log, dt_bias, descriptor
+        kernels.launch.in_order([mix, (scan_chunks, out, *addresses, q, k, v, skip, descriptor)])
 
     return run
 

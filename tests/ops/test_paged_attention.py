@@ -1,8 +1,10 @@
 import math
+import threading
 from itertools import accumulate, pairwise
 
 import pytest
 import torch
+import triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -118,6 +120,18 @@ def test_one_query_a_row_by_default_needs_no_wide_launch(on_kernels, launches):
     batch = Batch([(33, 1), (0, 1), (128, 1)])
     batch.check(batch.attend(cu_seqlens_q=None))
     assert launches == ["plan", "attend_narrow", "merge_spans"]
+
+
+@pytest.mark.gpu
+def test_new_kernels_compile_in_threads_and_again_after_a_failure(on_kernels, monkeypatch):
+    def fail(**compiled):
+        raise OSError(threading.current_thread().name)
+
+    batch = Batch([(70, 20), (33, 1)], (10, 2), (40, 88))  # which no other test compiles
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="ThreadPool"):
+        patch.setattr(triton.knobs.compilation, "listener", fail)
+        batch.attend()
+    batch.check(batch.attend())
 
 
 def test_only_the_kernel_after_the_plan_is_told_to_wait_for_it(on_kernels, monkeypatch):
