@@ -6,11 +6,12 @@ Nothing here raises for an argument: the caller asks `takes` first.
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 
 from kvops import kernels, reference
-from kvops.devices import backend, hardware
+from kvops.devices import Hardware, backend, hardware
 from kvops.layout import Layout, Signature, cdiv, power_of_two, signature
 from kvops.ops.attention import DTYPES, Maybe
 from kvops.ops.attention_tiles import MIN_DOT
@@ -20,6 +21,14 @@ from kvops.ops.transfer import cached_plan
 ROUTE_BLOCK = 512
 MOST_ROWS, COLUMNS, DEPTH_BYTES, STAGES = 64, 64, 256, 4
 FP32_ROWS = 4  # without matrix units, an unused row costs as much as a used one
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
 
 
 def takes(weight: torch.Tensor, bias: Maybe) -> bool:
@@ -150,19 +159,9 @@ def _plan_multiply(
     if backend(x.device) == "torch" or not pairs:
         return result, None
 
-    gpu, width = hardware(x.device), x.dtype.itemsize
-    fewest, most = (FP32_ROWS, MIN_DOT) if width == 4 else (MIN_DOT, MOST_ROWS)
-    rows = min(max(power_of_two(cdiv(3 * pairs, 2 * experts)), fewest), most)  # one tile holds most lists
-    tiles = min(pairs, pairs // rows + experts)
-    # Narrower tiles where a few experts could not keep memory busy.
-    columns = COLUMNS if tiles * cdiv(outputs, COLUMNS) >= 2 * gpu.processors else COLUMNS // 2
-    depth = DEPTH_BYTES // width // (2 if width == 4 or rows == MOST_ROWS else 1)
-    columns = max(gpu.clip(gpu.tile(columns), outputs), MIN_DOT)
-    depth = max(gpu.clip(gpu.tile(depth), inputs), MIN_DOT)
-    stages = STAGES - (rows == MIN_DOT)  # so that all of a decode step's programs fit at once
-    stages = min(stages, max(gpu.shared_bytes // ((rows + columns) * depth * width), 1))
-    if rows < MIN_DOT and not gpu.capability:
-        stages = 1  # on AMD, Triton 3.6 aborts when it pipelines a product that uses no matrix units
+    gpu = hardware(x.device)
+    tile = _choose_tile(pairs, experts, inputs, outputs, x.dtype.itemsize, gpu)
+    tiles = _most_tiles(pairs, experts, tile.rows)
     config = kernels.experts.Config(
         dtype=kernels.elements.TYPES[x.dtype],
         grain=math.gcd(x.vector_grain, weight.vector_grain, stored),
@@ -175,19 +174,41 @@ def _plan_multiply(
         gelu=bool(gelu),
         share_dtype=kernels.elements.TYPES[shares.dtype] if shares else None,
         expert_tile=power_of_two(experts),
-        rows=rows,
-        columns=columns,
-        depth=depth,
+        rows=tile.rows,
+        columns=tile.columns,
+        depth=tile.depth,
     )
     return result, kernels.launch.Launch(
         kernels.experts.multiply,
         x.device,
-        tiles * cdiv(outputs, columns),
+        tiles * cdiv(outputs, tile.columns),
         tiles=tiles,
         tokens=shares.shape[0] if shares else 0,
         per_token=shares.shape[1] if shares else 0,
         per_input=pairs // x.shape[0],
         C=config,
         CHAINED=gpu.chains_launches,
-        num_stages=stages,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
+
+
+def _most_tiles(pairs: int, experts: int, rows: int) -> int:
+    return min(pairs, pairs // rows + experts)
+
+
+def _choose_tile(pairs: int, experts: int, inputs: int, outputs: int, width: int, gpu: Hardware) -> Tile:
+    fewest, most = (FP32_ROWS, MIN_DOT) if width == 4 else (MIN_DOT, MOST_ROWS)
+    listed = power_of_two(cdiv(3 * pairs, 2 * experts))  # so many rows hold most experts' lists
+    rows, warps = min(max(listed, fewest), most), 4
+    # Narrower tiles where a few experts could not keep memory busy.
+    programs = _most_tiles(pairs, experts, rows) * cdiv(outputs, COLUMNS)
+    columns = COLUMNS if programs >= 2 * gpu.processors else COLUMNS // 2
+    depth = DEPTH_BYTES // width // (2 if width == 4 or rows == MOST_ROWS else 1)
+    columns = max(gpu.clip(gpu.tile(columns), outputs), MIN_DOT)
+    depth = max(gpu.clip(gpu.tile(depth), inputs), MIN_DOT)
+    stages = STAGES - (rows == MIN_DOT)  # so that all of a decode step's programs fit at once
+    stages = min(stages, max(gpu.shared_bytes // ((rows + columns) * depth * width), 1))
+    if rows < MIN_DOT and not gpu.capability:
+        stages = 1  # on AMD, Triton 3.6 aborts when it pipelines a product that uses no matrix units
+    return Tile(rows, columns, depth, warps, stages)
