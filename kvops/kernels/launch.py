@@ -1,6 +1,5 @@
 """Launching a kernel for little more than the driver's own time. Triton's private names stay here."""
 
-import contextvars
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -108,6 +107,11 @@ class Launch:
         bound = {name: value if name.isupper() else _stand_in(value) for name, value in self.bound.items()}
         return self.kernel.warmup(*_stand_in(leading, wide=True), grid=(1,), **bound, **self.options)
 
+    def load(self, *leading: Any) -> None:
+        """All of a first call but the launch."""
+        with torch.cuda.device(self._device):
+            self._load(self.compile(*leading))
+
     def precompile(self) -> None:
         """Compiles now a kernel that only other lengths need, so that no later call stalls on it."""
         if self._device is not None and not INTERPRETED:
@@ -136,16 +140,15 @@ class Launch:
 
 
 def in_order(calls: Sequence[tuple[Any, ...]]) -> None:
-    """Makes each call, a `Launch` and its leading arguments. Kernels that are new compile side by side."""
+    """Makes each call, a `Launch` and its leading arguments. Kernels that are new compile side by side.
+
+    Triton's `AsyncCompileMode` will not do: after 3.6 it keeps a failure for good, as of a Ctrl-C in ptxas.
+    """
     new = [call for call in calls if call[0]._run is None and call[0]._device is not None]
     if len(new) > 1 and not INTERPRETED:
-        # In a context of its own: after an error, Triton 3.6 would leave the mode on.
-        contextvars.Context().run(_compile_in_threads, new)
+        for launch, *_ in new:
+            hash(launch.kernel)  # in turn: Triton 3.6's key on disk depends on what was hashed before
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda call: call[0].load(*call[1:]), new))
     for launch, *leading in calls:
         launch(*leading)
-
-
-def _compile_in_threads(calls: Sequence[tuple[Any, ...]]) -> None:
-    with torch.cuda.device(calls[0][0]._device), ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
-        for launch, *leading in calls:
-            launch.compile(*leading)
