@@ -6,7 +6,7 @@ import functools
 import json
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from kvops.layout import cdiv
 from kvops.upload import upload
 
-MOST_SCHEMAS = 256  # that are kept compiled
+MOST_SCHEMAS = 256  # that are kept, once checked
 # With free whitespace, a small model may write nothing else.
 SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -45,10 +45,11 @@ class Schemas:
         @functools.lru_cache(MOST_SCHEMAS)
         def compiled(text: str, end_tokens: frozenset[int]) -> Schema:
             matchers, tokens = _llguidance().LLMatcher, vocabulary(end_tokens)
-            matcher = matchers(tokens, matchers.grammar_from_json_schema(text, SPACING), log_level=0)
-            if matcher.is_error():
+            grammar = matchers.grammar_from_json_schema(text, SPACING)
+            start = functools.partial(matchers, tokens, grammar, log_level=0)
+            if (matcher := start()).is_error():
                 raise ValueError(f"json_schema cannot be used: {matcher.get_error().splitlines()[0]}")
-            return Schema(matcher, tokens.vocab_size)
+            return Schema(start, tokens.vocab_size)
 
         self._has_tokenizer, self._compiled = tokenizer is not None, compiled
 
@@ -61,15 +62,18 @@ class Schemas:
 
 
 class Schema:
-    """It keeps each request's place in the schema, and can find that again from the request's tokens."""
+    """It keeps each request's place in the schema, and can find that again from the request's tokens.
 
-    def __init__(self, start: Any, vocab: int) -> None:
+    `start` makes a matcher anew for each. Copies of one would share a lock, and take turns on one core.
+    """
+
+    def __init__(self, start: Callable[[], Any], vocab: int) -> None:
         self._start, self.vocab = start, vocab
         self._places = weakref.WeakKeyDictionary[Any, Any]()  # a matcher, and the tokens it has had
 
     def matcher(self, request: Any) -> Any:
         """After its answer so far. One that Ctrl-C leaves out of the table is made again."""
-        matcher, consumed = self._places.pop(request, None) or (self._start.deep_copy(), 0)
+        matcher, consumed = self._places.pop(request, None) or (self._start(), 0)
         matcher.consume_tokens(request.answer[consumed:])
         self._places[request] = matcher, len(request.answer)
         return matcher
