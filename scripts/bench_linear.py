@@ -54,7 +54,7 @@ def measure(name: str, widths: tuple[int, ...], tokens: int) -> Row:
         "case": name,
         "floor": 2e6 * sum(weights) * max(1 / BYTES_PER_SECOND, tokens / FLOPS),
         **{peer: device_time(partial(call, inputs), [[x] for x in layers]) for peer, call in peers.items()},
-        "chosen": sum(beats_cublas(tokens, each, converted=False) for each in weights),
+        "chosen": sum(beats_cublas(tokens, [k * n for n in each], converted=False) for k, each in shapes),
     }
 
 

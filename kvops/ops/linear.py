@@ -86,7 +86,7 @@ def pays(x: torch.Tensor, layers: Sequence[Linear], types: Types) -> bool:
     """With adapters it always does: PEFT takes several passes over the activations for each."""
     if backend(x.device) == "torch" or not hardware(x.device).matrix_units:
         return False
-    weights, tokens = sum(math.prod(layer.weight.shape) for layer in layers), x.numel() // x.shape[-1]
+    weights, tokens = [math.prod(layer.weight.shape) for layer in layers], x.numel() // x.shape[-1]
     converted = layers[0].format() != types.operands
     return any(layer.adapters for layer in layers) or beats_cublas(tokens, weights, converted)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvops.devices import Hardware
@@ -9,7 +10,8 @@ from kvops.layout import cdiv, power_of_two
 from kvops.ops.attention_tiles import MIN_DOT
 
 # Up to so many tokens, reading the weights is the bound. Past that cuBLAS is a quarter quicker, which
-# outweighs its further launches from FEW_PRODUCTS on, and converting the weights from four times the tokens.
+# outweighs its further launches from FEW_PRODUCTS on. It outweighs three launches in place of one from twice
+# the tokens, and converting the weights from four times.
 FEW_TOKENS, FEW_PRODUCTS = 128, 2**31
 BUSY = 0.7  # the share of processors that it takes to keep memory busy
 LEAST_SPLIT = 256  # inputs
@@ -38,8 +40,10 @@ class Tile(NamedTuple):
     prefetched: int
 
 
-def beats_cublas(tokens: int, weights: int, converted: bool) -> bool:
-    return tokens <= FEW_TOKENS * (4 if converted else 1) or tokens * weights <= FEW_PRODUCTS
+def beats_cublas(tokens: int, weights: Sequence[int], converted: bool) -> bool:
+    """`weights` has the size of each layer that would share the launch."""
+    most_tokens = FEW_TOKENS * (4 if converted else 2 if len(weights) >= 3 else 1)
+    return tokens <= most_tokens or tokens * sum(weights) <= FEW_PRODUCTS
 
 
 def choose_tile(product: Product, gpu: Hardware) -> Tile:

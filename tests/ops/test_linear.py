@@ -9,6 +9,7 @@ from torch.nn import functional
 from kvops.hf.layers.weights import four_bits_of
 from kvops.ops import linear
 from kvops.ops.linear import Adapter, Linear, Types
+from kvops.ops.linear_tiles import beats_cublas
 from tests.helpers import OTHER_DEVICE, examples, name_of, randn, unchanged
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -131,3 +132,9 @@ def test_what_is_not_taken(change):
     assert linear.takes(x, [layer, layer], types) and not linear.takes(x, [layer, change(layer)], types)
     assert not linear.takes(x, [layer], Types(FP32, FP32))
     assert not linear.takes(randn(3, 40, dtype=BF16), [layer_of(40, 8)], types)
+
+
+def test_three_layers_keep_their_launch_for_more_tokens_than_one():
+    qkv = [4096 * n for n in (4096, 1024, 1024)]
+    assert [beats_cublas(tokens, qkv, converted=False) for tokens in (128, 256, 257)] == [True, True, False]
+    assert [beats_cublas(tokens, [sum(qkv)], converted=False) for tokens in (128, 129)] == [True, False]
