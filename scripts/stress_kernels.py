@@ -178,7 +178,7 @@ def attention_tiles(args: Any) -> None:
 
 
 def experts_and_draws(args: Any) -> None:
-    for tokens in (1, 70):
+    for tokens in (1, 70, 330):
         x = randn(tokens, 136)
         weight = randn(5, 72, 136)
         choices = torch.randint(5, (tokens, 2), device=DEVICE)

@@ -20,6 +20,7 @@ from kvops.ops.transfer import cached_plan
 
 ROUTE_BLOCK = 512
 MOST_ROWS, COLUMNS, DEPTH_BYTES, STAGES = 64, 64, 256, 4
+PROMPT_ROWS = 128  # for longer lists, where arithmetic is the bound
 FP32_ROWS = 4  # without matrix units, an unused row costs as much as a used one
 
 
@@ -36,6 +37,11 @@ def takes(weight: torch.Tensor, bias: Maybe) -> bool:
     plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)  # so not quantized
     dense = plain and all(x.is_contiguous() and x.dtype == weight.dtype for x in tensors)
     return dense and weight.dtype in DTYPES and weight.ndim == 3 and 0 < math.prod(weight.shape[1:]) < 2**31
+
+
+def pays(weight: torch.Tensor) -> bool:
+    """For a prompt. Without matrix units, a call of cuBLAS for each expert is the quicker."""
+    return weight.itemsize == 2 and backend(weight.device) != "torch" and hardware(weight.device).matrix_units
 
 
 def _route(choices: torch.Tensor, experts: int) -> torch.Tensor:
@@ -205,6 +211,8 @@ def _choose_tile(pairs: int, experts: int, inputs: int, outputs: int, width: int
     programs = _most_tiles(pairs, experts, rows) * cdiv(outputs, COLUMNS)
     columns = COLUMNS if programs >= 2 * gpu.processors else COLUMNS // 2
     depth = DEPTH_BYTES // width // (2 if width == 4 or rows == MOST_ROWS else 1)
+    if listed > PROMPT_ROWS and width == 2 and gpu.matrix_units:
+        rows, columns, warps = PROMPT_ROWS, PROMPT_ROWS * (2 if gpu.capability == 90 else 1), 8
     columns = max(gpu.clip(gpu.tile(columns), outputs), MIN_DOT)
     depth = max(gpu.clip(gpu.tile(depth), inputs), MIN_DOT)
     stages = STAGES - (rows == MIN_DOT)  # so that all of a decode step's programs fit at once

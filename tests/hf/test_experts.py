@@ -10,6 +10,7 @@ from transformers.integrations import moe
 
 import kvops.hf
 from kvops.hf import replayable
+from tests.helpers import GPU
 from tests.hf.checks import WHOLE, assert_same_output, check_as_stock, falls_back, fresh, no_fallback
 from tests.hf.families import member
 from tests.hf.models import prompt, tiny
@@ -32,10 +33,29 @@ def test_any_back_end_and_dtype(operations, captures, back_end, dtype):
     model = fresh("mixtral").to(dtype)
     model.set_experts_implementation(back_end)
     ours = kvops.hf.generate(model, **prompt(), max_new_tokens=4, **WHOLE)
-    assert len(captures) == 1 and operations.count("route") == 2 * 2  # a warm-up and a capture
+    passes = 2 + (GPU and dtype != torch.float32)  # a warm-up, a capture, and the prompt if that pays
+    assert len(captures) == 1 and operations.count("route") == 2 * passes
     exact = model.float()(ours.sequences[:, :-1]).logits[:, -4:]
     error = (torch.stack(ours.logits, 1) - exact).abs().median()
     assert error < 8 * torch.finfo(dtype).eps * exact.std()
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", pytest.param("qwen2_moe", marks=pytest.mark.slow)])
+def test_a_prompt_in_16_bits_takes_the_kernels(on_kernels, launches, name):
+    model, inputs = copy.deepcopy(member(name)), prompt(batch=8)
+
+    def logits(generate, **options):
+        launches.clear()
+        return generate(model, **inputs, **options, max_new_tokens=1, **WHOLE).logits[0]
+
+    exact = logits(kvops.hf.generate)
+    assert "multiply" not in launches
+    stock = logits(type(model.bfloat16()).generate)
+    logits(kvops.hf.generate, fuse=False)
+    assert "multiply" not in launches
+    ours = logits(kvops.hf.generate)
+    assert launches.count("multiply") == 2 * model.config.num_hidden_layers
+    assert (ours - exact).abs().median() < 2 * (stock - exact).abs().median()
 
 
 def test_a_back_end_of_the_users_runs(operations, monkeypatch):

@@ -267,6 +267,7 @@ def all_products(name):
     ):
         products(tokens, dtype, stored, rank, gated)
     fused_experts(256, dtype)
+    fused_experts(4096, dtype)
     print(json.dumps([describe(kernel) for kernel in compiled]))
 
 

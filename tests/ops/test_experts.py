@@ -53,7 +53,16 @@ def test_any_shapes(on_kernels, tokens, k, count, inputs, outputs, dtype, option
     check(torch.randint(count, (tokens, k), device=DEVICE), count, inputs, outputs, dtype, *options)
 
 
-@pytest.mark.parametrize("tokens, transposed, gelu", [(1, False, False), (40, False, True), (9, True, False)])
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_prompts_tiles(on_kernels, transposed):
+    check(torch.randint(3, (250, 2), device=DEVICE), 3, 328, 584, torch.bfloat16, transposed, transposed)
+
+
+@pytest.mark.parametrize(
+    "tokens, transposed, gelu",
+    [(1, False, False), (40, False, True), (9, True, False), (290, False, False), (150, True, True)],
+)
 def test_gated_and_weighted_products(every_backend, tokens, transposed, gelu):
     choices, shares = torch.randint(5, (tokens, 3), device=DEVICE), randn(tokens, 3)
     x, weight = randn(tokens, 48, dtype=torch.float16) / 7, randn(5, 88, 48, dtype=torch.float16)

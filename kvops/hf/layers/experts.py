@@ -36,12 +36,14 @@ def routed_forwards(model: Any) -> dict[Module, Forward]:
     return {x: f for x, f in forwards.items() if "forward" not in vars(x) and stock(type(x).forward)}
 
 
-def fuse_experts(model: Module, survey: Survey) -> None:
-    """For steps: a block of experts in five launches, with its weighted sum left to the next norm."""
+def fuse_experts(model: Module, survey: Survey, *, for_steps: bool) -> None:
+    """A block of experts in five launches, with its weighted sum left to the next norm."""
     for block in model.modules():
         module = block._modules.get("experts")
         function = None if module is None else internals.experts_function(module)
         if not (module is not None and function and is_stock(function) and survey.untouched_within(block)):
+            continue
+        if not (for_steps or all(map(experts.pays, module.parameters()))):
             continue
         plain = not internals.norms_experts(module) and all(not x.state_dict() for x in module.children())
         if plain and module.has_gate and (gelu := survey.probe(probes.experts_are_gelu, module)) is not None:
