@@ -5,6 +5,7 @@ must happen is therefore written so that it can run twice: once inside a `try`, 
 """
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -46,10 +47,11 @@ class CleanUps:
         self._clean_ups.append((clean_up, args))
 
     def close(self) -> None:
+        """Each runs in an empty context: the garbage collector may come here in another call's graph."""
         while self._clean_ups:
             clean_up, args = self._clean_ups[-1]
             try:
-                clean_up(*args)
+                contextvars.Context().run(clean_up, *args)
             except Exception:
                 self._clean_ups.pop()  # it would only fail again, and keep the others from running
                 raise

@@ -71,7 +71,7 @@ class EngineCore:
         self._aside: PaddedEngine | None = None  # beside pages, for requests with media that they do not take
         self._eval_mode = EvalMode(self._model)
         self._until = CleanUps()
-        weakref.finalize(self, self._until.close).atexit = False
+        weakref.finalize(self, complete, self._until.close).atexit = False
 
     def backend(self) -> Backend:
         if self._backend is None:

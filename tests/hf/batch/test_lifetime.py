@@ -81,6 +81,21 @@ def test_an_iterator_can_be_abandoned_and_another_run_meanwhile(quick):
     assert reference() is None
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("kind", ["an engine", "an iterator"])
+def test_one_that_is_collected_inside_a_graphed_function_gives_its_pages_back(kind):
+    model = fresh()
+    if kind == "an engine":
+        running = [kvops.hf.Engine(model)]
+        running[0].add(text(40), max_new_tokens=9), running[0].step()
+    else:
+        running = [kvops.hf.generate_as_completed(model, ragged()[:2], max_new_tokens=[1, 9])]
+        next(running[0])
+    assert not kept._idle[model]
+    kvops.graphed(lambda x: running.clear() or x + 1, [])(torch.ones(1, device=DEVICE))
+    assert kept._idle[model] and held(model) == 0
+
+
 def test_a_users_cache_keeps_prompts_and_answers(quick, paged_steps):
     model, prompt = fresh(), text(64)
     cache = kvops.hf.PagedCache(model)
