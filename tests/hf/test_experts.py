@@ -48,7 +48,8 @@ def test_a_prompt_in_16_bits_takes_the_kernels(on_kernels, launches, name):
         launches.clear()
         return generate(model, **inputs, **options, max_new_tokens=1, **WHOLE).logits[0]
 
-    exact = logits(kvops.hf.generate)
+    exact = logits(type(model).generate)
+    logits(kvops.hf.generate)
     assert "multiply" not in launches
     stock = logits(type(model.bfloat16()).generate)
     logits(kvops.hf.generate, fuse=False)
