@@ -97,9 +97,8 @@ class Launch:
         elif INTERPRETED:
             interpret(lambda: self.kernel[(self.programs,)](*leading, **self.bound))
         else:
-            # Triton compiles for the current device and launches on it, wherever the data is.
-            with torch.cuda.device(self._device):
-                run = self._run or self._load(self.compile(*leading))
+            run = self._run or self.load(*leading)
+            with torch.cuda.device(self._device):  # Triton launches on the current one, wherever the data is
                 run(self.programs, 1, 1, current_stream(self._device), *self._handles, *leading, *self._tail)
 
     def compile(self, *leading: Any) -> Any:
@@ -107,10 +106,10 @@ class Launch:
         bound = {name: value if name.isupper() else _stand_in(value) for name, value in self.bound.items()}
         return self.kernel.warmup(*_stand_in(leading, wide=True), grid=(1,), **bound, **self.options)
 
-    def load(self, *leading: Any) -> None:
-        """All of a first call but the launch."""
+    def load(self, *leading: Any) -> Callable[..., None]:
+        """All of a first call but the launch. Triton compiles for the current device, and loads there."""
         with torch.cuda.device(self._device):
-            self._load(self.compile(*leading))
+            return self._bind(self.compile(*leading))
 
     def precompile(self) -> None:
         """Compiles now a kernel that only other lengths need, so that no later call stalls on it."""
@@ -118,7 +117,7 @@ class Launch:
             with torch.cuda.device(self._device):
                 self.compile(*[0] * (len(self.kernel.arg_names) - len(self.bound)))
 
-    def _load(self, compiled: Any) -> Callable[..., None]:
+    def _bind(self, compiled: Any) -> Callable[..., None]:
         self._compiled = compiled  # owns the loaded module
         self._tail = tuple(self.bound.values())
         if _RUN_IS_KNOWN:
