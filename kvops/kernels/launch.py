@@ -16,6 +16,8 @@ from kvops.torch_internals import current_device, current_stream
 # are the same in these releases; any other takes the public route.
 _RELEASE = ".".join(triton.__version__.split(".")[:2])
 _RUN_IS_KNOWN = _RELEASE in ("3.6", "3.7", "3.8", "3.9")
+# Graphs launch these, and of two threads' compiles of one kernel, Triton would keep only one loaded.
+_LOADED = set[Any]()
 
 
 @inline
@@ -118,10 +120,12 @@ class Launch:
                 self.compile(*[0] * (len(self.kernel.arg_names) - len(self.bound)))
 
     def _bind(self, compiled: Any) -> Callable[..., None]:
-        self._compiled = compiled  # owns the loaded module
+        _LOADED.add(compiled)
+        # Indexing loads it. `run` alone does not, if a load has begun in another thread or was cut short.
+        runner = compiled[self.programs, 1, 1]
         self._tail = tuple(self.bound.values())
         if _RUN_IS_KNOWN:
-            run = compiled.run  # loads the module, which sets `function`
+            run = compiled.run
             flags: tuple[Any, ...] = ()
             if (
                 _RELEASE == "3.6"
@@ -134,7 +138,7 @@ class Launch:
             self._run = run
         else:
             self._handles = ()
-            self._run = lambda x, y, z, stream, *args: compiled[x, y, z](*args, stream=stream)
+            self._run = lambda x, y, z, stream, *args: runner(*args, stream=stream)
         return self._run
 
 
