@@ -12,6 +12,7 @@ from tests.helpers import DEVICE
 from tests.hf.batch.checks import alone, drain, text, tokens_of
 from tests.hf.checks import falls_back, no_fallback
 from tests.hf.models import VOCAB, tiny
+from tests.interrupting import interrupt_everywhere
 
 pytestmark = no_fallback
 pytest.importorskip("llguidance")
@@ -96,3 +97,18 @@ def test_a_bad_schema_is_refused_and_disturbs_nothing(options, cause):
         with pytest.raises((TypeError, ValueError), match=cause):
             engine.add(text(4), **options)
         assert tokens_of(drain(engine)) == [alone(tiny("llama"), text(4), max_new_tokens=3, eos_token_id=1)]
+
+
+def test_after_ctrl_c_no_token_is_consumed_twice_or_missed(most):
+    model, words = tiny("llama"), {"json_schema": {"enum": ["red", "green", "grey"]}}
+    expected = tokens_of(kvops.hf.generate_batch(model, [text(4), text(5)], **words, **OPTIONS))
+
+    def prepare():
+        engine = kvops.hf.Engine(model, **words, **OPTIONS)
+        engine.add(text(4)), engine.add(text(5)), engine.step()
+        return engine
+
+    def check(engine):
+        assert tokens_of(dict(sorted(drain(engine).items()))) == expected
+
+    interrupt_everywhere(prepare, kvops.hf.Engine.step, check, files="schemas", most=most)
