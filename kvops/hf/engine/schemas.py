@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from kvops.layout import cdiv
@@ -68,15 +67,26 @@ class Schema:
     """
 
     def __init__(self, start: Callable[[], Any], vocab: int) -> None:
-        self._start, self.vocab = start, vocab
-        self._places = weakref.WeakKeyDictionary[Any, Any]()  # a matcher, and the tokens it has had
+        self.start, self.vocab = start, vocab
+        self.places = weakref.WeakKeyDictionary[Any, Any]()  # a matcher, and the tokens it has had
 
-    def matcher(self, request: Any) -> Any:
-        """After its answer so far. One that Ctrl-C leaves out of the table is made again."""
-        matcher, consumed = self._places.pop(request, None) or (self._start(), 0)
-        matcher.consume_tokens(request.answer[consumed:])
-        self._places[request] = matcher, len(request.answer)
-        return matcher
+
+def _matchers(requests: Sequence[Any]) -> list[Any]:
+    """Each after its answer so far. One that Ctrl-C leaves out of its table is made again."""
+    matchers, latest = [], []
+    for request in requests:
+        schema = request.options.schema
+        matcher, consumed = schema.places.pop(request, None) or (schema.start(), 0)
+        matchers.append(matcher)
+        if len(tokens := request.answer[consumed:]) == 1:
+            latest.append((matcher, tokens[0]))
+        else:
+            matcher.consume_tokens(tokens)
+    if latest:
+        _executor().consume_token_par(latest)
+    for request, matcher in zip(requests, matchers, strict=True):
+        request.options.schema.places[request] = matcher, len(request.answer)
+    return matchers
 
 
 def forbid(scores: torch.Tensor, rows: Sequence[int], requests: Sequence[Any]) -> None:
@@ -84,10 +94,10 @@ def forbid(scores: torch.Tensor, rows: Sequence[int], requests: Sequence[Any]) -
 
     A request whose schema has failed, as by growing past llguidance's limits, ends here.
     """
-    matchers = [request.options.schema.matcher(request) for request in requests]
-    words = np.empty((len(rows), cdiv(requests[0].options.schema.vocab, 32)), np.int32)
+    matchers, shape = _matchers(requests), (len(rows), cdiv(requests[0].options.schema.vocab, 32))
+    words = torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=scores.is_cuda)
     _llguidance().numpy.fill_next_token_bitmask_par(
-        _executor(), [*zip(matchers, range(len(rows)), strict=True)], words
+        _executor(), [*zip(matchers, range(len(rows)), strict=True)], words.numpy()
     )
     for request, matcher in zip(requests, matchers, strict=True):
         if matcher.is_error():
@@ -97,7 +107,7 @@ def forbid(scores: torch.Tensor, rows: Sequence[int], requests: Sequence[Any]) -
 
     device, vocab = scores.device, scores.shape[1]
     masks = torch.full((len(scores), cdiv(vocab, 8)), 255, dtype=torch.uint8, device=device)
-    allowed = upload(words.view(np.uint8)[:, : masks.shape[1]], device, torch.uint8)
+    allowed = words.to(device, non_blocking=scores.is_cuda).view(torch.uint8)[:, : masks.shape[1]]
     masks[upload(rows, device)] = torch.nn.functional.pad(allowed, (0, masks.shape[1] - allowed.shape[1]))
     bits = masks[:, :, None] & upload([1 << i for i in range(8)], device, torch.uint8)
     scores.masked_fill_(bits.flatten(1)[:, :vocab] == 0, -math.inf)
