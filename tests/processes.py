@@ -10,8 +10,14 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+
+def path_from(folder):
+    """A PYTHONPATH that keeps the inherited one, where dependencies may be."""
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
 ROOT = Path(__file__).parents[1]
-VARIABLES = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+VARIABLES = {"PYTHONPATH": path_from(ROOT), "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
 VARIABLES["OMP_NUM_THREADS"] = "1"  # xdist has the cores, and more threads would only wait
 IMPORTED = ["kvops.hf", "peft", "matplotlib.pyplot", "transformers.models.auto.tokenization_auto", __name__]
 

@@ -19,7 +19,7 @@ from tests.hf.checks import fresh
 from tests.hf.models import tiny
 from tests.hf.test_command import RECORDS, SAMPLED, folder, job, refused, tokenizer  # noqa: F401
 from tests.hf.test_vision import LLAVA
-from tests.processes import ROOT, fresh_python
+from tests.processes import ROOT, fresh_python, path_from
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.usefixtures("quick")
@@ -222,7 +222,7 @@ def test_from_an_installed_wheel(job, tmp_path):
     options = {"json_schema": PET, "temperature": 2.0, "num_return_sequences": 2}
     job.write([picture(job, "a.png", "red") | {"generation_options": options}])
     command = site / "bin/kvops-generate", *job.arguments("--logprobs", "--chat-template-kwargs", "{}")
-    process = fresh_python(*command, PYTHONPATH=str(site))
+    process = fresh_python(*command, PYTHONPATH=path_from(site))
     assert process.returncode == 0 and "0 of 2 answers were cut" in process.stderr, process.stderr
     (result,) = job.results()
     assert [json.loads(x).keys() for x in result["completions"]] == [{"name", "legs"}] * 2 and all(
