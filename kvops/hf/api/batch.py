@@ -99,7 +99,10 @@ def _finished(
     total = count and count * job.options.num_sequences
     requests = job.run(prompts, lazy=lazy, watched=lazy)
     with finishing(requests.close):
-        yield from tqdm(requests, total=total, unit="request") if progress_bar else requests
+        for request in tqdm(requests, total=total, unit="request") if progress_bar else requests:
+            if request.error is not None:
+                raise request.error
+            yield request
 
 
 def _outputs(requests: Generator[Request, None, None]) -> Generator[Output, None, None]:

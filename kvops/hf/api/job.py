@@ -63,8 +63,9 @@ class Job:
             self._core.check(*each)
 
     def run(self, prompts: Numbered, *, lazy: bool, watched: bool) -> Generator[Request, None, None]:
-        """Requests as they finish. Unless `lazy`, every prompt is read and checked before any work.
+        """Requests as they end. A step's failed requests come last, with their `error` set.
 
+        Unless `lazy`, every prompt is read and checked before any work.
         `watched` is whether `prompts` or the caller might change the model meanwhile.
         """
         core, unread = self._core, self._read(prompts, self._core.reader)
@@ -75,9 +76,7 @@ class Job:
             core.watched |= watched
             while self._feed(unread, lazy):
                 ended = [core.report(request) for request in core.step() if request.finish_reason]
-                yield from (request for request in ended if request.error is None)
-                if errors := [request.error for request in ended if request.error is not None]:
-                    raise errors[0]
+                yield from sorted(ended, key=lambda request: request.error is not None)
             core.wait_for_ranks()
 
     def _feed(self, unread: Iterator[tuple[Group, str]], lazy: bool) -> bool:

@@ -133,6 +133,8 @@ def _completed(
 
     with contextlib.closing(job.run(prompts(), lazy=True, watched=False)) as requests:
         for request in requests:
+            if request.error is not None:
+                raise request.error
             finished[place := request.place].append(request)
             if len(finished[place]) == request.options.num_sequences:
                 record, in_order = open_records.pop(place), sorted(finished.pop(place), key=lambda x: x.index)
