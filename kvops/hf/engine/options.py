@@ -128,6 +128,8 @@ class Options:
         """The logits processors that `generate` would build for that prompt alone."""
         config, allowed = copy.copy(self.config), self._allowed_tokens
         config.max_length, config.min_length = limit, self.least_length(start)
+        if self.schema is not None:  # the schema's mask holds the end tokens back
+            config.min_length = config.min_new_tokens = None
         config.do_sample, config.num_return_sequences = config.do_sample and self._filters_are_theirs, 1
         penalties = [functools.partial(_penalize, start, *self._penalties)] if any(self._penalties) else []
         return internals.logits_processors(
@@ -190,7 +192,8 @@ class Options:
             self.sampling = self.sampling._replace(
                 repetition_penalty=repetition, presence_penalty=presence, frequency_penalty=frequency
             )
-            self.banned, self.banned_early = array("q", suppressed), array("q", suppressed | self.end_tokens)
+            self.banned = array("q", suppressed)
+            self.banned_early = self.banned if self.schema else array("q", suppressed | self.end_tokens)
         self.penalizes_prompt = self.sampling.repetition_penalty != 1
         self.penalizes = self.penalizes_prompt or (any(self._penalties) and not self.by_processors)
         self.edits = bool(self.penalizes or self.banned or (self.banned_early and self.least_length(0)))

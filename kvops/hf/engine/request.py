@@ -26,6 +26,7 @@ class Request:
         self.length = self.start  # also counts a token that is drawn but not yet delivered
         self.stream = 0  # the state of its random numbers
         self.least_length = 0  # before which it draws no end token
+        self.may_end = True  # False while its JSON is incomplete: an end token is then ordinary text
         self.restarts = 0  # of its prompt, for changes to the model
         self.processors: Any = None
         self.media: PromptImages | OtherMedia | None = None

@@ -118,8 +118,10 @@ def _ends(
             which = f"token {request.length - request.start} of {request.name}"
             ends[request] = NoScores(f"the scores for {which} hold a NaN, or allow no token")
             continue
-        if token in options.end_tokens or request.length == request.limit:
-            ends[request] = "stop" if token in options.end_tokens else "length"
+        if token in options.end_tokens and request.may_end:
+            ends[request] = "stop"
+        elif request.length == request.limit:
+            ends[request] = "length"
         if not options.has_criteria:
             continue
         if (strings := options.stop_strings) is not None:

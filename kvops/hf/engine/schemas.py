@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from kvops.layout import cdiv
@@ -38,17 +39,17 @@ class Schemas:
 
     def __init__(self, tokenizer: Any, vocab: int) -> None:
         @functools.cache  # it takes a second
-        def vocabulary(end_tokens: frozenset[int]) -> Any:
-            return _llguidance().hf.from_tokenizer(tokenizer, max(vocab, len(tokenizer)), sorted(end_tokens))
+        def vocabulary() -> Any:
+            return _llguidance().hf.from_tokenizer(tokenizer, max(vocab, len(tokenizer)))
 
         @functools.lru_cache(MOST_SCHEMAS)
-        def compiled(text: str, end_tokens: frozenset[int]) -> Schema:
-            matchers, tokens = _llguidance().LLMatcher, vocabulary(end_tokens)
+        def compiled(text: str) -> Schema:
+            matchers, tokens = _llguidance().LLMatcher, vocabulary()
             grammar = matchers.grammar_from_json_schema(text, SPACING)
             start = functools.partial(matchers, tokens, grammar, log_level=0)
             if (matcher := start()).is_error():
                 raise ValueError(f"json_schema cannot be used: {matcher.get_error().splitlines()[0]}")
-            return Schema(start, tokens.vocab_size)
+            return Schema(start, tokens.vocab_size, tokens.eos_token)
 
         self._has_tokenizer, self._compiled = tokenizer is not None, compiled
 
@@ -57,7 +58,7 @@ class Schemas:
             raise TypeError(f"json_schema is a {type(schema).__name__}: expected an object, as a dict")
         if not (self._has_tokenizer and end_tokens):
             raise ValueError("json_schema needs the model's tokenizer and an end token")
-        return self._compiled(json.dumps(schema), frozenset(end_tokens))
+        return self._compiled(json.dumps(schema))
 
 
 class Schema:
@@ -66,8 +67,9 @@ class Schema:
     `start` makes a matcher anew for each. Copies of one would share a lock, and take turns on one core.
     """
 
-    def __init__(self, start: Callable[[], Any], vocab: int) -> None:
+    def __init__(self, start: Callable[[], Any], vocab: int, eos_token: int) -> None:
         self.start, self.vocab = start, vocab
+        self.eos_token = eos_token  # llguidance's, whatever a request's end tokens are
         self.places = weakref.WeakKeyDictionary[Any, Any]()  # a matcher, and the tokens it has had
 
 
@@ -89,6 +91,17 @@ def _matchers(requests: Sequence[Any]) -> list[Any]:
     return matchers
 
 
+def _allow_end(request: Any, mask: np.ndarray[Any, Any]) -> None:
+    """Swap llguidance's end token for the request's in `mask`, packed bits for a value that is complete."""
+    allowed = np.unpackbits(mask, bitorder="little")
+    allowed[request.options.schema.eos_token] = 0
+    # A minimum length cannot hold where the schema allows nothing more.
+    request.may_end = request.length >= request.least_length or not allowed.any()
+    if request.may_end:
+        allowed[[token for token in request.options.end_tokens if token < len(allowed)]] = 1
+    mask[:] = np.packbits(allowed, bitorder="little")
+
+
 def forbid(scores: torch.Tensor, rows: Sequence[int], requests: Sequence[Any]) -> None:
     """Sets the tokens that each request's schema rules out to -inf, in its row of `scores`.
 
@@ -99,11 +112,14 @@ def forbid(scores: torch.Tensor, rows: Sequence[int], requests: Sequence[Any]) -
     _llguidance().numpy.fill_next_token_bitmask_par(
         _executor(), [*zip(matchers, range(len(rows)), strict=True)], words.numpy()
     )
-    for request, matcher in zip(requests, matchers, strict=True):
+    eos_byte, eos_bit = divmod(requests[0].options.schema.eos_token, 8)
+    for request, matcher, mask in zip(requests, matchers, words.numpy().view(np.uint8), strict=True):
+        request.may_end = False
         if matcher.is_error():
-            request.fail(
-                ValueError(f"{request.name} cannot follow its schema: {matcher.get_error().splitlines()[0]}")
-            )
+            cause = matcher.get_error().splitlines()[0]
+            request.fail(ValueError(f"{request.name} cannot follow its schema: {cause}"))
+        elif mask[eos_byte] >> eos_bit & 1:
+            _allow_end(request, mask)
 
     device, vocab = scores.device, scores.shape[1]
     masks = torch.full((len(scores), cdiv(vocab, 8)), 255, dtype=torch.uint8, device=device)

@@ -112,3 +112,43 @@ def test_after_ctrl_c_no_token_is_consumed_twice_or_missed(most):
         assert tokens_of(dict(sorted(drain(engine).items()))) == expected
 
     interrupt_everywhere(prepare, kvops.hf.Engine.step, check, files="schemas", most=most)
+
+
+FLAGS = {
+    "type": "object",
+    "properties": {"a": {"type": "boolean"}, "b": {"type": "boolean"}},
+    "required": ["a", "b"],
+    "additionalProperties": False,
+}
+WAYS = pytest.mark.parametrize("way", [{}, {"no_repeat_ngram_size": 50}], ids=["kernel", "processors"])
+
+
+def answer(schema, **options):
+    outputs = kvops.hf.generate_batch(tiny("llama"), [text(5)], json_schema=schema, **OPTIONS | options)
+    return outputs["req_0"]
+
+
+@WAYS
+@pytest.mark.parametrize("least", [0, 40])
+@pytest.mark.parametrize("ends", [[",", "</s>"], [","], ['"', "}"], ["<pad>"]], ids=str)
+def test_an_end_token_inside_the_json_is_text(way, least, ends):
+    ids = by_byte().convert_tokens_to_ids(ends)
+    output = answer(FLAGS, eos_token_id=ids, min_new_tokens=least, **way)
+    assert parsed(output) == parsed(answer(FLAGS)) and output.generated_tokens[-1] in ids
+
+
+def test_a_forced_end_token_is_a_stop_only_after_whole_json():
+    whole = answer(FLAGS).generated_tokens
+    for length in (5, len(whole) - 1, len(whole)):
+        output = answer(FLAGS, forced_eos_token_id=1, max_new_tokens=length)
+        assert output.generated_tokens == [*whole[: length - 1], 1]
+        assert output.finish_reason == ("stop" if length == len(whole) else "length")
+
+
+@WAYS
+@pytest.mark.parametrize("least", [{"min_new_tokens": 8}, {"min_length": 13}], ids=str)
+def test_a_least_length_holds_only_while_the_value_can_go_on(way, least):
+    assert parsed(answer({"type": "boolean"}, **least, **way)) == parsed(answer({"type": "boolean"}))
+    eager = {"sequence_bias": [[[1], 99.0]], "suppress_tokens": by_byte().encode("0-")}
+    assert len(answer({"type": "integer"}, **eager).generated_tokens) == 2
+    assert len(str(parsed(answer({"type": "integer"}, **eager, **least, **way)))) == 8
