@@ -46,6 +46,8 @@ class Schemas:
         def compiled(text: str) -> Schema:
             matchers, tokens = _llguidance().LLMatcher, vocabulary()
             grammar = matchers.grammar_from_json_schema(text, SPACING)
+            if any(token in text for token in tokenizer.get_added_vocab()):
+                grammar = _without_forcing(grammar)
             start = functools.partial(matchers, tokens, grammar, log_level=0)
             if (matcher := start()).is_error():
                 raise ValueError(f"json_schema cannot be used: {matcher.get_error().splitlines()[0]}")
@@ -58,7 +60,17 @@ class Schemas:
             raise TypeError(f"json_schema is a {type(schema).__name__}: expected an object, as a dict")
         if not (self._has_tokenizer and end_tokens):
             raise ValueError("json_schema needs the model's tokenizer and an end token")
-        return self._compiled(json.dumps(schema))
+        return self._compiled(json.dumps(schema, ensure_ascii=False))
+
+
+def _without_forcing(grammar: str) -> str:
+    """The grammar, with its fixed text spelled in any tokens.
+
+    llguidance would otherwise force the tokenizer's spelling, and then reject any added token in it.
+    """
+    (inner,) = json.loads(grammar)["grammars"]
+    outer = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: @answer'}
+    return json.dumps({"grammars": [outer, inner | {"name": "answer"}]})
 
 
 class Schema:

@@ -5,7 +5,7 @@ import json
 import pytest
 import tokenizers
 import torch
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import kvops.hf
 from tests.helpers import DEVICE
@@ -152,3 +152,21 @@ def test_a_least_length_holds_only_while_the_value_can_go_on(way, least):
     eager = {"sequence_bias": [[[1], 99.0]], "suppress_tokens": by_byte().encode("0-")}
     assert len(answer({"type": "integer"}, **eager).generated_tokens) == 2
     assert len(str(parsed(answer({"type": "integer"}, **eager, **least, **way)))) == 8
+
+
+@pytest.mark.parametrize("name", ["<pad>", "a</s>b", "<think>"])
+def test_text_that_is_an_added_token_is_spelled_in_others(name):
+    (tokenizer := by_byte()).add_tokens(["<think>"])
+    schema = FLAGS | {"properties": {name: {"const": name}}, "required": [name]}
+    output = answer(schema, tokenizer=tokenizer)
+    assert parsed(output) == {name: name} and not {0, 1, len(by_byte())} & {*output.generated_tokens[:-1]}
+
+
+@pytest.mark.hub
+def test_a_pretrained_models_added_token_as_a_property(quick):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    schema = FLAGS | {"properties": {"<filename>": {"type": "boolean"}}, "required": ["<filename>"]}
+    options = {"json_schema": schema, "tokenizer": tokenizer, "max_new_tokens": 30}
+    (tokens,) = tokens_of(kvops.hf.generate_batch(model.float().to(DEVICE), [[504]], **options))
+    assert json.loads(tokenizer.decode(tokens, skip_special_tokens=True)).keys() == {"<filename>"}
