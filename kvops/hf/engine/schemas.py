@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kvops.hf.engine import schema_limits
 from kvops.layout import cdiv
 from kvops.upload import upload
 
@@ -44,6 +45,7 @@ class Schemas:
 
         @functools.lru_cache(MOST_SCHEMAS)
         def compiled(text: str) -> Schema:
+            schema_limits.check_size(text)
             matchers, tokens = _llguidance().LLMatcher, vocabulary()
             grammar = matchers.grammar_from_json_schema(text, SPACING)
             if any(token in text for token in tokenizer.get_added_vocab()):
@@ -60,7 +62,10 @@ class Schemas:
             raise TypeError(f"json_schema is a {type(schema).__name__}: expected an object, as a dict")
         if not (self._has_tokenizer and end_tokens):
             raise ValueError("json_schema needs the model's tokenizer and an end token")
-        return self._compiled(json.dumps(schema, ensure_ascii=False))
+        try:
+            return self._compiled(json.dumps(schema, ensure_ascii=False))
+        except RecursionError:
+            raise ValueError(schema_limits.TOO_DEEP) from None
 
 
 def _without_forcing(grammar: str) -> str:

@@ -170,3 +170,41 @@ def test_a_pretrained_models_added_token_as_a_property(quick):
     options = {"json_schema": schema, "tokenizer": tokenizer, "max_new_tokens": 30}
     (tokens,) = tokens_of(kvops.hf.generate_batch(model.float().to(DEVICE), [[504]], **options))
     assert json.loads(tokenizer.decode(tokens, skip_special_tokens=True)).keys() == {"<filename>"}
+
+
+def chain(length, link=lambda reference: reference, to="#/$defs/d{}".format, name=lambda i: {}):
+    definitions = {f"d{i}": link({"$ref": to(i + 1)}) | name(i) for i in reversed(range(length))}
+    return {"$defs": {f"d{length}": {"type": "boolean"} | name(length)} | definitions, "$ref": to(0)}
+
+
+def in_object(schema, depth=1):
+    for _ in range(depth):
+        schema = FLAGS | {"properties": {"a": schema}, "required": ["a"]}
+    return schema
+
+
+@pytest.mark.parametrize(
+    "schema, cause",
+    [
+        (lambda: chain(5000), "256 levels"),
+        (lambda: chain(1000, in_object), "256 levels"),
+        (lambda: chain(90, lambda x: in_object(x, 50)), "256 levels"),
+        (lambda: chain(4000, lambda x: {"anyOf": [x]}), "256 levels"),
+        (lambda: chain(5000, to="#d{}".format, name=lambda i: {"$anchor": f"d{i}"}), "256 levels"),
+        (lambda: chain(5000, to="d{}.json".format, name=lambda i: {"$id": f"d{i}.json"}), "256 levels"),
+        (lambda: in_object({}, 5000), "256 levels"),
+        (lambda: {"properties": {str(i): {} for i in range(20_000)}}, "at most 10000"),
+    ],
+    ids=range(8),
+)
+def test_a_schema_past_a_limit_is_refused(schema, cause):
+    with pytest.raises(ValueError, match=f"json_schema .*{cause}"):
+        answer(schema())
+
+
+def test_deep_wide_and_recursive_schemas_within_the_limits_run():
+    wide = {"$defs": {str(i): {"const": i} for i in range(2000)}}
+    wide["anyOf"] = [{"$ref": f"#/$defs/{i}"} for i in range(2000)]
+    assert parsed(answer(chain(250))) in (True, False) and parsed(answer(wide)) in range(2000)
+    tree = {"anyOf": [{"const": 1}, in_object({"$ref": "#"})]}
+    assert parsed(answer(tree, suppress_tokens=by_byte().encode("{"))) == 1
