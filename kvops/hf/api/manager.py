@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import logging
 import threading
 from collections import Counter, OrderedDict, deque
@@ -27,7 +28,7 @@ class Manager:
     def __init__(self, model: Any, generation_config: Any, options: dict[str, Any]) -> None:
         self.model, self.warmed_up = model, False
         self._engine = method.as_transformers(EngineCore, model, generation_config, options)
-        self.generation_config = self._engine.options.config
+        self.generation_config = copy.deepcopy(self._engine.options.config)
         self._thread: threading.Thread | None = None
 
         # This guards all that follows. Only the thread steps the engine, and it does so without the lock.

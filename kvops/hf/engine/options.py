@@ -7,7 +7,7 @@ import functools
 import math
 import numbers
 from array import array
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,7 @@ _EXTRA = """
     seed return_logprobs top_logprobs record_timestamps presence_penalty frequency_penalty logits_processor
     stopping_criteria prefix_allowed_tokens_fn json_schema
 """
+_CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 
 
 class Options:
@@ -59,8 +60,7 @@ class Options:
     def __init__(
         self, model: Any, config: Any, extra: dict[str, Any], stops: Callable[..., Any], schemas: Schemas
     ) -> None:
-        self._model, self.config, self._extra = model, config, extra
-        self._stops, self._schemas = stops, schemas
+        self._model, self.config, self._stops, self._schemas = model, config, stops, schemas
         self.seed = None if extra.get("seed") is None else integer("seed", extra["seed"]) % 2**63
         self.num_sequences = integer("num_return_sequences", config.num_return_sequences, 1)
         self._read_callbacks(extra)
@@ -68,6 +68,7 @@ class Options:
         self._read_results(extra)
         schema = extra.get("json_schema")
         self.schema = None if schema is None else schemas.get(schema, self.end_tokens)
+        self._extra = extra | {"json_schema": self.schema}  # compiled, so the caller's dict is not read again
 
         changed = _non_default(model, config)
         self._filters_are_theirs = not changed.isdisjoint(_AMONG_FILTERS.split())
@@ -231,8 +232,18 @@ def _callbacks(name: str, given: Any) -> list[Any]:
     return list(given or ())
 
 
+def _private_copy(name: str, value: Any) -> Any:
+    """A copy that the caller cannot change. Callbacks stay shared, and a schema is compiled at once."""
+    if name in _CALLBACKS or name == "json_schema":
+        return list(value) if isinstance(value, list) else value
+    if isinstance(value, Iterator | MappingView):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else copy.deepcopy(value)
+
+
 def _split(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those that a GenerationConfig holds, and the others."""
+    """Private copies of the options that a GenerationConfig holds, and of the others."""
+    given = {name: _private_copy(name, x) for name, x in given.items()}
     extra = {name: x for name, x in given.items() if name not in _IN_CONFIG}
     if unknown := sorted(map(str, extra.keys() - _EXTRA.split())):
         raise ValueError(f"a request has no option called {', '.join(unknown)}")

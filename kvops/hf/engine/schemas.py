@@ -58,10 +58,12 @@ class Schemas:
         self._has_tokenizer, self._compiled = tokenizer is not None, compiled
 
     def get(self, schema: Any, end_tokens: set[int]) -> Schema:
-        if not isinstance(schema, dict):
+        if not isinstance(schema, dict | Schema):
             raise TypeError(f"json_schema is a {type(schema).__name__}: expected an object, as a dict")
         if not (self._has_tokenizer and end_tokens):
             raise ValueError("json_schema needs the model's tokenizer and an end token")
+        if isinstance(schema, Schema):
+            return schema
         try:
             return self._compiled(json.dumps(schema, ensure_ascii=False))
         except RecursionError:

@@ -208,3 +208,10 @@ def test_deep_wide_and_recursive_schemas_within_the_limits_run():
     assert parsed(answer(chain(250))) in (True, False) and parsed(answer(wide)) in range(2000)
     tree = {"anyOf": [{"const": 1}, in_object({"$ref": "#"})]}
     assert parsed(answer(tree, suppress_tokens=by_byte().encode("{"))) == 1
+
+
+def test_an_engines_schema_stays_as_it_was_given():
+    with kvops.hf.Engine(tiny("llama"), json_schema=(schema := {"enum": ["a"]}), **OPTIONS) as engine:
+        schema["enum"][0] = "b"
+        engine.add(text(5), max_new_tokens=9)
+        assert [*map(parsed, drain(engine).values())] == ["a"]
