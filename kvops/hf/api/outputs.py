@@ -10,30 +10,36 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from kvops.hf.engine.request import FinishReason, Request
 
-_GROWING = "generated_tokens", "logprobs", "top_logprobs"
+_LISTS = "prompt_ids", "generated_tokens", "logprobs", "top_logprobs"
 _STATUS = {None: RequestStatus.DECODING, "error": RequestStatus.FAILED}
 
 
 @dataclasses.dataclass
 class Output(GenerationOutput):
-    """A request as it was at one step. Later steps leave it alone."""
+    """A request as it was at one step. It shares no list with the request or with another output."""
 
     finish_reason: FinishReason | None = None
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
 
     def __getattr__(self, name: str) -> Any:
         """A running request's lists are copied when first read, or each step would cost their lengths."""
-        if name not in _GROWING or "_growing" not in self.__dict__:
+        if name not in _LISTS or "_uncopied" not in self.__dict__:
             raise AttributeError(f"'Output' object has no attribute {name!r}")
-        *lists, tokens = self._growing
-        return self.__dict__.setdefault(name, lists[_GROWING.index(name)][:tokens])
+        return self.__dict__.setdefault(name, _copied(name, *self._uncopied))
+
+
+def _copied(name: str, lists: tuple[Any, ...], num_tokens: int) -> list[Any]:
+    """The list of that name among a request's `lists`, as it was after `num_tokens` new tokens."""
+    source = lists[_LISTS.index(name)]
+    if name == "prompt_ids":
+        return source.tolist()
+    return list(map(dict, source[:num_tokens])) if name == "top_logprobs" else source[:num_tokens]
 
 
 def output_of(request: Request) -> Output:
     reason, error = request.finish_reason, request.error
     output = Output(
         request_id=request.name,
-        prompt_ids=request.prompt_ids,
         error=None if error is None else f"{type(error).__name__}: {error}",
         status=_STATUS.get(reason, RequestStatus.FINISHED),
         created_time=request.created,
@@ -41,10 +47,10 @@ def output_of(request: Request) -> Output:
         timestamps=request.times[:] if request.options.record_timestamps else None,
         finish_reason=reason,
     )
+    source = (request.prompt, request.answer, request.logprobs, request.top_logprobs), len(request.answer)
     if reason:
-        output.generated_tokens, output.logprobs = request.answer[:], request.logprobs[:]
-        output.top_logprobs = request.top_logprobs[:]
+        vars(output).update({name: _copied(name, *source) for name in _LISTS})
     else:
-        del output.generated_tokens, output.logprobs, output.top_logprobs
-        output._growing = request.answer, request.logprobs, request.top_logprobs, len(request.answer)
+        del output.prompt_ids, output.generated_tokens, output.logprobs, output.top_logprobs
+        output._uncopied = source
     return output

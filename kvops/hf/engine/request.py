@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from array import array
 from typing import Any, Literal
@@ -41,7 +40,7 @@ class Request:
         self.created = time.perf_counter()
         self.started: float | None = None  # when it first left the queue
 
-    @functools.cached_property
+    @property
     def prompt_ids(self) -> list[int]:
         return self.prompt.tolist()
 

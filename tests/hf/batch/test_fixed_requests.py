@@ -61,3 +61,19 @@ def test_a_list_of_callbacks_an_array_and_a_prompt_stay_as_they_were_given():
         engine.add(prompt, max_new_tokens=4, suppress_tokens=(banned := np.array(first)))
         banned[:], prompt[:] = 0, [5]
         assert tokens_of(drain(engine)) == [expected]
+
+
+def test_outputs_share_no_list():
+    def run(change):
+        options = {"return_logprobs": True, "top_logprobs": 2, "no_repeat_ngram_size": 2}
+        with Engine(tiny("llama"), max_new_tokens=3, num_return_sequences=2, **options) as engine:
+            engine.add(text(7))
+            seen = []
+            for output in (output for _ in range(3) for output in engine.step()):
+                lists = [output.prompt_ids, output.generated_tokens, output.logprobs, output.top_logprobs]
+                seen.append(copy.deepcopy(lists))
+                for each in (*output.top_logprobs, *lists) if change else ():
+                    each.clear()
+        return seen
+
+    assert run(change=True) == run(change=False)
