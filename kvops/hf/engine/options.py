@@ -21,6 +21,8 @@ from kvops.ops.checks import integer
 from kvops.ops.sample import Sampling
 
 MOST_TOP_LOGPROBS = 20
+MOST_SEQUENCES = 2**14  # for one prompt
+MOST_STOP_CHARACTERS = 4096  # in all of a request's stop strings. Each is matched against the whole vocabulary
 MOST_STOP_CRITERIA = 16  # that an engine keeps. Making one reads the whole vocabulary
 
 # Options that kvops implements itself.
@@ -51,6 +53,7 @@ _EXTRA = """
     seed return_logprobs top_logprobs record_timestamps presence_penalty frequency_penalty logits_processor
     stopping_criteria prefix_allowed_tokens_fn json_schema
 """
+_FLAGS = ("do_sample", "remove_invalid_values", "renormalize_logits", "record_timestamps")
 _CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 
 
@@ -63,6 +66,10 @@ class Options:
         self._model, self.config, self._stops, self._schemas = model, config, stops, schemas
         self.seed = None if extra.get("seed") is None else integer("seed", extra["seed"]) % 2**63
         self.num_sequences = integer("num_return_sequences", config.num_return_sequences, 1)
+        _check_at_most("num_return_sequences", self.num_sequences, MOST_SEQUENCES)
+        for name in _FLAGS:
+            if (flag := extra.get(name, getattr(config, name, None))) not in (None, False, True):
+                raise TypeError(f"{name} is {flag!r}: expected True or False")
         self._read_callbacks(extra)
         self._read_stops(config)
         self._read_results(extra)
@@ -79,8 +86,8 @@ class Options:
             or self._allowed_tokens
         )
         self._read_sampling(config, extra)
-        if self.by_processors:  # transformers checks the values as it builds them
-            self.processors_for([0], 1, 2, 0, torch.device("cpu"))
+        if self.by_processors:
+            self._check_processors(changed & {*_BEFORE_FILTERS.split(), *_AMONG_FILTERS.split()})
 
     @classmethod
     def of_call(
@@ -127,7 +134,7 @@ class Options:
 
     def processors_for(self, prompt: list[int], start: int, limit: int, place: int, device: Any) -> Any:
         """The logits processors that `generate` would build for that prompt alone."""
-        config, allowed = copy.copy(self.config), self._allowed_tokens
+        config, allowed, name = copy.copy(self.config), self._allowed_tokens, "prefix_allowed_tokens_fn"
         config.max_length, config.min_length = limit, self.least_length(start)
         if self.schema is not None:  # the schema's mask holds the end tokens back
             config.min_length = config.min_new_tokens = None
@@ -139,8 +146,32 @@ class Options:
             start,
             torch.tensor([prompt], device=device),
             logits_processor=LogitsProcessorList([*penalties, *self._processors]),
-            prefix_allowed_tokens_fn=allowed and (lambda _, ids: allowed(place, ids)),
+            prefix_allowed_tokens_fn=allowed and (lambda _, ids: self._checked_ids(name, allowed(place, ids))),
         )
+
+    def _check_processors(self, names: set[str]) -> None:
+        """transformers checks values as it builds its processors, but token ids only in mid-request."""
+        config = self.config
+        try:
+            self.processors_for([0], 1, 2, 0, torch.device("cpu"))
+        except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+            raise ValueError(f"{' or '.join(sorted(names)) or 'an option'} is not valid: {error}") from None
+        bias = config.sequence_bias or []
+        for name, sequences in {
+            "bad_words_ids": config.bad_words_ids or [],
+            "sequence_bias": list(bias) if isinstance(bias, dict) else [ids for ids, _ in bias],
+            "forced_bos_token_id": [config.forced_bos_token_id or []],
+            "forced_eos_token_id": [config.forced_eos_token_id or []],
+            "eos_token_id": [config.eos_token_id] if config.exponential_decay_length_penalty else [],
+        }.items():
+            self._checked_ids(name, [token for ids in sequences for token in np.ravel(ids).tolist()])
+
+    def _checked_ids(self, name: str, ids: Any) -> Any:
+        """`ids`, if all index the scores. On a GPU, a bad index would end every request and the context."""
+        tokens, width = torch.as_tensor(ids).flatten(), facts.logits_width(self._model)
+        if len(outside := tokens[(tokens < 0) | (tokens >= width) | tokens.is_floating_point()]):
+            raise ValueError(f"{name} has the token id {outside[0].item()}: expected 0 to {width - 1}")
+        return ids
 
     def _read_callbacks(self, extra: dict[str, Any]) -> None:
         self._processors = _callbacks("logits_processor", extra.get("logits_processor"))
@@ -159,6 +190,7 @@ class Options:
         strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or []
         if not (isinstance(strings, list | tuple) and all(isinstance(x, str) and x for x in strings)):
             raise TypeError(f"stop_strings is {config.stop_strings!r}: expected strings, and none empty")
+        _check_at_most("the length of all stop_strings", sum(map(len, strings)), MOST_STOP_CHARACTERS)
         self.stop_strings = self._stops(*strings) if strings else None
         self.has_criteria = bool(strings or self.criteria)
 
@@ -168,8 +200,7 @@ class Options:
         self.return_logprobs = "raw" if logprobs == "raw" else bool(logprobs)
         self.record_timestamps = bool(extra.get("record_timestamps"))
         self.top_logprobs = integer("top_logprobs", extra.get("top_logprobs") or 0, 0)
-        if self.top_logprobs > MOST_TOP_LOGPROBS:
-            raise ValueError(f"top_logprobs is {self.top_logprobs}: expected at most {MOST_TOP_LOGPROBS}")
+        _check_at_most("top_logprobs", self.top_logprobs, MOST_TOP_LOGPROBS)
         self.reads_raw = logprobs == "raw" or self.top_logprobs > 0
 
     def _read_sampling(self, config: Any, extra: dict[str, Any]) -> None:
@@ -203,6 +234,11 @@ class Options:
 def _penalize(start: int, presence: float, frequency: float, ids: Any, scores: torch.Tensor) -> torch.Tensor:
     counts = torch.zeros_like(scores).scatter_(1, ids[:, start:], 1.0, reduce="add")
     return scores - presence * (counts > 0) - frequency * counts
+
+
+def _check_at_most(name: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise ValueError(f"{name} is {value}: expected at most {limit}")
 
 
 def _number(
@@ -244,6 +280,8 @@ def _private_copy(name: str, value: Any) -> Any:
 def _split(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Private copies of the options that a GenerationConfig holds, and of the others."""
     given = {name: _private_copy(name, x) for name, x in given.items()}
+    if isinstance(given.get("watermarking_config"), Mapping):
+        raise TypeError("watermarking_config is a dict: expected a WatermarkingConfig")
     extra = {name: x for name, x in given.items() if name not in _IN_CONFIG}
     if unknown := sorted(map(str, extra.keys() - _EXTRA.split())):
         raise ValueError(f"a request has no option called {', '.join(unknown)}")

@@ -68,7 +68,7 @@ class Reader:
             if options.num_sequences > 1 or callback in self._used:
                 raise refusal(callback)
 
-        start = self._decoder_start(options) if self._has_encoder else ids
+        start = self._decoder_start(options, name) if self._has_encoder else ids
         limit, most = self._limit(options, len(start), name), self._position_limit or 2**31 - 1
         if max(limit - 1, len(ids)) > most:
             raise ValueError(
@@ -165,9 +165,11 @@ class Reader:
             return PromptImages(self._model, self._images.family, ids, rows[0])
         return OtherMedia({name: x.detach().clone() for name, x in inputs.items()})
 
-    def _decoder_start(self, options: Options) -> array[int]:
-        start = options.config.decoder_start_token_id
-        return array("q", [options.config.bos_token_id if start is None else start])
+    def _decoder_start(self, options: Options, name: str) -> array[int]:
+        start, width = options.config.decoder_start_token_id, facts.logits_width(self._model)
+        if (start := options.config.bos_token_id if start is None else start) not in range(width):
+            raise ValueError(f"{name}: decoder_start_token_id is {start!r}: expected 0 to {width - 1}")
+        return array("q", [int(start)])
 
     def _limit(self, options: Options, start: int, name: str) -> int:
         """The length at which the prompt's requests stop, including their first `start` tokens."""

@@ -11,6 +11,10 @@ def vocabulary_size(model: Any) -> int:
     return getattr(model.get_input_embeddings(), "num_embeddings", None) or text_config(model).vocab_size
 
 
+def logits_width(model: Any) -> int:
+    return getattr(model.get_output_embeddings(), "out_features", None) or text_config(model).vocab_size
+
+
 def hidden_size(model: Any) -> int:
     return getattr(text_config(model), "hidden_size", None) or model.get_input_embeddings().embedding_dim
 

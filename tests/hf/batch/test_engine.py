@@ -170,6 +170,20 @@ def test_a_prompt_may_be_what_a_tokenizer_returns():
                 ("max_new_tokens", [3]),
                 ("min_new_tokens", -1),
                 ("num_return_sequences", 0),
+                ("num_return_sequences", 10**9),
+                ("do_sample", "false"),
+                ("renormalize_logits", "no"),
+                ("record_timestamps", "no"),
+                ("bad_words_ids", [[3], [4, VOCAB]]),
+                ("sequence_bias", [[[VOCAB], 1.0]]),
+                ("sequence_bias", {(3, VOCAB): 1.0}),
+                ("forced_bos_token_id", VOCAB),
+                ("forced_bos_token_id", -1),
+                ("forced_eos_token_id", [3, VOCAB]),
+                ("exponential_decay_length_penalty", [3]),
+                ("no_repeat_ngram_size", "2"),
+                ("watermarking_config", {"bias": 2.0}),
+                ("stop_strings", ["a" * 10**6]),
                 ("seed", 0.5),
                 ("top_logprobs", 21),
                 ("return_logprobs", "cooked"),
@@ -195,6 +209,11 @@ def test_a_bad_request_is_refused_and_disturbs_nothing(quick, prompt, options, m
         assert tokens_of(drain(engine)) == [alone(model, text(7), max_new_tokens=2)] * 2
 
 
+def test_a_decoders_start_outside_the_vocabulary_is_refused():
+    with Engine(with_an_encoder()) as engine, pytest.raises(ValueError, match="decoder_start_token_id is 99"):
+        engine.add(text(7), decoder_start_token_id=VOCAB)
+
+
 def test_a_callback_with_state_needs_an_object_for_each_request():
     def new():
         return {"logits_processor": [lambda ids, scores: -scores]}
@@ -217,9 +236,10 @@ def at_the_third(failure):
         ({"logits_processor": at_the_third(lambda scores: 1 / 0)}, "ZeroDivisionError"),
         ({"logits_processor": at_the_third(lambda scores: scores * torch.nan)}, "NaN"),
         ({"logits_processor": at_the_third(lambda scores: scores[:, :5])}, "shape"),
+        ({"prefix_allowed_tokens_fn": lambda _, ids: [*range(VOCAB + (len(ids) == 9))]}, "token id 99"),
         ({"stopping_criteria": [lambda ids, scores: 1 / (ids.shape[1] - 10) == 0]}, "ZeroDivisionError"),
     ],
-    ids=["raises", "NaN", "shape", "criterion"],
+    ids=["raises", "NaN", "shape", "allowed", "criterion"],
 )
 @pytest.mark.parametrize("name", ["llama", "lfm2"])
 def test_a_failure_ends_one_request(quick, name, options, message):
