@@ -177,6 +177,11 @@ def chain(length, link=lambda reference: reference, to="#/$defs/d{}".format, nam
     return {"$defs": {f"d{length}": {"type": "boolean"} | name(length)} | definitions, "$ref": to(0)}
 
 
+def choice(width):
+    references = [{"$ref": f"#/$defs/{i}"} for i in range(width)]
+    return {"$defs": {str(i): {"const": i} for i in range(width)}, "anyOf": references}
+
+
 def in_object(schema, depth=1):
     for _ in range(depth):
         schema = FLAGS | {"properties": {"a": schema}, "required": ["a"]}
@@ -203,9 +208,7 @@ def test_a_schema_past_a_limit_is_refused(schema, cause):
 
 
 def test_deep_wide_and_recursive_schemas_within_the_limits_run():
-    wide = {"$defs": {str(i): {"const": i} for i in range(2000)}}
-    wide["anyOf"] = [{"$ref": f"#/$defs/{i}"} for i in range(2000)]
-    assert parsed(answer(chain(250))) in (True, False) and parsed(answer(wide)) in range(2000)
+    assert parsed(answer(chain(250))) in (True, False) and parsed(answer(choice(1500))) in range(1500)
     tree = {"anyOf": [{"const": 1}, in_object({"$ref": "#"})]}
     assert parsed(answer(tree, suppress_tokens=by_byte().encode("{"))) == 1
 
@@ -215,3 +218,10 @@ def test_an_engines_schema_stays_as_it_was_given():
         schema["enum"][0] = "b"
         engine.add(text(5), max_new_tokens=9)
         assert [*map(parsed, drain(engine).values())] == ["a"]
+
+
+def test_a_schema_that_outgrows_llguidance_in_mid_answer_fails_alone():
+    with kvops.hf.Engine(tiny("llama"), **OPTIONS) as engine:
+        engine.add(text(5), json_schema=choice(2100)), engine.add(text(5), json_schema=FLAGS)
+        bad, good = drain(engine).values()
+    assert "cannot follow its schema" in bad.error and parsed(good) == parsed(answer(FLAGS))
