@@ -39,22 +39,24 @@ def names(request_id: str, count: int) -> list[str]:
 
 def as_transformers(make: Callable[..., T], model: Any, generation_config: Any, options: dict[str, Any]) -> T:
     """A `Job` or an `EngineCore` with transformers' defaults, seed and share of memory."""
-    config = _only_config(model, generation_config, options)
+    config = _only_config(model, generation_config)
     batching = options.pop("continuous_batching_config", None) or config.continuous_batching_config or {}
     batching = ContinuousBatchingConfig(**batching) if isinstance(batching, dict) else batching
     config.continuous_batching_config = None
+    defaults = GenerationConfig(**{name: getattr(model.generation_config, name) for name in _TOKEN_IDS})
+    defaults.top_k = 0
 
     return make(
         model,
         config,
         {"return_logprobs": batching.return_logprobs, "seed": batching.seed} | options,
-        defaults=GenerationConfig(**{name: getattr(model.generation_config, name) for name in _TOKEN_IDS}),
+        defaults=defaults,
         memory_share=(batching.max_memory_percent or THEIR_SHARE) * DEVICE_SHARE / THEIR_SHARE,
         seed_offset=ranks.data_parallel_rank(model),
     )
 
 
-def _only_config(model: Any, generation_config: Any, options: dict[str, Any]) -> Any:
+def _only_config(model: Any, generation_config: Any) -> Any:
     """The given config or else the model's, less what transformers ignores and no caller has asked for."""
     if not isinstance(generation_config, GenerationConfig | None):
         raise TypeError(
@@ -67,8 +69,6 @@ def _only_config(model: Any, generation_config: Any, options: dict[str, Any]) ->
     vars(config).update(dict.fromkeys(dropped))
     if config.eos_token_id == -1:  # transformers writes that into a config that has none
         config.eos_token_id = None
-    if options.get("do_sample", config.do_sample) and config.top_k is None:
-        options.setdefault("top_k", 0)
     return config
 
 

@@ -300,11 +300,16 @@ def _resolve(model: Any, generation_config: Any, given: dict[str, Any], defaults
     for each in filter(None, (config, defaults)):
         counts.append(each.num_return_sequences)
         each.num_return_sequences = None
+    # transformers would warn of a default top_k in a greedy config, though a request may sample.
+    default_top_k, defaults.top_k = defaults.top_k, None
+    has_top_k = "top_k" in given or getattr(config, "top_k", None) is not None
     config = internals.full_config(model.config, config, defaults)
     config.max_length = stated[0] or stated[1]  # not transformers' default of 20
     if given.get("max_new_tokens") is not None:
         given["max_new_tokens"] = integer("max_new_tokens", given["max_new_tokens"], 1)
     config.update(**given)
+    if default_top_k is not None and not has_top_k:
+        config.top_k = default_top_k
     config.num_return_sequences = next((count for count in counts if count is not None), 1)
     if config.prefill_chunk_size is not None:
         integer("prefill_chunk_size", config.prefill_chunk_size, 1)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 
 import pytest
 import torch
@@ -146,3 +147,17 @@ def test_generate_may_hand_its_call_over(paged_steps):
         paged = model.generate(input_ids=ids, max_new_tokens=3, cache_implementation="paged")
     assert paged_steps and torch.equal(paged[0], model.generate(ids, max_new_tokens=3))
     assert "generate_batch" not in vars(kvops.hf.disable(model))
+
+
+def test_a_request_that_samples_under_a_greedy_config_has_no_top_k(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    logging.Logger.warning_once.cache_clear()
+    model, config = kvops.hf.enable(fresh()), GenerationConfig(max_new_tokens=1)
+    own = {"do_sample": True, "temperature": 50.0, "return_logprobs": True}
+    outputs = [model.generate_batch([{"input_ids": text(7), **own}], config)["req_0"]]
+    with model.continuous_batching_context_manager(config) as manager:
+        outputs.append(manager.get_result(manager.add_request(text(7), **own)))
+    expected = (model(torch.tensor([text(7)], device=DEVICE)).logits[0, -1] / 50).log_softmax(0)
+    for output in outputs:
+        assert output.logprobs == pytest.approx(expected[output.generated_tokens].tolist(), abs=1e-4)
+    assert "top_k" not in caplog.text
