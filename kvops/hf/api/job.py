@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import heapq
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any
 
 from kvops.hf.api.core import EngineCore
@@ -43,8 +43,7 @@ class Job:
         self.options, core.watched = core.options, core.options.calls_users_code
 
     def numbered(self, inputs: Any) -> Numbered:
-        if isinstance(inputs, str | bytes | set | Mapping) or not isinstance(inputs, Iterable):
-            raise TypeError(f"inputs is a {type(inputs).__name__}: expected a list of prompts")
+        inputs = self._core.reader.prompts_of(inputs)
         if self._lengths is not None and isinstance(inputs, Sized) and len(self._lengths) != len(inputs):
             raise ValueError(
                 f"max_new_tokens has {len(self._lengths)} entries: "

@@ -150,7 +150,7 @@ class Manager:
             try:
                 return [
                     self.add_request(x, None, max_new_tokens, streaming, record_timestamps, **options)
-                    for x in inputs
+                    for x in self._engine.reader.prompts_of(inputs)
                 ]
             except BaseException:
                 for group in self._arrivals[before:]:

@@ -22,7 +22,9 @@ from kvops.ops.sample import Sampling
 
 MOST_TOP_LOGPROBS = 20
 MOST_SEQUENCES = 2**14  # for one prompt
-MOST_STOP_CHARACTERS = 4096  # in all of a request's stop strings. Each is matched against the whole vocabulary
+MOST_STOP_CHARACTERS = (
+    4096  # in all of a request's stop strings. Each is matched against the whole vocabulary
+)
 MOST_STOP_CRITERIA = 16  # that an engine keeps. Making one reads the whole vocabulary
 
 # Options that kvops implements itself.
@@ -64,6 +66,7 @@ class Options:
         self, model: Any, config: Any, extra: dict[str, Any], stops: Callable[..., Any], schemas: Schemas
     ) -> None:
         self._model, self.config, self._stops, self._schemas = model, config, stops, schemas
+        self.tokenizer = schemas.tokenizer
         self.seed = None if extra.get("seed") is None else integer("seed", extra["seed"]) % 2**63
         self.num_sequences = integer("num_return_sequences", config.num_return_sequences, 1)
         _check_at_most("num_return_sequences", self.num_sequences, MOST_SEQUENCES)
@@ -146,7 +149,8 @@ class Options:
             start,
             torch.tensor([prompt], device=device),
             logits_processor=LogitsProcessorList([*penalties, *self._processors]),
-            prefix_allowed_tokens_fn=allowed and (lambda _, ids: self._checked_ids(name, allowed(place, ids))),
+            prefix_allowed_tokens_fn=allowed
+            and (lambda _, ids: self._checked_ids(name, allowed(place, ids))),
         )
 
     def _check_processors(self, names: set[str]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,39 @@ class Reader:
     def index(self, place: int) -> int:
         """That of the first request of the prompt at this place, if it is read next."""
         return place * self._options.num_sequences + self._surplus
+
+    def prompts_of(self, inputs: Any) -> Iterable[Any]:
+        """`inputs` is a collection of prompts, or a tokenizer's batch, whose rows keep their masks."""
+        if isinstance(inputs, Mapping) and "input_ids" in inputs:
+            return self._rows_of(facts.without_empty_media(self._model, inputs))
+        if isinstance(inputs, str | bytes | set | Mapping) or not isinstance(inputs, Iterable):
+            raise TypeError(f"inputs is a {type(inputs).__name__}: expected a list of prompts")
+        if getattr(inputs, "ndim", None) == 2:
+            self._refuse_padding(inputs)
+        return inputs
+
+    def _rows_of(self, batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+        ids, mask = batch["input_ids"], batch.get("attention_mask")
+        if others := sorted(batch.keys() - {"input_ids", "attention_mask"}):
+            raise TypeError(
+                f"inputs is one batch with {', '.join(others)}: expected a mapping for each prompt"
+            )
+        if mask is None:
+            self._refuse_padding(ids)
+        elif len(mask) != len(ids):
+            raise ValueError(f"attention_mask has {len(mask)} rows: expected {len(ids)}, as input_ids")
+        return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+
+    def _refuse_padding(self, ids: Any) -> None:
+        """For a batch with no mask. Where no pad token is known, people pad with an end token."""
+        owners = self._options.tokenizer, self._options.config, facts.text_config(self._model)
+        pads = {getattr(x, "pad_token_id", None) for x in owners} - {None} or self._options.end_tokens
+        for place, row in enumerate(ids.tolist() if hasattr(ids, "tolist") else ids):
+            if isinstance(row, list) and (found := pads.intersection(row[:1] + row[-1:])):
+                raise ValueError(
+                    f"inputs[{place}] begins or ends with the padding token {min(found)}, and there is no mask. "
+                    "Pass the tokenizer's whole batch, or if that token is text, a list of lists"
+                )
 
     def read(self, place: int, prompt: Any, name: str, own: Mapping[str, Any]) -> Group:
         """It has no effect on other requests until `accept`. Errors call the prompt `name`."""

@@ -55,12 +55,12 @@ class Schemas:
                 raise ValueError(f"json_schema cannot be used: {matcher.get_error().splitlines()[0]}")
             return Schema(start, tokens.vocab_size, tokens.eos_token)
 
-        self._has_tokenizer, self._compiled = tokenizer is not None, compiled
+        self.tokenizer, self._compiled = tokenizer, compiled
 
     def get(self, schema: Any, end_tokens: set[int]) -> Schema:
         if not isinstance(schema, dict | Schema):
             raise TypeError(f"json_schema is a {type(schema).__name__}: expected an object, as a dict")
-        if not (self._has_tokenizer and end_tokens):
+        if self.tokenizer is None or not end_tokens:
             raise ValueError("json_schema needs the model's tokenizer and an end token")
         if isinstance(schema, Schema):
             return schema

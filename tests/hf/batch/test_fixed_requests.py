@@ -1,17 +1,18 @@
 """A request is fixed and checked when it is added: nothing that its caller changes later can reach it."""
 
 import copy
+from argparse import Namespace
 
 import numpy as np
 import pytest
 import torch
-from transformers import GenerationConfig
+from transformers import BatchEncoding, GenerationConfig
 
 import kvops.hf
 from kvops.hf import Engine
 from tests.hf.batch.checks import alone, drain, text, tokens_of
 from tests.hf.checks import fresh, no_fallback
-from tests.hf.models import VOCAB, tiny
+from tests.hf.models import tiny
 
 pytestmark = [no_fallback, pytest.mark.usefixtures("quick")]
 
@@ -77,3 +78,49 @@ def test_outputs_share_no_list():
         return seen
 
     assert run(change=True) == run(change=False)
+
+
+def padded(side):
+    rows = [text(3), text(7), text(5)]
+    ids = [[0] * (7 - len(x)) + x if side == "left" else x + [0] * (7 - len(x)) for x in rows]
+    return rows, BatchEncoding({"input_ids": ids, "attention_mask": np.sign(ids).tolist()})
+
+
+WAYS_IN = {
+    "generate_batch": lambda model, x: kvops.hf.generate_batch(model, x, max_new_tokens=[3] * 3).values(),
+    "as completed": lambda model, x: kvops.hf.generate_as_completed(model, x, max_new_tokens=3),
+    "method": lambda model, x: kvops.hf.enable(model).generate_batch(x, max_new_tokens=3).values(),
+    "manager": lambda model, x: through_a_manager(kvops.hf.enable(model), x),
+}
+
+
+def through_a_manager(model, inputs):
+    with model.continuous_batching_context_manager() as manager:
+        return [manager.get_result(name) for name in manager.add_requests(inputs, max_new_tokens=3)]
+
+
+@pytest.mark.parametrize("way", WAYS_IN)
+@pytest.mark.parametrize("side, kind", [("left", "pt"), ("right", "np"), ("left", None)])
+def test_a_tokenizers_batch_gives_each_row_less_its_padding(way, side, kind):
+    model, (rows, batch) = fresh(), padded(side)
+    outputs = sorted(WAYS_IN[way](model, batch.convert_to_tensors(kind)), key=lambda x: x.request_id)
+    assert [(x.prompt_ids, x.generated_tokens) for x in outputs] == [
+        (row, alone(tiny("llama"), row, max_new_tokens=3)) for row in rows
+    ]
+    for without_mask in ({"input_ids": batch.input_ids}, *[batch.input_ids] * (kind is not None)):
+        with pytest.raises(ValueError, match=r"inputs\[0\] begins or ends with the padding token 0"):
+            list(WAYS_IN[way](model, without_mask))
+
+
+def test_which_token_counts_as_padding():
+    model, ids = fresh(pad_token_id=None), torch.tensor([[5, 6, 7], [8, 6, 9]])
+    expected = [alone(model, row, max_new_tokens=2) for row in ids.tolist()]
+    for options in ({"eos_token_id": 9}, {"pad_token_id": 8}, {"tokenizer": Namespace(pad_token_id=9)}):
+        with pytest.raises(ValueError, match=r"inputs\[1\] begins or ends"):
+            kvops.hf.generate_batch(model, ids, max_new_tokens=2, **options)
+    for inputs, pad in ((ids, 6), (ids.tolist(), 8)):
+        assert (
+            tokens_of(kvops.hf.generate_batch(model, inputs, max_new_tokens=2, pad_token_id=pad)) == expected
+        )
+    with pytest.raises(TypeError, match="one batch with pixel_values"):
+        kvops.hf.generate_batch(model, {"input_ids": ids, "pixel_values": torch.ones(2, 3)})
