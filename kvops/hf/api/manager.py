@@ -36,6 +36,7 @@ class Manager:
         self._running = self._stopping = self._stopping_hard = self._parked = False
         self._pauses = Counter[int]()  # by thread
         self._added = self._numbered = 0
+        self._most_sequences = 1  # that any request has had, which bounds the ids of a request's children
         self._arrivals: list[Group] = []
         self._cancelled: list[Request] = []
         self._live: dict[str, tuple[Request, bool]] = {}  # with whether each is streamed
@@ -131,6 +132,7 @@ class Manager:
                     raise ValueError(f"request_id is {own_name!r}, and a request with that id has not ended")
                 request.name = own_name
             self._added, self._numbered = self._added + 1, self._numbered + (request_id is None)
+            self._most_sequences = max(self._most_sequences, len(group))
             self._live |= {request.name: (request, streaming) for request in group}
             self._arrivals.append(self._engine.reader.accept(group))
             self._changed.notify_all()
@@ -158,11 +160,12 @@ class Manager:
                 raise
 
     def cancel_request(self, request_id: str) -> None:
-        """It gives no further result, and nor do its other sequences."""
+        """The request and its other sequences give no further result, not even one that is queued."""
         with self._changed:
-            options = self._live[request_id][0].options if request_id in self._live else self._engine.options
-            for name in self._live.keys() & method.names(request_id, options.num_sequences):
-                self._cancelled.append(self._live.pop(name)[0])
+            for name in method.names(request_id, self._most_sequences):
+                if name in self._live:
+                    self._cancelled.append(self._live.pop(name)[0])
+                self._results.pop(name, None)
                 self._handlers.pop(name, None)
             self._changed.notify_all()
 
