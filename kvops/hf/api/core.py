@@ -66,7 +66,7 @@ class EngineCore:
         self.watched = True  # whether a user's code may run while it has requests. Set it before the first
 
         self.requests: dict[str, Request] = {}  # by "req_" and their index, until `report` has them as ended
-        self._ended: dict[Request, None] = {}  # those of them that have ended
+        self._ended: dict[Request, None] = {}  # those of them that have ended, or been cancelled
         self._backend: Backend | None = None
         self._aside: PaddedEngine | None = None  # beside pages, for requests with media that they do not take
         self._eval_mode = EvalMode(self._model)
@@ -94,18 +94,19 @@ class EngineCore:
         return self.backend().wanted() - (self._aside.pending() if self._aside else 0)
 
     def cancel(self, request: Request) -> None:
-        if not request.finish_reason:
-            self._ended[request], request.finish_reason = None, "cancelled"
+        """It takes effect as the next step begins, so a callback may cancel in the middle of one."""
+        self._ended[request] = None
 
     def step(self) -> list[Request]:
         """The requests that a pass gave a token, and those that have ended."""
+        for request in (ended := list(self._ended)):
+            request.finish_reason = request.finish_reason or "cancelled"
         if self._backend is None and all(request.finish_reason for request in self.requests.values()):
-            return self._unreported()
+            return ended
         try:
             if (requests := self._eval_mode.run(self._step_if_current)) is None:
                 self._route()
                 requests = self._eval_mode.run(self._step_backend)
-            ended = self._unreported()
             self._ended |= {request: None for request in requests if request.finish_reason}
         except BaseException:
             self._drop_backend()
@@ -140,9 +141,6 @@ class EngineCore:
     def clear(self) -> None:
         self.requests, self._ended = {}, {}
         self._drop_backend()
-
-    def _unreported(self) -> list[Request]:
-        return [request for request in self._ended if request.finish_reason]
 
     def _step_if_current(self) -> list[Request] | None:
         current = self._backend is not None and (not self.watched or self._backend.is_current())

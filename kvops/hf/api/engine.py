@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
@@ -10,6 +11,7 @@ import torch
 from kvops.hf.api.core import EngineCore
 from kvops.hf.api.outputs import Output, output_of
 from kvops.hf.engine.pages import PagedCache
+from kvops.interrupts import holding
 
 Prompt = Sequence[int] | Mapping[str, Any]
 
@@ -38,7 +40,7 @@ class Engine:
         storage = {"cache": cache, "max_bytes": max_bytes, "kv_dtype": kv_dtype}
         options = {"compile": compile, "fuse": fuse, "seed": seed, "tokenizer": tokenizer, **default_options}
         self._core = EngineCore(model, generation_config, storage | options)
-        self._prompts, self._closed = 0, False
+        self._prompts, self._closed, self._stepping = 0, False, threading.Lock()
 
     @property
     def pending(self) -> int:
@@ -61,7 +63,8 @@ class Engine:
     def step(self) -> list[Output]:
         """One pass. Returns an output for each request that got a token or ended."""
         core = self._open_core()
-        requests = core.step()
+        self._check_not_stepping("step")
+        requests = holding(self._stepping, core.step)
         if len(requests) == self.pending > 0 and all(request.finish_reason for request in requests):
             core.wait_for_ranks()
         try:
@@ -79,10 +82,12 @@ class Engine:
 
     def release(self) -> None:
         """Give all memory back. Running requests are computed again, and lose nothing."""
+        self._check_not_stepping("release")
         self._core.release()
 
     def close(self) -> None:
         """Drop all requests, and give the memory back. A `cache` keeps its prefixes."""
+        self._check_not_stepping("close")
         self._closed = True
         self._core.clear()
 
@@ -94,6 +99,10 @@ class Engine:
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError("an Engine cannot be pickled or copied")
+
+    def _check_not_stepping(self, method: str) -> None:
+        if self._stepping.locked():
+            raise RuntimeError(f"{method} was called from inside a step, by a callback or by another thread")
 
     def _open_core(self) -> EngineCore:
         if self._closed:

@@ -233,10 +233,10 @@ class Manager:
             if self._stopping_hard or (self._stopping and not self._live):
                 return False
             arrivals, cancelled, self._arrivals, self._cancelled = self._arrivals, self._cancelled, [], []
+        for group in arrivals:
+            self._admit(group)
         for request in cancelled:
             self._engine.cancel(request)
-        for group in filter(None, ([x for x in each if not x.finish_reason] for each in arrivals)):
-            self._admit(group)
         return True
 
     def _admit(self, group: Group) -> None:

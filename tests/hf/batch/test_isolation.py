@@ -1,0 +1,88 @@
+"""No request harms another: not by being cancelled, by failing, or by waiting in a long queue."""
+
+import sys
+import warnings
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+import kvops.hf
+from kvops.hf import Engine
+from tests.helpers import mostly_slow
+from tests.hf.batch.checks import alone, drain, text, tokens_of
+from tests.hf.checks import fresh, no_fallback
+from tests.hf.models import tiny
+
+pytestmark = [no_fallback, pytest.mark.usefixtures("quick")]
+
+
+@pytest.fixture
+def manager():
+    model = kvops.hf.enable(fresh())
+    with model.continuous_batching_context_manager(GenerationConfig(max_new_tokens=3)) as manager:
+        yield manager
+        manager.stop(hard_stop=True)
+
+
+@pytest.mark.parametrize("length", [2, 400], ids=["ended", "running"])
+def test_a_cancelled_stream_leaves_no_result_under_its_id(manager, length):
+    manager.add_request(text(7), "id", length, streaming=True, num_return_sequences=2)
+    manager.get_result(manager.add_request(text(5)))  # by now the stream has results queued
+    manager.cancel_request("id")
+    manager.add_request(text(9), "id")
+    manager.stop()
+    assert [(x.request_id, x.prompt_ids) for x in manager] == [("id", text(9))]
+
+
+def test_a_cancel_stops_all_sequences_after_the_first_has_ended(manager):
+    calls = []
+
+    @kvops.hf.replayable
+    def ends_the_third(ids, scores):
+        calls.append(ids.shape[1])
+        return len(calls) == 3
+
+    options = {"num_return_sequences": 3, "stopping_criteria": [ends_the_third], "streaming": True}
+    manager.add_request(text(7), "id", 400, **options)
+    assert manager.get_result("id").is_finished()
+    manager.cancel_request("id")
+    manager.stop()
+    assert list(manager) == [] and len(calls) < 400
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom"])
+@pytest.mark.parametrize("victim", ["itself", "running", "in its prompt", "waiting"])
+def test_a_criterion_cancels_a_request_inside_a_step(name, victim):
+    warnings.filterwarnings("ignore", ".*in padded batches")
+    model, ends = tiny(name), []
+    target = f"req_{['itself', 'running', 'in its prompt', 'waiting'].index(victim)}"
+
+    def cancels(ids, scores):
+        if ids.shape[1] == 9:
+            engine.cancel(target)
+        return False
+
+    with Engine(model, max_new_tokens=5, prefill_chunk_size=16) as engine:
+        engine.add(text(7), stopping_criteria=[cancels]), engine.add(text(7))
+        engine.step()
+        prompts = [text(7), text(7), text(70), text(60)]
+        engine.add(prompts[2]), engine.add(prompts[3])
+        for _ in range(30):
+            ends += [x for x in engine.step() if x.finish_reason]
+        assert not engine.pending
+    assert sorted(x.request_id for x in ends) == [f"req_{i}" for i in range(4)]
+    for output in ends:
+        expected = alone(model, output.prompt_ids, max_new_tokens=5)
+        assert output.finish_reason == ("cancelled" if output.request_id == target else "length")
+        assert output.generated_tokens == expected[: len(output.generated_tokens)]
+
+
+@pytest.mark.parametrize("method", ["step", "release", "close"])
+def test_a_criterion_that_takes_the_engine_from_under_its_step_fails_alone(method):
+    with Engine(tiny("llama"), max_new_tokens=3) as engine:
+        engine.add(text(7), stopping_criteria=[lambda ids, scores: getattr(engine, method)()])
+        engine.add(text(7))
+        bad, good = drain(engine).values()
+    assert f"{method} was called from inside a step" in bad.error
+    assert good.generated_tokens == alone(tiny("llama"), text(7), max_new_tokens=3)
