@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
 import weakref
@@ -56,7 +57,7 @@ class PaddedEngine:
             )
         self._max_rows = MAX_ROWS if way.padding.keeps_rows_apart else 1
         self._arrived: list[Request] = []
-        self._waiting: list[Request] = []  # sorted, and served before any that arrive later
+        self._waiting: list[Request] = []  # by rising priority. All are served before any that arrive later
         self._rows: list[Request] = []
         self._suspects = weakref.WeakSet[Request]()  # those of a batch that failed, which now run alone
         self._steps: Generator[None, None, None] | None = None
@@ -76,8 +77,7 @@ class PaddedEngine:
         return 0 if self.pending() else SORTED_AT_ONCE if self._max_rows > 1 else 1
 
     def drop_ended(self) -> None:
-        for requests in (self._arrived, self._waiting):
-            requests[:] = [request for request in requests if not request.finish_reason]
+        """Waiting requests that have ended stay in the queue, and are skipped when their turn comes."""
         self._begun = {request: x for request, x in self._begun.items() if not request.finish_reason}
         if all(request.finish_reason for request in self._rows):
             self._end_batch()
@@ -126,23 +126,32 @@ class PaddedEngine:
 
     def _end_batch(self) -> None:
         self.close()
-        self._waiting += [request for request in self._rows if not request.finish_reason]
         for request in self._rows:
             request.length = len(request.tokens)
+            if not request.finish_reason:
+                bisect.insort(self._waiting, request, key=self._priority)
         self._rows, self._steps = [], None
 
     def _begin_batch(self) -> bool:
-        if not self._waiting:
-            self._waiting, self._arrived = self._arrived, []
-        if not self._waiting:
+        if self._next_waiting() is None:
+            self._waiting, self._arrived = sorted(self._arrived, key=self._priority), []
+        if self._next_waiting() is None:
             return False
         ranks.all_are_done(self._model, False)
-        self._waiting.sort(key=lambda x: (x not in self._begun, len(self._text(x)), x.limit), reverse=True)
-        self._rows = self._take(self._waiting)  # the shortest
+        self._rows = self._take_batch()
         for request in self._rows:
             request.note_start()
         self._steps = self._generate(self._rows, self._begun.pop(self._rows[0], None))
         return True
+
+    def _priority(self, request: Request) -> tuple[bool, int, int]:
+        """Highest for a request that brings its cache from pages, and then for the shortest."""
+        return request in self._begun, -len(self._text(request)), -request.limit
+
+    def _next_waiting(self) -> Request | None:
+        while self._waiting and self._waiting[-1].finish_reason:
+            self._waiting.pop()
+        return self._waiting[-1] if self._waiting else None
 
     def _text(self, request: Request) -> Any:
         """What `generate` is given. A request that has begun goes on from its tokens so far, if it can."""
@@ -152,18 +161,18 @@ class PaddedEngine:
         """An encoder's inputs belong to the prompt alone, so the request is led through its tokens."""
         return self._has_encoder or request.media is not None
 
-    def _take(self, waiting: list[Request]) -> list[Request]:
-        rows = [waiting.pop()]
-        while waiting and len(rows) < self._max_rows and rows[0] not in self._begun:
-            width, first = len(self._text(waiting[-1])), rows[0]
-            new_tokens = max(request.limit - request.length for request in (*rows, waiting[-1]))
+    def _take_batch(self) -> list[Request]:
+        rows = [first := self._waiting.pop()]
+        while len(rows) < self._max_rows and first not in self._begun and (other := self._next_waiting()):
+            width = len(self._text(other))
+            new_tokens = max(request.limit - request.length for request in (*rows, other))
             fits = (len(rows) + 1) * (width + min(new_tokens, EXPECTED_TOKENS)) <= self._max_tokens
             pads = width == len(self._text(first)) or self._way.padding.ignores_padding
-            if not self._media_alike(first, waiting[-1]):
+            if not self._media_alike(first, other):
                 break
-            if not (fits and pads) or (self._has_encoder and waiting[-1].tokens[0] != first.tokens[0]):
+            if not (fits and pads) or (self._has_encoder and other.tokens[0] != first.tokens[0]):
                 break
-            rows.append(waiting.pop())
+            rows.append(self._waiting.pop())
         return rows
 
     def _media_alike(self, a: Request, b: Request) -> bool:

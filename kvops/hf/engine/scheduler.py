@@ -124,18 +124,15 @@ class Scheduler:
         sequence.free()
 
     def drop_ended(self, *, remember: bool) -> None:
-        """Let go of the requests that have ended outside a pass, wherever they are."""
+        """Let go of the running requests that have ended outside a pass. The queue skips its own in turn."""
         for request in [x for x in self._running if x.finish_reason]:
             if request in self._forks:
                 self._requeue(request)
             else:
                 self.retire(request, remember=remember)
-        for group in (*self._forks.values(), *self._waiting, *self._arrived.values()):
-            group[:] = [request for request in group if not request.finish_reason]
-        self._waiting = deque(filter(None, self._waiting))
-        if not self._waiting:  # whichever did not fit has gone
+        self._forks = {request: _unfinished(forks) for request, forks in self._forks.items()}
+        if self._next_waiting() is None:  # whichever did not fit has gone
             self._resume_at = math.inf
-        self._arrived = {tokens: group for tokens, group in self._arrived.items() if group}
 
     def roll_back(self) -> None:
         """Undo the draws that have not been delivered, and the passes that ran ahead."""
@@ -229,8 +226,7 @@ class Scheduler:
         for request in self._forks:
             pending.add(request, self._running[request].length)
 
-        while self._waiting and budget and len(later) < rows:
-            request = self._waiting[0][0]
+        while budget and len(later) < rows and (request := self._next_waiting()):
             if pending.cover(request):
                 later.append(self._waiting.popleft())
                 continue
@@ -258,6 +254,14 @@ class Scheduler:
         if rows <= 0:
             self._resume_at = (self.max_rows - self._free_rows()) * RESUME_SHARE
 
+    def _next_waiting(self) -> Request | None:
+        """The first request in the queue, whose group has been rid of cancelled requests."""
+        while self._waiting:
+            if group := _unfinished(self._waiting.popleft()):
+                self._waiting.appendleft(group)
+                return group[0]
+        return None
+
     def _free_rows(self) -> int:
         return self.max_rows - len(self._running) - sum(map(len, self._forks.values()))
 
@@ -266,6 +270,10 @@ class Scheduler:
         length = min(request.length + GROWTH, request.limit - 1)
         missing = length - (request.length - PAGE_SIZE if sequence is None else sequence.length)
         return access.bytes_to_grow(self._cache, sequence, max(missing, 0))
+
+
+def _unfinished(group: Group) -> Group:
+    return [request for request in group if not request.finish_reason]
 
 
 def _images_apart(batch: Batch) -> Batch:

@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 
 import kvops.hf
 from kvops.hf import Engine
+from kvops.hf.engine import scheduler
 from tests.helpers import mostly_slow
 from tests.hf.batch.checks import alone, drain, text, tokens_of
 from tests.hf.checks import fresh, no_fallback
@@ -86,3 +87,37 @@ def test_a_criterion_that_takes_the_engine_from_under_its_step_fails_alone(metho
         bad, good = drain(engine).values()
     assert f"{method} was called from inside a step" in bad.error
     assert good.generated_tokens == alone(tiny("llama"), text(7), max_new_tokens=3)
+
+
+def lines_run(function):
+    """How many lines of the code that holds the queues it runs."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    files = "padded.py", "scheduler.py", "core.py"
+    sys.settrace(lambda frame, *others: trace if frame.f_code.co_filename.endswith(files) else None)
+    try:
+        function()
+    finally:
+        sys.settrace(None)
+    return count
+
+
+@pytest.mark.parametrize("on_pages", [False, True])
+def test_a_step_costs_the_same_however_long_the_queue_is(monkeypatch, on_pages):
+    warnings.filterwarnings("ignore", ".*one at a time")
+    monkeypatch.setattr(scheduler, "MAX_ROWS", 1)
+    model, costs = fresh(num_hidden_layers=1), []
+    if not on_pages:
+        model.lm_head.register_forward_hook(lambda *args: None)
+    for waiting in (20, 2000):
+        with Engine(model, max_new_tokens=1) as engine:
+            names = [engine.add(text(4, i))[0] for i in range(waiting)]
+            for _ in range(3):
+                engine.step()
+            costs.append(lines_run(lambda: [(engine.cancel(x), engine.step()) for x in names[:4]]))  # noqa: B023
+    assert costs[1] < costs[0] + 1000
