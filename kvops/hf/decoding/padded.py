@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
-import weakref
 from collections.abc import Generator, Mapping
 from typing import Any
 
@@ -59,7 +58,6 @@ class PaddedEngine:
         self._arrived: list[Request] = []
         self._waiting: list[Request] = []  # by rising priority. All are served before any that arrive later
         self._rows: list[Request] = []
-        self._suspects = weakref.WeakSet[Request]()  # those of a batch that failed, which now run alone
         self._steps: Generator[None, None, None] | None = None
 
     def check(self, request: Request, name: str) -> None:
@@ -97,18 +95,19 @@ class PaddedEngine:
         before = {request: len(request.tokens) for request in self._rows if not request.finish_reason}
         try:
             goes_on = quietly(next, self._steps, False) is None
-        except torch.OutOfMemoryError as error:
-            if self._on_ranks:
-                raise
-            goes_on, self._max_rows = False, max(len(self._rows) // 2, 1)
-            if len(self._rows) == 1:
-                self._rows[0].end_for_memory(error)
         except Exception as error:
-            if self._on_ranks or self._rows[0].media is None:
+            out_of_memory, goes_on = isinstance(error, torch.OutOfMemoryError), False
+            if self._on_ranks or not (out_of_memory or self._rows[0].media):
                 raise
-            self._suspects.update(self._rows)  # only the model can tell whether such inputs are right
             if len(self._rows) == 1:
-                self._rows[0].fail(error.with_traceback(None))
+                self._rows[0].end_after_pass(error)
+            elif out_of_memory:
+                self._max_rows = len(self._rows) // 2
+            else:
+                self._retry_alone([request for request in self._rows if not request.finish_reason])
+        with_nans = [x for x in before if x.media and isinstance(x.error, sampler.NoScores)]
+        if with_nans and len(self._rows) > 1:  # an encoder may spread a NaN over its batch
+            self._retry_alone(with_nans)
             goes_on = False
         if not goes_on or all(request.finish_reason for request in self._rows):
             self._end_batch()
@@ -123,6 +122,11 @@ class PaddedEngine:
     def close(self) -> None:
         if self._steps is not None:
             self._steps.close()
+
+    def _retry_alone(self, requests: list[Request]) -> None:
+        """Only the model can tell whose media are bad."""
+        for request in requests:
+            request.isolated, request.error, request.finish_reason = True, None, None
 
     def _end_batch(self) -> None:
         self.close()
@@ -179,7 +183,7 @@ class PaddedEngine:
         """Only a processor knows how to pad media, so a batch's are those that need none."""
         if a.media is None or b.media is None:
             return a.media is b.media
-        return a.media.form == b.media.form and not (a in self._suspects or b in self._suspects)
+        return a.media.form == b.media.form and not (a.isolated or b.isolated)
 
     def _generate(self, rows: list[Request], cache: Cache | None) -> Generator[None, None, None]:
         """The sampler draws each token, and greedy `generate` is given scores that force that token."""

@@ -6,8 +6,6 @@ caller do. A request that stops before its limit therefore wastes one row of one
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from kvops.hf.engine import sampler
@@ -126,17 +124,17 @@ class PagedEngine:
         return requests
 
     def _run_next_batch(self) -> Logits | list[Request]:
-        """One pass, made smaller until it fits. Or the request that does not fit even alone, which ends."""
+        """One pass, made smaller until it succeeds. Or the request that fails even alone, which ends."""
         while (batch := self._scheduler.schedule()).requests:
             try:
                 return self._run(batch)
-            except torch.OutOfMemoryError as error:
-                if self._tensor_parallel and not isinstance(error, NoPages):
+            except Exception as error:
+                if not self._can_recover(batch, error):
                     raise
-                if not self._make_room(batch, error):
+                if not self._shrink(batch, error):
                     ended = self._scheduler.with_forks(batch.requests[0])
                     for request in ended:
-                        request.end_for_memory(error)
+                        request.end_after_pass(error)
                     self._scheduler.drop_ended(remember=False)
                     return ended
                 self._scheduler.restart()
@@ -145,21 +143,32 @@ class PagedEngine:
     def _run(self, batch: Batch) -> Logits | list[Request]:
         return self._passes.run(batch)
 
-    def _make_room(self, batch: Batch, error: Any) -> bool:
+    def _can_recover(self, batch: Batch, error: Exception) -> bool:
+        """Whether requests, and not the model, may be why the pass failed. Ranks cannot agree on that."""
+        if self._tensor_parallel:
+            return isinstance(error, NoPages)
+        return isinstance(error, torch.OutOfMemoryError) or batch.has_images()
+
+    def _shrink(self, batch: Batch, error: Exception) -> bool:
+        """Make the next batch smaller than this one, which failed. False if nothing can."""
         if isinstance(error, NoPages):
             return self._scheduler.preempt_for_pages(batch)
-        return self._scheduler.shrink_steps(batch)
+        if isinstance(error, torch.OutOfMemoryError):
+            return self._scheduler.shrink_steps(batch)
+        for request in batch.requests:  # only the model can tell whose image is bad
+            request.isolated = True
+        return len(batch.requests) > 1
 
     def _run_ahead(self, draw: sampler.Draw) -> None:
         """A pass on prompts is never undone, so it runs ahead only where the model cannot change."""
         if self._scheduler.grown_long() or (self._watch is not None and self._scheduler.may_prefill()):
             return
-        try:
-            if (batch := self._scheduler.schedule()).requests:
+        if (batch := self._scheduler.schedule()).requests:
+            try:
                 self._ahead = self._passes.run(batch, draw.in_flight)
-        except torch.OutOfMemoryError as error:  # the next step makes room, once it knows who has ended
-            if self._tensor_parallel and not isinstance(error, NoPages):
-                raise
+            except Exception as error:  # the next step recovers, once it knows who has ended
+                if not self._can_recover(batch, error):
+                    raise
 
     def _on_any_rank(self, changed: bool) -> bool:
         return not ranks.least_of(self._model, not changed)

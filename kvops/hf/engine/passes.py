@@ -131,7 +131,7 @@ class Passes:
         """From packed `ids`, [tokens], the logits at the indices `wanted`. Padding rows come last."""
         tokens = max(min(power_of_two(len(ids)), round_up(len(ids), TOKENS_STEP)), LEAST_TOKENS)
         rows = next((min(rows, tokens) for rows in LOGITS_ROWS if rows >= len(wanted)), None)
-        if rows and tokens <= self._graphed_tokens and not (self._family and any(_images_in(batch))):
+        if rows and tokens <= self._graphed_tokens and not (self._family and batch.has_images()):
             padded = wanted + [0] * (rows - len(wanted))
             with self._packed(batch, ids, tokens) as forward:
                 return forward(logits_to_keep=upload(padded, self._device)).logits[0]

@@ -117,6 +117,7 @@ class Reader:
         group = [Request(first + i, place, ids, start, limit) for i in range(count)]
         for request, stream in zip(group, streams, strict=True):
             request.options, request.stream, request.media = options, stream, media
+            request.isolated = isinstance(media, PromptImages) and media.family.encodes_jointly
             request.least_length = options.least_length(request.start)
         return group
 

@@ -6,6 +6,8 @@ import time
 from array import array
 from typing import Any, Literal
 
+import torch
+
 from kvops.hf.engine.media import OtherMedia, PromptImages
 from kvops.hf.engine.options import Options
 
@@ -29,6 +31,7 @@ class Request:
         self.restarts = 0  # of its prompt, for changes to the model
         self.processors: Any = None
         self.media: PromptImages | OtherMedia | None = None
+        self.isolated = False  # whether its media must not share a pass with another request's
         self.is_long = False  # whether its keys have long RoPE's frequencies
 
         self.answer: list[int] = []
@@ -72,9 +75,9 @@ class Request:
     def fail(self, error: Exception) -> None:
         self.error, self.finish_reason = error, "error"
 
-    def end_for_memory(self, error: Exception) -> None:
-        """It cannot go on even alone. With no length given, that is its limit."""
-        if self.options.open_ended and self.answer:
+    def end_after_pass(self, error: Exception) -> None:
+        """Its pass failed even alone. With no length given, running out of memory is its limit."""
+        if isinstance(error, torch.OutOfMemoryError) and self.options.open_ended and self.answer:
             self.finish_reason = "length"
         else:
             self.fail(error.with_traceback(None))  # whose frames hold the pass's tensors

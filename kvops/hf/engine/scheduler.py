@@ -32,6 +32,10 @@ class Batch(NamedTuple):
     starts: list[int]  # each sequence's length before the step
     counts: list[int]  # the number of tokens that the step adds to each
 
+    def has_images(self) -> bool:
+        chunks = zip(self.requests, self.starts, self.counts, strict=True)
+        return any(x.images and x.images.within(start, start + count) for x, start, count in chunks)
+
 
 class Scheduler:
     """A text of more than `long_from` tokens has other frequencies of RoPE, in all its positions."""
@@ -282,4 +286,6 @@ def _images_apart(batch: Batch) -> Batch:
     chunks = [
         (x, s, start, n) for x, s, start, n in entries if x.images and x.images.within(start, start + n)
     ]
+    if any(request.isolated for request, *_ in chunks):
+        del chunks[1:]
     return Batch(*map(list, zip(*chunks, strict=True))) if chunks else batch

@@ -19,6 +19,7 @@ class Family(NamedTuple):
     mrope: bool = False  # its pixels are a list of patches, too
     blocks: bool = False  # whether an image's tokens see each other
     windows_only: bool = False  # and do so only in layers with a window
+    encodes_jointly: bool = False  # all images of a pass share one attention, so a NaN in one reaches all
 
 
 def _expect(pixels: torch.Tensor, *shape: int) -> None:
@@ -65,12 +66,28 @@ def _gemma3(config: Any, pixels: torch.Tensor, nothing: None) -> int:
 
 
 def _gemma4(config: Any, pixels: torch.Tensor, places: torch.Tensor) -> int:
-    pooled = config.vision_config.pooling_kernel_size**2
-    _expect(pixels, 1, len(places) // pooled * pooled, 3 * config.vision_config.patch_size**2)
-    return int((places != -1).all(1).sum()) // pooled
+    vision = config.vision_config
+    pooled = vision.pooling_kernel_size**2
+    _expect(pixels, 1, len(places) // pooled * pooled, 3 * vision.patch_size**2)
+    real = places[(places != -1).any(-1)].cpu()
+    if places.shape[1:] != (2,) or not _is_grid(
+        real, vision.pooling_kernel_size, vision.position_embedding_size
+    ):
+        raise ValueError("image_position_ids is not a processor's grid of patches, padded with -1")
+    return len(real) // pooled
+
+
+def _is_grid(places: torch.Tensor, cell: int, most: int) -> bool:
+    """Whether `places`, [patches, 2], fill a rectangle of whole cells. A stray one is a bad index on a GPU."""
+    if not len(places) or places.min() < 0 or places.max() >= most:
+        return False
+    sides = places.amax(0) + 1
+    return not (sides % cell).any() and int(sides.prod()) == len(places) == len(places.unique(dim=0))
 
 
 def _mistral3(config: Any, pixels: torch.Tensor, size: torch.Tensor) -> int:
+    if size.shape != (2,) or size.min() < 1:
+        raise ValueError(f"image_sizes has {size.tolist()}: expected a height and a width")
     (height, width), side = size.tolist(), config.vision_config.patch_size * config.spatial_merge_size
     _expect(pixels, 1, config.vision_config.num_channels, *map(max, pixels.shape[-2:], (height, width)))
     return (height // side) * (width // side)
@@ -91,7 +108,7 @@ def family_of(model: Any) -> Family | None:
                 _gemma4, "image_position_ids", "mm_token_type_ids", blocks=blocks, windows_only=True
             )
         case "mistral3":
-            return Family(_mistral3, "image_sizes")
+            return Family(_mistral3, "image_sizes", encodes_jointly=True)
         case "llava" if config.vision_config.model_type in ("clip_vision_model", "siglip_vision_model"):
             return Family(_llava)
     return None

@@ -1,5 +1,6 @@
 """No request harms another: not by being cancelled, by failing, or by waiting in a long queue."""
 
+import copy
 import sys
 import warnings
 
@@ -9,8 +10,11 @@ from transformers import GenerationConfig
 
 import kvops.hf
 from kvops.hf import Engine
+from kvops.hf.api.job import Job
 from kvops.hf.engine import scheduler
+from kvops.hf.model import vision
 from tests.helpers import mostly_slow
+from tests.hf.batch import test_images as images
 from tests.hf.batch.checks import alone, drain, text, tokens_of
 from tests.hf.checks import fresh, no_fallback
 from tests.hf.models import tiny
@@ -121,3 +125,74 @@ def test_a_step_costs_the_same_however_long_the_queue_is(monkeypatch, on_pages):
                 engine.step()
             costs.append(lines_run(lambda: [(engine.cancel(x), engine.step()) for x in names[:4]]))  # noqa: B023
     assert costs[1] < costs[0] + 1000
+
+
+def with_one_bad_image(name, spoil):
+    """The middle one of three prompts."""
+    prompts = [images.chat(name, text(3, i), images.image(name), text(2)) for i in range(3)]
+    spoil(prompts[1])
+    return prompts
+
+
+def check_only_the_middle_fails(model, prompts, cause):
+    with Engine(model, max_new_tokens=4, num_return_sequences=2) as engine:
+        for prompt in prompts:
+            engine.add(prompt)
+        outputs = drain(engine)
+    assert [cause in (x.error or "") for x in outputs.values()] == [False, False, True, True, False, False]
+    assert tokens_of(outputs)[::5] == [images.alone(model, prompt) for prompt in prompts[::2]]
+
+
+@pytest.mark.parametrize("name", mostly_slow(["mistral3", *sorted({*images.FAMILIES} - {"mistral3"})]))
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_pixels_that_are_no_numbers_fail_their_own_request(name, value):
+    prompts = with_one_bad_image(name, lambda prompt: prompt["pixel_values"].view(-1)[:1].fill_(value))
+    check_only_the_middle_fails(images.model_of(name), prompts, "NaN")
+
+
+def test_a_nan_that_spreads_in_a_padded_batch_fails_its_own_request(monkeypatch):
+    monkeypatch.setattr(vision, "family_of", lambda model: None)
+    prompts = with_one_bad_image("mistral3", lambda prompt: prompt["pixel_values"].fill_(torch.nan))
+    with pytest.warns(kvops.hf.FallbackWarning, match="padded batches"):
+        check_only_the_middle_fails(images.model_of("mistral3"), prompts, "NaN")
+
+
+@pytest.mark.parametrize("name", mostly_slow(["llava", "qwen3_5"]))
+def test_an_image_that_only_the_model_refuses_fails_its_own_request(name):
+    model = copy.deepcopy(images.model_of(name))
+
+    @kvops.hf.replayable
+    def refuses(module, args):
+        if args[0].max() > 99:
+            raise IndexError("too bright")
+
+    next(x for x in model.modules() if "Conv" in type(x).__name__).register_forward_pre_hook(refuses)
+    prompts = with_one_bad_image(name, lambda prompt: prompt["pixel_values"].fill_(100))
+    check_only_the_middle_fails(model, prompts, "too bright")
+    job = Job(model, None, {"max_new_tokens": 4, "prefill_chunk_size": 10})  # whose prompts run ahead
+    ended = list(job.run(job.numbered(prompts), lazy=False, watched=False))
+    assert sorted((x.place, x.finish_reason) for x in ended) == [(0, "length"), (1, "error"), (2, "length")]
+
+
+@pytest.mark.parametrize(
+    "name, key, spoil",
+    [
+        ("mistral3", "image_sizes", torch.Tensor.float),
+        ("mistral3", "image_sizes", torch.neg),
+        ("mistral3", "image_sizes", lambda x: x.repeat(1, 2)),
+        ("qwen3_5", "image_grid_thw", torch.Tensor.float),
+        ("gemma4", "image_position_ids", torch.Tensor.float),
+        ("gemma4", "image_position_ids", lambda x: x * 10**6),
+        ("gemma4", "image_position_ids", lambda x: x + 2),
+        ("gemma4", "image_position_ids", lambda x: x - 5),
+        ("gemma4", "image_position_ids", lambda x: x * 0),
+        ("gemma4", "image_position_ids", lambda x: x[..., :1]),
+    ],
+)
+def test_bad_sizes_and_places_of_an_image_are_refused(name, key, spoil):
+    good, bad, _ = with_one_bad_image(name, lambda prompt: prompt.update({key: spoil(prompt[key])}))
+    with Engine(images.model_of(name), max_new_tokens=4) as engine:
+        engine.add(good)
+        with pytest.raises(ValueError, match=f"req_1.*{key}"):
+            engine.add(bad)
+        assert tokens_of(drain(engine)) == [images.alone(images.model_of(name), good)]
