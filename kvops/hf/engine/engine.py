@@ -101,7 +101,7 @@ class PagedEngine:
         if logits is None:
             self._scheduler.restart()
             self._follow_memory()
-            if watch is not None and self._on_any_rank(watch.changed(in_full=self._scheduler.may_admit())):
+            if watch is not None and self._on_any_rank(watch.changed(in_full=self._scheduler.may_prefill())):
                 self._start_afresh()
             if not isinstance(result := self._run_next_batch(), Logits):
                 return result

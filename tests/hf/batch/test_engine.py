@@ -369,6 +369,25 @@ def test_a_write_that_the_sample_misses_is_found_before_keys_are_reused(monkeypa
             model.lm_head.weight.data[50, 5] += computed == 6
 
 
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_a_write_during_a_prompt_that_is_put_back_leaves_no_keys(monkeypatch, name):
+    monkeypatch.setattr("kvops.hf.model.weights.SAMPLE_BYTES", 32)
+    model, prompt = fresh(name), [x for x in text(120) if x != 50][:99]
+    prompt[40:50] = [50] * 10
+    row, options = (
+        model.get_input_embeddings().weight.data[50],
+        {"max_new_tokens": 2, "return_logprobs": True},
+    )
+    expected = kvops.hf.generate_batch(model, [prompt], **options)["req_0"]
+    with Engine(model, prefill_chunk_size=32, **options) as engine:
+        engine.add(prompt)
+        for _ in range(2):
+            engine.step()
+            row.neg_()
+        drain(engine), engine.add(prompt)
+        assert drain(engine)["req_1"].logprobs == pytest.approx(expected.logprobs, abs=1e-5)
+
+
 def test_it_goes_back_to_pages_and_follows_a_cast(paged_steps):
     with falls_back("one at a time"), Engine(model := with_a_hook(), max_new_tokens=3) as engine:
         for change in (int, model.model.norm._forward_hooks.clear, model.half):
