@@ -153,9 +153,7 @@ class ImageReader:
         if family.beside is None:
             return [{PIXELS: x} for x in pixels.split(1) if len(x)]
         if (beside := inputs[family.beside]).dtype not in (torch.int32, torch.int64):
-            raise ValueError(
-                f"{family.beside} is {beside.dtype}: expected integers, as a processor returns them"
-            )
+            raise ValueError(f"{family.beside} is {beside.dtype}: expected integers")
         sizes = beside.prod(1).tolist() if family.mrope and beside.ndim == 2 else [1] * len(beside)
         if beside.ndim < 2 or sum(sizes) != len(pixels):
             shapes = f"{PIXELS} has shape {list(pixels.shape)}, and {family.beside} {list(beside.shape)}"

@@ -70,16 +70,14 @@ def _gemma4(config: Any, pixels: torch.Tensor, places: torch.Tensor) -> int:
     pooled = vision.pooling_kernel_size**2
     _expect(pixels, 1, len(places) // pooled * pooled, 3 * vision.patch_size**2)
     real = places[(places != -1).any(-1)].cpu()
-    if places.shape[1:] != (2,) or not _is_grid(
-        real, vision.pooling_kernel_size, vision.position_embedding_size
-    ):
+    if not _is_grid(real, vision.pooling_kernel_size, vision.position_embedding_size):
         raise ValueError("image_position_ids is not a processor's grid of patches, padded with -1")
     return len(real) // pooled
 
 
 def _is_grid(places: torch.Tensor, cell: int, most: int) -> bool:
-    """Whether `places`, [patches, 2], fill a rectangle of whole cells. A stray one is a bad index on a GPU."""
-    if not len(places) or places.min() < 0 or places.max() >= most:
+    """Whether `places`, [patches, 2], fill a rectangle of whole cells. The encoder indexes by them."""
+    if places.shape[1:] != (2,) or not len(places) or places.min() < 0 or places.max() >= most:
         return False
     sides = places.amax(0) + 1
     return not (sides % cell).any() and int(sides.prod()) == len(places) == len(places.unique(dim=0))
