@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from array import array
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -36,6 +37,7 @@ class Reader:
             self._shared_state()
         self._position_limit = facts.position_limit(model)
         self._stated_length = facts.stated_length(model) or 0
+        self._warns_past = self._stated_length  # 0 once it has warned
         self._has_encoder = model.config.is_encoder_decoder
         self._of_length = functools.lru_cache(4096)(lambda n: options.with_own({"max_new_tokens": n}))
         self._images = ImageReader(model)
@@ -78,8 +80,8 @@ class Reader:
         for place, row in enumerate(ids.tolist() if hasattr(ids, "tolist") else ids):
             if isinstance(row, list) and (found := pads.intersection(row[:1] + row[-1:])):
                 raise ValueError(
-                    f"inputs[{place}] begins or ends with the padding token {min(found)}, and there is no mask. "
-                    "Pass the tokenizer's whole batch, or if that token is text, a list of lists"
+                    f"inputs[{place}] begins or ends with the padding token {min(found)}. Pass the "
+                    "tokenizer's whole batch with its mask, or if that token is text, a list of lists"
                 )
 
     def read(self, place: int, prompt: Any, name: str, own: Mapping[str, Any]) -> Group:
@@ -108,6 +110,9 @@ class Reader:
                 f"{name} has {len(ids)} tokens and may get {limit - len(start)} more, "
                 f"but the model has {most} positions"
             )
+        if self._warns_past and max(limit - 1, len(ids)) > self._warns_past:
+            stated, self._warns_past = self._warns_past, 0
+            warnings.warn(f"a text may grow past the {stated} positions that the model has", stacklevel=2)
         first, count = self.index(place), options.num_sequences
         streams = [0] * count
         if options.config.do_sample and own.get("seed") is None:

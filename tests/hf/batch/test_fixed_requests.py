@@ -124,3 +124,13 @@ def test_which_token_counts_as_padding():
         )
     with pytest.raises(TypeError, match="one batch with pixel_values"):
         kvops.hf.generate_batch(model, {"input_ids": ids, "pixel_values": torch.ones(2, 3)})
+
+
+@pytest.mark.parametrize(
+    "length, new, warns", [(20, 1, True), (12, 9, True), (12, 5, False), (12, None, False)]
+)
+def test_a_text_past_the_stated_positions_gets_one_warning(recwarn, length, new, warns):
+    model = tiny("llama", max_position_embeddings=16)
+    outputs = kvops.hf.generate_batch(model, [text(length)] * 2, max_new_tokens=new)
+    assert sum("past the 16 positions" in str(x.message) for x in recwarn) == warns
+    assert tokens_of(outputs) == [alone(model, text(length), max_new_tokens=new or 4)] * 2
