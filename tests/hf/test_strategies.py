@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvops.hf
 from kvops.cache.history import History
@@ -20,7 +21,7 @@ from tests.hf.checks import (
     no_fallback,
 )
 from tests.hf.families import member
-from tests.hf.models import prompt, tiny
+from tests.hf.models import prompt, randomized, tiny
 
 pytestmark = no_fallback
 LOOKUP = {"prompt_lookup_num_tokens": 4, "max_matching_ngram_size": 1}
@@ -265,3 +266,33 @@ def test_stock_errors_are_raised():
 @pytest.mark.compiled_step
 def test_a_compiled_step():
     check_as_stock(tiny("llama", num_hidden_layers=1), repetitive(), own={"compile": True}, **LOOKUP)
+
+
+def with_long_rope(limit=16, drafts=4):
+    """Phi-3 drops its cache when a text outgrows `limit`, and its forward then makes a new one."""
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    changes = {"rope_parameters": rope, "original_max_position_embeddings": limit}
+    config = AutoConfig.for_model(**tiny("phi3").config.to_dict() | changes)
+    model = randomized(AutoModelForCausalLM.from_config(config))
+    model.generation_config.update(num_assistant_tokens=drafts, assistant_confidence_threshold=0.0)
+    return model
+
+
+@pytest.mark.parametrize("tokens", [12, 16, 17])
+@pytest.mark.parametrize("padded", [False, True])
+def test_beams_follow_a_model_that_swaps_its_cache(tokens, padded):
+    with pytest.warns(kvops.hf.FallbackWarning):
+        check_as_stock(with_long_rope(), prompt(padded, tokens=tokens), num_beams=3)
+
+
+@pytest.mark.parametrize("tokens", [9, 15, 16, 17])
+@pytest.mark.parametrize("swaps", ["model with lookup", "model", "assistant", "both"])
+def test_drafts_follow_a_model_that_swaps_its_cache(tokens, swaps):
+    """Sampled, since only then do the tokens depend on the assistant's logits."""
+    model = fresh("phi3") if swaps == "assistant" else with_long_rope()
+    assistant = like("phi3") if swaps == "model" else with_long_rope()
+    options = LOOKUP if "lookup" in swaps else {"assistant_model": assistant}
+    ids = prompt(batch=1, tokens=tokens)["input_ids"]
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    with pytest.warns(kvops.hf.FallbackWarning):
+        check_as_stock(model, inputs, do_sample=True, max_new_tokens=12, **options)

@@ -46,8 +46,9 @@ class _Assistant(LoopModel):
             for layer in self._cache._attention_layers():
                 layer.reset()
             self._cache.activate_past_recording()
+            kwargs[CACHE_KEY] = self._cache
         self._binding.forget_padding()  # given no mask, generate takes any pad token for padding
-        return self._generate(**kwargs | {CACHE_KEY: self._cache, "custom_generate": self._draft})
+        return self._generate(**kwargs, custom_generate=self._draft)
 
     def _draft(
         self,
@@ -60,9 +61,10 @@ class _Assistant(LoopModel):
     ) -> Any:
         """A round is often one token long, so no step is queued ahead."""
         progress = Progress(input_ids, logits_processor, stopping_criteria, generation_config, None)
-        for _ in decode(_DraftRows(self._forward, generation_config, model_kwargs), progress):
+        rows = _DraftRows(self._forward, generation_config, model_kwargs)
+        for _ in decode(rows, progress):
             pass
-        return progress.result(self._cache)
+        return progress.result(rows.model_kwargs[CACHE_KEY])  # the model may have replaced its cache
 
 
 class _DraftRows(Rows):

@@ -121,7 +121,8 @@ class DenseRows(RunnerRows):
 def step_inputs(runner: Runner, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
     """A step's inputs. Falls back if the model rewrites its mask, since padding is read only once."""
     inputs = runner.model.prepare_inputs_for_generation(input_ids, **kwargs)
-    if inputs.get("attention_mask") is not kwargs.get("attention_mask") and kwargs[CACHE_KEY]._kvs():
+    rewritten = inputs.get("attention_mask") is not kwargs.get("attention_mask")
+    if rewritten and isinstance(cache := kwargs[CACHE_KEY], Cache) and cache._kvs():
         runner.fall_back("the model rewrites its attention mask")
     return inputs
 

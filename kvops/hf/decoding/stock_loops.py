@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kvops.hf.cache import Cache
@@ -12,6 +13,7 @@ from kvops.hf.decoding.paged_rows import PagedRows
 from kvops.hf.decoding.rows import step_inputs
 from kvops.hf.model import facts, internals
 from kvops.hf.model.internals import CACHE_KEY, LoopModel
+from kvops.hf.runner.bindings import REPLACES_CACHE
 from kvops.hf.runner.runner import Runner
 from kvops.layout import power_of_two
 
@@ -27,12 +29,14 @@ class OnDense(LoopModel):
     def __init__(self, runner: Runner, cache: Cache, *, users_code: bool) -> None:
         super().__init__(runner.model)
         self._runner, self._cache, self._users_code = runner, cache, users_code
+        self._cache_in_use: DynamicCache | Cache = cache
         self._position_limit = facts.position_limit(runner.model)
         self._started, self._verified = False, cache._length() or 0
 
     def prefill(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> Any:
         started, self._started = self._started, True
-        return internals.prefill(self if started else self._runner, input_ids, config, model_kwargs)
+        outputs = internals.prefill(self if started else self._runner, input_ids, config, model_kwargs)
+        return self._following_cache(outputs)
 
     def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
         if self._started:
@@ -47,15 +51,22 @@ class OnDense(LoopModel):
             layer.settled().truncate(min(self._verified, layer.kv.length))
 
     def reorder(self, sources: torch.Tensor) -> None:
-        self._cache.reorder_cache(sources)
+        self._cache_in_use.reorder_cache(sources)
+
+    def _following_cache(self, outputs: Any) -> Any:
+        """The loop goes on with the cache that a pass returns, which may be a new one of the model's."""
+        self._cache_in_use = outputs.get(CACHE_KEY, self._cache_in_use)
+        return outputs
 
     def __call__(self, **inputs: Any) -> Any:
         started, self._started, self._verified = self._started, True, self._cache._length() or 0
         if self._users_code:
             self._runner.follow_changes()
+        if started and inputs.get(CACHE_KEY) is not self._cache:  # as Phi-3 does when its RoPE turns long
+            self._runner.fall_back(REPLACES_CACHE)
         queries = inputs["input_ids"].shape[1] if started else None
         if queries is None or queries > MAX_QUERIES or self._runner.on_stock():
-            return self._runner(**inputs)
+            return self._following_cache(self._runner(**inputs))
 
         length, extra = self._verified, power_of_two(queries) - queries
         # A hook of the user's would see the padding, and a table of positions may end before it does.

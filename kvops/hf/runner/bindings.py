@@ -26,6 +26,7 @@ from kvops.paged.cache import PagedCache
 
 Inputs = dict[str, Any]
 
+REPLACES_CACHE = "the model replaces its cache"
 SEQ_STARTS = "seq_starts"  # an input of the graph, which the model never sees
 # Models with layers that share keys set "shared_layers" anew in every pass.
 _CACHE_ATTRIBUTES = {*vars(DynamicCache()), "shared_layers"}
@@ -106,7 +107,7 @@ class Dense:
     def graph_inputs(self, inputs: Inputs, *, stock_code: bool) -> tuple[list[Any], Inputs]:
         inputs, queries, length = dict(inputs), _tokens(inputs).shape[1], self._cache._length()
         if inputs.pop(CACHE_KEY, None) is not self._cache:
-            raise Unsupported("the model replaces its cache")
+            raise Unsupported(REPLACES_CACHE)
         if stock_code:  # transformers 5.17 passes M-RoPE's token types at full length; no step reads them
             inputs |= {
                 name: x[..., -queries:] for name, x in per_token(inputs).items() if x.shape[-1] > queries
