@@ -11,7 +11,15 @@ import peft
 import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, masking_utils
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    GenerationMixin,
+    masking_utils,
+)
 from transformers.models.llama import modeling_llama
 
 import kvops.hf
@@ -402,3 +410,43 @@ def test_a_lora_variant_on_the_latent_expansion_is_not_folded(marked):
     with falls_back("works on its cached keys" if marked else UNKNOWN):
         ours = kvops.hf.generate(replayable(model) if marked else model, **inputs)
     assert_same_output(ours, model.generate(**inputs))
+
+
+WRAPPING_LIBRARY = """
+import functools
+
+def wrap(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+    return wrapper
+"""
+
+
+@pytest.mark.parametrize(
+    "owner, name, attention, options",
+    [
+        (AttentionInterface._global_mapping, "sdpa", "sdpa", {}),
+        (AttentionMaskInterface._global_mapping, "sdpa", "sdpa", {}),
+        (torch.nn.functional, "scaled_dot_product_attention", "sdpa", {}),
+        (modeling_llama, "eager_attention_forward", "eager", {}),
+        (masking_utils, "and_masks", "sdpa", {}),
+        (kvops.hf.Cache, "update", "sdpa", {}),
+        (GenerationMixin, "generate", "sdpa", {}),
+        (GenerationMixin, "_prepare_cache_for_generation", "sdpa", {}),
+        (GenerationMixin, "_update_model_kwargs_for_generation", "sdpa", {}),
+        (modeling_llama.LlamaForCausalLM, "_sample", "sdpa", {}),
+        (GenerationMixin, "_beam_search", "sdpa", {"num_beams": 2}),
+        (GenerationMixin, "_assisted_decoding", "sdpa", {"prompt_lookup_num_tokens": 2}),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_the_reason_names_the_library_that_replaced_a_function(monkeypatch, owner, name, attention, options):
+    library = types.ModuleType("press.patches")
+    exec(WRAPPING_LIBRARY, vars(library))
+    if isinstance(owner, dict):
+        monkeypatch.setitem(owner, name, library.wrap(owner[name]))
+    else:
+        monkeypatch.setattr(owner, name, library.wrap(getattr(owner, name)))
+    with falls_back(r"since the module press\.patches has"):
+        check_as_stock(tiny("llama", attention), prompt(batch=1), max_new_tokens=2, **options)

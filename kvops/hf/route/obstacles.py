@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, masking_utils
 from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 from transformers.generation.configuration_utils import GenerationMode
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
@@ -17,9 +17,10 @@ from kvops.hf.cache import Cache, Layer
 from kvops.hf.layers import attention
 from kvops.hf.layers.masks import are_defined_as_usual
 from kvops.hf.model import internals
-from kvops.hf.model.call_graph import is_unpatched
+from kvops.hf.model.call_graph import is_library_code, is_unpatched, wrapped_by
+from kvops.hf.model.origins import namespace_of
 from kvops.hf.model.patches import next_generate
-from kvops.hf.model.snapshot import is_stock
+from kvops.hf.model.snapshot import Snapshot, is_stock
 from kvops.hf.model.wrappers import inner_model, learns_prompts, reads_prompts, tuner_generates
 from kvops.hf.runner.recurrent import recurrent_layers
 from kvops.torch_internals import hooks_of
@@ -30,12 +31,28 @@ _ASSISTED = GenerationMode.ASSISTED_GENERATION
 _REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
 
 
+def _author(*code: Any, default: str = "the model") -> str:
+    """The subject of a reason: the Python module that replaced or wrapped one of these functions."""
+    pending = [x for x in code if callable(x)]
+    for x in pending:
+        if not is_library_code(x):
+            return f"the module {namespace_of(x if inspect.isfunction(x) else type(x)).get('__name__')}"
+        pending += [inner for inner in wrapped_by(x) if inner not in pending]
+    return default
+
+
+def _author_of_loop(model: PreTrainedModel) -> str:
+    """`_author` of the private methods that `generate` calls."""
+    names = [name for name, x in vars(GenerationMixin).items() if name.startswith("_") and callable(x)]
+    return _author(*(getattr(model, name) for name in names))
+
+
 def own_generation(model: Any, inner: Any, generate: Any, kwargs: dict[str, Any]) -> Iterator[str]:
     """Reasons why custom code manages the cache. Such code gets no cache that it did not ask for."""
-    if getattr(generate, "__func__", None) is not GenerationMixin.generate:
-        yield "the model has a generate method of its own"
-    if not is_unpatched(GenerationMixin.generate) or not internals.prepares_cache_as_usual(inner):
-        yield "the model has a generate method of its own"
+    if getattr(generate, "__func__", None) is not GenerationMixin.generate or not is_unpatched(generate):
+        yield f"{_author(generate)} has a generate method of its own"
+    if not internals.prepares_cache_as_usual(inner):
+        yield f"{_author_of_loop(inner)} has a generate method of its own"
     if kwargs.get("custom_generate"):
         yield "custom_generate is set"
     if tuner_generates(model):
@@ -75,9 +92,9 @@ def in_call(config: Any, kwargs: dict[str, Any]) -> Iterator[str]:
 
 def in_strategy(model: Any, mode: GenerationMode, cache: Any) -> Iterator[str]:
     if mode in _BEAMS and not internals.searches_beams_as_usual(model):
-        yield "the model has a beam search of its own"
+        yield f"{_author_of_loop(model)} has a beam search of its own"
     if mode == _ASSISTED and not internals.assists_as_usual(model):
-        yield "the model has an assisted loop of its own"
+        yield f"{_author_of_loop(model)} has an assisted loop of its own"
     if mode == _ASSISTED and recurrent_layers(cache):
         yield "its recurrent layers would have to record their past"
 
@@ -106,8 +123,9 @@ def in_cache(cache: Any, config: Any) -> Iterator[str]:
     updaters: list[Any] = [cache, *cache._attention_layers()]
     # A step appends without calling `update`.
     replaced = any(getattr(x.update, "__func__", None) is not type(x).update for x in updaters)
-    if replaced or not is_stock(*{type(x).update for x in updaters}):
-        yield "the cache has an update method of its own"
+    if (foreign := Snapshot(list({type(x).update for x in updaters})).foreign) or replaced:
+        author = _author(*(x.update for x in updaters), *foreign, default="the cache")
+        yield f"{author} has an update method of its own"
 
 
 def in_model(model: Any, *, tensor_parallel: bool = False) -> Iterator[str]:
@@ -117,9 +135,9 @@ def in_model(model: Any, *, tensor_parallel: bool = False) -> Iterator[str]:
     if internals.has_state_in_modules(model):
         yield "the model keeps state in its layers"
     if not internals.advances_as_usual(model):
-        yield "the model passes inputs of its own from step to step"
+        yield f"{_author_of_loop(model)} has inputs of its own that pass from step to step"
     if not internals.samples_as_usual(model):
-        yield "the model has a decoding loop of its own"
+        yield f"{_author_of_loop(model)} has a decoding loop of its own"
     split = not tensor_parallel and internals.tensor_parallel_group(model) is not None
     if split or internals.is_placed(model) or internals.is_sharded(model):
         yield "the model is spread over several devices"
@@ -147,9 +165,10 @@ def _in_attention(model: Any, name: str) -> Iterator[str]:
         if not is_stock(*hooks):
             yield "a hook may read the attention weights"
     if not are_defined_as_usual():
-        yield "a function that defines the attention mask was replaced"
-    if not known or not is_stock(*replaced):
-        yield "the model has an attention function of its own"
+        author = _author(*filter(inspect.isfunction, vars(masking_utils).values()), default="other code")
+        yield f"{author} has replaced a function that defines the attention mask"
+    if (foreign := Snapshot(replaced).foreign) or not known:
+        yield f"{_author(*foreign)} has an attention function of its own"
 
 
 def _eager_function(kind: type[torch.nn.Module]) -> Any:
