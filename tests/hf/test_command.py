@@ -8,8 +8,10 @@ import time
 
 import pytest
 import tokenizers
+import torch
 from transformers import PreTrainedTokenizerFast
 
+from kvops.hf.command import checkpoint
 from kvops.hf.command import main as command
 from kvops.hf.command.output import Output
 from kvops.hf.engine import sampler
@@ -127,6 +129,30 @@ def test_the_output_of_another_job_is_refused(job, capsys, tmp_path, tokenizer):
     assert "does not say what wrote it" in refused(job, capsys, *SAMPLED)
     job.output = job.input
     assert "another than the input" in refused(job, capsys, *SAMPLED)
+
+
+@pytest.mark.parametrize("old_format", [False, True], ids=["a new job", "a job of format 2"])
+def test_a_checkpoint_whose_buffers_changed_is_refused(job, capsys, tmp_path, tokenizer, old_format):
+    model, job.model, options = fresh("deepseek_v3"), tmp_path / "moe", ["--max-new-tokens", "1"]
+    for part in (model, tokenizer):
+        part.save_pretrained(job.model)
+    job.write(RECORDS[:1])
+    expected = job.run(*options)
+    if old_format:
+        stored = json.loads((path := tmp_path / "out.jsonl.job").read_text())
+        del stored["buffers"]
+        path.write_text(json.dumps(stored | {"format": 2}))
+        assert job.run(*options) == expected
+    next(x for name, x in model.named_buffers() if name.endswith("correction_bias"))[1] += 1
+    model.save_pretrained(job.model)
+    assert "buffers was" in refused(job, capsys, *options)
+
+
+def test_a_buffer_that_no_checkpoint_stores_does_not_count(folder):
+    loaded = checkpoint.load(str(folder), None, torch.device("cpu"), with_images=False)
+    before = loaded.digest(), loaded.buffers_digest()
+    loaded.model.model.rotary_emb.inv_freq += 1
+    assert (loaded.digest(), loaded.buffers_digest()) == before
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
-"""The half-done jobs and the pickled patches that every release must open. With 0.1.0, this wrote them:
+"""The half-done jobs and the pickled patches that every release must open. These commands wrote them:
 
 PYTHONPATH=<a checkout of 6e21d3c> python tests/released/jobs.py tests/released/0.1.0
+PYTHONPATH=<a checkout of b5ac9da> python tests/released/jobs.py tests/released/0.2.0
+
+Of 0.2.0, only the job with a length is kept.
 """
 
 import pickle

@@ -1,4 +1,4 @@
-"""What 0.1.0's command wrote still resumes, and a model that it enabled and pickled still runs."""
+"""What each release's command wrote still resumes, and a model that 0.1.0 enabled and pickled still runs."""
 
 import json
 import pickle
@@ -38,6 +38,16 @@ def test_a_job_resumes_with_its_old_lines_and_its_old_draws(graphs, tmp_path, ca
         assert new | {"completions": texts} == old | {
             "completions": [x.rstrip("é") for x in old["completions"]]
         }
+
+
+def test_a_job_of_format_2_resumes(graphs, tmp_path):
+    output, stored = tmp_path / "out.jsonl", FOLDER.with_name("0.2.0")
+    lines = (stored / "with_a_length.jsonl").read_bytes().splitlines(keepends=True)
+    output.write_bytes(lines[0] + lines[1][:9])
+    shutil.copy(stored / "with_a_length.jsonl.job", tmp_path / "out.jsonl.job")
+    main([*job_folder(tmp_path), str(output), *JOBS["with_a_length"]])
+    first, *later = output.read_bytes().splitlines(keepends=True)
+    assert first == lines[0] and sorted(later) == sorted(lines[1:])
 
 
 def test_a_pickled_model_is_still_enabled(graphs):

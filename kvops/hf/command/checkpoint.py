@@ -40,6 +40,12 @@ class Checkpoint(NamedTuple):
             contents += (scales,)
         return _digest(repr(contents))
 
+    def buffers_digest(self) -> str:
+        """Of the buffers that a checkpoint stores. The rest, such as `inv_freq`, may differ by device."""
+        stored = {id(x) for x in self.model.state_dict(keep_vars=True).values()}
+        buffers = [x for x in self.model.buffers() if id(x) in stored and x.numel()]
+        return _digest(repr(checksum(buffers) if buffers else None))
+
     def processor_digest(self) -> str:
         settings = self.processor.image_processor.to_dict(), self.processor.chat_template
         return _digest(json.dumps(settings, sort_keys=True, default=str))

@@ -104,6 +104,7 @@ def _identity(loaded: Checkpoint, job: Job, args: argparse.Namespace) -> dict[st
     """All that decides the output, beside the records and their images."""
     return {
         "model": loaded.digest(),
+        "buffers": loaded.buffers_digest(),
         "dtype": str(loaded.model.dtype),
         "kv_dtype": args.kv_dtype,
         "seed": args.seed,

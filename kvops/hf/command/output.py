@@ -12,7 +12,7 @@ from typing import Any
 
 from kvops.hf.command.records import LOGPROBS, BadFile, added_fields, read_records
 
-FORMAT = 2  # of the job's file. Format 1 has no number
+FORMAT = 3  # of the job's file. Format 1 has no number, and formats 1 and 2 have no digest of the buffers
 FORMAT_1_NEW_TOKENS = 20  # its length, where neither a flag nor the checkpoint gave one
 
 
@@ -32,11 +32,11 @@ class Output:
         """The lines of `source` that are done. `job` and the `images`' digests decide the output."""
         job, done = {name: x for name, x in job.items() if x is not None}, dict[int, int]()
         if os.fstat(self._file.fileno()).st_size:
-            before = self._check_job(json.loads(json.dumps(job)))
+            format, before = self._check_job(json.loads(json.dumps(job)))
             done, whole_bytes = self._read(added_fields(LOGPROBS in job))
             self._check_input(source, done, {x for x in images if images[x] != before.get(x)})
             self._file.truncate(whole_bytes)
-            if images == before:
+            if images == before and format == FORMAT:
                 return set(done)
         draft = self._job_path.with_name(f"{self._job_path.name}.new")
         with draft.open("w") as file:
@@ -67,17 +67,19 @@ class Output:
                 f"is of other input: line {min(unmatched)} of {source}, or its image, is not what it was"
             )
 
-    def _check_job(self, job: dict[str, Any]) -> dict[str, str]:
-        """Returns the digests of its images."""
+    def _check_job(self, job: dict[str, Any]) -> tuple[int, dict[str, str]]:
+        """Returns the format of the job's file, and the digests of its images."""
         try:
             before = dict(json.loads(self._job_path.read_bytes()))
         except (OSError, ValueError, TypeError):
             raise self._refusal(f"is not empty, and {self._job_path} does not say what wrote it") from None
         format, images = before.pop("format", 1), before.pop("images", {})
-        if format not in (1, FORMAT):
+        if format not in range(1, FORMAT + 1):
             raise self._refusal(
                 f"has a job of format {format}, and this kvops reads format {FORMAT}: upgrade kvops"
             )
+        if format < 3:
+            before["buffers"] = job["buffers"]
         if format == 1:
             before["end_tokens"] = job["end_tokens"]
             if not {"max_new_tokens", "max_length"} & before.keys():
@@ -89,7 +91,7 @@ class Output:
             if "max_new_tokens" in differing and "max_new_tokens" in before:
                 listed += f". To resume it, pass --max-new-tokens {before['max_new_tokens']}"
             raise self._refusal(f"is of another model or other options: {listed}")
-        return images
+        return format, images
 
     def _read(self, added: tuple[str, ...]) -> tuple[dict[int, int], int]:
         """A digest of each finished line's record, and the bytes before any half-written last line."""
