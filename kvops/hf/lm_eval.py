@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import sys
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -12,81 +14,137 @@ from tqdm.auto import tqdm
 
 try:
     from lm_eval.__main__ import cli_evaluate
+    from lm_eval.api.instance import Instance
     from lm_eval.api.registry import register_model
     from lm_eval.models.huggingface import HFLM
+    from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 except ModuleNotFoundError as error:
     raise ImportError(
         f"kvops.hf.lm_eval needs {error.name}: install kvops with its `lm-eval` extra"
     ) from error
 
-import kvops.hf
+from kvops.hf.api.engine import Engine
+from kvops.hf.api.score import Score, scores_as_completed
+from kvops.hf.model.facts import position_limit
+from kvops.interrupts import finishing
 
+Pair = tuple[list[int], list[int]]  # a context and its continuation
 LOOK_BACK = 2  # tokens beyond a stop string's own in which lm-eval looks for it
 
 
 @register_model("kvops")
 class KvopsLM(HFLM):
-    """`HFLM`, whose requests all go to kvops' engine at once. Only an encoder-decoder reads `batch_size`."""
+    """`HFLM` at batch size 1, whose requests all go to kvops' engine at once.
+
+    Each result enters lm-eval's request cache as it finishes. Only an encoder-decoder reads `batch_size`.
+    """
 
     @property
     def batch_size(self) -> Any:
-        return sys.maxsize if self.backend == "causal" else super().batch_size
+        return 1 if self.backend == "causal" else super().batch_size
 
     def _loglikelihood_tokens(self, requests: Any, disable_tqdm: bool = False, **options: Any) -> list[Any]:
         if self.backend != "causal":
             return super()._loglikelihood_tokens(requests, disable_tqdm, **options)
-        room = self.max_length + 1  # the last token is never an input
-        pairs = [(context[max(len(context) + len(rest) - room, 0) :], rest) for _, context, rest in requests]
-        with self._autocast():
-            scores = kvops.hf.score(self.model, pairs, progress_bar=not (disable_tqdm or self.rank))
-        answers = [(sum(each.logprobs), each.is_greedy) for each in scores]
-        for (texts, _, _), answer in zip(requests, answers, strict=True):
-            if texts is not None:  # a rolling window is cached with its whole text
-                self.cache_hook.add_partial("loglikelihood", texts, answer)
-        return answers
+        results: list[Any] = [None] * len(requests)
 
-    def _model_generate(self, context: torch.Tensor, max_length: int, stop: list[str], **options: Any) -> Any:
-        """`context` is left-padded, and has all the requests that share these options."""
+        def keep(index: int, score: Score) -> None:
+            results[index] = sum(score.logprobs), score.is_greedy
+            if (texts := requests[index][0]) is not None:
+                self.cache_hook.add_partial("loglikelihood", texts, results[index])
+
+        self._score([(context, rest) for _, context, rest in requests], keep, disable_tqdm)
+        return results
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         if self.backend != "causal":
-            return super()._model_generate(context, max_length, stop, **options)
-        mask, new_tokens = options.pop("attention_mask").bool(), max_length - context.shape[1]
-        prompts = [ids[real].tolist() for ids, real in zip(context.cpu(), mask.cpu(), strict=True)]
-        with self._autocast():
-            answers = self._answers(prompts, new_tokens, stop, options)
-        width, pad = max(map(len, answers)), self.tokenizer.pad_token_id
-        return torch.cat([context, context.new_tensor([x + [pad] * (width - len(x)) for x in answers])], 1)
+            return super().loglikelihood_rolling(requests, disable_tqdm)
+        windows, owners = list[Pair](), list[int]()  # `owners` has each window's request
+        for owner, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1):
+                windows.append(make_disjoint_window(window))
+                owners.append(owner)
+        counts, sums = Counter(owners), [list[float]() for _ in requests]
 
-    def _answers(
-        self, prompts: list[list[int]], new_tokens: int, stop: list[str], options: Any
-    ) -> list[list[int]]:
-        given = {name: x for name, x in options.items() if name != "temperature" or options.get("do_sample")}
+        def keep(index: int, score: Score) -> None:
+            sums[owner := owners[index]].append(sum(score.logprobs))
+            if len(sums[owner]) == counts[owner]:
+                total = math.fsum(sums[owner])  # the same in whatever order the windows finish
+                self.cache_hook.add_partial("loglikelihood_rolling", requests[owner].args, total)
+
+        self._score(windows, keep, disable_tqdm)
+        return list(map(math.fsum, sums))
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        """`HFLM`'s method would cache no answer until its whole batch had finished."""
+        if self.backend != "causal":
+            return super().generate_until(requests, disable_tqdm)
+        texts, by_options = dict[int, str](), defaultdict[str, dict[int, str]](dict)
+        for index, request in enumerate(requests):
+            by_options[repr(request.args[1])][index] = request.args[0]
+        with tqdm(total=len(requests), unit="answer", disable=bool(disable_tqdm or self.rank)) as progress:
+
+            def keep(index: int, text: str) -> None:
+                texts[index] = text
+                self.cache_hook.add_partial("generate_until", requests[index].args, text)
+                progress.update()
+
+            for contexts in by_options.values():
+                self._generate(contexts, requests[min(contexts)].args[1], keep)
+                for index in sorted(contexts.keys() - texts.keys()):
+                    keep(index, *super().generate_until([requests[index]], disable_tqdm=True))
+        return [texts[index] for index in range(len(requests))]
+
+    def _score(self, pairs: list[Pair], keep: Callable[[int, Score], None], disable_tqdm: bool) -> None:
+        """Calls `keep` as each pair finishes. As in `HFLM`, a RoPE model runs past its stated positions."""
+        room = self.max_length + 1  # the last token is never an input
+        pairs = [(context[max(len(context) + len(rest) - room, 0) :], rest) for context, rest in pairs]
+        scores = scores_as_completed(self.model, pairs, {}, position_limit, not (disable_tqdm or self.rank))
+        with self._autocast(), finishing(scores.close):
+            for index, score in scores:
+                keep(index, score)
+
+    def _generate(self, contexts: dict[int, str], gen_kwargs: Any, keep: Callable[[int, str], None]) -> None:
+        """Calls `keep` as each answer finishes. It skips what the engine refuses, such as beam search."""
+        options = normalize_gen_kwargs(gen_kwargs, self.max_gen_toks)
+        eos = self.tok_decode(self.eot_token_id, skip_special_tokens=False)
+        stop = handle_stop_sequences(options.pop("until"), eos=eos)
+        new_tokens, max_length = options.pop("max_gen_toks"), options.pop("max_length", None)
+        if (room := self.max_length - new_tokens) < 1:
+            raise ValueError(
+                f"max_gen_toks is {new_tokens}: expected less than max_length, {self.max_length}"
+            )
+        if not options["do_sample"]:
+            options.pop("temperature", None)
         try:
-            engine = kvops.hf.Engine(self.model, max_new_tokens=new_tokens, tokenizer=self.tokenizer, **given)
-        except ValueError:  # beams, say, which only `generate` has
-            return [self._alone(prompt, new_tokens, stop, options) for prompt in prompts]
-        has_stopped, ended = self._stop_test(stop), dict[str, list[int]]()
-        with (
-            engine,
-            tqdm(total=len(prompts), unit="answer", leave=False, disable=bool(self.rank)) as progress,
-        ):
-            names = [engine.add(prompt, num_return_sequences=1)[0] for prompt in prompts]
+            engine = Engine(self.model, tokenizer=self.tokenizer, **options | {"num_return_sequences": 1})
+        except ValueError:
+            return
+        has_stopped, indices = self._stop_test(stop), dict[str, int]()
+        with self._autocast(), engine:
+            for index, context in contexts.items():
+                ids, _ = self.tok_batch_encode([context], left_truncate_len=room, truncation=self.truncation)
+                length = new_tokens if max_length is None else max_length - ids.shape[1]
+                with contextlib.suppress(ValueError):
+                    indices[engine.add(ids[0].tolist(), max_new_tokens=length)[0]] = index
             while engine.pending:
-                for output in engine.step():
+                for output in sorted(engine.step(), key=lambda output: output.error is not None):
                     if output.error is not None:
                         raise RuntimeError(output.error)
                     if output.finish_reason:
-                        ended[output.request_id] = output.generated_tokens
-                        progress.update()
+                        keep(indices[output.request_id], self._answer_text(output.generated_tokens, stop))
                     elif has_stopped(output.generated_tokens):
                         engine.cancel(output.request_id)
-        return [ended[name] for name in names]
 
-    def _alone(self, prompt: list[int], new_tokens: int, stop: list[str], options: Any) -> list[int]:
-        ids = torch.tensor([prompt], device=self.device)
-        whole = super()._model_generate(
-            ids, len(prompt) + new_tokens, stop, attention_mask=torch.ones_like(ids), **options
-        )
-        return whole[0, len(prompt) :].tolist()
+    def _answer_text(self, tokens: list[int], stop: list[str]) -> str:
+        """As `HFLM` cuts an answer: after any reasoning, and before the first stop string."""
+        think_end = self.think_end_token
+        if not isinstance(think_end, int):
+            return postprocess_generated_text(self.tok_decode(tokens), stop, think_end)
+        start = max((i + 1 for i, token in enumerate(tokens) if token == think_end), default=0)
+        return postprocess_generated_text(self.tok_decode(tokens[start:]).lstrip(), stop, None)
 
     def _stop_test(self, stop: list[str]) -> Callable[[list[int]], bool]:
         """As lm-eval's, which reads only the answer. The engine's `stop_strings` may begin in the prompt."""

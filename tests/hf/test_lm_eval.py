@@ -6,6 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from kvops.hf.api.core import EngineCore
+from kvops.hf.engine import scheduler
 from tests.helpers import DEVICE
 from tests.hf.checks import no_fallback
 from tests.hf.models import tiny
@@ -13,6 +15,7 @@ from tests.processes import Python
 from tests.released.jobs import by_character
 
 pytestmark = [no_fallback, pytest.mark.callers, pytest.mark.usefixtures("quick")]
+KINDS = ["loglikelihood", "loglikelihood_rolling", "generate_until"]
 FACTS = {
     "The capital of France is": "Paris",
     "Two and two make": "four",
@@ -100,6 +103,95 @@ def test_a_stop_string_counts_only_within_the_answer(options):
     whole = answers(HFLM, [])
     until = ["s" + whole[0][0], whole[1][3:5]]  # the first prompt ends with an s
     assert whole != answers(KvopsLM, until) == answers(HFLM, until)
+
+
+def harnesses(model, **settings):
+    from lm_eval.models.huggingface import HFLM
+
+    from kvops.hf.lm_eval import KvopsLM
+
+    return [kind(model, tokenizer=small_tokenizer(), **settings) for kind in (HFLM, KvopsLM)]
+
+
+def requests_of(kind, texts, **options):
+    from lm_eval.api.instance import Instance
+
+    def rest(i):
+        generation = {"until": [], "max_gen_toks": 6} | options
+        return {"loglikelihood": (" is" * (i + 1),), "generate_until": (generation,)}.get(kind, ())
+
+    return [Instance(kind, {}, (text, *rest(i)), i) for i, text in enumerate(texts)]
+
+
+def assert_same(found, expected):
+    if isinstance(expected[0], str):
+        assert found == expected
+    else:
+        torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_results_are_cached_as_they_finish(kind, tmp_path, monkeypatch):
+    from lm_eval.api.model import CachingLM, hash_args
+
+    monkeypatch.setattr(scheduler, "MAX_ROWS", 1)  # so that requests finish in turn
+    stock, ours = harnesses(tiny("llama"), max_length=32)
+    requests = requests_of(kind, [f"{x} " * 2 if "rolling" in kind else x for x in FACTS], max_length=28)
+    expected, step, steps = getattr(stock, kind)(requests), EngineCore.step, []
+
+    def interrupted(core):
+        steps.append(len(core.requests))
+        if steps[-1] <= steps[0] // 2:
+            raise KeyboardInterrupt
+        return step(core)
+
+    cached = CachingLM(ours, str(tmp_path / "requests.db"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(EngineCore, "step", interrupted)
+        getattr(cached, kind)(requests)
+    kept = [request for request in requests if hash_args(kind, request.args) in cached.dbdict]
+    assert 0 < len(kept) < len(requests) and ("rolling" in kind or len(kept) == steps[0] - steps[-1])
+    assert_same(getattr(cached, kind)(requests), expected)
+    cached.dbdict.close()
+
+
+@pytest.mark.filterwarnings("ignore:.*positions")
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_rope_model_runs_past_its_stated_positions(kind):
+    stock, ours = harnesses(tiny("llama", max_position_embeddings=64), max_length=100)
+    requests = requests_of(kind, ["Snow is white. " * n for n in (1, 5, 9)] + [""] * ("rolling" in kind))
+    assert_same(getattr(ours, kind)(requests), getattr(stock, kind)(requests))
+
+
+def test_a_table_of_positions_is_still_a_limit():
+    _, ours = harnesses(tiny("gpt2", max_position_embeddings=16), max_length=100)
+    with pytest.raises(ValueError, match="has 16 positions"):
+        ours.loglikelihood(requests_of("loglikelihood", ["Snow is white. "]))
+
+
+@pytest.mark.parametrize("think_end", [None, str, int])
+def test_each_answer_is_hflms_at_batch_size_1(think_end):
+    stock, ours = harnesses(tiny("llama"), max_length=26)
+    requests = requests_of("generate_until", FACTS, max_length=23)  # which counts each prompt's own tokens
+    requests += requests_of("generate_until", ["<s>Snow", "Ice"], max_gen_toks=3)
+    if think_end is not None:
+        letter = stock.generate_until(requests[2:3])[0][2]
+        token = letter if think_end is str else stock.tok_encode(letter)[0]
+        stock.think_end_token = ours.think_end_token = token
+    assert ours.generate_until(requests) == stock.generate_until(requests)
+
+
+@pytest.mark.parametrize("options", [{"max_length": 4}, {"max_gen_toks": 26}], ids=["prompt", "answer"])
+def test_a_length_that_leaves_no_room(options):
+    _, ours = harnesses(tiny("llama"), max_length=26)
+    with pytest.raises(ValueError, match="max_length"):
+        ours.generate_until(requests_of("generate_until", ["Snow is"], **options))
+
+
+def test_model_generate_needs_no_mask():
+    ids = torch.tensor([[5, 6, 7]], device=DEVICE)
+    expected, found = (each._model_generate(ids, 8, ["."]) for each in harnesses(tiny("llama")))
+    assert torch.equal(found, expected)
 
 
 def test_the_module_is_lm_evals_command(tmp_path):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from kvops.hf.api.core import EngineCore
 from kvops.hf.api.engine import Prompt
@@ -53,27 +53,44 @@ def score(
     if isinstance(pairs, str | bytes | set | Mapping) or not isinstance(pairs, Iterable):
         raise TypeError(f"pairs is a {type(pairs).__name__}: expected a list of (context, continuation)")
     storage = {"cache": cache, "max_bytes": max_bytes, "kv_dtype": kv_dtype, "fuse": fuse}
+    options = storage | {"top_logprobs": top_logprobs}
+    scores = scores_as_completed(model, pairs, options, facts.trained_length, progress_bar)
+    with finishing(scores.close):
+        by_place = dict(scores)
+    return [by_place[place] for place in range(len(by_place))]
+
+
+def scores_as_completed(
+    model: PreTrainedModel,
+    pairs: Iterable[tuple[Prompt, Sequence[int]]],
+    options: dict[str, Any],
+    max_positions: Callable[[PreTrainedModel], int | None],
+    progress_bar: bool,
+) -> Generator[tuple[int, Score], None, None]:
+    """Each pair's index and score, as it finishes. A pair longer than `max_positions(model)` is refused."""
     ids = {name: getattr(getattr(model, "generation_config", None), name, None) for name in _TOKEN_IDS}
-    config, options = GenerationConfig(**ids), storage | {"top_logprobs": top_logprobs}
+    config = GenerationConfig(**ids)
     core = EngineCore(model, config, options, defaults=config, remembers=False, scores=True)
     core.watched = False
-    requests = list(_read(core, inner_model(model), pairs))
+    inner = inner_model(model)
+    requests = list(_read(core, pairs, facts.vocabulary_size(inner), max_positions(inner)))
+    yield from ((request.place, Score([], True, [])) for request in requests if not request.targets)
     wanted = [request for request in requests if request.targets]
     with finishing(core.clear), tqdm(total=len(wanted), unit="pair", disable=not progress_bar) as progress:
         for request in wanted:
             core.check([request], request.name)
             core.add([request])
         while core.requests:
-            for ended in map(core.report, core.step()):
-                if ended.error is not None:
-                    raise ended.error
+            ended: list[Any] = [core.report(request) for request in core.step()]
+            for x in sorted(ended, key=lambda request: request.error is not None):
+                if x.error is not None:
+                    raise x.error
                 progress.update()
+                yield x.place, Score(x.logprobs, x.answer == x.targets.tolist(), x.top_logprobs)
         core.wait_for_ranks()
-    return [Score(x.logprobs, x.answer == x.targets.tolist(), x.top_logprobs) for x in requests]
 
 
-def _read(core: EngineCore, model: Any, pairs: Iterable[Any]) -> Iterator[Scored]:
-    vocab, most = facts.vocabulary_size(model), facts.trained_length(model)
+def _read(core: EngineCore, pairs: Iterable[Any], vocab: int, most: int | None) -> Iterator[Scored]:
     for place, pair in enumerate(pairs):
         name = f"pairs[{place}]"
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
