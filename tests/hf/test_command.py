@@ -25,6 +25,7 @@ from tests.released.jobs import by_character
 pytestmark = pytest.mark.usefixtures("quick")
 SAMPLED = ["--max-new-tokens", "5", "--temperature", "2", "--num-return-sequences", "2", "--seed", "3"]
 CUT = {"finish_reasons": ["length"]}
+NAN_AT_LINES_1_AND_4 = "in.jsonl, line 1, line 4: the scores for token 1 of its answer hold a NaN"
 RECORDS = [{"id": i, "prompt": f"question {'x' * i}"} for i in range(6)]
 
 
@@ -198,6 +199,68 @@ def test_a_bad_record_is_named_by_its_line(job, capsys, line, cause):
     assert "in.jsonl, line 601: " in message and cause in message
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bad_words_ids": [[999]]},
+        {"sequence_bias": [[[5, 999], 1.0]]},
+        {"forced_eos_token_id": 999},
+        {"watermarking_config": {"bias": 2.0}},
+        {"do_sample": "false"},
+        {"do_sample": "false", "temperature": 0},
+        {"num_return_sequences": 16385},
+        {"top_k": "many"},
+    ],
+    ids=" ".join,
+)
+def test_a_bad_option_is_found_before_any_work(job, capsys, options):
+    job.write([*RECORDS[:2], {"prompt": "a", "generation_options": options}])
+    message = refused(job, capsys, "--max-new-tokens", "2").splitlines()[-1]
+    assert "in.jsonl, line 3: " in message and next(iter(options)) in message and "it:" not in message
+
+
+def break_records(job, tokenizer, lines):
+    """The model gives NaN after a "!", which the records at `lines` get."""
+    model, job.model = fresh(), job.input.with_name("broken")
+    model.model.embed_tokens.weight[tokenizer("!")["input_ids"]] = torch.nan
+    model.generation_config.suppress_tokens = tokenizer("!")["input_ids"]
+    for part in (model, tokenizer):
+        part.save_pretrained(job.model)
+    job.write({"prompt": "no!"} if line in lines else x for line, x in enumerate(RECORDS, 1))
+
+
+def test_a_failed_record_costs_no_other(job, tokenizer, capsys):
+    break_records(job, tokenizer, [1, 4])
+    with pytest.raises(SystemExit, match="1"):
+        job.run(*SAMPLED)
+    assert NAN_AT_LINES_1_AND_4 in capsys.readouterr().err.splitlines()[-1]
+    assert [x["line"] for x in job.results()] == [2, 3, 5, 6]
+    assert NAN_AT_LINES_1_AND_4 in refused(job, capsys, *SAMPLED)
+    job.write(RECORDS)
+    written, mended = job.output.read_bytes(), job.run(*SAMPLED)
+    assert job.output.read_bytes().startswith(written)
+    job.output.unlink()
+    assert mended == job.run(*SAMPLED)
+
+
+def test_one_failed_sequence_fails_its_record(job, capsys, monkeypatch):
+    draw = sampler.draw
+
+    def spoiled(logits, rows, requests):
+        for row, request in zip(rows, requests, strict=True):
+            if request.index % 2 and request.place < 3 and request.length > request.start:
+                logits[row] = torch.nan
+        return draw(logits, rows, requests)
+
+    monkeypatch.setattr(sampler, "draw", spoiled)
+    monkeypatch.setattr(command, "MAX_FAILURES_NAMED", 2)
+    with pytest.raises(SystemExit, match="1"):
+        job.run(*SAMPLED, "--min-new-tokens", "2")
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert "line 1, line 2: the scores" in message and "; and 1 more" in message
+    assert [x["line"] for x in job.results()] == [4, 5, 6]
+
+
 def test_with_no_length_answers_are_whole(job):
     job.write(RECORDS[:1])
     assert len(job.run("--max-bytes", str(2 * page_bytes(tiny("llama"))))[0]["completions"][0]) > 50
@@ -302,3 +365,12 @@ def test_two_ranks_share_a_job_and_draw_as_one_does(job):
     process = torchrun("-m", "kvops.hf.command", *job.arguments(*SAMPLED))
     assert process.returncode == 0, process.stderr
     assert job.results() == expected
+
+
+@pytest.mark.slow
+def test_a_record_that_fails_on_either_rank_costs_no_other(job, tokenizer):
+    break_records(job, tokenizer, [1, 4])
+    process = torchrun("-m", "kvops.hf.command", *job.arguments(*SAMPLED))
+    said = [line for line in process.stderr.splitlines() if line.startswith("kvops-generate: ")]
+    assert process.returncode != 0 and NAN_AT_LINES_1_AND_4 in said[-1], process.stderr
+    assert [x["line"] for x in job.results()] == [2, 3, 5, 6]

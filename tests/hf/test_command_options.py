@@ -98,7 +98,7 @@ def test_schemas(job, capsys):
     (schema := job.input.with_name("pet.json")).write_text(json.dumps(PET), encoding="utf-8-sig")
     records = [{"prompt": "a"}, {"prompt": "b", "generation_options": {"json_schema": {"enum": [7]}}}]
     job.write([*records, {"prompt": "c", "generation_options": {"json_schema": {"type": "colour"}}}])
-    assert "line 3: it: json_schema cannot be used" in refused(job, capsys, "--json-schema", str(schema))
+    assert "line 3: json_schema cannot be used" in refused(job, capsys, "--json-schema", str(schema))
     job.write(records)
     pet, seven = (json.loads(x["completions"][0]) for x in job.run("--json-schema", str(schema)))
     assert pet.keys() == {"name", "legs"} and seven == 7

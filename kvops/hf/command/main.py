@@ -21,12 +21,12 @@ from kvops.hf.api.job import Job
 from kvops.hf.command import checkpoint, text
 from kvops.hf.command.arguments import LIKE_OPTIONS, options_of, parse
 from kvops.hf.command.checkpoint import Checkpoint
-from kvops.hf.command.records import LOGPROBS, OPTIONS, BadFile, Record, added_fields, read_records
-from kvops.hf.command.team import Team, say
+from kvops.hf.command.records import LOGPROBS, OPTIONS, BadFile, BadRecord, Record, added_fields, read_records
+from kvops.hf.command.team import Failed, Finished, Team, say
 from kvops.hf.engine.request import Request
-from kvops.hf.engine.sampler import NoScores
 
 INTERRUPTED = 130  # as a shell reports it
+MAX_FAILURES_NAMED = 100
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -35,7 +35,7 @@ def main(argv: list[str] | None = None) -> None:
         complete_file(args, options)
     except KeyboardInterrupt:
         _fail("interrupted. Run the same command to go on", INTERRUPTED)
-    except (OSError, ValueError, NoScores, torch.OutOfMemoryError) as error:
+    except (OSError, ValueError, torch.OutOfMemoryError) as error:
         _fail(str(error), 1)
 
 
@@ -65,10 +65,11 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
 
         try:
             job.check((record.line - 1, _prompt(loaded, record, args)) for record in remaining())
-        except TypeError as error:  # of a record's option
-            raise BadFile(str(error)) from None
-        for finished in _completed(job, loaded, islice(remaining(), team.rank, None, team.size), args):
-            team.write(*finished)
+        except (TypeError, ValueError) as error:  # an option's error has a subject of its own
+            raise BadFile(str(error).replace(": it: ", ": ", 1)) from None
+        _complete(job, loaded, islice(remaining(), team.rank, None, team.size), args, team)
+    if team.failures:
+        raise BadFile(_summary(args.input, team.failures))
 
 
 def _survey(args: argparse.Namespace) -> tuple[int, dict[str, str]]:
@@ -80,9 +81,7 @@ def _survey(args: argparse.Namespace) -> tuple[int, dict[str, str]]:
             try:
                 images[path] = hashlib.sha256((args.input.parent / path).read_bytes()).hexdigest()[:16]
             except (OSError, ValueError) as error:
-                raise BadFile(
-                    f"{args.input}, line {record.line}: its image cannot be read: {error}"
-                ) from None
+                raise BadRecord(args.input, record.line, f"its image cannot be read: {error}") from None
     if stray:
         say(f'warning: the fields {", ".join(sorted(stray))} are only copied. Options go in "{OPTIONS}"')
     return total, images
@@ -118,10 +117,10 @@ def _identity(loaded: Checkpoint, job: Job, args: argparse.Namespace) -> dict[st
     }
 
 
-def _completed(
-    job: Job, loaded: Checkpoint, records: Iterator[Record], args: argparse.Namespace
-) -> Iterator[tuple[bytes, list[str], int]]:
-    """Output lines as they finish, each with its finish reasons and its number of new tokens.
+def _complete(
+    job: Job, loaded: Checkpoint, records: Iterator[Record], args: argparse.Namespace, team: Team
+) -> None:
+    """Reports each record to `team` as it finishes or fails.
 
     A prompt's place is its line, so resuming does not change its draws.
     """
@@ -129,22 +128,20 @@ def _completed(
 
     def prompts() -> Iterator[tuple[int, dict[str, Any]]]:
         for record in records:
-            open_records[record.line - 1] = record
-            yield record.line - 1, _prompt(loaded, record, args)
+            try:
+                prompt = _prompt(loaded, record, args)
+            except BadRecord as error:  # its image has changed since the check
+                team.report(Failed(record.line, error.cause))
+            else:
+                open_records[record.line - 1] = record
+                yield record.line - 1, prompt
 
     with contextlib.closing(job.run(prompts(), lazy=True, watched=False)) as requests:
         for request in requests:
-            if request.error is not None:
-                raise request.error
             finished[place := request.place].append(request)
             if len(finished[place]) == request.options.num_sequences:
-                record, in_order = open_records.pop(place), sorted(finished.pop(place), key=lambda x: x.index)
-                results = _results(loaded.tokenizer, record, in_order)
-                yield (
-                    record.completed(results),
-                    results["finish_reasons"],
-                    sum(len(x.answer) for x in in_order),
-                )
+                in_order = sorted(finished.pop(place), key=lambda x: x.index)
+                team.report(_result(loaded.tokenizer, open_records.pop(place), in_order))
 
 
 def _name(source: Path, place: int) -> str:
@@ -155,11 +152,27 @@ def _prompt(loaded: Checkpoint, record: Record, args: argparse.Namespace) -> dic
     try:
         inputs = text.encode(loaded, record, args.input.parent, args.chat_template_kwargs)
         return inputs | options_of(record.fields)
-    except (*checkpoint.TEMPLATE_ERRORS, OSError) as error:
-        raise BadFile(f"{_name(args.input, record.line - 1)} cannot be made a prompt: {error}") from None
+    except Exception as error:  # a template, a processor or an image's decoder may raise anything
+        cause = f"it cannot be made a prompt: {str(error) or repr(error)}"
+        raise BadRecord(args.input, record.line, cause) from None
 
 
-def _results(tokenizer: Any, record: Record, requests: list[Request]) -> dict[str, Any]:
+def _summary(source: Path, failures: list[Failed]) -> str:
+    """One line, which names the failed records by their causes."""
+    by_cause = defaultdict[str, list[str]](list)
+    for line, cause in sorted(failures)[:MAX_FAILURES_NAMED]:
+        by_cause[" ".join(cause.split())].append(f"line {line}")
+    named = [f"{', '.join(lines)}: {cause}" for cause, lines in by_cause.items()]
+    if len(failures) > MAX_FAILURES_NAMED:
+        named.append(f"and {len(failures) - MAX_FAILURES_NAMED} more")
+    return f"{source}, {'; '.join(named)}. All other records are written. Run the same command to retry"
+
+
+def _result(tokenizer: Any, record: Record, requests: list[Request]) -> Finished | Failed:
+    for request in requests:
+        if request.error is not None:
+            cause = str(request.error).replace(request.name, "its answer")  # the user never sees request ids
+            return Failed(record.line, cause or repr(request.error))
     first = requests[0]
     context = first.tokens[: first.start].tolist()
     goes_on = text.continues(record.fields) and context == first.prompt_ids  # not after an encoder
@@ -170,4 +183,6 @@ def _results(tokenizer: Any, record: Record, requests: list[Request]) -> dict[st
     }
     if first.options.return_logprobs:
         results[LOGPROBS] = [x.logprobs[: len(answer)] for x, answer in zip(requests, answers, strict=True)]
-    return results
+    return Finished(
+        record.completed(results), results["finish_reasons"], sum(len(x.answer) for x in requests)
+    )

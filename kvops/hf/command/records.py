@@ -18,6 +18,12 @@ class BadFile(ValueError):
     """A problem with the input or output file, reported to the user without a traceback."""
 
 
+class BadRecord(BadFile):
+    def __init__(self, source: Path, line: int, cause: str) -> None:
+        super().__init__(f"{source}, line {line}: {cause}")
+        self.cause = cause
+
+
 class Record(NamedTuple):
     line: int
     text: str
@@ -46,7 +52,7 @@ def read_records(path: Path, added: tuple[str, ...] = ()) -> Iterator[Record]:
                 if text:
                     yield Record(line, text, _parse(text, added))
             except (ValueError, RecursionError) as error:
-                raise BadFile(f"{path}, line {line}: {error}") from None
+                raise BadRecord(path, line, str(error)) from None
 
 
 def parts_of(message: dict[str, Any]) -> list[Any]:

@@ -8,7 +8,7 @@ import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import distributed
@@ -17,6 +17,17 @@ from tqdm import tqdm
 from kvops.hf.command.output import Output
 
 PATIENCE = datetime.timedelta(days=30)  # torchrun ends the others if a rank dies, so a slow one is waited for
+
+
+class Finished(NamedTuple):
+    text: bytes  # the output line
+    reasons: list[str]
+    new_tokens: int
+
+
+class Failed(NamedTuple):
+    line: int  # of the input
+    cause: str
 
 
 def say(message: str) -> None:
@@ -39,6 +50,7 @@ class Team:
             torch.cuda.set_device(self.device)
         self._output = Output(path) if self.rank == 0 else None
         self._receivers: list[Future[None]] = []
+        self.failures: list[Failed] = []  # rank 0 collects every rank's
 
     def __enter__(self) -> Team:
         return self
@@ -71,22 +83,24 @@ class Team:
             self._receivers = [threads.submit(self._receive, rank) for rank in range(1, self.size)]
         return done[0]
 
-    def write(self, line: bytes, reasons: list[str], tokens: int) -> None:
+    def report(self, result: Finished | Failed) -> None:
         if self._output is None:
-            distributed.send_object_list([(line, reasons, tokens)], 0)
+            distributed.send_object_list([result], 0)
+        elif isinstance(result, Failed):
+            self.failures.append(result)
         else:
-            self._output.write(line, reasons)
-            self._tokens += tokens
+            self._output.write(result.text, result.reasons)
+            self._tokens += result.new_tokens
             self._progress.set_postfix_str(
                 f"{self._tokens / (time.perf_counter() - self._began):.0f} tokens/s", False
             )
             self._progress.update()
 
     def _receive(self, rank: int) -> None:
-        """Write the lines that `rank` sends, until it sends None."""
+        """Report the results that `rank` sends, until it sends None."""
         while True:
             message: list[Any] = [None]
             distributed.recv_object_list(message, rank)
             if message[0] is None:
                 return
-            self.write(*message[0])
+            self.report(message[0])
