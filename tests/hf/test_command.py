@@ -24,6 +24,13 @@ from tests.released.jobs import by_character
 
 pytestmark = pytest.mark.usefixtures("quick")
 SAMPLED = ["--max-new-tokens", "5", "--temperature", "2", "--num-return-sequences", "2", "--seed", "3"]
+EXPERTS = {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_group": 2,
+    "topk_group": 2,
+    "moe_intermediate_size": 16,
+}
 CUT = {"finish_reasons": ["length"]}
 NAN_AT_LINES_1_AND_4 = "in.jsonl, line 1, line 4: the scores for token 1 of its answer hold a NaN"
 RECORDS = [{"id": i, "prompt": f"question {'x' * i}"} for i in range(6)]
@@ -134,7 +141,7 @@ def test_the_output_of_another_job_is_refused(job, capsys, tmp_path, tokenizer):
 
 @pytest.mark.parametrize("old_format", [False, True], ids=["a new job", "a job of format 2"])
 def test_a_checkpoint_whose_buffers_changed_is_refused(job, capsys, tmp_path, tokenizer, old_format):
-    model, job.model, options = fresh("deepseek_v3"), tmp_path / "moe", ["--max-new-tokens", "1"]
+    model, job.model, options = fresh("deepseek_v3", **EXPERTS), tmp_path / "moe", ["--max-new-tokens", "1"]
     for part in (model, tokenizer):
         part.save_pretrained(job.model)
     job.write(RECORDS[:1])
@@ -323,8 +330,10 @@ def test_the_text(scripted, record, pieces, prompt, completion):
 
 def test_a_template_that_would_print_a_list_of_parts(scripted, capsys):
     with pytest.raises(SystemExit):
-        scripted({"messages": [{"role": "user", "content": [{"type": "text", "text": "Snow"}]}]}, ["ow"])
+        scripted({"messages": [{"role": "tool", "content": [{"snow": 1}]}]}, ["ow"])
     assert "no list of parts" in capsys.readouterr().err
+    parts = [{"type": "text", "text": "Snow"}]
+    assert scripted({"messages": [{"role": "user", "content": parts}]}, ["ow"])[0] == "<s> _Snow <turn> _user"
 
 
 def test_other_mistakes(job, capsys):

@@ -6,24 +6,21 @@ import hashlib
 import json
 from typing import Any, NamedTuple
 
-import jinja2
 import torch
 import transformers
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from transformers.utils import CONFIG_NAME, cached_file, find_adapter_config_file
 
+from kvops.hf.command.chats import ChatFormat
 from kvops.hf.engine.options import unsupported
 from kvops.hf.model.weights import checksum
-
-TEMPLATE_ERRORS = (ValueError, TypeError, jinja2.TemplateError)
-SAMPLE_CHAT = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
 
 
 class Checkpoint(NamedTuple):
     model: Any
     tokenizer: Any
     processor: Any  # None unless it is needed for images
-    takes_text: bool  # false of a template that would drop a "content" that is no list of parts
+    chat_format: ChatFormat
     dropped: list[str]  # the options of its generation config that no request can have
 
     def digest(self) -> str:
@@ -65,16 +62,8 @@ def load(name: str, dtype: str | None, device: torch.device, *, with_images: boo
     config = model.generation_config
     dropped = sorted(unsupported(model, config) & vars(transformers.GenerationConfig()).keys())
     vars(config).update(dict.fromkeys(dropped + ["num_return_sequences"] * ("num_beams" in dropped)))
-    takes_text = not sees or SAMPLE_CHAT[0]["content"] in rendered(tokenizer, SAMPLE_CHAT)
-    return Checkpoint(model.to(device), tokenizer, processor, takes_text, dropped)
-
-
-def rendered(owner: Any, chat: list[Any]) -> str:
-    """Empty if the tokenizer or processor has no template that takes this chat."""
-    try:
-        return owner.apply_chat_template(chat, tokenize=False)
-    except TEMPLATE_ERRORS:
-        return ""
+    chat_format = ChatFormat.of((tokenizer.chat_template is None and processor) or tokenizer)
+    return Checkpoint(model.to(device), tokenizer, processor, chat_format, dropped)
 
 
 def _model(name: str, dtype: str, with_images: bool) -> tuple[Any, str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import hashlib
 import json
 import os
 import sys
@@ -21,6 +20,7 @@ from kvops.hf.api.job import Job
 from kvops.hf.command import checkpoint, text
 from kvops.hf.command.arguments import LIKE_OPTIONS, options_of, parse
 from kvops.hf.command.checkpoint import Checkpoint
+from kvops.hf.command.images import checked_digest
 from kvops.hf.command.records import LOGPROBS, OPTIONS, BadFile, BadRecord, Record, added_fields, read_records
 from kvops.hf.command.team import Failed, Finished, Team, say
 from kvops.hf.engine.request import Request
@@ -79,7 +79,7 @@ def _survey(args: argparse.Namespace) -> tuple[int, dict[str, str]]:
         total, stray = total + 1, stray | (record.fields.keys() & LIKE_OPTIONS)
         for path in set(record.images()) - images.keys():
             try:
-                images[path] = hashlib.sha256((args.input.parent / path).read_bytes()).hexdigest()[:16]
+                images[path] = checked_digest(args.input.parent / path)
             except (OSError, ValueError) as error:
                 raise BadRecord(args.input, record.line, f"its image cannot be read: {error}") from None
     if stray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import re
 from collections.abc import Iterator
@@ -36,8 +37,10 @@ class Record(NamedTuple):
 
     def images(self) -> list[str]:
         """Their paths, as they are written."""
-        parts = (part for message in self.fields.get("messages") or () for part in parts_of(message))
-        return [path for part in parts if (path := image_path(part)) is not None]
+        return _image_paths(self.messages())
+
+    def messages(self) -> list[dict[str, Any]]:
+        return _with_listed_images(self.fields)
 
 
 def added_fields(logprobs: bool) -> tuple[str, ...]:
@@ -61,15 +64,55 @@ def parts_of(message: dict[str, Any]) -> list[Any]:
 
 def image_path(part: Any) -> str | None:
     """Of a part that is an image, in transformers' forms or OpenAI's."""
-    if not (isinstance(part, dict) and part.get("type") in ("image", "image_url")):
+    if not _is_image(part):
         return None
-    path = next(filter(None, map(part.get, ("path", "image", "url", "image_url"))), None)
-    path = path.get("url") if isinstance(path, dict) else path
+    path = _source(part)
+    path = _source(path) if isinstance(path, dict) else path
     if not isinstance(path, str):
         raise ValueError('an image has no "path"')
     if re.match(r"data:|\w+://", path):
         raise ValueError("an image is a URL: expected a path, relative to the input file")
     return path
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image", "image_url")
+
+
+def _source(image: dict[str, Any]) -> Any:
+    return next(filter(None, map(image.get, ("path", "image", "url", "image_url"))), None)
+
+
+def _image_paths(messages: list[dict[str, Any]]) -> list[str]:
+    return [path for message in messages for part in parts_of(message) if (path := image_path(part))]
+
+
+def _with_listed_images(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """The messages, with the record's "images" or "image" placed in them as TRL places them."""
+    messages = fields.get("messages") or []
+    if fields.get("images") and fields.get("image"):
+        raise ValueError('it has both "images" and "image": expected one of them')
+    if not (listed := fields.get("images") or fields.get("image")):
+        return messages
+    given = [{"type": "image", "image": x} for x in (listed if isinstance(listed, list) else [listed])]
+    messages = copy.deepcopy(messages)
+    parts = [part for message in messages for part in parts_of(message) if _is_image(part)]
+    placeholders = [part for part in parts if _source(part) is None]
+    users = [message for message in messages if message["role"] == "user"]
+    if len(placeholders) == len(given):
+        for placeholder, image in zip(placeholders, given, strict=True):
+            placeholder.update(image)
+    elif not parts and len(users) == 1:
+        content = users[0].get("content") or []
+        users[0]["content"] = given + (
+            [{"type": "text", "text": content}] if isinstance(content, str) else content
+        )
+    elif placeholders or _image_paths(messages) != list(map(image_path, given)):
+        raise ValueError(
+            f'its "images" or "image" has {len(given)}, and its "messages" have {len(placeholders)} parts '
+            '{"type": "image"} with no path: expected one for each image. Rename a field that is not an input'
+        )
+    return messages
 
 
 def _parse(text: str, added: tuple[str, ...]) -> dict[str, Any]:
@@ -103,7 +146,7 @@ def _check_prompt(fields: dict[str, Any]) -> None:
         raise ValueError(f'"{TEMPLATE_ARGUMENTS}" needs "messages": a "prompt" has no template')
     if prompt is None and not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         raise ValueError('expected "messages" to be a list of objects, each with a "role" and a "content"')
-    if kind := next(filter(None, map(_other_media, messages or ())), None):
+    if kind := next(filter(None, map(_other_media, _with_listed_images(fields))), None):
         raise ValueError(f'a message holds "{kind}": expected only text, and parts of the type "image"')
     if not _is_unicode(json.dumps([prompt, messages], ensure_ascii=False)):
         raise ValueError("its text has half of a surrogate pair")

@@ -5,52 +5,33 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from transformers.image_utils import load_image
-
-from kvops.hf.command.checkpoint import SAMPLE_CHAT, Checkpoint, rendered
-from kvops.hf.command.records import TEMPLATE_ARGUMENTS, Record, image_path, parts_of
+from kvops.hf.command.chats import SAMPLE_CHAT, SAMPLE_IN_PARTS, parsed, rendered
+from kvops.hf.command.checkpoint import Checkpoint
+from kvops.hf.command.records import TEMPLATE_ARGUMENTS, Record
 
 
 def encode(checkpoint: Checkpoint, record: Record, folder: Path, defaults: dict[str, Any]) -> dict[str, Any]:
     """The model's inputs. Images are found from `folder`, and `defaults` are the template's arguments."""
     fields, tokenizer = record.fields, checkpoint.tokenizer
-    if (messages := fields.get("messages")) is None:
+    if not (messages := record.messages()):
         ids = tokenizer(fields["prompt"])["input_ids"]
         starts_twice = ids[:2] == [tokenizer.bos_token_id] * 2 and _adds_start(tokenizer)
         return {"input_ids": ids[starts_twice:]}
+    if continues(fields) and messages[-1].get("tool_calls"):
+        raise ValueError("its last message has a tool call: add the tool's result, or remove that message")
     own = {name: x for name, x in (fields.get(TEMPLATE_ARGUMENTS) or {}).items() if x is not None}
-    arguments = {"tools": fields.get("tools"), **defaults, **own}
+    arguments = {"tools": parsed(fields.get("tools"), '"tools"'), **defaults, **own}
     turn = {"add_generation_prompt": not continues(fields), "continue_final_message": continues(fields)}
     if not record.images() and (tokenizer.chat_template is not None or checkpoint.processor is None):
-        chat = messages if checkpoint.takes_text else _in_parts(messages, folder)
+        chat = [checkpoint.chat_format.adapted(message, folder) for message in messages]
         return {"input_ids": _chat_ids(tokenizer, chat, **arguments, **turn)}
     if checkpoint.processor is None:
         raise ValueError("it has an image, and the model takes only text")
+    # A processor looks for media in each message's list of parts.
+    in_parts = checkpoint.chat_format._replace(strings=False, null_content=False)
+    chat = [in_parts.adapted(message, folder) for message in messages]
     arguments |= {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    return dict(checkpoint.processor.apply_chat_template(_in_parts(messages, folder), **arguments, **turn))
-
-
-def _in_parts(messages: list[Any], folder: Path) -> list[Any]:
-    """The templates of multimodal models may take only lists of parts."""
-    return [message | {"content": _loaded_parts(message, folder)} for message in messages]
-
-
-def _loaded_parts(message: dict[str, Any], folder: Path) -> list[Any]:
-    if isinstance(content := message.get("content"), str):
-        return [{"type": "text", "text": content}]
-    paths = [image_path(part) for part in parts_of(message)]
-    return [
-        part if path is None else {"type": "image", "image": _load_image(folder / path)}
-        for part, path in zip(parts_of(message), paths, strict=True)
-    ]
-
-
-def _load_image(path: Path) -> Any:
-    """transformers turns it as its camera says, and gives it three colours."""
-    from PIL import Image
-
-    with Image.open(path) as image:
-        return load_image(image)
+    return dict(checkpoint.processor.apply_chat_template(chat, **arguments, **turn))
 
 
 def _chat_ids(tokenizer: Any, messages: list[Any], /, **arguments: Any) -> list[int]:
@@ -81,7 +62,7 @@ def end_tokens(checkpoint: Checkpoint) -> list[int]:
     tokenizer, ends = checkpoint.tokenizer, checkpoint.model.generation_config.eos_token_id
     ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
     owner = (tokenizer.chat_template is None and checkpoint.processor) or tokenizer
-    chat = SAMPLE_CHAT if checkpoint.takes_text else _in_parts(SAMPLE_CHAT, Path())
+    chat = SAMPLE_CHAT if checkpoint.chat_format.strings else SAMPLE_IN_PARTS
     _, answer, after = rendered(owner, chat).rpartition(SAMPLE_CHAT[-1]["content"])
     special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
     ends |= {i for i, text in special.items() if answer and after.lstrip().startswith(text)}
