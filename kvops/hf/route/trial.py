@@ -29,8 +29,10 @@ def tolerance(model: Any) -> float:
     """How far the logits of passes with different shapes may differ from rounding or dropout alone."""
     device = model.device
     rounds = torch.is_autocast_enabled(device.type) or any(x.itemsize < 4 for x in model.parameters())
-    tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return ROUNDING_TOLERANCE if rounds or tf32 or drops_out(model) else FP32_TOLERANCE
+    # torch may be set to round the operands of fp32 products: to TF32, or on a CPU with AMX to bf16.
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    rounds |= backend.matmul.fp32_precision in ("tf32", "bf16")
+    return ROUNDING_TOLERANCE if rounds or drops_out(model) else FP32_TOLERANCE
 
 
 def agree(logits: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
