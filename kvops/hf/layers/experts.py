@@ -49,8 +49,8 @@ def fuse_experts(model: Module, survey: Survey, *, for_steps: bool) -> None:
         if plain and module.has_gate and (gelu := survey.probe(probes.experts_are_gelu, module)) is not None:
             survey.forwards[module] = functools.partial(_gated, gelu, block in survey.before_norms)
         for router in filter(_is_router, block.children()):
-            if (normalized := survey.probe(probes.router_normalizes, router)) is not None:
-                survey.forwards[router] = functools.partial(_router, normalized)
+            if (routing := survey.probe(probes.routing_of, router)) is not None:
+                survey.forwards[router] = functools.partial(_router, routing)
 
 
 def _is_router(module: Any) -> bool:
@@ -59,15 +59,20 @@ def _is_router(module: Any) -> bool:
     return plain and module.weight.ndim == 2 and type(getattr(module, "top_k", None)) is int
 
 
-def _router(normalized: bool, twin: Any, *args: Any, **kwargs: Any) -> Any:
+def _router(routing: probes.Routing, twin: Any, *args: Any, **kwargs: Any) -> Any:
     """Returns the logits [tokens, experts], and the shares and the choices [tokens, top_k]."""
     if len(args) == 1 and not kwargs and fused.can_mix(x := args[0]) and x.ndim == 2:
         layer = linear.Linear(twin.weight, twin._parameters.get("bias"))
-        dtype = facts.autocast(x.device) or x.dtype
+        autocast = facts.autocast(x.device)
+        dtype = autocast or x.dtype
+        # The kernel rounds both operands to `dtype`, which is right only if the router's own code does.
+        rounds_alike = routing.follows_autocast if autocast else twin.weight.dtype == dtype
         types = linear.Types(dtype, torch.float32)
-        if linear.takes(x, [layer], types) and linear.pays(x, [layer], types):
-            logits = linear.project_in_parts(x, layer, types)
-            return summed(logits, dtype), *experts.top_k(logits, twin.top_k, normalized, dtype)
+        if rounds_alike and linear.takes(x, [layer], types) and linear.pays(x, [layer], types):
+            parts = linear.project_in_parts(x, layer, types)
+            logits = summed(parts, torch.float32 if routing.fp32_logits else dtype)
+            share_dtype = torch.float32 if routing.fp32_shares else dtype
+            return logits, *experts.top_k(parts, twin.top_k, routing.normalized, share_dtype)
     return type(twin).forward(twin, *args, **kwargs)
 
 

@@ -5,13 +5,13 @@ A token of a long text is given the position `~p`, which is negative.
 
 from __future__ import annotations
 
-import copy
 import functools
 from typing import Any
 
 import torch
 from torch.nn import Module
 
+from kvops.hf.layers import probes
 from kvops.hf.layers.forwards import Forward
 from kvops.hf.model import facts
 from kvops.hf.model.unsupported import Unsupported
@@ -24,13 +24,14 @@ def long_rope_forwards(model: Any) -> dict[Module, Forward]:
     return {rotary: _forward_for(rotary, limit) for rotary in rotaries}
 
 
+@probes.in_full_precision
 def _forward_for(rotary: Any, limit: int) -> Forward:
     """Its own code gives both sets of frequencies, on a copy, and has to agree on the angles."""
     x, short = torch.zeros(1, device="cpu"), torch.arange(limit, device="cpu")[None, -4:]
     frequencies, expected = [], []
     for positions in (short, short + 1):
-        on_cpu = copy.copy(rotary)
-        vars(on_cpu).update(_buffers={name: y.to("cpu", copy=True) for name, y in rotary._buffers.items()})
+        buffers = {name: y.to("cpu", copy=True) for name, y in rotary._buffers.items()}
+        on_cpu = probes._changed(rotary, _buffers=buffers)
         vars(on_cpu).pop("long_inv_freq", None)
         expected.append(torch.cat(type(rotary).forward(on_cpu, x, positions)))
         frequencies.append(tuple(on_cpu.inv_freq.tolist()))

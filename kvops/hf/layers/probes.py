@@ -1,24 +1,114 @@
 """Whether a module computes what a fused kernel does, found by running its own code on small CPU tensors.
 
-Rows range from 1e-4 to 1e3 in size, so that another epsilon or a clamp shows.
+Rows range from 1e-4 to 1e3 in size, so that another epsilon shows. Random inputs can tell smooth functions
+apart, but may miss a rule that seldom acts, such as a wide clamp or a limit on a router's groups. So a probe
+also traces the module's torch calls, and refuses a branch on values that the kernel lacks.
 """
 
 import copy
 import functools
 import inspect
+import math
+import re
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch.nn import Module
+from torch.overrides import TorchFunctionMode
 
 from kvops import reference
 from kvops.hf.layers import weights
 from kvops.hf.layers.forwards import in_plain_torch
 from kvops.hf.model import internals
+from kvops.interrupts import holding
+from kvops.torch_internals import map_instances
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 ROWS = 8
+_MKLDNN: Any = torch.backends.mkldnn
+_REFUSALS = (TypeError, RuntimeError, ValueError, IndexError, AttributeError)  # other arguments, or shapes
+# Patterns for the names of torch functions, less their outer underscores.
+_PRODUCTS = re.compile(r"linear|r?matmul|(add|b|badd|addb)?mm|(add)?mv|einsum|tensordot")
+_DRAWS = re.compile(r"rand.*|uniform|normal|bernoulli|multinomial|exponential|gumbel_softmax")
+_PIECEWISE = re.compile(
+    r"clamp.*|clip|[af]?(min|max)(imum)?|aminmax|msort|(nan)?(median|quantile)|.*relu6?|[cs]?elu|hard.*|.*shrink"
+    r"|threshold|heaviside|abs(olute)?|sign|sgn|copysign|round|floor.*|ceil|trunc|frac|f?mod|remainder"
+    r"|nan_to_num|normalize|renorm|tolist|numpy|bool|int|equal|allclose|is_nonzero"
+)
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    values = values if isinstance(values, tuple | list) else [values]
+    return [x for x in values if isinstance(x, torch.Tensor)]
+
+
+class _FullPrecision(TorchFunctionMode):
+    """Undoes torch's default dtype and matmul precision for this thread alone. The settings are global."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # No setting rounds fp64. A convolution in fp64 is slow, so fp32 stays where it is exact.
+        conv_rounds = func is torch.conv1d and _MKLDNN.conv.fp32_precision in ("tf32", "bf16")
+        if conv_rounds or _PRODUCTS.fullmatch(func.__name__.strip("_")):
+            dtype = next(x for arg in (*args, *kwargs.values()) for x in _tensors(arg)).dtype
+            args, kwargs = map_instances(torch.Tensor, torch.Tensor.double, (args, kwargs))
+            return func(*args, **kwargs).to(dtype)
+        result = func(*args, **kwargs)
+        is_factory = func in (torch.zeros, torch.ones, torch.full, torch.eye, torch.arange, torch.tensor)
+        if is_factory and result.is_floating_point() and kwargs.get("dtype") is None:
+            return func(*args, **kwargs | {"dtype": torch.float32})
+        return result
+
+
+def in_full_precision(probe: Callable[P, T]) -> Callable[P, T]:
+    """Makes a probe's verdict independent of autocast and of torch's process-wide settings."""
+
+    @functools.wraps(probe)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        with torch.autocast("cpu", enabled=False), torch.no_grad():
+            return holding(_FullPrecision(), functools.partial(probe, *args, **kwargs))
+
+    return wrapper
+
+
+class _Trace(TorchFunctionMode):
+    """Records what random inputs might not show about the code that runs under it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.branches: list[str] = []  # calls that compare, select, round or read floats
+        self.limits: set[float] = set()  # the constants in those calls, other than 0 and infinity
+        self.leaves_autocast = False  # whether a call ran with autocast off
+        self.product_dtypes: set[torch.dtype] = set()  # of the operands of matrix products
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, values = func.__name__.strip("_"), [*args, *(kwargs or {}).values()]
+        if _DRAWS.fullmatch(name) or ("dropout" in name and all(values[1:3])):  # `p` and `training`
+            raise ValueError("the module is random")  # before it advances the user's generator
+        result = func(*args, **kwargs or {})
+        floats = [x for x in _tensors(values) if x.is_floating_point()]
+        discrete = any(not x.is_floating_point() for x in _tensors(result))  # a mask, or indices
+        if floats and (discrete or isinstance(result, float) or _PIECEWISE.fullmatch(name)):
+            self.branches.append(name)
+            self.limits |= {x for x in values if isinstance(x, int | float) and 0 < abs(x) < math.inf}
+        if _PRODUCTS.fullmatch(name):
+            self.product_dtypes |= {x.dtype for x in floats}
+        self.leaves_autocast |= not torch.is_autocast_enabled("cpu")
+        return result
+
+
+def _traced(function: Callable[..., Any], *args: Any) -> tuple[Any, _Trace]:
+    return holding(trace := _Trace(), function, *args), trace
+
+
+def _traced_in_fp16(function: Callable[..., Any], inputs: list[torch.Tensor]) -> tuple[Any, _Trace]:
+    """Under autocast. Some modules clamp only in fp16, and some keep to fp32 whatever their input."""
+    with torch.autocast("cpu", torch.float16):
+        return _traced(function, *(x.half() for x in inputs))
 
 
 @functools.cache
@@ -29,20 +119,25 @@ def _random(*shape: int, seed: int = 0, spread: bool = False) -> torch.Tensor:
     return x * torch.logspace(-4, 3, shape[0], **options).view(-1, *[1] * (len(shape) - 1)) if spread else x
 
 
-def _gives(function: Callable[..., Any], inputs: list[torch.Tensor], *expected: torch.Tensor) -> bool:
-    """Whether `function(*inputs)` returns `expected` and leaves its inputs unchanged."""
+def _gives(
+    function: Callable[..., Any],
+    inputs: list[torch.Tensor],
+    *expected: torch.Tensor,
+    branches: tuple[str, ...] = (),
+) -> bool:
+    """Whether `function(*inputs)` returns `expected`, keeps its inputs, and has just those `branches`."""
     copies = [x.clone() for x in inputs]
     try:
-        with torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):  # its dropout might draw
-            result = function(*copies)
-    except (TypeError, RuntimeError, ValueError, IndexError, AttributeError):
-        return False  # it takes other arguments, or other shapes
-    results = result if isinstance(result, tuple) else (result,)
-    return (
-        all(map(torch.equal, copies, inputs))
-        and len(results) == len(expected)
-        and all(map(_close, results, expected))
-    )
+        result, trace = _traced(function, *copies)
+        results = result if isinstance(result, tuple) else (result,)
+        return (
+            all(map(torch.equal, copies, inputs))
+            and len(results) == len(expected)
+            and all(map(_close, results, expected))
+            and trace.branches == _traced_in_fp16(function, inputs)[1].branches == list(branches)
+        )
+    except _REFUSALS:
+        return False
 
 
 def _close(actual: Any, expected: torch.Tensor, tolerance: float = 2e-6) -> bool:
@@ -61,9 +156,21 @@ def settings_of(module: Module) -> Any:
         name: x for name, x in vars(module).items() if not name.startswith("_") and name not in skipped
     }
     shapes = (x.shape for x in module._parameters.values() if x is not None)
-    return type(module), repr(settings), *shapes, *map(type, module.children())
+    # A child with no weights, such as an activation or a dropout, runs in its parent's probe.
+    children = (type(x) if x._parameters or x._modules else settings_of(x) for x in module.children())
+    return type(module), repr(settings), id(vars(module).get("config")), *shapes, *children
 
 
+def _changed(module: Module, **attributes: Any) -> Any:
+    """A shallow copy of the module and its children, with those attributes. Probes run only such copies."""
+    small = copy.copy(module)
+    vars(small).pop("layer_idx", None)  # one probe serves all layers, so code that reads this must fail it
+    vars(small).update(attributes)
+    small._modules = {name: _changed(x) if isinstance(x, Module) else x for name, x in small._modules.items()}
+    return small
+
+
+@in_full_precision
 def norm_settings(module: Module) -> tuple[float, float] | None:
     """The epsilon of an RMSNorm and the offset that it adds to its weight, or None for any other module."""
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
@@ -78,6 +185,7 @@ def norm_settings(module: Module) -> tuple[float, float] | None:
     return None
 
 
+@in_full_precision
 def gated_norm_settings(module: Module) -> tuple[float, int, bool] | None:
     """What `reference.gated_norm` takes after the weight, or None for any other module."""
     eps, width = getattr(module, "variance_epsilon", None), len(module.get_parameter("weight"))
@@ -92,6 +200,7 @@ def gated_norm_settings(module: Module) -> tuple[float, int, bool] | None:
     return None
 
 
+@in_full_precision
 def mixes_alike(mixer: Module, forward: Callable[..., torch.Tensor]) -> bool:
     """Whether `forward(mixer, x, advance)` gives what a recurrent layer's own code gives for a prompt."""
 
@@ -100,11 +209,12 @@ def mixes_alike(mixer: Module, forward: Callable[..., torch.Tensor]) -> bool:
 
     small, x = _with_stand_ins(mixer), _random(1, ROWS, ROWS)
     try:
-        with torch.autocast("cpu", enabled=False), torch.no_grad():
-            expected = in_plain_torch(type(mixer).forward)(small, x)
-            return _close(forward(small, x, from_zeros), expected, 1e-4)
-    except (TypeError, RuntimeError, ValueError, IndexError, AttributeError):
+        expected, own = _traced(in_plain_torch(type(mixer).forward), small, x)
+        actual, ours = _traced(forward, small, x, from_zeros)
+    except _REFUSALS:
         return False
+    # The kernel's only branch is the clamp of Mamba's time step.
+    return _close(actual, expected, 1e-4) and {*own.branches} <= {"clamp"} and own.limits == ours.limits
 
 
 def _with_stand_ins(mixer: Module) -> Any:
@@ -119,12 +229,13 @@ def _with_stand_ins(mixer: Module) -> Any:
         if name.endswith("norm"):
             return lambda y, gate: (y + y.roll(1, -1)) * gate.cos()
         if "proj" in name:
-            return lambda x: x @ _random(ROWS, child.out_features, seed=seed)
-        return child.forward if not child._modules and not child._parameters else None
+            return functools.partial(torch.matmul, other=_random(ROWS, child.out_features, seed=seed))
+        return _changed(child).forward if not child._modules and not child._parameters else None
 
-    small = copy.copy(mixer)
-    vars(small).update(
+    return _changed(
+        mixer,
         training=False,
+        layer_idx=mixer.layer_idx,  # its place in a cache
         chunk_size=ROWS // 2,
         _modules={name: stand_in(i, name, child) for i, (name, child) in enumerate(mixer._modules.items())},
         _parameters={
@@ -132,21 +243,16 @@ def _with_stand_ins(mixer: Module) -> Any:
         },
         _buffers={name: x.to("cpu", torch.float32) for name, x in mixer.named_buffers(recurse=False)},
     )
-    return small
 
 
+@in_full_precision
 def is_gelu(activation: Module) -> bool | None:
     """False for SiLU, True for GELU in its tanh form, and None for anything else."""
-    x = _random(ROWS, 64, spread=True)
-    return _which(lambda gelu: _gives(activation.forward, [x], reference.gated(x, torch.ones_like(x), gelu)))
+    x, small = _random(ROWS, 64, spread=True), _changed(activation)
+    return _which(lambda gelu: _gives(small.forward, [x], reference.gated(x, torch.ones_like(x), gelu)))
 
 
-def _changed(module: Module, **attributes: Any) -> Any:
-    small = copy.copy(module)
-    vars(small).update(attributes)
-    return small
-
-
+@in_full_precision
 def mlp_is_gelu(mlp: Module) -> bool | None:
     """`is_gelu` of the activation in `down_proj(activation(gate_proj(x)) * up_proj(x))`, if that is all."""
     x, gate, up, down = _random(ROWS, 1, 64, spread=True), *_random(3, 64)
@@ -155,29 +261,50 @@ def mlp_is_gelu(mlp: Module) -> bool | None:
     if mlp._parameters or mlp._buffers or any(child.state_dict() for child in others):
         return None
     small = _changed(mlp, _modules=mlp._modules | stand_ins)
-    return _which(lambda gelu: _gives(small.forward, [x], down * reference.gated(x * gate, x * up, gelu)))
+    gelu = _which(lambda gelu: _gives(small.forward, [x], down * reference.gated(x * gate, x * up, gelu)))
+    # The kernel would round to autocast's type the weights of an MLP that turns autocast off.
+    return None if gelu is None or _traced_in_fp16(small.forward, [x])[1].leaves_autocast else gelu
 
 
+@in_full_precision
 def experts_are_gelu(experts: Module) -> bool | None:
     """`is_gelu` of their activation, if the first half of what it gets gates the second."""
     x = _random(ROWS, 2 * getattr(experts, "intermediate_dim", 64), spread=True)
-    activate = functools.partial(internals.activate_experts, experts)
+    activate = functools.partial(internals.activate_experts, _changed(experts))
     gate, up = x.chunk(2, 1)
     return _which(lambda gelu: _gives(activate, [x], reference.gated(gate, up, gelu)))
 
 
-def router_normalizes(router: Any) -> bool | None:
-    """Whether the top shares of a softmax that it returns sum to 1. None if it returns anything else."""
+class Routing(NamedTuple):
+    """How a router's code takes the top k of a softmax."""
+
+    normalized: bool  # whether the chosen shares are scaled to sum to 1
+    follows_autocast: bool  # False if it upcasts its operands, or turns autocast off
+    fp32_logits: bool  # for 16-bit weights and inputs
+    fp32_shares: bool
+
+
+@in_full_precision
+def routing_of(router: Any) -> Routing | None:
+    """None unless it returns its logits, and the shares and the choices of a softmax's top k."""
     parameters: Any = {name: x if x is None else _random(*x.shape) for name, x in router._parameters.items()}
     weight, small = parameters["weight"], _changed(router, _parameters=parameters)
     x = _random(ROWS, weight.shape[1], seed=1) / weight.shape[1] ** 0.5
-    with torch.autocast("cpu", enabled=False):
-        logits = torch.nn.functional.linear(x, weight, parameters.get("bias"))
-    return _which(
-        lambda scaled: _gives(small.forward, [x], logits, *reference.top_k(logits, router.top_k, scaled))
-    )
+    logits = torch.nn.functional.linear(x, weight, parameters.get("bias"))
+
+    def gives_top_k(normalized: bool) -> bool:
+        shares, choices = reference.top_k(logits, router.top_k, normalized)
+        return _gives(small.forward, [x], logits, shares, choices, branches=("topk",))
+
+    if (normalized := _which(gives_top_k)) is None:
+        return None
+    in_fp16 = _changed(router, _parameters=map_instances(torch.Tensor, torch.Tensor.half, parameters))
+    (logits, shares, _), trace = _traced_in_fp16(in_fp16.forward, [x])
+    follows_autocast = trace.product_dtypes == {torch.float16} and not trace.leaves_autocast
+    return Routing(normalized, follows_autocast, logits.dtype == torch.float32, shares.dtype == torch.float32)
 
 
+@in_full_precision
 def adds_adapters(lora: Any) -> bool:
     """Whether a LoRA layer's own code adds what `weights.adapters_of` says."""
 
@@ -192,16 +319,15 @@ def adds_adapters(lora: Any) -> bool:
     small, x = _changed(lora, _modules=lora._modules | stand_ins), _random(ROWS, ROWS)
     if weights.adapters_of(lora) is None or (adapters := weights.adapters_of(small)) is None:
         return False
-    with torch.autocast("cpu", enabled=False):
-        return _gives(
-            small.forward, [x], reference.linear(x, torch.eye(ROWS, device="cpu"), None, adapters, x.dtype)
-        )
+    expected = reference.linear(x, torch.eye(ROWS, device="cpu"), None, adapters, x.dtype)
+    return _gives(small.forward, [x], expected)
 
 
 def _which(holds: Callable[[bool], bool]) -> bool | None:
     return next(filter(holds, (False, True)), None)
 
 
+@in_full_precision
 def rotates_halves(apply_rope: Callable[..., Any], *, partly: bool) -> bool:
     """Whether it is RoPE of the `rotate_half` kind, on whole heads or, if `partly`, on their first part."""
     q, k = (_random(ROWS, heads, 3, 16, seed=heads, spread=True) for heads in (4, 2))
@@ -209,6 +335,7 @@ def rotates_halves(apply_rope: Callable[..., Any], *, partly: bool) -> bool:
     return _gives(apply_rope, [q, k, cos, sin], reference.rope(q, cos, sin), reference.rope(k, cos, sin))
 
 
+@in_full_precision
 def widens_latents(expand_kv: Callable[..., Any]) -> bool:
     """Whether `kv_b_proj` gives each head a key and then a value, and the shared RoPE part ends each key."""
     heads, rank, nope, rope, v_dim = 2, 8, 4, 2, 3
@@ -217,7 +344,6 @@ def widens_latents(expand_kv: Callable[..., Any]) -> bool:
     module = types.SimpleNamespace(
         kv_b_proj=lambda x: x @ weight.T, qk_nope_head_dim=nope, qk_rope_head_dim=rope, v_head_dim=v_dim
     )
-    with torch.autocast("cpu", enabled=False):
-        k, v = (latent @ weight.view(heads, -1, rank).mT).split([nope, v_dim], 3)
-        keys = torch.cat([k, k_rope.expand(-1, heads, -1, -1)], 3)
-        return _gives(functools.partial(expand_kv, module), [latent, k_rope], keys, v)
+    k, v = (latent @ weight.view(heads, -1, rank).mT).split([nope, v_dim], 3)
+    keys = torch.cat([k, k_rope.expand(-1, heads, -1, -1)], 3)
+    return _gives(functools.partial(expand_kv, module), [latent, k_rope], keys, v)
