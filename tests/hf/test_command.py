@@ -223,7 +223,7 @@ def test_a_bad_record_is_named_by_its_line(job, capsys, line, cause):
 def test_a_bad_option_is_found_before_any_work(job, capsys, options):
     job.write([*RECORDS[:2], {"prompt": "a", "generation_options": options}])
     message = refused(job, capsys, "--max-new-tokens", "2").splitlines()[-1]
-    assert "in.jsonl, line 3: " in message and next(iter(options)) in message and "it:" not in message
+    assert "in.jsonl, line 3: " in message and next(iter(options)) in message and ": it:" not in message
 
 
 def break_records(job, tokenizer, lines):

@@ -40,7 +40,7 @@ class ChatFormat(NamedTuple):
         strings = question["content"] in in_strings or question["content"] not in in_parts
 
         parts = {"content": [{"type": "text", "text": "Sample"}]}
-        by_role = {
+        by_role: dict[str, list[Any]] = {
             "system": [parts | {"role": "system"}, question],
             "user": [question | parts],
             "assistant": [question, answer | parts],

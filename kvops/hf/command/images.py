@@ -12,6 +12,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from PIL.ImageFile import ImageFile
 
 
 def checked_digest(path: Path) -> str:
@@ -48,7 +49,7 @@ def _scaled_key(key: Any, raw_mode: str) -> Any:
     return key * {"L;2": 85, "L;4": 17}.get(raw_mode, 1)
 
 
-def _open(path: Path) -> Image:
+def _open(path: Path) -> ImageFile:
     """The limit on pixels is Pillow's own. Its warning, at half as many, would name no file."""
     try:
         from PIL import Image

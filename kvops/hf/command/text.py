@@ -31,7 +31,10 @@ def encode(checkpoint: Checkpoint, record: Record, folder: Path, defaults: dict[
     in_parts = checkpoint.chat_format._replace(strings=False, null_content=False)
     chat = [in_parts.adapted(message, folder) for message in messages]
     arguments |= {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    return dict(checkpoint.processor.apply_chat_template(chat, **arguments, **turn))
+    try:
+        return dict(checkpoint.processor.apply_chat_template(chat, **arguments, **turn))
+    except StopIteration:  # from transformers 5.17, with no message
+        raise ValueError(f"it has more of {checkpoint.processor.image_token} than it has images") from None
 
 
 def _chat_ids(tokenizer: Any, messages: list[Any], /, **arguments: Any) -> list[int]:
