@@ -19,7 +19,7 @@ from kvops.hf.engine.pages import DEVICE_SHARE, on_pages, storage_for
 from kvops.hf.engine.prompts import Reader
 from kvops.hf.engine.request import Group, Request
 from kvops.hf.engine.scoring import PagedScorer
-from kvops.hf.model.eval_mode import EvalMode
+from kvops.hf.model import eval_mode
 from kvops.hf.model.patches import check_call, owner_of_generate
 from kvops.hf.model.wrappers import inner_model
 from kvops.hf.route import route
@@ -69,7 +69,6 @@ class EngineCore:
         self._ended: dict[Request, None] = {}  # those of them that have ended, or been cancelled
         self._backend: Backend | None = None
         self._aside: PaddedEngine | None = None  # beside pages, for requests with media that they do not take
-        self._eval_mode = EvalMode(self._model)
         self._until = CleanUps()
         weakref.finalize(self, complete, self._until.close).atexit = False
 
@@ -104,9 +103,9 @@ class EngineCore:
         if self._backend is None and all(request.finish_reason for request in self.requests.values()):
             return ended
         try:
-            if (requests := self._eval_mode.run(self._step_if_current)) is None:
+            if (requests := eval_mode.run(self._step_if_current)) is None:
                 self._route()
-                requests = self._eval_mode.run(self._step_backend)
+                requests = eval_mode.run(self._step_backend)
             self._ended |= {request: None for request in requests if request.finish_reason}
         except BaseException:
             self._drop_backend()
@@ -128,7 +127,7 @@ class EngineCore:
 
     def wait_for_ranks(self) -> None:
         if isinstance(self._backend, PaddedEngine):
-            self._eval_mode.run(self._backend.wait_for_ranks)
+            eval_mode.run(self._backend.wait_for_ranks)
 
     def release(self) -> int:
         """Returns the bytes of pages that went back."""
@@ -156,7 +155,7 @@ class EngineCore:
     def _give(self, backend: Backend, group: Group) -> None:
         if isinstance(backend, PagedEngine) and isinstance(group[0].media, OtherMedia):
             if self._aside is None:
-                self._aside = self._padded(self._eval_mode.run(lambda: route.of_other_media(self._model)), {})
+                self._aside = self._padded(eval_mode.run(lambda: route.of_other_media(self._model)), {})
             backend = self._aside
         backend.add(group)
 
@@ -168,9 +167,8 @@ class EngineCore:
         return backend
 
     def _route(self) -> None:
-        self._eval_mode = EvalMode(self._model)
         try:
-            self._eval_mode.run(self._follow_route)
+            eval_mode.run(self._follow_route)
         except BaseException:
             self._drop_backend()
             raise

@@ -25,6 +25,7 @@ from kvops.hf.route import route
 from kvops.hf.route.route import Route
 from kvops.hf.runner.bindings import Dense
 from kvops.hf.runner.runner import Runner
+from kvops.hf.runner.twin import StockModel
 from kvops.interrupts import CleanUps, cleaning_up
 
 # `generate` does not pass these arguments to a custom loop, so `Call` carries them.
@@ -39,6 +40,7 @@ class NotOnPages(Exception):
 class Call:
     """Passed to stock `generate` as `custom_generate`, which calls it with the prepared inputs."""
 
+    model: Any  # `generate` passes itself too, but may be running on a twin
     cache: Cache
     users_cache: bool
     withheld: dict[str, Any]
@@ -49,7 +51,7 @@ class Call:
 
     def __call__(
         self,
-        model: Any,
+        caller: Any,
         input_ids: torch.Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
@@ -57,6 +59,7 @@ class Call:
         inputs_tensor: torch.Tensor,
         **model_kwargs: Any,
     ) -> Any:
+        model = self.model
         mode = generation_config.get_generation_mode(self.withheld.get("assistant_model"))
         internals.check_mode(model, mode, generation_config, self.withheld)
         if model_kwargs.get("attention_mask") is not None:
@@ -107,7 +110,7 @@ class Call:
 
     def in_steps(
         self,
-        model: Any,
+        caller: Any,
         input_ids: torch.Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
@@ -115,10 +118,11 @@ class Call:
         **model_kwargs: Any,
     ) -> Iterator[None]:
         """A `custom_generate` whose result gives a token at a time, on the dense cache or on stock's own."""
+        model = self.model
         progress = Progress(input_ids, logits_processor, stopping_criteria, generation_config, None)
         with cleaning_up() as until:
             if route.of_call(model, generation_config, {}, self.cache).cache == "stock":
-                rows = Rows(model, generation_config, model_kwargs)
+                rows = Rows(StockModel(model), generation_config, model_kwargs)
             else:
                 way = route.of_inputs(model, input_ids, generation_config, {}, may_page=False, fuse=self.fuse)
                 rows = self._rows(model, way, until, progress, model_kwargs)

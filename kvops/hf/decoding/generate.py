@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -30,7 +31,7 @@ from kvops.hf.model.patches import check_call, is_ours, next_generate, owner_of_
 from kvops.hf.model.vision import PIXELS
 from kvops.hf.model.wrappers import inner_model, learns_prompts
 from kvops.hf.route import route
-from kvops.hf.runner.twin import Twins
+from kvops.hf.runner.twin import Twins, call_stock, original_of
 from kvops.paged import cache as paged
 
 _ARGUMENTS = [
@@ -58,8 +59,9 @@ def generate(
         fuse: run its linear layers, norms, residual adds, RoPE and gated activation on kvops' kernels.
     """
     check_call(model, kv_dtype)
-    model = owner_of_generate(model)
-    inner, stock = inner_model(model), next_generate(model)
+    method = next_generate(owner := owner_of_generate(model))
+    model = original_of(owner)  # in eval mode a PEFT wrapper's twin may be calling
+    inner, stock = inner_model(model), functools.partial(call_stock, model, method)
     if inner is not model and is_ours(vars(inner).get("generate")):  # the wrapper will call us again
         return stock(*args, **kwargs, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
 
@@ -76,7 +78,7 @@ def generate(
     if (way := route.of_generate_method(model, named)).cache == "stock":
         with _twin_for_kv_dtype(inner, None if passed else kv_dtype, possible=inner is model) as twin:
             way.warn()
-            return (stock if twin is None else twin.rebound(stock))(*args, **kwargs)
+            return (stock if twin is None else twin.rebound(method))(*args, **kwargs)
 
     # Only the inputs stay positional: a wrapper may look for them there.
     args, kwargs = args[:1], dict(**dict(zip(_ARGUMENTS[1 : len(args)], args[1:], strict=True)), **kwargs)
@@ -94,7 +96,7 @@ def generate(
             "stopping_criteria": StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), stop]),
         }
     withheld = {name: kwargs[name] for name in WITHHELD if kwargs.get(name) is not None}
-    loop = Call(cache, bool(passed), withheld, storage, compile, fuse)
+    loop = Call(inner, cache, bool(passed), withheld, storage, compile, fuse)
     capture.make_room(inner.device)  # before generate's first kernel has to be loaded
     if not (passed or withheld or compile or config.return_dict_in_generate):
         text, images = _without_images(inner, args[0] if args else None, kwargs)
@@ -113,10 +115,8 @@ def generate_in_steps(
     """Greedy decoding that pauses after each token. Only its processors and criteria see the tokens."""
     passed = CACHE_KEY in kwargs
     cache = _give_cache(model, _resolve_config(model, kwargs), kwargs, kv_dtype)
-    return next_generate(model)(
-        **kwargs,
-        custom_generate=Call(cache, passed, {}, Storage(None, kv_dtype, None), compile, fuse).in_steps,
-    )
+    call = Call(model, cache, passed, {}, Storage(None, kv_dtype, None), compile, fuse)
+    return call_stock(model, next_generate(model), **kwargs, custom_generate=call.in_steps)
 
 
 def _without_images(

@@ -15,7 +15,7 @@ from kvops.hf.engine.passes import PREFILL_WITH_ALL_LOGITS
 from kvops.hf.layers import head
 from kvops.hf.model import internals, ranks
 from kvops.hf.route import route, trial
-from kvops.hf.runner.twin import Twins
+from kvops.hf.runner.twin import StockModel, Twins
 from kvops.upload import upload
 
 
@@ -33,7 +33,7 @@ class PaddedScorer(PaddedEngine):
 
     def wait_for_ranks(self) -> None:
         while not ranks.all_are_done(self._model, True):
-            self._owner(input_ids=upload([trial.some_tokens(self._model, 1)], self._model.device))
+            StockModel(self._owner)(input_ids=upload([trial.some_tokens(self._model, 1)], self._model.device))
 
     def _text(self, request: Any) -> Any:
         return request.text()
@@ -85,5 +85,5 @@ class PaddedScorer(PaddedEngine):
             with contextlib.closing(Twins(self._model, {}, self._decoder_calls)) as twins:
                 yield from head.in_chunks(functools.partial(twins.root, **inputs, return_dict=True), columns)
         else:  # a learned prompt comes before the text
-            logits = self._owner(**inputs, return_dict=True).logits[:, -width:]
+            logits = StockModel(self._owner)(**inputs, return_dict=True).logits[:, -width:]
             yield from (logits[:, each.to(logits.device)] for each in columns)

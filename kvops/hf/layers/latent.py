@@ -17,6 +17,7 @@ from torch.nn import Module
 from kvops.hf.layers import probes
 from kvops.hf.layers.forwards import Forward
 from kvops.hf.layers.placeholders import CachedKV
+from kvops.hf.model.eval_mode import is_training
 from kvops.hf.model.internals import is_inert
 from kvops.hf.model.snapshot import is_stock
 from kvops.hf.model.unsupported import Unsupported
@@ -47,7 +48,7 @@ def _is_linear(layer: Any) -> bool:
         "forward" in vars(x)
         or not all(map(is_inert, hooks_of(x)))
         or x._parameters.get("bias") is not None
-        or (isinstance(x, torch.nn.Dropout) and x.training)
+        or (isinstance(x, torch.nn.Dropout) and is_training(x))
         or any(
             type(each).__name__ != "DoraLinearVariant" for each in vars(x).get("lora_variant", {}).values()
         )

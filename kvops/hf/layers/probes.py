@@ -22,6 +22,7 @@ from kvops import reference
 from kvops.hf.layers import weights
 from kvops.hf.layers.forwards import in_plain_torch
 from kvops.hf.model import internals
+from kvops.hf.model.eval_mode import is_training
 from kvops.interrupts import holding
 from kvops.torch_internals import map_instances
 
@@ -165,7 +166,7 @@ def _changed(module: Module, **attributes: Any) -> Any:
     """A shallow copy of the module and its children, with those attributes. Probes run only such copies."""
     small = copy.copy(module)
     vars(small).pop("layer_idx", None)  # one probe serves all layers, so code that reads this must fail it
-    vars(small).update(attributes)
+    vars(small).update({"training": is_training(module)} | attributes)
     small._modules = {name: _changed(x) if isinstance(x, Module) else x for name, x in small._modules.items()}
     return small
 

@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 
 from kvops.hf.model import facts
+from kvops.hf.model.eval_mode import is_training
 from kvops.ops.linear import Adapter, FourBits, Linear, Types
 
 _FOUR_BITS = ("bitsandbytes.nn.modules", "Linear4bit LinearNF4 LinearFP4")
@@ -62,7 +63,7 @@ def adapters_of(module: Any) -> tuple[Adapter, ...] | None:
         a, b, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
         plain = all(type(half) is torch.nn.Linear and half.bias is None for half in (a, b))
         keeps = type(dropout) is torch.nn.Identity or (
-            type(dropout) is torch.nn.Dropout and not dropout.training * dropout.p
+            type(dropout) is torch.nn.Dropout and not is_training(dropout) * dropout.p
         )
         if name in module.lora_variant or not (
             plain and keeps and isinstance(module.scaling[name], int | float)

@@ -1,37 +1,27 @@
-"""Running a model as transformers' continuous batching does, and leaving it as it was."""
+"""Eval mode for the engine's own passes, with no write to the user's modules.
 
-import operator
+The engine runs a model as transformers' continuous batching does: with no dropout or checkpointing, and with
+the plain form of a "paged|..." attention. The mode is local to a context, so another thread may train the
+model meanwhile. Twins take it on, and snapshots describe the model as a twin would see it.
+"""
+
+import contextvars
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from kvops.hf.model import facts
-from kvops.hf.model.internals import unpaged_settings
-from kvops.interrupts import finishing
+from torch.nn import Module
 
 T = TypeVar("T")
+_active = contextvars.ContextVar("eval_mode", default=False)
+is_on = _active.get
 
 
-class EvalMode:
-    """Without dropout or checkpointing, and with a "paged|..." attention's plain form, which takes a mask.
-
-    It knows the modules and configs that the model had when it was made.
-    """
-
-    def __init__(self, model: Any) -> None:
-        self._attributes: list[Any] = list(map(vars, model.modules()))
-        self._configs = model.config, facts.text_config(model)
-
-    def run(self, function: Callable[[], T]) -> T:
-        training = filter(operator.itemgetter("training"), self._attributes)
-        changes = [(table, "training", False) for table in training] + unpaged_settings(self._configs)
-        if not changes:
-            return function()
-        before = [(table, name, table[name]) for table, name, _ in changes]
-        with finishing(lambda: _assign(before)):
-            _assign(changes)
-            return function()
+def run(function: Callable[[], T]) -> T:
+    context = contextvars.copy_context()  # which nothing has to reset after Ctrl-C
+    context.run(_active.set, True)
+    return context.run(function)
 
 
-def _assign(changes: list[tuple[dict[str, Any], str, Any]]) -> None:
-    for table, name, value in changes:
-        table[name] = value
+def is_training(module: Module) -> bool:
+    """Whether the module's twin is in train mode."""
+    return module.training and not is_on()

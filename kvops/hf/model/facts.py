@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from kvops.hf.model.eval_mode import is_training
+
 
 def vocabulary_size(model: Any) -> int:
     """The number of input ids. It is not read from the embedding's weight, which may be sharded."""
@@ -76,7 +78,7 @@ def scales_queries_from(model: Any) -> int | None:
 
 
 def drops_out(model: Any) -> bool:
-    return any(isinstance(x, torch.nn.Dropout) and x.training and x.p for x in model.modules())
+    return any(isinstance(x, torch.nn.Dropout) and is_training(x) and x.p for x in model.modules())
 
 
 def autocast(device: torch.device) -> torch.dtype | None:

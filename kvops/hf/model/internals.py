@@ -2,7 +2,6 @@
 
 import inspect
 import types
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerationConfig,
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from kvops.hf.model import eval_mode
 from kvops.hf.model.origins import from_library
 
 # What generate, forward and their outputs call the cache: `past_key_values` at 5.17, `cache` later.
@@ -19,6 +19,7 @@ CACHE_KEY = (
     "cache" if "cache" in inspect.signature(GenerateDecoderOnlyOutput).parameters else "past_key_values"
 )
 PREPARE_CACHE = "_prepare_cache_for_generation"
+_ATTENTION = "_attn_implementation_internal"
 KEPT_MANAGER = "_cached_continuous_batching_manager"
 # A model's attributes that only loading, training and `generate` read.
 NOT_FOR_FORWARD = {
@@ -79,14 +80,14 @@ def with_text_after(model: Any, token_types: torch.Tensor, width: int) -> torch.
 
 
 def attention_name(model: Any) -> str:
-    return model.config.get_text_config(decoder=True)._attn_implementation or "eager"
+    config = model.config.get_text_config(decoder=True)
+    return eval_settings(config).get(_ATTENTION) or config._attn_implementation or "eager"
 
 
-def unpaged_settings(configs: Iterable[Any]) -> list[tuple[dict[str, Any], str, str]]:
-    """A config's dict, a key and a value, for each config whose attention is one of continuous batching's."""
-    key = "_attn_implementation_internal"
-    names = [(vars(config), vars(config).get(key) or "") for config in configs]
-    return [(table, key, name.removeprefix("paged|")) for table, name in names if name.startswith("paged|")]
+def eval_settings(config: Any) -> dict[str, str]:
+    """The config values that eval mode overrides: a "paged|..." attention's plain form takes a mask."""
+    name = vars(config).get(_ATTENTION) or ""
+    return {_ATTENTION: name.removeprefix("paged|")} if "paged|" in name and eval_mode.is_on() else {}
 
 
 def _inherits(model: Any, name: str) -> bool:
@@ -276,7 +277,7 @@ class LoopModel:
 
 def twin_settings(model: Any, attention: str, *, for_steps: bool) -> dict[str, Any]:
     """The config values in which a twin differs from the model."""
-    settings: dict[str, Any] = {"_attn_implementation_internal": attention}
+    settings: dict[str, Any] = {_ATTENTION: attention}
     config = model.config.get_text_config(decoder=True)
     if for_steps and vars(config).get("use_bidirectional_attention") == "vision":
         settings["use_bidirectional_attention"] = None  # generated tokens are never image tokens

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from kvops.hf.model import eval_mode
 from kvops.hf.model.call_graph import Source, call_graph, is_followed, is_library_code, wrapped_by
 from kvops.hf.model.internals import NOT_FOR_FORWARD, experts_back_end, is_inert
 from kvops.hf.model.marks import is_marked
@@ -39,7 +40,7 @@ from kvops.torch_internals import (
 _PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
 _TABLES = {dict, OrderedDict}
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
-_NOT_OWN = MODULE_STATE | NOT_FOR_FORWARD | {"dynamo_ctx"}
+_NOT_OWN = MODULE_STATE | NOT_FOR_FORWARD | {"dynamo_ctx", "training"}
 _INERT = (logging.Logger, types.UnionType, types.GenericAlias)
 UNTRUSTED = (
     "{} is code that kvops does not know. If it has no side effect and treats each token alike, "
@@ -61,6 +62,7 @@ class Snapshot:
 
     def __init__(self, roots: list[Any], device: torch.device | None = None) -> None:
         self.complete, self._device = True, device
+        self._follows_mode = not eval_mode.is_on()
         self.foreign: list[Any] = []
         self.untrusted: str | None = None
         self.tensors: list[torch.Tensor] = []
@@ -147,7 +149,7 @@ class Snapshot:
         """A fast path: a model has thousands of modules, and most of torch's tables in each are empty."""
         state = with_adapters_listed(vars(module))
         names = [name for name in state if name not in _NOT_OWN]
-        self._watch(vars(module), names)
+        self._watch(vars(module), [*names, "training"] if self._follows_mode else names)
         self._instances[type(module)].append(module)
         pending.append(type(module))
         values = tuple(map(state.get, names))
@@ -162,7 +164,7 @@ class Snapshot:
             else:
                 names += table
                 pending += table.values()
-        return tuple(names), plain and values
+        return tuple(names), plain and values, self._follows_mode and state["training"]
 
     def _tensor(self, x: torch.Tensor) -> Any:
         if x.device != self._device or x.layout != torch.strided:  # a graph would freeze its values

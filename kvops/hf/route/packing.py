@@ -7,6 +7,7 @@ is tried on a few tokens first.
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from kvops.hf.route import obstacles, trial, warning
 from kvops.hf.runner.bindings import Pages
 from kvops.hf.runner.recurrent import recurrent_layers
 from kvops.hf.runner.runner import Runner
+from kvops.hf.runner.twin import call_on_twin
 from kvops.interrupts import finishing
 from kvops.paged import access
 from kvops.paged.state import AppendCountError
@@ -98,11 +100,16 @@ def _remembered(model: Any, seen: Snapshot, run: Callable[..., Any], *args: Any)
     return verdict, seen
 
 
+def _stock_generate(model: Any) -> trial.Generate:
+    """On a twin, since transformers' loop may switch the config's experts while it runs."""
+    return functools.partial(call_on_twin, model, next_generate(model))
+
+
 def _run_padded_trial(model: Any) -> Padding:
     *tokens, following = trial.some_tokens(model, 3 * LENGTH + 1)
     text = tokens[:LENGTH]
     single, beside, padded = (
-        trial.stock_logits(model, next_generate(model), [*others, text], following)
+        trial.stock_logits(model, _stock_generate(model), [*others, text], following)
         for others in ([], [text[-1:] * LENGTH] * 3, [tokens])
     )
     return Padding(*(trial.agree(each, single, trial.tolerance(model)) for each in (beside, padded)))
@@ -143,7 +150,7 @@ def _try_text(inner: Any, fuse: bool, tokens: list[int]) -> Shapes | None:
     before, text, after = (tokens[i : i + LENGTH] for i in range(0, len(tokens), LENGTH))
     random = facts.drops_out(inner)
     with _same_dropout(inner, random):
-        expected = trial.stock_logits(inner, next_generate(inner), [text], following)
+        expected = trial.stock_logits(inner, _stock_generate(inner), [text], following)
 
     # The text must give the same logits with other neighbours: they repeat its last token, to crowd that
     # token's experts, and one is at a distant position. The text moves to the end of the row too, unless

@@ -20,7 +20,7 @@ from kvops.hf.model.unsupported import Unsupported
 from kvops.hf.runner import kept
 from kvops.hf.runner.bindings import Binding, Inputs
 from kvops.hf.runner.scalars import ScalarsAsFills, copies_from_host
-from kvops.hf.runner.twin import Twins
+from kvops.hf.runner.twin import StockModel, Twins
 from kvops.interrupts import complete, holding
 from kvops.torch_internals import is_compile_error
 
@@ -118,7 +118,7 @@ class Runner:
                     raise Unsupported(reason) from error
                 self.fall_back(reason)
         try:  # if the call itself is at fault, this raises its error before any warning
-            outputs = self.model(**inputs) if self.on_stock() else self._run_eagerly(inputs)
+            outputs = StockModel(self.model)(**inputs) if self.on_stock() else self._run_eagerly(inputs)
         except BaseException:
             self.roll_back()
             raise

@@ -5,20 +5,28 @@ A twin has no state of its own: it reads and writes its module's. Whatever needs
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import nn
 from torch.nn import Module, Parameter
+from torch.nn.utils.parametrize import is_parametrized
 
 from kvops.hf.layers.forwards import Forward, Methods, rebuilt
-from kvops.hf.model.internals import is_kvops_hook
+from kvops.hf.model import eval_mode, facts
+from kvops.hf.model.internals import eval_settings, is_kvops_hook
 from kvops.hf.model.unsupported import Unsupported
 from kvops.torch_internals import HOOK_TABLES, MODULE_STATE, hooks_of, uncompiled
 
 PATCH_DEPTH = 12  # how many nested wrappers `rebound` follows
+# These forwards are the same in train mode, so eval mode alone is no reason for a twin.
+_IGNORE_MODE = {
+    x.forward for x in (Module, nn.Linear, nn.Embedding, nn.LayerNorm, nn.Identity, nn.Sequential)
+}
 
 
 class _Twin:
@@ -35,7 +43,10 @@ class _Twin:
         return modules[name] if name in modules else getattr(self.__dict__["_original"], name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._original, name, value)
+        if isinstance(value, types.MethodType):  # a method that is bound to a twin must not outlive it
+            setattr(self._original, name, types.MethodType(value.__func__, original_of(value.__self__)))
+        else:
+            setattr(self._original, name, value)
         if name in self.__dict__ or hasattr(type(self), name):
             self.__dict__[name] = value
 
@@ -72,10 +83,12 @@ def _call_with(module: Module, hook: Any, twin: Module, *args: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _twin_class(cls: Any) -> Any:
+def _twin_class(cls: Any) -> tuple[Any, frozenset[str]]:
+    """With the names that it defines. Do not cache a parametrized module's class, which holds the module."""
     # transformers finds what it has registered for a class by these names.
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    return types.new_class(cls.__name__, (_Twin, cls), exec_body=lambda namespace: namespace.update(names))
+    made = types.new_class(cls.__name__, (_Twin, cls), exec_body=lambda namespace: namespace.update(names))
+    return made, MODULE_STATE.union(dir(made))
 
 
 class Twins:
@@ -84,11 +97,13 @@ class Twins:
     def __init__(self, model: Any, settings: Mapping[str, Any], methods: Methods | None = None) -> None:
         text_config = model.config.get_text_config(decoder=True)
         self.config = copy.copy(text_config)
-        vars(self.config).update(settings)
+        vars(self.config).update(eval_settings(text_config), **settings)
+        self._evaluates = eval_mode.is_on()
         self._replaced: dict[int, Any] = {id(text_config): self.config}
         if model.config is not text_config:
             outer = self._replaced[id(model.config)] = copy.copy(model.config)
             vars(outer).update({name: self.config for name, x in vars(outer).items() if x is text_config})
+            vars(outer).update(eval_settings(outer))
         self._methods, self._twins = dict[Module, dict[str, Forward]](), list[Module]()
         for (module, name), method in (methods or {}).items():
             self._methods.setdefault(module, {})[name] = method
@@ -105,28 +120,32 @@ class Twins:
         if id(module) in self._replaced or module is None:
             return self._replaced.get(id(module))
         state = vars(module)
-        if not (state["_modules"] or "config" in state or module in self._methods):
+        # Even a module that is in eval mode now needs a twin for that mode: another thread may call `train`.
+        differs = module in self._methods or (self._evaluates and type(module).forward not in _IGNORE_MODE)
+        if not (differs or state["_modules"] or "config" in state):
             return module
         self._replaced[id(module)] = module  # provisional, in case the tree has a cycle
         children = {name: self._twin(child) for name, child in module._modules.items()}
         config = self._replaced.get(id(state.get("config")))
-        if config is None and module not in self._methods and children == module._modules:
+        if config is None and not differs and children == module._modules:
             return module
 
         if uncompiled(module) is not module and not hooks_of(module):  # its compiled code runs the original
             self._replaced[id(module)] = self._twin(uncompiled(module))
             return self._replaced[id(module)]
 
-        cls = _twin_class(module.__class__)
+        make_class = _twin_class.__wrapped__ if is_parametrized(module) else _twin_class
+        cls, names = make_class(module.__class__)
         twin = self._replaced[id(module)] = object.__new__(cls)
         # Copy the attributes that `__getattr__` would never be asked for: those that torch reads from
         # `__dict__`, and those that the class defines too.
-        vars(twin).update({name: x for name, x in state.items() if name in _names(cls)})
+        vars(twin).update({name: x for name, x in state.items() if name in names})
         vars(twin).update(
             _original=module,
             _compiled_call_impl=None,
             _modules=children,
             **{} if config is None else {"config": config},
+            **{"training": False} if self._evaluates else {},
         )
         for name, method in self._methods.get(module, {}).items():
             vars(twin)[name] = types.MethodType(method, twin)
@@ -164,6 +183,35 @@ class Twins:
         return x
 
 
-@functools.lru_cache(maxsize=1024)
-def _names(cls: type) -> frozenset[str]:
-    return MODULE_STATE.union(dir(cls))
+def original_of(x: Any) -> Any:
+    return x._original if isinstance(x, _Twin) else x
+
+
+def call_on_twin(model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call one of the model's methods on a twin that has the model's own attention and forwards."""
+    with contextlib.closing(Twins(model, {})) as twins:
+        return twins.rebound(method)(*args, **kwargs)
+
+
+def call_stock(model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call one of the model's methods. A twin stands in only where eval mode makes a difference.
+
+    Code that kvops does not know may rely on its modules' identity, so it gets no twin without need.
+    """
+    paged = eval_settings(model.config) or eval_settings(facts.text_config(model))
+    if paged or (eval_mode.is_on() and any(module.training for module in model.modules())):
+        return call_on_twin(model, method, *args, **kwargs)
+    return method(*args, **kwargs)
+
+
+class StockModel:
+    """Stands for `model` in a loop that calls it as it is, but for eval mode."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["_model"], name)
+
+    def __call__(self, **inputs: Any) -> Any:
+        return call_stock(self._model, self._model.__call__, **inputs)
