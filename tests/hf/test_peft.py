@@ -101,3 +101,10 @@ def test_an_adapter_for_each_row():
     with falls_back("cannot be captured") if GPU else contextlib.nullcontext():
         for names in (["other", "__base__"], ["default", "other"])[: 1 if GPU else 2]:
             check_as_stock(model.eval(), prompt(), adapter_names=names, max_new_tokens=4)
+
+
+@pytest.mark.parametrize("target", ["q_proj", "v_proj", "o_proj", "gate_proj"])
+def test_lora_on_a_linear_layers_parameter(target):
+    options = {"target_modules": [], "target_parameters": [f"{target}.weight"], "init_lora_weights": False}
+    model = peft.get_peft_model(fresh(), peft.LoraConfig(**options, **TASK)).eval()
+    check_as_stock(model, prompt(padded=True), max_new_tokens=4)

@@ -15,7 +15,6 @@ from kvops.hf.layers.mixers import mixer_forwards
 from kvops.hf.layers.products import fuse_products
 from kvops.hf.layers.survey import Survey
 from kvops.hf.model.snapshot import Snapshot
-from kvops.hf.model.wrappers import real_base_layers
 from kvops.torch_internals import ambient_hooks
 
 # A model's facts at its latest surveys, and for each kind of twin the methods by their modules' places. None
@@ -48,7 +47,7 @@ def _survey(model: Module, seen: Snapshot, fuse: bool, for_steps: bool, on_pages
         fuse_products(model, survey, for_steps=for_steps)
         fuse_experts(model, survey, for_steps=for_steps)
     packed = mixer_forwards(model, seen.stock) | long_rope_forwards(model) if on_pages else {}
-    return _as_methods(survey.forwards | packed) | folded_expansions(model) | real_base_layers(model)
+    return _as_methods(survey.forwards | packed) | folded_expansions(model)
 
 
 def _as_methods(forwards: dict[Module, Forward]) -> dict[tuple[Module, str], Forward]:

@@ -44,6 +44,8 @@ def read(module: Any, x: torch.Tensor) -> tuple[Linear, Types] | None:
             if autocast or module.weight.dtype == dtype
             else None
         )
+    if not _is(module, *_FOUR_BITS):  # it has been parametrized since the survey, for this pass
+        return None
     state, dtype = module.weight.quant_state, module.compute_dtype or x.dtype
     if (
         not module.compute_type_is_set

@@ -73,15 +73,6 @@ def reads_prompts(model: Any) -> bool:
     )
 
 
-def real_base_layers(model: Any) -> dict[tuple[Any, str], Any]:
-    """Make `get_base_layer` return the original module instead of its twin.
-
-    LoRA on a parameter, as on experts, parametrizes that module in each pass. The twin reads the result from
-    it.
-    """
-    wrapper = getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", ())
-    return {
-        (module, "get_base_layer"): lambda twin: twin._original.get_base_layer()
-        for module in model.modules()
-        if isinstance(module, wrapper)
-    }
+def parametrizes_its_base(module: Any) -> bool:
+    """Whether it is LoRA on a parameter, which parametrizes its base layer for the length of each pass."""
+    return type(module).__name__ == "ParamWrapper" and type(module).__module__ == "peft.tuners.lora.layer"

@@ -20,6 +20,7 @@ from kvops.hf.layers.forwards import Forward, Methods, rebuilt
 from kvops.hf.model import eval_mode, facts
 from kvops.hf.model.internals import eval_settings, is_kvops_hook
 from kvops.hf.model.unsupported import Unsupported
+from kvops.hf.model.wrappers import parametrizes_its_base
 from kvops.torch_internals import HOOK_TABLES, MODULE_STATE, hooks_of, uncompiled
 
 PATCH_DEPTH = 12  # how many nested wrappers `rebound` follows
@@ -105,6 +106,7 @@ class Twins:
             vars(outer).update({name: self.config for name, x in vars(outer).items() if x is text_config})
             vars(outer).update(eval_settings(outer))
         self._methods, self._twins = dict[Module, dict[str, Forward]](), list[Module]()
+        self._private: dict[Module, Module] = {}  # copies that take the writes meant for these modules
         for (module, name), method in (methods or {}).items():
             self._methods.setdefault(module, {})[name] = method
         self.root = self._twin(model)
@@ -124,6 +126,10 @@ class Twins:
         differs = module in self._methods or (self._evaluates and type(module).forward not in _IGNORE_MODE)
         if not (differs or state["_modules"] or "config" in state):
             return module
+        if parametrizes_its_base(module):
+            self._methods.setdefault(module, {})["get_base_layer"] = _private_base_layer
+            self._methods.setdefault(base := module.get_base_layer(), {})
+            self._private[base] = _private_copy(base)
         self._replaced[id(module)] = module  # provisional, in case the tree has a cycle
         children = {name: self._twin(child) for name, child in module._modules.items()}
         config = self._replaced.get(id(state.get("config")))
@@ -141,7 +147,7 @@ class Twins:
         # `__dict__`, and those that the class defines too.
         vars(twin).update({name: x for name, x in state.items() if name in names})
         vars(twin).update(
-            _original=module,
+            _original=self._private.get(module, module),
             _compiled_call_impl=None,
             _modules=children,
             **{} if config is None else {"config": config},
@@ -181,6 +187,18 @@ class Twins:
             vars(wrapper).update({name: inner(value) for name, value in vars(x).items()})
             return wrapper
         return x
+
+
+def _private_copy(module: Module) -> Module:
+    """It has the module's own weights, in tables of its own."""
+    private = copy.copy(module)
+    vars(private).update({name: dict(vars(module)[name]) for name in ("_parameters", "_buffers", "_modules")})
+    return private
+
+
+def _private_base_layer(twin: Any) -> Module:
+    """torch cannot parametrize a twin, and another thread may be using the user's module."""
+    return type(twin).get_base_layer(twin)._original
 
 
 def original_of(x: Any) -> Any:

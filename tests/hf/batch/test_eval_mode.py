@@ -7,6 +7,7 @@ import warnings
 import peft
 import pytest
 import torch
+from torch.nn.utils import parametrize
 from transformers import GenerationConfig
 
 import kvops.hf
@@ -17,6 +18,7 @@ from tests.hf.batch.checks import alone, drain, text, tokens_of
 from tests.hf.batch.test_engine import with_a_hook, with_an_encoder
 from tests.hf.checks import fresh, no_fallback
 from tests.hf.families import member
+from tests.hf.models import prompt
 
 pytestmark = no_fallback
 
@@ -108,13 +110,13 @@ def test_a_change_of_mode_between_steps_changes_no_token(paged_steps, name):
 
 def test_an_images_encoder_runs_without_dropout():
     model = copy.deepcopy(images.model_of("llava"))
-    prompt = images.chat("llava", text(3), images.image("llava"), text(2))
-    expected = images.alone(model, prompt)
+    inputs = images.chat("llava", text(3), images.image("llava"), text(2))
+    expected = images.alone(model, inputs)
     with_lora(model, init_lora_weights=True)
     for module in model.modules():
         vars(module).update({"dropout": 0.9} if type(module).__name__ == "CLIPAttention" else {})
     with kvops.hf.Engine(model.train(), max_new_tokens=4) as engine:
-        engine.add(prompt)
+        engine.add(inputs)
         assert tokens_of(drain(engine)) == [expected]
 
 
@@ -140,3 +142,30 @@ def test_another_thread_trains_scores_and_calls_eval_while_a_managers_step_is_un
         model.eval()
         assert manager.get_result(name).generated_tokens == expected
     assert results == [False, True, True, True, False, True] and not any(settings_of(model)[0])
+
+
+@pytest.mark.parametrize(
+    "name, targets",
+    [
+        ("llama", "q_proj"),
+        ("qwen3", "k_proj o_proj up_proj down_proj"),
+        ("qwen3_moe", "mlp.gate"),
+        ("qwen3_5_text", "in_proj_qkv"),
+    ],
+)
+def test_lora_on_a_parameter_parametrizes_none_of_the_users_modules(quick, monkeypatch, name, targets):
+    parameters = [f"{target}.weight" for target in targets.split()]
+    model = with_lora(
+        copy.deepcopy(member(name)), target_modules=[], target_parameters=parameters, lora_dropout=0
+    )
+    expected, inputs = alone(model.eval(), text(7), max_new_tokens=4), prompt(padded=True)
+    stock, written, register = (
+        model.generate(**inputs, max_new_tokens=4),
+        [],
+        parametrize.register_parametrization,
+    )
+    recording = kvops.hf.replayable(lambda module, *args: written.append(module) or register(module, *args))
+    monkeypatch.setattr(parametrize, "register_parametrization", recording)
+    assert tokens_of(kvops.hf.generate_batch(model, [text(7)], max_new_tokens=4)) == [expected]
+    assert torch.equal(kvops.hf.generate(model, **inputs, max_new_tokens=4), stock)
+    assert written and {*written}.isdisjoint(model.modules())
