@@ -85,13 +85,11 @@ def softplus(x):
 
 
 @inline
-def gates(dt, beta, a_log, dt_bias, token, head, live, limited, p, C: tl.constexpr):
+def gates(dt, beta, a_log, dt_bias, token, head, live, p, C: tl.constexpr):
     """The tokens' g, and their beta or dt. Both are 0 for a token that is not `live`."""
     step = load_float(pointer(dt, C.dtype) + int64(token) * p.dt + head, live)
     step = softplus(step + load_float(pointer(dt_bias, C.dt_bias_dtype) + head, head >= 0))
-    step = tl.where(
-        limited & (step < C.dt_min), C.dt_min, tl.where(limited & (step > C.dt_max), C.dt_max, step)
-    )
+    step = tl.where(step < C.dt_min, C.dt_min, tl.where(step > C.dt_max, C.dt_max, step))
     g = -tl.exp(load_float(pointer(a_log, C.a_log_dtype) + head, head >= 0)) * step
     if C.delta:
         step = C.beta_scale / (
@@ -134,8 +132,7 @@ def scan_token(
     query = convert(load_keys(q, token, p.q, head, token >= 0, C), C.dtype, tl.float32)
     keyed = convert(load_keys(k, token, p.k, head, token >= 0, C), C.dtype, tl.float32)
     x = load_float(vectors_at(v, piece.first, p.v, head * C.value_dim, C) + value, value < C.value_dim)
-    # transformers limits dt only in a prompt.
-    g, strength = gates(dt, beta, a_log, dt_bias, piece.first, head, head >= 0, piece.source < 0, p, C)
+    g, strength = gates(dt, beta, a_log, dt_bias, piece.first, head, head >= 0, p, C)
 
     state *= tl.exp(g)
     if C.delta:
@@ -218,7 +215,7 @@ def mix_chunk(
     place += chunk % CHUNKS * C.chunk
     token, live = piece.first + place, place < piece.left
     queries, keys = load_keys(q, token, p.q, head, live, C), load_keys(k, token, p.k, head, live, C)
-    g, strength = gates(dt, beta, a_log, dt_bias, token, head, live, live, p, C)
+    g, strength = gates(dt, beta, a_log, dt_bias, token, head, live, p, C)
     so_far, whole = tl.cumsum(g, 0), tl.sum(g, 0)
     decay = tl.exp(tl.where(row >= column, so_far[:, None] - so_far[None, :], -float("inf")))
     if C.delta:

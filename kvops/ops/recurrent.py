@@ -44,7 +44,7 @@ class Convolution(NamedTuple):
         for launch in _plan_convolution(signature(x), *settings, *pieces[1:]):
             launch(out.data_ptr(), x.data_ptr(), weight.data_ptr(), bias.data_ptr(), descriptor)
 
-    def with_torch(self, tokens: slice, state: torch.Tensor, is_prompt: bool) -> torch.Tensor:
+    def with_torch(self, tokens: slice, state: torch.Tensor, _: bool = True) -> torch.Tensor:
         """One sequence's result. It updates `state`."""
         return reference.convolve(self.x[tokens], state, *self[1:])
 
@@ -54,7 +54,7 @@ class Rule(NamedTuple):
 
     delta: bool
     beta_scale: float = 1.0
-    dt_limit: tuple[float, float] = (0.0, math.inf)  # as in transformers, only prompts keep to it
+    dt_limit: tuple[float, float] = (0.0, math.inf)  # of every token. transformers' decode step omits it
 
 
 class Scan(NamedTuple):
@@ -84,11 +84,10 @@ class Scan(NamedTuple):
         run = _plan_scan(tuple(map(signature, tensors)), self.rule, *pieces[1:])
         run(out.data_ptr(), *[x.data_ptr() for x in tensors], descriptor)
 
-    def with_torch(self, tokens: slice, state: torch.Tensor, is_prompt: bool) -> torch.Tensor:
+    def with_torch(self, tokens: slice, state: torch.Tensor, _: bool = True) -> torch.Tensor:
         """One sequence's result. It updates `state`."""
         q, k, v, dt, beta = (x[tokens].float() for x in self[:5])
-        dt = torch.nn.functional.softplus(dt + self.dt_bias.float())
-        dt = dt.clamp(*self.rule.dt_limit) if is_prompt else dt
+        dt = torch.nn.functional.softplus(dt + self.dt_bias.float()).clamp(*self.rule.dt_limit)
         g = -self.a_log.float().exp() * dt
         if self.rule.delta:
             return reference.gated_delta_rule(q, k, v, g, self.rule.beta_scale * beta.sigmoid(), state)

@@ -193,7 +193,7 @@ def advance(layer: Layer, pieces: Pieces, operation: Convolution | Scan) -> torc
     for first, count, source, target in pieces.sequences():
         state = slots.new_zeros(layer.format.shape) if source < 0 else slots[source].clone()
         tokens = slice(first, first + count)
-        out[tokens] = operation.with_torch(tokens, state, source < 0 or count > 1)
+        out[tokens] = operation.with_torch(tokens, state)
         if target >= 0:
             slots[target] = state
     return out

@@ -161,9 +161,8 @@ def test_real_models_heads(on_kernels, rule, dims, dtype):
     check_mixed_steps(Layer(rule, dims, dtype), (1, 64, 333, 129))
 
 
-def test_a_prompt_keeps_dt_within_its_limits(both_backends):
-    layer = Layer(Rule(False, dt_limit=(0.5, 0.9)))
-    layer.step({layer.sequence(): ids(count) for count in (1, 9)})
+def test_every_token_keeps_dt_within_its_limits(both_backends):
+    check_mixed_steps(Layer(Rule(False, dt_limit=(0.5, 0.9))))
 
 
 def test_a_graph_follows_its_slots_as_they_grow_and_move(on_kernels, launches):
