@@ -30,6 +30,8 @@ ON_QUERY, ON_KEY, ON_WRITE, ON_STATE, FACTORS = map(tl.constexpr, range(5))
 class Config:
     dtype: Any
     operand: Any  # of the matrix products
+    split: bool  # whether an fp32 matrix enters a product as two operands, which doubles its precision
+    intermediate: Any  # of the computed matrices that enter a product: fp32 if they are split, or `operand`
     a_log_dtype: Any
     dt_bias_dtype: Any
     skip_dtype: Any
@@ -152,22 +154,42 @@ def scan_token(
 
 
 @inline
-def product(a, b):
-    return dot(a, b, tl.full([a.shape[0], b.shape[1]], 0, tl.float32))
+def remainder(x, C: tl.constexpr):
+    """What rounding `x` to an operand loses, as a second operand."""
+    rounded = convert(convert(x, tl.float32, C.operand), C.operand, tl.float32)
+    return convert(x - rounded, tl.float32, C.operand)
 
 
 @inline
-def unit_lower_inverse(lower, row, column, C: tl.constexpr):
-    """`(I + lower)^-1`, from the inverses of diagonal blocks that double in size.
+def add_product(total, a, b, C: tl.constexpr):
+    """`total + a @ b`. fp32 matrices are rounded to operands; with `C.split` their remainders count too."""
+    rounded_a, rounded_b = convert(a, a.dtype, C.operand), convert(b, b.dtype, C.operand)
+    if C.split and a.dtype == tl.float32:
+        total = dot(remainder(a, C), rounded_b, total)
+    if C.split and b.dtype == tl.float32:
+        total = dot(rounded_a, remainder(b, C), total)
+    return dot(rounded_a, rounded_b, total)
 
-    The entries stay near 1, so where the operands have 16 bits they can be fp16, which is the finer.
+
+@inline
+def product(a, b, C: tl.constexpr):
+    return add_product(tl.full([a.shape[0], b.shape[1]], 0, tl.float32), a, b, C)
+
+
+@inline
+def delta_inverse(overlap, beta, row, column, C: tl.constexpr):
+    """`(diag(1 / beta) + overlap)^-1`, from the inverses of diagonal blocks that double in size.
+
+    `overlap` is strictly lower triangular. Each level reads the earlier entries rounded exactly as
+    `scan_chunks` will read them, so the new entries correct those roundings, as the recurrence corrects a
+    wrong state. If the result were scaled or rounded afresh, its errors would add up over equal keys.
     """
-    TYPE: tl.constexpr = tl.float32 if C.operand == tl.float32 else tl.float16
-    inverse = tl.where(row == column, 1.0, tl.where(row // 2 == column // 2, -lower, 0.0))
+    pairs = tl.where(row // 2 == column // 2, -overlap * beta[:, None], 0.0)
+    inverse = tl.where(row == column, 1.0, pairs) * beta[None, :]
     for level in tl.static_range(1, 6):
         if (1 << level) < C.chunk:
-            corners = tl.where((row ^ column) >> level == 1, lower, 0.0).to(TYPE)
-            inverse -= product(product(inverse.to(TYPE), corners).to(TYPE), inverse.to(TYPE))
+            corners = tl.where((row ^ column) >> level == 1, overlap, 0.0)
+            inverse -= product(product(inverse, corners, C), inverse, C)
     return inverse
 
 
@@ -179,7 +201,9 @@ def scratch_at(matrices, factors, token, head, C: tl.constexpr):
     """
     row = int64(token) * C.heads + head
     matrix = (
-        pointer(matrices, C.operand, 8) + row[:, None] * (C.chunk << C.delta) + tl.arange(0, C.chunk)[None, :]
+        pointer(matrices, C.intermediate, 8)
+        + row[:, None] * (C.chunk << C.delta)
+        + tl.arange(0, C.chunk)[None, :]
     )
     return matrix, pointer(factors, tl.float32) + row * FACTORS
 
@@ -225,12 +249,12 @@ def mix_chunk(
     queries, keys = convert(queries, C.dtype, C.operand), convert(keys, C.dtype, C.operand)
 
     matrix, factor = scratch_at(matrices, factors, token, head, C)
-    scores = product(queries, tl.trans(keys)) * decay * on_query[:, None] * on_key[None, :]
-    tl.store(matrix, convert(scores, tl.float32, C.operand), live[:, None])
+    scores = product(queries, tl.trans(keys), C) * decay * on_query[:, None] * on_key[None, :]
+    tl.store(matrix, convert(scores, tl.float32, C.intermediate), live[:, None])
     if C.delta:
-        overlap = product(keys, tl.trans(keys)) * decay * (strength * on_key)[:, None] * on_key[None, :]
-        solve = unit_lower_inverse(tl.where(row > column, overlap, 0.0), row, column, C) * strength[None, :]
-        tl.store(matrix + C.chunk, convert(solve, tl.float32, C.operand), live[:, None])
+        overlap = product(keys, tl.trans(keys), C) * decay * on_key[:, None] * on_key[None, :]
+        solve = delta_inverse(tl.where(row > column, overlap, 0.0), strength, row, column, C)
+        tl.store(matrix + C.chunk, convert(solve, tl.float32, C.intermediate), live[:, None])
     tl.store(factor + ON_QUERY, on_query * tl.exp(so_far), live)
     tl.store(factor + ON_KEY, on_key * tl.exp(so_far), live)
     tl.store(factor + ON_WRITE, on_key * tl.exp(whole - so_far), live)
@@ -258,21 +282,21 @@ def scan_chunks(
         exists = live[:, None] & (value < C.value_dim)
         u = load_float(vectors_at(v, token, p.v, head * C.value_dim, C)[:, None] + value, exists)
 
-        rounded = convert(state, tl.float32, C.operand)
-        y = product(queries, rounded) * load_float(factor + ON_QUERY, live)[:, None]
+        rounded = convert(state, tl.float32, C.intermediate)
+        y = product(queries, rounded, C) * load_float(factor + ON_QUERY, live)[:, None]
         if C.delta:
-            u -= product(keys, rounded) * load_float(factor + ON_KEY, live)[:, None]
-            u = product(
-                tl.load(matrix + C.chunk, live[:, None], other=0.0), convert(u, tl.float32, C.operand)
-            )
+            u -= product(keys, rounded, C) * load_float(factor + ON_KEY, live)[:, None]
+            solve = tl.load(matrix + C.chunk, live[:, None], other=0.0)
+            u = product(solve, convert(u, tl.float32, C.intermediate), C)
         else:
             y += u * load_float(pointer(skip, C.skip_dtype) + head, head >= 0)
-        y = dot(tl.load(matrix, live[:, None], other=0.0), convert(u, tl.float32, C.operand), y)
+        scores = tl.load(matrix, live[:, None], other=0.0)
+        y = add_product(y, scores, convert(u, tl.float32, C.intermediate), C)
         at = vectors_at(out, token, C.heads * C.value_dim, head * C.value_dim, C)[:, None] + value
         tl.store(at, convert(y, tl.float32, C.dtype), exists)
 
-        written = convert(u * load_float(factor + ON_WRITE, live)[:, None], tl.float32, C.operand)
+        written = convert(u * load_float(factor + ON_WRITE, live)[:, None], tl.float32, C.intermediate)
         first_factor = pointer(factors, tl.float32) + (int64(piece.first + start) * C.heads + head) * FACTORS
-        state = dot(tl.trans(keys), written, state * tl.load(first_factor + ON_STATE))
+        state = add_product(state * tl.load(first_factor + ON_STATE), tl.trans(keys), written, C)
     target, mask = state_at(descriptor, piece.target, head, value, key, C)
     tl.store(target, state, mask)

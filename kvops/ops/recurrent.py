@@ -131,13 +131,18 @@ def _plan_scan(
     gpu, types, tile_keys = hardware(device), kernels.elements.TYPES, max(power_of_two(key_dim), 16)
     # A state may outgrow fp16.
     operand = v.dtype if v.dtype == torch.bfloat16 and gpu.matrix_units else torch.float32
-    chunk, stages = _chunk_and_stages(gpu, operand, tile_keys)
+    # With beta near 2 a token reflects the state's error rather than shrinking it, so roundings persist.
+    split = operand == torch.bfloat16 and rule.beta_scale > 1
+    intermediate = torch.float32 if split else operand
+    chunk, stages = _chunk_and_stages(gpu, operand, split, tile_keys)
 
     a_log, dt_bias, skip = (types[x.dtype] for x in parameters)
     config = functools.partial(
         kernels.scan.Config,
         dtype=types[v.dtype],
         operand=types[operand],
+        split=split,
+        intermediate=types[intermediate],
         a_log_dtype=a_log,
         dt_bias_dtype=dt_bias,
         skip_dtype=skip,
@@ -168,7 +173,7 @@ def _plan_scan(
     mix_chunk = launch(kernels.scan.mix_chunk, chunks * heads, tile, first_piece=decodes)
     options = {"first_piece": decodes, "num_stages": stages, "num_warps": warps}
     scan_chunks = launch(kernels.scan.scan_chunks, prompts * heads * cdiv(value_dim, tile), tile, **options)
-    matrices = Layout.dense((tokens, heads, 1 + rule.delta, chunk), operand, device)
+    matrices = Layout.dense((tokens, heads, 1 + rule.delta, chunk), intermediate, device)
     factors = Layout.dense((tokens, heads, kernels.scan.FACTORS.value), torch.float32, device)
 
     def run(
@@ -193,11 +198,12 @@ def _plan_scan(
     return run
 
 
-def _chunk_and_stages(gpu: Hardware, operand: torch.dtype, tile_keys: int) -> tuple[int, int]:
+def _chunk_and_stages(gpu: Hardware, operand: torch.dtype, split: bool, tile_keys: int) -> tuple[int, int]:
     """A whole piece, loaded a stage ahead, where the products are quick and shared memory allows."""
     if operand == torch.float32 and gpu.tile_scale == 1:
         return 16, 1
-    stage_bytes = 2 * PIECE_TOKENS * (tile_keys + 2 * PIECE_TOKENS) * torch.bfloat16.itemsize
+    vector_bytes = 2 * PIECE_TOKENS * (tile_keys + PIECE_TOKENS) * torch.bfloat16.itemsize
+    stage_bytes = vector_bytes + 2 * PIECE_TOKENS**2 * (4 if split else 2)  # and the two matrices
     if gpu.shared_bytes < stage_bytes * 1.5 or gpu.tile_scale < 1:
         return PIECE_TOKENS // 2, 1
     return PIECE_TOKENS, 2 if gpu.shared_bytes > stage_bytes * 2.5 else 1

@@ -102,15 +102,14 @@ def small_layers(tokens=9):
     fused.gated_norm(x, x, norm.weight, 1e-6, 128, gate_first=False)
 
 
-def recurrent(delta, key_dim=128, dtype=torch.bfloat16, counts=(1, 99)):
+def recurrent(delta, key_dim=128, dtype=torch.bfloat16, counts=(1, 99), beta_scale=1.0):
     cache, tokens = paged_access.new_cache([None], 2, torch.device("cpu"), None), sum(counts)
     x, dt, heads = empty(tokens, 8, key_dim, dtype=dtype), empty(tokens, 8, dtype=dtype), empty(8)
     with cache.step([cache.sequence() for _ in counts], counts):
         cache.append(0, *[x.transpose(0, 1)[None]] * 2)
         paged_access.advance(cache, 0, Convolution(x.flatten(1), empty(8 * key_dim, 4), None, True))
-        paged_access.advance(
-            cache, 1, Scan(x, x, x[..., :128].contiguous(), dt, dt, heads, heads, heads, Rule(delta))
-        )
+        v, rule = x[..., :128].contiguous(), Rule(delta, beta_scale)
+        paged_access.advance(cache, 1, Scan(x, x, v, dt, dt, heads, heads, heads, rule))
 
 
 def routed(tokens, dtype=torch.bfloat16, transposed=False):
@@ -185,6 +184,7 @@ def cases():
         "latent": lambda: (latent(16), latent(128)),
         "latent, 8 bits": lambda: (latent(128, dtype=FP8), latent(16, dtype=torch.int8)),
         "recurrent": lambda: (recurrent(True), recurrent(False, 256), recurrent(True, dtype=torch.float32)),
+        "split operands": lambda: [recurrent(True, key_dim, beta_scale=2.0) for key_dim in (128, 256)],
         "head_dim 512": lambda: kvops.attention(*[empty(1, 1, 99, 512)] * 3),
         "fp32": lambda: kvops.attention(*[empty(1, 1, 99, 80, dtype=torch.float32)] * 3),
     }

@@ -133,6 +133,10 @@ def test_prompts_and_decodes_in_one_step(every_backend, rule, dtype):
     check_mixed_steps(Layer(rule, dtype=dtype))
 
 
+def test_prompts_and_decodes_with_beta_below_one(on_kernels):
+    check_mixed_steps(Layer(Rule(True), dtype=torch.bfloat16))
+
+
 @pytest.mark.slow
 @settings(max_examples=examples(6))
 @given(
@@ -151,6 +155,7 @@ def test_any_shape(every_backend, rule, dims, dtype, width, shift):
 @pytest.mark.parametrize(
     ("rule", "dims"),
     [
+        (Rule(True), (2, 4, 128, 128)),
         (DELTA, (2, 4, 128, 128)),
         (DELTA, (2, 2, 96, 192)),
         (MAMBA, (2, 8, 128, 64)),
@@ -255,7 +260,7 @@ def test_random_forks_snapshots_and_frees_in_little_memory(use_backend, seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rule", [DELTA, MAMBA], ids=["delta", "mamba"])
+@pytest.mark.parametrize("rule", [Rule(True), DELTA, MAMBA], ids=["delta", "split delta", "mamba"])
 @pytest.mark.parametrize("key_dim", [16, 32, 64, 128, 256])
 @pytest.mark.parametrize("value_dim", [16, 128])
 def test_every_tile_of_the_matrix_units(on_kernels, rule, key_dim, value_dim):
