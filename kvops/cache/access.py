@@ -24,6 +24,11 @@ def pin(cache: KVCache, length: int | None) -> None:
     cache._history.positions.pinned = length
 
 
+def expect_length(cache: KVCache, length: int) -> None:
+    """Let the cache grow in larger steps up to `length`. Nothing is reserved."""
+    cache._history.expected_length = length
+
+
 def is_view_of(x: torch.Tensor, cache: KVCache) -> bool:
     """Whether writing to `x`, which `keys` or `values` gave, writes to the cache."""
     storage = cache._history.storage

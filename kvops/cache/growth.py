@@ -10,16 +10,17 @@ from kvops.memory import virtual_memory
 from kvops.memory.buffer import COPIED_HEADROOM, MAPPED_HEADROOM, SMALL_BYTES
 
 FIRST_CAPACITY = 256
+TIGHT_HEADROOM = 1 / 8  # of a copied buffer that may get no more tokens
 
 
-def with_headroom(format: Format, tokens: int) -> int:
+def with_headroom(format: Format, tokens: int, copied_headroom: float = TIGHT_HEADROOM) -> int:
     """`tokens`, and headroom that pays for the next growth."""
     token_bytes = max(format.strides(codec)[2] * codec.stored.itemsize for codec in format.codecs)
     large = format.window is None and tokens * token_bytes > SMALL_BYTES
     if large and (granule := virtual_memory.granule(format.device)):
         spare = max(tokens * MAPPED_HEADROOM, granule // token_bytes)
     else:
-        spare = max(tokens * COPIED_HEADROOM, min(FIRST_CAPACITY, SMALL_BYTES // token_bytes) - tokens)
+        spare = max(tokens * copied_headroom, min(FIRST_CAPACITY, SMALL_BYTES // token_bytes) - tokens)
     return min(tokens + int(spare), MAX_LENGTH)
 
 
@@ -30,8 +31,15 @@ def fitted(capacity: int, window: int | None, longest: int = 1) -> int:
     return min(round_up(capacity, RING_GRANULE), ring_slots(window, longest))
 
 
-def grown(format: Format, length: int, longest: int) -> int:
-    """The capacity to grow to when `length` tokens no longer fit."""
-    if length > ring_slots(format.window):  # the next short append shrinks the ring again, so no headroom
+def grown(format: Format, length: int, longest: int, expected_length: int) -> int:
+    """The capacity to grow to when `length` tokens no longer fit.
+
+    Each copy costs host time in every layer, so up to `expected_length` the cache grows in larger steps.
+    """
+    ring = ring_slots(format.window)
+    if length > ring:  # the next short append shrinks the ring again, so no headroom
         return fitted(length, format.window, longest)
-    return fitted(with_headroom(format, length), format.window)
+    # A ring wraps only at its full size, so until then its capacity need not be whole granules.
+    tight = min(max(with_headroom(format, length), fitted(1, format.window)), ring)
+    generous = fitted(with_headroom(format, length, COPIED_HEADROOM), format.window)
+    return max(tight, min(generous, expected_length))

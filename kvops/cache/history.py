@@ -42,6 +42,7 @@ class History:
         self.storage: Storage | None = None
         self.user_graphs = UserGraphs()
         self.fresh = True  # whether the next append sets the format
+        self.expected_length = 0  # a hint for growth: the length that the caller may decode to
         self._captured_tokens = 0  # of the last append under capture
         self._last_append: _LastAppend | None = None
 
@@ -180,7 +181,7 @@ class History:
             if self.first_capacity >= max(count, 1):
                 capacity = growth.fitted(self.first_capacity, self.window, count)
             else:
-                capacity = growth.grown(format, count, count)
+                capacity = growth.grown(format, count, count, self.expected_length)
             self._move_to(Storage(format, capacity))
         elif not self.capturing():
             self.make_room([count])
@@ -212,7 +213,7 @@ class History:
         longest = max(*appends, 0 if pinned is None else end - pinned)
         ring = ring_slots(self.window, longest)
         if storage.capacity < min(end, ring):
-            self._resize(growth.grown(storage.format, end, longest), end)
+            self._resize(growth.grown(storage.format, end, longest, self.expected_length), end)
         elif (
             storage.capacity > ring == ring_slots(self.window)
             and end > length

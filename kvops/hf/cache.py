@@ -16,7 +16,7 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
-from kvops.cache.access import is_view_of, pin
+from kvops.cache.access import expect_length, is_view_of, pin
 from kvops.cache.kv_cache import KVCache
 from kvops.hf import cache_saving
 from kvops.hf.cache_edits import Edits
@@ -271,6 +271,10 @@ class Cache(DynamicCache):
 
     def _kvs(self) -> list[KVCache]:
         return [layer.kv for layer in self._attention_layers()]
+
+    def _expect_length(self, length: int) -> None:
+        for kv in self._kvs():
+            expect_length(kv, length)
 
     def _attention_layers(self) -> list[Layer]:
         return [layer for layer in self.layers if isinstance(layer, Layer)]

@@ -99,7 +99,7 @@ def test_growth_is_geometric_and_keeps_every_token(on_kernels):
     for start, count in [(0, 3), (3, 20), *((23 + 100 * i, 100) for i in range(60))]:
         cache.append(*probe(start, count))
         capacities.append(cache.capacity)
-    assert capacities[0] == 4 and len(set(capacities)) <= 10
+    assert capacities[0] == 4 and len(set(capacities)) <= 2 + math.log(6023 / 256, 9 / 8)
     assert cache.values[0, 0, :, 0].tolist() == list(range(6023))
 
 

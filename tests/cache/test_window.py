@@ -1,8 +1,11 @@
 import pytest
+import torch
 
 import kvops
+from kvops import reference
+from kvops.descriptor import RING_GRANULE
 from tests.cache.test_kv_cache import ask, snapshot
-from tests.helpers import probe
+from tests.helpers import INT8, probe, randn
 
 
 def test_the_windows_edge(every_backend):
@@ -35,3 +38,16 @@ def test_a_chunk_longer_than_the_window_and_its_memory_coming_back(both_backends
     assert ask(cache, 1000, 1) == [998.5] and cache.nbytes == bound
     with pytest.raises(RuntimeError, match="evicted"):
         cache.attend(probe(0, 700)[0])
+
+
+@pytest.mark.parametrize("dtype", [None, INT8], ids=str)
+def test_a_ring_grows_through_capacities_that_are_not_whole_granules(both_backends, dtype):
+    cache, whole, capacities = kvops.KVCache(window=300, dtype=dtype), kvops.KVCache(dtype=dtype), []
+    for tokens in (260, 32, 1, 100, 100, 60):
+        q, k, v = randn(3, 1, 1, tokens, 16)
+        cache.append(k, v)
+        whole.append(k, v)
+        capacities.append(cache.capacity)
+        expected = reference.attention(q, whole.keys, whole.values, None, None, None, 300, None, None)
+        torch.testing.assert_close(cache.attend(q), expected, rtol=1e-4, atol=1e-4)
+    assert capacities[0] % RING_GRANULE and not capacities[-1] % RING_GRANULE
