@@ -4,7 +4,9 @@ import pytest
 from transformers import DynamicCache, MistralConfig
 
 import kvops.hf
+from kvops.cache.storage import Storage
 from tests.helpers import randn
+from tests.hf.models import prompt, tiny
 
 LIMIT = 1.15
 
@@ -26,8 +28,8 @@ def check_bytes(window, batch, appends):
         assert ours.nbytes <= LIMIT * sum(x.untyped_storage().nbytes() for x in (layer.keys, layer.values))
 
 
-def capacities_while_decoding(cache, prompt, tokens):
-    append(cache, prompt)
+def capacities_while_decoding(cache, start, tokens):
+    append(cache, start)
     capacities = {cache.layers[0].kv.capacity}
     for _ in range(tokens):
         append(cache, 1)
@@ -36,9 +38,9 @@ def capacities_while_decoding(cache, prompt, tokens):
 
 
 @pytest.mark.parametrize("window", [None, 1024])
-@pytest.mark.parametrize(("batch", "prompt"), [(1, 512), (1, 230), (3, 257), (3, 1000), (1, 2000)])
-def test_after_a_prompt_and_each_later_token(quick, window, batch, prompt):
-    check_bytes(window, batch, [prompt, *[1] * 150])
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 512), (1, 230), (3, 257), (3, 1000), (1, 2000)])
+def test_after_a_prompt_and_each_later_token(quick, window, batch, tokens):
+    check_bytes(window, batch, [tokens, *[1] * 150])
 
 
 @pytest.mark.parametrize("window", [None, 4096])
@@ -60,3 +62,10 @@ def test_an_expected_length_is_not_reserved_up_front(quick):
     cache._expect_length(10**6)
     append(cache, 512)
     assert cache.layers[0].kv.capacity <= 1.5 * 512
+
+
+def test_generate_makes_room_for_its_max_length_at_once(monkeypatch):
+    model, capacities, resize = tiny("llama"), [], Storage.resize
+    monkeypatch.setattr(Storage, "resize", lambda *args: capacities.append(args[1]) or resize(*args))
+    kvops.hf.generate(model, **prompt(batch=1, tokens=240), max_new_tokens=40)
+    assert capacities == [280] * model.config.num_hidden_layers

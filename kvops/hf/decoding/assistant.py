@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kvops.descriptor import MAX_LENGTH
 from kvops.hf.cache import Cache
 from kvops.hf.decoding.loop import decode
 from kvops.hf.decoding.progress import Progress
@@ -29,6 +30,7 @@ def assisting(assistant: Any, until: CleanUps, *, fuse: bool, users_code: bool) 
         return assistant
     model = inner_model(model)
     cache = Cache(model.config)
+    cache._expect_length(MAX_LENGTH)  # each round knows only its own length
     binding = Dense(model, cache, until, always_padded=False)
     runner = way.runner(model, binding, until, compile=False, fuse=fuse)
     return _Assistant(OnDense(runner, cache, users_code=users_code), binding, cache)

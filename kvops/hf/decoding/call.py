@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers.generation.configuration_utils import GenerationMode
+from transformers.generation.configuration_utils import GenerationConfig, GenerationMode
 
+from kvops.descriptor import MAX_LENGTH
 from kvops.hf.cache import Cache
 from kvops.hf.decoding.assistant import assisting
 from kvops.hf.decoding.loop import decode
@@ -95,7 +96,9 @@ class Call:
                 for _ in decode(self._rows(model, way, until, progress, model_kwargs), progress):
                     pass
                 return progress.result(model_kwargs[CACHE_KEY])
-            forward = OnDense(self._runner(model, way, until), self.cache, users_code=users_code)
+            forward = OnDense(
+                self._runner(model, way, until, generation_config), self.cache, users_code=users_code
+            )
             if beams:
                 return internals.search_beams(forward, *prepared, **model_kwargs)
             assistant = assisting(
@@ -139,7 +142,7 @@ class Call:
         self, model: Any, way: Route, until: CleanUps, progress: Progress, kwargs: dict[str, Any]
     ) -> Rows:
         def dense(seen: Snapshot) -> Rows:
-            runner = self._runner(model, route.of_dense(seen), until)
+            runner = self._runner(model, route.of_dense(seen), until, progress.config)
             return DenseRows(
                 runner, progress.config, kwargs, shared=self.users_cache, watched=progress.users_streamer
             )
@@ -162,6 +165,8 @@ class Call:
     def _pages(self, model: Any, way: Route, until: CleanUps) -> Paged:
         return on_pages(model, way, self.storage, until, compile=False, fuse=self.fuse)
 
-    def _runner(self, model: Any, way: Route, until: CleanUps) -> Runner:
+    def _runner(self, model: Any, way: Route, until: CleanUps, config: GenerationConfig) -> Runner:
+        until.at_close(self.cache._expect_length, 0)
+        self.cache._expect_length(config.max_length or MAX_LENGTH)
         binding = Dense(model, self.cache, until, always_padded=self.compile)
         return way.runner(model, binding, until, compile=self.compile, fuse=self.fuse)
