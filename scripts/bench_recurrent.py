@@ -72,7 +72,7 @@ def measure(kind: str, rows: int, count: int, *, fla: bool, copy_speed: float) -
     copies = min(max(COLD_BYTES // (nbytes + operation.result().nbytes), 2), 128) if GPU else 1
     cache = access.new_cache([None], copies, keys.device, None)
     sequences, state = [cache.sequence() for _ in range(rows)], cache._state
-    expected = operation.with_torch(slice(count), keys.new_zeros(format.shape, dtype=format.dtype), True)
+    expected = operation.with_torch(slice(count), keys.new_zeros(format.shape, dtype=format.dtype))
 
     def check(result: torch.Tensor) -> None:
         error = (result.view(operation.result().shape)[:count] - expected).norm()

@@ -228,7 +228,7 @@ def recurrent_state(args: Any) -> None:
             cache.append(0, *[k.transpose(0, 1)[None]] * 2)
             for i, each in enumerate(operations):
                 state = states.setdefault(i, v.new_zeros(each.format().shape, dtype=each.format().dtype))
-                near(access.advance(cache, i, each), each.with_torch(slice(None), state, tokens > 1))
+                near(access.advance(cache, i, each), each.with_torch(slice(None), state))
         near(
             fused.gated_norm(q, k, v[0, 0], 1e-6, 40, False),
             reference.gated_norm(q, k, v[0, 0], 1e-6, 40, False),

@@ -44,7 +44,7 @@ class Convolution(NamedTuple):
         for launch in _plan_convolution(signature(x), *settings, *pieces[1:]):
             launch(out.data_ptr(), x.data_ptr(), weight.data_ptr(), bias.data_ptr(), descriptor)
 
-    def with_torch(self, tokens: slice, state: torch.Tensor, _: bool = True) -> torch.Tensor:
+    def with_torch(self, tokens: slice, state: torch.Tensor) -> torch.Tensor:
         """One sequence's result. It updates `state`."""
         return reference.convolve(self.x[tokens], state, *self[1:])
 
@@ -84,7 +84,7 @@ class Scan(NamedTuple):
         run = _plan_scan(tuple(map(signature, tensors)), self.rule, *pieces[1:])
         run(out.data_ptr(), *[x.data_ptr() for x in tensors], descriptor)
 
-    def with_torch(self, tokens: slice, state: torch.Tensor, _: bool = True) -> torch.Tensor:
+    def with_torch(self, tokens: slice, state: torch.Tensor) -> torch.Tensor:
         """One sequence's result. It updates `state`."""
         q, k, v, dt, beta = (x[tokens].float() for x in self[:5])
         dt = torch.nn.functional.softplus(dt + self.dt_bias.float()).clamp(*self.rule.dt_limit)

@@ -206,7 +206,7 @@ def mixes_alike(mixer: Module, forward: Callable[..., torch.Tensor]) -> bool:
     """Whether `forward(mixer, x, advance)` gives what a recurrent layer's own code gives for a prompt."""
 
     def from_zeros(operation: Any) -> torch.Tensor:
-        return operation.with_torch(slice(None), torch.zeros(operation.format().shape, device="cpu"), True)
+        return operation.with_torch(slice(None), torch.zeros(operation.format().shape, device="cpu"))
 
     small, x = _with_stand_ins(mixer), _random(1, ROWS, ROWS)
     try:

@@ -151,6 +151,8 @@ def _try_text(inner: Any, fuse: bool, tokens: list[int]) -> Shapes | None:
     random = facts.drops_out(inner)
     with _same_dropout(inner, random):
         expected = trial.stock_logits(inner, _stock_generate(inner), [text], following)
+    if internals.is_recurrent(inner) and not random:  # stock's decode step omits Mamba 2's time_step_limit
+        expected[1] = trial.stock_logits(inner, _stock_generate(inner), [[*text, following]], following)[0]
 
     # The text must give the same logits with other neighbours: they repeat its last token, to crowd that
     # token's experts, and one is at a distant position. The text moves to the end of the row too, unless
