@@ -31,7 +31,7 @@ def _forward_for(rotary: Any, limit: int) -> Forward:
     frequencies, expected = [], []
     for positions in (short, short + 1):
         buffers = {name: y.to("cpu", copy=True) for name, y in rotary._buffers.items()}
-        on_cpu = probes._changed(rotary, _buffers=buffers)
+        on_cpu = probes.probe_copy(rotary, _buffers=buffers)
         vars(on_cpu).pop("long_inv_freq", None)
         expected.append(torch.cat(type(rotary).forward(on_cpu, x, positions)))
         frequencies.append(tuple(on_cpu.inv_freq.tolist()))

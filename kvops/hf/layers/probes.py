@@ -162,12 +162,14 @@ def settings_of(module: Module) -> Any:
     return type(module), repr(settings), id(vars(module).get("config")), *shapes, *children
 
 
-def _changed(module: Module, **attributes: Any) -> Any:
+def probe_copy(module: Module, **attributes: Any) -> Any:
     """A shallow copy of the module and its children, with those attributes. Probes run only such copies."""
     small = copy.copy(module)
     vars(small).pop("layer_idx", None)  # one probe serves all layers, so code that reads this must fail it
     vars(small).update({"training": is_training(module)} | attributes)
-    small._modules = {name: _changed(x) if isinstance(x, Module) else x for name, x in small._modules.items()}
+    small._modules = {
+        name: probe_copy(x) if isinstance(x, Module) else x for name, x in small._modules.items()
+    }
     return small
 
 
@@ -179,7 +181,7 @@ def norm_settings(module: Module) -> tuple[float, float] | None:
         return None
     width = len(module.get_parameter("weight"))
     x, weight = _random(ROWS, 1, width, spread=True), _random(width)
-    on_cpu = _changed(module, _parameters={"weight": weight})
+    on_cpu = probe_copy(module, _parameters={"weight": weight})
     for offset in (0.0, 1.0):
         if _gives(on_cpu.forward, [x], reference.rms_norm(x, weight, eps, offset)):
             return eps, offset
@@ -193,7 +195,7 @@ def gated_norm_settings(module: Module) -> tuple[float, int, bool] | None:
     if not isinstance(eps, float) or len(inspect.signature(module.forward).parameters) != 2:
         return None
     x, gate, weight = _random(ROWS, 1, width, spread=True), _random(ROWS, 1, width, seed=1), _random(width)
-    on_cpu = _changed(module, _parameters={"weight": weight})
+    on_cpu = probe_copy(module, _parameters={"weight": weight})
     group = getattr(module, "group_size", width // getattr(module, "n_groups", 1))
     for gate_first in (False, True) if isinstance(group, int) and group and not width % group else ():
         if _gives(on_cpu.forward, [x, gate], reference.gated_norm(x, gate, weight, eps, group, gate_first)):
@@ -231,9 +233,9 @@ def _with_stand_ins(mixer: Module) -> Any:
             return lambda y, gate: (y + y.roll(1, -1)) * gate.cos()
         if "proj" in name:
             return functools.partial(torch.matmul, other=_random(ROWS, child.out_features, seed=seed))
-        return _changed(child).forward if not child._modules and not child._parameters else None
+        return probe_copy(child).forward if not child._modules and not child._parameters else None
 
-    return _changed(
+    return probe_copy(
         mixer,
         training=False,
         layer_idx=mixer.layer_idx,  # its place in a cache
@@ -249,7 +251,7 @@ def _with_stand_ins(mixer: Module) -> Any:
 @in_full_precision
 def is_gelu(activation: Module) -> bool | None:
     """False for SiLU, True for GELU in its tanh form, and None for anything else."""
-    x, small = _random(ROWS, 64, spread=True), _changed(activation)
+    x, small = _random(ROWS, 64, spread=True), probe_copy(activation)
     return _which(lambda gelu: _gives(small.forward, [x], reference.gated(x, torch.ones_like(x), gelu)))
 
 
@@ -261,7 +263,7 @@ def mlp_is_gelu(mlp: Module) -> bool | None:
     others = [child for name, child in mlp.named_children() if name not in stand_ins]
     if mlp._parameters or mlp._buffers or any(child.state_dict() for child in others):
         return None
-    small = _changed(mlp, _modules=mlp._modules | stand_ins)
+    small = probe_copy(mlp, _modules=mlp._modules | stand_ins)
     gelu = _which(lambda gelu: _gives(small.forward, [x], down * reference.gated(x * gate, x * up, gelu)))
     # The kernel would round to autocast's type the weights of an MLP that turns autocast off.
     return None if gelu is None or _traced_in_fp16(small.forward, [x])[1].leaves_autocast else gelu
@@ -271,7 +273,7 @@ def mlp_is_gelu(mlp: Module) -> bool | None:
 def experts_are_gelu(experts: Module) -> bool | None:
     """`is_gelu` of their activation, if the first half of what it gets gates the second."""
     x = _random(ROWS, 2 * getattr(experts, "intermediate_dim", 64), spread=True)
-    activate = functools.partial(internals.activate_experts, _changed(experts))
+    activate = functools.partial(internals.activate_experts, probe_copy(experts))
     gate, up = x.chunk(2, 1)
     return _which(lambda gelu: _gives(activate, [x], reference.gated(gate, up, gelu)))
 
@@ -289,7 +291,7 @@ class Routing(NamedTuple):
 def routing_of(router: Any) -> Routing | None:
     """None unless it returns its logits, and the shares and the choices of a softmax's top k."""
     parameters: Any = {name: x if x is None else _random(*x.shape) for name, x in router._parameters.items()}
-    weight, small = parameters["weight"], _changed(router, _parameters=parameters)
+    weight, small = parameters["weight"], probe_copy(router, _parameters=parameters)
     x = _random(ROWS, weight.shape[1], seed=1) / weight.shape[1] ** 0.5
     logits = torch.nn.functional.linear(x, weight, parameters.get("bias"))
 
@@ -299,7 +301,7 @@ def routing_of(router: Any) -> Routing | None:
 
     if (normalized := _which(gives_top_k)) is None:
         return None
-    in_fp16 = _changed(router, _parameters=map_instances(torch.Tensor, torch.Tensor.half, parameters))
+    in_fp16 = probe_copy(router, _parameters=map_instances(torch.Tensor, torch.Tensor.half, parameters))
     (logits, shares, _), trace = _traced_in_fp16(in_fp16.forward, [x])
     follows_autocast = trace.product_dtypes == {torch.float16} and not trace.leaves_autocast
     return Routing(normalized, follows_autocast, logits.dtype == torch.float32, shares.dtype == torch.float32)
@@ -313,11 +315,11 @@ def adds_adapters(lora: Any) -> bool:
         stand_in = torch.nn.Linear(ROWS, ROWS, bias=False, device="meta")
         drawn = {name: _random(ROWS, ROWS, seed=i) for i, name in enumerate(lora.lora_A, seed)}
         return torch.nn.ModuleDict(
-            {name: _changed(stand_in, _parameters={"weight": x, "bias": None}) for name, x in drawn.items()}
+            {name: probe_copy(stand_in, _parameters={"weight": x, "bias": None}) for name, x in drawn.items()}
         )
 
     stand_ins = {"base_layer": torch.nn.Identity(), "lora_A": halves(1), "lora_B": halves(100)}
-    small, x = _changed(lora, _modules=lora._modules | stand_ins), _random(ROWS, ROWS)
+    small, x = probe_copy(lora, _modules=lora._modules | stand_ins), _random(ROWS, ROWS)
     if weights.adapters_of(lora) is None or (adapters := weights.adapters_of(small)) is None:
         return False
     expected = reference.linear(x, torch.eye(ROWS, device="cpu"), None, adapters, x.dtype)
