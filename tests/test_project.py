@@ -44,7 +44,7 @@ HF_LAYERS = [
     "engine",
     "decoding",
 ]
-HF_LAYERS += ["api", "enabling", "__init__", "command", "lm_eval"]
+HF_LAYERS += ["api", "enabling", "patching", "__init__", "command", "lm_eval"]
 
 
 def imports_of(path):

@@ -14,9 +14,9 @@ from kvops.hf.api.replayable import replayable
 from kvops.hf.api.score import score
 from kvops.hf.cache import Cache
 from kvops.hf.decoding.generate import generate
-from kvops.hf.enabling import disable, enable
 from kvops.hf.engine.pages import PagedCache
 from kvops.hf.layers.attention import register
+from kvops.hf.patching import disable, enable
 from kvops.hf.route.warning import FallbackWarning
 
 __all__ = [

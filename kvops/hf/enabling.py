@@ -1,75 +1,27 @@
-"""`enable`, `disable`, and the methods that they patch: the one change that kvops makes to a model."""
+"""The methods of an enabled model. Its pickles refer to them by name.
+
+Importing this module installs a process-wide hook, so only `enable` and unpickling import it.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from kvops.hf.api import method
 from kvops.hf.api.manager import Manager
 from kvops.hf.decoding.generate import generate
-from kvops.hf.engine import enabled_cache
-from kvops.hf.engine.pages import PagedCache, storage_for
 from kvops.hf.model import internals
-from kvops.hf.model.patches import check_call, is_ours, owner_of_generate
-from kvops.hf.model.wrappers import inner_model, is_wrapper, wrappers_of
+from kvops.hf.model.patches import is_patch, owner_of_generate
+from kvops.hf.model.wrappers import inner_model, is_wrapper
 from kvops.hf.route import warning
 
-Model = TypeVar("Model")
 
-
-def enable(
-    model: Model,
-    *,
-    cache: PagedCache | None = None,
-    kv_dtype: torch.dtype | None = None,
-    compile: bool = False,
-    fuse: bool = True,
-) -> Model:
-    """Route `generate`, `generate_batch` and the manager to kvops, with these options. Returns `model`.
-
-    A `cache` keeps prefixes from call to call, until the model's next forward pass that is not kvops' own.
-    """
-    check_call(model, kv_dtype)
-    inner = inner_model(owner := owner_of_generate(model))
-    kv_dtype = kv_dtype if cache is None else storage_for(inner, cache, kv_dtype, None).kv_dtype
-    disable(model)
-    if cache is not None:
-        enabled_cache.attach(inner, cache)
-    for name, function in METHODS.items():
-        # Unlike a closure, a partial is copied and pickled with its model.
-        patch: Any = functools.partial(function, inner, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
-        patch.replaced = vars(inner).get(name)
-        setattr(inner, name, patch)
-    for wrapper in {owner, *wrappers_of(inner)} - {inner}:
-        _patch_wrapper(wrapper)
-    return model
-
-
-def disable(model: Model) -> Model:
-    """Undo `enable`, if it was called. Returns `model`."""
-    check_call(model, None)
-    owner = owner_of_generate(model)
-    if isinstance(inner := inner_model(owner), torch.nn.Module):
-        enabled_cache.detach(inner)
-    for target in (owner, inner):
-        for name in METHODS:
-            if _is_patch(patch := vars(target).get(name)):
-                delattr(target, name)
-                if (replaced := getattr(patch, "replaced", None)) is not None:
-                    setattr(target, name, replaced)
-    return model
-
-
-def _is_patch(x: Any) -> bool:
-    return is_ours(x) or getattr(x, "func", None) in (*METHODS.values(), through_wrapper)
-
-
-def _patch_wrapper(wrapper: Any) -> None:
+def patch_wrapper(wrapper: Any) -> None:
     """A PEFT wrapper leaves these methods to its inner model, which knows nothing of learned prompts."""
     for name in METHODS.keys() - {"generate"}:
         vars(wrapper)[name] = functools.partial(through_wrapper, wrapper, name)
@@ -78,14 +30,14 @@ def _patch_wrapper(wrapper: Any) -> None:
 def through_wrapper(wrapper: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """The inner model's method of that name, for the wrapper if it is kvops'."""
     method = getattr(inner_model(wrapper), name)
-    if not _is_patch(method):
+    if not is_patch(method):
         return method(*args, **kwargs)
     return method.func(wrapper, *args, **method.keywords | kwargs)
 
 
 def _when_wrapped(parent: Any, name: str, child: Any) -> None:
-    if name == "base_model" and is_wrapper(parent) and _is_patch(getattr(child, "generate_batch", None)):
-        _patch_wrapper(parent)
+    if name == "base_model" and is_wrapper(parent) and is_patch(getattr(child, "generate_batch", None)):
+        patch_wrapper(parent)
 
 
 def as_method(
@@ -156,7 +108,7 @@ def continuous_batching_context_manager(
             manager.destroy()
 
 
-# They have transformers' signatures. Pickles of an enabled model refer to them by name.
+# They have transformers' signatures.
 METHODS: dict[str, Callable[..., Any]] = {
     "generate": generate,
     "generate_batch": as_method,

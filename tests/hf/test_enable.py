@@ -14,6 +14,7 @@ from kvops.hf.model.internals import CACHE_KEY
 from tests.helpers import FP8
 from tests.hf.checks import WHOLE, assert_same_output, falls_back, fresh, no_fallback
 from tests.hf.models import prompt, tiny
+from tests.processes import fresh_python
 
 pytestmark = [no_fallback, pytest.mark.usefixtures("quick")]
 
@@ -115,3 +116,20 @@ def test_a_patch_that_leads_to_kvops(patch):
     assert is_kvops(result)
     with falls_back("output_hidden_states"):
         answer(model, output_hidden_states=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["kvops.hf.enable(model)", "pickle.loads(open(sys.argv[1], 'rb').read())"])
+def test_no_process_wide_hook_until_a_model_is_enabled(tmp_path, way):
+    (path := tmp_path / "enabled.pickle").write_bytes(pickle.dumps(kvops.hf.enable(fresh().cpu())))
+    program = f"""
+import pickle, sys, torch
+tables = [x for name, x in vars(torch.nn.modules.module).items() if name.startswith("_global") and x == {{}}]
+import kvops.hf
+from tests.hf.models import tiny
+kvops.hf.generate_batch(model := kvops.hf.disable(tiny("llama")), [[5]], max_new_tokens=1)
+print(sum(map(len, tables)))
+{way}
+print(sum(map(len, tables)))
+"""
+    assert fresh_python("-c", program, path).stdout.split() == ["0", "1"]

@@ -21,17 +21,20 @@ CACHE_KEY = (
 PREPARE_CACHE = "_prepare_cache_for_generation"
 _ATTENTION = "_attn_implementation_internal"
 KEPT_MANAGER = "_cached_continuous_batching_manager"
+PATCHED_METHODS = (
+    "generate",
+    "generate_batch",
+    "init_continuous_batching",
+    "continuous_batching_context_manager",
+    "destroy_cached_continuous_batching_manager",
+)
 # A model's attributes that only loading, training and `generate` read.
 NOT_FOR_FORWARD = {
     "_weight_conversions",
     "_is_hf_initialized",
     "_compiled_call",
     KEPT_MANAGER,
-    "init_continuous_batching",
-    "continuous_batching_context_manager",
-    "destroy_cached_continuous_batching_manager",
-    "generate",
-    "generate_batch",
+    *PATCHED_METHODS,
     "generation_config",
     "_require_grads_hook",
     "_require_grads_hooks",

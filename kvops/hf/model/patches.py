@@ -27,6 +27,13 @@ def is_ours(patch: Any) -> bool:
     return function is sys.modules["kvops.hf"].generate
 
 
+def is_patch(x: Any) -> bool:
+    """Whether `x` is any of the methods that `enable` sets."""
+    return is_ours(x) or (
+        isinstance(x, functools.partial) and getattr(x.func, "__module__", "") == "kvops.hf.enabling"
+    )
+
+
 def owner_of_generate(model: Any) -> Any:
     """The object that `model.generate` is bound to. Wrappers such as `torch.compile`'s only delegate it."""
     if "generate" in vars(model) or hasattr(type(model), "generate"):

@@ -1,0 +1,61 @@
+"""`enable` and `disable`: the one change that kvops makes to a model."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, TypeVar
+
+import torch
+
+from kvops.hf.engine import enabled_cache
+from kvops.hf.engine.pages import PagedCache, storage_for
+from kvops.hf.model.internals import PATCHED_METHODS
+from kvops.hf.model.patches import check_call, is_patch, owner_of_generate
+from kvops.hf.model.wrappers import inner_model, wrappers_of
+
+Model = TypeVar("Model")
+
+
+def enable(
+    model: Model,
+    *,
+    cache: PagedCache | None = None,
+    kv_dtype: torch.dtype | None = None,
+    compile: bool = False,
+    fuse: bool = True,
+) -> Model:
+    """Route `generate`, `generate_batch` and the manager to kvops, with these options. Returns `model`.
+
+    A `cache` keeps prefixes from call to call, until the model's next forward pass that is not kvops' own.
+    """
+    from kvops.hf import enabling  # not before a model is enabled, since it installs a hook
+
+    check_call(model, kv_dtype)
+    inner = inner_model(owner := owner_of_generate(model))
+    kv_dtype = kv_dtype if cache is None else storage_for(inner, cache, kv_dtype, None).kv_dtype
+    disable(model)
+    if cache is not None:
+        enabled_cache.attach(inner, cache)
+    for name, function in enabling.METHODS.items():
+        # Unlike a closure, a partial is copied and pickled with its model.
+        patch: Any = functools.partial(function, inner, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
+        patch.replaced = vars(inner).get(name)
+        setattr(inner, name, patch)
+    for wrapper in {owner, *wrappers_of(inner)} - {inner}:
+        enabling.patch_wrapper(wrapper)
+    return model
+
+
+def disable(model: Model) -> Model:
+    """Undo `enable`, if it was called. Returns `model`."""
+    check_call(model, None)
+    owner = owner_of_generate(model)
+    if isinstance(inner := inner_model(owner), torch.nn.Module):
+        enabled_cache.detach(inner)
+    for target in (owner, inner):
+        for name in PATCHED_METHODS:
+            if is_patch(patch := vars(target).get(name)):
+                delattr(target, name)
+                if (replaced := getattr(patch, "replaced", None)) is not None:
+                    setattr(target, name, replaced)
+    return model
