@@ -55,6 +55,7 @@ class EngineCore:
         check_call(model, kv_dtype)
         self._model, self._remembers = owner_of_generate(model), remembers
         self._inner = inner_model(self._model)
+        self._scores = scores
         self._on_pages = PagedScorer if scores else PagedEngine
         self._in_batches = PaddedScorer if scores else PaddedEngine
         self._runner_options = {"compile": given.pop("compile", False), "fuse": given.pop("fuse", True)}
@@ -176,7 +177,8 @@ class EngineCore:
     def _follow_route(self) -> None:
         """Keep the back end if it can serve the model as it is now, or move the requests to a new one."""
         capture.make_room(self._inner.device)
-        way, backend = route.of_requests(self._model, fuse=self._runner_options["fuse"]), self._backend
+        way = route.of_requests(self._model, fuse=self._runner_options["fuse"], scores=self._scores)
+        backend = self._backend
         if backend is not None and backend.follows(way):
             return
         chunk, begun = self.options.config.prefill_chunk_size, {}

@@ -45,7 +45,12 @@ def stated_length(model: Any) -> int | None:
 def trained_length(model: Any) -> int | None:
     """Its stated length, unless it has no positions, or a RoPE that is scaled to go further."""
     rope = getattr(text_config(model), "rope_parameters", None) or {}
-    return stated_length(model) if rope.get("rope_type") == "default" else position_limit(model)
+    if rope.get("rope_type") == "default":
+        return stated_length(model)
+    limit = position_limit(model)
+    table = next((x for name, x in model.named_modules() if name.endswith("position_embeddings")), None)
+    padding = getattr(table, "padding_idx", None)  # RoBERTa's forward pass starts after that row
+    return limit if limit is None or padding is None else limit - padding - 1
 
 
 def rope_follows_longest_row(model: Any) -> bool:

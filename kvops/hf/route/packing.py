@@ -84,6 +84,36 @@ def try_padding(model: Any, seen: Snapshot, why_not_packed: str) -> Padding:
     return padding._replace(ignores_padding=padding.ignores_padding and not shifts)
 
 
+def counts_positions_from_zero(model: Any, seen: Snapshot) -> bool:
+    """Whether a plain forward pass does so, as `generate` and pages do. RoBERTa's counts from its pad token."""
+    has_table = facts.position_limit(inner := inner_model(model)) is not None  # RoPE sees only distances
+    return not has_table or _remembered(inner, seen, _run_positions_trial)[0] is True
+
+
+def is_causal(model: Any, seen: Snapshot) -> bool:
+    """Whether padding after a text leaves the text's logits in a plain forward pass as they are."""
+    return not model.config.is_encoder_decoder and _remembered(model, seen, _run_causal_trial)[0] is True
+
+
+def _run_positions_trial(model: Any) -> bool:
+    text, positions = trial.some_tokens(model, LENGTH), torch.arange(LENGTH, device=model.device)[None]
+    found = _plain_logits(model, text), _plain_logits(model, text, position_ids=positions)
+    return trial.agree(*found, _same_shape_tolerance(model))
+
+
+def _run_causal_trial(model: Any) -> bool:
+    text = trial.some_tokens(model, 2 * LENGTH)
+    found = (_plain_logits(model, each)[:LENGTH] for each in (text, text[:LENGTH] * 2))
+    return trial.agree(*found, tolerance=_same_shape_tolerance(model))
+
+
+@torch.no_grad()
+def _plain_logits(model: Any, text: list[int], **inputs: Any) -> torch.Tensor:
+    """[tokens, vocab], less those of any learned prompt."""
+    inputs |= {"input_ids": torch.tensor([text], device=model.device), "use_cache": False}
+    return call_on_twin(model, model.__call__, **inputs, return_dict=True).logits[0, -len(text) :]
+
+
 def _remembered(model: Any, seen: Snapshot, run: Callable[..., Any], *args: Any) -> tuple[Any, Snapshot]:
     """`run(model, *args)` or the reason that it raised, and the model as it is afterwards."""
     verdicts, setting = _verdicts.setdefault(model, {}), (run, args, facts.autocast(model.device))
@@ -172,14 +202,16 @@ def _try_text(inner: Any, fuse: bool, tokens: list[int]) -> Shapes | None:
             first = passes.logits([text])[0] if random else packed
             later = passes.logits([[following]] * (1 if random else 3), go_on=True)[0 if random else 1]
 
-    tolerance = trial.tolerance(inner)
-    has_experts = any("expert" in name for name, _ in inner.named_parameters())
-    same_shape_tolerance = min(tolerance, EXPERTS_TOLERANCE if has_experts else SAME_SHAPE_TOLERANCE)
-    if not trial.agree(moved, packed, same_shape_tolerance):
+    if not trial.agree(moved, packed, _same_shape_tolerance(inner)):
         raise Unsupported(MIXES_TOKENS)
-    if not trial.agree(torch.cat([first[-1:], later]), expected, tolerance):
+    if not trial.agree(torch.cat([first[-1:], later]), expected, trial.tolerance(inner)):
         return None
     return Shapes(passes.windows, access.formats_of(passes.cache), inner.device, facts.is_chunked(inner))
+
+
+def _same_shape_tolerance(model: Any) -> float:
+    has_experts = any("expert" in name for name, _ in model.named_parameters())
+    return min(trial.tolerance(model), EXPERTS_TOLERANCE if has_experts else SAME_SHAPE_TOLERANCE)
 
 
 def _same_dropout(model: Any, enabled: bool) -> contextlib.AbstractContextManager[Any]:

@@ -102,16 +102,22 @@ def of_assistant(model: Any) -> Route:
     return Route("stock", "stock", why) if why else route
 
 
-def of_requests(model: Any, *, fuse: bool) -> Route:
-    """For the engine: pages, or else padded batches through `generate`."""
+def of_requests(model: Any, *, fuse: bool, scores: bool) -> Route:
+    """For the engine: pages, or else padded batches. Requests that it `scores` follow the plain forward."""
     route = of_dense(snapshot.of_model(inner_model(model), model.device))
     if route.snapshot.untrusted:  # no trial can show that such code keeps sequences apart
         return route
     try:
-        return _on_pages(model, route.snapshot, fuse)
+        paged = _on_pages(model, route.snapshot, fuse)
+        if not scores or packing.counts_positions_from_zero(model, paged.snapshot):
+            return paged
+        why = "the model's forward pass counts positions in a way of its own"
     except Unsupported as error:
         why = str(error)
-    return dataclasses.replace(route, why=why, padding=packing.try_padding(model, route.snapshot, why))
+    padding = packing.try_padding(model, route.snapshot, why)
+    if scores and not packing.is_causal(model, route.snapshot):
+        padding = padding._replace(ignores_padding=False)
+    return dataclasses.replace(route, why=why, padding=padding)
 
 
 def of_other_media(model: Any) -> Route:

@@ -212,3 +212,20 @@ def test_no_pairs_a_checkpoints_options_train_mode_and_a_nan(capsys):
     model.model.embed_tokens.weight[0] = torch.nan
     with pytest.raises(RuntimeError, match=r"token 1 of pairs\[1\] hold a NaN"):
         kvops.hf.score(model, [([3], [4]), ([3], [0, 5])])
+
+
+OWN_POSITIONS = ["roberta", "camembert", "data2vec-text", "roberta-prelayernorm", "xlm-roberta-xl", "xmod"]
+
+
+@pytest.mark.parametrize("name", mostly_slow(["xlm", *OWN_POSITIONS, "cpmant"], 2))
+def test_a_model_whose_forward_has_other_positions_or_reads_later_tokens(quick, name):
+    with_padding_tokens = (text(3) + [0, 1] + text(4), [3, 0, 1, 5])
+    with falls_back("not on pages"):
+        check(member(name), [*questions()[-4:], (text(9), text(4)), (text(5), text(2)), with_padding_tokens])
+
+
+def test_a_pair_past_robertas_last_position_is_refused(quick):
+    with falls_back("counts positions"):
+        check(member("roberta"), [(text(250), text(6))])
+    with pytest.raises(ValueError, match="has 255 positions"):
+        kvops.hf.score(member("roberta"), [(text(250), text(7))])
