@@ -49,7 +49,7 @@ def output_of(request: Request) -> Output:
     )
     source = (request.prompt, request.answer, request.logprobs, request.top_logprobs), len(request.answer)
     if reason:
-        vars(output).update({name: _copied(name, *source) for name in _LISTS})
+        output.__dict__.update({name: _copied(name, *source) for name in _LISTS})
     else:
         del output.prompt_ids, output.generated_tokens, output.logprobs, output.top_logprobs
         output._uncopied = source

@@ -7,7 +7,7 @@ import functools
 import math
 import numbers
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 import numpy as np
@@ -276,7 +276,7 @@ def _private_copy(name: str, value: Any) -> Any:
     """A copy that the caller cannot change. Callbacks stay shared, and a schema is compiled at once."""
     if name in _CALLBACKS or name == "json_schema":
         return list(value) if isinstance(value, list) else value
-    if isinstance(value, Iterator | MappingView):
+    if isinstance(value, Iterator | KeysView | ValuesView):
         return list(value)
     return value.tolist() if hasattr(value, "tolist") else copy.deepcopy(value)
 

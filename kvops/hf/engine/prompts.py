@@ -76,7 +76,8 @@ class Reader:
     def _refuse_padding(self, ids: Any) -> None:
         """For a batch with no mask. Where no pad token is known, people pad with an end token."""
         owners = self._options.tokenizer, self._options.config, facts.text_config(self._model)
-        pads = {getattr(x, "pad_token_id", None) for x in owners} - {None} or self._options.end_tokens
+        known: set[Any] = {getattr(x, "pad_token_id", None) for x in owners} - {None}
+        pads = known or self._options.end_tokens
         for place, row in enumerate(ids.tolist() if hasattr(ids, "tolist") else ids):
             if isinstance(row, list) and (found := pads.intersection(row[:1] + row[-1:])):
                 raise ValueError(

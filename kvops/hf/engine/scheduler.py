@@ -227,8 +227,8 @@ class Scheduler:
         self._arrived, self._resume_at, rows = {}, math.inf, self._free_rows()
         promised = sum(self._bytes_to_come(*each) for each in self._running.items())
         pending, later = prefixes.PendingPrefixes(), list[Group]()
-        for request in self._forks:
-            pending.add(request, self._running[request].length)
+        for prefilling in self._forks:
+            pending.add(prefilling, self._running[prefilling].length)
 
         while budget and len(later) < rows and (request := self._next_waiting()):
             if pending.cover(request):

@@ -85,7 +85,7 @@ def try_padding(model: Any, seen: Snapshot, why_not_packed: str) -> Padding:
 
 
 def counts_positions_from_zero(model: Any, seen: Snapshot) -> bool:
-    """Whether a plain forward pass does so, as `generate` and pages do. RoBERTa's counts from its pad token."""
+    """Whether a plain forward pass does so, as `generate` and pages do. RoBERTa's has an offset."""
     has_table = facts.position_limit(inner := inner_model(model)) is not None  # RoPE sees only distances
     return not has_table or _remembered(inner, seen, _run_positions_trial)[0] is True
 
@@ -103,8 +103,8 @@ def _run_positions_trial(model: Any) -> bool:
 
 def _run_causal_trial(model: Any) -> bool:
     text = trial.some_tokens(model, 2 * LENGTH)
-    found = (_plain_logits(model, each)[:LENGTH] for each in (text, text[:LENGTH] * 2))
-    return trial.agree(*found, tolerance=_same_shape_tolerance(model))
+    first, second = (_plain_logits(model, each)[:LENGTH] for each in (text, text[:LENGTH] * 2))
+    return trial.agree(first, second, _same_shape_tolerance(model))
 
 
 @torch.no_grad()
