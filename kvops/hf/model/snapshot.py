@@ -164,7 +164,7 @@ class Snapshot:
             else:
                 names += table
                 pending += table.values()
-        return tuple(names), plain and values, self._follows_mode and state["training"]
+        return tuple(names), plain and values, self._follows_mode and state.get("training")
 
     def _tensor(self, x: torch.Tensor) -> Any:
         if x.device != self._device or x.layout != torch.strided:  # a graph would freeze its values
