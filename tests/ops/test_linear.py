@@ -1,5 +1,7 @@
 """Linear layers of one input, against torch's products in fp64 and bitsandbytes' own dequantizing."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,6 +15,8 @@ from kvops.ops.linear_tiles import beats_cublas
 from tests.helpers import OTHER_DEVICE, examples, name_of, randn, unchanged
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+# A skip inside a test would fail the check that a kernel ran.
+needs_bitsandbytes = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
 
 
 def layer_of(inputs, outputs, dtype=BF16, biased=False, ranks=()):
@@ -88,6 +92,7 @@ def test_any_shapes_and_types(on_kernels, rows, inputs, outputs, kind, operands,
     ],
     ids=name_of,
 )
+@needs_bitsandbytes
 def test_four_bits(every_backend, table, nested, block, operands, kind, ranks):
     bnb = pytest.importorskip("bitsandbytes.functional")
     plain, layers = [], []
@@ -100,7 +105,7 @@ def test_four_bits(every_backend, table, nested, block, operands, kind, ranks):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 16, 17, 48, 100, 256, 1500])
-@pytest.mark.parametrize("stored", ["bf16", "fp32", "nf4"])
+@pytest.mark.parametrize("stored", ["bf16", "fp32", pytest.param("nf4", marks=needs_bitsandbytes)])
 def test_the_tiles_of_real_layers(on_kernels, tokens, stored):
     for kind, outputs in (("apart", (4096, 1024, 1024)), ("in parts", (2560,)), ("silu", (6144, 6144))):
         ranks = () if tokens in (1, 48, 256) else (256 if tokens == 17 else 16,)
