@@ -34,14 +34,19 @@ class _Twin:
     """The first base of a twin's class. The second base is the module's own class."""
 
     _original: Module
+    _delegates: bool  # whether the class passes unknown attributes on to a child, as PEFT's wrappers do
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """A module that builds one of its own class, as a sliced ModuleList does, gets an ordinary one."""
         return cls.__bases__[1](*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        modules = self.__dict__["_modules"]
-        return modules[name] if name in modules else getattr(self.__dict__["_original"], name)
+        modules, original = self.__dict__["_modules"], self.__dict__["_original"]
+        if name in modules:
+            return modules[name]
+        if self._delegates and name not in vars(original):  # the twin's children must answer, not the user's
+            return super().__getattr__(name)  # type: ignore[misc]
+        return getattr(original, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, types.MethodType):  # a method that is bound to a twin must not outlive it
@@ -88,6 +93,7 @@ def _twin_class(cls: Any) -> tuple[Any, frozenset[str]]:
     """With the names that it defines. Do not cache a parametrized module's class, which holds the module."""
     # transformers finds what it has registered for a class by these names.
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    names["_delegates"] = cls.__getattr__ is not Module.__getattr__
     made = types.new_class(cls.__name__, (_Twin, cls), exec_body=lambda namespace: namespace.update(names))
     return made, MODULE_STATE.union(dir(made))
 

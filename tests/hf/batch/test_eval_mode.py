@@ -46,6 +46,8 @@ MODELS = {
     "latent": lambda: with_lora(fresh("deepseek_v3")),
     "experts": lambda: fresh("mixtral", "sdpa", router_jitter_noise=0.5),
     "dense cache": lambda: with_lora(copy.deepcopy(member("jamba")), target_modules=["q_proj"]),
+    "activated LoRA": lambda: with_lora(fresh(attention_dropout=0.9), alora_invocation_tokens=text(7)[3:5]),
+    "enabled, activated LoRA": lambda: kvops.hf.enable(MODELS["activated LoRA"]()),
     "no cache": lambda: fresh("openai-gpt"),
 }
 
@@ -169,3 +171,9 @@ def test_lora_on_a_parameter_parametrizes_none_of_the_users_modules(quick, monke
     assert tokens_of(kvops.hf.generate_batch(model, [text(7)], max_new_tokens=4)) == [expected]
     assert torch.equal(kvops.hf.generate(model, **inputs, max_new_tokens=4), stock)
     assert written and {*written}.isdisjoint(model.modules())
+
+
+def test_a_wrapper_in_training_is_tried_without_dropout(quick):
+    """Its `generate` reaches the inner model's through `__getattr__`, which has to find the twin."""
+    model = with_lora(fresh("bloom", hidden_dropout=0.9)).train()
+    assert kvops.hf.explain(model)["generate_batch"].name == "padded batches"
