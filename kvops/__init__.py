@@ -5,14 +5,14 @@ from typing import Any
 
 from kvops.cache.kv_cache import KVCache
 from kvops.devices import backend
-from kvops.graph import graphed
-from kvops.ops.attention import attention
-from kvops.ops.concat import concat
-from kvops.ops.copy import copy, copy2d, slice_set
-from kvops.ops.interleave import interleave
-from kvops.ops.paged_attention import paged_attention
-from kvops.ops.repeat_kv import repeat_kv
-from kvops.ops.sum import sum
+from kvops.graphs.graph import graphed
+from kvops.ops.attention.attention import attention
+from kvops.ops.attention.paged_attention import paged_attention
+from kvops.ops.copy.concat import concat
+from kvops.ops.copy.copy import copy, copy2d, slice_set
+from kvops.ops.copy.interleave import interleave
+from kvops.ops.copy.repeat_kv import repeat_kv
+from kvops.ops.sum.sum import sum
 from kvops.paged.cache import PagedCache
 
 __all__ = [

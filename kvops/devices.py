@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from kvops import kernels
-from kvops.layout import power_of_two
+from kvops.formats.layout import power_of_two
 
 Backend = Literal["triton", "interpreter", "torch"]
 

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from kvops import devices, kernels
-from kvops.layout import Layout
+from kvops.formats.layout import Layout
 from tests import graph_stand_in, quick_interpreter
 from tests.helpers import GPU
 

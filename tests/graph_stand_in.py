@@ -13,16 +13,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kvops import capture, devices, kernels, reference, torch_internals
+from kvops import devices, kernels, torch_internals
 from kvops.cache import attend, tokens
 from kvops.cache import operators as dense_operators
 from kvops.cache.access import storage_of
 from kvops.cache.history import History
 from kvops.cache.kv_cache import KVCache
-from kvops.descriptor import LENGTHS, ring_slots
+from kvops.formats.descriptor import LENGTHS, ring_slots
+from kvops.graphs import capture
 from kvops.hf.layers import experts
 from kvops.hf.runner import runner
 from kvops.ops import handles
+from kvops.ops.layers import reference
 from kvops.paged import layers
 from kvops.paged import operators as paged_operators
 from kvops.paged.state import State

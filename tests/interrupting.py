@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 import kvops
+from kvops.graphs.replay import recording
 from kvops.memory.virtual_memory import capture_lock
-from kvops.replay import recording
 from tests.helpers import GPU
 
 PACKAGE = str(Path(kvops.__file__).parent)

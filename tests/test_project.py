@@ -15,22 +15,15 @@ LAYERS = [
     "interrupts",
     "torch_internals",
     "upload",
-    "layout",
     "splitmix",
-    "codec",
-    "descriptor",
-    "pages",
-    "recurrent",
+    "formats",
     "kernels",
     "devices",
-    "reference",
     "ops",
     "memory",
-    "replay",
+    "graphs",
     "cache",
     "paged",
-    "capture",
-    "graph",
     "hf",
 ]
 HF_LAYERS = [
@@ -101,6 +94,32 @@ def test_imports_point_down_the_layers():
             assert layer == {"transformers": "hf", "triton": "kernels"}.get(package, layer), path
             if package == "kvops" and layer != "__init__":
                 assert LAYERS.index(rest[0]) <= LAYERS.index(layer), path
+
+
+@pytest.mark.parametrize(
+    "folder, order",
+    [
+        ("formats", ["__init__", "layout", "codec", "descriptor", "pages", "recurrent"]),
+        ("graphs", ["__init__", "replay", "capture", "graph"]),
+    ],
+)
+def test_imports_point_down_the_files_of_a_folder(folder, order):
+    for path in (ROOT / "kvops" / folder).glob("*.py"):
+        for name in imports_of(path):
+            if name[:2] == ["kvops", folder]:
+                assert order.index(name[2]) <= order.index(path.stem), (path, name)
+
+
+def test_caches_know_graphs_only_by_the_replay_protocol():
+    for path in [*(ROOT / "kvops/cache").rglob("*.py"), *(ROOT / "kvops/paged").rglob("*.py")]:
+        for name in imports_of(path):
+            assert name[:2] != ["kvops", "graphs"] or name[2] == "replay", (path, name)
+
+
+def test_the_torch_references_import_no_operation():
+    for path in (ROOT / "kvops/ops").rglob("*reference.py"):
+        for name in imports_of(path):
+            assert name[:2] != ["kvops", "ops"], (path, name)
 
 
 def test_imports_point_down_the_folders_of_hf():

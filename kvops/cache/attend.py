@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 import torch
 
-from kvops import reference
 from kvops.cache import tokens
 from kvops.cache.storage import Storage
-from kvops.codec import LARGEST, WIDEN_PAIRS
-from kvops.descriptor import LENGTHS, MAX_LENGTH, Format
-from kvops.layout import Layout, Signature, signature
+from kvops.formats.codec import LARGEST, WIDEN_PAIRS
+from kvops.formats.descriptor import LENGTHS, MAX_LENGTH, Format
+from kvops.formats.layout import Layout, Signature, signature
 from kvops.ops import checks
-from kvops.ops.attention import DTYPES, Maybe, attention, check_operands, plan_checked, without_rest
-from kvops.ops.attention_plan import AttentionLaunch, Call
-from kvops.ops.transfer import cached_plan
+from kvops.ops.attention import reference
+from kvops.ops.attention.attention import DTYPES, Maybe, attention, check_operands, plan_checked, without_rest
+from kvops.ops.attention.attention_plan import AttentionLaunch, Call
+from kvops.ops.copy.transfer import cached_plan
 
 
 @cached_plan

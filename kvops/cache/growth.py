@@ -4,8 +4,8 @@
 pin.
 """
 
-from kvops.descriptor import MAX_LENGTH, RING_GRANULE, Format, ring_slots
-from kvops.layout import round_up
+from kvops.formats.descriptor import MAX_LENGTH, RING_GRANULE, Format, ring_slots
+from kvops.formats.layout import round_up
 from kvops.memory import virtual_memory
 from kvops.memory.buffer import COPIED_HEADROOM, MAPPED_HEADROOM, SMALL_BYTES
 

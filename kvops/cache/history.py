@@ -12,13 +12,13 @@ from kvops.cache import growth, tokens
 from kvops.cache.positions import Positions
 from kvops.cache.storage import Storage
 from kvops.cache.user_graphs import UserGraphs
-from kvops.codec import CENTER_RUN
-from kvops.descriptor import MAX_LENGTH, ROLLBACK, SCALE_RUN, ring_slots
+from kvops.formats.codec import CENTER_RUN
+from kvops.formats.descriptor import MAX_LENGTH, ROLLBACK, SCALE_RUN, ring_slots
+from kvops.formats.layout import VECTOR_BYTES, round_up, signature
+from kvops.graphs.replay import recording
 from kvops.interrupts import complete, finishing
-from kvops.layout import VECTOR_BYTES, round_up, signature
+from kvops.ops.copy.transfer import staged
 from kvops.ops.library import direct
-from kvops.ops.transfer import staged
-from kvops.replay import recording
 from kvops.torch_internals import forward_ad_active, matcher
 
 

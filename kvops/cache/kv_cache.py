@@ -11,18 +11,18 @@ from torch.compiler import is_dynamo_compiling
 from kvops.cache import operators, saving, tokens
 from kvops.cache.attend import attend
 from kvops.cache.history import History
-from kvops.codec import LARGEST
-from kvops.descriptor import LENGTHS, MAX_LENGTH
+from kvops.formats.codec import LARGEST
+from kvops.formats.descriptor import LENGTHS, MAX_LENGTH
+from kvops.graphs.replay import Replayable, recorded_uses, recording
 from kvops.interrupts import complete, finishing
 from kvops.ops import checks
-from kvops.ops.attention import Maybe, check_factors, given
+from kvops.ops.attention.attention import Maybe, check_factors, given
 from kvops.ops.checks import integer
 from kvops.ops.codec import check_stored_dtype
+from kvops.ops.copy.repeat_kv import repeat_kv
 from kvops.ops.forward_only import forward_only
 from kvops.ops.handles import new_handle
 from kvops.ops.library import check_inputs, direct, wants_gradient
-from kvops.ops.repeat_kv import repeat_kv
-from kvops.replay import Replayable, recorded_uses, recording
 
 
 class KVCache:

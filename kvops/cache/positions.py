@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from kvops.codec import CENTER_RUN
-from kvops.descriptor import ROLLBACK
-from kvops.layout import round_up
+from kvops.formats.codec import CENTER_RUN
+from kvops.formats.descriptor import ROLLBACK
+from kvops.formats.layout import round_up
 
 
 class Positions:

@@ -12,9 +12,9 @@ import torch
 
 from kvops.cache import growth, tokens
 from kvops.cache.storage import Storage
-from kvops.codec import CENTER_DTYPE, CENTER_RUN, LARGEST, Codec, runs_of
-from kvops.descriptor import MAX_LENGTH, RING_GRANULE, Format, ring_slots
-from kvops.layout import Layout, round_up, signature
+from kvops.formats.codec import CENTER_DTYPE, CENTER_RUN, LARGEST, Codec, runs_of
+from kvops.formats.descriptor import MAX_LENGTH, RING_GRANULE, Format, ring_slots
+from kvops.formats.layout import Layout, round_up, signature
 from kvops.ops import checks
 
 FORMAT = 2

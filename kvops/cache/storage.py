@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from kvops.codec import CENTER_DTYPE, CENTER_RUN, runs_of
-from kvops.descriptor import CAPACITY, CENTERS, DROPPED, LENGTHS, MASK, MASK_WIDTH, SCALE_RUN, Format
+from kvops.formats.codec import CENTER_DTYPE, CENTER_RUN, runs_of
+from kvops.formats.descriptor import CAPACITY, CENTERS, DROPPED, LENGTHS, MASK, MASK_WIDTH, SCALE_RUN, Format
+from kvops.formats.layout import cdiv
 from kvops.interrupts import complete
-from kvops.layout import cdiv
 from kvops.memory.buffer import Buffer, pieces, resize_all
-from kvops.ops.move_rows import move_rows
+from kvops.ops.copy.move_rows import move_rows
 from kvops.torch_internals import bump_versions
 
 

@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 import torch
 
-from kvops import kernels, reference
+from kvops import kernels
 from kvops.cache.storage import Storage
-from kvops.codec import CENTER_RUN
-from kvops.descriptor import LENGTHS, Format, ring_slots
 from kvops.devices import backend, hardware, refuse_capture
-from kvops.layout import Layout, Signature, cdiv
+from kvops.formats.codec import CENTER_RUN
+from kvops.formats.descriptor import LENGTHS, Format, ring_slots
+from kvops.formats.layout import Layout, Signature, cdiv
+from kvops.ops import codec_reference
 from kvops.ops.codec import check_appended, choose_codecs, encode_with_torch, kernel_codec, vectors_per_tile
-from kvops.ops.concat import concat
-from kvops.ops.transfer import cached_plan, copy_into
+from kvops.ops.copy.concat import concat
+from kvops.ops.copy.transfer import cached_plan, copy_into
 
 MAX_TILES_IN_ONE_LAUNCH = 4  # a longer append of several tokens takes a program a tile, then `advance`
 
@@ -50,7 +51,7 @@ def plan_append(format: Format, k_signature: Signature, v_signature: Signature) 
     row_programs = 1 if tokens == 1 or tiles <= MAX_TILES_IN_ONE_LAUNCH else tiles
     lengths = {"tokens": tokens, "ring_slots": ring_slots(format.window, tokens)}
     write = kernels.launch.Launch(
-        kernels.append.append,
+        kernels.copy.append.append,
         format.device,
         format.batch * row_programs,
         k_strides=k.strides,
@@ -67,7 +68,7 @@ def plan_append(format: Format, k_signature: Signature, v_signature: Signature) 
         **lengths,
     )
     advance = kernels.launch.Launch(
-        kernels.append.advance, format.device, format.batch, num_warps=1, **lengths
+        kernels.copy.append.advance, format.device, format.batch, num_warps=1, **lengths
     )
     if row_programs == 1:
         if tokens > 1:
@@ -102,7 +103,7 @@ def encode(storage: Storage, side: int, position: int, x: torch.Tensor) -> Encod
     if not codec.centered:
         return Encoded(*encode_with_torch(x, codec, None), None)
     firsts = x[:, :, -position % CENTER_RUN :: CENTER_RUN]
-    centers = torch.cat([storage.centers(position, position), reference.as_center(firsts)], 2)
+    centers = torch.cat([storage.centers(position, position), codec_reference.as_center(firsts)], 2)
     return Encoded(*encode_with_torch(x, codec, _for_each_token(centers, position, x.shape[2])), centers)
 
 
@@ -138,7 +139,7 @@ def read(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
         slices = storage.slices(side, start, stop)
         return slices[0] if len(slices) == 1 else concat(slices, 2)
     if backend(format.device) == "torch" or start == stop:
-        return reference.from_rounded(
+        return codec_reference.from_rounded(
             dequantize_with_torch(storage, side, start, stop), format.codecs[side].shown
         )
     result, launch = _plan_dequantize(format, side, stop - start)
@@ -150,7 +151,7 @@ def read(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
 def dequantize_with_torch(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
     data, scales, centers = read_stored(storage, side, start, stop)
     assert scales is not None
-    return reference.dequantize(
+    return codec_reference.dequantize(
         data, scales, None if centers is None else _for_each_token(centers, start, stop - start)
     )
 
@@ -162,7 +163,7 @@ def _plan_dequantize(format: Format, side: int, tokens: int) -> tuple[Layout, ke
     vectors = vectors_per_tile([codec], tokens * codec.heads, gpu)
     row_programs = cdiv(tokens * codec.heads, vectors)
     return result, kernels.launch.Launch(
-        kernels.append.dequantize,
+        kernels.copy.append.dequantize,
         format.device,
         format.batch * row_programs,
         strides=result.strides,

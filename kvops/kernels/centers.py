@@ -1,4 +1,4 @@
-"""Centered keys in attention: `q . key` is `q . rest + q . center`. kvops/codec.py has the format.
+"""Centered keys in attention: `q . key` is `q . rest + q . center`. kvops/formats/codec.py has the format.
 
 A tile of keys lies in one or two runs, so it has at most two centers. They alternate down the rows of a small
 tile, [CENTER_ROWS, head_dim], which the matrix units multiply by the queries as they do the keys. Each thread
@@ -7,7 +7,7 @@ gets two neighbouring columns of a product, so it has the result for both center
 
 import triton.language as tl
 
-from kvops import codec
+from kvops.formats import codec
 from kvops.kernels.elements import convert
 from kvops.kernels.interpreter import dot, inline
 

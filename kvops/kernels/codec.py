@@ -1,4 +1,4 @@
-"""Encoding vectors for either cache, and decoding 8-bit ones. kvops/codec.py has the format."""
+"""Encoding vectors for either cache, and decoding 8-bit ones. kvops/formats/codec.py has the format."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from kvops import codec
+from kvops.formats import codec
 from kvops.kernels.elements import convert, from_rounded, multiple, pointer, to_fp8, to_int8
 from kvops.kernels.interpreter import inline, int64
 

@@ -3,7 +3,7 @@
 import torch
 import triton.language as tl
 
-from kvops import codec
+from kvops.formats import codec
 from kvops.kernels.interpreter import from_bf16, inline, int64, to_bf16
 
 FP16_MAX, FP16_OVERSHOOT = tl.constexpr(codec.FP16_MAX), tl.constexpr(codec.FP16_OVERSHOOT)

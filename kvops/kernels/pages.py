@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kvops import pages
+from kvops.formats import pages
 from kvops.kernels.codec import element_mask, get, put, settle_centers, vectors_of
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64, loop

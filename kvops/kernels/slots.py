@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from kvops import descriptor
+from kvops.formats import descriptor
 from kvops.kernels.centers import CENTER_RUN
 from kvops.kernels.elements import pointer
 from kvops.kernels.interpreter import inline, int64

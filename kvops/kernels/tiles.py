@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from kvops.formats.layout import Axis
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64
-from kvops.layout import Axis
 
 
 @dataclass(frozen=True)

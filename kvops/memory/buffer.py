@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from kvops.layout import Layout, cdiv
+from kvops.formats.layout import Layout, cdiv
 from kvops.memory.virtual_memory import AddressRange
-from kvops.ops.transfer import copy_into
+from kvops.ops.copy.transfer import copy_into
 
 SMALL_BYTES = 4 << 20  # up to here a copy is cheap, and a mapping's granule would be wasteful
 MAPPED_HEADROOM = 1 / 32

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from kvops.formats.layout import round_up
 from kvops.interrupts import finishing
-from kvops.layout import round_up
 from kvops.memory.driver import bindings, call
 
 # Unmapping waits for the whole device, which would spoil a capture in any thread.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvops.layout import Layout
+from kvops.formats.layout import Layout
 from kvops.ops.overlap import check_no_self_overlap
 
 INTEGERS = (

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from kvops import kernels, reference
-from kvops.codec import LARGEST, MAX_DIM, Codec
+from kvops import kernels
 from kvops.devices import Hardware
-from kvops.layout import Layout, power_of_two
-from kvops.ops import checks
-from kvops.ops.tiling import WORDS
+from kvops.formats.codec import LARGEST, MAX_DIM, Codec
+from kvops.formats.layout import Layout, power_of_two
+from kvops.ops import checks, codec_reference
+from kvops.ops.copy.tiling import WORDS
 
 TILE = 2048  # elements of the keys, and as many of the values
 
@@ -72,4 +72,4 @@ def encode_with_torch(
     x: torch.Tensor, codec: Codec, centers: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The data to copy into the cache, and its scales if it has any. `centers` has one for each vector."""
-    return reference.quantize(x, codec.stored, centers) if codec.quantized else (x, None)
+    return codec_reference.quantize(x, codec.stored, centers) if codec.quantized else (x, None)

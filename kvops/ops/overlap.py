@@ -5,7 +5,7 @@ import types
 
 import numpy as np
 
-from kvops.layout import Layout, merge_axes
+from kvops.formats.layout import Layout, merge_axes
 
 _MAX_WORK = 10_000  # the problem is NP-complete; real views take a few steps
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from kvops.ops.recurrent import Convolution, Scan
+from kvops.formats.recurrent import StateFormat
+from kvops.ops.recurrent.recurrent import Convolution, Scan
 from kvops.paged import operators
 from kvops.paged.cache import PagedCache
 from kvops.paged.pool import Format
 from kvops.paged.segments import Blocks
 from kvops.paged.sequence import PagedSequence
 from kvops.paged.state import State
-from kvops.recurrent import StateFormat
 
 Formats = Sequence[Format]  # for each layer: those that attend, and then the recurrent ones
 

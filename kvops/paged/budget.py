@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import torch
 
+from kvops.formats.pages import MAX_PAGES
 from kvops.interrupts import complete
 from kvops.paged.pool import Format, Layer, Pool
 from kvops.paged.prefixes import PrefixIndex
 from kvops.paged.table import Demand, Moves, PageTable
-from kvops.pages import MAX_PAGES
 
 IDLE = 1 / 4  # a pool with more than this share free gives it up before any prefix is forgotten
 

@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from kvops.layout import round_up
+from kvops.formats.layout import round_up
+from kvops.graphs.replay import Replayable
 from kvops.ops import checks
-from kvops.ops.attention import Maybe, check_factors, given
+from kvops.ops.attention.attention import Maybe, check_factors, given
 from kvops.ops.checks import integer
 from kvops.ops.codec import check_stored_dtype
 from kvops.ops.forward_only import forward_only
@@ -20,7 +21,6 @@ from kvops.paged.segments import Blocks
 from kvops.paged.sequence import PagedSequence, rows_of, token_ids
 from kvops.paged.state import State
 from kvops.paged.step import Step
-from kvops.replay import Replayable
 
 MAX_STEP_TOKENS = 2**24
 

@@ -6,23 +6,24 @@ from collections.abc import Sequence
 
 import torch
 
-from kvops import kernels, reference
-from kvops.codec import CENTER_DTYPE, LARGEST
-from kvops.descriptor import CENTERS, MAX_LENGTH
+from kvops import kernels
 from kvops.devices import backend, hardware, refuse_capture
-from kvops.layout import Layout, Signature, cdiv, signature
-from kvops.ops import checks
-from kvops.ops.attention import DTYPES, Maybe, check_operands, without_rest
+from kvops.formats.codec import CENTER_DTYPE, LARGEST
+from kvops.formats.descriptor import CENTERS, MAX_LENGTH
+from kvops.formats.layout import Layout, Signature, cdiv, signature
+from kvops.formats.pages import PAGE_SIZE, PageFormat
+from kvops.formats.recurrent import Pieces
+from kvops.ops import checks, codec_reference
+from kvops.ops.attention import reference
+from kvops.ops.attention.attention import DTYPES, Maybe, check_operands, without_rest
+from kvops.ops.attention.paged_plan import Call, PagedLaunch
 from kvops.ops.codec import check_appended, choose_codecs, encode_with_torch, kernel_codec, vectors_per_tile
-from kvops.ops.paged_plan import Call, PagedLaunch
-from kvops.ops.recurrent import Convolution, Scan
-from kvops.ops.transfer import cached_plan
+from kvops.ops.copy.transfer import cached_plan
+from kvops.ops.recurrent.recurrent import Convolution, Scan
 from kvops.paged.metadata import Metadata
 from kvops.paged.pool import Layer
 from kvops.paged.segments import Segment
 from kvops.paged.table import Row
-from kvops.pages import PAGE_SIZE, PageFormat
-from kvops.recurrent import Pieces
 
 POSITIONS_BLOCK = 1024
 
@@ -97,7 +98,7 @@ def append_with_torch(layer: Layer, metadata: Metadata, k: torch.Tensor, v: torc
         x, centers = x[0, :, : len(slots)].transpose(0, 1), None  # [tokens, heads, head_dim]
         if codec.centered:
             all_centers, first = _centers(layer.buffer.tensor, layer.format), slots % PAGE_SIZE == 0
-            all_centers[place[0][first]] = reference.as_center(x[first])
+            all_centers[place[0][first]] = codec_reference.as_center(x[first])
             centers = all_centers[place[0]]
         stored, scales = encode_with_torch(x, codec, centers)
         all_vectors, all_scales = _vectors_and_scales(layer.buffer.tensor, layer.format, side)
@@ -121,7 +122,7 @@ def read(layer: Layer, row: Row, start: int, stop: int) -> list[torch.Tensor]:
         x = vectors[place].view(codec.stored)
         if codec.quantized:
             centers = _centers(layer.buffer.tensor, format)[place[0]] if codec.centered else None
-            x = reference.dequantize(x, scales[place].view(torch.float32)[..., 0], centers)
+            x = codec_reference.dequantize(x, scales[place].view(torch.float32)[..., 0], centers)
         found.append(x.transpose(0, 1)[None])
     return found
 

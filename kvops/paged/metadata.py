@@ -1,16 +1,28 @@
-"""Describing a step to the device, once for all the layers of a table. `kvops/pages.py` has the format."""
+"""Describing a step to the device, once for all the layers of a table.
+
+`kvops/formats/pages.py` has the format.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from kvops.descriptor import MAX_LENGTH
-from kvops.ops.paged_plan import LONG_KEYS, Bounds
+from kvops.formats.descriptor import MAX_LENGTH
+from kvops.formats.pages import (
+    HEADER_FIELDS,
+    NO_WINDOW,
+    PAGE_SIZE,
+    POSITIONS,
+    SLOTS,
+    SPAN_FIELDS,
+    SPANS,
+    Span,
+)
+from kvops.ops.attention.paged_plan import LONG_KEYS, Bounds
 from kvops.paged.segments import Segment
 from kvops.paged.sharing import MAX_DEPTH, Array, Tree, find_shared
 from kvops.paged.table import NO_STEP, PageTable, Row
-from kvops.pages import HEADER_FIELDS, NO_WINDOW, PAGE_SIZE, POSITIONS, SLOTS, SPAN_FIELDS, SPANS, Span
 
 MAX_SHARING_QUERIES = 16  # a sequence with more queries fills tiles by itself, and shares no spans
 _MOVING = slice(Span._fields.index("stop"), Span._fields.index("position") + 1)

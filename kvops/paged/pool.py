@@ -10,12 +10,12 @@ import torch
 
 from kvops import kernels
 from kvops.devices import backend, hardware
+from kvops.formats.pages import DESCRIPTOR_FIELDS, PAGE_BYTES, STEP, ZERO, PageFormat
+from kvops.formats.recurrent import StateFormat
 from kvops.memory import virtual_memory
 from kvops.memory.buffer import COPIED_HEADROOM, MAPPED_HEADROOM, SMALL_BYTES, Buffer, resize_all
-from kvops.ops.transfer import cached_plan
+from kvops.ops.copy.transfer import cached_plan
 from kvops.paged.table import Moves, PageTable
-from kvops.pages import DESCRIPTOR_FIELDS, PAGE_BYTES, STEP, ZERO, PageFormat
-from kvops.recurrent import StateFormat
 from kvops.upload import upload, upload_into
 
 COPY_WORDS = 4096

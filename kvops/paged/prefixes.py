@@ -9,10 +9,10 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 
-from kvops.descriptor import ROLLBACK
+from kvops.formats.descriptor import ROLLBACK
+from kvops.formats.pages import PAGE_SIZE
 from kvops.paged.slots import SlotTable
 from kvops.paged.table import Moves, PageTable, Row
-from kvops.pages import PAGE_SIZE
 
 
 class Node:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from kvops.layout import cdiv
+from kvops.formats.layout import cdiv
+from kvops.formats.pages import PAGE_SIZE
 from kvops.paged.table import PageTable, Row
-from kvops.pages import PAGE_SIZE
 
 
 class Blocks(NamedTuple):

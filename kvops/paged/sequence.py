@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 
 import torch
 
+from kvops.formats.pages import PAGE_SIZE
 from kvops.ops.checks import integer
+from kvops.ops.codec_reference import from_rounded
 from kvops.paged import layers
 from kvops.paged.state import State
 from kvops.paged.table import PageTable, Row
-from kvops.pages import PAGE_SIZE
-from kvops.reference import from_rounded
 
 
 class PagedSequence:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvops.pages import PAGE_SIZE
+from kvops.formats.pages import PAGE_SIZE
 
 LEAST_SHARED = 64  # keys; fewer are cheaper to read again than to merge
 MAX_DEPTH = 6  # shared spans above a query; the merge visits them one after another

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kvops.formats.recurrent import FOLLOWS, NO_SLOT, PIECE_TOKENS, Piece, Pieces
 from kvops.paged.table import Demand, PageTable, Row
-from kvops.recurrent import FOLLOWS, NO_SLOT, PIECE_TOKENS, Piece, Pieces
 
 
 class SlotTable(PageTable):

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from kvops.devices import refuse_capture
-from kvops.layout import signature
-from kvops.ops.attention import Maybe
+from kvops.formats.layout import signature
+from kvops.graphs.replay import Uses, recorded_uses, recording, scratch
+from kvops.ops.attention.attention import Maybe
 from kvops.ops.checks import integer
 from kvops.ops.handles import new_handle
-from kvops.ops.recurrent import Convolution, Scan
+from kvops.ops.recurrent.recurrent import Convolution, Scan
 from kvops.paged import layers, operators
 from kvops.paged.budget import Budget
 from kvops.paged.metadata import any_bounds
@@ -25,7 +26,6 @@ from kvops.paged.slots import SlotTable
 from kvops.paged.step import Step
 from kvops.paged.table import PageTable, Row
 from kvops.paged.widened import pays_to_widen, widen
-from kvops.replay import Uses, recorded_uses, recording, scratch
 from kvops.torch_internals import current_stream
 
 APPEND, ATTEND, POSITIONS = "append", "attend", "positions"

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-from kvops.layout import cdiv
+from kvops.formats.layout import cdiv
+from kvops.formats.pages import PAGE_SIZE
 from kvops.paged.budget import Budget
 from kvops.paged.metadata import describe_step
 from kvops.paged.pool import Pool
 from kvops.paged.segments import Blocks, segments_of
 from kvops.paged.slots import SlotTable, describe_pieces
 from kvops.paged.table import Demand, Moves, PageTable, Row
-from kvops.pages import PAGE_SIZE
 
 
 class Step:

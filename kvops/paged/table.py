@@ -13,9 +13,9 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from kvops.descriptor import ROLLBACK
-from kvops.layout import cdiv
-from kvops.pages import MAX_PAGES, PAGE_SIZE
+from kvops.formats.descriptor import ROLLBACK
+from kvops.formats.layout import cdiv
+from kvops.formats.pages import MAX_PAGES, PAGE_SIZE
 
 Moves = list[tuple[int, int]]  # pages to copy: from, to
 NO_STEP = None, None

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from kvops import kernels
-from kvops.codec import WIDEN_PAIRS
 from kvops.devices import hardware
-from kvops.layout import Layout, cdiv
+from kvops.formats.codec import WIDEN_PAIRS
+from kvops.formats.layout import Layout, cdiv
+from kvops.formats.pages import DESCRIPTOR_FIELDS, PAGE_SIZE, STEP, PageFormat
 from kvops.ops.codec import kernel_codec, vectors_per_tile
-from kvops.ops.transfer import cached_plan
+from kvops.ops.copy.transfer import cached_plan
 from kvops.paged.metadata import Metadata
 from kvops.paged.pool import Layer, fill_addresses
-from kvops.pages import DESCRIPTOR_FIELDS, PAGE_SIZE, STEP, PageFormat
 from kvops.upload import upload
 
 

@@ -7,8 +7,8 @@ import torch
 
 import kvops
 from kvops.cache.tokens import plan_append
-from kvops.descriptor import CAPACITY
-from kvops.layout import Layout, signature
+from kvops.formats.descriptor import CAPACITY
+from kvops.formats.layout import Layout, signature
 from tests.attention_model import check_attention
 from tests.helpers import (
     DEVICE,

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import kvops
-from kvops import reference
-from kvops.descriptor import RING_GRANULE
+from kvops.formats.descriptor import RING_GRANULE
+from kvops.ops.attention import reference
 from tests.cache.test_kv_cache import ask, snapshot
 from tests.helpers import INT8, probe, randn
 

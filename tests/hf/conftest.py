@@ -2,10 +2,11 @@ import contextlib
 
 import pytest
 
-from kvops import KVCache, graph
+from kvops import KVCache
+from kvops.graphs import graph
 from kvops.hf.engine.passes import Passes
 from kvops.hf.runner import kept
-from kvops.ops import experts, fused, linear
+from kvops.ops.layers import experts, fused, linear
 from tests.helpers import GPU
 from tests.paged.model import check_integrity
 

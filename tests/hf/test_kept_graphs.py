@@ -14,7 +14,7 @@ from transformers.masking_utils import and_masks
 from transformers.models.llama import modeling_llama
 
 import kvops.hf
-from kvops import graph
+from kvops.graphs import graph
 from kvops.hf import replayable
 from kvops.hf.model import snapshot
 from kvops.hf.model.internals import CACHE_KEY

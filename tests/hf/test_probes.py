@@ -21,7 +21,7 @@ from kvops.hf.layers.experts import fuse_experts
 from kvops.hf.layers.survey import Survey
 from kvops.hf.model import snapshot
 from kvops.hf.route import trial
-from kvops.ops import linear
+from kvops.ops.layers import linear
 from tests.helpers import DEVICE, GPU
 from tests.hf.batch.checks import tokens_of
 from tests.hf.checks import fresh, no_fallback

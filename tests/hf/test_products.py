@@ -13,7 +13,7 @@ import kvops.hf
 from kvops.hf import replayable
 from kvops.hf.layers import probes
 from kvops.hf.layers.deferred import Residual, Summed
-from kvops.ops import linear
+from kvops.ops.layers import linear
 from tests.helpers import DEVICE, GPU, randn
 from tests.hf.checks import WHOLE, fresh, no_fallback
 from tests.hf.families import member

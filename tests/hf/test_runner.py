@@ -4,16 +4,16 @@ import pytest
 import torch
 
 import kvops.hf
-from kvops import capture
 from kvops.cache.history import History
-from kvops.graph import GraphCache
+from kvops.graphs import capture
+from kvops.graphs.graph import GraphCache
 from kvops.hf import replayable
 from kvops.hf.model.snapshot import of_model
 from kvops.hf.model.unsupported import Unsupported
 from kvops.hf.runner.bindings import Pages
 from kvops.hf.runner.runner import Runner
 from kvops.hf.runner.scalars import ScalarsAsFills
-from kvops.ops import fused
+from kvops.ops.layers import fused
 from tests.helpers import DEVICE
 from tests.hf.checks import check_as_stock, falls_back, fresh, no_fallback
 from tests.hf.models import prompt, tiny

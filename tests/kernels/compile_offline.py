@@ -15,11 +15,11 @@ from triton.backends.compiler import GPUTarget
 import kvops
 from kvops import devices, kernels
 from kvops.cache.access import attend_latent, storage_of
-from kvops.ops import experts, fused, linear
-from kvops.ops.digest import Digest
-from kvops.ops.recurrent import Convolution, Rule, Scan
-from kvops.ops.sample import NO_EDIT, Sampling, sample
-from kvops.ops.score import score
+from kvops.ops.layers import experts, fused, linear
+from kvops.ops.recurrent.recurrent import Convolution, Rule, Scan
+from kvops.ops.sampling.sample import NO_EDIT, Sampling, sample
+from kvops.ops.sampling.score import score
+from kvops.ops.sum.digest import Digest
 from kvops.paged import access as paged_access
 
 TARGETS = {

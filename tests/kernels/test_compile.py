@@ -12,9 +12,7 @@ from kvops import kernels
 
 
 def all_kernels():
-    modules = [
-        module for module in vars(kernels).values() if getattr(module, "__package__", "") == "kvops.kernels"
-    ]
+    modules = [module for name, module in sys.modules.items() if name.startswith(f"{kernels.__name__}.")]
     return {
         name
         for module in modules

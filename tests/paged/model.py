@@ -8,7 +8,7 @@ import kvops
 from tests.attention_model import Errors, definition
 from tests.helpers import DEVICE, EIGHT_BITS, as_stored, assert_same_bits, probe, randn, random_keys
 
-PAGE = kvops.pages.PAGE_SIZE
+PAGE = kvops.formats.pages.PAGE_SIZE
 STATES = 2003
 
 

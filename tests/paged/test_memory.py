@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kvops
-from kvops.layout import Layout
+from kvops.formats.layout import Layout
 from kvops.memory.virtual_memory import AddressRange
 from tests.helpers import DEVICE, FP8, probe, randn
 from tests.paged.model import PAGE, Model, check_integrity, probe_step

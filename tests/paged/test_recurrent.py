@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import kvops
-from kvops.ops.recurrent import Convolution, Rule, Scan
+from kvops.ops.recurrent.recurrent import Convolution, Rule, Scan
 from kvops.paged import access
 from tests.helpers import DEVICE, examples, mostly_slow, randn
 from tests.paged.model import check_integrity

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import kvops
+from kvops.formats.pages import HEADER_FIELDS, SPAN_FIELDS, SPANS, Span
 from kvops.paged.metadata import any_bounds, build_metadata
 from kvops.paged.sharing import MAX_DEPTH
-from kvops.pages import HEADER_FIELDS, SPAN_FIELDS, SPANS, Span
 from tests.helpers import FP8, mostly_slow, probe, randn
 from tests.paged.model import PAGE, Model, check_integrity, probe_step
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import ContinuousBatchingConfig
 
-from kvops import capture
+from kvops.graphs import capture
 from kvops.hf.decoding.padded import PaddedEngine, dense_copies
 from kvops.hf.decoding.padded_scoring import PaddedScorer
 from kvops.hf.engine.engine import PagedEngine

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvops.descriptor import MAX_LENGTH
+from kvops.formats.descriptor import MAX_LENGTH
 from kvops.hf.cache import Cache
 from kvops.hf.decoding.loop import decode
 from kvops.hf.decoding.progress import Progress

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.generation.configuration_utils import GenerationConfig, GenerationMode
 
-from kvops.descriptor import MAX_LENGTH
+from kvops.formats.descriptor import MAX_LENGTH
 from kvops.hf.cache import Cache
 from kvops.hf.decoding.assistant import assisting
 from kvops.hf.decoding.loop import decode

@@ -19,8 +19,8 @@ from transformers import (
     StopStringCriteria,
 )
 
-from kvops import capture
 from kvops.cache.access import dtype_of
+from kvops.graphs import capture
 from kvops.hf.cache import Cache
 from kvops.hf.decoding.call import WITHHELD, Call, NotOnPages
 from kvops.hf.engine.media import Image, ImageReader, comes_with_media

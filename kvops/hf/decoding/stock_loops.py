@@ -8,6 +8,7 @@ import torch
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from kvops.formats.layout import power_of_two
 from kvops.hf.cache import Cache
 from kvops.hf.decoding.paged_rows import PagedRows
 from kvops.hf.decoding.rows import step_inputs
@@ -15,7 +16,6 @@ from kvops.hf.model import facts, internals
 from kvops.hf.model.internals import CACHE_KEY, LoopModel
 from kvops.hf.runner.bindings import REPLACES_CACHE
 from kvops.hf.runner.runner import Runner
-from kvops.layout import power_of_two
 
 MAX_QUERIES = 64  # tokens per row in a replayed pass; a sliding window can always undo this many
 

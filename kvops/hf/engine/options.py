@@ -18,7 +18,7 @@ from kvops.hf.engine.schemas import Schemas
 from kvops.hf.engine.sharing import keeps_no_state
 from kvops.hf.model import facts, internals
 from kvops.ops.checks import integer
-from kvops.ops.sample import Sampling
+from kvops.ops.sampling.sample import Sampling
 
 MOST_TOP_LOGPROBS = 20
 MOST_SEQUENCES = 2**14  # for one prompt

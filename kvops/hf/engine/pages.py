@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from kvops.graph import GraphCache
+from kvops.graphs.graph import GraphCache
 from kvops.hf.engine import enabled_cache
 from kvops.hf.model import ranks
 from kvops.hf.model.patches import check_call, owner_of_generate

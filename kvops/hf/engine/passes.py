@@ -12,14 +12,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from kvops import capture
+from kvops.formats.layout import power_of_two, round_up
+from kvops.graphs import capture
 from kvops.hf.engine.media import Image, collate
 from kvops.hf.engine.pages import Paged
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Batch, Scheduler
 from kvops.hf.layers import head
 from kvops.hf.model import facts, internals, vision
-from kvops.layout import power_of_two, round_up
 from kvops.paged import access
 from kvops.paged.segments import Blocks
 from kvops.paged.sequence import PagedSequence

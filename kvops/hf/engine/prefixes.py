@@ -9,11 +9,11 @@ from itertools import takewhile
 
 import numpy as np
 
+from kvops.formats.pages import PAGE_SIZE
 from kvops.hf.engine.request import Request
 from kvops.paged import access
 from kvops.paged.cache import PagedCache
 from kvops.paged.sequence import PagedSequence
-from kvops.pages import PAGE_SIZE
 
 MAX_SNAPSHOTS = 4  # of recurrent state, in one prompt. Each costs a step, and a thousand tokens' memory
 

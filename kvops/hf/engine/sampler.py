@@ -19,7 +19,7 @@ from kvops.hf.engine import schemas
 from kvops.hf.engine.passes import InFlight
 from kvops.hf.engine.request import FinishReason, Request
 from kvops.interrupts import complete
-from kvops.ops.sample import NO_EDIT, Edit, sample
+from kvops.ops.sampling.sample import NO_EDIT, Edit, sample
 from kvops.upload import Download, upload
 
 

@@ -10,12 +10,12 @@ from collections import deque
 from itertools import islice
 from typing import NamedTuple
 
+from kvops.formats.pages import PAGE_SIZE
 from kvops.hf.engine import prefixes
 from kvops.hf.engine.request import Group, Request
 from kvops.paged import access
 from kvops.paged.cache import PagedCache
 from kvops.paged.sequence import PagedSequence
-from kvops.pages import PAGE_SIZE
 
 MAX_ROWS, MAX_PREFILL = 512, 16384  # the most sequences, and prompt tokens, in one step
 GROWTH = 128  # a request is admitted only if every running one has room for this many more tokens

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from kvops.formats.layout import cdiv
 from kvops.hf.engine import schema_limits
-from kvops.layout import cdiv
 from kvops.upload import upload
 
 MOST_SCHEMAS = 256  # that are kept, once checked

@@ -18,7 +18,7 @@ from kvops.hf.engine.engine import PagedEngine
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.sampler import NoScores
 from kvops.hf.engine.scheduler import Batch
-from kvops.ops.score import score
+from kvops.ops.sampling.score import score
 from kvops.upload import upload
 
 MAX_TOKENS = 8192  # in a step: an 8B model's activations then take under 1 GiB

@@ -11,7 +11,7 @@ from kvops.hf.layers.deferred import computed
 from kvops.hf.layers.masks import make_mask
 from kvops.hf.layers.placeholders import Bounds, CachedKV
 from kvops.hf.model.unsupported import Unsupported
-from kvops.ops.attention import DTYPES, MAX_HEAD_DIM, attention
+from kvops.ops.attention.attention import DTYPES, MAX_HEAD_DIM, attention
 from kvops.ops.library import wants_gradient
 
 NAME = "kvops"

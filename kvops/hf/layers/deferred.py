@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from kvops.ops import fused
-from kvops.ops.sum import sum as strided_sum
+from kvops.ops.layers import fused
+from kvops.ops.sum.sum import sum as strided_sum
 from kvops.torch_internals import map_instances, tensor_without_data
 
 

@@ -19,7 +19,7 @@ from kvops.hf.layers.forwards import Forward
 from kvops.hf.layers.survey import Survey
 from kvops.hf.model import facts, internals
 from kvops.hf.model.snapshot import is_stock
-from kvops.ops import experts, fused, linear
+from kvops.ops.layers import experts, fused, linear
 from kvops.ops.library import wants_gradient
 
 

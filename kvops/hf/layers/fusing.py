@@ -20,7 +20,7 @@ from kvops.hf.layers.forwards import Forward, rebuilt
 from kvops.hf.layers.survey import Survey
 from kvops.hf.model import facts
 from kvops.hf.model.snapshot import is_stock
-from kvops.ops import fused
+from kvops.ops.layers import fused
 
 ROPE = "apply_rotary_pos_emb"
 

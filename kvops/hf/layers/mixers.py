@@ -19,8 +19,8 @@ from kvops.hf.layers.deferred import computed
 from kvops.hf.layers.forwards import Forward
 from kvops.hf.model.snapshot import is_stock
 from kvops.hf.model.unsupported import Unsupported
-from kvops.ops.attention import DTYPES
-from kvops.ops.recurrent import MAX_KEY_DIM, MAX_WIDTH, Convolution, Rule, Scan
+from kvops.ops.attention.attention import DTYPES
+from kvops.ops.recurrent.recurrent import MAX_KEY_DIM, MAX_WIDTH, Convolution, Rule, Scan
 
 Advance = Callable[[Convolution | Scan], torch.Tensor]  # through the layer's state of that kind
 

@@ -18,12 +18,12 @@ import torch
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from kvops import reference
 from kvops.hf.layers import weights
 from kvops.hf.layers.forwards import in_plain_torch
 from kvops.hf.model import internals
 from kvops.hf.model.eval_mode import is_training
 from kvops.interrupts import holding
+from kvops.ops.layers import reference
 from kvops.torch_internals import map_instances
 
 P = ParamSpec("P")

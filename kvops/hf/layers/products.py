@@ -15,8 +15,8 @@ from torch.nn import Module
 from kvops.hf.layers import probes, weights
 from kvops.hf.layers.deferred import computed, summed
 from kvops.hf.layers.survey import Survey
-from kvops.ops import linear
-from kvops.ops.linear import Linear, Types
+from kvops.ops.layers import linear
+from kvops.ops.layers.linear import Linear, Types
 from kvops.torch_internals import version
 
 # Layers that take the same input. A model calls the first of them first.

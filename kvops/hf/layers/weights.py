@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from kvops.hf.model import facts
 from kvops.hf.model.eval_mode import is_training
-from kvops.ops.linear import Adapter, FourBits, Linear, Types
+from kvops.ops.layers.linear import Adapter, FourBits, Linear, Types
 
 _FOUR_BITS = ("bitsandbytes.nn.modules", "Linear4bit LinearNF4 LinearFP4")
 _LORA = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")

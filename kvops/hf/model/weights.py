@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kvops import reference
 from kvops.hf.model import facts
 from kvops.hf.model.snapshot import Snapshot
 from kvops.interrupts import holding
-from kvops.ops.digest import Digest
+from kvops.ops.sum import reference
+from kvops.ops.sum.digest import Digest
 from kvops.torch_internals import map_instances, version
 from kvops.upload import Download
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from kvops.formats.pages import PAGE_SIZE
 from kvops.hf.layers.mixers import reads_padding
 from kvops.hf.model import facts, internals
 from kvops.hf.model.internals import CACHE_KEY
-from kvops.pages import PAGE_SIZE
 
 _PLAIN_INPUTS = {CACHE_KEY, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 

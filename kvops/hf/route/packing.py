@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import GenerationConfig
 
-from kvops.graph import GraphCache
+from kvops.graphs.graph import GraphCache
 from kvops.hf.cache import Cache
 from kvops.hf.layers.mixers import mixers_of
 from kvops.hf.model import facts, internals, snapshot

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 from kvops.cache.access import storage_of
 from kvops.cache.storage import Storage
-from kvops.graph import GraphCache
+from kvops.graphs.graph import GraphCache
 from kvops.hf.cache import Cache
 from kvops.hf.layers.masks import Padding, padding_of
 from kvops.hf.layers.placeholders import KeyCount, PaddingMask

@@ -16,7 +16,7 @@ from kvops.hf.cache import Layer
 from kvops.hf.layers.deferred import computed
 from kvops.hf.layers.placeholders import CachedKV, KeyCount
 from kvops.hf.model.unsupported import Unsupported
-from kvops.ops.recurrent import Convolution, Scan
+from kvops.ops.recurrent.recurrent import Convolution, Scan
 from kvops.paged import access as paged_access
 from kvops.paged.cache import PagedCache
 

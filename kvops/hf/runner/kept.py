@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kvops.graph import GraphCache
+from kvops.graphs.graph import GraphCache
 from kvops.interrupts import CleanUps
 from kvops.torch_internals import has_compiled
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.cache_utils import LinearAttentionLayer
 
-from kvops.graph import GraphCache
+from kvops.graphs.graph import GraphCache
 from kvops.hf.model.internals import RECURRENT_FLAGS, RECURRENT_TENSORS
 from kvops.hf.model.unsupported import Unsupported
 from kvops.hf.runner.kept import Kept

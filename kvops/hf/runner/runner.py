@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from kvops import capture
 from kvops.cache.operators import NeedsHostLength
-from kvops.graph import CaptureError, GraphCache
+from kvops.graphs import capture
+from kvops.graphs.graph import CaptureError, GraphCache
 from kvops.hf.layers import attention
 from kvops.hf.layers.methods import adapted_methods
 from kvops.hf.layers.placeholders import misused

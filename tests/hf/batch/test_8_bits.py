@@ -5,9 +5,9 @@ import torch
 from transformers import DynamicCache
 
 import kvops.hf
-from kvops import reference
-from kvops.codec import CENTER_RUN
+from kvops.formats.codec import CENTER_RUN
 from kvops.hf.model.internals import CACHE_KEY
+from kvops.ops import codec_reference
 from tests.helpers import DEVICE, INT8
 from tests.hf.batch.checks import text
 from tests.hf.checks import no_fallback
@@ -22,9 +22,11 @@ class RoundingCache(DynamicCache):
     """For one pass over a whole text."""
 
     def update(self, keys, values, *args, **kwargs):
-        centers = reference.as_center(keys[:, :, torch.arange(keys.shape[2]) // CENTER_RUN * CENTER_RUN])
-        keys = reference.dequantize(*reference.quantize(keys, INT8, centers), centers)
-        values = reference.dequantize(*reference.quantize(values, INT8), None)
+        centers = codec_reference.as_center(
+            keys[:, :, torch.arange(keys.shape[2]) // CENTER_RUN * CENTER_RUN]
+        )
+        keys = codec_reference.dequantize(*codec_reference.quantize(keys, INT8, centers), centers)
+        values = codec_reference.dequantize(*codec_reference.quantize(values, INT8), None)
         return super().update(keys, values, *args, **kwargs)
 
 

@@ -1,0 +1,1 @@
+"""How tensors, vectors, descriptors, pages and recurrent states lie in memory."""

@@ -1,0 +1,12 @@
+"""Attention over dense keys and values, and over pages."""
+
+# ruff: noqa: F401
+from kvops.kernels.attention import (
+    attention,
+    key_ranges,
+    operands,
+    paged_attention,
+    results,
+    schedule,
+    softmax,
+)

@@ -1,0 +1,217 @@
+"""The online softmax behind all attention: one tile of rows against a run of key tiles.
+
+The rows of a tile are (query, head) pairs of one KV head, so one read of that head serves its
+whole group. Scores are in base 2. Dense tensors, rings and pages differ only in how a tile is found.
+
+In latent attention a key is a stored `k` and `v` side by side, and `k` is also the value: one load serves
+both products.
+
+The running state is (totals, weight, peak), which FlashAttention calls O, l and m.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton.language as tl
+
+from kvops.kernels.attention.operands import Operand, load_operands, load_pairs, load_vectors, value_scales
+from kvops.kernels.centers import add_weighted_centers, center_scores, query_terms, seen_centers
+from kvops.kernels.elements import convert
+from kvops.kernels.interpreter import dot, from_bf16, inline, loop, tanh
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+NOTHING = tl.constexpr(-1e38)  # the maximum of no scores; finite, so that differences are never NaN
+
+
+@dataclass(frozen=True)
+class Config:
+    q: Operand
+    q_rest: Operand  # in latent attention, the end of a query, which multiplies `v`
+    k: Operand
+    v: Operand
+    result: Operand  # `v`, or for latent attention `k`
+    latent: bool
+    quantized: bool
+    kv_heads: int
+    group: int  # query heads for each KV head
+    rows: int  # a tile of scores is [rows, keys]
+    keys: int
+    dot_type: Any  # the type of both operands of a product
+    bf16x6: bool  # whether matrix units multiply fp32, as three bf16 terms each
+    paired: bool  # whether 8-bit values are read two at a time
+    capped: bool  # whether scores are soft-capped
+    prefill: bool  # whether to skip the causal mask where it hides nothing, which pays when compute-bound
+    sinks_type: Any  # None where there are none
+    native_fp8: bool
+    ptx: bool  # whether the GPU is NVIDIA's
+    reciprocal: bool  # whether to multiply by 1 / weight, which is faster than dividing but rounds twice
+    masked: bool  # whether LOOK_UP returns a mask [keys], which is 0 for the keys to skip
+
+
+@inline
+def products(q, k, C: tl.constexpr):
+    """`q @ k.T`, [rows, keys], summed over the parts.
+
+    Without matrix units, an fp32 dot rounds after each term in turn. Several shorter chains lose less, as in
+    cuBLAS.
+    """
+    total = tl.full([C.rows, C.keys], 0, tl.float32)
+    for i in tl.static_range(len(q)):
+        if C.dot_type == tl.float32 and not C.bf16x6 and q[i].shape[1] > 16:
+            total += in_chains(q[i], k[i], min(q[i].shape[1] // 16, 8), C)
+        else:
+            total = dot(q[i], tl.trans(k[i]), total, C.bf16x6)
+    return total
+
+
+@inline
+def in_chains(q, k, CHAINS: tl.constexpr, C: tl.constexpr):
+    """`q @ k.T` as the sum of CHAINS products, each over a slice of head_dim."""
+    q = tl.permute(tl.reshape(q, [C.rows, CHAINS, q.shape[1] // CHAINS]), [1, 0, 2])
+    k = tl.permute(tl.reshape(k, [C.keys, CHAINS, k.shape[1] // CHAINS]), [1, 2, 0])
+    return tl.sum(dot(q, k, tl.full([CHAINS, C.rows, C.keys], 0, tl.float32)), 0)
+
+
+@inline
+def exponent(x):
+    """floor(log2(x)), as an integer."""
+    return (x.to(tl.int32, bitcast=True) >> 23) - 127
+
+
+@inline
+def prepare_queries(q, scale, C: tl.constexpr):
+    """The queries in the type of a product, and the factor [rows] that turns a product into a score."""
+    operands, factor = (), tl.full([C.rows], 1, tl.float32) * scale
+    if C.q.dtype == tl.bfloat16 and C.dot_type == tl.float16:
+        # 8-bit keys widen fastest to fp16. So scale each bf16 row into fp16's range, by a power of two.
+        largest = tl.full([C.rows], 0, tl.float32)
+        for i in tl.static_range(len(q)):
+            largest = tl.maximum(largest, tl.max(tl.abs(from_bf16(q[i])), 1))
+        shift = tl.minimum(13 - exponent(largest), 64)
+        up = ((127 + shift) << 23).to(tl.float32, bitcast=True)
+        factor *= ((127 - shift) << 23).to(tl.float32, bitcast=True)
+        for i in tl.static_range(len(q)):
+            operands += ((from_bf16(q[i]) * up[:, None]).to(tl.float16),)
+    else:
+        for i in tl.static_range(len(q)):
+            operands += (convert(q[i], C.q.dtype, C.dot_type),)
+    return operands, factor
+
+
+@inline
+def no_totals(C: tl.constexpr):
+    """Zeroed accumulators, [rows, width] for each tile that `load_operands` or `load_pairs` gives."""
+    RESULT: tl.constexpr = C.result
+    totals = ()
+    for i in tl.static_range(len(RESULT.parts) * (1 + C.paired)):
+        totals += (tl.full([C.rows, RESULT.parts[i // (1 + C.paired)] // (1 + C.paired)], 0, tl.float32),)
+    return totals
+
+
+@inline
+def decayed(totals, decay):
+    result = ()
+    for i in tl.static_range(len(totals)):
+        result += (totals[i] * decay[:, None],)
+    return result
+
+
+@inline
+def add_weighted(totals, weights, values, C: tl.constexpr):
+    """`totals + weights @ values` for each part: [rows, keys] times [keys, width]."""
+    weights, result = convert(weights, tl.float32, C.dot_type), ()
+    for i in tl.static_range(len(totals)):
+        result += (dot(weights, values[i], totals[i], C.bf16x6),)
+    return result
+
+
+@inline
+def unpaired(totals):
+    """Joins the even and odd accumulators of `load_pairs` into one [rows, width] for each part."""
+    result = ()
+    for i in tl.static_range(0, len(totals), 2):
+        result += (tl.interleave(totals[i], totals[i + 1]),)
+    return result
+
+
+@inline
+def online_softmax(
+    queries, key_range, tiles, source, LOOK_UP: tl.constexpr, LOCATE: tl.constexpr, p, C: tl.constexpr
+):
+    """Attends over the range `tiles` of key tiles, and returns (totals, weight, peak).
+
+    `totals`, [rows, width] for each part, sums the values weighted by `2**(score - peak)`. `weight`, [rows],
+    sums those weights.
+
+    The caller says how to find a tile. `LOOK_UP` reads its page numbers or its mask, and `LOCATE` turns that
+    into pointers [keys] into `source.k` or `source.v`. `LOOK_UP` runs one tile ahead, because Triton
+    pipelines a load less deeply if it depends on another load of the same iteration.
+    """
+    K: tl.constexpr = C.k
+    V: tl.constexpr = C.v
+    SCALED_FP16: tl.constexpr = C.quantized and C.dot_type == tl.float16
+    first_tile, last_tile = tiles
+    found = LOOK_UP(source, first_tile * C.keys, key_range, C)
+    q, factor = prepare_queries(queries[0], p.scale, C)
+    if C.latent:
+        q_rest, rest_factor = prepare_queries(queries[1], p.scale, C)
+        first_factor, factor = factor, tl.full([C.rows], 1, tl.float32)
+    q_terms = query_terms(q, C.q.dtype) if C.quantized else q
+    key = tl.arange(0, C.keys)
+    common_low, common_high = (
+        tl.max(key_range.oldest, 0),
+        tl.min(key_range.newest, 0) + 1,
+    )  # what every row sees
+
+    peak = tl.full([C.rows], NOTHING, tl.float32)
+    weight = tl.full([C.rows], 0, tl.float32)
+    totals = no_totals(C)
+    for tile in loop(first_tile, last_tile):
+        first_key = tile * C.keys
+        here, found = found, LOOK_UP(source, first_key + C.keys, key_range, C)
+        # low <= key < high in one comparison: a negative difference wraps to a large one.
+        live = (first_key - key_range.low + key).to(tl.uint32) < (key_range.high - key_range.low).to(
+            tl.uint32
+        )
+        k = LOCATE(source, source.k, first_key, here, p.k_strides, K, C)
+        v = LOCATE(source, source.v, first_key, here, p.v_strides, V, C)
+        keys = load_operands(k.vectors, live, p.k_strides, K, C)
+        score = products(q, keys, C)  # [rows, keys]
+        if C.quantized:
+            key_scale = tl.load(k.scales)  # [keys]; if one is unwritten, its score is masked below
+            score *= tl.abs(key_scale)[None, :]
+            value_scale = value_scales(k.scales if C.latent else v.scales, live, C)[None, :]  # [1, keys]
+            centers = load_vectors(k.centers, seen_centers(first_key, key_range, C.keys), p.k_strides, K)
+            score += center_scores(q_terms, centers, key_scale < 0)
+        if C.latent:
+            rest = products(q_rest, load_operands(v.vectors, live, p.v_strides, V, C), C)
+            if C.quantized:
+                rest *= tl.load(v.scales)[None, :]
+            score = score * first_factor[:, None] + rest * rest_factor[:, None]
+        if C.capped:
+            score = tanh(score * (factor / p.softcap)[:, None]) * p.softcap * LOG2_E
+        else:
+            score *= (factor * LOG2_E)[:, None]
+        if not C.prefill or (first_key < common_low) | (first_key > common_high - C.keys):
+            since, until = (key_range.oldest - first_key)[:, None], (key_range.newest - first_key)[:, None]
+            score = tl.where((key[None, :] >= since) & (key[None, :] <= until), score, float("-inf"))
+        if C.masked:
+            score = tl.where(here[None, :] != 0, score, float("-inf"))
+
+        # The weights are multiplied by the values' scales and then rounded to fp16. Adding each scale's
+        # exponent to the peak keeps that product in range.
+        reach = score + exponent(value_scale).to(tl.float32) if SCALED_FP16 else score
+        new_peak = tl.maximum(peak, tl.max(reach, 1))  # [rows]
+        decay, weights = tl.exp2(peak - new_peak), tl.exp2(score - new_peak[:, None])  # [rows], [rows, keys]
+        peak, weight = new_peak, weight * decay + tl.sum(weights, 1)
+        totals = decayed(totals, decay)
+        if C.latent:
+            values = keys
+            if C.quantized:
+                totals = add_weighted_centers(totals, weights, centers, key_scale < 0)
+        elif C.paired:
+            values = load_pairs(v.vectors, live, V, C)
+        else:
+            values = load_operands(v.vectors, live, p.v_strides, V, C)
+        totals = add_weighted(totals, weights * value_scale if C.quantized else weights, values, C)
+    return unpaired(totals) if C.paired else totals, weight, peak

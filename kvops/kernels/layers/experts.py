@@ -1,0 +1,177 @@
+"""A linear layer in which each row chooses its matrix, with no length on the host.
+
+A row is a (token, choice) pair. `route` lists the pairs by expert, and `multiply` cuts each list into tiles,
+so a matrix that no pair chose is never read, and one that a few did is read once.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kvops.kernels.elements import convert, load_float, pointer
+from kvops.kernels.interpreter import dot, inline, int64, loop
+from kvops.kernels.launch import chain
+from kvops.kernels.layers.fused import activate
+
+
+@dataclass(frozen=True)
+class Config:
+    dtype: Any
+    grain: int  # divides both widths, and every address
+    experts: int
+    inputs: int
+    outputs: int
+    transposed: bool  # whether a matrix is [inputs, outputs]
+    biased: bool
+    gated: bool  # whether the first half of the outputs gates the second
+    gelu: bool
+    share_dtype: (
+        Any  # of the pairs' shares, if results are weighted: they are then [choices, tokens, outputs]
+    )
+    expert_tile: int  # `experts` rounded up to a power of two
+    rows: int  # a program multiplies [rows, depth] by [depth, columns] at a time
+    columns: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class Router:
+    logits_dtype: Any
+    share_dtype: Any
+    parts: int
+    experts: int
+    expert_tile: int
+    top_k: int
+    choice_tile: int
+    normalized: bool
+
+
+@triton.jit
+def top_k(shares, choices, logits, tokens, R: tl.constexpr, CHAINED: tl.constexpr):
+    """A program gives a token its likeliest experts, and their shares of a softmax over the logits' parts."""
+    PARTS: tl.constexpr = R.parts
+    TOP_K: tl.constexpr = R.top_k
+    token, expert, choice = int64(tl.program_id(0)), tl.arange(0, R.expert_tile), tl.arange(0, R.choice_tile)
+    logits, left = pointer(logits, R.logits_dtype) + token * R.experts + expert, expert < R.experts
+    chain(CHAINED)
+    x = tl.where(left, 0.0, float("-inf"))
+    for part in tl.static_range(PARTS):
+        x += load_float(logits + int64(tokens) * (part * R.experts), left)
+    odds = tl.exp(x - tl.max(x, 0))
+    chosen, share = tl.full([R.choice_tile], 0, tl.int64), tl.full([R.choice_tile], 0, tl.float32)
+    for i in tl.static_range(TOP_K):
+        # Numbers that are not negative sort as their bits do. A NaN comes first, and reaches the shares.
+        bits = tl.where(left, odds.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
+        best = tl.max(bits, 0)
+        found = tl.min(tl.where(bits == best, expert, R.experts), 0)
+        chosen, left = tl.where(choice == i, found, chosen), left & (expert != found)
+        share = tl.where(choice == i, best.to(tl.float32, bitcast=True), share)
+    share /= tl.sum(share if R.normalized else odds, 0)
+    place, live = token * R.top_k + choice, choice < R.top_k
+    tl.store(pointer(shares, R.share_dtype) + place, convert(share, tl.float32, R.share_dtype), live)
+    tl.store(pointer(choices, tl.int64) + place, chosen, live)
+
+
+@inline
+def chosen_by(choices, pair, pairs, experts):
+    """Each pair's expert, clamped into range. Pairs past the last get `experts`, which is none."""
+    expert = tl.load(pointer(choices, tl.int64) + pair, pair < pairs, other=0)
+    return tl.where(pair < pairs, tl.minimum(tl.maximum(expert, 0), experts - 1), experts)
+
+
+@triton.jit
+def route(routes, choices, pairs, experts, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    """A program lists one expert's pairs. `routes` is starts [experts], ends [experts], lists [pairs]."""
+    expert, routes = tl.program_id(0), pointer(routes, tl.int32)
+    chain(CHAINED)
+    start = tl.full([], 0, tl.int32)
+    for first in loop(0, pairs, BLOCK):
+        earlier = chosen_by(choices, first + tl.arange(0, BLOCK), pairs, experts) < expert
+        start += tl.sum(earlier.to(tl.int32), 0)
+    end = start
+    for first in loop(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        mine = (chosen_by(choices, pair, pairs, experts) == expert).to(tl.int32)
+        tl.store(routes + 2 * experts + end + tl.cumsum(mine, 0) - 1, pair, mine != 0)
+        end += tl.sum(mine, 0)
+    tl.store(routes + expert, start)
+    tl.store(routes + experts + expert, end)
+
+
+@inline
+def find_tile(routes, tile, C: tl.constexpr):
+    """A tile's expert, its start in the lists, and the end of that expert's list. All 0 past the last."""
+    expert = tl.arange(0, C.expert_tile)
+    starts = tl.load(routes + expert, expert < C.experts, other=0)
+    ends = tl.load(routes + C.experts + expert, expert < C.experts, other=0)
+    tiles = (ends - starts + (C.rows - 1)) // C.rows
+    own = tile - (tl.cumsum(tiles, 0) - tiles)  # [expert_tile]: counted from each expert's first tile
+    here = ((own >= 0) & (own < tiles)).to(tl.int32)
+    return tl.sum(here * expert, 0), tl.sum(here * (starts + own * C.rows), 0), tl.sum(here * ends, 0)
+
+
+@triton.jit
+def multiply(
+    out,
+    x,
+    weight,
+    bias,
+    routes,
+    shares,
+    tiles,
+    tokens,
+    per_token,
+    per_input,
+    C: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """A program computes some columns for one tile of pairs. `per_input` pairs share a row of `x`."""
+    STORED: tl.constexpr = C.columns // (1 + C.gated)
+    WIDTH: tl.constexpr = C.outputs // (1 + C.gated)
+    # An expert's tiles run together, and find its columns in L2.
+    tile, first_column, routes = (
+        tl.program_id(0) % tiles,
+        tl.program_id(0) // tiles * STORED,
+        pointer(routes, tl.int32),
+    )
+    column, inner = tl.arange(0, C.columns), tl.arange(0, C.depth)
+    in_columns = first_column + column % STORED < WIDTH
+    column = first_column + column % STORED + column // STORED * WIDTH
+    chain(CHAINED)
+    expert, first, end = find_tile(routes, tile, C)
+    if first < end:
+        place = first + tl.arange(0, C.rows)
+        live = place < end
+        pair = tl.load(routes + 2 * C.experts + place, live, other=0)
+        rows = pointer(x, C.dtype, C.grain) + int64(pair // per_input)[:, None] * C.inputs + inner[None, :]
+        matrix = pointer(weight, C.dtype, C.grain) + int64(expert) * (C.inputs * C.outputs)
+        if C.transposed:
+            matrix += inner[:, None] * C.outputs + column[None, :]
+        else:
+            matrix += inner[:, None] + column[None, :] * C.inputs
+
+        total = tl.full([C.rows, C.columns], 0, tl.float32)
+        for done in range(0, C.inputs, C.depth):
+            left = inner < C.inputs - done
+            a = tl.load(rows + done, live[:, None] & left[None, :], other=0.0)
+            b = tl.load(
+                matrix + done * (C.outputs if C.transposed else 1),
+                left[:, None] & in_columns[None, :],
+                other=0.0,
+            )
+            total = dot(a, b, total)
+        if C.biased:
+            total += load_float(pointer(bias, C.dtype) + int64(expert) * C.outputs + column, in_columns)[
+                None, :
+            ]
+        if C.gated:
+            gate, up = total.reshape(C.rows, 2, STORED).permute(0, 2, 1).split()
+            total = activate(gate, C.gelu) * up
+        if C.share_dtype is not None:
+            total *= load_float(pointer(shares, C.share_dtype) + pair, live)[:, None]
+            pair = pair % per_token * tokens + pair // per_token
+        stored = first_column + tl.arange(0, STORED)[None, :]
+        target = pointer(out, C.dtype, C.grain) + int64(pair)[:, None] * WIDTH + stored
+        tl.store(target, convert(total, tl.float32, C.dtype), live[:, None] & (stored < WIDTH))

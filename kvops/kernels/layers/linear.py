@@ -1,0 +1,182 @@
+"""Several linear layers of one input in one launch, read from the weights as a trainer keeps them.
+
+A tile of a weight is the left operand, since a matrix instruction's right one may be as narrow as 8 tokens.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from kvops.kernels.elements import convert, load_float, multiple, pointer
+from kvops.kernels.interpreter import dot, inline, int64, loop
+from kvops.kernels.launch import let_next_launch, prefetch, wait_for_previous
+from kvops.kernels.layers import four_bits
+from kvops.kernels.layers.fused import activate
+
+GRAIN = tl.constexpr(16)  # divides the inputs; and addresses, in bytes
+TOKEN_TILES = tl.constexpr(8)  # that run together, and find a weight's tile in L2
+
+
+@dataclass(frozen=True)
+class Config:
+    dtype: Any  # of the operands
+    x_dtype: Any
+    weight_dtype: Any
+    bias_dtype: Any  # None if no layer has one
+    out_dtype: Any
+    out_grain: int  # divides each layer's outputs
+    four_bits: four_bits.Format | None
+    gated: bool  # whether the result is `activation(first layer) * second layer`
+    gelu: bool
+    rows: int  # a program multiplies [rows, depth] by [depth, tokens] at a time
+    depth: int
+    tokens: int
+    prefetched: int  # bytes of each row
+
+
+@dataclass(frozen=True)
+class Adapters:
+    """LoRA's second halves. The launch before computes the first halves, while this one's loop runs."""
+
+    layers: tuple[int, ...]  # to which each adds
+    ranks: tuple[int, ...]
+    dtype: Any
+    splits: int  # of the first halves
+    depth: int
+
+
+class Layers(NamedTuple):
+    """Addresses, with one for each layer in each field. A layer with no bias has 0."""
+
+    out: Any
+    weight: Any
+    bias: Any
+    scales: Any  # in 4 bits: such a field for each tensor of the scales
+
+
+class Problem(NamedTuple):
+    tokens: int
+    inputs: int
+    outputs: tuple[int, ...]
+    row_tiles: int
+    splits: int
+    split_inputs: int  # in each
+
+
+@inline
+def pick(values, layer):
+    x = values[0]
+    for i in tl.static_range(1, len(values)):
+        x = tl.where(layer == i, values[i], x)
+    return x
+
+
+@inline
+def for_rows(addresses, layer, C: tl.constexpr):
+    """[rows, 1]."""
+    return (int64(pick(addresses, layer)) + tl.full([C.rows], 0, tl.int64))[:, None]
+
+
+@inline
+def find_tile(p, C: tl.constexpr):
+    """This program's tile of the rows, its tile of the tokens, and its split of the inputs."""
+    tile, split = tl.program_id(0) // p.splits, tl.program_id(0) % p.splits
+    first = tile // (TOKEN_TILES * p.row_tiles) * TOKEN_TILES
+    together, place = tl.minimum(tl.cdiv(p.tokens, C.tokens) - first, TOKEN_TILES), tile - first * p.row_tiles
+    return place // together, first + place % together, split
+
+
+@inline
+def find_rows(tile, p, C: tl.constexpr):
+    """The tile's layer, its rows in that layer's weight [rows], and the outputs that it stores."""
+    row = tl.arange(0, C.rows)
+    if C.gated:  # the layers take turns of 8 rows, so that a gate and its partner are in one thread
+        first = tile * (C.rows // 2)
+        return row // 8 % 2, first + row // 16 * 8 + row % 8, first + tl.arange(0, C.rows // 2)
+    else:
+        layer = tl.full([], 0, tl.int32)
+        for i in tl.static_range(len(p.outputs) - 1):
+            tiles = tl.cdiv(p.outputs[i], C.rows)
+            past = (layer == i) & (tile >= tiles)
+            layer, tile = layer + past.to(tl.int32), tile - tl.where(past, tiles, 0)
+        return layer, tile * C.rows + row, tile * C.rows + row
+
+
+@inline
+def add_adapters(total, halves, scalings, layer, row, token, p, C: tl.constexpr, A: tl.constexpr):
+    """`halves` has the addresses of each adapter's `x @ A.T`, [splits, tokens, rank], and of its B."""
+    LAYERS: tl.constexpr = A.layers
+    RANKS: tl.constexpr = A.ranks
+    SPLITS: tl.constexpr = A.splits
+    for i in tl.static_range(len(halves)):
+        if C.gated or layer == LAYERS[i]:
+            for part in tl.static_range((RANKS[i] + A.depth - 1) // A.depth):
+                rank = part * A.depth + tl.arange(0, A.depth)
+                own = ((layer == LAYERS[i]) & (rank < RANKS[i])[:, None] & (row >= 0)).trans()
+                b = pointer(halves[i][1], A.dtype, GRAIN) + row[:, None] * RANKS[i] + rank[None, :]
+                b = convert(tl.load(b, own, other=0.0), A.dtype, C.dtype)
+                at = pointer(halves[i][0], tl.float32, GRAIN) + token[None, :] * RANKS[i] + rank[:, None]
+                low = tl.full([A.depth, C.tokens], 0, tl.float32)
+                for split in tl.static_range(SPLITS):
+                    low += tl.load(at + int64(split * p.tokens) * RANKS[i], rank[:, None] < RANKS[i], 0.0)
+                total = dot(b, convert(low * scalings[i], tl.float32, C.dtype), total)
+    return total
+
+
+@triton.jit
+def project(x, at, halves, scalings, p, C: tl.constexpr, A: tl.constexpr, CHAINED: tl.constexpr):
+    """A program computes some rows of one layer for some tokens, over one split of the inputs.
+
+    A result is [splits, tokens, outputs]. Rows and tokens past the last repeat it, and are not stored.
+    """
+    F: tl.constexpr = C.four_bits
+    PACKED: tl.constexpr = 1 if F is None else 2
+    row_tile, token_tile, split = find_tile(p, C)
+    layer, row, output = find_rows(row_tile, p, C)
+    outputs = multiple(p.outputs[0] if C.gated else pick(p.outputs, layer), C.out_grain)
+    row, token = tl.minimum(row, outputs - 1), token_tile * C.tokens + tl.arange(0, C.tokens)
+    live, token = token < p.tokens, int64(tl.minimum(token, p.tokens - 1))
+    inputs, start = multiple(p.inputs, GRAIN * PACKED), split * multiple(p.split_inputs, C.depth)
+    stop = tl.minimum(start + multiple(p.split_inputs, C.depth), inputs)
+
+    ITEM: tl.constexpr = C.weight_dtype.primitive_bitwidth // 8
+    rows = for_rows(at.weight, layer, C) + int64(row)[:, None] * (inputs // PACKED * ITEM)
+    prefetch(rows + start // PACKED * ITEM, (stop - start) // PACKED * ITEM, C.prefetched, CHAINED)
+    if A is None:
+        wait_for_previous(CHAINED)
+    let_next_launch(CHAINED)
+
+    rows = tl.multiple_of(rows.to(tl.pointer_type(C.weight_dtype)), [GRAIN, GRAIN])
+    columns = pointer(x, C.x_dtype, GRAIN) + token[None, :] * inputs
+    scales_at = [for_rows(each, layer, C) for each in at.scales]
+    total = tl.full([C.rows, C.tokens], 0, tl.float32)
+    for first in loop(start, stop, C.depth):
+        stored = multiple(first // PACKED, C.depth // PACKED) + tl.arange(0, C.depth // PACKED)[None, :]
+        weights = tl.load(rows + stored, stored < multiple(inputs // PACKED, GRAIN), other=0)
+        if F is None:
+            weights = convert(weights, C.weight_dtype, C.dtype)
+        else:
+            block = first // F.block + tl.arange(0, C.depth // F.block)[None, :]
+            first_block = row[:, None] * (inputs // F.block)
+            scales = four_bits.load_scales(scales_at, first_block + block, block < inputs // F.block, F)
+            weights = four_bits.dequantize(weights, scales, C.dtype, F)
+        inner = first + tl.arange(0, C.depth)[:, None]
+        values = tl.load(columns + inner, live[None, :] & (inner < inputs), other=0.0, cache_modifier=".cg")
+        total = dot(weights, convert(values, C.x_dtype, C.dtype), total)
+
+    if A is not None:
+        wait_for_previous(CHAINED)
+    if split == 0:
+        if A is not None:
+            total = add_adapters(total, halves, scalings, layer, row, token, p, C, A)
+        if C.bias_dtype is not None:
+            bias = for_rows(at.bias, layer, C)
+            total += load_float(bias.to(tl.pointer_type(C.bias_dtype)) + row[:, None], bias != 0)
+    if C.gated:
+        gate, up = total.reshape(C.rows // 16, 2, 8, C.tokens).permute(0, 2, 3, 1).split()
+        total = (activate(gate, C.gelu) * up).reshape(C.rows // 2, C.tokens)
+    out = pointer(at.out[0] if C.gated else pick(at.out, layer), C.out_dtype, C.out_grain)
+    out += (int64(split) * p.tokens + token[None, :]) * outputs + output[:, None]
+    tl.store(out, convert(total, tl.float32, C.out_dtype), live[None, :] & (output[:, None] < outputs))

@@ -1,0 +1,69 @@
+"""A causal depthwise convolution over a step's packed tokens. Its state is each sequence's last inputs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from kvops.kernels.elements import convert, load_float, multiple, pointer
+from kvops.kernels.interpreter import inline, int64, only_if
+from kvops.kernels.launch import chain
+from kvops.kernels.recurrent.pieces import FOLLOWS, load_piece, slot_at
+
+
+@dataclass(frozen=True)
+class Config:
+    dtype: Any
+    weight_dtype: Any
+    grain: int
+    channels: int
+    width: int
+    has_bias: bool
+    silu: bool
+    tile_tokens: int  # 1, or a whole piece
+    tile_channels: int
+    tile_state: int  # rows: the power of two from `width - 1` on
+
+
+@inline
+def inputs_at(token, live, x, x_stride, state, piece, C: tl.constexpr):
+    """The inputs of those tokens, counted from the piece's first. Those before the step are in `state`."""
+    in_step = (token >= 0) | (piece.source == FOLLOWS)
+    new = load_float(x + multiple(int64(token) * x_stride, C.grain), live & in_step)
+    old = load_float(
+        state + (token + C.width - 1) * C.channels, only_if(live & (token < 0), piece.source >= 0)
+    )
+    return new + old
+
+
+@triton.jit
+def convolve(out, x, weight, bias, descriptor, first_piece, x_stride, C: tl.constexpr, CHAINED: tl.constexpr):
+    """A program computes some channels of one piece. In a sequence's first piece it also writes the state."""
+    TILES: tl.constexpr = (C.channels + C.tile_channels - 1) // C.tile_channels
+    channel = (tl.program_id(0) % TILES * C.tile_channels + tl.arange(0, C.tile_channels))[None, :]
+    token, exists = tl.arange(0, C.tile_tokens)[:, None], channel < C.channels
+    chain(CHAINED)
+
+    piece = load_piece(descriptor, first_piece + tl.program_id(0) // TILES)
+    x = pointer(x, C.dtype, C.grain) + multiple(int64(piece.first) * x_stride, C.grain) + channel
+    state, live = slot_at(descriptor, piece.source, C.dtype) + channel, exists & (token < piece.left)
+    y = tl.full([C.tile_tokens, C.tile_channels], 0, tl.float32)
+    TAPS: tl.constexpr = C.width
+    for tap in tl.static_range(TAPS):
+        factor = load_float(pointer(weight, C.weight_dtype) + channel * C.width + tap, exists)
+        y += factor * inputs_at(token + (tap - C.width + 1), live, x, x_stride, state, piece, C)
+    if C.has_bias:
+        y += load_float(pointer(bias, C.weight_dtype) + channel, exists)
+    if C.silu:
+        y /= 1 + tl.exp(-y)
+    out = pointer(out, C.dtype, C.grain) + (int64(piece.first) + token) * C.channels + channel
+    tl.store(out, convert(y, tl.float32, C.dtype), live)
+
+    if piece.target >= 0:
+        row = tl.arange(0, C.tile_state)[:, None]
+        kept = exists & (row < C.width - 1)
+        last = inputs_at(piece.left + row - (C.width - 1), kept, x, x_stride, state, piece, C)
+        tl.debug_barrier()  # the target may be the source, whose rows move up
+        target = slot_at(descriptor, piece.target, C.dtype) + row * C.channels + channel
+        tl.store(target, convert(last, tl.float32, C.dtype), kept)

@@ -1,0 +1,25 @@
+"""Recurrent state on the device: reading a step's pieces, and finding slots."""
+
+import triton.language as tl
+
+from kvops.formats import recurrent
+from kvops.formats.recurrent import Piece
+from kvops.kernels.elements import multiple
+from kvops.kernels.interpreter import inline, int64
+from kvops.kernels.pages import PAGE_BYTES, step_of
+from kvops.kernels.slots import data, field
+
+PIECE_TOKENS = tl.constexpr(recurrent.PIECE_TOKENS)
+FOLLOWS = tl.constexpr(recurrent.FOLLOWS)
+
+
+@inline
+def load_piece(descriptor, index):
+    at = step_of(descriptor) + 4 * index
+    return Piece(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3))
+
+
+@inline
+def slot_at(descriptor, slot, TYPE: tl.constexpr):
+    size = tl.load(field(descriptor, PAGE_BYTES)) // (TYPE.primitive_bitwidth // 8)
+    return data(descriptor, 0, TYPE) + multiple(int64(slot) * size, 128 // TYPE.primitive_bitwidth)

@@ -1,0 +1,302 @@
+"""The gated delta rule and Mamba 2's scan, which are one recurrence. For each head and token:
+
+    S = exp(g) * S + u k^T        y = S q
+
+Mamba 2 writes `u = dt * v`. The delta rule writes `u = beta * (v - exp(g) * S k)`, with q and k normalized.
+
+`scan_token` takes one token, as written. Prompts go a chunk at a time (Yang et al., 2024), in two launches:
+`mix_chunk` finds how a chunk's tokens act on each other, which needs no state, and `scan_chunks` carries the
+state through them with a few matrix products each.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from kvops.kernels.elements import convert, load_float, multiple, pointer
+from kvops.kernels.interpreter import dot, inline, int64, loop, only_if
+from kvops.kernels.launch import chain
+from kvops.kernels.recurrent.pieces import PIECE_TOKENS, load_piece, slot_at
+
+NORM_EPS = tl.constexpr(1e-6)
+# For each token of a chunk, the factors on the state's answers to its query and to its key, on what it
+# writes, and on the state over the whole chunk.
+ON_QUERY, ON_KEY, ON_WRITE, ON_STATE, FACTORS = map(tl.constexpr, range(5))
+
+
+@dataclass(frozen=True)
+class Config:
+    dtype: Any
+    operand: Any  # of the matrix products
+    split: bool  # whether an fp32 matrix enters a product as two operands, which doubles its precision
+    intermediate: Any  # of the computed matrices that enter a product: fp32 if they are split, or `operand`
+    a_log_dtype: Any
+    dt_bias_dtype: Any
+    skip_dtype: Any
+    grain: int
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    delta: bool
+    beta_scale: float
+    dt_min: float
+    dt_max: float
+    tile_keys: int
+    tile_values: int
+    chunk: int  # tokens. It divides a piece
+
+
+class Strides(NamedTuple):
+    """From token to token."""
+
+    q: int
+    k: int
+    v: int
+    dt: int
+    beta: int
+
+
+@inline
+def vectors_at(address, token, stride, first, C: tl.constexpr):
+    return pointer(address, C.dtype, C.grain) + multiple(int64(token) * stride + first, C.grain)
+
+
+@inline
+def load_keys(address, token, stride, head, live, C: tl.constexpr):
+    """The queries or keys that a head reads, as they are stored: [tokens, tile_keys]."""
+    key, first = tl.arange(0, C.tile_keys)[None, :], head // (C.heads // C.key_heads) * C.key_dim
+    at = vectors_at(address, token, stride, first, C)[:, None] + key
+    return tl.load(at, live[:, None] & (key < C.key_dim), other=0.0)
+
+
+@inline
+def inverse_norms(x, C: tl.constexpr):
+    wide = convert(x, C.dtype, tl.float32)
+    return tl.rsqrt(tl.sum(wide * wide, 1) + NORM_EPS)
+
+
+@inline
+def softplus(x):
+    small = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(
+        small < 2.0**-6, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small)
+    )
+
+
+@inline
+def gates(dt, beta, a_log, dt_bias, token, head, live, p, C: tl.constexpr):
+    """The tokens' g, and their beta or dt. Both are 0 for a token that is not `live`."""
+    step = load_float(pointer(dt, C.dtype) + int64(token) * p.dt + head, live)
+    step = softplus(step + load_float(pointer(dt_bias, C.dt_bias_dtype) + head, head >= 0))
+    step = tl.where(step < C.dt_min, C.dt_min, tl.where(step > C.dt_max, C.dt_max, step))
+    g = -tl.exp(load_float(pointer(a_log, C.a_log_dtype) + head, head >= 0)) * step
+    if C.delta:
+        step = C.beta_scale / (
+            1 + tl.exp(-load_float(pointer(beta, C.dtype) + int64(token) * p.beta + head, live))
+        )
+    return tl.where(live, g, 0.0), tl.where(live, step, 0.0)
+
+
+@inline
+def my_tile(C: tl.constexpr):
+    """The program's sequence among those of its launch, its head, and its rows of that head's state."""
+    TILES: tl.constexpr = (C.value_dim + C.tile_values - 1) // C.tile_values
+    i = tl.program_id(0)
+    return (
+        i // TILES // C.heads,
+        i // TILES % C.heads,
+        i % TILES * C.tile_values + tl.arange(0, C.tile_values),
+    )
+
+
+@inline
+def state_at(descriptor, slot, head, value, key, C: tl.constexpr):
+    """Pointers into a slot, and their mask."""
+    at = slot_at(descriptor, slot, tl.float32) + (head * C.value_dim + value) * C.key_dim + key
+    return at, only_if((value < C.value_dim) & (key < C.key_dim), slot >= 0)
+
+
+@triton.jit
+def scan_token(
+    out, q, k, v, dt, beta, a_log, dt_bias, skip, descriptor, p, C: tl.constexpr, CHAINED: tl.constexpr
+):
+    """A program takes a tile of one sequence's state through one token. It reads and writes it once."""
+    index, head, value = my_tile(C)
+    value, key = value[:, None], tl.arange(0, C.tile_keys)[None, :]
+    chain(CHAINED)
+
+    piece = load_piece(descriptor, index)
+    source, mask = state_at(descriptor, piece.source, head, value, key, C)
+    state, token = tl.load(source, mask, other=0.0), piece.first + tl.arange(0, 1)
+    query = convert(load_keys(q, token, p.q, head, token >= 0, C), C.dtype, tl.float32)
+    keyed = convert(load_keys(k, token, p.k, head, token >= 0, C), C.dtype, tl.float32)
+    x = load_float(vectors_at(v, piece.first, p.v, head * C.value_dim, C) + value, value < C.value_dim)
+    g, strength = gates(dt, beta, a_log, dt_bias, piece.first, head, head >= 0, p, C)
+
+    state *= tl.exp(g)
+    if C.delta:
+        query *= tl.rsqrt((tl.sum(query * query, 1, keep_dims=True) + NORM_EPS) * C.key_dim)
+        keyed *= tl.rsqrt(tl.sum(keyed * keyed, 1, keep_dims=True) + NORM_EPS)
+        state += strength * (x - tl.sum(state * keyed, 1, keep_dims=True)) * keyed
+    else:
+        state += strength * x * keyed
+    y = tl.sum(state * query, 1, keep_dims=True)
+    if not C.delta:
+        y += x * load_float(pointer(skip, C.skip_dtype) + head, head >= 0)
+
+    target, mask = state_at(descriptor, piece.target, head, value, key, C)
+    tl.store(target, state, mask)
+    out = vectors_at(out, piece.first, C.heads * C.value_dim, head * C.value_dim, C) + value
+    tl.store(out, convert(y, tl.float32, C.dtype), value < C.value_dim)
+
+
+@inline
+def remainder(x, C: tl.constexpr):
+    """What rounding `x` to an operand loses, as a second operand."""
+    rounded = convert(convert(x, tl.float32, C.operand), C.operand, tl.float32)
+    return convert(x - rounded, tl.float32, C.operand)
+
+
+@inline
+def add_product(total, a, b, C: tl.constexpr):
+    """`total + a @ b`. fp32 matrices are rounded to operands; with `C.split` their remainders count too."""
+    rounded_a, rounded_b = convert(a, a.dtype, C.operand), convert(b, b.dtype, C.operand)
+    if C.split and a.dtype == tl.float32:
+        total = dot(remainder(a, C), rounded_b, total)
+    if C.split and b.dtype == tl.float32:
+        total = dot(rounded_a, remainder(b, C), total)
+    return dot(rounded_a, rounded_b, total)
+
+
+@inline
+def product(a, b, C: tl.constexpr):
+    return add_product(tl.full([a.shape[0], b.shape[1]], 0, tl.float32), a, b, C)
+
+
+@inline
+def delta_inverse(overlap, beta, row, column, C: tl.constexpr):
+    """`(diag(1 / beta) + overlap)^-1`, from the inverses of diagonal blocks that double in size.
+
+    `overlap` is strictly lower triangular. Each level reads the earlier entries rounded exactly as
+    `scan_chunks` will read them, so the new entries correct those roundings, as the recurrence corrects a
+    wrong state. If the result were scaled or rounded afresh, its errors would add up over equal keys.
+    """
+    pairs = tl.where(row // 2 == column // 2, -overlap * beta[:, None], 0.0)
+    inverse = tl.where(row == column, 1.0, pairs) * beta[None, :]
+    for level in tl.static_range(1, 6):
+        if (1 << level) < C.chunk:
+            corners = tl.where((row ^ column) >> level == 1, overlap, 0.0)
+            inverse -= product(product(inverse, corners, C), inverse, C)
+    return inverse
+
+
+@inline
+def scratch_at(matrices, factors, token, head, C: tl.constexpr):
+    """Pointers to the tokens' rows of their chunk's first matrix, and to their first factors.
+
+    The delta rule has a second matrix, `C.chunk` further on.
+    """
+    row = int64(token) * C.heads + head
+    matrix = (
+        pointer(matrices, C.intermediate, 8)
+        + row[:, None] * (C.chunk << C.delta)
+        + tl.arange(0, C.chunk)[None, :]
+    )
+    return matrix, pointer(factors, tl.float32) + row * FACTORS
+
+
+@triton.jit
+def mix_chunk(
+    matrices,
+    factors,
+    q,
+    k,
+    dt,
+    beta,
+    a_log,
+    dt_bias,
+    descriptor,
+    first_piece,
+    p,
+    C: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """A program writes one head's matrices and factors for one chunk.
+
+    The first matrix takes what the tokens write to their outputs. The delta rule's second takes the errors of
+    the chunk's first state to what the tokens write.
+    """
+    CHUNKS: tl.constexpr = PIECE_TOKENS // C.chunk
+    head, chunk = tl.program_id(0) % C.heads, tl.program_id(0) // C.heads
+    place = tl.arange(0, C.chunk)
+    row, column = place[:, None], place[None, :]
+    chain(CHAINED)
+
+    piece = load_piece(descriptor, first_piece + chunk // CHUNKS)
+    place += chunk % CHUNKS * C.chunk
+    token, live = piece.first + place, place < piece.left
+    queries, keys = load_keys(q, token, p.q, head, live, C), load_keys(k, token, p.k, head, live, C)
+    g, strength = gates(dt, beta, a_log, dt_bias, token, head, live, p, C)
+    so_far, whole = tl.cumsum(g, 0), tl.sum(g, 0)
+    decay = tl.exp(tl.where(row >= column, so_far[:, None] - so_far[None, :], -float("inf")))
+    if C.delta:
+        on_query, on_key = inverse_norms(queries, C) * C.key_dim**-0.5, inverse_norms(keys, C)
+    else:
+        on_query, on_key = tl.full([C.chunk], 1, tl.float32), strength
+    queries, keys = convert(queries, C.dtype, C.operand), convert(keys, C.dtype, C.operand)
+
+    matrix, factor = scratch_at(matrices, factors, token, head, C)
+    scores = product(queries, tl.trans(keys), C) * decay * on_query[:, None] * on_key[None, :]
+    tl.store(matrix, convert(scores, tl.float32, C.intermediate), live[:, None])
+    if C.delta:
+        overlap = product(keys, tl.trans(keys), C) * decay * on_key[:, None] * on_key[None, :]
+        solve = delta_inverse(tl.where(row > column, overlap, 0.0), strength, row, column, C)
+        tl.store(matrix + C.chunk, convert(solve, tl.float32, C.intermediate), live[:, None])
+    tl.store(factor + ON_QUERY, on_query * tl.exp(so_far), live)
+    tl.store(factor + ON_KEY, on_key * tl.exp(so_far), live)
+    tl.store(factor + ON_WRITE, on_key * tl.exp(whole - so_far), live)
+    tl.store(factor + ON_STATE, tl.exp(whole) + tl.zeros_like(g), live)
+
+
+@triton.jit
+def scan_chunks(
+    out, matrices, factors, q, k, v, skip, descriptor, first_piece, p, C: tl.constexpr, CHAINED: tl.constexpr
+):
+    """A program takes a tile of one sequence's state, transposed, through all its tokens in the step."""
+    index, head, value = my_tile(C)
+    value, key = value[None, :], tl.arange(0, C.tile_keys)[:, None]
+    chain(CHAINED)
+
+    piece = load_piece(descriptor, first_piece + index)
+    source, mask = state_at(descriptor, piece.source, head, value, key, C)
+    state = tl.load(source, mask, other=0.0)
+    for start in loop(0, piece.left, C.chunk):
+        place = start + tl.arange(0, C.chunk)
+        token, live = piece.first + place, place < piece.left
+        matrix, factor = scratch_at(matrices, factors, token, head, C)
+        queries = convert(load_keys(q, token, p.q, head, live, C), C.dtype, C.operand)
+        keys = convert(load_keys(k, token, p.k, head, live, C), C.dtype, C.operand)
+        exists = live[:, None] & (value < C.value_dim)
+        u = load_float(vectors_at(v, token, p.v, head * C.value_dim, C)[:, None] + value, exists)
+
+        rounded = convert(state, tl.float32, C.intermediate)
+        y = product(queries, rounded, C) * load_float(factor + ON_QUERY, live)[:, None]
+        if C.delta:
+            u -= product(keys, rounded, C) * load_float(factor + ON_KEY, live)[:, None]
+            solve = tl.load(matrix + C.chunk, live[:, None], other=0.0)
+            u = product(solve, convert(u, tl.float32, C.intermediate), C)
+        else:
+            y += u * load_float(pointer(skip, C.skip_dtype) + head, head >= 0)
+        scores = tl.load(matrix, live[:, None], other=0.0)
+        y = add_product(y, scores, convert(u, tl.float32, C.intermediate), C)
+        at = vectors_at(out, token, C.heads * C.value_dim, head * C.value_dim, C)[:, None] + value
+        tl.store(at, convert(y, tl.float32, C.dtype), exists)
+
+        written = convert(u * load_float(factor + ON_WRITE, live)[:, None], tl.float32, C.intermediate)
+        first_factor = pointer(factors, tl.float32) + (int64(piece.first + start) * C.heads + head) * FACTORS
+        state = add_product(state * tl.load(first_factor + ON_STATE), tl.trans(keys), written, C)
+    target, mask = state_at(descriptor, piece.target, head, value, key, C)
+    tl.store(target, state, mask)

@@ -1,0 +1,167 @@
+"""attention, and the checks that it shares with `KVCache.attend`."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+
+from kvops.devices import backend
+from kvops.formats.descriptor import MAX_LENGTH
+from kvops.formats.layout import Layout, Signature, signature
+from kvops.ops import checks
+from kvops.ops.attention import reference
+from kvops.ops.attention.attention_plan import AttentionLaunch, Call, plan_attention
+from kvops.ops.attention.attention_tiles import result_dim
+from kvops.ops.checks import Shaped, integer
+from kvops.ops.copy.transfer import cached_plan
+from kvops.ops.forward_only import forward_only
+from kvops.ops.library import check_inputs, define, direct
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+INDICES = checks.INTEGERS[:5]  # the signed ones, and uint8
+MAX_HEAD_DIM = 512
+MAX_SCALE = 2.0**127  # scores are fp32, and in base 2
+# A smaller cap acts like the least, which levels all scores. A larger one is taken as no cap.
+MIN_SOFTCAP, MAX_SOFTCAP = 2.0**-32, 2.0**64
+
+Maybe = torch.Tensor | None
+
+
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    seq_lens: Maybe = None,
+    seq_starts: Maybe = None,
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Maybe = None,
+) -> torch.Tensor:
+    """Causal attention with the queries as the last tokens. Forward only.
+
+    In row `b`, query `i` of `Q` stands at `p = seq_lens[b] - Q + i` and sees the keys `j` with
+    `seq_starts[b] <= j <= p` and `j > p - window`. A query that sees nothing gives 0.
+    """
+    window = None if window is None else integer("window", window, 1)
+    scale, softcap = check_factors(scale, softcap)
+    vectors = given(seq_lens=seq_lens, seq_starts=seq_starts, sinks=sinks)
+    if direct(q, k, v, *vectors.values()):
+        return _run(q, k, v, seq_lens, seq_starts, sinks, window, scale, softcap)
+    check_inputs(q=q, k=k, v=v, **vectors)
+    _check(q, k, v, seq_lens, seq_starts, sinks)
+    detached = None if sinks is None else sinks.detach()
+    result = _operator(
+        q.detach(), k.detach(), v.detach(), seq_lens, seq_starts, detached, window, scale, softcap
+    )
+    return forward_only(result, q, k, v, sinks)
+
+
+def given(**tensors: Maybe) -> dict[str, torch.Tensor]:
+    return {name: x for name, x in tensors.items() if x is not None}
+
+
+def check_factors(scale: Any, softcap: Any) -> tuple[float | None, float | None]:
+    for name, value in (("scale", scale), ("softcap", softcap)):
+        if value is not None and (isinstance(value, bool) or not isinstance(value, float | numbers.Real)):
+            raise TypeError(f"{name} is {value!r}: expected a number or None")
+    if scale is not None and not -MAX_SCALE < scale < MAX_SCALE:
+        raise ValueError(f"scale is {scale}: expected a finite number, below 2**127 either way")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap is {softcap}: expected a positive, finite number, or None for no cap")
+    softcap = None if softcap is None or softcap >= MAX_SOFTCAP else max(float(softcap), MIN_SOFTCAP)
+    return None if scale is None else float(scale), softcap
+
+
+def check_vector(
+    name: str, vector: Shaped | None, size: int, dtypes: tuple[torch.dtype, ...], device: torch.device
+) -> None:
+    if vector is not None:
+        checks.check_device(name, vector, device)
+        checks.check_dtype(name, vector.dtype, dtypes)
+        checks.check_shape(name, vector, (size,))
+
+
+def check_operands(
+    q: Shaped, k: Shaped, v: Shaped, seq_lens: Shaped | None, seq_starts: Shaped | None, sinks: Shaped | None
+) -> tuple[int, ...]:
+    """The result's shape. The dtypes of `k` and `v` are the caller's to check."""
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        checks.check_four_axes(name, x)
+        checks.check_device(name, x, k.device)
+        if not 0 < x.shape[3] <= MAX_HEAD_DIM:
+            raise ValueError(f"{name} has head_dim {x.shape[3]}: attention expects 1 to {MAX_HEAD_DIM}")
+        if x.shape[2] > MAX_LENGTH:
+            raise ValueError(f"{name} has {x.shape[2]} tokens: expected at most {MAX_LENGTH}")
+    checks.check_dtype("q", q.dtype, DTYPES)
+    checks.check_same_except("v", v, k.shape, 3)
+    batch, heads, queries, _ = q.shape
+    checks.check_shape("q", q, (k.shape[0], heads, queries, k.shape[3]))
+    if k.shape[1] == 0 or heads % k.shape[1] != 0:
+        raise ValueError(f"q has {heads} heads: expected a multiple of the keys' {k.shape[1]}")
+    check_vector("seq_lens", seq_lens, batch, INDICES, q.device)
+    check_vector("seq_starts", seq_starts, batch, INDICES, q.device)
+    check_vector("sinks", sinks, heads, checks.FLOATS, q.device)
+    return batch, heads, queries, v.shape[3]
+
+
+def without_rest(q: Layout, k: Layout, v: Layout) -> Layout:
+    """Checks that latent attention's `q` is as wide as `k` and `v` together. Returns its part for `k`."""
+    checks.check_shape("q", q, (*q.shape[:3], k.shape[3] + v.shape[3]))
+    if q.strides[3] != 1:
+        raise ValueError("q's last axis is strided: latent attention expects it dense")
+    return q.narrow(3, 0, k.shape[3])
+
+
+def _check(q: Shaped, k: Shaped, v: Shaped, *vectors: Shaped | None) -> tuple[int, ...]:
+    shape = check_operands(q, k, v, *vectors)
+    checks.check_dtype("k", k.dtype, [q.dtype])
+    checks.check_dtype("v", v.dtype, [q.dtype])
+    return shape
+
+
+def plan_checked(call: Call) -> tuple[Layout, AttentionLaunch | None]:
+    """The result's layout, and its launch unless torch computes it or it is empty."""
+    shape = (*call.q.shape[:3], result_dim(call.q, call.k, call.v))
+    result = Layout.dense(shape, call.q.dtype, call.q.device)
+    return result, plan_attention(call) if result.numel and backend(result.device) != "torch" else None
+
+
+@cached_plan
+def _plan(
+    signatures: tuple[Signature | None, ...], window: int | None, scale: float | None, softcap: float | None
+) -> tuple[Layout, AttentionLaunch | None]:
+    layouts: list[Any] = [each and Layout(*each) for each in signatures]
+    _check(*layouts)
+    return plan_checked(Call(*layouts, window=window, scale=scale, softcap=softcap))  # type: ignore[misc]
+
+
+def _run(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    seq_lens: Maybe,
+    seq_starts: Maybe,
+    sinks: Maybe,
+    window: int | None,
+    scale: float | None,
+    softcap: float | None,
+) -> torch.Tensor:
+    tensors = (q, k, v, seq_lens, seq_starts, sinks)
+    signatures = tuple([None if x is None else signature(x) for x in tensors])
+    result, launch = _plan(signatures, window, scale, softcap)
+    if launch is None:
+        return reference.attention(q, k, v, seq_lens, seq_starts, sinks, window, scale, softcap)
+    out = result.empty()
+    launch(out.data_ptr(), *[0 if x is None else x.data_ptr() for x in tensors])
+    return out
+
+
+_operator = define(
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? seq_lens, Tensor? seq_starts, Tensor? sinks, "
+    "SymInt? window, float? scale, float? softcap) -> Tensor",
+    _run,
+    lambda q, k, v, *rest: q.new_empty((*q.shape[:3], v.shape[3])),
+)

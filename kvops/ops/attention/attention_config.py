@@ -1,0 +1,58 @@
+"""The online softmax's constexprs for a chosen tile shape, which dense and paged attention share."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from kvops import kernels
+from kvops.devices import Hardware
+from kvops.formats.codec import LARGEST
+from kvops.formats.layout import Layout
+from kvops.ops.attention.attention_tiles import MIN_DOT, Shape, dot_dtype, is_latent, part_widths, tile_dim
+
+# From 64 rows on, an sm_90 uses wgmma. With it, Triton 3.6 gives wrong products for parts narrower than this
+# that were converted in registers. So fp32 parts are padded to this width, and `attention_tiles` gives 8-bit
+# keys no more than 32 rows.
+LEAST_CONVERTED_PART = 64
+
+
+def _operand(x: Layout, gpu: Hardware, least_part: int) -> kernels.attention.operands.Operand:
+    element, parts = kernels.elements.TYPES[x.dtype], part_widths(x, gpu, least_part)
+    unit = x.strides[3] == 1
+    return kernels.attention.operands.Operand(element, x.shape[3], tile_dim(x), parts, unit, x.vector_grain)
+
+
+def softmax_fields(
+    q: Layout, k: Layout, v: Layout, sinks: Layout | None, softcap: float | None, shape: Shape, gpu: Hardware
+) -> dict[str, Any]:
+    """The fields of `kernels.attention.softmax.Config`, except `prefill`, `reciprocal` and `masked`.
+
+    The layouts are [batch or pages, heads, tokens, head_dim].
+    """
+    types, latent, dot_type = kernels.elements.TYPES, is_latent(q, k), dot_dtype(q, k, v)
+    bf16x6 = dot_type == torch.float32 and gpu.capability == 90 and shape.rows >= 64
+    operand = functools.partial(_operand, gpu=gpu, least_part=LEAST_CONVERTED_PART if bf16x6 else MIN_DOT)
+    first = q.narrow(3, 0, k.shape[3])
+    return {
+        "q": operand(first),
+        "q_rest": operand(q.narrow(3, k.shape[3], v.shape[3]) if latent else first),
+        "k": operand(k),
+        "v": operand(v),
+        "result": operand(k if latent else v),
+        "latent": latent,
+        "quantized": k.dtype in LARGEST,
+        "kv_heads": k.shape[1],
+        "group": q.shape[1] // k.shape[1],
+        "rows": shape.rows,
+        "keys": shape.keys,
+        "dot_type": types[dot_type],
+        "bf16x6": bf16x6,
+        "paired": not latent and v.dtype in LARGEST and v.shape[3] % 2 == 0 and v.shape[3] > MIN_DOT,
+        "capped": softcap is not None,
+        "sinks_type": types[sinks.dtype] if sinks else None,
+        "native_fp8": gpu.native_fp8,
+        "ptx": gpu.capability > 0,
+    }

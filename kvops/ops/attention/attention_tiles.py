@@ -1,0 +1,155 @@
+"""Choosing the online softmax's tile shapes, so that they fit in registers and shared memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from kvops.devices import Hardware
+from kvops.formats.codec import LARGEST
+from kvops.formats.descriptor import RING_GRANULE, SCALE_RUN
+from kvops.formats.layout import Layout, power_of_two
+
+MIN_DOT = 16  # a matrix instruction's rows, and its depth
+LEAST_PART = 32  # elements in a vector's second part: read as pairs, they still fill a matrix instruction
+
+
+class Shape(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    per_processor: int  # programs that run at once on a multiprocessor
+
+
+DECODE_ROWS = 16  # with this many rows or fewer, memory is the bound
+# Elements in a tile of keys and a tile of values. One such program uses a processor's share of bandwidth.
+DECODE_TILE = 16384
+CROWDED = 1.2  # from this many such tiles a processor, the heads alone fill the GPU
+
+# For 16-bit latent attention on sm_90, by rows.
+# One program fills a processor's registers or its shared memory.
+LATENT_SHAPES = {16: Shape(16, 32, 4, 3, 1), 32: Shape(32, 64, 8, 3, 1), 64: Shape(64, 64, 8, 2, 1)}
+
+
+def is_latent(q: Layout, k: Layout) -> bool:
+    """In checked calls, only latent attention has queries wider than `k`."""
+    return q.shape[3] != k.shape[3]
+
+
+def result_dim(q: Layout, k: Layout, v: Layout) -> int:
+    return (k if is_latent(q, k) else v).shape[3]
+
+
+def tile_dim(x: Layout) -> int:
+    return max(power_of_two(x.shape[3]), MIN_DOT)
+
+
+def part_widths(x: Layout, gpu: Hardware, least: int = MIN_DOT) -> tuple[int, ...]:
+    """The widths of the one or two tiles that hold a vector.
+
+    There are two if together they are narrower than one, as 64 and 32 are for 96. A tile of 256 is also
+    halved, because ptxas serializes products that wide.
+    """
+    half = max(tile_dim(x), least) // 2
+    rest = max(power_of_two(x.shape[3] - half), LEAST_PART, least)
+    # From sm_100 on, Triton has got two products into one accumulator wrong (triton#10821).
+    return (half, rest) if (rest < half or half == 128) and gpu.capability < 100 else (2 * half,)
+
+
+def dot_dtype(q: Layout, k: Layout, v: Layout) -> torch.dtype:
+    if k.dtype in LARGEST:
+        return torch.float32 if q.dtype == torch.float32 else torch.float16
+    return q.dtype if q.dtype == k.dtype == v.dtype else torch.float32
+
+
+def _width(q: Layout, k: Layout, v: Layout, gpu: Hardware) -> int:
+    """Bytes in an operand of a product."""
+    return dot_dtype(q, k, v).itemsize if gpu.matrix_units else 4
+
+
+def is_decoding(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware) -> bool:
+    """Whether so few (query, head) pairs share each key that reading the keys is the bound."""
+    narrow = max(tile_dim(k), tile_dim(v)) <= 256 and not is_latent(q, k)
+    return pairs <= DECODE_ROWS and narrow and _width(q, k, v, gpu) == 2
+
+
+def _decode_shape(loaded: int, quantized: bool, pairs: int, heads: int, gpu: Hardware) -> Shape:
+    """`loaded` is the width of a key's tiles and a value's together."""
+    rows = max(power_of_two(pairs), 8)
+    if quantized:  # widening takes instructions, so more programs share a processor
+        return Shape(rows, SCALE_RUN, 2 if loaded <= 256 else 4, 3, 4 if loaded <= 128 else 2)
+    keys = min(DECODE_TILE // power_of_two(loaded), RING_GRANULE)
+    # With heads to spare, smaller programs spread more evenly. Where `loaded` is 256, that pays only
+    # while all of them run at once.
+    crowded = heads * keys * loaded >= CROWDED * gpu.processors * DECODE_TILE
+    if crowded and (loaded < 256 or (loaded == 256 and heads <= 4 * gpu.processors)):
+        return Shape(rows, keys // 2, 2, 3, 1)
+    return Shape(4 if pairs <= 4 else rows, keys, 4, 3, 1)
+
+
+def _hopper_shape(k_dim: int, v_dim: int, pairs: int, width: int) -> Shape:
+    """For 64 rows or more, which an sm_90 multiplies straight from shared memory."""
+    widest = max(k_dim, v_dim)
+    if width == 4:
+        return Shape(64, 32, 4, 2, 2) if widest <= 128 else Shape(64, 32, 8, 1, 1)
+    stages = 3 if widest < 256 else 2
+    if pairs > 64 and v_dim > 64:  # halves the reads of L2, and leaves no room for a second program
+        return Shape(128, 64, 8, stages, 1)
+    return Shape(64, 64 if widest <= 128 else 32, 4, stages, 2)
+
+
+def _general_shape(widest: int, pairs: int, width: int, quantized: bool, gpu: Hardware) -> Shape:
+    """The accumulator bounds the rows. Without matrix units, fp32 unrolls every product."""
+    most_rows = MIN_DOT if width == 4 else min(32 if quantized else 64, 16384 // widest)
+    least_rows = 4 if width == 4 and gpu.capability else MIN_DOT  # only matrix units need 16
+    rows = max(min(power_of_two(pairs), gpu.tile(most_rows), 256), least_rows)
+    return Shape(rows, 32 if width == 4 else 64, 8 if rows * widest >= 16384 else 4, 3, 2)
+
+
+def choose_shape(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware, *, heads: int = 1) -> Shape:
+    """For `pairs` (query, head) pairs that read the same keys, in each of so many KV `heads`."""
+    width, quantized, latent = _width(q, k, v, gpu), k.dtype in LARGEST, is_latent(q, k)
+    k_dim, v_dim = sum(part_widths(k, gpu)), sum(part_widths(v, gpu))
+    if gpu.capability == 90 and q.dtype == k.dtype == v.dtype:
+        if latent and width == 2 and k_dim + v_dim <= 512 + 64:
+            return LATENT_SHAPES[min(max(power_of_two(pairs), 16), 64)]
+        if not latent and pairs > 32 and max(k_dim, v_dim) <= 256:
+            return _hopper_shape(k_dim, v_dim, pairs, width)
+    if is_decoding(q, k, v, pairs, gpu):
+        shape = _decode_shape(k_dim + v_dim, quantized, pairs, heads, gpu)
+        width = k.dtype.itemsize  # tiles are queued as they are stored
+    else:
+        shape = _general_shape(max(tile_dim(k), tile_dim(v)), pairs, width, quantized, gpu)
+    keys = max(min(gpu.tile(shape.keys), SCALE_RUN if quantized else RING_GRANULE), MIN_DOT)
+    q_dim = k_dim + v_dim * latent
+    shape = _fitted(shape._replace(keys=keys), k_dim, v_dim, q_dim, width, gpu)
+    if quantized and not gpu.matrix_units:
+        if q.dtype == torch.float32 and 2 * shape.keys * q_dim * width >= gpu.shared_bytes:
+            raise ValueError(
+                f"q is fp32 and {q.shape[3]} wide: on 8-bit keys, this GPU's shared memory needs fp16 or bf16"
+            )
+        # The queries lie in shared memory, and so does each bf16 term of them that meets the centers.
+        copies = 2 + (q.dtype != torch.bfloat16) + (q.dtype == torch.float32)
+        while shape.rows > 1 and (shape.keys + copies * shape.rows) * q_dim * width > gpu.shared_bytes:
+            shape = shape._replace(rows=shape.rows // 2)
+    return shape
+
+
+def _fitted(shape: Shape, k_dim: int, v_dim: int, q_dim: int, width: int, gpu: Hardware) -> Shape:
+    """Shrinks the tiles until they take about half of shared memory, to leave room for a second program.
+
+    The widest heads take more even with the smallest tiles.
+    """
+    rows, keys, _, stages, _ = shape
+    while (stages * keys * (k_dim + v_dim) + rows * k_dim) * width > gpu.shared_bytes * 0.6:
+        if keys > 32 or (keys > MIN_DOT and stages < 3):
+            keys //= 2
+        elif stages > 1:
+            stages -= 1
+        else:
+            break
+    if (keys + rows) * q_dim * width > gpu.shared_bytes:  # the operands of one product, with nothing queued
+        rows //= 2
+    return shape._replace(rows=rows, keys=keys, stages=stages)

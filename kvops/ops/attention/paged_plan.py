@@ -1,0 +1,291 @@
+"""The planner for attention over pages: the launches that make a schedule and work through it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+
+from kvops import kernels
+from kvops.devices import Hardware, hardware
+from kvops.formats.codec import LARGEST
+from kvops.formats.descriptor import MAX_LENGTH
+from kvops.formats.layout import Layout, cdiv, power_of_two, round_up
+from kvops.formats.pages import NO_WINDOW
+from kvops.ops.attention.attention_config import softmax_fields
+from kvops.ops.attention.attention_tiles import MIN_DOT, Shape, choose_shape, is_decoding, result_dim
+
+NARROW_ROWS, WIDE_ROWS, PREFILL_ROWS = 8, 64, 128
+# Tiles of PREFILL_ROWS pay once the mean sequence has this many (query, head) pairs and keys.
+PREFILL_PAIRS, LONG_KEYS = 256, 2048
+BUSY_WARPS = 7  # warps of `attend_narrow` on each processor that it takes to keep memory busy
+# `kernels.attention.schedule.Config` says what these are.
+SPAN_COST, LEAST_STRETCH, EVENNESS = 1, 2, 1.1
+LEAST_PIECE, WAVE_PIECE, MOST_WAVES = 4, 32, 4
+FEW_SPANS, MANY_SPANS = 128, 512  # the two sizes of `kernels.attention.schedule.Config.block`
+FAN = 128  # running totals that a program searches at a time
+MERGE_PER_PROCESSOR = 16  # programs of one warp
+MERGE_HEADS, MERGE_PARTIALS = 4, 16  # a program's heads when queries are many, and what it loads at once
+MERGE_FLOATS = 4096  # the most floats of partial results that a warp holds in registers
+
+
+class Table(NamedTuple):
+    """The arguments of `paged_attention` that describe the caller's pages."""
+
+    page_table: Layout
+    seq_lens: Layout
+    cu_seqlens_q: Layout | None
+    window: int | None
+
+
+class Call(NamedTuple):
+    """Everything about a checked call but its addresses."""
+
+    q: Layout  # as [1, heads, tokens, head_dim]
+    k: Layout  # as [pages, heads, page_size, head_dim]
+    v: Layout
+    sinks: Layout | None
+    scale: float | None
+    softcap: float | None
+    sequences: int  # this and `long_keys` only choose tiles and grids; results do not depend on them
+    long_keys: bool
+    table: Table | None = None  # None for a cache, whose descriptor is then passed for k
+
+    @property
+    def tokens(self) -> int:
+        return self.q.shape[2]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.shape[1]
+
+    @property
+    def group(self) -> int:
+        return self.q.shape[1] // self.k.shape[1]
+
+    @property
+    def mean_pairs(self) -> int:
+        """(query, head) pairs of a sequence, for one KV head."""
+        return self.tokens * self.group // max(self.sequences, 1)
+
+
+class Bounds(NamedTuple):
+    """Upper bounds on a call's spans. The host needs only these, to size scratch and to skip launches."""
+
+    spans: int
+    queries: int  # in one span
+    linked: int  # queries, summed over the spans that have a parent or are one
+
+
+class PagedLaunch:
+    def __init__(self, call: Call) -> None:
+        gpu, heads, group = hardware(call.q.device), call.q.shape[1], call.group
+        if call.tokens * group > MAX_LENGTH:  # the schedule counts in 32 bits
+            raise ValueError(f"q has {call.tokens * group} vectors a KV head: expected at most {MAX_LENGTH}")
+        tall = (call.long_keys or call.v.shape[3] > 128) and call.mean_pairs >= PREFILL_PAIRS
+        narrow = _narrow_shape(call, gpu)
+        wide = choose_shape(call.q, call.k, call.v, PREFILL_ROWS if tall else WIDE_ROWS, gpu)
+        narrow_workers, wide_workers = (_workers(call, shape.per_processor, gpu) for shape in (narrow, wide))
+        # A prefill gets a program for each piece, and the GPU balances them. A decode step gets one wave
+        # of wide programs, which may find nothing to do.
+        wide_pieces = cdiv(call.tokens * group, wide.rows) + call.sequences * (call.mean_pairs > narrow.rows)
+
+        attention = kernels.attention.paged_attention
+        self._plan = _plan_schedule(call, narrow, wide, gpu)
+        self._narrow = _plan_attend(attention.attend_narrow, call, narrow, narrow_workers, gpu)
+        self._wide = _plan_attend(attention.attend_wide, call, wide, max(wide_workers, wide_pieces), gpu)
+        self._merge = _plan_merge(call, narrow, gpu)
+
+        self._result = Layout.dense(
+            (call.tokens, heads, result_dim(call.q, call.k, call.v)), call.q.dtype, call.q.device
+        )
+        self._narrow_queries = narrow.rows // group
+        # What cutting can add to the partial results: two at the end of a stretch, and one for each piece.
+        self._cut_partials = 2 * narrow_workers * self._narrow_queries
+        self._cut_partials += (MOST_WAVES * wide_workers + 1) * cdiv(wide.rows, group)
+        self._partial_floats = heads * (_config(call, narrow, gpu).result.tile_dim + 4)
+
+    def __call__(
+        self,
+        bounds: Bounds,
+        q: int,
+        k: int,
+        v: int,
+        sinks: int,
+        page_table: int = 0,
+        seq_lens: int = 0,
+        cu_seqlens_q: int = 0,
+        *,
+        schedules: dict[PagedLaunch, torch.Tensor] | None = None,
+    ) -> torch.Tensor:
+        """The result, [tokens, heads, v_head_dim]. For a cache, `k` and `seq_lens` are its descriptor.
+
+        Calls with the same spans and bounds, on one stream, may share `schedules`. Only the first then plans.
+        """
+        schedules = {} if schedules is None else schedules
+        stride, device = round_up(bounds.spans + 1, 32), self._result.device
+        floats = (bounds.linked + self._cut_partials) * self._partial_floats
+        schedule, after_plan = schedules.get(self), self not in schedules
+        calls: list[tuple[object, ...]] = []
+        if schedule is None:
+            schedule = Layout(
+                (kernels.attention.schedule.COLUMNS * stride,), (1,), torch.int32, device
+            ).empty()
+            calls.append((self._plan, schedule.data_ptr(), stride, seq_lens, cu_seqlens_q))
+        partials, out = Layout((floats,), (1,), torch.float32, device).empty(), self._result.empty()
+        at = kernels.attention.paged_attention.Addresses(
+            schedule.data_ptr(), stride, partials.data_ptr(), out.data_ptr(), q, k, v, page_table, sinks
+        )
+        if wide := bounds.queries > self._narrow_queries:
+            calls.append((self._wide, at, int(after_plan)))
+        if narrow := self._narrow_queries:
+            calls.append((self._narrow, at, int(wide)))
+        calls.append((self._merge, at, int(after_plan and not (wide or narrow))))
+        kernels.launch.in_order(calls)
+        schedules[self] = schedule
+        return out
+
+
+def _at_most(size: int, gpu: Hardware) -> int:
+    """A size that tests may scale down, and that the interpreter would gain nothing from scaling up."""
+    return min(gpu.tile(size), size)
+
+
+def _workers(call: Call, per_processor: float, gpu: Hardware) -> int:
+    """Programs for each KV head that run at once."""
+    return max(int(gpu.processors * per_processor) // call.kv_heads, 1)
+
+
+def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
+    """Dense decoding's tile, but with more programs a processor, to hide the latency of starting spans."""
+    pairs = max(call.group, NARROW_ROWS)
+    shape, loaded = choose_shape(call.q, call.k, call.v, pairs, gpu), call.k.shape[3] + call.v.shape[3]
+    if not is_decoding(call.q, call.k, call.v, pairs, gpu):
+        return shape
+    if call.k.dtype in LARGEST:
+        return shape._replace(stages=2, per_processor=4) if 128 < loaded <= 256 else shape
+    if 128 < loaded < 256:
+        return Shape(shape.rows, max(_at_most(32, gpu), MIN_DOT), warps=2, stages=3, per_processor=4)
+    keys = max(_at_most(min(shape.keys, 64), gpu), MIN_DOT)
+    return Shape(shape.rows, keys, warps=4, stages=2 if loaded > 128 else 3, per_processor=3)
+
+
+def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> kernels.launch.Launch:
+    table, types = call.table, kernels.elements.TYPES
+    cu_seqlens_q = table.cu_seqlens_q if table else None
+    block = _at_most(FEW_SPANS if call.sequences < FEW_SPANS * 3 // 4 else MANY_SPANS, gpu)
+    problem = kernels.attention.schedule.Problem(
+        tokens=call.tokens,
+        narrow_workers=_workers(call, narrow.per_processor, gpu),
+        busy_workers=_workers(call, BUSY_WARPS / narrow.warps, gpu),
+        wide_workers=_workers(call, wide.per_processor, gpu),
+        rows=table.seq_lens.shape[0] if table else 0,
+        longest=table.page_table.shape[1] * call.k.shape[2] if table and call.k.shape[0] else 0,
+        window=min(table.window or NO_WINDOW, NO_WINDOW) if table else 0,
+        lens_stride=table.seq_lens.strides[0] if table else 0,
+        cu_seqlens_stride=cu_seqlens_q.strides[0] if cu_seqlens_q else 0,
+    )
+    config = kernels.attention.schedule.Config(
+        group=call.group,
+        narrow_rows=narrow.rows,
+        narrow_keys=narrow.keys,
+        wide_rows=wide.rows,
+        wide_keys=wide.keys,
+        span_cost=SPAN_COST,
+        least_stretch=_at_most(LEAST_STRETCH, gpu),
+        evenness=EVENNESS,
+        least_piece=_at_most(LEAST_PIECE, gpu),
+        wave_piece=WAVE_PIECE,
+        most_waves=MOST_WAVES,
+        block=block,
+        cached=table is None,
+        lens_type=types[table.seq_lens.dtype] if table else None,
+        cu_seqlens_type=types[cu_seqlens_q.dtype] if cu_seqlens_q else None,
+    )
+    return kernels.launch.Launch(
+        kernels.attention.schedule.plan,
+        call.q.device,
+        1,
+        p=problem,
+        C=config,
+        CHAINED=gpu.chains_launches,
+        num_warps=4 if block <= FEW_SPANS else 8,
+        num_stages=1,
+    )
+
+
+def _problem(call: Call) -> kernels.attention.paged_attention.Problem:
+    return kernels.attention.paged_attention.Problem(
+        tokens=call.tokens,
+        pages=call.k.shape[0],
+        scale=call.q.shape[3] ** -0.5 if call.scale is None else call.scale,
+        softcap=call.softcap or 0.0,
+        q_strides=call.q.strides,
+        k_strides=call.k.strides,
+        v_strides=call.v.strides,
+        table_stride=call.table.page_table.strides[0] if call.table else 0,
+        sinks_stride=call.sinks.strides[0] if call.sinks else 0,
+    )
+
+
+def _config(
+    call: Call, shape: Shape, gpu: Hardware, *, wide: bool = False
+) -> kernels.attention.paged_attention.Config:
+    fields = softmax_fields(call.q, call.k, call.v, call.sinks, call.softcap, shape, gpu)
+    for name, x in (("k", call.k), ("v", call.v)):
+        fields[name] = kernels.attention.paged_attention.Pages(
+            **vars(fields[name]), page_stride=x.strides[0], slot_stride=x.strides[2]
+        )
+    return kernels.attention.paged_attention.Config(
+        **fields,
+        prefill=wide,
+        reciprocal=call.q.dtype != torch.float32,  # its extra rounding is lost in 16 bits
+        masked=False,
+        page_size=call.k.shape[2],
+        cached=call.table is None,
+        table_type=kernels.elements.TYPES[call.table.page_table.dtype] if call.table else None,
+        entry_stride=call.table.page_table.strides[1] if call.table else 1,
+        fan=_at_most(FAN, gpu),
+    )
+
+
+def _plan_attend(
+    kernel: object, call: Call, shape: Shape, workers: int, gpu: Hardware
+) -> kernels.launch.Launch:
+    return kernels.launch.Launch(
+        kernel,
+        call.q.device,
+        workers * call.kv_heads,
+        p=_problem(call),
+        C=_config(call, shape, gpu, wide=kernel is kernels.attention.paged_attention.attend_wide),
+        CHAINED=gpu.chains_launches,
+        num_warps=shape.warps,
+        num_stages=shape.stages,
+    )
+
+
+def _plan_merge(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Launch:
+    """A merge is bound by latency, so in a decode step each (query, head) gets a program of its own.
+
+    Where a few sequences have all the workers, each has many splits, and more warps load them.
+    """
+    all_heads, programs = call.q.shape[1], gpu.processors * MERGE_PER_PROCESSOR
+    heads = 1 if call.tokens * all_heads <= programs else min(gpu.tile(MERGE_HEADS), power_of_two(all_heads))
+    head_tiles, config = cdiv(all_heads, heads), _config(call, shape, gpu)
+    whole = dataclasses.replace(config.result, parts=(config.result.tile_dim,))
+    warps, partials = 1, min(MERGE_PARTIALS, MERGE_FLOATS // config.result.tile_dim)
+    if heads == 1 and call.sequences * partials < _workers(call, shape.per_processor, gpu):
+        warps, partials = 4, 4 * min(2 * MERGE_PARTIALS, MERGE_FLOATS // config.result.tile_dim)
+    return kernels.launch.Launch(
+        kernels.attention.paged_attention.merge_spans,
+        call.q.device,
+        min(call.tokens, max(programs // head_tiles, 1)) * head_tiles,
+        p=_problem(call),
+        C=dataclasses.replace(config, result=whole),
+        CHAINED=gpu.chains_launches,
+        HEADS=heads,
+        AT_ONCE=max(_at_most(partials, gpu) // heads, 1),
+        num_warps=warps,
+        num_stages=1,
+    )

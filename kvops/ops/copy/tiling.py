@@ -1,0 +1,109 @@
+"""The planner for everything that copies: from merged axes to a tile and a grid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from kvops import kernels
+from kvops.devices import Hardware
+from kvops.formats.layout import VECTOR_BYTES, Axis, Layout, cdiv, grain, merge_axes, power_of_two
+
+THREADS = 128
+TILE_BYTES = 4096  # read plus written: with less, an H100 cannot start programs fast enough
+TRANSPOSE_BYTES = 16384
+LEAST_FILL = 7 / 8  # rows that fill less of their tiles are cut up by `fold_columns`
+MAX_TILE = 4096  # elements, where loads are narrow and each takes its own registers
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Tiling(NamedTuple):
+    walk: kernels.tiles.Walk
+    tile: kernels.tiles.Tile
+    programs: int
+
+
+def as_words(dst: Layout, src: Layout) -> tuple[Layout, Layout]:
+    """Two layouts of one dtype, as raw words of the greatest width that both allow."""
+    width = dst.dtype.itemsize
+    in_bytes = [(*(stride * width for stride in layout.strides), 1) for layout in (dst, src)]
+    axes = merge_axes((*dst.shape, width), *in_bytes)
+    run = axes.pop(0).size if axes and axes[0].strides == (1, 1) else 1
+    word = math.gcd(8, run, dst.alignment, src.alignment, *(s for axis in axes for s in axis.strides))
+    shape = (run // word, *(axis.size for axis in axes))
+    dst_strides, src_strides = ((1, *(axis.strides[i] // word for axis in axes)) for i in (0, 1))
+    dst = dst._replace(shape=shape, strides=dst_strides, dtype=WORDS[word])
+    src = src._replace(shape=shape, strides=src_strides, dtype=WORDS[word])
+    return dst, src
+
+
+def _transposed_axis(axes: Sequence[Axis]) -> int:
+    """The index of the first source's fastest axis: 0 unless the copy transposes."""
+    moving = [i for i, axis in enumerate(axes) if axis.strides[1]]
+    return min(moving, key=lambda i: axes[i].strides[1]) if 0 in moving else 0
+
+
+def fold_columns(axes: list[Axis], tiled: Tiling) -> list[Axis]:
+    """If rows leave their tiles partly empty, cuts each row into rows of one vector.
+
+    A tile is a power of two wide, and a program that moves fewer bytes takes as long to start.
+    """
+    cols, vector = tiled.walk.col_axis, tiled.tile.col_grain
+    filled = cols.size >= LEAST_FILL * tiled.walk.col_tiles * tiled.tile.cols
+    if filled or tiled.walk.rows == 1 or _transposed_axis(axes):
+        return axes
+    vectors = Axis(cols.size // vector, tuple(stride * vector for stride in cols.strides))
+    return [Axis(vector, cols.strides), vectors, *axes[1:]]
+
+
+def _access(layout: Layout, index: int, axes: Sequence[Axis], also: int, most: int) -> kernels.tiles.Access:
+    element = kernels.elements.TYPES[layout.dtype]
+    for unit, axis in enumerate(axes[:2]):
+        if axis.strides[index] == 1:
+            others = (other.strides[index] for i, other in enumerate(axes) if i != unit)
+            return kernels.tiles.Access(
+                element, unit, grain(layout.dtype, layout.alignment, most, axis.size, also, *others)
+            )
+    return kernels.tiles.Access(element, -1, 1)
+
+
+def tile_axes(
+    axes: list[Axis],
+    layouts: Sequence[Layout],
+    gpu: Hardware,
+    *,
+    repeat_stride: int = 0,
+    tile_rows: int | None = None,
+) -> Tiling:
+    """Tile merged `axes`. Columns follow the destination, `layouts[0]`; rows start with the source."""
+    across = _transposed_axis(axes)
+    if across:
+        axes = [axes[0], axes[across], *axes[1:across], *axes[across + 1 :]]
+    axes = axes or [Axis(1, (1,) * len(layouts))]
+    if len(axes) == 1:
+        axes = [*axes, Axis(1, (0,) * len(layouts))]
+    rows, cols = math.prod(axis.size for axis in axes[1:]), axes[0].size
+
+    # One vector length for all keeps each thread on the same elements from load to store.
+    widest = max(layout.dtype.itemsize for layout in layouts)
+    most = VECTOR_BYTES if across else VECTOR_BYTES // widest
+    tensors = tuple(_access(x, i, axes, 0 if i else repeat_stride, most) for i, x in enumerate(layouts))
+    col_grain, row_grain = (max((t.grain for t in tensors if t.unit_axis == i), default=1) for i in (0, 1))
+
+    tile_bytes = TRANSPOSE_BYTES if across else TILE_BYTES
+    elements = power_of_two(tile_bytes // sum(x.dtype.itemsize for x in layouts))
+    elements = gpu.tile(min(elements, MAX_TILE * min(tensor.grain for tensor in tensors)))
+    if across:
+        edge = min(power_of_two(axes[1].size), power_of_two(math.isqrt(elements)))
+        tile_cols = min(power_of_two(cols), elements // edge)
+    else:
+        # A flat copy keeps one shape at every length, so that a growing tensor compiles nothing.
+        tile_cols = elements if rows == 1 else min(power_of_two(cols), elements)
+    tile_rows, tile_cols = gpu.clip(tile_rows or elements // tile_cols, rows), gpu.clip(tile_cols, cols)
+
+    walk = kernels.tiles.Walk(axes[0], tuple(axes[1:]), rows, cdiv(cols, tile_cols))
+    tile = kernels.tiles.Tile(tile_rows, tile_cols, row_grain, col_grain, rows >= 2**31, tensors)
+    return Tiling(walk, tile, cdiv(rows, tile_rows) * walk.col_tiles)

@@ -1,0 +1,192 @@
+"""Planned copies from one or more sources into parts of one destination."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from kvops import kernels
+from kvops.devices import Hardware, backend, hardware
+from kvops.formats.layout import Axis, Layout, Signature, merge_axes, signature
+from kvops.ops.copy import reference, tiling
+from kvops.ops.copy.pairs import plan_pairs
+from kvops.ops.overlap import close_distances, may_overlap
+
+MAX_JOBS = 8  # sources in one launch; each adds its own code to the kernel
+MAX_REPEATS = 128  # a longer broadcast is spread over programs instead
+SHARED_ROW_BYTES = 2048  # up to this row size, one program writes all the sources' pieces of a row
+FOLD_BYTES = 1 << 20  # a smaller copy takes as long as its launch, and is not worth another kernel
+
+# Plans are cached on their arguments' signatures, so a call of a known shape only launches.
+cached_plan = functools.lru_cache(maxsize=1024, typed=True)
+
+CopyLaunch = Callable[[int, tuple[int, ...]], None]  # takes the destination's and the sources' addresses
+
+
+class Part(NamedTuple):
+    """Two layouts of one shape: a piece of the destination, and the source that fills it."""
+
+    dst: Layout
+    src: Layout
+
+
+class Transfer:
+    """Call it with the destination and one source for each part."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+        extent = _extent([dst for dst, _ in parts])
+        self._close = [close_distances(extent, src) for _, src in parts]
+        self._launches = None if backend(parts[0].dst.device) == "torch" else _plan_launches(parts)
+
+    def __call__(self, dst: torch.Tensor, *sources: torch.Tensor) -> None:
+        start = dst.data_ptr()
+        addresses = tuple([source.data_ptr() for source in sources])
+        for address, close in zip(addresses, self._close):  # noqa: B905 (strict costs 0.2 us)
+            if address - start in close and self._overlaps(start, addresses):
+                return self._stage(dst, sources)
+        if self._launches is None:
+            for part, source in zip(self._parts, sources, strict=True):
+                if part.dst.numel:
+                    reference.copy(part.dst.view(dst), part.src.view(source))
+        else:
+            for launch in self._launches:
+                launch(start, addresses)
+
+    def _overlaps(self, start: int, addresses: Sequence[int]) -> bool:
+        return any(
+            may_overlap(target, src, address - start)
+            for (_, src), address, close in zip(self._parts, addresses, self._close, strict=True)
+            if address - start in close
+            for target, _ in self._parts
+            if address - start in close_distances(target, src)
+        )
+
+    def _stage(self, dst: torch.Tensor, sources: Sequence[torch.Tensor]) -> None:
+        copies = [staged(part.src.view(source)) for part, source in zip(self._parts, sources, strict=True)]
+        for part, source in zip(self._parts, copies, strict=True):
+            copy_into(part.dst.view(dst), source)
+
+
+def copy_into(dst: torch.Tensor, src: torch.Tensor) -> None:
+    """An unchecked copy between tensors of one shape."""
+    _plan_whole(signature(dst), signature(src))(dst, src)
+
+
+def staged(x: torch.Tensor) -> torch.Tensor:
+    """A copy of `x` in new memory. A broadcast axis stays broadcast."""
+    shape = [min(n, 1) if s == 0 else n for n, s in zip(x.shape, x.stride(), strict=True)]
+    compact = x.as_strided(shape, x.stride())
+    result = Layout.dense(compact.shape, x.dtype, x.device).empty()
+    copy_into(result, compact)
+    return result.expand(x.shape)
+
+
+def clear_of(dst: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """`x`, or a copy of it if writing `dst` could change it."""
+    target, source, close = _plan_clearance(signature(dst), signature(x))
+    distance = x.data_ptr() - dst.data_ptr()
+    return staged(x) if distance in close and may_overlap(target, source, distance) else x
+
+
+@cached_plan
+def _plan_clearance(dst: Signature, src: Signature) -> tuple[Layout, Layout, range]:
+    target, source = Layout(*dst), Layout(*src)
+    return target, source, close_distances(target, source)
+
+
+@cached_plan
+def _plan_whole(dst: Signature, src: Signature) -> Transfer:
+    return Transfer([Part(Layout(*dst), Layout(*src))])
+
+
+def _extent(pieces: Sequence[Layout]) -> Layout:
+    """All the bytes from the first piece to the last."""
+    start = min(piece.offset for piece in pieces)
+    stop = max(piece.offset + piece.span for piece in pieces)
+    return Layout((stop - start,), (1,), torch.uint8, pieces[0].device, offset=start)
+
+
+class _Job(NamedTuple):
+    source: int
+    part: Part
+    axes: list[Axis]
+    repeat: Axis
+
+    def tiled(self, gpu: Hardware, tile_rows: int | None = None) -> tiling.Tiling:
+        return tiling.tile_axes(
+            self.axes, self.part, gpu, repeat_stride=self.repeat.strides[0], tile_rows=tile_rows
+        )
+
+    def folded(self, gpu: Hardware) -> tiling.Tiling:
+        return self._replace(axes=tiling.fold_columns(self.axes, self.tiled(gpu))).tiled(gpu)
+
+    def for_kernel(self, tiled: tiling.Tiling, first: int) -> "kernels.copy.copy.Job":
+        (dst, src), (repeats, strides) = self.part, self.repeat
+        return kernels.copy.copy.Job(
+            tiled.walk, first, tiled.programs, dst.offset, src.offset, repeats, strides[0]
+        )
+
+
+def _job(source: int, dst: Layout, src: Layout) -> _Job:
+    if dst.dtype == src.dtype:
+        dst, src = tiling.as_words(dst, src)
+    elif src.dtype.is_complex:
+        dst, src = dst.as_real(), src.as_real()
+    axes = merge_axes(dst.shape, dst.strides, src.strides)
+    # A broadcast axis becomes repeated stores of a tile that is read once.
+    broadcast = [axis for axis in axes[1:] if axis.strides[1] == 0 and axis.size <= MAX_REPEATS]
+    repeat = broadcast[0] if broadcast else Axis(1, (0, 0))
+    return _Job(source, Part(dst, src), [axis for axis in axes if axis is not repeat], repeat)
+
+
+def _plan_launches(parts: Sequence[Part]) -> list[CopyLaunch]:
+    gpu = hardware(parts[0].dst.device)
+    launches: list[CopyLaunch] = []
+    jobs = []
+    for source, (dst, src) in enumerate(parts):
+        if dst.numel and dst.dtype.is_complex and not src.dtype.is_complex:
+            launches.append(_real_to_complex(source, dst, src))
+        elif dst.numel:
+            job = _job(source, dst, src)
+            jobs.append((job, job.tiled(gpu)))
+    # Like tiles go together, so that many ragged inputs compile few kernels.
+    jobs.sort(key=lambda pair: repr((len(pair[0].axes), pair[1].tile)) if len(jobs) > MAX_JOBS else "")
+    launches += [_launch(jobs[i : i + MAX_JOBS], len(parts), gpu) for i in range(0, len(jobs), MAX_JOBS)]
+    return launches
+
+
+def _real_to_complex(source: int, dst: Layout, src: Layout) -> CopyLaunch:
+    launch = plan_pairs(dst.as_real(), [src], src.dtype)
+    return lambda start, addresses: launch(start + dst.offset, addresses[source] + src.offset, 0)
+
+
+def _launch(group: Sequence[tuple[_Job, tiling.Tiling]], sources: int, gpu: Hardware) -> CopyLaunch:
+    jobs, tilings = [job for job, _ in group], [tiled for _, tiled in group]
+    rows = tilings[0].walk.rows
+    row_bytes = sum(tiled.walk.col_axis.size * job.part.dst.dtype.itemsize for job, tiled in group)
+    if len(jobs) > 1 and row_bytes <= SHARED_ROW_BYTES and all(t.walk.rows == rows > 1 for t in tilings):
+        # The parts are short pieces of the same rows. One program writes those rows whole.
+        tile_rows = min(tiled.tile.rows for tiled in tilings)
+        tilings = [job.tiled(gpu, tile_rows) for job in jobs]
+        firsts = [0] * len(jobs)
+    else:
+        tilings = [job.folded(gpu) if job.part.dst.nbytes >= gpu.tile(FOLD_BYTES) else t for job, t in group]
+        firsts = list(itertools.accumulate((tiled.programs for tiled in tilings[:-1]), initial=0))
+
+    launch = kernels.launch.Launch(
+        kernels.copy.copy.strided_copy,
+        jobs[0].part.dst.device,
+        max(first + tiled.programs for first, tiled in zip(firsts, tilings, strict=True)),
+        jobs=tuple(job.for_kernel(t, first) for job, t, first in zip(jobs, tilings, firsts, strict=True)),
+        TILES=tuple(tiled.tile for tiled in tilings),
+        NATIVE_FP8=gpu.native_fp8,
+        CHAINED=gpu.chains_launches,
+        num_warps=tiling.THREADS // gpu.warp_size,
+    )
+    chosen = [job.source for job in jobs]
+    if chosen == list(range(sources)):
+        return launch
+    return lambda start, addresses: launch(start, tuple([addresses[i] for i in chosen]))

@@ -1,0 +1,223 @@
+"""A mixture of experts' matrix products, which never wait for the device. They are private to kvops.
+
+Nothing here raises for an argument: the caller asks `takes` first.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from kvops import kernels
+from kvops.devices import Hardware, backend, hardware
+from kvops.formats.layout import Layout, Signature, cdiv, power_of_two, signature
+from kvops.ops.attention.attention import DTYPES, Maybe
+from kvops.ops.attention.attention_tiles import MIN_DOT
+from kvops.ops.copy.transfer import cached_plan
+from kvops.ops.layers import reference
+from kvops.ops.library import define
+
+ROUTE_BLOCK = 512
+MOST_ROWS, COLUMNS, DEPTH_BYTES, STAGES = 64, 64, 256, 4
+PROMPT_ROWS = 128  # for longer lists, where arithmetic is the bound
+FP32_ROWS = 4  # without matrix units, an unused row costs as much as a used one
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def takes(weight: torch.Tensor, bias: Maybe) -> bool:
+    tensors = [weight] if bias is None else [weight, bias]
+    plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)  # so not quantized
+    dense = plain and all(x.is_contiguous() and x.dtype == weight.dtype for x in tensors)
+    return dense and weight.dtype in DTYPES and weight.ndim == 3 and 0 < math.prod(weight.shape[1:]) < 2**31
+
+
+def pays(weight: torch.Tensor) -> bool:
+    """For a prompt. Without matrix units, a call of cuBLAS for each expert is the quicker."""
+    return weight.itemsize == 2 and backend(weight.device) != "torch" and hardware(weight.device).matrix_units
+
+
+def _route(choices: torch.Tensor, experts: int) -> torch.Tensor:
+    choices = choices.long().contiguous()
+    routes, launch = _plan_route(choices.device, choices.numel(), experts)
+    if launch is None:
+        return reference.route(choices, experts)
+    out = routes.empty()
+    launch(out.data_ptr(), choices.data_ptr())
+    return out
+
+
+def top_k(
+    logits: torch.Tensor, k: int, normalized: bool, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `reference.top_k`, of the sum of dense `logits` [parts, tokens, experts]. The shares are `dtype`."""
+    results, launch = _plan_top_k(signature(logits), k, normalized, dtype)
+    if launch is None:
+        shares, choices = reference.top_k(logits.float().sum(0), k, normalized)
+        return shares.to(dtype), choices
+    shares, choices = (result.empty() for result in results)
+    launch(shares.data_ptr(), choices.data_ptr(), logits.data_ptr())
+    return shares, choices
+
+
+def multiply_fused(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: Maybe,
+    routes: torch.Tensor,
+    transposed: bool,
+    gelu: bool | None = None,
+    shares: Maybe = None,
+) -> torch.Tensor:
+    """As `multiply`. Given `gelu`, the first half of each result gates the second, by SiLU or GELU.
+
+    Given dense `shares`, [tokens, choices], it weights the results, which are [choices, tokens, outputs].
+    """
+    x, pairs = x.contiguous(), len(routes) - 2 * len(weight)
+    settings = bias is not None, pairs, transposed, gelu, None if shares is None else signature(shares)
+    result, launch = _plan_multiply(signature(x), signature(weight), *settings)
+    if launch is None:
+        y = reference.multiply_routed(x, weight if transposed else weight.mT, bias, routes)
+        if gelu is not None:
+            gate, up = y.chunk(2, 1)
+            y = reference.gated(gate, up, gelu)
+        y = y if shares is None else y.unflatten(0, shares.shape).transpose(0, 1) * shares.T[..., None]
+        return y.to(x.dtype).contiguous()
+    out = result.empty()
+    launch(*[0 if each is None else each.data_ptr() for each in (out, x, weight, bias, routes, shares)])
+    return out
+
+
+# Takes [tokens, choices] experts' numbers, and lists those pairs by expert.
+route = define(
+    "route(Tensor choices, SymInt experts) -> Tensor",
+    _route,
+    lambda choices, experts: choices.new_empty(2 * experts + choices.numel(), dtype=torch.int32),
+)
+# Takes [tokens or pairs, inputs] and [experts, outputs, inputs], and gives [pairs, outputs].
+multiply = define(
+    "multiply_routed(Tensor x, Tensor weight, Tensor? bias, Tensor routes, bool transposed) -> Tensor",
+    multiply_fused,
+    lambda x, weight, bias, routes, transposed: x.new_empty(
+        routes.shape[0] - 2 * weight.shape[0], weight.shape[2 if transposed else 1]
+    ),
+)
+
+
+@cached_plan
+def _plan_top_k(
+    logits_signature: Signature, k: int, normalized: bool, dtype: torch.dtype
+) -> tuple[list[Layout], kernels.launch.Launch | None]:
+    logits = Layout(*logits_signature)
+    (parts, tokens, experts), device = logits.shape, logits.device
+    results = [Layout.dense((tokens, k), each, device) for each in (dtype, torch.int64)]
+    if backend(device) == "torch":
+        return results, None
+    types = kernels.elements.TYPES[logits.dtype], kernels.elements.TYPES[dtype]
+    router = kernels.layers.experts.Router(
+        *types, parts, experts, power_of_two(experts), k, power_of_two(k), normalized
+    )
+    bound = {"tokens": tokens, "R": router, "CHAINED": hardware(device).chains_launches}
+    return results, kernels.launch.Launch(kernels.layers.experts.top_k, device, tokens, num_warps=1, **bound)
+
+
+@cached_plan
+def _plan_route(
+    device: torch.device, pairs: int, experts: int
+) -> tuple[Layout, kernels.launch.Launch | None]:
+    routes = Layout.dense((2 * experts + pairs,), torch.int32, device)
+    if backend(device) == "torch":
+        return routes, None
+    gpu = hardware(device)
+    return routes, kernels.launch.Launch(
+        kernels.layers.experts.route,
+        device,
+        experts,
+        pairs=pairs,
+        experts=experts,
+        BLOCK=gpu.clip(gpu.tile(ROUTE_BLOCK), max(pairs, 1)),
+        CHAINED=gpu.chains_launches,
+    )
+
+
+@cached_plan
+def _plan_multiply(
+    x_signature: Signature,
+    weight_signature: Signature,
+    biased: bool,
+    pairs: int,
+    transposed: bool,
+    gelu: bool | None,
+    shares_signature: Signature | None,
+) -> tuple[Layout, kernels.launch.Launch | None]:
+    x, weight = Layout(*x_signature), Layout(*weight_signature)
+    experts, inputs, outputs = weight.shape[0], x.shape[1], weight.shape[2 if transposed else 1]
+    shares = Layout(*shares_signature) if shares_signature else None
+    stored = outputs if gelu is None else outputs // 2
+    result = Layout.dense((*(shares.shape[::-1] if shares else [pairs]), stored), x.dtype, x.device)
+    if backend(x.device) == "torch" or not pairs:
+        return result, None
+
+    gpu = hardware(x.device)
+    tile = _choose_tile(pairs, experts, inputs, outputs, x.dtype.itemsize, gpu)
+    tiles = _most_tiles(pairs, experts, tile.rows)
+    config = kernels.layers.experts.Config(
+        dtype=kernels.elements.TYPES[x.dtype],
+        grain=math.gcd(x.vector_grain, weight.vector_grain, stored),
+        experts=experts,
+        inputs=inputs,
+        outputs=outputs,
+        transposed=transposed,
+        biased=biased,
+        gated=gelu is not None,
+        gelu=bool(gelu),
+        share_dtype=kernels.elements.TYPES[shares.dtype] if shares else None,
+        expert_tile=power_of_two(experts),
+        rows=tile.rows,
+        columns=tile.columns,
+        depth=tile.depth,
+    )
+    return result, kernels.launch.Launch(
+        kernels.layers.experts.multiply,
+        x.device,
+        tiles * cdiv(outputs, tile.columns),
+        tiles=tiles,
+        tokens=shares.shape[0] if shares else 0,
+        per_token=shares.shape[1] if shares else 0,
+        per_input=pairs // x.shape[0],
+        C=config,
+        CHAINED=gpu.chains_launches,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+def _most_tiles(pairs: int, experts: int, rows: int) -> int:
+    return min(pairs, pairs // rows + experts)
+
+
+def _choose_tile(pairs: int, experts: int, inputs: int, outputs: int, width: int, gpu: Hardware) -> Tile:
+    fewest, most = (FP32_ROWS, MIN_DOT) if width == 4 else (MIN_DOT, MOST_ROWS)
+    listed = power_of_two(cdiv(3 * pairs, 2 * experts))  # so many rows hold most experts' lists
+    rows, warps = min(max(listed, fewest), most), 4
+    # Narrower tiles where a few experts could not keep memory busy.
+    programs = _most_tiles(pairs, experts, rows) * cdiv(outputs, COLUMNS)
+    columns = COLUMNS if programs >= 2 * gpu.processors else COLUMNS // 2
+    depth = DEPTH_BYTES // width // (2 if width == 4 or rows == MOST_ROWS else 1)
+    if listed > PROMPT_ROWS and width == 2 and gpu.matrix_units:
+        rows, columns, warps = PROMPT_ROWS, PROMPT_ROWS * (2 if gpu.capability == 90 else 1), 8
+    columns = max(gpu.clip(gpu.tile(columns), outputs), MIN_DOT)
+    depth = max(gpu.clip(gpu.tile(depth), inputs), MIN_DOT)
+    stages = STAGES - (rows == MIN_DOT)  # so that all of a decode step's programs fit at once
+    stages = min(stages, max(gpu.shared_bytes // ((rows + columns) * depth * width), 1))
+    if rows < MIN_DOT and not gpu.capability:
+        stages = 1  # on AMD, Triton 3.6 aborts when it pipelines a product that uses no matrix units
+    return Tile(rows, columns, depth, warps, stages)

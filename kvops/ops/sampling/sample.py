@@ -1,0 +1,163 @@
+"""Sampling as one launch, with each row's own settings. It is private to kvops, whose callers check them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from kvops import kernels
+from kvops.devices import backend, hardware
+from kvops.formats.layout import VECTOR_BYTES, Layout, Signature, power_of_two, round_up, signature
+from kvops.ops.attention.attention import DTYPES
+from kvops.ops.copy.transfer import cached_plan
+from kvops.ops.sampling import reference
+from kvops.upload import upload
+
+TILE, LIST_TILE, WARPS = 8192, 2048, 16
+HUGE = 1e38  # caps the settings, so that they stay finite in fp32
+
+
+class Sampling(NamedTuple):
+    """The penalties and then the filters act in this order. Tokens that tie at a filter's edge all stay."""
+
+    greedy: bool = True
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    needs_logprob: bool = True  # without it, top-p need not find its edge
+
+
+class Edit(NamedTuple):
+    """The tokens whose scores change before a draw."""
+
+    seen: array[int]  # for the repetition penalty
+    generated: int  # how many of the last of those get the other two penalties as well
+    banned: array[int]
+
+
+NO_EDIT = Edit(array("q"), 0, array("q"))
+
+
+def sample(
+    logits: torch.Tensor,
+    rows: Sequence[int],
+    keys: np.ndarray[Any, Any],
+    samplings: Sequence[Sampling],
+    edits: Sequence[Edit] | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A token from each of those `rows` of `logits`, [rows, vocab], and its log-probability in its draw.
+
+    A uint64 key alone decides a draw's noise. The log-probability is NaN if the row has a NaN, or nothing
+    above -inf, even if it is not needed. The token is valid even then.
+    """
+    if logits.dtype not in DTYPES or logits.stride(1) != 1:
+        logits = logits.float().contiguous()
+    (count, vocab), device = (len(rows), logits.shape[1]), logits.device
+    if backend(device) == "torch":
+        return _sample_with_torch(logits[list(rows)].float(), keys, samplings, edits)
+
+    settings, filters = _jobs_with(tuple(samplings), vocab)
+    jobs = settings.copy()
+    fields = kernels.sampling.sample.Job(*jobs.T[1:])
+    jobs[:, :2], fields.row[:] = keys.view(np.int32).reshape(count, 2), rows
+    lists = None
+    if edits is not None:
+        sizes = np.array([(len(seen), generated, len(banned)) for seen, generated, banned in edits]).T
+        fields.seen[:], fields.generated[:], fields.banned[:] = sizes
+        fields.start[1:] = (fields.seen + fields.banned).cumsum()[:-1]
+        joined = b"".join([part for edit in edits for part in (edit.seen, edit.banned)])
+        lists = upload(np.frombuffer(joined, np.int64), device, torch.int32)
+
+    launch = _plan(signature(logits), count, filters, edits is not None)
+    padded = launch.bound["C"].padded_vocab
+    shortlists = Layout.dense((count * filters, padded), torch.int32, device).empty()
+    scores = Layout.dense((count * (edits is not None), padded), torch.float32, device).empty()
+    tokens = Layout.dense((count,), torch.int64, device).empty()
+    logprobs = Layout.dense((count,), torch.float32, device).empty()
+    tensors = tokens, logprobs, logits, upload(jobs, device, torch.int32), shortlists, scores, lists
+    launch(*[0 if x is None else x.data_ptr() for x in tensors])
+    return tokens, logprobs
+
+
+@functools.lru_cache(maxsize=8)
+def _jobs_with(samplings: tuple[Sampling, ...], vocab: int) -> tuple[np.ndarray[Any, Any], bool]:
+    """The jobs with only their settings, which seldom change from step to step; and whether any filters."""
+    records = np.frombuffer(b"".join([_record(each, vocab) for each in samplings]), np.int32)
+    jobs = np.zeros((len(samplings), kernels.sampling.sample.JOB_WORDS.value), np.int32)
+    jobs[:, -len(records) // len(jobs) :] = records.reshape(len(jobs), -1)
+    fields = kernels.sampling.sample.Job(*jobs.T[1:])  # the key takes two words
+    return jobs, bool(fields.top_k.any() or (fields.top_p.view(np.float32) < 1).any())
+
+
+@functools.lru_cache(maxsize=4096)
+def _record(s: Sampling, vocab: int) -> bytes:
+    """The fields of a `Job` from `mode` on."""
+
+    def depth(share: float) -> float:
+        """How far below the peak a token scores if it has that share of the peak's weight."""
+        return min(-math.log(share) * s.temperature, HUGE) if share > 0 else math.inf
+
+    drawing = kernels.sampling.sample.EXACT if s.needs_logprob else kernels.sampling.sample.DRAW
+    mode = kernels.sampling.sample.GREEDY if s.greedy else drawing
+    penalties = (
+        max(min(x, HUGE), -HUGE) for x in (s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
+    )
+    # Tokens with less than (1 - top_p) / vocab each cannot add up to what top-p leaves out.
+    depths = depth((1 - s.top_p) / vocab), depth(s.min_p)
+    top_k = s.top_k if s.top_k < vocab else 0
+    return struct.pack("2i7f", mode.value, top_k, s.top_p, min(1 / s.temperature, HUGE), *depths, *penalties)
+
+
+@cached_plan
+def _plan(logits_signature: Signature, count: int, filters: bool, edits: bool) -> kernels.launch.Launch:
+    logits = Layout(*logits_signature)
+    gpu, vocab = hardware(logits.device), logits.shape[1]
+    tile, list_tile = (min(gpu.tile(size), power_of_two(vocab)) for size in (TILE, LIST_TILE))
+    config = kernels.sampling.sample.Config(
+        dtype=kernels.elements.TYPES[logits.dtype],
+        grain=math.gcd(logits.vector_grain, logits.strides[0]),
+        vocab=vocab,
+        padded_vocab=round_up(vocab, VECTOR_BYTES),
+        tile=tile,
+        list_tile=list_tile,
+        filters=filters,
+        edits=edits,
+    )
+    return kernels.launch.Launch(
+        kernels.sampling.sample.sample,
+        logits.device,
+        count,
+        row_stride=logits.strides[0],
+        C=config,
+        CHAINED=gpu.chains_launches,
+        num_warps=min(WARPS, max(tile // (4 * gpu.warp_size), 1)),
+    )
+
+
+def _sample_with_torch(
+    scores: torch.Tensor,
+    keys: np.ndarray[Any, Any],
+    samplings: Sequence[Sampling],
+    edits: Sequence[Edit] | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    alike = defaultdict(list)
+    for i, (s, edit) in enumerate(zip(samplings, edits or [NO_EDIT] * len(samplings), strict=True)):
+        alike[s[:5]].append(i)
+        if edit is not NO_EDIT:
+            scores[i] = reference.penalize(scores[i], *edit, *s[5:8])
+    tokens, logprobs = scores.new_empty(len(scores), dtype=torch.int64), scores.new_empty(len(scores))
+    for filters, rows in alike.items():
+        tokens[rows], logprobs[rows] = reference.sample(scores[rows], keys[rows], *filters)
+    return tokens, logprobs

@@ -1,0 +1,51 @@
+"""Scoring tokens by their logits, as one launch. It is private to kvops, whose callers check them."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from kvops import kernels
+from kvops.devices import backend, hardware
+from kvops.formats.layout import Layout, Signature, power_of_two, signature
+from kvops.ops.attention.attention import DTYPES
+from kvops.ops.copy.transfer import cached_plan
+from kvops.ops.sampling import reference
+
+TILE, WARPS = 4096, 16
+
+
+def score(logits: torch.Tensor, jobs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """For each job, the target's log-probability, the row's log-sum-exp, and its first argmax.
+
+    `logits` is [rows, vocab], and `jobs` is dense int64 [count, 2]: a row, and a target.
+    """
+    if logits.dtype not in DTYPES or logits.stride(1) != 1:
+        logits = logits.float().contiguous()
+    if backend(logits.device) == "torch":
+        return reference.score(logits[jobs[:, 0]], jobs[:, 1])
+    logprobs, totals, argmaxes = (
+        Layout.dense((len(jobs),), dtype, logits.device).empty()
+        for dtype in (torch.float32, torch.float32, torch.int32)
+    )
+    _plan(signature(logits), len(jobs))(*[x.data_ptr() for x in (logprobs, totals, argmaxes, logits, jobs)])
+    return logprobs, totals, argmaxes
+
+
+@cached_plan
+def _plan(logits_signature: Signature, count: int) -> kernels.launch.Launch:
+    logits = Layout(*logits_signature)
+    gpu, vocab = hardware(logits.device), logits.shape[1]
+    tile = min(gpu.tile(TILE), power_of_two(vocab))
+    return kernels.launch.Launch(
+        kernels.sampling.score.score,
+        logits.device,
+        count,
+        row_stride=logits.strides[0],
+        DTYPE=kernels.elements.TYPES[logits.dtype],
+        GRAIN=math.gcd(logits.vector_grain, logits.strides[0]),
+        VOCAB=vocab,
+        TILE=tile,
+        num_warps=min(WARPS, max(tile // (8 * gpu.warp_size), 1)),
+    )

@@ -1,0 +1,1 @@
+"""Sums: the strided sum, and checksums of tensors' bytes."""
