@@ -5,7 +5,7 @@ import torch
 
 import kvops
 from kvops.cache import access as dense_access
-from kvops.paged import access as paged_access
+from kvops.paged.engine_cache import EngineCache
 from tests.attention_model import check_attention
 from tests.helpers import DEVICE, FP8, as_stored, name_of, randn, random_keys
 
@@ -41,13 +41,13 @@ def test_a_dense_cache(every_backend, heads, rank, rope, queries, dtype, stored)
 @pytest.mark.slow
 def test_forks_on_pages(every_backend, heads, rank, rope, queries, dtype, stored):
     sides = [random_keys(1, 1, 100 + 2 * queries, width, dtype=dtype) for width in (rank, rope)]
-    q, cache = randn(1, heads, 2 * queries, rank + rope, dtype=dtype), kvops.PagedCache(1, dtype=stored)
+    q, cache = randn(1, heads, 2 * queries, rank + rope, dtype=dtype), EngineCache([None], DEVICE, stored)
     parent = cache.sequence()
     with cache.step([parent], 100):
         cache.append(0, *(x[:, :, :100] for x in sides))
     with cache.step([parent, parent.fork()], queries):
         cache.append(0, *(x[:, :, 100:] for x in sides))
-        result = paged_access.attend_latent(cache, 0, q, rank, scale=0.1)
+        result = cache.attend_latent(0, q, rank, scale=0.1)
 
     def rows(x):
         return torch.cat(x.chunk(2, 2))

@@ -20,7 +20,7 @@ from kvops.ops.recurrent.recurrent import Convolution, Rule, Scan
 from kvops.ops.sampling.sample import NO_EDIT, Sampling, sample
 from kvops.ops.sampling.score import score
 from kvops.ops.sum.digest import Digest
-from kvops.paged import access as paged_access
+from kvops.paged.engine_cache import EngineCache
 
 TARGETS = {
     "sm_75": (GPUTarget("cuda", 75, 32), devices.Hardware(40, 75, 64 << 10)),
@@ -75,15 +75,15 @@ def paged_prefill(**options):
         cache.attend(0, empty(1, 32, 256, 128))
 
 
-def latent(heads, given=torch.bfloat16, **options):
-    cache, pages = kvops.KVCache(**options), kvops.PagedCache(1, device="cpu", **options)
+def latent(heads, given=torch.bfloat16, dtype=None):
+    cache, pages = kvops.KVCache(dtype=dtype), EngineCache([None], torch.device("cpu"), dtype)
     sides, q = [empty(1, 1, 1, dim, dtype=given) for dim in (512, 64)], empty(1, heads, 1, 576, dtype=given)
     cache.append(*sides)
     storage_of(cache).set_mask(empty(1, 1, dtype=torch.bool))
     attend_latent(cache, q, 512, scale=None)
     with pages.step([pages.sequence()]):
         pages.append(0, *sides)
-        paged_access.attend_latent(pages, 0, q, 512, scale=None)
+        pages.attend_latent(0, q, 512, scale=None)
 
 
 def over_pages(tokens, rows, dim=128, dtype=torch.bfloat16):
@@ -103,13 +103,13 @@ def small_layers(tokens=9):
 
 
 def recurrent(delta, key_dim=128, dtype=torch.bfloat16, counts=(1, 99), beta_scale=1.0):
-    cache, tokens = paged_access.new_cache([None], 2, torch.device("cpu"), None), sum(counts)
+    cache, tokens = EngineCache([None], torch.device("cpu"), recurrent=2), sum(counts)
     x, dt, heads = empty(tokens, 8, key_dim, dtype=dtype), empty(tokens, 8, dtype=dtype), empty(8)
     with cache.step([cache.sequence() for _ in counts], counts):
         cache.append(0, *[x.transpose(0, 1)[None]] * 2)
-        paged_access.advance(cache, 0, Convolution(x.flatten(1), empty(8 * key_dim, 4), None, True))
+        cache.advance(0, Convolution(x.flatten(1), empty(8 * key_dim, 4), None, True))
         v, rule = x[..., :128].contiguous(), Rule(delta, beta_scale)
-        paged_access.advance(cache, 1, Scan(x, x, v, dt, dt, heads, heads, heads, rule))
+        cache.advance(1, Scan(x, x, v, dt, dt, heads, heads, heads, rule))
 
 
 def routed(tokens, dtype=torch.bfloat16, transposed=False):

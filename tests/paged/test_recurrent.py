@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import kvops
 from kvops.ops.recurrent.recurrent import Convolution, Rule, Scan
-from kvops.paged import access
+from kvops.paged.engine_cache import EngineCache
 from tests.helpers import DEVICE, examples, mostly_slow, randn
 from tests.paged.model import check_integrity
 
@@ -29,7 +29,7 @@ class Layer:
         self.table = randn(50, sum(self.sizes) + shift, dtype=dtype)
         self.weight, self.bias = randn(sum(self.sizes[:3]), width), randn(sum(self.sizes[:3]))
         self.parameters = randn(heads) - 2, randn(heads, dtype=dtype), randn(heads, dtype=dtype)
-        self.cache, self.tokens = access.new_cache([None], 2, DEVICE, None), {}
+        self.cache, self.tokens = EngineCache([None], DEVICE, recurrent=2), {}
         self.forward = kvops.graphed(self._forward, self.cache) if graphs else self._forward
 
     def operands(self, x):
@@ -53,7 +53,7 @@ class Layer:
             self.rule is DELTA,
         )
         scan = Scan(*self.operands(x), *self.parameters, self.rule)
-        return access.advance(self.cache, 0, convolution), access.advance(self.cache, 1, scan)
+        return self.cache.advance(0, convolution), self.cache.advance(1, scan)
 
     def exact(self, tokens):
         x = self.table[tokens][:, self.shift :].double().cpu()
@@ -95,7 +95,7 @@ class Layer:
         return fork
 
     def snapshot(self, sequence):
-        access.remember_exactly(sequence, array("q", self.tokens[sequence]))
+        self.cache.remember_exactly(sequence, array("q", self.tokens[sequence]))
 
     def step(self, new, pad_to=None, fail=False):
         ids = [token for tokens in new.values() for token in tokens]
@@ -205,7 +205,7 @@ def test_a_match_backs_off_to_a_snapshot(use_backend):
         sequence = layer.sequence(tokens)
         assert sequence.length == expected
         layer.step({sequence: tokens[expected:]})
-    assert access.remembered_length(layer.cache, array("q", text)) == 96
+    assert layer.cache.remembered_length(array("q", text)) == 96
 
 
 def test_a_step_that_fails_empties_only_the_sequences_that_it_overwrote(use_backend):
@@ -228,7 +228,7 @@ def test_random_forks_snapshots_and_frees_in_little_memory(use_backend, seed):
     use_backend("torch")
     layer, draw, refused = Layer(dims=(1, 2, 16, 64)), random.Random(seed), 0
     layer.step({layer.sequence(): ids(3)})
-    access.set_budget(layer.cache, limit := 5 * access.bytes_for(layer.cache, 64), prefix_bytes=limit)
+    layer.cache.set_budget(limit := 5 * layer.cache.bytes_for(64), prefix_bytes=limit)
     texts = [ids(9)]
     for _ in range(80):
         live = list(layer.tokens)

@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from kvops.paged import access
+from kvops.paged.engine_cache import EngineCache
 from kvops.paged.segments import Blocks
 from tests.helpers import DEVICE, probe
 from tests.paged.model import check_integrity
@@ -12,7 +12,7 @@ from tests.paged.model import check_integrity
 
 def means(cache, sequences, counts, blocks=None):
     """For each layer and query."""
-    with access.step(cache, sequences, counts, None, blocks):
+    with cache.step(sequences, counts, blocks=blocks):
         k, found = probe(0, sum(counts))[0], []
         for layer in range(2):
             cache.append(layer, k, cache.positions.view(1, 1, -1, 1).float().expand_as(k))
@@ -33,7 +33,7 @@ def check(found, sequences, counts, sees):
 
 @pytest.mark.parametrize("chunk", [7, 96])
 def test_a_query_sees_its_own_chunk(every_backend, chunk):
-    cache = access.new_cache([chunk, None], 0, DEVICE, None, chunked=True)
+    cache = EngineCache([chunk, None], DEVICE, chunked=True)
     sequences = [cache.sequence()]
     for counts in ([170], [21, 1], [1, 5, 1]):
         found = means(cache, sequences, counts)
@@ -43,7 +43,7 @@ def test_a_query_sees_its_own_chunk(every_backend, chunk):
 
 @pytest.mark.parametrize(("window", "windows_only"), [(5, False), (100, True)])
 def test_a_blocks_tokens_see_each_other(every_backend, window, windows_only):
-    cache = access.new_cache([window, None], 0, DEVICE, None)
+    cache = EngineCache([window, None], DEVICE)
     means(cache, [first := cache.sequence()], [90])
     sequences, counts = [first, first.fork(), cache.sequence()], [50, 9, 4]
     ranges = [[(93, 102), (103, 138)], [(90, 99)], []]

@@ -20,7 +20,7 @@ from kvops.hf.model import facts, internals, vision
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.route.inputs import real_tokens
-from kvops.paged import access
+from kvops.paged.engine_cache import EngineCache
 from kvops.paged.sequence import PagedSequence
 from kvops.upload import upload
 
@@ -47,7 +47,7 @@ class PagedRows(RunnerRows):
         self._paged, self._drops, self._dense, self._changed = paged, drops, dense, False
         self._remembers = remembers and paged.kept is not None
         self._images, self._requests = images, list[Request]()
-        self._recurrent = access.is_recurrent(paged.cache)
+        self._recurrent = paged.cache.is_recurrent
         self._undoable = undoable and self._recurrent
         self._before: dict[int, PagedSequence] = {}  # if so, forks of `_live` from before the last step
         self._answering: list[Request] = []  # those that are yet to be remembered
@@ -66,7 +66,7 @@ class PagedRows(RunnerRows):
         self._answering = requests if self._remembers else []
         paged, limit = self._paged, self._paged.storage.max_bytes
         prefix_bytes = 0 if paged.kept is None else paged.limit()
-        access.set_budget(paged.cache, UNLIMITED if limit is None else limit, prefix_bytes=prefix_bytes)
+        paged.cache.set_budget(UNLIMITED if limit is None else limit, prefix_bytes=prefix_bytes)
         scheduler = Scheduler(paged.cache, UNLIMITED)  # no row can wait for another
         scheduler.max_rows, parts, order = len(requests), [], []
         self._passes = Passes(self._paged, scheduler, self.config.prefill_chunk_size)
@@ -174,6 +174,6 @@ def copy_to_dense(
 
 
 def _states(sequences: Mapping[int, PagedSequence], batch: int, place: int) -> torch.Tensor:
-    read = {row: access.read_state(sequence, place) for row, sequence in sequences.items()}
+    read = {row: EngineCache.read_state(sequence, place) for row, sequence in sequences.items()}
     zeros = torch.zeros_like(next(iter(read.values())))
     return torch.stack([read.get(row, zeros) for row in range(batch)])

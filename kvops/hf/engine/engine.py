@@ -16,7 +16,6 @@ from kvops.hf.engine.scheduler import Batch, Scheduler
 from kvops.hf.model import facts, internals, ranks
 from kvops.hf.model.weights import Watch
 from kvops.hf.route.route import Route
-from kvops.paged import access
 from kvops.paged.sequence import PagedSequence
 
 # Pages may always grow to so many tokens before a prefix is evicted: with finished answers kept, and without.
@@ -51,7 +50,7 @@ class PagedEngine:
 
     def check(self, request: Request, name: str) -> None:
         longest = request.start if request.options.open_ended else request.limit - 1
-        if (needed := access.bytes_for(self._paged.cache, longest)) <= self._scheduler.max_bytes:
+        if (needed := self._paged.cache.bytes_for(longest)) <= self._scheduler.max_bytes:
             return
         self._scheduler.max_bytes = limit = self._paged.limit()  # the device may have more room by now
         if needed > limit:
@@ -187,9 +186,9 @@ class PagedEngine:
             self._scheduler.max_bytes = self._paged.limit()
         cache, limit = self._paged.cache, self._scheduler.max_bytes
         if not self._remembers:
-            prefix_bytes = access.bytes_for(cache, LEAST_SHARED)
+            prefix_bytes = cache.bytes_for(LEAST_SHARED)
         elif self._paged.kept is None and self._paged.storage.max_bytes is None:
-            prefix_bytes = max(access.bytes_for(cache, LEAST_KEPT), 2 * self._scheduler.peak_bytes)
+            prefix_bytes = max(cache.bytes_for(LEAST_KEPT), 2 * self._scheduler.peak_bytes)
         else:
             prefix_bytes = limit
-        access.set_budget(cache, limit, prefix_bytes=prefix_bytes)
+        cache.set_budget(limit, prefix_bytes=prefix_bytes)

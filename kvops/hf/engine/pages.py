@@ -21,8 +21,7 @@ from kvops.hf.runner.bindings import Pages
 from kvops.hf.runner.runner import Runner
 from kvops.interrupts import CleanUps, cleaning_up
 from kvops.ops.checks import integer
-from kvops.paged import access
-from kvops.paged import cache as paged
+from kvops.paged.engine_cache import EngineCache
 
 MAX_GRAPHS = 96  # enough for every bucket of rows and of prompt tokens, with and without a model's adapters
 DEVICE_SHARE = 0.85  # the share of free memory that pages may take; the rest is for activations
@@ -46,7 +45,8 @@ class PagedCache:
         self._model = weakref.ref(inner_model(owner_of_generate(model)))
         self._kv_dtype = kv_dtype
         self._max_bytes = None if max_bytes is None else integer("max_bytes", max_bytes, 0)
-        self._pages, self._graphs = paged.PagedCache(1), GraphCache()  # placeholders until the first call
+        self._pages = EngineCache([None], torch.device("cpu"))  # a placeholder until the first call
+        self._graphs = GraphCache()
         self._shapes: Shapes | None = None
         self._fingerprint: Any = None  # of the model that made the prefixes
         self._user: dict[str, CleanUps] = {}  # the call that has it, if one does
@@ -119,7 +119,7 @@ class Paged(NamedTuple):
     """A model on pages, for the length of a call."""
 
     runner: Runner
-    cache: paged.PagedCache
+    cache: EngineCache
     storage: Storage
     kept: PagedCache | None  # the user's cache, whose prefixes outlive the call
     graphed: bool
@@ -157,7 +157,7 @@ def on_pages(
     runner = way.runner(model, Pages(model, pages, cache._graphs), until, compile=compile, fuse=fuse)
     if not is_users:
         until.at_close(pages.release)
-    until.at_close(access.empty_sequences, pages)
+    until.at_close(pages.empty_sequences)
     # A scan's launches depend on its prompts' lengths, and 8 bits are widened only outside a graph.
     graphs_prompts = not (way.shapes.recurrent or storage.kv_dtype or compile)
     result = Paged(
@@ -168,13 +168,13 @@ def on_pages(
     return result
 
 
-def _pages_for(cache: PagedCache, shapes: Shapes) -> paged.PagedCache:
+def _pages_for(cache: PagedCache, shapes: Shapes) -> EngineCache:
     """The cache's pages, replaced along with their graphs if `shapes` changed, as after a cast or a move."""
     if cache._shapes != shapes:
-        pages = access.new_cache(
-            shapes.windows, shapes.recurrent, shapes.device, cache._kv_dtype, chunked=shapes.chunked
+        pages = EngineCache(
+            shapes.windows, shapes.device, cache._kv_dtype, recurrent=shapes.recurrent, chunked=shapes.chunked
         )
-        access.set_formats(pages, shapes.formats)
+        pages.set_formats(shapes.formats)
         cache._pages, cache._graphs, cache._shapes = pages, GraphCache(MAX_GRAPHS), shapes
     return cache._pages
 

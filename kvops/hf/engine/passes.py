@@ -20,7 +20,6 @@ from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Batch, Scheduler
 from kvops.hf.layers import head
 from kvops.hf.model import facts, internals, vision
-from kvops.paged import access
 from kvops.paged.segments import Blocks
 from kvops.paged.sequence import PagedSequence
 from kvops.upload import upload
@@ -186,7 +185,7 @@ class Passes:
     ) -> Iterator[None]:
         entered = False
         try:
-            with access.step(self._cache, sequences, counts, pad_to, blocks):
+            with self._cache.step(sequences, counts, pad_to=pad_to, blocks=blocks):
                 entered = True
                 yield
         except torch.OutOfMemoryError as error:

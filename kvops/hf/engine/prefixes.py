@@ -11,37 +11,36 @@ import numpy as np
 
 from kvops.formats.pages import PAGE_SIZE
 from kvops.hf.engine.request import Request
-from kvops.paged import access
-from kvops.paged.cache import PagedCache
+from kvops.paged.engine_cache import EngineCache
 from kvops.paged.sequence import PagedSequence
 
 MAX_SNAPSHOTS = 4  # of recurrent state, in one prompt. Each costs a step, and a thousand tokens' memory
 
 
 def remember_chunk(
-    cache: PagedCache, request: Request, sequence: PagedSequence, start: int, snapshots: Collection[int]
+    cache: EngineCache, request: Request, sequence: PagedSequence, start: int, snapshots: Collection[int]
 ) -> None:
     """After a chunk of its prompt. Prompts with one image seldom agree up to the end of its last page."""
     keys, length = request.keys(), sequence.length
     sequence.remember(keys[:length])
     if length in snapshots:
-        access.remember_exactly(sequence, keys[:length])
-    if request.images and not access.is_recurrent(cache):
+        cache.remember_exactly(sequence, keys[:length])
+    if request.images and not cache.is_recurrent:
         for _, stop in request.images.within(start, length):
-            access.remember_exactly(sequence, keys[:stop])
+            cache.remember_exactly(sequence, keys[:stop])
 
 
-def remember_answer(cache: PagedCache, request: Request, sequence: PagedSequence) -> None:
+def remember_answer(cache: EngineCache, request: Request, sequence: PagedSequence) -> None:
     """A pass that ran ahead has computed its last token too. A recurrent state cannot leave that out."""
-    if access.is_recurrent(cache):
-        access.remember_exactly(sequence, request.keys()[: sequence.length])
+    if cache.is_recurrent:
+        cache.remember_exactly(sequence, request.keys()[: sequence.length])
     else:
         sequence.remember(request.keys()[: min(sequence.length, len(request.tokens) - 1)])
 
 
-def snapshots_for(cache: PagedCache, request: Request, computed: int, queue: Iterable[Request]) -> set[int]:
+def snapshots_for(cache: EngineCache, request: Request, computed: int, queue: Iterable[Request]) -> set[int]:
     """The last edges of pages or images before its prompt parts from earlier ones, and from the `queue`'s."""
-    if not access.is_recurrent(cache):
+    if not cache.is_recurrent:
         return set()
     keys = request.keys()
 
@@ -53,7 +52,7 @@ def snapshots_for(cache: PagedCache, request: Request, computed: int, queue: Ite
     # The queue is sorted, so each prompt in it has no more in common than the one before.
     later = (edge(_common_length(keys, other.keys())) for other in queue)
     lengths = Counter(takewhile(lambda length: length > computed, later))
-    lengths[edge(access.remembered_length(cache, keys))] += 1
+    lengths[edge(cache.remembered_length(keys))] += 1
     return {length for length, _ in lengths.most_common(MAX_SNAPSHOTS) if length > computed}
 
 

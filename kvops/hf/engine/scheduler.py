@@ -13,8 +13,7 @@ from typing import NamedTuple
 from kvops.formats.pages import PAGE_SIZE
 from kvops.hf.engine import prefixes
 from kvops.hf.engine.request import Group, Request
-from kvops.paged import access
-from kvops.paged.cache import PagedCache
+from kvops.paged.engine_cache import EngineCache
 from kvops.paged.sequence import PagedSequence
 
 MAX_ROWS, MAX_PREFILL = 512, 16384  # the most sequences, and prompt tokens, in one step
@@ -40,10 +39,10 @@ class Batch(NamedTuple):
 class Scheduler:
     """A text of more than `long_from` tokens has other frequencies of RoPE, in all its positions."""
 
-    def __init__(self, cache: PagedCache, max_bytes: int, long_from: int | None = None) -> None:
+    def __init__(self, cache: EngineCache, max_bytes: int, long_from: int | None = None) -> None:
         self.max_rows, self.max_prefill, self.max_bytes = MAX_ROWS, MAX_PREFILL, max_bytes
         self.peak_bytes = 0  # the most that running requests have taken
-        self._cache, self._recurrent = cache, access.is_recurrent(cache)
+        self._cache, self._recurrent = cache, cache.is_recurrent
         self._long_from = long_from
         self._arrived: dict[bytes, Group] = {}  # by their tokens, until they are sorted into the queue
         self._waiting: deque[Group] = deque()
@@ -99,7 +98,7 @@ class Scheduler:
             if request not in self._stale:
                 snapshots = self._snapshots.get(request, ())
                 prefixes.remember_chunk(self._cache, request, sequence, batch.starts[place], snapshots)
-            access.slide_windows(sequence)
+            self._cache.slide_windows(sequence)
             if sequence.length == request.length:
                 forks = self._forks.pop(request)
                 self._running |= {fork: sequence.fork() for fork in forks}
@@ -234,7 +233,7 @@ class Scheduler:
             if pending.cover(request):
                 later.append(self._waiting.popleft())
                 continue
-            sequence = access.sequence_from(self._cache, request.keys(), request.may_be_cut_at)
+            sequence = self._cache.sequence_from(request.keys(), request.may_be_cut_at)
             promised += self._bytes_to_come(request, sequence)
             room = self.max_bytes - self._cache.used_bytes - promised
             if room < 0 and self._running:
@@ -273,7 +272,7 @@ class Scheduler:
         """Bytes for the rest of the prompt and `GROWTH` tokens. A fork (no `sequence`) also copies a page."""
         length = min(request.length + GROWTH, request.limit - 1)
         missing = length - (request.length - PAGE_SIZE if sequence is None else sequence.length)
-        return access.bytes_to_grow(self._cache, sequence, max(missing, 0))
+        return self._cache.bytes_to_grow(sequence, max(missing, 0))
 
 
 def _unfinished(group: Group) -> Group:

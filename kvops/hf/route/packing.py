@@ -29,7 +29,7 @@ from kvops.hf.runner.recurrent import recurrent_layers
 from kvops.hf.runner.runner import Runner
 from kvops.hf.runner.twin import call_on_twin
 from kvops.interrupts import finishing
-from kvops.paged import access
+from kvops.paged.engine_cache import EngineCache, Formats
 from kvops.paged.state import AppendCountError
 
 LENGTH = 4  # tokens in each trial sequence
@@ -47,7 +47,7 @@ class Shapes(NamedTuple):
     """What a `PagedCache` needs to know to lay out a model's pages."""
 
     windows: tuple[int | None, ...]
-    formats: access.Formats
+    formats: Formats
     device: torch.device
     chunked: bool
 
@@ -206,7 +206,7 @@ def _try_text(inner: Any, fuse: bool, tokens: list[int]) -> Shapes | None:
         raise Unsupported(MIXES_TOKENS)
     if not trial.agree(torch.cat([first[-1:], later]), expected, trial.tolerance(inner)):
         return None
-    return Shapes(passes.windows, access.formats_of(passes.cache), inner.device, facts.is_chunked(inner))
+    return Shapes(passes.windows, passes.cache.formats(), inner.device, facts.is_chunked(inner))
 
 
 def _same_shape_tolerance(model: Any) -> float:
@@ -226,8 +226,8 @@ class Trial:
         layers = Cache(model.config)._attention_layers()
         self.windows = tuple(layer.sliding_window if layer.is_sliding else None for layer in layers)
         recurrent = sum(mixer.kind.states for mixer in mixers_of(model))
-        self.cache = access.new_cache(
-            self.windows, recurrent, model.device, None, chunked=facts.is_chunked(model)
+        self.cache = EngineCache(
+            self.windows, model.device, recurrent=recurrent, chunked=facts.is_chunked(model)
         )
         binding = Pages(model, self.cache, GraphCache())
         seen = snapshot.of_model(model, model.device)

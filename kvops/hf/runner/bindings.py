@@ -22,7 +22,7 @@ from kvops.hf.runner import kept
 from kvops.hf.runner.cache_views import DenseView, PagedView
 from kvops.hf.runner.recurrent import RecurrentState, recurrent_layers
 from kvops.interrupts import CleanUps
-from kvops.paged.cache import PagedCache
+from kvops.paged.engine_cache import EngineCache
 
 Inputs = dict[str, Any]
 
@@ -196,7 +196,7 @@ class Pages:
     stock_can_read = padding_matters = False
     formats: Hashable = None  # its graphs serve this one cache
 
-    def __init__(self, model: Any, cache: PagedCache, graphs: GraphCache) -> None:
+    def __init__(self, model: Any, cache: EngineCache, graphs: GraphCache) -> None:
         self._cache, self._layers, self.graphs = cache, DynamicCache(config=model.config).layers, graphs
         self._chunked = facts.is_chunked(model)
         self._with_offsets = facts.scales_queries_from(model) is not None

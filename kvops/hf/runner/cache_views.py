@@ -17,8 +17,7 @@ from kvops.hf.layers.deferred import computed
 from kvops.hf.layers.placeholders import CachedKV, KeyCount
 from kvops.hf.model.unsupported import Unsupported
 from kvops.ops.recurrent.recurrent import Convolution, Scan
-from kvops.paged import access as paged_access
-from kvops.paged.cache import PagedCache
+from kvops.paged.engine_cache import EngineCache
 
 
 class CacheView(DynamicCache):
@@ -66,7 +65,7 @@ class PagedView(CacheView):
     """
 
     def __init__(
-        self, layers: list[Any], key_count: KeyCount, cache: PagedCache, offsets: torch.Tensor | None
+        self, layers: list[Any], key_count: KeyCount, cache: EngineCache, offsets: torch.Tensor | None
     ) -> None:
         super().__init__(layers, key_count)
         self.cache, self._offsets = cache, offsets
@@ -77,7 +76,7 @@ class PagedView(CacheView):
         return self.key_count if self._offsets is None else self._offsets  # each sequence has its own length
 
     def advance(self, place: int, operation: Convolution | Scan) -> torch.Tensor:
-        return paged_access.advance(self.cache, place, operation)
+        return self.cache.advance(place, operation)
 
     def update_conv_state(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Unsupported("the model has recurrent state that kvops' kernels do not compute")
@@ -89,5 +88,5 @@ class PagedView(CacheView):
         if torch.is_autocast_enabled(k.device.type):  # attention would round them anyway
             k, v = (x.to(torch.get_autocast_dtype(k.device.type)) for x in (k, v))
         cache.append(place, k, v)
-        attend_latent = functools.partial(paged_access.attend_latent, cache, place)
+        attend_latent = functools.partial(cache.attend_latent, place)
         return functools.partial(cache.attend, place), attend_latent

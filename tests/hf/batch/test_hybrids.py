@@ -10,7 +10,7 @@ import torch
 import kvops.hf
 from kvops.hf.engine import scheduler
 from kvops.hf.layers import mixers
-from kvops.paged import access
+from kvops.paged.engine_cache import EngineCache
 from tests.helpers import DEVICE, mostly_slow
 from tests.hf.batch.checks import Stock, alone, check_batch, drain, page_bytes, ragged, text, tokens_of
 from tests.hf.checks import Recorder, falls_back, no_fallback
@@ -162,7 +162,7 @@ def test_a_mixer_that_computes_something_else_runs_in_padded_batches(paged_steps
 
 @pytest.mark.parametrize("failing", [4, 8, 12])
 def test_a_pass_that_runs_out_of_memory_halfway_is_computed_again(quick, monkeypatch, failing):
-    model, advance, calls = member("qwen3_5_text"), access.advance, []
+    model, advance, calls = member("qwen3_5_text"), EngineCache.advance, []
     check_batch(model, ragged()[:1], 1)
 
     def in_little_memory(*args):
@@ -171,7 +171,7 @@ def test_a_pass_that_runs_out_of_memory_halfway_is_computed_again(quick, monkeyp
             raise torch.OutOfMemoryError
         return calls[-1]
 
-    monkeypatch.setattr(access, "advance", in_little_memory)
+    monkeypatch.setattr(EngineCache, "advance", in_little_memory)
     check_batch(model, [text(5), text(9), text(3)], 6, own={"prefill_chunk_size": 12})
     assert len(calls) > failing
 

@@ -12,7 +12,7 @@ from transformers.models.olmo_hybrid import modeling_olmo_hybrid
 
 from kvops.ops.recurrent import reference
 from kvops.ops.recurrent.recurrent import Rule, Scan
-from kvops.paged import access
+from kvops.paged.engine_cache import EngineCache
 from tests.helpers import DEVICE, mostly_slow, randn
 
 stock_delta_rule = inspect.unwrap(modeling_olmo_hybrid.torch_chunk_gated_delta_rule)
@@ -35,12 +35,10 @@ def check_error(beta, beta_scale, keys, values=None, *, tokens=256, key_dim=64, 
     dt, a_log = v.new_zeros(tokens, heads), torch.tensor(DECAYS, device=DEVICE).log()
     beta_logits, ones = dt + torch.tensor(beta / beta_scale).logit().item(), torch.ones_like(a_log)
 
-    cache = access.new_cache([None], 1, DEVICE, None)
+    cache = EngineCache([None], DEVICE, recurrent=1)
     with cache.step([cache.sequence()], tokens):
         cache.append(0, *[k[None, None, :, 0, :16]] * 2)
-        ours = access.advance(
-            cache, 0, Scan(q, k, v, dt, beta_logits, a_log, ones, ones, Rule(True, beta_scale))
-        )
+        ours = cache.advance(0, Scan(q, k, v, dt, beta_logits, a_log, ones, ones, Rule(True, beta_scale)))
 
     g = -a_log.exp() * functional.softplus(dt.float() + ones)
     operands = q, k, v, g, beta_scale * beta_logits.float().sigmoid()

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-import kvops
-from kvops.paged import access
+from kvops.paged.engine_cache import EngineCache
 from tests.helpers import DEVICE
 from tests.paged.model import PAGE, Model, check_integrity
 
@@ -17,25 +16,26 @@ def feed(cache, sequence, count):
 
 
 def shaped(max_bytes, window=None):
-    other, cache = kvops.PagedCache(2), kvops.PagedCache(2, window=window)
+    windows = window if isinstance(window, list) else [window] * 2
+    other, cache = EngineCache([None] * 2, DEVICE), EngineCache(windows, DEVICE)
     feed(other, other.sequence(), 1)
-    access.set_formats(cache, access.formats_of(other))
-    access.set_budget(cache, max_bytes(cache), prefix_bytes=0)
+    cache.set_formats(other.formats())
+    cache.set_budget(max_bytes(cache), prefix_bytes=0)
     return cache
 
 
 @pytest.mark.parametrize("window", [None, 5, [40, None]])
 def test_a_sequence_fits_in_what_bytes_for_says(use_backend, window):
     use_backend("torch")
-    cache = shaped(lambda cache: access.bytes_for(cache, 300), window)
+    cache = shaped(lambda cache: cache.bytes_for(300), window)
     sequence = cache.sequence()
     assert cache.nbytes == 0
     feed(cache, sequence, 160)
-    access.slide_windows(sequence)
+    cache.slide_windows(sequence)
     for _ in range(140):
         feed(cache, sequence, 1)
     check_integrity(cache)
-    assert 0.8 * access.bytes_for(cache, 300) <= cache.used_bytes <= access.bytes_for(cache, 300)
+    assert 0.8 * cache.bytes_for(300) <= cache.used_bytes <= cache.bytes_for(300)
 
 
 def test_unused_prefixes_give_way_before_the_pool_grows(use_backend):
@@ -59,7 +59,7 @@ def test_a_lowered_budget_costs_no_sequence_its_tokens(use_backend):
     kept, forgotten = model.filled([1] * PAGE), model.filled([2] * 9 * PAGE)
     forgotten.remember([2] * 9 * PAGE)
     model.free(forgotten)
-    access.set_budget(model.cache, 12 * model.cache.used_bytes, prefix_bytes=2**63)
+    EngineCache.set_budget(model.cache, 12 * model.cache.used_bytes, prefix_bytes=2**63)
     model.filled([3] * 10 * PAGE)
     model.check()
     assert kept.length == PAGE

@@ -1,0 +1,130 @@
+"""The paged cache as the engine in `kvops.hf` uses it: with recurrent layers, a budget and exact prefixes."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+
+from kvops.formats.recurrent import StateFormat
+from kvops.ops.recurrent.recurrent import Convolution, Scan
+from kvops.paged import operators
+from kvops.paged.cache import PagedCache
+from kvops.paged.pool import Format
+from kvops.paged.segments import Blocks
+from kvops.paged.sequence import PagedSequence
+from kvops.paged.state import State
+
+Formats = Sequence[Format]  # for each layer: the attention layers, and then the recurrent ones
+
+
+class EngineCache(PagedCache):
+    """A `PagedCache` with what a scheduler needs. None of that is public.
+
+    Args:
+        windows: for each attention layer, its sliding window or None.
+        recurrent: the number of recurrent layers, which are numbered apart from the attention layers.
+        chunked: whether each window is a chunk, in which a token sees only the tokens of its own chunk.
+    """
+
+    def __init__(
+        self,
+        windows: Sequence[int | None],
+        device: torch.device,
+        dtype: torch.dtype | None = None,
+        *,
+        recurrent: int = 0,
+        chunked: bool = False,
+    ) -> None:
+        super().__init__(len(windows), window=windows, device=device, dtype=dtype)
+        self._state = State(windows, device, dtype, None, recurrent, chunked)
+        self.is_recurrent = recurrent > 0
+
+    def step(
+        self,
+        sequences: Iterable[PagedSequence],
+        counts: int | Sequence[int] = 1,
+        *,
+        pad_to: int | None = None,
+        blocks: Blocks | None = None,
+    ) -> AbstractContextManager[None]:
+        """`blocks` are runs of tokens that attend to each other both ways. With them, no count may be 0."""
+        return self._step(sequences, counts, pad_to, blocks)
+
+    def formats(self) -> Formats:
+        return tuple(layer.format for layer in self._state.layers)
+
+    def set_formats(self, formats: Formats) -> None:
+        """Give the layers another cache's shapes, so that a page's size is known before the first token."""
+        state = self._state
+        with self.step([]):
+            for i, format in enumerate(formats):
+                if isinstance(format, StateFormat):
+                    state.budget.admit(state.pools[-1], state.layers[i], format)
+                    state.open_step("set_formats").appended.add(i)
+                else:
+                    k, v = (
+                        torch.empty(1, x.heads, 0, x.dim, dtype=x.stored, device=format.device)
+                        for x in format.codecs
+                    )
+                    self.append(i, k, v)
+
+    def advance(self, layer: int, operation: Convolution | Scan) -> torch.Tensor:
+        """Run the step's tokens through a recurrent layer. The update of its state cannot be undone."""
+        return self._state.advance(self._state.attending + layer, operation)
+
+    @staticmethod
+    def read_state(sequence: PagedSequence, layer: int) -> torch.Tensor:
+        """A copy of the sequence's state in a recurrent layer."""
+        held = sequence._state.layers[sequence._state.attending + layer]
+        return held.format.view(held.buffer.tensor)[sequence._rows[-1].pages[0]].clone()
+
+    def attend_latent(self, layer: int, q: torch.Tensor, rank: int, *, scale: float | None) -> torch.Tensor:
+        """`attend` for latent attention (MLA): a key is the stored `k` and `v` joined, and a value is `k`.
+
+        `q` is [1, heads, tokens, rank + rope_dim], and the result is [1, heads, tokens, rank].
+        """
+        return operators.attend_latent(layer, q, scale, rank, self._state.handle).transpose(0, 1)[None]
+
+    def set_budget(self, max_bytes: int, *, prefix_bytes: int) -> None:
+        """Call this after `set_formats`: a cache takes a new budget when it chooses its device."""
+        self._state.budget.max_bytes, self._state.budget.prefix_bytes = max_bytes, prefix_bytes
+
+    def bytes_for(self, length: int) -> int:
+        """The most bytes that a sequence holds while it grows to `length`, a token at a time."""
+        return sum(pool.table.pages_for(length) * pool.page_bytes for pool in self._state.pools)
+
+    def bytes_to_grow(self, sequence: PagedSequence | None, tokens: int) -> int:
+        """`bytes_for` so many more tokens, less the state slot that `sequence` may already own."""
+        slots, nbytes = self._state.slots, self.bytes_for(tokens)
+        if tokens and slots and sequence and sequence.length and not slots.is_shared(sequence._rows[-1]):
+            return nbytes - self._state.pools[-1].page_bytes
+        return nbytes
+
+    def sequence_from(self, tokens: array[int], may_end_at: Callable[[int], bool]) -> PagedSequence:
+        """As `sequence(tokens)`, for a caller that can resume only from the lengths that `may_end_at`."""
+        state = self._state.on_host("PagedCache.sequence")
+        return PagedSequence(state, lambda: state.prefixes.match(tokens, may_end_at))
+
+    def remember_exactly(self, sequence: PagedSequence, tokens: array[int]) -> None:
+        """As `sequence.remember`, but with a partial last page, and with a checkpoint of recurrent state."""
+        state = self._state
+        assert len(tokens) == sequence.length or (state.slots is None and len(tokens) < sequence.length)
+        state.carry_out(state.prefixes.remember, tokens, sequence._rows, True)
+
+    def remembered_length(self, tokens: array[int]) -> int:
+        """How far whole pages of `tokens` are cached, even if no sequence could resume from there."""
+        return self._state.prefixes.known(tokens)
+
+    def slide_windows(self, sequence: PagedSequence) -> None:
+        """Free the pages that sliding windows keep only so that the sequence's last step can be undone."""
+        for table, row in zip(self._state.tables, sequence._rows, strict=True):
+            if table.window is not None:
+                self._state.carry_out(table.slide, row, row.length)
+
+    def empty_sequences(self) -> None:
+        """Free the pages of every live sequence. Cached prefixes stay."""
+        for table in self._state.tables:
+            self._state.carry_out(table.empty_rows)
