@@ -81,7 +81,7 @@ def trespasses(sources):
 
 
 def test_no_folder_reads_the_underscored_names_of_another():
-    assert not trespasses((layer_of(path), path.read_text()) for path in (ROOT / "kvops").rglob("*.py"))
+    assert not trespasses((path.parent, path.read_text()) for path in (ROOT / "kvops").rglob("*.py"))
     owner = "cache", "def _plan(): self._history = 1"
     for source in ("kv._history", "getattr(kv, '_history')", "from kvops.cache import _plan"):
         assert trespasses([owner, ("hf", source)])

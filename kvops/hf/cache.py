@@ -16,7 +16,7 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
-from kvops.cache.access import expect_length, is_view_of, pin
+from kvops.cache import access
 from kvops.cache.kv_cache import KVCache
 from kvops.hf import cache_saving
 from kvops.hf.cache_edits import Edits
@@ -72,7 +72,7 @@ class Layer(DynamicLayer):
         if self._edits is not None and side in self._edits.tensors:
             return self._edits.tensors[side]
         x = self._stored(side)
-        if x is not None and not is_view_of(x, self.kv):
+        if x is not None and not access.is_view_of(x, self.kv):
             self._open_edits().lend(side, x)
         return x
 
@@ -172,7 +172,7 @@ class SlidingLayer(Layer):
             self._last_crop, self.record_past = self.settled().length, True
 
     def settled(self) -> KVCache:
-        pin(kv := super().settled(), self._last_crop if self.record_past else None)
+        access.pin(kv := super().settled(), self._last_crop if self.record_past else None)
         return kv
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -267,24 +267,7 @@ class Cache(DynamicCache):
     @property
     def nbytes(self) -> int:
         """Bytes that the kvops layers hold."""
-        return sum(kv.nbytes for kv in self._kvs())
-
-    def _kvs(self) -> list[KVCache]:
-        return [layer.kv for layer in self._attention_layers()]
-
-    def _expect_length(self, length: int) -> None:
-        for kv in self._kvs():
-            expect_length(kv, length)
-
-    def _attention_layers(self) -> list[Layer]:
-        return [layer for layer in self.layers if isinstance(layer, Layer)]
-
-    def _length(self) -> int | None:
-        """The attention layers' length, or None if there are none.
-
-        Recurrent layers are not asked, because their `get_seq_length` may return a tensor on the device.
-        """
-        return next((layer.get_seq_length() for layer in self.layers if isinstance(layer, Layer)), None)
+        return sum(kv.nbytes for kv in kv_caches(self))
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         on_host = beam_idx.cpu()  # one wait for the device, not one for each layer
@@ -293,6 +276,28 @@ class Cache(DynamicCache):
 
     def __setstate__(self, state: cache_saving.State) -> None:
         self.__dict__.update(cache_saving.load_cache(state))
+
+
+def attention_layers(cache: Cache) -> list[Layer]:
+    return [layer for layer in cache.layers if isinstance(layer, Layer)]
+
+
+def kv_caches(cache: Cache) -> list[KVCache]:
+    return [layer.kv for layer in attention_layers(cache)]
+
+
+def cached_length(cache: Cache) -> int | None:
+    """The attention layers' length, or None if there are none.
+
+    Recurrent layers are not asked, because their `get_seq_length` may return a tensor on the device.
+    """
+    return next((layer.get_seq_length() for layer in cache.layers if isinstance(layer, Layer)), None)
+
+
+def expect_length(cache: Cache, length: int) -> None:
+    """Let the layers grow in larger steps up to `length` tokens."""
+    for kv in kv_caches(cache):
+        access.expect_length(kv, length)
 
 
 torch.serialization.add_safe_globals([Cache, Layer, SlidingLayer, HybridLayer, HybridSlidingLayer])

@@ -5,6 +5,7 @@ from transformers import DynamicCache, MistralConfig
 
 import kvops.hf
 from kvops.cache.storage import Storage
+from kvops.hf.cache import expect_length
 from tests.helpers import randn
 from tests.hf.models import prompt, tiny
 
@@ -51,7 +52,7 @@ def test_a_prompt_in_chunks(quick, window):
 @pytest.mark.parametrize("window", [None, 1024])
 def test_an_expected_length_makes_growth_rarer_and_leaves_no_more_spare(quick, window):
     unhinted, hinted = (kvops.hf.Cache(config_with(window)) for _ in range(2))
-    hinted._expect_length(900)
+    expect_length(hinted, 900)
     assert len(capacities_while_decoding(unhinted, 300, 600)) <= 10
     capacities = capacities_while_decoding(hinted, 300, 600)
     assert len(capacities) <= 3 and capacities[-1] <= LIMIT * 900
@@ -59,7 +60,7 @@ def test_an_expected_length_makes_growth_rarer_and_leaves_no_more_spare(quick, w
 
 def test_an_expected_length_is_not_reserved_up_front(quick):
     cache = kvops.hf.Cache(config_with(None))
-    cache._expect_length(10**6)
+    expect_length(cache, 10**6)
     append(cache, 512)
     assert cache.layers[0].kv.capacity <= 1.5 * 512
 

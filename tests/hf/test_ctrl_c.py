@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import kvops.hf
+from kvops.hf.cache import attention_layers
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.runner import kept
 from tests.helpers import DEVICE
@@ -33,7 +34,7 @@ def test_a_cache_holds_whole_passes(most, name, options):
         kvops.hf.generate(model, ids, cache=cache, max_new_tokens=5, stopping_criteria=stop, **options)
 
     def check(cache):
-        (length,) = {layer.get_seq_length() for layer in cache._attention_layers()}
+        (length,) = {layer.get_seq_length() for layer in attention_layers(cache)}
         assert torch.equal(kvops.hf.generate(model, ids[:, :9], max_new_tokens=3), other)  # on the same graph
         for token in whole[0, length:].split(1 if length else 99):
             logits = model(token[None], **{CACHE_KEY: cache}).logits[:, -1]

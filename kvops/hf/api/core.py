@@ -134,8 +134,7 @@ class EngineCore:
         """Returns the bytes of pages that went back."""
         nbytes = self._backend.nbytes if isinstance(self._backend, PagedEngine) else 0
         self._drop_backend()
-        if self._storage.cache is not None:
-            self._storage.cache._release_if_idle()
+        self._storage.release_if_idle()
         return nbytes
 
     def clear(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kvops.formats.descriptor import MAX_LENGTH
-from kvops.hf.cache import Cache
+from kvops.hf.cache import Cache, attention_layers, expect_length
 from kvops.hf.decoding.loop import decode
 from kvops.hf.decoding.progress import Progress
 from kvops.hf.decoding.rows import Rows
@@ -30,7 +30,7 @@ def assisting(assistant: Any, until: CleanUps, *, fuse: bool, users_code: bool) 
         return assistant
     model = inner_model(model)
     cache = Cache(model.config)
-    cache._expect_length(MAX_LENGTH)  # each round knows only its own length
+    expect_length(cache, MAX_LENGTH)  # each round knows only its own length
     binding = Dense(model, cache, until, always_padded=False)
     runner = way.runner(model, binding, until, compile=False, fuse=fuse)
     return _Assistant(OnDense(runner, cache, users_code=users_code), binding, cache)
@@ -45,7 +45,7 @@ class _Assistant(LoopModel):
     def generate(self, **kwargs: Any) -> Any:
         """Draft one round of tokens. transformers passes no cache when the drafts start from scratch."""
         if kwargs.get(CACHE_KEY) is None:
-            for layer in self._cache._attention_layers():
+            for layer in attention_layers(self._cache):
                 layer.reset()
             self._cache.activate_past_recording()
             kwargs[CACHE_KEY] = self._cache

@@ -10,7 +10,7 @@ import torch
 from transformers.generation.configuration_utils import GenerationConfig, GenerationMode
 
 from kvops.formats.descriptor import MAX_LENGTH
-from kvops.hf.cache import Cache
+from kvops.hf.cache import Cache, cached_length, expect_length
 from kvops.hf.decoding.assistant import assisting
 from kvops.hf.decoding.loop import decode
 from kvops.hf.decoding.paged_rows import PagedRows
@@ -133,7 +133,7 @@ class Call:
 
     def _can_draft(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> bool:
         """The assisted loop treats `input_ids` as the whole text, so they must include any cached tokens."""
-        if not self.cache._length():
+        if not cached_length(self.cache):
             return True
         width = internals.mask_width(config, model_kwargs)
         return model_kwargs.get("inputs_embeds") is None and width == input_ids.shape[1]
@@ -166,7 +166,7 @@ class Call:
         return on_pages(model, way, self.storage, until, compile=False, fuse=self.fuse)
 
     def _runner(self, model: Any, way: Route, until: CleanUps, config: GenerationConfig) -> Runner:
-        until.at_close(self.cache._expect_length, 0)
-        self.cache._expect_length(config.max_length or MAX_LENGTH)
+        until.at_close(expect_length, self.cache, 0)
+        expect_length(self.cache, config.max_length or MAX_LENGTH)
         binding = Dense(model, self.cache, until, always_padded=self.compile)
         return way.runner(model, binding, until, compile=self.compile, fuse=self.fuse)

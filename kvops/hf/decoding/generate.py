@@ -21,7 +21,7 @@ from transformers import (
 
 from kvops.cache.access import dtype_of
 from kvops.graphs import capture
-from kvops.hf.cache import Cache
+from kvops.hf.cache import Cache, kv_caches
 from kvops.hf.decoding.call import WITHHELD, Call, NotOnPages
 from kvops.hf.engine.media import Image, ImageReader, comes_with_media
 from kvops.hf.engine.pages import PagedCache, Storage, storage_for
@@ -161,7 +161,7 @@ def _new_cache(model: Any, config: Any, kv_dtype: torch.dtype | None) -> Any:
 
 def _check_kv_dtype(cache: Any, kv_dtype: torch.dtype | None) -> None:
     cache = getattr(cache, "self_attention_cache", cache)
-    stores = isinstance(cache, Cache) and all(dtype_of(kv) == kv_dtype for kv in cache._kvs())
+    stores = isinstance(cache, Cache) and all(dtype_of(kv) == kv_dtype for kv in kv_caches(cache))
     if kv_dtype is not None and not stores:
         raise ValueError(
             f"kv_dtype is {kv_dtype}, but this call's cache is not a kvops.hf.Cache of that kv_dtype"

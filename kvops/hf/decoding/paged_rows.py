@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from kvops.hf.cache import attention_layers
 from kvops.hf.decoding.rows import Rows, RunnerRows
 from kvops.hf.engine.media import Image, PromptImages
 from kvops.hf.engine.pages import UNLIMITED, Paged
@@ -159,7 +160,7 @@ def copy_to_dense(
     model: Any, sequences: Mapping[int, PagedSequence], batch: int, length: int, cache: Any
 ) -> None:
     """Fill a `kvops.hf.Cache` with `length` columns. Left padding, and rows with no sequence, get zeros."""
-    for i, layer in enumerate(cache._attention_layers()):
+    for i, layer in enumerate(attention_layers(cache)):
         read = {row: sequence.read(i) for row, sequence in sequences.items()}
         sides = [x.new_zeros(batch, x.shape[1], length, x.shape[3]) for x in next(iter(read.values()))]
         for row, pair in read.items():

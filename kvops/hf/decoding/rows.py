@@ -9,7 +9,7 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from kvops.cache.access import dtype_of
-from kvops.hf.cache import Cache, Layer
+from kvops.hf.cache import Cache, Layer, cached_length, kv_caches
 from kvops.hf.model import facts, internals
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.weights import touches_weights
@@ -88,7 +88,7 @@ class DenseRows(RunnerRows):
     def prefill(self, ids: torch.Tensor) -> None:
         """A short prompt is bound by the host, so kvops' storage is set up only once its token is out."""
         plain = all(type(layer) is Layer and dtype_of(layer.kv) is None for layer in self._cache.layers)
-        own = not (self._shared or self.runner.on_stock() or self._cache._length())
+        own = not (self._shared or self.runner.on_stock() or cached_length(self._cache))
         cache = self._cache
         if plain and own and 0 < ids.numel() <= SHORT_PROMPT:
             cache = DynamicCache()
@@ -111,7 +111,7 @@ class DenseRows(RunnerRows):
 
     def may_run_ahead(self) -> bool:
         # A streamer would see one token too many in the cache, and learned positions may end here.
-        at_the_end = self._positions is not None and self._cache._length() == self._positions
+        at_the_end = self._positions is not None and cached_length(self._cache) == self._positions
         return self.runner.replaying and not (self._shared and self._watched) and not at_the_end
 
     def roll_back(self) -> None:
@@ -122,7 +122,7 @@ def step_inputs(runner: Runner, input_ids: torch.Tensor, **kwargs: Any) -> dict[
     """A step's inputs. Falls back if the model rewrites its mask, since padding is read only once."""
     inputs = runner.model.prepare_inputs_for_generation(input_ids, **kwargs)
     rewritten = inputs.get("attention_mask") is not kwargs.get("attention_mask")
-    if rewritten and isinstance(cache := kwargs[CACHE_KEY], Cache) and cache._kvs():
+    if rewritten and isinstance(cache := kwargs[CACHE_KEY], Cache) and kv_caches(cache):
         runner.fall_back("the model rewrites its attention mask")
     return inputs
 

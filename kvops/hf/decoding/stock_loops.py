@@ -9,7 +9,7 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kvops.formats.layout import power_of_two
-from kvops.hf.cache import Cache
+from kvops.hf.cache import Cache, attention_layers, cached_length
 from kvops.hf.decoding.paged_rows import PagedRows
 from kvops.hf.decoding.rows import step_inputs
 from kvops.hf.model import facts, internals
@@ -31,7 +31,7 @@ class OnDense(LoopModel):
         self._runner, self._cache, self._users_code = runner, cache, users_code
         self._cache_in_use: DynamicCache | Cache = cache
         self._position_limit = facts.position_limit(runner.model)
-        self._started, self._verified = False, cache._length() or 0
+        self._started, self._verified = False, cached_length(cache) or 0
 
     def prefill(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> Any:
         started, self._started = self._started, True
@@ -41,13 +41,13 @@ class OnDense(LoopModel):
     def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
         if self._started:
             return step_inputs(self._runner, input_ids, **kwargs)
-        if length := self._cache._length():  # the assisted loop would feed the cached tokens again
+        if length := cached_length(self._cache):  # the assisted loop would feed the cached tokens again
             kwargs["next_sequence_length"] = input_ids.shape[1] - length
         return self.model.prepare_inputs_for_generation(input_ids, **kwargs)
 
     def drop_drafts(self) -> None:
         """After an error, keep only the passes before the last, whose drafts may be wrong or half cropped."""
-        for layer in self._cache._attention_layers():
+        for layer in attention_layers(self._cache):
             layer.settled().truncate(min(self._verified, layer.kv.length))
 
     def reorder(self, sources: torch.Tensor) -> None:
@@ -59,7 +59,7 @@ class OnDense(LoopModel):
         return outputs
 
     def __call__(self, **inputs: Any) -> Any:
-        started, self._started, self._verified = self._started, True, self._cache._length() or 0
+        started, self._started, self._verified = self._started, True, cached_length(self._cache) or 0
         if self._users_code:
             self._runner.follow_changes()
         if started and inputs.get(CACHE_KEY) is not self._cache:  # as Phi-3 does when its RoPE turns long
@@ -79,7 +79,7 @@ class OnDense(LoopModel):
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = 0  # keep all, so that this constant of the graph never changes
         logits = self._runner.step(**inputs | {"return_dict": True}).logits
-        for layer in self._cache._attention_layers() if extra else ():
+        for layer in attention_layers(self._cache) if extra else ():
             layer.settled().truncate(length + queries)
         return CausalLMOutputWithPast(logits=logits[:, :queries], **{CACHE_KEY: self._cache})
 

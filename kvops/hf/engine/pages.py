@@ -92,6 +92,10 @@ class Storage(NamedTuple):
     share: float = DEVICE_SHARE  # of the device's free memory, which the pages may take at most
     by_default: bool = False  # `cache` is the one given to `enable`, so a call can do without it
 
+    def release_if_idle(self) -> None:
+        if self.cache is not None:
+            self.cache._release_if_idle()
+
 
 def storage_for(
     model: Any, cache: Any, kv_dtype: torch.dtype | None, max_bytes: int | None, share: float = DEVICE_SHARE

@@ -72,7 +72,7 @@ def _first_layer(twin: Module, hidden_states: Any, *args: Any, **kwargs: Any) ->
 
 
 def _norm(eps: float, offset: float, before_rope: bool, twin: Any, *args: Any, **kwargs: Any) -> Any:
-    module = twin._original
+    module = twin.kvops_original
     norm, (x,) = fused.Norm(module.weight, eps, offset), (*args, *kwargs.values())
     if waiting(x, Residual) and _fits(x.x, norm):
         branch = x.branch.parts if waiting(x.branch, Summed) else computed(x.branch)
@@ -88,7 +88,7 @@ def _norm(eps: float, offset: float, before_rope: bool, twin: Any, *args: Any, *
 
 
 def _gated_norm(eps: float, group: int, gate_first: bool, twin: Any, *args: Any, **kwargs: Any) -> Any:
-    module, weight = twin._original, twin._original.weight
+    module, weight = twin.kvops_original, twin.kvops_original.weight
     if len(args) == 2 and args[1] is not None and fused.can_fuse(*args) and fused.can_fuse(weight):
         x, gate = args
         if x.shape == gate.shape and x.shape[-1] == len(weight) and group <= fused.MAX_WIDTH:
@@ -108,7 +108,7 @@ def _is_autocast(x: torch.Tensor) -> bool:
 
 
 def _activation(gelu: bool, twin: Any, x: torch.Tensor) -> torch.Tensor:
-    return Activated(x, twin._original, gelu) if fused.can_fuse(x) else twin._original.forward(x)
+    return Activated(x, twin.kvops_original, gelu) if fused.can_fuse(x) else twin.kvops_original.forward(x)
 
 
 def _with_fused_rope(forward: Any) -> Forward | None:

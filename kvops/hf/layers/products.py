@@ -56,7 +56,7 @@ def _operands(
     """For the kernel, if it takes these layers and that call, and is the quicker."""
     if len(args) != 1 or kwargs or not isinstance(x := computed(args[0]), torch.Tensor):
         return None
-    found = [each for twin in twins if (each := weights.read(twin._original, x))]
+    found = [each for twin in twins if (each := weights.read(twin.kvops_original, x))]
     layers, types = [layer for layer, _ in found], {types for _, types in found}
     if len(found) < len(twins) or len(types) > 1:
         return None
@@ -80,7 +80,7 @@ def _apart(twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def _with_siblings(names: list[str], twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    twins = [twin._parent._modules.get(name) for name in names]
+    twins = [twin.kvops_parent._modules.get(name) for name in names]
     if twins[0] is not twin or not (operands := _operands(twins, *args, **kwargs)):
         return _apart(twin, *args, **kwargs)
     x, (first, *others) = operands[0], linear.project(*operands)

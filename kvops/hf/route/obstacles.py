@@ -13,7 +13,7 @@ from transformers.generation.configuration_utils import GenerationMode
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from kvops.hf.cache import Cache, Layer
+from kvops.hf.cache import Cache, Layer, attention_layers
 from kvops.hf.layers import attention
 from kvops.hf.layers.masks import are_defined_as_usual
 from kvops.hf.model import internals
@@ -120,7 +120,7 @@ def in_cache(cache: Any, config: Any) -> Iterator[str]:
             isinstance(layer, Layer) or type(layer) is LinearAttentionLayer or internals.holds_nothing(layer)
         ):
             yield f"the model keeps state in a {type(layer).__name__}"
-    updaters: list[Any] = [cache, *cache._attention_layers()]
+    updaters: list[Any] = [cache, *attention_layers(cache)]
     # A step appends without calling `update`.
     replaced = any(getattr(x.update, "__func__", None) is not type(x).update for x in updaters)
     if (foreign := Snapshot(list({type(x).update for x in updaters})).foreign) or replaced:

@@ -16,7 +16,7 @@ import torch
 from transformers import GenerationConfig
 
 from kvops.graphs.graph import GraphCache
-from kvops.hf.cache import Cache
+from kvops.hf.cache import Cache, attention_layers
 from kvops.hf.layers.mixers import mixers_of
 from kvops.hf.model import facts, internals, snapshot
 from kvops.hf.model.patches import next_generate
@@ -152,7 +152,7 @@ def _obstacles(model: Any, inner: Any) -> Iterator[str]:
     if not internals.takes_dynamic_cache(inner):
         yield "the model takes no cache of keys and values"
     yield from obstacles.in_cache(cache := Cache(inner.config), GenerationConfig())
-    if not cache._attention_layers():
+    if not attention_layers(cache):
         yield "the model has no attention"
     if recurrent_layers(cache) and internals.tensor_parallel_group(inner) is not None:
         yield "the model's recurrent state is spread over several devices"
@@ -223,7 +223,7 @@ class Trial:
     """Packed passes over a cache of their own."""
 
     def __init__(self, model: Any, fuse: bool) -> None:
-        layers = Cache(model.config)._attention_layers()
+        layers = attention_layers(Cache(model.config))
         self.windows = tuple(layer.sliding_window if layer.is_sliding else None for layer in layers)
         recurrent = sum(mixer.kind.states for mixer in mixers_of(model))
         self.cache = EngineCache(

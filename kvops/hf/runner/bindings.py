@@ -12,7 +12,7 @@ from transformers import DynamicCache
 from kvops.cache.access import storage_of
 from kvops.cache.storage import Storage
 from kvops.graphs.graph import GraphCache
-from kvops.hf.cache import Cache
+from kvops.hf.cache import Cache, attention_layers, cached_length
 from kvops.hf.layers.masks import Padding, padding_of
 from kvops.hf.layers.placeholders import KeyCount, PaddingMask
 from kvops.hf.model import facts
@@ -72,7 +72,7 @@ class Dense:
         self._kept, self._until = kept.borrow(model, until), until
         self.graphs = self._kept.graphs
         self._model, self._cache, self._always_padded = model, cache, always_padded
-        self._layers = cache._attention_layers()
+        self._layers = attention_layers(cache)
         self._recurrent = RecurrentState(recurrent_layers(cache))
         self.padding_matters = bool(recurrent_layers(cache))
         # The first input shapes seen for each number of query tokens.
@@ -105,7 +105,7 @@ class Dense:
         return inputs
 
     def graph_inputs(self, inputs: Inputs, *, stock_code: bool) -> tuple[list[Any], Inputs]:
-        inputs, queries, length = dict(inputs), _tokens(inputs).shape[1], self._cache._length()
+        inputs, queries, length = dict(inputs), _tokens(inputs).shape[1], cached_length(self._cache)
         if inputs.pop(CACHE_KEY, None) is not self._cache:
             raise Unsupported(REPLACES_CACHE)
         if stock_code:  # transformers 5.17 passes M-RoPE's token types at full length; no step reads them

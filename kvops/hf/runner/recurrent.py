@@ -37,12 +37,12 @@ def recurrent_layers(cache: Any) -> list[Any]:
 class RecurrentState:
     def __init__(self, layers: list[Any]) -> None:
         self._layers = layers
-        self._buffers: list[torch.Tensor] = []
-        self._flags: list[Any] = []  # the layers' flags when the state moved to `_buffers`
+        self._state_buffers: list[torch.Tensor] = []
+        self._flags: list[Any] = []  # the layers' flags when the state moved to the buffers
 
     def checkpoint(self) -> Callable[[], None]:
         """Returns a function that puts the state back as it is now."""
-        if self._buffers:
+        if self._state_buffers:
             self._copy_to_buffers()
         names = (*RECURRENT_TENSORS, *RECURRENT_FLAGS)
         attributes = [
@@ -71,7 +71,7 @@ class RecurrentState:
                 buffers = StateBuffers(list(map(torch.empty_like, tensors)), GraphCache())
             if sum(x.nbytes for x in tensors) <= MAX_KEPT_BYTES:
                 kept.recurrent = buffers
-        self._buffers, self._flags = buffers.tensors, self._current_flags()
+        self._state_buffers, self._flags = buffers.tensors, self._current_flags()
         if buffers is kept.recurrent:
             until.at_close(self._leave_buffers)
         self._copy_to_buffers()
@@ -83,16 +83,16 @@ class RecurrentState:
 
     def check_in_place(self) -> None:
         """Raises if the state's tensors or flags were replaced: a replay repeats only in-place writes."""
-        moved = list(map(id, self._tensors())) != list(map(id, self._buffers))
+        moved = list(map(id, self._tensors())) != list(map(id, self._state_buffers))
         if moved or self._current_flags() != self._flags:
             raise Unsupported("the model replaces its recurrent state")
 
     def _copy_to_buffers(self) -> None:
         """Copy any replaced tensor back into its buffer. Beam search replaces them between steps."""
         slots = self._slots()
-        if len(slots) != len(self._buffers):
+        if len(slots) != len(self._state_buffers):
             return
-        for (table, key), buffer in zip(slots, self._buffers, strict=True):
+        for (table, key), buffer in zip(slots, self._state_buffers, strict=True):
             if table[key] is not buffer and _forms([table[key]]) == _forms([buffer]):
                 table[key] = buffer.copy_(table[key])
 

@@ -33,7 +33,7 @@ _IGNORE_MODE = {
 class _Twin:
     """The first base of a twin's class. The second base is the module's own class."""
 
-    _original: Module
+    kvops_original: Module  # named so that no attribute of a module collides with it
     _delegates: bool  # whether the class passes unknown attributes on to a child, as PEFT's wrappers do
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +41,7 @@ class _Twin:
         return cls.__bases__[1](*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        modules, original = self.__dict__["_modules"], self.__dict__["_original"]
+        modules, original = self.__dict__["_modules"], self.__dict__["kvops_original"]
         if name in modules:
             return modules[name]
         if self._delegates and name not in vars(original):  # the twin's children must answer, not the user's
@@ -50,30 +50,30 @@ class _Twin:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, types.MethodType):  # a method that is bound to a twin must not outlive it
-            setattr(self._original, name, types.MethodType(value.__func__, original_of(value.__self__)))
+            setattr(self.kvops_original, name, types.MethodType(value.__func__, original_of(value.__self__)))
         else:
-            setattr(self._original, name, value)
+            setattr(self.kvops_original, name, value)
         if name in self.__dict__ or hasattr(type(self), name):
             self.__dict__[name] = value
 
     def __delattr__(self, name: str) -> None:
         # Registering a parametrization starts by deleting the parameter. It would go on to give the module a
         # subclass of the twin's class.
-        if isinstance(getattr(self._original, name, None), Parameter):
+        if isinstance(getattr(self.kvops_original, name, None), Parameter):
             raise Unsupported("the model removes a parameter during a pass")
-        delattr(self._original, name)
+        delattr(self.kvops_original, name)
         self.__dict__.pop(name, None)
 
     def register_forward_hook(self, *args: Any, **kwargs: Any) -> Any:
-        return self._original.register_forward_hook(*args, **kwargs)
+        return self.kvops_original.register_forward_hook(*args, **kwargs)
 
     def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
-        return self._original.register_forward_pre_hook(*args, **kwargs)
+        return self.kvops_original.register_forward_pre_hook(*args, **kwargs)
 
 
 def _hooks(table: str, twin: _Twin) -> Mapping[int, Any]:
     """The original module's current hooks, wrapped so that they receive that module and not the twin."""
-    module = twin._original
+    module = twin.kvops_original
     hooks = getattr(module, table)
     return hooks and {
         key: functools.partial(_call_with, module, x) for key, x in hooks.items() if not is_kvops_hook(x)
@@ -153,7 +153,7 @@ class Twins:
         # `__dict__`, and those that the class defines too.
         vars(twin).update({name: x for name, x in state.items() if name in names})
         vars(twin).update(
-            _original=self._private.get(module, module),
+            kvops_original=self._private.get(module, module),
             _compiled_call_impl=None,
             _modules=children,
             **{} if config is None else {"config": config},
@@ -163,12 +163,12 @@ class Twins:
             vars(twin)[name] = types.MethodType(method, twin)
         for child in children.values():
             if isinstance(child, _Twin):
-                vars(child)["_parent"] = twin
+                vars(child)["kvops_parent"] = twin
         self._twins.append(twin)
         return twin
 
     def _rebind_patches(self, twin: Module) -> None:
-        for name, x in vars(twin._original).items():
+        for name, x in vars(twin.kvops_original).items():
             if callable(x) and name != "_compiled_call_impl" and (rebound := self.rebound(x)) is not x:
                 vars(twin)[name] = rebound
 
@@ -204,11 +204,11 @@ def _private_copy(module: Module) -> Module:
 
 def _private_base_layer(twin: Any) -> Module:
     """torch cannot parametrize a twin, and another thread may be using the user's module."""
-    return type(twin).get_base_layer(twin)._original
+    return type(twin).get_base_layer(twin).kvops_original
 
 
 def original_of(x: Any) -> Any:
-    return x._original if isinstance(x, _Twin) else x
+    return x.kvops_original if isinstance(x, _Twin) else x
 
 
 def call_on_twin(model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
