@@ -255,7 +255,7 @@ def test_one_failed_sequence_fails_its_record(job, capsys, monkeypatch):
 
     def spoiled(logits, rows, requests):
         for row, request in zip(rows, requests, strict=True):
-            if request.index % 2 and request.place < 3 and request.length > request.start:
+            if request.index % 2 and request.prompt_index < 3 and request.num_tokens > request.prompt_len:
                 logits[row] = torch.nan
         return draw(logits, rows, requests)
 

@@ -59,7 +59,7 @@ def all_outputs(job: Job, inputs: Any, progress_bar: bool) -> list[list[Output]]
         return []
     requests = _finished(job, prompts, len(prompts), progress_bar, lazy=False)
     with finishing(requests.close):
-        finished = {request.index: (request.place, output_of(request)) for request in requests}
+        finished = {request.index: (request.prompt_index, output_of(request)) for request in requests}
     outputs: list[list[Output]] = [[] for _ in prompts]
     for _, (place, output) in sorted(finished.items()):
         outputs[place].append(output)

@@ -16,7 +16,7 @@ from kvops.hf.engine.engine import PagedEngine
 from kvops.hf.engine.media import OtherMedia
 from kvops.hf.engine.options import Options
 from kvops.hf.engine.pages import DEVICE_SHARE, on_pages, storage_for
-from kvops.hf.engine.prompts import Reader
+from kvops.hf.engine.prompts import PromptReader
 from kvops.hf.engine.request import Group, Request
 from kvops.hf.engine.scoring import PagedScorer
 from kvops.hf.model import eval_mode
@@ -63,15 +63,17 @@ class EngineCore:
         tokenizer, defaults = given.pop("tokenizer", None), defaults or self._model.generation_config
         options = Options.of_call(self._inner, generation_config, given, defaults, tokenizer)
         self.options = _with_batching(options)
-        self.reader = Reader(self._inner, self.options, seed_offset)
+        self.reader = PromptReader(self._inner, self.options, seed_offset)
         self.watched = True  # whether a user's code may run while it has requests. Set it before the first
 
         self.requests: dict[str, Request] = {}  # by "req_" and their index, until `report` has them as ended
         self._ended: dict[Request, None] = {}  # those of them that have ended, or been cancelled
         self._backend: Backend | None = None
-        self._aside: PaddedEngine | None = None  # beside pages, for requests with media that they do not take
-        self._until = CleanUps()
-        weakref.finalize(self, complete, self._until.close).atexit = False
+        self._fallback_engine: PaddedEngine | None = (
+            None  # beside pages, for requests with media that they do not take
+        )
+        self._cleanup_stack = CleanUps()
+        weakref.finalize(self, complete, self._cleanup_stack.close).atexit = False
 
     def backend(self) -> Backend:
         if self._backend is None:
@@ -91,7 +93,7 @@ class EngineCore:
 
     def wanted(self) -> int:
         """How many more requests could start now."""
-        return self.backend().wanted() - (self._aside.pending() if self._aside else 0)
+        return self.backend().wanted() - (self._fallback_engine.pending() if self._fallback_engine else 0)
 
     def cancel(self, request: Request) -> None:
         """It takes effect as the next step begins, so a callback may cancel in the middle of one."""
@@ -147,23 +149,25 @@ class EngineCore:
 
     @torch.no_grad()
     def _step_backend(self) -> list[Request]:
-        backends: list[Backend] = [self.backend(), *filter(None, [self._aside])]
+        backends: list[Backend] = [self.backend(), *filter(None, [self._fallback_engine])]
         for backend in backends if self._ended else ():
             backend.drop_ended()
         return [request for backend in backends for request in backend.step()]
 
     def _give(self, backend: Backend, group: Group) -> None:
         if isinstance(backend, PagedEngine) and isinstance(group[0].media, OtherMedia):
-            if self._aside is None:
-                self._aside = self._padded(eval_mode.run(lambda: route.of_other_media(self._model)), {})
-            backend = self._aside
+            if self._fallback_engine is None:
+                self._fallback_engine = self._padded(
+                    eval_mode.run(lambda: route.of_other_media(self._model)), {}
+                )
+            backend = self._fallback_engine
         backend.add(group)
 
     def _padded(self, way: route.Route, begun: dict[Request, Any]) -> PaddedEngine:
         way.warn_of_batches()
         chunk = self.options.config.prefill_chunk_size
         backend = self._in_batches(self._model, way, self._storage, chunk, begun, **self._runner_options)
-        self._until.at_close(backend.close)
+        self._cleanup_stack.at_close(backend.close)
         return backend
 
     def _route(self) -> None:
@@ -185,7 +189,7 @@ class EngineCore:
             begun = dense_copies(self._inner, backend.sequences(), self._storage.kv_dtype)
         self._drop_backend()
         if way.cache == "pages":
-            paged = on_pages(self._inner, way, self._storage, self._until, **self._runner_options)
+            paged = on_pages(self._inner, way, self._storage, self._cleanup_stack, **self._runner_options)
             backend = self._on_pages(paged, way, chunk, watched=self.watched, remembers=self._remembers)
         else:
             backend = self._padded(way, begun)
@@ -198,12 +202,12 @@ class EngineCore:
         complete(self._keep_only_requests)
 
     def _keep_only_requests(self) -> None:
-        self._backend = self._aside = None
+        self._backend = self._fallback_engine = None
         for request in self.requests.values():
-            request.length = len(request.tokens)
+            request.num_tokens = len(request.tokens)
             if request.finish_reason:
                 self._ended[request] = None
-        self._until.close()
+        self._cleanup_stack.close()
 
 
 def _with_batching(options: Options) -> Options:

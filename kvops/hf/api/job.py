@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any
 
 from kvops.hf.api.core import EngineCore
-from kvops.hf.engine.prompts import Reader
+from kvops.hf.engine.prompts import PromptReader
 from kvops.hf.engine.request import Group, Request
 from kvops.interrupts import finishing
 from kvops.ops.checks import integer
@@ -56,7 +56,7 @@ class Job:
 
         def need(read: tuple[Group, str]) -> int:
             request = read[0][0]
-            return request.start if request.options.open_ended else request.limit
+            return request.prompt_len if request.options.open_ended else request.max_len
 
         for each in heapq.nlargest(1, self._read(prompts, copy.copy(self._core.reader)), key=need):
             self._core.check(*each)
@@ -87,7 +87,7 @@ class Job:
             wanted -= len(read[0])
         return bool(core.requests)
 
-    def _read(self, prompts: Numbered, reader: Reader) -> Iterator[tuple[Group, str]]:
+    def _read(self, prompts: Numbered, reader: PromptReader) -> Iterator[tuple[Group, str]]:
         lengths, count = self._lengths, 0
         for place, prompt in prompts:
             name, own, count = self._name(place), {}, count + 1

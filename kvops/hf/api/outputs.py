@@ -47,7 +47,10 @@ def output_of(request: Request) -> Output:
         timestamps=request.times[:] if request.options.record_timestamps else None,
         finish_reason=reason,
     )
-    source = (request.prompt, request.answer, request.logprobs, request.top_logprobs), len(request.answer)
+    source = (
+        (request.prompt, request.output_ids, request.logprobs, request.top_logprobs),
+        len(request.output_ids),
+    )
     if reason:
         output.__dict__.update({name: _copied(name, *source) for name in _LISTS})
     else:

@@ -74,7 +74,7 @@ def scores_as_completed(
     core.watched = False
     inner = inner_model(model)
     requests = list(_read(core, pairs, facts.vocabulary_size(inner), max_positions(inner)))
-    yield from ((request.place, Score([], True, [])) for request in requests if not request.targets)
+    yield from ((request.prompt_index, Score([], True, [])) for request in requests if not request.targets)
     wanted = [request for request in requests if request.targets]
     with finishing(core.clear), tqdm(total=len(wanted), unit="pair", disable=not progress_bar) as progress:
         for request in wanted:
@@ -86,7 +86,7 @@ def scores_as_completed(
                 if x.error is not None:
                     raise x.error
                 progress.update()
-                yield x.place, Score(x.logprobs, x.answer == x.targets.tolist(), x.top_logprobs)
+                yield x.prompt_index, Score(x.logprobs, x.output_ids == x.targets.tolist(), x.top_logprobs)
         core.wait_for_ranks()
 
 
@@ -104,8 +104,8 @@ def _read(core: EngineCore, pairs: Iterable[Any], vocab: int, most: int | None) 
                 f"the continuation of {name} has the token id {outside[0]}: expected 0 to {vocab - 1}"
             )
         context = core.reader.read_context(place, pair[0], f"the context of {name}")
-        context.limit = context.start + len(targets)
-        if most is not None and max(context.limit - 1, len(context.prompt)) > most:
+        context.max_len = context.prompt_len + len(targets)
+        if most is not None and max(context.max_len - 1, len(context.prompt)) > most:
             raise ValueError(
                 f"{name} has {len(context.prompt)} and {len(targets)} tokens, "
                 f"but the model has {most} positions"

@@ -138,7 +138,7 @@ def _complete(
 
     with contextlib.closing(job.run(prompts(), lazy=True, watched=False)) as requests:
         for request in requests:
-            finished[place := request.place].append(request)
+            finished[place := request.prompt_index].append(request)
             if len(finished[place]) == request.options.num_sequences:
                 in_order = sorted(finished.pop(place), key=lambda x: x.index)
                 team.report(_result(loaded.tokenizer, open_records.pop(place), in_order))
@@ -174,9 +174,11 @@ def _result(tokenizer: Any, record: Record, requests: list[Request]) -> Finished
             cause = str(request.error).replace(request.name, "its answer")  # the user never sees request ids
             return Failed(record.line, cause or repr(request.error))
     first = requests[0]
-    context = first.tokens[: first.start].tolist()
+    context = first.tokens[: first.prompt_len].tolist()
     goes_on = text.continues(record.fields) and context == first.prompt_ids  # not after an encoder
-    answers = [x.answer[: len(x.answer) - (x.answer[-1] in x.options.end_tokens)] for x in requests]
+    answers = [
+        x.output_ids[: len(x.output_ids) - (x.output_ids[-1] in x.options.end_tokens)] for x in requests
+    ]
     results: dict[str, Any] = {
         "completions": [text.decode(tokenizer, context if goes_on else [], answer) for answer in answers],
         "finish_reasons": [request.finish_reason for request in requests],
@@ -184,5 +186,5 @@ def _result(tokenizer: Any, record: Record, requests: list[Request]) -> Finished
     if first.options.return_logprobs:
         results[LOGPROBS] = [x.logprobs[: len(answer)] for x, answer in zip(requests, answers, strict=True)]
     return Finished(
-        record.completed(results), results["finish_reasons"], sum(len(x.answer) for x in requests)
+        record.completed(results), results["finish_reasons"], sum(len(x.output_ids) for x in requests)
     )

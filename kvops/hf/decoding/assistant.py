@@ -20,7 +20,7 @@ from kvops.hf.runner.bindings import Dense
 from kvops.interrupts import CleanUps
 
 
-def assisting(assistant: Any, until: CleanUps, *, fuse: bool, users_code: bool) -> Any:
+def assisting(assistant: Any, cleanup_stack: CleanUps, *, fuse: bool, users_code: bool) -> Any:
     """The object that transformers' assisted loop should use in place of `assistant`."""
     if assistant is None:
         return None
@@ -31,8 +31,8 @@ def assisting(assistant: Any, until: CleanUps, *, fuse: bool, users_code: bool) 
     model = inner_model(model)
     cache = Cache(model.config)
     expect_length(cache, MAX_LENGTH)  # each round knows only its own length
-    binding = Dense(model, cache, until, always_padded=False)
-    runner = way.runner(model, binding, until, compile=False, fuse=fuse)
+    binding = Dense(model, cache, cleanup_stack, always_padded=False)
+    runner = way.runner(model, binding, cleanup_stack, compile=False, fuse=fuse)
     return _Assistant(OnDense(runner, cache, users_code=users_code), binding, cache)
 
 

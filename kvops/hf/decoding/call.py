@@ -85,24 +85,27 @@ class Call:
         if self.images is not None and way.cache != "pages":
             raise NotOnPages
 
-        with cleaning_up() as until:
+        with cleaning_up() as cleanup_stack:
             if beams and way.cache == "pages":
                 rows = PagedRows(
-                    self._pages(model, way, until), generation_config, model_kwargs, images=self.images
+                    self._pages(model, way, cleanup_stack),
+                    generation_config,
+                    model_kwargs,
+                    images=self.images,
                 )
                 return internals.search_beams(BeamsOnPages(rows), *prepared, **model_kwargs)
             if not (beams or assisted):
                 progress = Progress(*prepared, self.withheld.get("streamer"))
-                for _ in decode(self._rows(model, way, until, progress, model_kwargs), progress):
+                for _ in decode(self._rows(model, way, cleanup_stack, progress, model_kwargs), progress):
                     pass
                 return progress.result(model_kwargs[CACHE_KEY])
             forward = OnDense(
-                self._runner(model, way, until, generation_config), self.cache, users_code=users_code
+                self._runner(model, way, cleanup_stack, generation_config), self.cache, users_code=users_code
             )
             if beams:
                 return internals.search_beams(forward, *prepared, **model_kwargs)
             assistant = assisting(
-                self.withheld.get("assistant_model"), until, fuse=self.fuse, users_code=users_code
+                self.withheld.get("assistant_model"), cleanup_stack, fuse=self.fuse, users_code=users_code
             )
             options = self.withheld | {"assistant_model": assistant, "inputs_tensor": inputs_tensor}
             try:
@@ -123,12 +126,12 @@ class Call:
         """A `custom_generate` whose result gives a token at a time, on the dense cache or on stock's own."""
         model = self.model
         progress = Progress(input_ids, logits_processor, stopping_criteria, generation_config, None)
-        with cleaning_up() as until:
+        with cleaning_up() as cleanup_stack:
             if route.of_call(model, generation_config, {}, self.cache).cache == "stock":
                 rows = Rows(StockModel(model), generation_config, model_kwargs)
             else:
                 way = route.of_inputs(model, input_ids, generation_config, {}, may_page=False, fuse=self.fuse)
-                rows = self._rows(model, way, until, progress, model_kwargs)
+                rows = self._rows(model, way, cleanup_stack, progress, model_kwargs)
             yield from decode(rows, progress)
 
     def _can_draft(self, input_ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any]) -> bool:
@@ -139,10 +142,10 @@ class Call:
         return model_kwargs.get("inputs_embeds") is None and width == input_ids.shape[1]
 
     def _rows(
-        self, model: Any, way: Route, until: CleanUps, progress: Progress, kwargs: dict[str, Any]
+        self, model: Any, way: Route, cleanup_stack: CleanUps, progress: Progress, kwargs: dict[str, Any]
     ) -> Rows:
         def dense(seen: Snapshot) -> Rows:
-            runner = self._runner(model, route.of_dense(seen), until, progress.config)
+            runner = self._runner(model, route.of_dense(seen), cleanup_stack, progress.config)
             return DenseRows(
                 runner, progress.config, kwargs, shared=self.users_cache, watched=progress.users_streamer
             )
@@ -152,7 +155,7 @@ class Call:
         drops = progress.pads and not progress.users_processor  # which might read a finished row's scores
         remembers = not (progress.users_scoring or progress.users_streamer)  # which might change the model
         return PagedRows(
-            self._pages(model, way, until),
+            self._pages(model, way, cleanup_stack),
             progress.config,
             kwargs,
             drops=drops,
@@ -162,11 +165,11 @@ class Call:
             dense=dense,
         )
 
-    def _pages(self, model: Any, way: Route, until: CleanUps) -> Paged:
-        return on_pages(model, way, self.storage, until, compile=False, fuse=self.fuse)
+    def _pages(self, model: Any, way: Route, cleanup_stack: CleanUps) -> Paged:
+        return on_pages(model, way, self.storage, cleanup_stack, compile=False, fuse=self.fuse)
 
-    def _runner(self, model: Any, way: Route, until: CleanUps, config: GenerationConfig) -> Runner:
-        until.at_close(expect_length, self.cache, 0)
+    def _runner(self, model: Any, way: Route, cleanup_stack: CleanUps, config: GenerationConfig) -> Runner:
+        cleanup_stack.at_close(expect_length, self.cache, 0)
         expect_length(self.cache, config.max_length or MAX_LENGTH)
-        binding = Dense(model, self.cache, until, always_padded=self.compile)
-        return way.runner(model, binding, until, compile=self.compile, fuse=self.fuse)
+        binding = Dense(model, self.cache, cleanup_stack, always_padded=self.compile)
+        return way.runner(model, binding, cleanup_stack, compile=self.compile, fuse=self.fuse)

@@ -65,7 +65,7 @@ class PaddedEngine:
 
     def add(self, group: Group) -> None:
         for request in group if self._limited and group[0].options.open_ended else ():
-            request.limit = min(request.limit, max(self._max_tokens, request.length + 1))
+            request.max_len = min(request.max_len, max(self._max_tokens, request.num_tokens + 1))
         self._arrived += group
 
     def pending(self) -> int:
@@ -131,7 +131,7 @@ class PaddedEngine:
     def _end_batch(self) -> None:
         self.close()
         for request in self._rows:
-            request.length = len(request.tokens)
+            request.num_tokens = len(request.tokens)
             if not request.finish_reason:
                 bisect.insort(self._waiting, request, key=self._priority)
         self._rows, self._steps = [], None
@@ -150,7 +150,7 @@ class PaddedEngine:
 
     def _priority(self, request: Request) -> tuple[bool, int, int]:
         """Highest for a request that brings its cache from pages, and then for the shortest."""
-        return request in self._begun, -len(self._text(request)), -request.limit
+        return request in self._begun, -len(self._text(request)), -request.max_len
 
     def _next_waiting(self) -> Request | None:
         while self._waiting and self._waiting[-1].finish_reason:
@@ -169,7 +169,7 @@ class PaddedEngine:
         rows = [first := self._waiting.pop()]
         while len(rows) < self._max_rows and first not in self._begun and (other := self._next_waiting()):
             width = len(self._text(other))
-            new_tokens = max(request.limit - request.length for request in (*rows, other))
+            new_tokens = max(request.max_len - request.num_tokens for request in (*rows, other))
             fits = (len(rows) + 1) * (width + min(new_tokens, EXPECTED_TOKENS)) <= self._max_tokens
             pads = width == len(self._text(first)) or self._way.padding.ignores_padding
             if not self._media_alike(first, other):
@@ -190,7 +190,7 @@ class PaddedEngine:
 
         def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             given = input_ids.shape[1] - (1 if self._has_encoder else width)
-            places = [x.start + given if self._begins_anew(x) else 2**31 for x in rows]
+            places = [x.prompt_len + given if self._begins_anew(x) else 2**31 for x in rows]
             due = [i for i, request in enumerate(rows) if len(request.tokens) <= places[i]]
             if (draw := sampler.draw(scores, due, [rows[i] for i in due])) is not None:
                 sampler.deliver(draw)
@@ -203,7 +203,7 @@ class PaddedEngine:
             return torch.tensor([bool(request.finish_reason) for request in rows], device=input_ids.device)
 
         width = max(len(self._text(request)) for request in rows)
-        new_tokens = max(x.limit - (x.start if self._begins_anew(x) else x.length) for x in rows)
+        new_tokens = max(x.max_len - (x.prompt_len if self._begins_anew(x) else x.num_tokens) for x in rows)
         if len(rows) > 1 and not self._begins_anew(rows[0]):
             new_tokens = min(
                 new_tokens, self._max_tokens // len(rows) - width, self._position_limit + 1 - width

@@ -45,15 +45,15 @@ class PaddedScorer(PaddedEngine):
         """All the work is in its first step."""
         inputs = self._inputs(rows)
         width = max(len(request.text()) for request in rows)
-        columns = sorted({column for x in rows for column in range(x.start - 1, x.limit - 1)})
+        columns = sorted({column for x in rows for column in range(x.prompt_len - 1, x.max_len - 1)})
         size, takers, parts = max(head.rows_in_a_chunk(self._model) // len(rows), 1), [], []
         chunks = [columns[i : i + size] for i in range(0, len(columns), size)]
         for chunk, logits in zip(chunks, self._logits(inputs, width, chunks), strict=True):
             jobs = [
-                (x, row * len(chunk) + i, x.targets[column - x.start + 1])
+                (x, row * len(chunk) + i, x.targets[column - x.prompt_len + 1])
                 for row, x in enumerate(rows)
                 for i, column in enumerate(chunk)
-                if x.start - 1 <= column < x.limit - 1
+                if x.prompt_len - 1 <= column < x.max_len - 1
             ]
             requests, places, targets = zip(*jobs, strict=True)
             takers += requests

@@ -19,7 +19,7 @@ from kvops.hf.route.route import Route
 from kvops.paged.sequence import PagedSequence
 
 # Pages may always grow to so many tokens before a prefix is evicted: with finished answers kept, and without.
-LEAST_KEPT, LEAST_SHARED = 2**14, 2**10
+MIN_KEPT, MIN_SHARED = 2**14, 2**10
 
 
 class NeverFits(ValueError, torch.OutOfMemoryError):
@@ -49,14 +49,14 @@ class PagedEngine:
         return self._paged.cache.nbytes
 
     def check(self, request: Request, name: str) -> None:
-        longest = request.start if request.options.open_ended else request.limit - 1
+        longest = request.prompt_len if request.options.open_ended else request.max_len - 1
         if (needed := self._paged.cache.bytes_for(longest)) <= self._scheduler.max_bytes:
             return
         self._scheduler.max_bytes = limit = self._paged.limit()  # the device may have more room by now
         if needed > limit:
             whose = "max_bytes is" if limit == self._paged.storage.max_bytes else "the device has room for"
             raise NeverFits(
-                f"{name} has {request.start} tokens and may get {longest + 1 - request.start} more. "
+                f"{name} has {request.prompt_len} tokens and may get {longest + 1 - request.prompt_len} more. "
                 f"They need {needed} bytes, but {whose} {limit}"
             )
 
@@ -186,9 +186,9 @@ class PagedEngine:
             self._scheduler.max_bytes = self._paged.limit()
         cache, limit = self._paged.cache, self._scheduler.max_bytes
         if not self._remembers:
-            prefix_bytes = cache.bytes_for(LEAST_SHARED)
+            prefix_bytes = cache.bytes_for(MIN_SHARED)
         elif self._paged.kept is None and self._paged.storage.max_bytes is None:
-            prefix_bytes = max(cache.bytes_for(LEAST_KEPT), 2 * self._scheduler.peak_bytes)
+            prefix_bytes = max(cache.bytes_for(MIN_KEPT), 2 * self._scheduler.peak_bytes)
         else:
             prefix_bytes = limit
         cache.set_budget(limit, prefix_bytes=prefix_bytes)

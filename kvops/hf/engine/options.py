@@ -20,12 +20,10 @@ from kvops.hf.model import facts, internals
 from kvops.ops.checks import integer
 from kvops.ops.sampling.sample import Sampling
 
-MOST_TOP_LOGPROBS = 20
-MOST_SEQUENCES = 2**14  # for one prompt
-MOST_STOP_CHARACTERS = (
-    4096  # in all of a request's stop strings. Each is matched against the whole vocabulary
-)
-MOST_STOP_CRITERIA = 16  # that an engine keeps. Making one reads the whole vocabulary
+MAX_TOP_LOGPROBS = 20
+MAX_SEQUENCES = 2**14  # for one prompt
+MAX_STOP_CHARACTERS = 4096  # in all of a request's stop strings. Each is matched against the whole vocabulary
+MAX_STOP_CRITERIA = 16  # that an engine keeps. Making one reads the whole vocabulary
 
 # Options that kvops implements itself.
 _NATIVE = """
@@ -69,7 +67,7 @@ class Options:
         self.tokenizer = schemas.tokenizer
         self.seed = None if extra.get("seed") is None else integer("seed", extra["seed"]) % 2**63
         self.num_sequences = integer("num_return_sequences", config.num_return_sequences, 1)
-        _check_at_most("num_return_sequences", self.num_sequences, MOST_SEQUENCES)
+        _check_at_most("num_return_sequences", self.num_sequences, MAX_SEQUENCES)
         for name in _FLAGS:
             if (flag := extra.get(name, getattr(config, name, None))) not in (None, False, True):
                 raise TypeError(f"{name} is {flag!r}: expected True or False")
@@ -98,7 +96,7 @@ class Options:
     ) -> Options:
         """From `given`, then `generation_config`, then the `defaults`, which are a config too."""
 
-        @functools.lru_cache(MOST_STOP_CRITERIA)
+        @functools.lru_cache(MAX_STOP_CRITERIA)
         def stops(*strings: str) -> Any:
             if tokenizer is None:
                 raise ValueError("stop_strings needs the model's tokenizer: pass tokenizer=")
@@ -194,7 +192,7 @@ class Options:
         strings = [config.stop_strings] if isinstance(config.stop_strings, str) else config.stop_strings or []
         if not (isinstance(strings, list | tuple) and all(isinstance(x, str) and x for x in strings)):
             raise TypeError(f"stop_strings is {config.stop_strings!r}: expected strings, and none empty")
-        _check_at_most("the length of all stop_strings", sum(map(len, strings)), MOST_STOP_CHARACTERS)
+        _check_at_most("the length of all stop_strings", sum(map(len, strings)), MAX_STOP_CHARACTERS)
         self.stop_strings = self._stops(*strings) if strings else None
         self.has_criteria = bool(strings or self.criteria)
 
@@ -204,7 +202,7 @@ class Options:
         self.return_logprobs = "raw" if logprobs == "raw" else bool(logprobs)
         self.record_timestamps = bool(extra.get("record_timestamps"))
         self.top_logprobs = integer("top_logprobs", extra.get("top_logprobs") or 0, 0)
-        _check_at_most("top_logprobs", self.top_logprobs, MOST_TOP_LOGPROBS)
+        _check_at_most("top_logprobs", self.top_logprobs, MAX_TOP_LOGPROBS)
         self.reads_raw = logprobs == "raw" or self.top_logprobs > 0
 
     def _read_sampling(self, config: Any, extra: dict[str, Any]) -> None:

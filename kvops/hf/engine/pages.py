@@ -69,14 +69,16 @@ class PagedCache:
         """Forget, and give the memory back. Graphs stay valid."""
         self._pages.release()
 
-    def _take(self, until: CleanUps) -> bool:
+    def _take(self, cleanup_stack: CleanUps) -> bool:
         """For one call, unless another has it. `setdefault` claims it and notes for whom in one move."""
-        until.at_close(lambda: self._user.clear() if self._user.get("call") is until else None)
-        return self._user.setdefault("call", until) is until
+        cleanup_stack.at_close(
+            lambda: self._user.clear() if self._user.get("call") is cleanup_stack else None
+        )
+        return self._user.setdefault("call", cleanup_stack) is cleanup_stack
 
     def _release_if_idle(self) -> None:
-        with cleaning_up() as until:
-            if self.nbytes and self._take(until):
+        with cleaning_up() as cleanup_stack:
+            if self.nbytes and self._take(cleanup_stack):
                 self.release()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
@@ -145,23 +147,23 @@ class Paged(NamedTuple):
 
 
 def on_pages(
-    model: Any, way: Route, storage: Storage, until: CleanUps, *, compile: bool, fuse: bool
+    model: Any, way: Route, storage: Storage, cleanup_stack: CleanUps, *, compile: bool, fuse: bool
 ) -> Paged:
     """A runner and pages for one call. At its end, only a user's cache keeps any memory."""
     assert way.shapes is not None
-    cache, is_users = storage.cache, storage.cache is not None and storage.cache._take(until)
+    cache, is_users = storage.cache, storage.cache is not None and storage.cache._take(cleanup_stack)
     if not is_users and cache is not None and not storage.by_default:
         raise RuntimeError("cache is in use by another call: finish or close that one first")
     if cache is None or not is_users:
-        own = kept.borrow(model, until).pages
+        own = kept.borrow(model, cleanup_stack).pages
         if (cache := own.get(storage.kv_dtype)) is None:
             cache = own[storage.kv_dtype] = PagedCache(model, kv_dtype=storage.kv_dtype)
     pages = _pages_for(cache, way.shapes)
     compile &= not way.shapes.recurrent  # Dynamo cannot follow a launch on the slots
-    runner = way.runner(model, Pages(model, pages, cache._graphs), until, compile=compile, fuse=fuse)
+    runner = way.runner(model, Pages(model, pages, cache._graphs), cleanup_stack, compile=compile, fuse=fuse)
     if not is_users:
-        until.at_close(pages.release)
-    until.at_close(pages.empty_sequences)
+        cleanup_stack.at_close(pages.release)
+    cleanup_stack.at_close(pages.empty_sequences)
     # A scan's launches depend on its prompts' lengths, and 8 bits are widened only outside a graph.
     graphs_prompts = not (way.shapes.recurrent or storage.kv_dtype or compile)
     result = Paged(

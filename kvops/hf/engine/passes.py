@@ -29,7 +29,7 @@ PREFILL_WITH_ALL_LOGITS = 2048  # tokens per step, for a model that does not tak
 # A step with prompts is a graph up to so many tokens x the hidden size. Past that, Python keeps ahead of
 # a GPU, and a graph's activations would hold too much memory for good.
 GRAPHED_ACTIVATIONS = 2**22
-LEAST_TOKENS, TOKENS_STEP = 16, 512  # such a graph has a power of two of tokens, or a multiple of that step
+MIN_TOKENS, TOKENS_STEP = 16, 512  # such a graph has a power of two of tokens, or a multiple of that step
 LOGITS_ROWS = 16, 128, 512
 
 
@@ -64,7 +64,9 @@ def _position(request: Request, index: Any) -> Any:
 
 
 def _has_a_prompt_with_images(batch: Batch) -> bool:
-    return any(x.media and start < x.start for x, start in zip(batch.requests, batch.starts, strict=True))
+    return any(
+        x.media and start < x.prompt_len for x, start in zip(batch.requests, batch.starts, strict=True)
+    )
 
 
 def _images_in(batch: Batch) -> list[dict[tuple[int, int], Image]]:
@@ -95,7 +97,9 @@ class Passes:
         else:
             ends = list(accumulate(batch.counts))
             last = [
-                i for i, each in enumerate(batch.requests) if batch.starts[i] + batch.counts[i] == each.length
+                i
+                for i, each in enumerate(batch.requests)
+                if batch.starts[i] + batch.counts[i] == each.num_tokens
             ]
             values = self._prefill(batch, ids, [ends[i] - 1 for i in last] or [0])
             row_of = {place: row for row, place in enumerate(last)}
@@ -128,7 +132,7 @@ class Passes:
 
     def _prefill(self, batch: Batch, ids: torch.Tensor, wanted: list[int]) -> torch.Tensor:
         """From packed `ids`, [tokens], the logits at the indices `wanted`. Padding rows come last."""
-        tokens = max(min(power_of_two(len(ids)), round_up(len(ids), TOKENS_STEP)), LEAST_TOKENS)
+        tokens = max(min(power_of_two(len(ids)), round_up(len(ids), TOKENS_STEP)), MIN_TOKENS)
         rows = next((min(rows, tokens) for rows in LOGITS_ROWS if rows >= len(wanted)), None)
         if rows and tokens <= self._graphed_tokens and not (self._family and batch.has_images()):
             padded = wanted + [0] * (rows - len(wanted))

@@ -14,16 +14,16 @@ from kvops.hf.engine.request import Request
 from kvops.paged.engine_cache import EngineCache
 from kvops.paged.sequence import PagedSequence
 
-MAX_SNAPSHOTS = 4  # of recurrent state, in one prompt. Each costs a step, and a thousand tokens' memory
+MAX_CHECKPOINTS = 4  # of recurrent state, in one prompt. Each costs a step, and a thousand tokens' memory
 
 
 def remember_chunk(
-    cache: EngineCache, request: Request, sequence: PagedSequence, start: int, snapshots: Collection[int]
+    cache: EngineCache, request: Request, sequence: PagedSequence, start: int, checkpoints: Collection[int]
 ) -> None:
     """After a chunk of its prompt. Prompts with one image seldom agree up to the end of its last page."""
     keys, length = request.keys(), sequence.length
     sequence.remember(keys[:length])
-    if length in snapshots:
+    if length in checkpoints:
         cache.remember_exactly(sequence, keys[:length])
     if request.images and not cache.is_recurrent:
         for _, stop in request.images.within(start, length):
@@ -38,22 +38,24 @@ def remember_answer(cache: EngineCache, request: Request, sequence: PagedSequenc
         sequence.remember(request.keys()[: min(sequence.length, len(request.tokens) - 1)])
 
 
-def snapshots_for(cache: EngineCache, request: Request, computed: int, queue: Iterable[Request]) -> set[int]:
+def checkpoint_lengths(
+    cache: EngineCache, request: Request, computed: int, queue: Iterable[Request]
+) -> set[int]:
     """The last edges of pages or images before its prompt parts from earlier ones, and from the `queue`'s."""
     if not cache.is_recurrent:
         return set()
     keys = request.keys()
 
     def edge(shared: int) -> int:
-        length = min(shared, request.length - 1) // PAGE_SIZE * PAGE_SIZE
+        length = min(shared, request.num_tokens - 1) // PAGE_SIZE * PAGE_SIZE
         image = request.images and request.images.around(length)
-        return image[image[1] < request.length] if image else length
+        return image[image[1] < request.num_tokens] if image else length
 
     # The queue is sorted, so each prompt in it has no more in common than the one before.
     later = (edge(_common_length(keys, other.keys())) for other in queue)
     lengths = Counter(takewhile(lambda length: length > computed, later))
     lengths[edge(cache.remembered_length(keys))] += 1
-    return {length for length, _ in lengths.most_common(MAX_SNAPSHOTS) if length > computed}
+    return {length for length, _ in lengths.most_common(MAX_CHECKPOINTS) if length > computed}
 
 
 def _common_length(a: array[int], b: array[int]) -> int:

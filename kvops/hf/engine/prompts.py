@@ -21,11 +21,11 @@ from kvops.hf.model import facts, internals, ranks
 from kvops.hf.model.marks import IdentitySet
 from kvops.paged.sequence import token_ids
 
-MOST_NEW_TOKENS = 32768  # when neither the call nor the model has a limit
+MAX_NEW_TOKENS = 32768  # when neither the call nor the model has a limit
 NOT_MEDIA = {"labels", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", internals.CACHE_KEY}
 
 
-class Reader:
+class PromptReader:
     """`seed_offset` is added to the seed that requests share, whether it was given or is drawn."""
 
     def __init__(self, model: Any, options: Options, seed_offset: int) -> None:
@@ -122,9 +122,9 @@ class Reader:
             streams = splitmix.nth(splitmix.nth(options.seed, 1), range(count)).tolist()
         group = [Request(first + i, place, ids, start, limit) for i in range(count)]
         for request, stream in zip(group, streams, strict=True):
-            request.options, request.stream, request.media = options, stream, media
+            request.options, request.rng_key, request.media = options, stream, media
             request.isolated = isinstance(media, PromptImages) and media.family.encodes_jointly
-            request.least_length = options.least_length(request.start)
+            request.min_len = options.least_length(request.prompt_len)
         return group
 
     def read_context(self, place: int, prompt: Any, name: str) -> Request:
@@ -216,7 +216,7 @@ class Reader:
         if options.config.max_new_tokens is not None:
             return start + options.config.max_new_tokens
         if options.open_ended:
-            past_the_limit = start + (1 if self._position_limit else MOST_NEW_TOKENS)
+            past_the_limit = start + (1 if self._position_limit else MAX_NEW_TOKENS)
             return self._stated_length if self._stated_length > start else past_the_limit
         if (limit := options.config.max_length) <= start:
             raise ValueError(f"{name} has {start} tokens, and max_length is {limit}: set max_new_tokens")

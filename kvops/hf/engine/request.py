@@ -20,13 +20,20 @@ class Request:
     options: Options  # the rows of a `generate` call have none: transformers chooses their tokens
 
     def __init__(self, index: int, place: int, prompt: array[int], start: array[int], limit: int) -> None:
-        self.index, self.place, self.prompt = index, place, prompt  # among all requests, and all prompts
+        self.index, self.prompt_index, self.prompt = (
+            index,
+            place,
+            prompt,
+        )  # among all requests, and all prompts
         self.name = f"req_{index}"
-        self.start, self.limit = len(start), limit  # lengths before its first token, and after its last
+        self.prompt_len, self.max_len = (
+            len(start),
+            limit,
+        )  # lengths before its first token, and after its last
         self.tokens = start[:]  # those that have reached the host
-        self.length = self.start  # also counts a token that is drawn but not yet delivered
-        self.stream = 0  # the state of its random numbers
-        self.least_length = 0  # before which it draws no end token
+        self.num_tokens = self.prompt_len  # also counts a token that is drawn but not yet delivered
+        self.rng_key = 0  # the state of its random numbers
+        self.min_len = 0  # before which it draws no end token
         self.may_end = True  # False while its JSON is incomplete: an end token is then ordinary text
         self.restarts = 0  # of its prompt, for changes to the model
         self.processors: Any = None
@@ -34,7 +41,7 @@ class Request:
         self.isolated = False  # whether its media must not share a pass with another request's
         self.is_long = False  # whether its keys have long RoPE's frequencies
 
-        self.answer: list[int] = []
+        self.output_ids: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
         self.times: list[float] = []
@@ -53,12 +60,12 @@ class Request:
 
     def keys(self) -> array[int]:
         """Its tokens, as prefixes know them: with all else that their keys and values depend on."""
-        keys = self.tokens if self.images is None else self.images.keys + self.tokens[self.start :]
+        keys = self.tokens if self.images is None else self.images.keys + self.tokens[self.prompt_len :]
         return array("q", [~keys[0]]) + keys[1:] if self.is_long else keys
 
     def rope_length(self) -> int:
         """The length by which stock would choose long RoPE's frequencies for its next pass."""
-        return self.length
+        return self.num_tokens
 
     def may_be_cut_at(self, length: int) -> bool:
         """Whether it could start from a prefix of that length."""
@@ -77,7 +84,7 @@ class Request:
 
     def end_after_pass(self, error: Exception) -> None:
         """Its pass failed even alone. With no length given, running out of memory is its limit."""
-        if isinstance(error, torch.OutOfMemoryError) and self.options.open_ended and self.answer:
+        if isinstance(error, torch.OutOfMemoryError) and self.options.open_ended and self.output_ids:
             self.finish_reason = "length"
         else:
             self.fail(error.with_traceback(None))  # whose frames hold the pass's tensors

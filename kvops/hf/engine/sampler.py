@@ -58,7 +58,7 @@ def draw(logits: torch.Tensor, rows: list[int], requests: list[Request]) -> Draw
         places, rows_asked = upload([asking, [row_of[drawn[i]] for i in asking]], logits.device)
         raw += _raw(logits[rows_asked], tokens[places], most)
     for request in drawn:
-        request.length += 1
+        request.num_tokens += 1
     return Draw(InFlight(tokens, drawn), Download(tokens, logprobs, *raw))
 
 
@@ -71,7 +71,7 @@ def deliver(draw: Draw) -> None:
 
 
 def _sample(logits: torch.Tensor, rows: list[int], requests: list[Request]) -> tuple[torch.Tensor, ...]:
-    keys = splitmix.nth([x.stream for x in requests], [x.length for x in requests])
+    keys = splitmix.nth([x.rng_key for x in requests], [x.num_tokens for x in requests])
     edits = [_edit(x) if x.options.edits else NO_EDIT for x in requests]
     edited = edits.count(NO_EDIT) < len(edits)
     return sample(logits, rows, keys, [x.options.sampling for x in requests], edits if edited else None)
@@ -79,10 +79,10 @@ def _sample(logits: torch.Tensor, rows: list[int], requests: list[Request]) -> t
 
 def _edit(request: Request) -> Edit:
     options = request.options
-    banned = options.banned_early if request.length < request.least_length else options.banned
+    banned = options.banned_early if request.num_tokens < request.min_len else options.banned
     if options.penalizes:
-        seen = request.tokens if options.penalizes_prompt else request.tokens[request.start :]
-        return Edit(seen, request.length - request.start, banned)
+        seen = request.tokens if options.penalizes_prompt else request.tokens[request.prompt_len :]
+        return Edit(seen, request.num_tokens - request.prompt_len, banned)
     return NO_EDIT._replace(banned=banned) if banned else NO_EDIT
 
 
@@ -92,7 +92,9 @@ def _processed(logits: torch.Tensor, rows: dict[Request, int]) -> dict[Request, 
     for x, row in rows.items():
         try:
             if x.processors is None:
-                x.processors = x.options.processors_for(x.prompt_ids, x.start, x.limit, x.place, device)
+                x.processors = x.options.processors_for(
+                    x.prompt_ids, x.prompt_len, x.max_len, x.prompt_index, device
+                )
             ids, raw = upload(x.tokens, device)[None], logits[row, None].to(torch.float32, copy=True)
             scores[x] = x.processors(ids, raw).to(device, torch.float32).reshape(logits.shape[1])
         except Exception as error:
@@ -115,17 +117,17 @@ def _ends(
     for request, token, logprob in zip(requests, tokens, logprobs, strict=True):
         options = request.options
         if math.isnan(logprob):
-            which = f"token {request.length - request.start} of {request.name}"
+            which = f"token {request.num_tokens - request.prompt_len} of {request.name}"
             ends[request] = NoScores(f"the scores for {which} hold a NaN, or allow no token")
             continue
         if token in options.end_tokens and request.may_end:
             ends[request] = "stop"
-        elif request.length == request.limit:
+        elif request.num_tokens == request.max_len:
             ends[request] = "length"
         if not options.has_criteria:
             continue
         if (strings := options.stop_strings) is not None:
-            tail = [*request.tokens[max(request.length - strings.maximum_token_len, 0) :], token]
+            tail = [*request.tokens[max(request.num_tokens - strings.maximum_token_len, 0) :], token]
             tails[strings, len(tail)][request] = tail
         try:
             if options.criteria and options.criteria(upload([[*request.tokens, token]], device), None):
@@ -149,15 +151,15 @@ def _record(
     """It writes by position, so that running it again after Ctrl-C does no harm."""
     raw_rows, now = zip(*raw, strict=True), time.perf_counter()
     for request, token, logprob in zip(requests, tokens, logprobs, strict=True):
-        options, end, place = request.options, ends.get(request), request.length - request.start - 1
+        options, end, place = request.options, ends.get(request), request.num_tokens - request.prompt_len - 1
         raw_logprob, top, top_ids = next(raw_rows) if options.reads_raw else (0, (), ())
         if end is not None and isinstance(end, Exception):
             request.fail(end)
             continue
-        if len(request.tokens) < request.length:
+        if len(request.tokens) < request.num_tokens:
             request.tokens.append(token)
-        if len(request.answer) == place:
-            request.answer.append(token)
+        if len(request.output_ids) == place:
+            request.output_ids.append(token)
         if options.return_logprobs:
             request.logprobs[place:] = (raw_logprob if options.return_logprobs == "raw" else logprob,)
         if options.top_logprobs:

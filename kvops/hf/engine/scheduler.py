@@ -49,7 +49,7 @@ class Scheduler:
         self._running: dict[Request, PagedSequence] = {}  # oldest first
         self._forks: dict[Request, Group] = {}  # for each request in prefill, those that will fork from it
         self._stale: set[Request] = set()  # running requests with keys from before a change to the model
-        self._snapshots: dict[Request, set[int]] = {}  # the lengths at which to take them
+        self._checkpoints: dict[Request, set[int]] = {}  # the lengths at which to take them
         self._resume_at = self._prefill_cap = math.inf
 
     def add(self, group: Group) -> None:
@@ -75,13 +75,13 @@ class Scheduler:
         """Those that must start again, with long RoPE's other frequencies."""
         if self._long_from is None:
             return []
-        return [x for x in self._running if self._long_from < x.length < x.limit and not x.is_long]
+        return [x for x in self._running if self._long_from < x.num_tokens < x.max_len and not x.is_long]
 
     def schedule(self) -> Batch:
         """The next step: decoding requests, then chunks of prompts. Empty if there is nothing to compute."""
-        decoding = [x for x in self._running if x.length < x.limit and x not in self._forks]
+        decoding = [x for x in self._running if x.num_tokens < x.max_len and x not in self._forks]
         sequences = list(map(self._running.__getitem__, decoding))
-        batch = Batch(decoding, sequences, [x.length - 1 for x in decoding], [1] * len(decoding))
+        batch = Batch(decoding, sequences, [x.num_tokens - 1 for x in decoding], [1] * len(decoding))
         budget = min(self.max_prefill, self._prefill_cap)
         for request in self._forks:
             budget = self._add_prefill(batch, request, budget)
@@ -96,10 +96,10 @@ class Scheduler:
         for place in range(len(requests), len(batch.requests)):
             request, sequence = batch.requests[place], batch.sequences[place]
             if request not in self._stale:
-                snapshots = self._snapshots.get(request, ())
-                prefixes.remember_chunk(self._cache, request, sequence, batch.starts[place], snapshots)
+                checkpoints = self._checkpoints.get(request, ())
+                prefixes.remember_chunk(self._cache, request, sequence, batch.starts[place], checkpoints)
             self._cache.slide_windows(sequence)
-            if sequence.length == request.length:
+            if sequence.length == request.num_tokens:
                 forks = self._forks.pop(request)
                 self._running |= {fork: sequence.fork() for fork in forks}
                 self._stale.update(forks if request in self._stale else ())
@@ -123,7 +123,7 @@ class Scheduler:
         if remember and request not in self._stale:
             prefixes.remember_answer(self._cache, request, sequence)
         self._stale.discard(request)
-        self._snapshots.pop(request, None)
+        self._checkpoints.pop(request, None)
         sequence.free()
 
     def drop_ended(self, *, remember: bool) -> None:
@@ -140,9 +140,9 @@ class Scheduler:
     def roll_back(self) -> None:
         """Undo the draws that have not been delivered, and the passes that ran ahead."""
         for request, sequence in self.decoding().items():
-            request.length = len(request.tokens)
+            request.num_tokens = len(request.tokens)
             sequence.truncate(
-                0 if self._recurrent and sequence.length >= request.length else request.length - 1
+                0 if self._recurrent and sequence.length >= request.num_tokens else request.num_tokens - 1
             )
         self.restart()
 
@@ -205,10 +205,14 @@ class Scheduler:
         sequence, images = self._running[request], request.images
         start = sequence.length
         end = int(
-            min(request.length, start + budget, *(x for x in self._snapshots.get(request, ()) if x > start))
+            min(
+                request.num_tokens,
+                start + budget,
+                *(x for x in self._checkpoints.get(request, ()) if x > start),
+            )
         )
         if images is not None and images.within(start, end):
-            end = min(end, request.start)  # see `_images_apart`
+            end = min(end, request.prompt_len)  # see `_images_apart`
             if image := images.around(end):  # it waits for the next step, or overruns one that has no prompt
                 is_first = image[0] == start and not (batch.requests and batch.requests[-1] in self._forks)
                 end, budget = image[is_first], 0
@@ -246,7 +250,9 @@ class Scheduler:
                 self._waiting.appendleft(group[size:])
             self._running[request], self._forks[request] = sequence, group[1:size]
             queue = (waiting[0] for waiting in islice(self._waiting, MAX_ROWS))
-            self._snapshots[request] = prefixes.snapshots_for(self._cache, request, sequence.length, queue)
+            self._checkpoints[request] = prefixes.checkpoint_lengths(
+                self._cache, request, sequence.length, queue
+            )
             for each in group[:size]:
                 each.note_start()
             promised, rows = promised + (size - 1) * each_fork, rows - size
@@ -270,8 +276,8 @@ class Scheduler:
 
     def _bytes_to_come(self, request: Request, sequence: PagedSequence | None) -> int:
         """Bytes for the rest of the prompt and `GROWTH` tokens. A fork (no `sequence`) also copies a page."""
-        length = min(request.length + GROWTH, request.limit - 1)
-        missing = length - (request.length - PAGE_SIZE if sequence is None else sequence.length)
+        length = min(request.num_tokens + GROWTH, request.max_len - 1)
+        missing = length - (request.num_tokens - PAGE_SIZE if sequence is None else sequence.length)
         return self._cache.bytes_to_grow(sequence, max(missing, 0))
 
 

@@ -16,7 +16,7 @@ from kvops.formats.layout import cdiv
 from kvops.hf.engine import schema_limits
 from kvops.upload import upload
 
-MOST_SCHEMAS = 256  # that are kept, once checked
+MAX_SCHEMAS = 256  # that are kept, once checked
 # With free whitespace, a small model may write nothing else.
 SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -43,7 +43,7 @@ class Schemas:
         def vocabulary() -> Any:
             return _llguidance().hf.from_tokenizer(tokenizer, max(vocab, len(tokenizer)))
 
-        @functools.lru_cache(MOST_SCHEMAS)
+        @functools.lru_cache(MAX_SCHEMAS)
         def compiled(text: str) -> Schema:
             schema_limits.check_size(text)
             matchers, tokens = _llguidance().LLMatcher, vocabulary()
@@ -99,14 +99,14 @@ def _matchers(requests: Sequence[Any]) -> list[Any]:
         schema = request.options.schema
         matcher, consumed = schema.places.pop(request, None) or (schema.start(), 0)
         matchers.append(matcher)
-        if len(tokens := request.answer[consumed:]) == 1:
+        if len(tokens := request.output_ids[consumed:]) == 1:
             latest.append((matcher, tokens[0]))
         else:
             matcher.consume_tokens(tokens)
     if latest:
         _executor().consume_token_par(latest)
     for request, matcher in zip(requests, matchers, strict=True):
-        request.options.schema.places[request] = matcher, len(request.answer)
+        request.options.schema.places[request] = matcher, len(request.output_ids)
     return matchers
 
 
@@ -115,7 +115,7 @@ def _allow_end(request: Any, mask: np.ndarray[Any, Any]) -> None:
     allowed = np.unpackbits(mask, bitorder="little")
     allowed[request.options.schema.eos_token] = 0
     # A minimum length cannot hold where the schema allows nothing more.
-    request.may_end = request.length >= request.least_length or not allowed.any()
+    request.may_end = request.num_tokens >= request.min_len or not allowed.any()
     if request.may_end:
         allowed[[token for token in request.options.end_tokens if token < len(allowed)]] = 1
     mask[:] = np.packbits(allowed, bitorder="little")

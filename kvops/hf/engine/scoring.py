@@ -36,14 +36,14 @@ class Scored(Request):
 
     def text(self) -> array[int]:
         """The tokens that are computed."""
-        return self.tokens[: self.start] + self.targets[:-1]
+        return self.tokens[: self.prompt_len] + self.targets[:-1]
 
     def next_position(self) -> int:
         """That of the token whose logits score its next target."""
-        return self.start - 1 + len(self.logprobs)
+        return self.prompt_len - 1 + len(self.logprobs)
 
     def rope_length(self) -> int:
-        return self.limit - 1
+        return self.max_len - 1
 
     def may_be_cut_at(self, length: int) -> bool:
         return length <= self.next_position() and super().may_be_cut_at(length)
@@ -67,7 +67,7 @@ def record(takers: Iterable[Scored], parts: Iterable[Scores]) -> None:
                 NoScores(f"the logits for token {len(request.logprobs)} of {request.name} hold a NaN")
             )
         request.logprobs.append(logprob)
-        request.answer.append(argmax)
+        request.output_ids.append(argmax)
         request.top_logprobs += [dict(zip(top[1], top[0], strict=True))] if top else []
         if len(request.logprobs) == len(request.targets):
             request.finish_reason = request.finish_reason or "length"
@@ -104,7 +104,7 @@ class PagedScorer(PagedEngine):
         for request in caught_up:
             if not request.finish_reason:
                 request.tokens = request.text()
-                request.length = len(request.tokens)
+                request.num_tokens = len(request.tokens)
                 self._scheduler.go_on(request)
         ended = [request for request in dict.fromkeys(takers) if request.finish_reason]
         self._scheduler.drop_ended(remember=False)

@@ -36,9 +36,11 @@ class Route:
     def warn_of_batches(self) -> None:
         warning.warn(warning.PADDED if self.padding.keeps_rows_apart else warning.ALONE, self.why)
 
-    def runner(self, model: Any, binding: Binding, until: CleanUps, *, compile: bool, fuse: bool) -> Runner:
+    def runner(
+        self, model: Any, binding: Binding, cleanup_stack: CleanUps, *, compile: bool, fuse: bool
+    ) -> Runner:
         runner = Runner(model, binding, self.snapshot, warning.of_runner, compile=compile, fuse=fuse)
-        until.at_close(runner.close)
+        cleanup_stack.at_close(runner.close)
         return runner
 
 

@@ -446,7 +446,7 @@ def test_random_use_against_stock(monkeypatch, paged_steps, seed):
 
 @pytest.mark.slow
 def test_an_engine_does_not_grow(quick, monkeypatch):
-    monkeypatch.setattr(paged_engine, "LEAST_KEPT", 1024)
+    monkeypatch.setattr(paged_engine, "MIN_KEPT", 1024)
     model, sizes, rng = tiny("llama", num_hidden_layers=1), [], random.Random(0)
     with Engine(model, max_new_tokens=2, do_sample=True) as engine:
         for turn in range(120):

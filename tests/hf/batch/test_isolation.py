@@ -171,7 +171,11 @@ def test_an_image_that_only_the_model_refuses_fails_its_own_request(name):
     check_only_the_middle_fails(model, prompts, "too bright")
     job = Job(model, None, {"max_new_tokens": 4, "prefill_chunk_size": 10})  # whose prompts run ahead
     ended = list(job.run(job.numbered(prompts), lazy=False, watched=False))
-    assert sorted((x.place, x.finish_reason) for x in ended) == [(0, "length"), (1, "error"), (2, "length")]
+    assert sorted((x.prompt_index, x.finish_reason) for x in ended) == [
+        (0, "length"),
+        (1, "error"),
+        (2, "length"),
+    ]
 
 
 @pytest.mark.parametrize(

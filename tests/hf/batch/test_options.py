@@ -107,7 +107,7 @@ def test_allowed_tokens_are_asked_for_by_the_prompts_place():
 
 def test_with_no_length_an_answer_runs_to_its_end_or_to_a_limit(monkeypatch):
     model, prompts = tiny("llama", max_position_embeddings=80), [text(7), text(90)]
-    monkeypatch.setattr(prompt_checks, "MOST_NEW_TOKENS", 25)
+    monkeypatch.setattr(prompt_checks, "MAX_NEW_TOKENS", 25)
     whole = [alone(model, prompts[0], max_length=80), alone(model, prompts[1], max_new_tokens=25)]
     assert tokens_of(kvops.hf.generate_batch(model, prompts)) == whole
     end = next(token for i, token in enumerate(whole[0]) if whole[0].index(token) == i > 20)
