@@ -175,7 +175,7 @@ def _result(tokenizer: Any, record: Record, requests: list[Request]) -> Finished
             return Failed(record.line, cause or repr(request.error))
     first = requests[0]
     context = first.tokens[: first.prompt_len].tolist()
-    goes_on = text.continues(record.fields) and context == first.prompt_ids  # not after an encoder
+    goes_on = text.continues(record.fields) and context == first.prompt.tolist()  # not after an encoder
     answers = [
         x.output_ids[: len(x.output_ids) - (x.output_ids[-1] in x.options.end_tokens)] for x in requests
     ]

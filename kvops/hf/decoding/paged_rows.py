@@ -151,7 +151,7 @@ class PagedRows(RunnerRows):
         inputs["attention_mask"] = mask.to(self.model.device)
         if "position_ids" in inputs:
             positions = (mask.cumsum(1) - 1).clamp(min=0)
-            positions += upload([[request.shift] for request in self._requests], mask.device)
+            positions += upload([[request.mrope_shift] for request in self._requests], mask.device)
             inputs["position_ids"] = positions.expand(*inputs["position_ids"].shape[:-2], -1, -1)
         return dense(self.runner.snapshot)
 

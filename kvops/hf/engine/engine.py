@@ -56,8 +56,8 @@ class PagedEngine:
         if needed > limit:
             whose = "max_bytes is" if limit == self._paged.storage.max_bytes else "the device has room for"
             raise NeverFits(
-                f"{name} has {request.prompt_len} tokens and may get {longest + 1 - request.prompt_len} more. "
-                f"They need {needed} bytes, but {whose} {limit}"
+                f"{name} has {request.prompt_len} tokens and may get {longest + 1 - request.prompt_len} "
+                f"more. They need {needed} bytes, but {whose} {limit}"
             )
 
     def add(self, group: Group) -> None:
@@ -131,7 +131,7 @@ class PagedEngine:
                 if not self._can_recover(batch, error):
                     raise
                 if not self._shrink(batch, error):
-                    ended = self._scheduler.with_forks(batch.requests[0])
+                    ended = [batch.requests[0], *batch.requests[0].forks]
                     for request in ended:
                         request.end_after_pass(error)
                     self._scheduler.drop_ended(remember=False)
@@ -146,7 +146,7 @@ class PagedEngine:
         """Whether requests, and not the model, may be why the pass failed. Ranks cannot agree on that."""
         if self._tensor_parallel:
             return isinstance(error, NoPages)
-        return isinstance(error, torch.OutOfMemoryError) or batch.has_images()
+        return isinstance(error, torch.OutOfMemoryError) or any(batch.images())
 
     def _shrink(self, batch: Batch, error: Exception) -> bool:
         """Make the next batch smaller than this one, which failed. False if nothing can."""

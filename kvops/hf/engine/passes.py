@@ -6,7 +6,7 @@ import contextlib
 import functools
 from array import array
 from collections.abc import Callable, Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 
 from kvops.formats.layout import power_of_two, round_up
 from kvops.graphs import capture
-from kvops.hf.engine.media import Image, collate
+from kvops.hf.engine.media import collate
 from kvops.hf.engine.pages import Paged
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Batch, Scheduler
@@ -60,19 +60,7 @@ def bucket(rows: int) -> int:
 
 def _position(request: Request, index: Any) -> Any:
     """Of tokens after any prompt with images. `layers.long_rope` takes a negative one for a long text's."""
-    return ~index if request.is_long else index + request.shift
-
-
-def _has_a_prompt_with_images(batch: Batch) -> bool:
-    return any(
-        x.media and start < x.prompt_len for x, start in zip(batch.requests, batch.starts, strict=True)
-    )
-
-
-def _images_in(batch: Batch) -> list[dict[tuple[int, int], Image]]:
-    """For each of its chunks, by their spans."""
-    chunks = zip(batch.requests, batch.starts, batch.counts, strict=True)
-    return [x.images.within(start, start + count) if x.images else {} for x, start, count in chunks]
+    return ~index if request.is_long else index + request.mrope_shift
 
 
 class Passes:
@@ -90,21 +78,16 @@ class Passes:
         scheduler.max_prefill = prefill_chunk_size or default
 
     def run(self, batch: Batch, in_flight: InFlight | None = None) -> Logits:
-        """If it raises, every sequence is as before."""
+        """Run the batch and advance the scheduler. If this raises, every sequence is as before."""
         ids = self._input_ids(batch, in_flight)
-        if len(ids) == len(batch.requests) and not (self._family and _has_a_prompt_with_images(batch)):
-            values, row_of = self.decode(batch.requests, batch.sequences, ids), None
+        if len(ids) == len(batch.requests) and not self._has_prompt_with_media(batch):
+            values, rows = self.decode(batch.requests, batch.sequences, ids), list(range(len(ids)))
         else:
-            ends = list(accumulate(batch.counts))
-            last = [
-                i
-                for i, each in enumerate(batch.requests)
-                if batch.starts[i] + batch.counts[i] == each.num_tokens
-            ]
-            values = self._prefill(batch, ids, [ends[i] - 1 for i in last] or [0])
-            row_of = {place: row for row, place in enumerate(last)}
-        requests, places = self._scheduler.advance(batch)
-        return Logits(values, places if row_of is None else [row_of[place] for place in places], requests)
+            indices = batch.logit_indices()
+            values = self._prefill(batch, ids, list(chain.from_iterable(indices)) or [0])
+            rows = [end - 1 for end in accumulate(map(len, indices))]  # each chunk's last
+        requests, chunks = self._scheduler.advance(batch)
+        return Logits(values, [rows[chunk] for chunk in chunks], requests)
 
     def decode(
         self, requests: list[Request], sequences: list[PagedSequence], ids: torch.Tensor
@@ -130,11 +113,15 @@ class Passes:
             logits = forward().logits[0]
             return [read(logits[chunk]) for chunk in chunks]
 
+    def _has_prompt_with_media(self, batch: Batch) -> bool:
+        """Such a prompt needs its images and its own positions, even in a chunk of one token."""
+        return bool(self._family) and any(x.media and x.num_computed < x.prompt_len for x in batch.requests)
+
     def _prefill(self, batch: Batch, ids: torch.Tensor, wanted: list[int]) -> torch.Tensor:
         """From packed `ids`, [tokens], the logits at the indices `wanted`. Padding rows come last."""
         tokens = max(min(power_of_two(len(ids)), round_up(len(ids), TOKENS_STEP)), MIN_TOKENS)
         rows = next((min(rows, tokens) for rows in LOGITS_ROWS if rows >= len(wanted)), None)
-        if rows and tokens <= self._graphed_tokens and not (self._family and batch.has_images()):
+        if rows and tokens <= self._graphed_tokens and not (self._family and any(batch.images())):
             padded = wanted + [0] * (rows - len(wanted))
             with self._packed(batch, ids, tokens) as forward:
                 return forward(logits_to_keep=upload(padded, self._device)).logits[0]
@@ -156,7 +143,7 @@ class Passes:
         if self._own_positions:
             parts = map(self._positions, batch.requests, batch.starts, batch.counts)
             inputs["position_ids"] = upload(np.concatenate(list(parts), -1), self._device)
-        if self._family is not None and any(images := _images_in(batch)):  # the model encodes them itself
+        if self._family is not None and any(images := batch.images()):  # the model encodes them itself
             inputs |= collate([image for each in images for image in each.values()], self._device)
             blocks = (
                 Blocks(list(map(list, images)), self._family.windows_only) if self._family.blocks else None

@@ -1,10 +1,10 @@
-"""Which parts of requests' texts are remembered for others, and which requests wait for them."""
+"""Prefix caching: which parts of requests' texts are cached for others, and which requests wait for them."""
 
 from __future__ import annotations
 
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from itertools import takewhile
 
 import numpy as np
@@ -17,44 +17,51 @@ from kvops.paged.sequence import PagedSequence
 MAX_CHECKPOINTS = 4  # of recurrent state, in one prompt. Each costs a step, and a thousand tokens' memory
 
 
-def remember_chunk(
-    cache: EngineCache, request: Request, sequence: PagedSequence, start: int, checkpoints: Collection[int]
-) -> None:
-    """After a chunk of its prompt. Prompts with one image seldom agree up to the end of its last page."""
-    keys, length = request.keys(), sequence.length
-    sequence.remember(keys[:length])
-    if length in checkpoints:
-        cache.remember_exactly(sequence, keys[:length])
+def remember_chunk(cache: EngineCache, request: Request, sequence: PagedSequence, start: int) -> None:
+    """Cache a prompt's whole pages after the chunk from `start` has run, with any checkpoint that is due.
+
+    A prefix is also cached to the exact end of each image, since prompts with the same image seldom agree
+    up to the end of its last page.
+    """
+    key, length = request.prefix_key(), sequence.length
+    sequence.remember(key[:length])
+    if length in request.checkpoints:
+        cache.remember_exactly(sequence, key[:length])
     if request.images and not cache.is_recurrent:
         for _, stop in request.images.within(start, length):
-            cache.remember_exactly(sequence, keys[:stop])
+            cache.remember_exactly(sequence, key[:stop])
 
 
 def remember_answer(cache: EngineCache, request: Request, sequence: PagedSequence) -> None:
-    """A pass that ran ahead has computed its last token too. A recurrent state cannot leave that out."""
+    """Cache a finished request's prompt and answer, for a chat's next turn.
+
+    A pass that ran ahead has computed the last token too. Pages can leave that out, but a state cannot.
+    """
     if cache.is_recurrent:
-        cache.remember_exactly(sequence, request.keys()[: sequence.length])
+        cache.remember_exactly(sequence, request.prefix_key()[: sequence.length])
     else:
-        sequence.remember(request.keys()[: min(sequence.length, len(request.tokens) - 1)])
+        sequence.remember(request.prefix_key()[: min(sequence.length, len(request.tokens) - 1)])
 
 
-def checkpoint_lengths(
-    cache: EngineCache, request: Request, computed: int, queue: Iterable[Request]
-) -> set[int]:
-    """The last edges of pages or images before its prompt parts from earlier ones, and from the `queue`'s."""
+def checkpoint_lengths(cache: EngineCache, request: Request, queue: Iterable[Request]) -> set[int]:
+    """Lengths at which to checkpoint recurrent state: the last boundary before two prompts diverge.
+
+    The other prompts are those in the prefix cache, and those in the `queue`.
+    """
     if not cache.is_recurrent:
         return set()
-    keys = request.keys()
+    key, computed = request.prefix_key(), request.num_computed
 
-    def edge(shared: int) -> int:
+    def boundary(shared: int) -> int:
+        """The last end of a page, or edge of an image, within the first `shared` tokens."""
         length = min(shared, request.num_tokens - 1) // PAGE_SIZE * PAGE_SIZE
         image = request.images and request.images.around(length)
         return image[image[1] < request.num_tokens] if image else length
 
     # The queue is sorted, so each prompt in it has no more in common than the one before.
-    later = (edge(_common_length(keys, other.keys())) for other in queue)
+    later = (boundary(_common_length(key, other.prefix_key())) for other in queue)
     lengths = Counter(takewhile(lambda length: length > computed, later))
-    lengths[edge(cache.remembered_length(keys))] += 1
+    lengths[boundary(cache.remembered_length(key))] += 1
     return {length for length, _ in lengths.most_common(MAX_CHECKPOINTS) if length > computed}
 
 
@@ -70,14 +77,17 @@ class PendingPrefixes:
     A prompt that starts with one of them waits, so that it can reuse the page instead of computing it too.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, prefilling: list[Request]) -> None:
         self._prefixes: dict[int, set[bytes]] = {}  # by their lengths
+        for request in prefilling:
+            self.add(request)
 
-    def add(self, request: Request, computed: int) -> None:
-        end = (computed // PAGE_SIZE + 1) * PAGE_SIZE
+    def add(self, request: Request) -> None:
+        end = (request.num_computed // PAGE_SIZE + 1) * PAGE_SIZE
         if end <= len(request.tokens):
-            self._prefixes.setdefault(end, set()).add(request.keys()[:end].tobytes())
+            self._prefixes.setdefault(end, set()).add(request.prefix_key()[:end].tobytes())
 
     def cover(self, request: Request) -> bool:
-        keys = request.keys()
-        return any(keys[:end].tobytes() in prefixes for end, prefixes in self._prefixes.items())
+        """Whether the request's prompt begins with one of the pending prefixes."""
+        key = request.prefix_key()
+        return any(key[:end].tobytes() in prefixes for end, prefixes in self._prefixes.items())

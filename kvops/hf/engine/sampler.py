@@ -93,7 +93,7 @@ def _processed(logits: torch.Tensor, rows: dict[Request, int]) -> dict[Request, 
         try:
             if x.processors is None:
                 x.processors = x.options.processors_for(
-                    x.prompt_ids, x.prompt_len, x.max_len, x.prompt_index, device
+                    x.prompt.tolist(), x.prompt_len, x.max_len, x.prompt_index, device
                 )
             ids, raw = upload(x.tokens, device)[None], logits[row, None].to(torch.float32, copy=True)
             scores[x] = x.processors(ids, raw).to(device, torch.float32).reshape(logits.shape[1])

@@ -1,18 +1,17 @@
-"""Which requests take part in the next step, and with how many tokens. No tensor is in it.
+"""The scheduler: which requests take part in the next step, and with how many tokens. It sees no tensor.
 
 Nothing here depends on timing, so tensor-parallel ranks decide alike.
 """
 
-from __future__ import annotations
-
 import math
 from collections import deque
-from itertools import islice
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 from kvops.formats.pages import PAGE_SIZE
 from kvops.hf.engine import prefixes
-from kvops.hf.engine.request import Group, Request
+from kvops.hf.engine.media import Image
+from kvops.hf.engine.request import Group, Request, Status
 from kvops.paged.engine_cache import EngineCache
 from kvops.paged.sequence import PagedSequence
 
@@ -21,40 +20,48 @@ GROWTH = 128  # a request is admitted only if every running one has room for thi
 # A step with a prompt in it is padded or not replayed, and costs as much as several decode steps. So once
 # rows or memory have run out, waiting requests are admitted together, when only this share is still running.
 RESUME_SHARE = 7 / 8
-# A change to the model restarts a prompt, but only so often, or a change at every step would stall it.
+# A change to the model restarts a prefill, but only so often, or a change at every step would stall it.
 MAX_RESTARTS = 3
 
 
 class Batch(NamedTuple):
+    """One step: a chunk of tokens for each of some requests. The chunks are packed into one row."""
+
     requests: list[Request]
     sequences: list[PagedSequence]
     starts: list[int]  # each sequence's length before the step
     counts: list[int]  # the number of tokens that the step adds to each
 
-    def has_images(self) -> bool:
+    def images(self) -> list[dict[tuple[int, int], Image]]:
+        """For each chunk, the images that begin in it, by their spans in the request's tokens."""
         chunks = zip(self.requests, self.starts, self.counts, strict=True)
-        return any(x.images and x.images.within(start, start + count) for x, start, count in chunks)
+        return [x.images.within(start, start + count) if x.images else {} for x, start, count in chunks]
+
+    def logit_indices(self) -> list[range]:
+        """For each chunk, the packed tokens whose logits its request needs: none, one or several."""
+        chunks = zip(self.requests, self.starts, self.counts, accumulate(self.counts), strict=True)
+        return [range(end - (start + n - x.first_logits_position()), end) for x, start, n, end in chunks]
 
 
 class Scheduler:
-    """A text of more than `long_from` tokens has other frequencies of RoPE, in all its positions."""
+    """Continuous batching with chunked prefill, prefix caching, and preemption by recomputation.
+
+    `long_from` is LongRoPE's threshold: a longer text has other frequencies, in all its positions.
+    """
 
     def __init__(self, cache: EngineCache, max_bytes: int, long_from: int | None = None) -> None:
         self.max_rows, self.max_prefill, self.max_bytes = MAX_ROWS, MAX_PREFILL, max_bytes
         self.peak_bytes = 0  # the most that running requests have taken
-        self._cache, self._recurrent = cache, cache.is_recurrent
-        self._long_from = long_from
+        self._cache, self._long_from = cache, long_from or math.inf
         self._arrived: dict[bytes, Group] = {}  # by their tokens, until they are sorted into the queue
         self._waiting: deque[Group] = deque()
         self._running: dict[Request, PagedSequence] = {}  # oldest first
-        self._forks: dict[Request, Group] = {}  # for each request in prefill, those that will fork from it
-        self._stale: set[Request] = set()  # running requests with keys from before a change to the model
-        self._checkpoints: dict[Request, set[int]] = {}  # the lengths at which to take them
-        self._resume_at = self._prefill_cap = math.inf
+        self._resume_at = math.inf  # nothing is admitted while more requests than this are running
+        self._prefill_cap = math.inf  # on the next step's prompt tokens, after one that found no pages
 
     def add(self, group: Group) -> None:
-        self._note_length(group)
-        self._arrived.setdefault(group[0].keys().tobytes(), []).extend(group)
+        self._set_waiting(group)
+        self._arrived.setdefault(group[0].prefix_key().tobytes(), []).extend(group)
 
     def wanted(self) -> int:
         """How many more requests could start now."""
@@ -64,101 +71,92 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not self._running
 
-    def may_admit(self) -> bool:
-        return bool(self._arrived or self._waiting) and len(self._running) <= self._resume_at
-
     def may_prefill(self) -> bool:
-        """Whether the next batch may have more than a token for each sequence."""
-        return bool(self._forks) or self.may_admit()
+        """Whether the next batch may have prompt tokens."""
+        return self._may_admit() or bool(self._prefilling())
+
+    def decoding(self) -> dict[Request, PagedSequence]:
+        running = self._running.items()
+        return {x: sequence for x, sequence in running if x.status is Status.DECODING and not x.finish_reason}
 
     def grown_long(self) -> list[Request]:
-        """Those that must start again, with long RoPE's other frequencies."""
-        if self._long_from is None:
-            return []
-        return [x for x in self._running if self._long_from < x.num_tokens < x.max_len and not x.is_long]
+        """The running requests that have crossed the LongRoPE threshold, and must be computed again."""
+        running = self._running if self._long_from < math.inf else ()
+        return [x for x in running if self._long_from < x.num_tokens < x.max_len and not x.is_long]
 
     def schedule(self) -> Batch:
         """The next step: decoding requests, then chunks of prompts. Empty if there is nothing to compute."""
-        decoding = [x for x in self._running if x.num_tokens < x.max_len and x not in self._forks]
+        decoding = [x for x in self._running if x.status is Status.DECODING and x.num_tokens < x.max_len]
         sequences = list(map(self._running.__getitem__, decoding))
-        batch = Batch(decoding, sequences, [x.num_tokens - 1 for x in decoding], [1] * len(decoding))
-        budget = min(self.max_prefill, self._prefill_cap)
-        for request in self._forks:
+        batch = Batch(decoding, sequences, [x.num_computed for x in decoding], [1] * len(decoding))
+        budget, num_decoding = min(self.max_prefill, self._prefill_cap), len(decoding)
+        for request in self._prefilling():
             budget = self._add_prefill(batch, request, budget)
-        if budget and self.may_admit():
+        if budget and self._may_admit():
             self._admit(batch, budget)
-        return _images_apart(batch) if self._forks else batch
+        return _images_apart(batch) if len(batch.requests) > num_decoding else batch
 
     def advance(self, batch: Batch) -> tuple[list[Request], list[int]]:
-        """After the step: the requests that now need a token, and the places of their logits in the batch."""
-        self._prefill_cap, requests = math.inf, [x for x in batch.requests if x not in self._forks]
-        places = list(range(len(requests)))  # prefills come last
-        for place in range(len(requests), len(batch.requests)):
-            request, sequence = batch.requests[place], batch.sequences[place]
-            if request not in self._stale:
-                checkpoints = self._checkpoints.get(request, ())
-                prefixes.remember_chunk(self._cache, request, sequence, batch.starts[place], checkpoints)
+        """Record that the batch has run. Returns the requests that now need a token, and their chunks."""
+        self._prefill_cap, ready, chunks = math.inf, list[Request](), list[int]()
+        for chunk, (request, sequence, start, count) in enumerate(zip(*batch, strict=True)):
+            request.num_computed = start + count
+            if request.status is Status.DECODING:
+                ready.append(request)
+                chunks.append(chunk)
+                continue
+            if not request.is_stale:
+                prefixes.remember_chunk(self._cache, request, sequence, start)
             self._cache.slide_windows(sequence)
-            if sequence.length == request.num_tokens:
-                forks = self._forks.pop(request)
-                self._running |= {fork: sequence.fork() for fork in forks}
-                self._stale.update(forks if request in self._stale else ())
-                requests += [request, *forks]
-                places += [place] * (1 + len(forks))
-        return requests, places
-
-    def decoding(self) -> dict[Request, PagedSequence]:
-        return {x: each for x, each in self._running.items() if x not in self._forks and not x.finish_reason}
-
-    def go_on(self, request: Request) -> None:
-        """It has been given more tokens at once, which are computed as a prompt's are."""
-        self._forks[request] = []
-
-    def with_forks(self, request: Request) -> Group:
-        return [request, *self._forks.get(request, ())]
+            if request.num_computed == request.num_tokens:
+                group = self._fork(request)
+                ready += group
+                chunks += [chunk] * len(group)
+        return ready, chunks
 
     def retire(self, request: Request, *, remember: bool = False) -> None:
+        """Free a running request's pages. With `remember`, its tokens stay in the prefix cache."""
         self.peak_bytes = max(self.peak_bytes, self._cache.used_bytes)
         sequence = self._running.pop(request)
-        if remember and request not in self._stale:
+        if remember and not request.is_stale:
             prefixes.remember_answer(self._cache, request, sequence)
-        self._stale.discard(request)
-        self._checkpoints.pop(request, None)
         sequence.free()
 
     def drop_ended(self, *, remember: bool) -> None:
-        """Let go of the running requests that have ended outside a pass. The queue skips its own in turn."""
-        for request in [x for x in self._running if x.finish_reason]:
-            if request in self._forks:
-                self._requeue(request)
-            else:
+        """Retire the running requests that ended outside a pass. The queue skips its own in their turn."""
+        for request in list(self._running):
+            request.forks = _unfinished(request.forks)
+            if request.finish_reason and request.status is Status.PREFILLING:
+                self._requeue(request)  # its forks go on
+            elif request.finish_reason:
                 self.retire(request, remember=remember)
-        self._forks = {request: _unfinished(forks) for request, forks in self._forks.items()}
-        if self._next_waiting() is None:  # whichever did not fit has gone
+        if self._next_waiting() is None:  # whichever request did not fit has gone
             self._resume_at = math.inf
 
     def roll_back(self) -> None:
-        """Undo the draws that have not been delivered, and the passes that ran ahead."""
+        """Undo the draws that have not been delivered, and the decode passes that ran ahead."""
         for request, sequence in self.decoding().items():
             request.num_tokens = len(request.tokens)
-            sequence.truncate(
-                0 if self._recurrent and sequence.length >= request.num_tokens else request.num_tokens - 1
-            )
+            past_undoing = self._cache.is_recurrent and sequence.length >= request.num_tokens
+            request.num_computed = 0 if past_undoing else request.num_tokens - 1
+            sequence.truncate(request.num_computed)
         self.restart()
 
     def restart(self) -> None:
-        """Have those computed again whose text has grown long, and those whose recurrent step was undone."""
+        """Recompute the requests that crossed the LongRoPE threshold, or that lost their recurrent state."""
         for request in reversed(self.grown_long()):
             self._requeue(request)
-        if self._recurrent:
-            self._forks |= {request: [] for request, each in self.decoding().items() if not each.length}
+        for request, sequence in self._running.items() if self._cache.is_recurrent else ():
+            if not (sequence.length or request.finish_reason):
+                request.status, request.num_computed = Status.PREFILLING, 0
 
     def forget(self) -> None:
-        """For when the model has changed: no request will start from keys that were computed until now."""
-        for request in [x for x in reversed(self._forks) if x.restarts < MAX_RESTARTS]:
+        """After a change to the model: no request will start from keys that were computed until now."""
+        for request in [x for x in reversed(self._prefilling()) if x.restarts < MAX_RESTARTS]:
             request.restarts += 1
             self._requeue(request)
-        self._stale = set(self._running)
+        for request in self._running:
+            request.is_stale = True
         self._cache.forget()
 
     def preempt_for_pages(self, batch: Batch) -> bool:
@@ -171,12 +169,9 @@ class Scheduler:
         return can_shrink
 
     def shrink_steps(self, batch: Batch) -> bool:
-        """Make all later batches smaller than this one. False if nothing can."""
-        if (
-            len(self._running)
-            < (prefill := sum(count for count in batch.counts if count > 1))
-            <= self.max_prefill
-        ):
+        """Make later batches smaller than this one, whose activations did not fit. False if nothing can."""
+        prefill = sum(count for count in batch.counts if count > 1)
+        if len(self._running) < prefill <= self.max_prefill:
             self.max_prefill = prefill // 2
             return True
         if len(self._running) == 1:
@@ -186,39 +181,48 @@ class Scheduler:
             self._preempt(next(reversed(self._running)))
         return True
 
+    def _prefilling(self) -> list[Request]:
+        return [request for request in self._running if request.status is Status.PREFILLING]
+
+    def _may_admit(self) -> bool:
+        return bool(self._arrived or self._waiting) and len(self._running) <= self._resume_at
+
+    def _fork(self, request: Request) -> Group:
+        """Start the request decoding, with its forks on the same pages. Returns them all."""
+        group, request.forks = [request, *request.forks], []
+        self._running |= {fork: self._running[request].fork() for fork in group[1:]}
+        for each in group:
+            each.status, each.num_computed, each.is_stale = Status.DECODING, each.num_tokens, request.is_stale
+        return group
+
     def _preempt(self, request: Request) -> None:
         self._requeue(request)
         self._resume_at = len(self._running) * RESUME_SHARE
 
     def _requeue(self, request: Request) -> None:
-        """Put a request back in the queue. It keeps its tokens, and its keys and values are freed."""
-        self._waiting.appendleft([request, *self._forks.pop(request, ())])
+        """Put a running request at the front of the queue. It keeps its tokens, and its pages are freed."""
+        self._waiting.appendleft([request, *request.forks])
         self.retire(request)
-        self._note_length(self._waiting[0])
+        self._set_waiting(self._waiting[0])
 
-    def _note_length(self, group: Group) -> None:
-        for request in group if self._long_from else ():
-            request.is_long = request.rope_length() > (self._long_from or 0)
+    def _set_waiting(self, group: Group) -> None:
+        for request in group:
+            request.status, request.num_computed, request.forks = Status.WAITING, 0, []
+            request.is_stale, request.is_long = False, request.rope_length() > self._long_from
 
     def _add_prefill(self, batch: Batch, request: Request, budget: float) -> float:
-        """Add a chunk of at most `budget` of the request's tokens to `batch`. Returns what is left of it."""
-        sequence, images = self._running[request], request.images
-        start = sequence.length
-        end = int(
-            min(
-                request.num_tokens,
-                start + budget,
-                *(x for x in self._checkpoints.get(request, ()) if x > start),
-            )
-        )
+        """Add a chunk of at most `budget` of the request's tokens to `batch`. Returns the budget left."""
+        start, images = request.num_computed, request.images
+        end = int(min(request.num_tokens, start + budget, *(x for x in request.checkpoints if x > start)))
         if images is not None and images.within(start, end):
             end = min(end, request.prompt_len)  # see `_images_apart`
-            if image := images.around(end):  # it waits for the next step, or overruns one that has no prompt
-                is_first = image[0] == start and not (batch.requests and batch.requests[-1] in self._forks)
-                end, budget = image[is_first], 0
+            if image := images.around(end):
+                # An image is never split. It waits for the next step, or overruns one with no other prompt.
+                leads = not batch.requests or batch.requests[-1].status is Status.DECODING
+                end, budget = image[1] if leads and image[0] == start else image[0], 0
         if end > start:
             batch.requests.append(request)
-            batch.sequences.append(sequence)
+            batch.sequences.append(self._running[request])
             batch.starts.append(start)
             batch.counts.append(end - start)
         return max(budget - (end - start), 0)
@@ -229,15 +233,13 @@ class Scheduler:
         self._waiting.extend(self._arrived[tokens] for tokens in sorted(self._arrived, reverse=True))
         self._arrived, self._resume_at, rows = {}, math.inf, self._free_rows()
         promised = sum(self._bytes_to_come(*each) for each in self._running.items())
-        pending, later = prefixes.PendingPrefixes(), list[Group]()
-        for prefilling in self._forks:
-            pending.add(prefilling, self._running[prefilling].length)
+        pending, deferred = prefixes.PendingPrefixes(self._prefilling()), list[Group]()
 
-        while budget and len(later) < rows and (request := self._next_waiting()):
+        while budget and len(deferred) < rows and (request := self._next_waiting()):
             if pending.cover(request):
-                later.append(self._waiting.popleft())
+                deferred.append(self._waiting.popleft())
                 continue
-            sequence = self._cache.sequence_from(request.keys(), request.may_be_cut_at)
+            sequence = self._cache.sequence_from(request.prefix_key(), request.may_resume_at)
             promised += self._bytes_to_come(request, sequence)
             room = self.max_bytes - self._cache.used_bytes - promised
             if room < 0 and self._running:
@@ -248,23 +250,22 @@ class Scheduler:
             size = min(len(group), rows, 1 + max(room, 0) // each_fork)
             if size < len(group):
                 self._waiting.appendleft(group[size:])
-            self._running[request], self._forks[request] = sequence, group[1:size]
+            self._running[request], request.forks = sequence, group[1:size]
+            request.status, request.num_computed = Status.PREFILLING, sequence.length
             queue = (waiting[0] for waiting in islice(self._waiting, MAX_ROWS))
-            self._checkpoints[request] = prefixes.checkpoint_lengths(
-                self._cache, request, sequence.length, queue
-            )
+            request.checkpoints = prefixes.checkpoint_lengths(self._cache, request, queue)
             for each in group[:size]:
                 each.note_start()
             promised, rows = promised + (size - 1) * each_fork, rows - size
-            pending.add(request, sequence.length)
+            pending.add(request)
             budget = self._add_prefill(batch, request, budget)
 
-        self._waiting.extendleft(reversed(later))
+        self._waiting.extendleft(reversed(deferred))
         if rows <= 0:
             self._resume_at = (self.max_rows - self._free_rows()) * RESUME_SHARE
 
     def _next_waiting(self) -> Request | None:
-        """The first request in the queue, whose group has been rid of cancelled requests."""
+        """The first request in the queue, once cancelled requests have been dropped from its group."""
         while self._waiting:
             if group := _unfinished(self._waiting.popleft()):
                 self._waiting.appendleft(group)
@@ -272,7 +273,7 @@ class Scheduler:
         return None
 
     def _free_rows(self) -> int:
-        return self.max_rows - len(self._running) - sum(map(len, self._forks.values()))
+        return self.max_rows - sum(1 + len(request.forks) for request in self._running)
 
     def _bytes_to_come(self, request: Request, sequence: PagedSequence | None) -> int:
         """Bytes for the rest of the prompt and `GROWTH` tokens. A fork (no `sequence`) also copies a page."""
@@ -286,11 +287,11 @@ def _unfinished(group: Group) -> Group:
 
 
 def _images_apart(batch: Batch) -> Batch:
-    """If it has images, only those chunks. The model would take a drawn placeholder for part of an image."""
-    entries = zip(*batch, strict=True)
-    chunks = [
-        (x, s, start, n) for x, s, start, n in entries if x.images and x.images.within(start, start + n)
-    ]
+    """Only the batch's chunks with images, if it has any.
+
+    A drawn token may be an image's placeholder, which the model would count as part of an image.
+    """
+    chunks = [chunk for chunk, images in zip(zip(*batch, strict=True), batch.images(), strict=True) if images]
     if any(request.isolated for request, *_ in chunks):
         del chunks[1:]
     return Batch(*map(list, zip(*chunks, strict=True))) if chunks else batch

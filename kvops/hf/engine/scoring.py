@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from kvops.hf.engine.engine import PagedEngine
-from kvops.hf.engine.request import Request
+from kvops.hf.engine.request import Request, Status
 from kvops.hf.engine.sampler import NoScores
 from kvops.hf.engine.scheduler import Batch
 from kvops.ops.sampling.score import score
@@ -38,15 +38,12 @@ class Scored(Request):
         """The tokens that are computed."""
         return self.tokens[: self.prompt_len] + self.targets[:-1]
 
-    def next_position(self) -> int:
+    def first_logits_position(self) -> int:
         """That of the token whose logits score its next target."""
         return self.prompt_len - 1 + len(self.logprobs)
 
     def rope_length(self) -> int:
         return self.max_len - 1
-
-    def may_be_cut_at(self, length: int) -> bool:
-        return length <= self.next_position() and super().may_be_cut_at(length)
 
 
 def scores_of(logits: torch.Tensor, rows: Sequence[int], targets: Sequence[int], top: int) -> Scores:
@@ -84,9 +81,9 @@ class PagedScorer(PagedEngine):
     def _run(self, batch: Batch) -> list[Request]:
         wanted, targets, takers, offset = list[int](), array("q"), list[Any](), 0
         for leader, start, count in zip(batch.requests, batch.starts, batch.counts, strict=True):
-            group: list[Any] = self._scheduler.with_forks(leader)
+            group: list[Any] = [leader, *leader.forks]
             for request in group:
-                positions = range(request.next_position(), start + count)
+                positions = range(request.first_logits_position(), start + count)
                 wanted += (offset + position - start for position in positions)
                 targets += request.targets[len(request.logprobs) :][: len(positions)]
                 takers += [request] * len(positions)
@@ -104,8 +101,7 @@ class PagedScorer(PagedEngine):
         for request in caught_up:
             if not request.finish_reason:
                 request.tokens = request.text()
-                request.num_tokens = len(request.tokens)
-                self._scheduler.go_on(request)
+                request.num_tokens, request.status = len(request.tokens), Status.PREFILLING
         ended = [request for request in dict.fromkeys(takers) if request.finish_reason]
         self._scheduler.drop_ended(remember=False)
         if any(request.error for request in ended):  # a NaN reaches earlier tokens of its tile too
