@@ -1,14 +1,12 @@
 """`enable` and `disable`: the one change that kvops makes to a model."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, TypeVar
 
 import torch
 
 from kvops.hf.engine import enabled_cache
-from kvops.hf.engine.pages import PagedCache, storage_for
+from kvops.hf.engine.pages import PagedCache, settings_for
 from kvops.hf.model.internals import PATCHED_METHODS
 from kvops.hf.model.patches import check_call, is_patch, owner_of_generate
 from kvops.hf.model.wrappers import inner_model, wrappers_of
@@ -32,7 +30,9 @@ def enable(
 
     check_call(model, kv_dtype)
     inner = inner_model(owner := owner_of_generate(model))
-    kv_dtype = kv_dtype if cache is None else storage_for(inner, cache, kv_dtype, None).kv_dtype
+    kv_dtype = (
+        kv_dtype if cache is None else settings_for(inner, cache, kv_dtype, None, compile, fuse).kv_dtype
+    )
     disable(model)
     if cache is not None:
         enabled_cache.attach(inner, cache)

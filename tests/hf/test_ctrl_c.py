@@ -85,6 +85,6 @@ def test_an_engine_loses_no_request(most, name):
         assert tokens_of(outputs) == expected and [len(x.logprobs) for x in outputs.values()] == [2, 1, 4]
 
     files = (
-        "paged/step paged/state slots" if name == "lfm2" else "api/ engine/engine sampler scheduler padded"
+        "paged/step paged/state slots" if name == "lfm2" else "api/ engine/backend sampler scheduler padded"
     )
     interrupt_everywhere(prepare, step, check, files=files, most=most or 40)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvops.hf.api.core import EngineCore
+from kvops.hf import Engine
 from kvops.hf.engine import scheduler
 from tests.helpers import DEVICE
 from tests.hf.checks import no_fallback
@@ -137,17 +137,17 @@ def test_results_are_cached_as_they_finish(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(scheduler, "MAX_ROWS", 1)  # so that requests finish in turn
     stock, ours = harnesses(tiny("llama"), max_length=32)
     requests = requests_of(kind, [f"{x} " * 2 if "rolling" in kind else x for x in FACTS], max_length=28)
-    expected, step, steps = getattr(stock, kind)(requests), EngineCore.step, []
+    expected, step, steps = getattr(stock, kind)(requests), Engine._step, []
 
-    def interrupted(core):
-        steps.append(len(core.requests))
+    def interrupted(engine):
+        steps.append(engine.pending)
         if steps[-1] <= steps[0] // 2:
             raise KeyboardInterrupt
-        return step(core)
+        return step(engine)
 
     cached = CachingLM(ours, str(tmp_path / "requests.db"))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(EngineCore, "step", interrupted)
+        patch.setattr(Engine, "_step", interrupted)
         getattr(cached, kind)(requests)
     kept = [request for request in requests if hash_args(kind, request.args) in cached.dbdict]
     assert 0 < len(kept) < len(requests) and ("rolling" in kind or len(kept) == steps[0] - steps[-1])

@@ -1,25 +1,28 @@
-"""The public functions `generate_batch` and `generate_as_completed`."""
+"""The public functions `generate_batch` and `generate_as_completed`: loops over an engine of their own."""
 
-from __future__ import annotations
-
-from collections.abc import Generator, Iterable, Sized
+from collections.abc import Generator, Iterable, Iterator, Sized
 from typing import Any, Literal
 
 import torch
-from tqdm.auto import tqdm
+from transformers import GenerationConfig
 
-from kvops.hf.api.engine import Prompt
-from kvops.hf.api.job import Job, Numbered
+from kvops.hf.api import loop
+from kvops.hf.api.engine import Engine, Mode, Prompt
 from kvops.hf.api.outputs import Output, output_of
 from kvops.hf.engine.pages import PagedCache
-from kvops.hf.engine.request import Request
+from kvops.hf.model.types import UserModel
 from kvops.interrupts import finishing
+from kvops.ops.checks import integer
+
+BATCH = Mode(
+    watched=False, caches_answers=False
+)  # no code of the user's runs between the steps of such a call
 
 
 def generate_batch(
-    model: Any,
+    model: UserModel,
     inputs: Iterable[Prompt],
-    generation_config: Any = None,
+    generation_config: GenerationConfig | None = None,
     *,
     seed: int | None = None,
     return_logprobs: bool | Literal["raw"] = False,
@@ -34,42 +37,30 @@ def generate_batch(
 ) -> dict[str, Output]:
     """Continue each prompt as `model.generate` would on it alone, by continuous batching.
 
-    A prompt is a list of token ids, or a mapping with "input_ids" and that request's own options.
     The keys "req_0", "req_1", ... count requests in input order, a prompt's `num_return_sequences` together.
     Options are `generate`'s, and `max_new_tokens` may be a list, with one for each prompt.
 
     Args:
+        inputs: the prompts, or a tokenizer's batch with "input_ids" and "attention_mask", [prompts, tokens].
+            A prompt is a flat list of token ids, or a mapping with "input_ids" and its own options.
         seed: with a request's place and position, it decides its random numbers. By default torch draws one.
         return_logprobs: fill `logprobs`, from the distribution that each token was drawn from, or if "raw"
             from the model's own.
-        tokenizer: for `stop_strings`.
+        tokenizer: for `stop_strings` and `json_schema`.
         cache: keeps prefixes from call to call. Without one, the call gives all its memory back.
         max_bytes: the most that keys and values may take. Requests that do not fit yet wait.
         kv_dtype, compile, fuse: as in `kvops.hf.generate`.
     """
     storage = {"cache": cache, "max_bytes": max_bytes, "kv_dtype": kv_dtype, "compile": compile, "fuse": fuse}
     options = {"seed": seed, "return_logprobs": return_logprobs, "tokenizer": tokenizer, **generation_options}
-    job = Job(model, generation_config, storage | options)
-    return {output.request_id: output for each in all_outputs(job, inputs, progress_bar) for output in each}
-
-
-def all_outputs(job: Job, inputs: Any, progress_bar: bool) -> list[list[Output]]:
-    """Each prompt's, in input order."""
-    if not (prompts := list(job.numbered(inputs))):
-        return []
-    requests = _finished(job, prompts, len(prompts), progress_bar, lazy=False)
-    with finishing(requests.close):
-        finished = {request.index: (request.prompt_index, output_of(request)) for request in requests}
-    outputs: list[list[Output]] = [[] for _ in prompts]
-    for _, (place, output) in sorted(finished.items()):
-        outputs[place].append(output)
-    return outputs
+    by_prompt = all_outputs(model, inputs, generation_config, progress_bar, _mode=BATCH, **storage, **options)
+    return {output.request_id: output for outputs in by_prompt for output in outputs}
 
 
 def generate_as_completed(
-    model: Any,
+    model: UserModel,
     inputs: Iterable[Prompt],
-    generation_config: Any = None,
+    generation_config: GenerationConfig | None = None,
     *,
     seed: int | None = None,
     return_logprobs: bool | Literal["raw"] = False,
@@ -88,23 +79,62 @@ def generate_as_completed(
     """
     storage = {"cache": cache, "max_bytes": max_bytes, "kv_dtype": kv_dtype, "compile": compile, "fuse": fuse}
     options = {"seed": seed, "return_logprobs": return_logprobs, "tokenizer": tokenizer, **generation_options}
-    job = Job(model, generation_config, storage | options)
+    mode = BATCH._replace(watched=True)
+    engine, prompts, count = _open(model, inputs, generation_config, _mode=mode, **storage, **options)
+
+    def outputs() -> Generator[Output, None, None]:
+        requests = loop.run(engine, loop.read(engine, prompts), lazy=True)
+        with finishing(requests.close):
+            yield from map(output_of, loop.succeeded(requests, count, progress_bar))
+
+    return outputs()
+
+
+def all_outputs(
+    model: UserModel, inputs: Any, config: Any, progress_bar: bool, /, **options: Any
+) -> list[list[Output]]:
+    """Each prompt's outputs, in input order. Every prompt is checked before any work."""
+    engine, prompts, _ = _open(model, inputs, config, **options)
+    if not (groups := list(loop.read(engine, prompts))):
+        return []
+    requests = loop.run(engine, iter(groups), lazy=False)
+    with finishing(requests.close):
+        ended = {
+            request: output_of(request)
+            for request in loop.succeeded(requests, sum(map(len, groups)), progress_bar)
+        }
+    return [[ended[request] for request in group] for group in groups]
+
+
+def _open(
+    model: UserModel, inputs: Any, config: Any, /, **options: Any
+) -> tuple[Engine, Iterator[loop.Numbered], int | None]:
+    """The call's engine, its prompts, and how many requests they make by default, if that is known."""
+    lengths: Any = options.get("max_new_tokens")
+    lengths = lengths.tolist() if hasattr(lengths, "tolist") else lengths
+    lengths = list(lengths) if isinstance(lengths, Iterable) else None
+    options |= {} if lengths is None else {"max_new_tokens": 1}  # a placeholder: each prompt gets its own
+    engine = Engine(model, config, **options)
+    inputs = engine._reader.prompts_of(inputs)
     count = len(inputs) if isinstance(inputs, Sized) else None
-    return _outputs(_finished(job, job.numbered(inputs), count, progress_bar, lazy=True))
+    if lengths is not None and count not in (None, len(lengths)):
+        raise ValueError(
+            f"max_new_tokens has {len(lengths)} entries: expected one for each of {count} prompts"
+        )
+    return engine, _numbered(engine, inputs, lengths), count and count * engine._defaults.num_sequences
 
 
-def _finished(
-    job: Job, prompts: Numbered, count: int | None, progress_bar: bool, *, lazy: bool
-) -> Generator[Request, None, None]:
-    total = count and count * job.options.num_sequences
-    requests = job.run(prompts, lazy=lazy, watched=lazy)
-    with finishing(requests.close):
-        for request in tqdm(requests, total=total, unit="request") if progress_bar else requests:
-            if request.error is not None:
-                raise request.error
-            yield request
-
-
-def _outputs(requests: Generator[Request, None, None]) -> Generator[Output, None, None]:
-    with finishing(requests.close):
-        yield from map(output_of, requests)
+def _numbered(
+    engine: Engine, prompts: Iterable[Prompt], lengths: list[Any] | None
+) -> Iterator[loop.Numbered]:
+    """Each prompt with its index, its label, and any entry of a list of `max_new_tokens`."""
+    index = -1
+    for index, prompt in enumerate(prompts):
+        label, own = f"inputs[{index}] (req_{engine._reader.next_index(index)})", {}
+        if lengths is not None:
+            if index >= len(lengths):
+                raise ValueError(f"max_new_tokens has {len(lengths)} entries, and none for {label}")
+            own["max_new_tokens"] = integer(f"max_new_tokens[{index}]", lengths[index], 1)
+        yield index, prompt, label, own
+    if lengths is not None and index + 1 < len(lengths):
+        raise ValueError(f"max_new_tokens has {len(lengths)} entries, but there were {index + 1} prompts")

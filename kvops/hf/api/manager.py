@@ -1,7 +1,5 @@
 """transformers' continuous-batching manager for an enabled model: a thread and queues around an engine."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import copy
@@ -14,10 +12,11 @@ from typing import Any
 import torch
 
 from kvops.hf.api import method
-from kvops.hf.api.core import EngineCore
+from kvops.hf.api.engine import Engine, Mode
 from kvops.hf.api.outputs import Output, output_of
 from kvops.hf.engine.request import Group, Request
 from kvops.hf.model import internals
+from kvops.hf.model.types import UserModel
 
 logger = logging.getLogger("kvops")
 
@@ -25,18 +24,19 @@ logger = logging.getLogger("kvops")
 class Manager:
     """The methods and meanings of transformers' `ContinuousBatchingManager`, for any number of threads."""
 
-    def __init__(self, model: Any, generation_config: Any, options: dict[str, Any]) -> None:
+    def __init__(self, model: UserModel, generation_config: Any, options: dict[str, Any]) -> None:
         self.model, self.warmed_up = model, False
-        self._engine = method.as_transformers(EngineCore, model, generation_config, options)
-        self.generation_config = copy.deepcopy(self._engine.options.config)
+        config, mode = method.as_transformers(model, generation_config, options, Mode())
+        self._engine = Engine(model, config, _mode=mode, **options)
+        self.generation_config = copy.deepcopy(self._engine._defaults.config)
         self._thread: threading.Thread | None = None
 
         # This guards all that follows. Only the thread steps the engine, and it does so without the lock.
         self._changed = threading.Condition()
         self._running = self._stopping = self._stopping_hard = self._parked = False
         self._pauses = Counter[int]()  # by thread
-        self._added = self._numbered = 0
-        self._most_sequences = 1  # that any request has had, which bounds the ids of a request's children
+        self._added = self._numbered = 0  # all prompts, and those that were given no id
+        self._most_sequences = 1  # of any prompt so far, which bounds the ids of a request's children
         self._arrivals: list[Group] = []
         self._cancelled: list[Request] = []
         self._live: dict[str, tuple[Request, bool]] = {}  # with whether each is streamed
@@ -46,7 +46,7 @@ class Manager:
     def warmup(self) -> None:
         with self._changed:
             if not self._running:
-                self._engine.backend()
+                self._engine._current_backend()
             self.warmed_up = True
 
     def is_running(self) -> bool:
@@ -67,7 +67,7 @@ class Manager:
         keep_for_next_session: bool = False,
         hard_stop: bool = False,
     ) -> None:
-        """The requests that it has are finished first, or with `hard_stop` they fail."""
+        """Stop the thread. It finishes its requests first, or with `hard_stop` fails them."""
         with self._changed:
             if self._thread is None:
                 self._engine.release()  # whatever `warmup` took
@@ -90,7 +90,7 @@ class Manager:
 
     @contextlib.contextmanager
     def pause(self, release_memory: bool = False) -> Iterator[int | None]:
-        """No step runs inside it. With `release_memory` it gives the number of bytes that went back."""
+        """A block in which no step runs. With `release_memory` it yields the number of bytes freed."""
         mine = Counter([threading.get_ident()])
         with self._changed:
             self._pauses += mine
@@ -100,7 +100,9 @@ class Manager:
                 self._changed.wait_for(lambda: self._parked or not self._running)
                 if not self._running:
                     raise RuntimeError("cannot pause the manager: it is not running")
-                released = self._engine.release() if release_memory else None
+                released = getattr(self._engine._backend, "nbytes", 0) if release_memory else None
+                if release_memory:
+                    self._engine.release()
             yield released
         finally:
             with self._changed:
@@ -117,7 +119,7 @@ class Manager:
         eos_token_id: int | list[int] | None = None,
         **options: Any,
     ) -> str | None:
-        """Returns its id, or None once the manager has been stopped or has failed."""
+        """Queue a prompt. Returns its id, or None once the manager has been stopped or has failed."""
         options |= {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id}
         options = {name: x for name, x in options.items() if x is not None}
         options |= {"record_timestamps": True} if record_timestamps else {}
@@ -126,7 +128,7 @@ class Manager:
                 logger.warning("the manager has stopped, so a request is dropped")
                 return None
             name = f"req_{self._numbered}" if request_id is None else request_id
-            group = self._engine.reader.read(self._added, input_ids, name, options)
+            group = self._engine._reader.read(self._added, input_ids, name, options)
             for request, own_name in zip(group, method.names(name, len(group)), strict=True):
                 if own_name in self._live:
                     raise ValueError(f"request_id is {own_name!r}, and a request with that id has not ended")
@@ -134,7 +136,7 @@ class Manager:
             self._added, self._numbered = self._added + 1, self._numbered + (request_id is None)
             self._most_sequences = max(self._most_sequences, len(group))
             self._live |= {request.name: (request, streaming) for request in group}
-            self._arrivals.append(self._engine.reader.accept(group))
+            self._arrivals.append(self._engine._reader.accept(group))
             self._changed.notify_all()
         return name
 
@@ -146,13 +148,13 @@ class Manager:
         record_timestamps: bool = False,
         **options: Any,
     ) -> list[str | None]:
-        """They arrive together, or if one is refused none does."""
+        """Queue several prompts together. If one is refused, none runs."""
         with self._changed:
             before = len(self._arrivals)
             try:
                 return [
                     self.add_request(x, None, max_new_tokens, streaming, record_timestamps, **options)
-                    for x in self._engine.reader.prompts_of(inputs)
+                    for x in self._engine._reader.prompts_of(inputs)
                 ]
             except BaseException:
                 for group in self._arrivals[before:]:
@@ -207,6 +209,7 @@ class Manager:
                 self._deliver(output)
 
     def _serve(self, inference_mode: bool) -> None:
+        """The manager's thread: it steps the engine and publishes the results until it is stopped."""
         failure: BaseException = RuntimeError("the manager was stopped before this request ended")
         device = self.model.device
         try:
@@ -215,7 +218,7 @@ class Manager:
                 torch.cuda.device(device if device.type == "cuda" else -1),
             ):
                 while self._take_work():
-                    self._publish(list(map(self._engine.report, self._engine.step())))
+                    self._publish(list(map(self._engine._report, self._engine._step())))
         except BaseException as error:
             logger.exception("the manager's thread has failed")
             failure = error
@@ -223,7 +226,7 @@ class Manager:
             self._end(failure)
 
     def _take_work(self) -> bool:
-        """Waits until there is some, and hands the engine what has come. False once the thread should end."""
+        """Wait for work, and hand the engine its new requests and cancels. False if the thread should end."""
         with self._changed:
             while self._pauses or not (self._live or self._cancelled or self._stopping):
                 self._parked = True
@@ -236,20 +239,22 @@ class Manager:
         for group in arrivals:
             self._admit(group)
         for request in cancelled:
-            self._engine.cancel(request)
+            self._engine.cancel(f"req_{request.index}")
         return True
 
     def _admit(self, group: Group) -> None:
+        """Give the engine a prompt's requests, or fail them if they can never fit in memory."""
         try:
-            self._engine.check(group, group[-1].name)
+            self._engine._current_backend().check(group[0])
         except ValueError as error:
             for request in group:
                 request.fail(error)
             self._publish(group)
         else:
-            self._engine.add(group)
+            self._engine._enqueue(group)
 
     def _publish(self, requests: list[Request]) -> None:
+        """Deliver an output for each request that has ended or is streamed, unless it was cancelled."""
         with self._changed:
             for request in requests:
                 live, streaming = self._live.get(request.name, (None, False))
@@ -260,6 +265,7 @@ class Manager:
                     self._changed.notify_all()
 
     def _deliver(self, output: Output) -> None:
+        """Pass the output to its request's handler, or else queue it for `get_result`."""
         name = output.request_id
         if name not in self._handlers:
             self._results.setdefault(name, deque()).append(output)
@@ -276,7 +282,7 @@ class Manager:
                 for request in left:
                     request.fail(failure)
                 self._publish(left)
-                self._engine.clear()
+                self._engine.close()  # which bars only its public methods, so the manager can start again
             finally:
                 self._running, self._stopping, self._arrivals, self._cancelled = False, True, [], []
                 self._changed.notify_all()

@@ -1,30 +1,30 @@
 """The public function `score`."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from kvops.hf.api.core import EngineCore
-from kvops.hf.api.engine import Prompt
+from kvops.hf.api import loop
+from kvops.hf.api.batch import BATCH
+from kvops.hf.api.engine import Engine, Prompt
 from kvops.hf.engine.pages import PagedCache
+from kvops.hf.engine.prompts import TEXT_INPUTS
+from kvops.hf.engine.request import Request
+from kvops.hf.engine.resolver import only_token_ids
 from kvops.hf.engine.scoring import Scored
 from kvops.hf.model import facts
-from kvops.hf.model.wrappers import inner_model
+from kvops.hf.model.patches import check_call
+from kvops.hf.model.types import UserModel
 from kvops.interrupts import finishing
 from kvops.paged.sequence import token_ids
-
-_TOKEN_IDS = ("bos_token_id", "decoder_start_token_id")
 
 
 @dataclasses.dataclass
 class Score:
-    """Of one continuation. `top_logprobs` is empty unless it was asked for."""
+    """The result for one continuation. `top_logprobs` is empty unless it was asked for."""
 
     logprobs: list[float]  # the model's own, for each token
     is_greedy: bool  # whether each token is the likeliest at its place
@@ -32,7 +32,7 @@ class Score:
 
 
 def score(
-    model: Any,
+    model: UserModel,
     pairs: Iterable[tuple[Prompt, Sequence[int]]],
     *,
     top_logprobs: int = 0,
@@ -56,43 +56,36 @@ def score(
     options = storage | {"top_logprobs": top_logprobs}
     scores = scores_as_completed(model, pairs, options, facts.trained_length, progress_bar)
     with finishing(scores.close):
-        by_place = dict(scores)
-    return [by_place[place] for place in range(len(by_place))]
+        by_index = dict(scores)
+    return [by_index[index] for index in range(len(by_index))]
 
 
 def scores_as_completed(
-    model: PreTrainedModel,
+    model: UserModel,
     pairs: Iterable[tuple[Prompt, Sequence[int]]],
     options: dict[str, Any],
     max_positions: Callable[[PreTrainedModel], int | None],
     progress_bar: bool,
 ) -> Generator[tuple[int, Score], None, None]:
     """Each pair's index and score, as it finishes. A pair longer than `max_positions(model)` is refused."""
-    ids = {name: getattr(getattr(model, "generation_config", None), name, None) for name in _TOKEN_IDS}
-    config = GenerationConfig(**ids)
-    core = EngineCore(model, config, options, defaults=config, remembers=False, scores=True)
-    core.watched = False
-    inner = inner_model(model)
-    requests = list(_read(core, pairs, facts.vocabulary_size(inner), max_positions(inner)))
-    yield from ((request.prompt_index, Score([], True, [])) for request in requests if not request.targets)
-    wanted = [request for request in requests if request.targets]
-    with finishing(core.clear), tqdm(total=len(wanted), unit="pair", disable=not progress_bar) as progress:
-        for request in wanted:
-            core.check([request], request.name)
-            core.add([request])
-        while core.requests:
-            ended: list[Any] = [core.report(request) for request in core.step()]
-            for x in sorted(ended, key=lambda request: request.error is not None):
-                if x.error is not None:
-                    raise x.error
-                progress.update()
-                yield x.prompt_index, Score(x.logprobs, x.output_ids == x.targets.tolist(), x.top_logprobs)
-        core.wait_for_ranks()
+    check_call(model, None)
+    config = only_token_ids(model.generation_config)
+    engine = Engine(model, config, _mode=BATCH._replace(scores=True, fallback_config=config), **options)
+    all_requests = list(_read(engine, pairs, max_positions(engine._inner)))
+    yield from ((x.prompt_index, Score([], True, [])) for x in all_requests if not x.targets)
+    if groups := [list[Request]([request]) for request in all_requests if request.targets]:
+        requests = loop.run(engine, iter(groups), lazy=False)
+        with finishing(requests.close):
+            for x in loop.succeeded(requests, len(groups), progress_bar):
+                is_greedy = x.output_ids == all_requests[x.prompt_index].targets.tolist()
+                yield x.prompt_index, Score(x.logprobs, is_greedy, x.top_logprobs)
 
 
-def _read(core: EngineCore, pairs: Iterable[Any], vocab: int, most: int | None) -> Iterator[Scored]:
-    for place, pair in enumerate(pairs):
-        name = f"pairs[{place}]"
+def _read(engine: Engine, pairs: Iterable[Any], max_positions: int | None) -> Iterator[Scored]:
+    """A checked request for each pair."""
+    reader, vocab = engine._reader, facts.vocabulary_size(engine._inner)
+    for index, pair in enumerate(pairs):
+        name = f"pairs[{index}]"
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise TypeError(f"{name} is not a (context, continuation)")
         try:
@@ -103,11 +96,14 @@ def _read(core: EngineCore, pairs: Iterable[Any], vocab: int, most: int | None) 
             raise ValueError(
                 f"the continuation of {name} has the token id {outside[0]}: expected 0 to {vocab - 1}"
             )
-        context = core.reader.read_context(place, pair[0], f"the context of {name}")
+        label, entries = f"the context of {name}", pair[0].keys() if isinstance(pair[0], Mapping) else set()
+        if unknown := ", ".join(sorted(map(str, entries - reader.media_names - TEXT_INPUTS))):
+            raise ValueError(f"{label} has {unknown}: expected only the model's inputs")
+        context = reader.read(index, pair[0], label, {"max_new_tokens": 1})[0]
         context.max_len = context.prompt_len + len(targets)
-        if most is not None and max(context.max_len - 1, len(context.prompt)) > most:
+        if max_positions is not None and max(context.max_len - 1, len(context.prompt)) > max_positions:
             raise ValueError(
                 f"{name} has {len(context.prompt)} and {len(targets)} tokens, "
-                f"but the model has {most} positions"
+                f"but the model has {max_positions} positions"
             )
         yield Scored(context, targets, name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import json
 import os
 import sys
@@ -16,7 +15,8 @@ from typing import Any
 
 import torch
 
-from kvops.hf.api.job import Job
+from kvops.hf.api import loop
+from kvops.hf.api.engine import Engine, Mode
 from kvops.hf.command import checkpoint, text
 from kvops.hf.command.arguments import LIKE_OPTIONS, options_of, parse
 from kvops.hf.command.checkpoint import Checkpoint
@@ -57,17 +57,17 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
         loaded = checkpoint.load(args.model, args.dtype, team.device, with_images=bool(images))
         if loaded.dropped:
             say(f"running without {', '.join(loaded.dropped)}, which the model's generation config has")
-        job = _job(loaded, args, options)
-        done = team.start(args.input, _identity(loaded, job, args), images, total)
+        engine = _engine(loaded, args, options)
+        done = team.start(args.input, _identity(loaded, engine, args), images, total)
 
         def remaining() -> Iterator[Record]:
             return (record for record in read_records(args.input) if record.line not in done)
 
         try:
-            job.check((record.line - 1, _prompt(loaded, record, args)) for record in remaining())
+            loop.check(engine, (_numbered(loaded, record, args) for record in remaining()))
         except (TypeError, ValueError) as error:  # an option's error has a subject of its own
             raise BadFile(str(error).replace(": it: ", ": ", 1)) from None
-        _complete(job, loaded, islice(remaining(), team.rank, None, team.size), args, team)
+        _complete(engine, loaded, islice(remaining(), team.rank, None, team.size), args, team)
     if team.failures:
         raise BadFile(_summary(args.input, team.failures))
 
@@ -87,7 +87,7 @@ def _survey(args: argparse.Namespace) -> tuple[int, dict[str, str]]:
     return total, images
 
 
-def _job(loaded: Checkpoint, args: argparse.Namespace, options: dict[str, Any]) -> Job:
+def _engine(loaded: Checkpoint, args: argparse.Namespace, options: dict[str, Any]) -> Engine:
     own = {
         "seed": args.seed,
         "tokenizer": loaded.tokenizer,
@@ -96,10 +96,11 @@ def _job(loaded: Checkpoint, args: argparse.Namespace, options: dict[str, Any]) 
         "return_logprobs": args.logprobs and "raw",
         "eos_token_id": text.end_tokens(loaded) or None,
     }
-    return Job(loaded.model, None, options | own, name=functools.partial(_name, args.input), resumable=True)
+    mode = Mode(watched=False, caches_answers=False, resumable=True)
+    return Engine(loaded.model, _mode=mode, **options | own)
 
 
-def _identity(loaded: Checkpoint, job: Job, args: argparse.Namespace) -> dict[str, Any]:
+def _identity(loaded: Checkpoint, engine: Engine, args: argparse.Namespace) -> dict[str, Any]:
     """All that decides the output, beside the records and their images."""
     return {
         "model": loaded.digest(),
@@ -107,9 +108,9 @@ def _identity(loaded: Checkpoint, job: Job, args: argparse.Namespace) -> dict[st
         "dtype": str(loaded.model.dtype),
         "kv_dtype": args.kv_dtype,
         "seed": args.seed,
-        **job.options.in_effect(),
+        **loop.default_options(engine).in_effect(),
         "eos_token_id": loaded.model.generation_config.eos_token_id,
-        "end_tokens": sorted(job.options.end_tokens),
+        "end_tokens": sorted(loop.default_options(engine).end_tokens),
         "processor": loaded.processor and loaded.processor_digest(),
         "chat_template_kwargs": args.chat_template_kwargs or None,
         "json_schema": None if args.json_schema is None else json.dumps(args.json_schema),  # its order counts
@@ -118,7 +119,7 @@ def _identity(loaded: Checkpoint, job: Job, args: argparse.Namespace) -> dict[st
 
 
 def _complete(
-    job: Job, loaded: Checkpoint, records: Iterator[Record], args: argparse.Namespace, team: Team
+    engine: Engine, loaded: Checkpoint, records: Iterator[Record], args: argparse.Namespace, team: Team
 ) -> None:
     """Reports each record to `team` as it finishes or fails.
 
@@ -126,17 +127,17 @@ def _complete(
     """
     open_records, finished = dict[int, Record](), defaultdict[int, list[Request]](list)
 
-    def prompts() -> Iterator[tuple[int, dict[str, Any]]]:
+    def prompts() -> Iterator[loop.Numbered]:
         for record in records:
             try:
-                prompt = _prompt(loaded, record, args)
+                prompt = _numbered(loaded, record, args)
             except BadRecord as error:  # its image has changed since the check
                 team.report(Failed(record.line, error.cause))
             else:
                 open_records[record.line - 1] = record
-                yield record.line - 1, prompt
+                yield prompt
 
-    with contextlib.closing(job.run(prompts(), lazy=True, watched=False)) as requests:
+    with contextlib.closing(loop.run(engine, loop.read(engine, prompts()), lazy=True)) as requests:
         for request in requests:
             finished[place := request.prompt_index].append(request)
             if len(finished[place]) == request.options.num_sequences:
@@ -144,8 +145,8 @@ def _complete(
                 team.report(_result(loaded.tokenizer, open_records.pop(place), in_order))
 
 
-def _name(source: Path, place: int) -> str:
-    return f"{source}, line {place + 1}: it"
+def _numbered(loaded: Checkpoint, record: Record, args: argparse.Namespace) -> loop.Numbered:
+    return record.line - 1, _prompt(loaded, record, args), f"{args.input}, line {record.line}: it", {}
 
 
 def _prompt(loaded: Checkpoint, record: Record, args: argparse.Namespace) -> dict[str, Any]:

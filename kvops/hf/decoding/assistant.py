@@ -1,7 +1,5 @@
 """Runs the draft model of assisted decoding on kvops, with one cache and one runner for a whole call."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -12,31 +10,38 @@ from kvops.hf.decoding.loop import decode
 from kvops.hf.decoding.progress import Progress
 from kvops.hf.decoding.rows import Rows
 from kvops.hf.decoding.stock_loops import OnDense
+from kvops.hf.engine.pages import Settings
+from kvops.hf.model import snapshot
 from kvops.hf.model.internals import CACHE_KEY, LoopModel
 from kvops.hf.model.patches import next_generate, owner_of_generate
+from kvops.hf.model.types import UserModel
 from kvops.hf.model.wrappers import inner_model
-from kvops.hf.route import route
+from kvops.hf.route import obstacles, warning
 from kvops.hf.runner.bindings import Dense
 from kvops.interrupts import CleanUps
 
 
-def assisting(assistant: Any, cleanup_stack: CleanUps, *, fuse: bool, users_code: bool) -> Any:
+def assisting(
+    assistant: UserModel | None, settings: Settings, cleanup_stack: CleanUps, users_code: bool
+) -> Any:
     """The object that transformers' assisted loop should use in place of `assistant`."""
     if assistant is None:
         return None
-    model = owner_of_generate(assistant)
-    if (way := route.of_assistant(model)).cache == "stock":
-        way.warn(of="assistant")
+    model = inner_model(owner := owner_of_generate(assistant))
+    model_snapshot = snapshot.of_model(model, model.device)
+    if why := next(obstacles.in_assistant(owner), model_snapshot.untrusted):
+        warning.warn(warning.STOCK, why, "assistant")
         return assistant
-    model = inner_model(model)
     cache = Cache(model.config)
     expect_length(cache, MAX_LENGTH)  # each round knows only its own length
     binding = Dense(model, cache, cleanup_stack, always_padded=False)
-    runner = way.runner(model, binding, cleanup_stack, compile=False, fuse=fuse)
+    runner = settings._replace(compile=False).open_runner(model, binding, model_snapshot, cleanup_stack)
     return _Assistant(OnDense(runner, cache, users_code=users_code), binding, cache)
 
 
 class _Assistant(LoopModel):
+    """Stands for the draft model: its `generate` runs each round of drafts on the same cache and runner."""
+
     def __init__(self, forward: OnDense, binding: Dense, cache: Cache) -> None:
         super().__init__(forward.model)
         self._forward, self._binding, self._cache = forward, binding, cache
@@ -54,14 +59,14 @@ class _Assistant(LoopModel):
 
     def _draft(
         self,
-        model: Any,
+        model: UserModel,
         input_ids: torch.Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
         **model_kwargs: Any,
     ) -> Any:
-        """A round is often one token long, so no step is queued ahead."""
+        """The `custom_generate` of a round. A round is often one token long, so no step runs ahead."""
         progress = Progress(input_ids, logits_processor, stopping_criteria, generation_config, None)
         rows = _DraftRows(self._forward, generation_config, model_kwargs)
         for _ in decode(rows, progress):
@@ -70,5 +75,7 @@ class _Assistant(LoopModel):
 
 
 class _DraftRows(Rows):
+    """The draft model's rows, whose prefill is the few tokens that the last round accepted."""
+
     def prefill(self, ids: torch.Tensor) -> None:
         self._outputs = self.model.prefill(ids, self.config, self.model_kwargs)  # replayed, after the first

@@ -1,7 +1,5 @@
 """`kvops.hf.generate`: gives a call its cache, and chooses between kvops' loop and the stock one."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import dataclasses
@@ -11,26 +9,22 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import (
-    DynamicCache,
-    EncoderDecoderCache,
-    GenerationMixin,
-    StoppingCriteriaList,
-    StopStringCriteria,
-)
+from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin, generation
 
 from kvops.cache.access import dtype_of
 from kvops.graphs import capture
 from kvops.hf.cache import Cache, kv_caches
 from kvops.hf.decoding.call import WITHHELD, Call, NotOnPages
 from kvops.hf.engine.media import Image, ImageReader, comes_with_media
-from kvops.hf.engine.pages import PagedCache, Storage, storage_for
+from kvops.hf.engine.pages import PagedCache, Settings, settings_for
 from kvops.hf.model import internals
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.patches import check_call, is_ours, next_generate, owner_of_generate
+from kvops.hf.model.types import UserModel
 from kvops.hf.model.vision import PIXELS
 from kvops.hf.model.wrappers import inner_model, learns_prompts
-from kvops.hf.route import route
+from kvops.hf.route import warning
+from kvops.hf.route.route import why_own_generate, why_stock_loop
 from kvops.hf.runner.twin import Twins, call_stock, original_of
 from kvops.paged import cache as paged
 
@@ -42,7 +36,7 @@ _ARGUMENTS = [
 
 
 def generate(
-    model: Any,
+    model: UserModel,
     *args: Any,
     kv_dtype: torch.dtype | None = None,
     compile: bool = False,
@@ -51,6 +45,7 @@ def generate(
 ) -> Any:
     """`model.generate(*args, **kwargs)`, with the decode step replayed as a CUDA graph on a kvops cache.
 
+    The input ids are [batch, tokens], and so is the result unless `return_dict_in_generate` is set.
     What kvops cannot run as the model would goes to the model's own code, with one `FallbackWarning`.
 
     Args:
@@ -69,39 +64,39 @@ def generate(
     if len(passed) > 1:
         raise ValueError("both past_key_values and cache were given: expected one")
     pages = passed.pop() if passed and isinstance(passed[0], PagedCache | paged.PagedCache) else None
-    storage = storage_for(inner, pages, kv_dtype, None)
-    kv_dtype = storage.kv_dtype
+    settings = settings_for(inner, pages, kv_dtype, None, compile, fuse)
+    kv_dtype = settings.kv_dtype
     if passed:
         _check_kv_dtype(passed[0], kv_dtype)
         kwargs[CACHE_KEY] = passed[0]
-    named = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
-    if (way := route.of_generate_method(model, named)).cache == "stock":
+    if why := why_own_generate(model, dict(zip(_ARGUMENTS, args, strict=False)) | kwargs):
         with _twin_for_kv_dtype(inner, None if passed else kv_dtype, possible=inner is model) as twin:
-            way.warn()
+            warning.warn(warning.STOCK, why)
             return (stock if twin is None else twin.rebound(method))(*args, **kwargs)
 
     # Only the inputs stay positional: a wrapper may look for them there.
     args, kwargs = args[:1], dict(**dict(zip(_ARGUMENTS[1 : len(args)], args[1:], strict=True)), **kwargs)
     config = _resolve_config(model, kwargs)
     cache = _give_cache(model, config, kwargs, kv_dtype)
-    if (way := route.of_call(inner, config, kwargs, cache)).cache == "stock":
-        way.warn()
+    if why := why_stock_loop(inner, config, kwargs, cache):
+        warning.warn(warning.STOCK, why)
         return stock(*args, **kwargs)
 
     # `generate` does not pass the tokenizer on when it has a custom loop, so build the criterion here.
     if config.stop_strings is not None and kwargs.get("tokenizer") is not None:
-        stop = StopStringCriteria(kwargs["tokenizer"], config.stop_strings)
-        kwargs |= {
-            "stop_strings": None,
-            "stopping_criteria": StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), stop]),
-        }
+        stop = generation.StopStringCriteria(kwargs["tokenizer"], config.stop_strings)
+        criteria = generation.StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), stop])
+        kwargs |= {"stop_strings": None, "stopping_criteria": criteria}
     withheld = {name: kwargs[name] for name in WITHHELD if kwargs.get(name) is not None}
-    loop = Call(inner, cache, bool(passed), withheld, storage, compile, fuse)
+    loop = Call(inner, cache, bool(passed), withheld, settings)
     capture.make_room(inner.device)  # before generate's first kernel has to be loaded
     if not (passed or withheld or compile or config.return_dict_in_generate):
+        # Stock would repeat and encode an image for each of its samples, so it is first given only the text.
+        # Whether pages can take the call depends on the inputs that stock prepares, so it is known only
+        # inside. If they cannot, nothing has run, and the call starts again with its images.
         text, images = _without_images(inner, args[0] if args else None, kwargs)
         with contextlib.suppress(NotOnPages):
-            if images is not None:  # stock would encode an image again for each of its samples
+            if images is not None:
                 return stock(*args, **text | {"custom_generate": dataclasses.replace(loop, images=images)})
     return stock(*args, **kwargs | {"custom_generate": loop})
 
@@ -109,20 +104,21 @@ def generate(
 generate.__module__ = "kvops.hf"  # pickles of an enabled model refer to it by this public path
 
 
-def generate_in_steps(
-    model: Any, *, kv_dtype: torch.dtype | None, compile: bool, fuse: bool, **kwargs: Any
-) -> Iterator[None]:
+def generate_in_steps(model: UserModel, settings: Settings, **kwargs: Any) -> Iterator[None]:
     """Greedy decoding that pauses after each token. Only its processors and criteria see the tokens."""
     passed = CACHE_KEY in kwargs
-    cache = _give_cache(model, _resolve_config(model, kwargs), kwargs, kv_dtype)
-    call = Call(model, cache, passed, {}, Storage(None, kv_dtype, None), compile, fuse)
+    cache = _give_cache(model, _resolve_config(model, kwargs), kwargs, settings.kv_dtype)
+    call = Call(model, cache, passed, {}, settings)
     return call_stock(model, next_generate(model), **kwargs, custom_generate=call.in_steps)
 
 
 def _without_images(
-    model: Any, ids: Any, kwargs: dict[str, Any]
+    model: UserModel, ids: Any, kwargs: dict[str, Any]
 ) -> tuple[dict[str, Any], list[list[Image]] | None]:
-    """The other arguments, and each row's images if pages take them. Stock has its own error for bad ones."""
+    """Split `kwargs` into the text's arguments and each row's images, which are None unless pages take them.
+
+    Bad images are left to stock, which has its own error for them.
+    """
     ids = next((x for x in (ids, kwargs.get("inputs"), kwargs.get("input_ids")) if x is not None), None)
     media = {name: x for name, x in kwargs.items() if x is not None and comes_with_media(name)}
     if PIXELS in media and all(isinstance(x, torch.Tensor) for x in (ids, *media.values())) and ids.ndim == 2:
@@ -132,8 +128,8 @@ def _without_images(
     return kwargs, None
 
 
-def _give_cache(model: Any, config: Any, kwargs: dict[str, Any], kv_dtype: torch.dtype | None) -> Any:
-    """Puts a new cache into `kwargs`, unless they have one or the model must make its own. Returns theirs."""
+def _give_cache(model: UserModel, config: Any, kwargs: dict[str, Any], kv_dtype: torch.dtype | None) -> Any:
+    """The call's cache. A new one goes into `kwargs`, unless they have one or the model makes its own."""
     if (cache := kwargs.get(CACHE_KEY)) is None:
         _check_kv_dtype(cache := _new_cache(inner_model(model), config, kv_dtype), kv_dtype)
     if cache is not None:
@@ -143,14 +139,15 @@ def _give_cache(model: Any, config: Any, kwargs: dict[str, Any], kv_dtype: torch
     return cache
 
 
-def _resolve_config(model: Any, kwargs: dict[str, Any]) -> Any:
-    """The config that `generate` will make for this call, but that the model's cache gives way to kvops'."""
+def _resolve_config(model: UserModel, kwargs: dict[str, Any]) -> Any:
+    """The config that `generate` will make for this call, less the model's `cache_implementation`."""
     defaults, options = copy.copy(model.generation_config), dict(kwargs)
     defaults.cache_implementation = None
     return internals.full_config(model.config, options.pop("generation_config", None), defaults, **options)
 
 
-def _new_cache(model: Any, config: Any, kv_dtype: torch.dtype | None) -> Any:
+def _new_cache(model: UserModel, config: Any, kv_dtype: torch.dtype | None) -> Any:
+    """A kvops cache for the model, or None if the call uses no cache or another kind."""
     if config.use_cache is False or config.cache_implementation or not internals.takes_dynamic_cache(model):
         return None
     cache = Cache(model.config, kv_dtype=kv_dtype)
@@ -160,6 +157,7 @@ def _new_cache(model: Any, config: Any, kv_dtype: torch.dtype | None) -> Any:
 
 
 def _check_kv_dtype(cache: Any, kv_dtype: torch.dtype | None) -> None:
+    """Refuse a `kv_dtype` that this call's cache would not honour."""
     cache = getattr(cache, "self_attention_cache", cache)
     stores = isinstance(cache, Cache) and all(dtype_of(kv) == kv_dtype for kv in kv_caches(cache))
     if kv_dtype is not None and not stores:
@@ -169,7 +167,9 @@ def _check_kv_dtype(cache: Any, kv_dtype: torch.dtype | None) -> None:
 
 
 @contextlib.contextmanager
-def _twin_for_kv_dtype(model: Any, kv_dtype: torch.dtype | None, *, possible: bool) -> Iterator[Twins | None]:
+def _twin_for_kv_dtype(
+    model: UserModel, kv_dtype: torch.dtype | None, *, possible: bool
+) -> Iterator[Twins | None]:
     """Yields a twin whose new caches are kvops ones, so `kv_dtype` holds under a model's own `generate`.
 
     Yields None if there is no `kv_dtype`.

@@ -1,6 +1,9 @@
-"""For a model that cannot be packed: requests of similar lengths go through `generate` together."""
+"""The engine's backend for a model that cannot be packed: left-padded batches of similar lengths.
 
-from __future__ import annotations
+Only such a model's own `generate` knows how to prepare its inputs, masks, positions and cache from step to
+step. So each batch runs through a greedy `generate`, whose one logits processor draws the requests' tokens
+with the engine's sampler and forces them. Requests thus get the same options and random numbers as on pages.
+"""
 
 import bisect
 import contextlib
@@ -15,13 +18,14 @@ from kvops.hf.decoding.generate import generate, generate_in_steps
 from kvops.hf.decoding.paged_rows import copy_to_dense
 from kvops.hf.engine import sampler
 from kvops.hf.engine.media import left_padded
-from kvops.hf.engine.pages import Storage
+from kvops.hf.engine.pages import Settings
 from kvops.hf.engine.request import Group, Request
 from kvops.hf.model import facts, internals, ranks
 from kvops.hf.model.internals import CACHE_KEY
-from kvops.hf.model.wrappers import inner_model
-from kvops.hf.route import route, trial
-from kvops.hf.route.route import Route
+from kvops.hf.model.types import UserModel
+from kvops.hf.model.wrappers import inner_model, reads_prompts
+from kvops.hf.route import trial
+from kvops.hf.route.route import Route, why_own_generate
 from kvops.hf.route.warning import quietly
 from kvops.paged.sequence import PagedSequence
 
@@ -30,41 +34,33 @@ EXPECTED_TOKENS = 1024  # a batch is sized for so many new tokens. Rows that out
 SORTED_AT_ONCE = 512  # how many requests of lazy inputs are read and sorted together
 
 
-class PaddedEngine:
-    """As `PagedEngine`, with one batch at a time. `begun` has the caches of requests that have left pages."""
+class PaddedBackend:
+    """It has `PagedBackend`'s methods, and runs one batch at a time.
+
+    `begun` has a dense cache for each running request that has just left pages.
+    """
 
     def __init__(
-        self,
-        model: Any,
-        way: Route,
-        storage: Storage,
-        chunk: int | None,
-        begun: dict[Request, Cache],
-        *,
-        compile: bool,
-        fuse: bool,
+        self, model: UserModel, route: Route, settings: Settings, begun: dict[Request, Cache]
     ) -> None:
-        self._owner, self._model, self._way, self._begun = model, inner_model(model), way, begun
-        self._arguments: dict[str, Any] = {"kv_dtype": storage.kv_dtype, "compile": compile, "fuse": fuse}
-        self._chunk, self._has_encoder = chunk, self._model.config.is_encoder_decoder
-        self._on_ranks = internals.is_sharded(self._model) or internals.tensor_parallel_group(self._model)
-        self._position_limit = facts.position_limit(self._model) or 2**31
-        self._max_tokens, self._limited = MAX_TOKENS, storage.max_bytes is not None
-        if storage.max_bytes is not None:
-            self._max_tokens = min(
-                MAX_TOKENS, storage.max_bytes // _token_bytes(self._model, storage.kv_dtype)
-            )
-        self._max_rows = MAX_ROWS if way.padding.keeps_rows_apart else 1
+        self._owner, self._route, self._settings, self._begun = model, route, settings, begun
+        inner = self._model = inner_model(model)
+        self._has_encoder, self._position_limit = inner.config.is_encoder_decoder, facts.position_limit(inner)
+        self._on_ranks = internals.is_sharded(inner) or internals.tensor_parallel_group(inner)
+        self._max_rows, self._max_tokens = MAX_ROWS if route.padding.keeps_rows_apart else 1, MAX_TOKENS
+        if settings.max_bytes is not None:
+            self._max_tokens = min(MAX_TOKENS, settings.max_bytes // _token_bytes(inner, settings.kv_dtype))
         self._arrived: list[Request] = []
         self._waiting: list[Request] = []  # by rising priority. All are served before any that arrive later
-        self._rows: list[Request] = []
-        self._steps: Generator[None, None, None] | None = None
+        self._rows: list[Request] = []  # the running batch
+        self._steps: Generator[None, None, None] | None = None  # which this advances by a token
 
-    def check(self, request: Request, name: str) -> None:
-        """Its size is known only roughly, so none is refused."""
+    def check(self, request: Request) -> None:
+        """No admission check: a padded batch's memory is only estimated."""
 
     def add(self, group: Group) -> None:
-        for request in group if self._limited and group[0].options.open_ended else ():
+        """Queue the requests. With `max_bytes`, one that has no length stops at what a batch may hold."""
+        for request in group if self._settings.max_bytes is not None and group[0].options.open_ended else ():
             request.max_len = min(request.max_len, max(self._max_tokens, request.num_tokens + 1))
         self._arrived += group
 
@@ -81,14 +77,16 @@ class PaddedEngine:
             self._end_batch()
 
     def is_current(self) -> bool:
-        """A batch follows changes as any `generate` call does. Ranks cannot route again in step."""
-        return bool(self._rows or self._begun or self._on_ranks) or self._way.snapshot.untouched()
+        """Whether the route may stand. A running batch follows changes itself, and ranks cannot reroute."""
+        return bool(self._rows or self._begun or self._on_ranks) or self._route.snapshot.untouched()
 
-    def follows(self, way: Route) -> bool:
-        before, self._way = self._way, way
-        return (way.cache, way.padding) == (before.cache, before.padding)
+    def follows(self, route: Route) -> bool:
+        """Take in a change to the model, and return whether these batches still serve its new `route`."""
+        before, self._route = self._route, route
+        return not route.on_pages and route.padding == before.padding
 
     def step(self) -> list[Request]:
+        """Advance the running batch by a token, or begin one. Returns who got a token or ended."""
         if self._steps is None and not self._begin_batch():
             return []
         assert self._steps is not None
@@ -114,21 +112,21 @@ class PaddedEngine:
         return [x for x, length in before.items() if x.finish_reason or len(x.tokens) > length]
 
     def wait_for_ranks(self) -> None:
-        """Other ranks may still need this one's share of the weights, so it runs calls of no use."""
+        """Run dummy calls while other ranks still need this rank's shard of the weights."""
         while not ranks.all_are_done(self._model, True):
-            call = functools.partial(generate, self._owner, **self._arguments)
-            trial.stock_logits(self._owner, call, [trial.some_tokens(self._model, 1)], 0)
+            trial.stock_logits(self._owner, self._generate_whole, [trial.some_tokens(self._model, 1)], 0)
 
     def close(self) -> None:
         if self._steps is not None:
             self._steps.close()
 
     def _retry_alone(self, requests: list[Request]) -> None:
-        """Only the model can tell whose media are bad."""
+        """Run each again in a batch of its own, since only the model can tell whose media are bad."""
         for request in requests:
             request.isolated, request.error, request.finish_reason = True, None, None
 
     def _end_batch(self) -> None:
+        """Stop the running batch, and put its unfinished requests back in the queue."""
         self.close()
         for request in self._rows:
             request.num_tokens = len(request.tokens)
@@ -162,16 +160,20 @@ class PaddedEngine:
         return request.prompt if self._begins_anew(request) else request.tokens
 
     def _begins_anew(self, request: Request) -> bool:
-        """An encoder's inputs belong to the prompt alone, so the request is led through its tokens."""
+        """Whether an interrupted request restarts from its prompt, and is forced through its tokens so far.
+
+        That is so with an encoder or media, whose inputs belong to the prompt alone.
+        """
         return self._has_encoder or request.media is not None
 
     def _take_batch(self) -> list[Request]:
+        """Pop the next request, and as many more as can share a padded batch with it."""
         rows = [first := self._waiting.pop()]
         while len(rows) < self._max_rows and first not in self._begun and (other := self._next_waiting()):
             width = len(self._text(other))
             new_tokens = max(request.max_len - request.num_tokens for request in (*rows, other))
             fits = (len(rows) + 1) * (width + min(new_tokens, EXPECTED_TOKENS)) <= self._max_tokens
-            pads = width == len(self._text(first)) or self._way.padding.ignores_padding
+            pads = width == len(self._text(first)) or self._route.padding.ignores_padding
             if not self._media_alike(first, other):
                 break
             if not (fits and pads) or (self._has_encoder and other.tokens[0] != first.tokens[0]):
@@ -186,9 +188,10 @@ class PaddedEngine:
         return a.media.form == b.media.form and not (a.isolated or b.isolated)
 
     def _generate(self, rows: list[Request], cache: Cache | None) -> Generator[None, None, None]:
-        """The sampler draws each token, and greedy `generate` is given scores that force that token."""
+        """Run the batch through greedy `generate`, forcing the sampler's tokens. It yields after each."""
 
         def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            """A logits processor that allows only each row's next token: one that it has, or a new draw."""
             given = input_ids.shape[1] - (1 if self._has_encoder else width)
             places = [x.prompt_len + given if self._begins_anew(x) else 2**31 for x in rows]
             due = [i for i, request in enumerate(rows) if len(request.tokens) <= places[i]]
@@ -205,44 +208,50 @@ class PaddedEngine:
         width = max(len(self._text(request)) for request in rows)
         new_tokens = max(x.max_len - (x.prompt_len if self._begins_anew(x) else x.num_tokens) for x in rows)
         if len(rows) > 1 and not self._begins_anew(rows[0]):
-            new_tokens = min(
-                new_tokens, self._max_tokens // len(rows) - width, self._position_limit + 1 - width
-            )
-        options: dict[str, Any] = {"prefill_chunk_size": self._chunk} if cache is None else {CACHE_KEY: cache}
+            longest = min(self._max_tokens // len(rows), (self._position_limit or 2**31) + 1)
+            new_tokens = min(new_tokens, longest - width)
+        chunk = self._settings.prefill_chunk_size
+        options: dict[str, Any] = {"prefill_chunk_size": chunk} if cache is None else {CACHE_KEY: cache}
         if self._has_encoder:
             options["decoder_start_token_id"] = rows[0].tokens[0]
         if rows[0].media is not None:  # stock cannot cut such a prompt into chunks
             options = left_padded([x.media for x in rows], width, self._model.device)
-        in_steps = route.of_steps(self._owner).cache != "stock"
-        model = self._model if in_steps else self._owner
-        result = trial.generate_plainly(
-            model,
-            functools.partial(generate_in_steps if in_steps else generate, model, **self._arguments),
-            [self._text(request)[:] for request in rows],
-            max_new_tokens=new_tokens,
-            logits_processor=[choose],
-            stopping_criteria=[are_done],
-            **options,
-        )
-        if in_steps:
-            yield from result
+        options |= {
+            "max_new_tokens": new_tokens,
+            "logits_processor": [choose],
+            "stopping_criteria": [are_done],
+        }
+        texts = [self._text(request)[:] for request in rows]
+        if self._can_pause():
+            call = functools.partial(generate_in_steps, self._model, self._settings)
+            yield from trial.generate_plainly(self._model, call, texts, **options)
+        else:
+            trial.generate_plainly(self._owner, self._generate_whole, texts, **options)
+
+    def _can_pause(self) -> bool:
+        """Whether a batch can run a token at a time. If not, the model's own loop runs it whole."""
+        usual = internals.samples_as_usual(self._model) and not internals.is_sharded(self._model)
+        return usual and not (reads_prompts(self._owner) or why_own_generate(self._owner, {}))
+
+    def _generate_whole(self, **kwargs: Any) -> Any:
+        kv_dtype, compile, fuse = self._settings.kv_dtype, self._settings.compile, self._settings.fuse
+        return generate(self._owner, kv_dtype=kv_dtype, compile=compile, fuse=fuse, **kwargs)
 
 
 def dense_copies(
-    model: Any, sequences: Mapping[Request, PagedSequence], kv_dtype: torch.dtype | None
+    model: UserModel, sequences: Mapping[Request, PagedSequence], kv_dtype: torch.dtype | None
 ) -> dict[Request, Cache]:
-    """A cache for each request. One that memory has no room for is left out, and so computed again."""
+    """Copy each request's pages to a dense cache. A request that does not fit is left out, and recomputed."""
     caches = {}
     with contextlib.suppress(torch.OutOfMemoryError):
         for request, sequence in [(x, each) for x, each in sequences.items() if x.media is None]:
-            copy_to_dense(
-                model, {0: sequence}, 1, sequence.length, cache := Cache(model.config, kv_dtype=kv_dtype)
-            )
+            cache = Cache(model.config, kv_dtype=kv_dtype)
+            copy_to_dense(model, {0: sequence}, 1, sequence.length, cache)
             caches[request] = cache
     return caches
 
 
-def _token_bytes(model: Any, kv_dtype: torch.dtype | None) -> int:
+def _token_bytes(model: UserModel, kv_dtype: torch.dtype | None) -> int:
     """An estimate of the cache's bytes per token, which takes every layer for plain attention."""
     config = facts.text_config(model)
     heads = getattr(config, "num_attention_heads", 1)

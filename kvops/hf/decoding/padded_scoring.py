@@ -1,7 +1,5 @@
 """Scoring on a model that cannot be packed: whole texts of similar lengths, padded on the right."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Generator, Iterator
@@ -9,24 +7,22 @@ from typing import Any
 
 import torch
 
-from kvops.hf.decoding.padded import PaddedEngine
+from kvops.hf.decoding.padded import PaddedBackend
 from kvops.hf.engine import scoring
 from kvops.hf.engine.passes import PREFILL_WITH_ALL_LOGITS
 from kvops.hf.layers import head
 from kvops.hf.model import internals, ranks
-from kvops.hf.route import route, trial
+from kvops.hf.route import trial
 from kvops.hf.runner.twin import StockModel, Twins
 from kvops.upload import upload
 
 
-class PaddedScorer(PaddedEngine):
-    """All its requests are `Scored`. Code that kvops does not know gets one plain call for each batch."""
+class PaddedScorer(PaddedBackend):
+    """The padded backend for `Scored` requests. Code that kvops does not know gets one plain call a batch."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        plain = (
-            self._way.snapshot.untrusted or self._has_encoder or route.of_steps(self._owner).cache == "stock"
-        )
+        plain = self._route.snapshot.untrusted or self._has_encoder or not self._can_pause()
         self._decoder_calls = {} if plain else head.decoder_calls(self._model)
         self._max_tokens = scoring.MAX_TOKENS if self._decoder_calls else PREFILL_WITH_ALL_LOGITS
         self._max_rows = 1 if self._has_encoder else self._max_rows
@@ -42,7 +38,7 @@ class PaddedScorer(PaddedEngine):
         return a.media is None and b.media is None
 
     def _generate(self, rows: list[Any], cache: Any) -> Generator[None, None, None]:
-        """All the work is in its first step."""
+        """Score the whole batch in its first step, a chunk of columns at a time."""
         inputs = self._inputs(rows)
         width = max(len(request.text()) for request in rows)
         columns = sorted({column for x in rows for column in range(x.prompt_len - 1, x.max_len - 1)})
@@ -64,6 +60,7 @@ class PaddedScorer(PaddedEngine):
         yield
 
     def _inputs(self, rows: list[Any]) -> dict[str, Any]:
+        """The model's inputs for the rows' whole texts, each padded with its last token."""
         device, texts = self._model.device, [request.text().tolist() for request in rows]
         width = max(map(len, texts))
         ids = upload([text + text[-1:] * (width - len(text)) for text in texts], device)
@@ -79,7 +76,7 @@ class PaddedScorer(PaddedEngine):
         return {"input_ids": ids, "use_cache": False, **media}
 
     def _logits(self, inputs: dict[str, Any], width: int, chunks: list[list[int]]) -> Iterator[torch.Tensor]:
-        """At those columns: [rows, columns, vocab]."""
+        """The logits at each of the `chunks` of columns: [rows, columns, vocab]."""
         columns = [upload(chunk, self._model.device) for chunk in chunks]
         if self._decoder_calls:
             with contextlib.closing(Twins(self._model, {}, self._decoder_calls)) as twins:

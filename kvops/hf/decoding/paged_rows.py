@@ -1,23 +1,24 @@
 """A `generate` call's rows as sequences on pages, where no padding or repeated prefix is computed."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from transformers import GenerationConfig, PreTrainedModel
 
 from kvops.hf.cache import attention_layers
+from kvops.hf.decoding.progress import Progress
 from kvops.hf.decoding.rows import Rows, RunnerRows
 from kvops.hf.engine.media import Image, PromptImages
+from kvops.hf.engine.options import Options
 from kvops.hf.engine.pages import UNLIMITED, Paged
 from kvops.hf.engine.passes import Passes
 from kvops.hf.engine.prefixes import remember_answer
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Scheduler
 from kvops.hf.layers.mixers import mixers_of
-from kvops.hf.model import facts, internals, vision
+from kvops.hf.model import facts, internals
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.route.inputs import real_tokens
@@ -27,59 +28,57 @@ from kvops.upload import upload
 
 
 class PagedRows(RunnerRows):
-    """With `drops`, finished rows leave. If the model changes, the rows go on as `dense(snapshot)`.
+    """A `generate` call's rows on pages. A user's cache keeps their prompts as prefixes.
 
-    A user's cache keeps the prompts as prefixes, and if it `remembers`, the answers too. A recurrent step can
-    be rolled back only if the rows are `undoable`, which doubles their state. `images` are those of
-    each prompt, before `generate` repeated it.
+    Args:
+        images: each prompt's, from before `generate` repeated the prompt for its samples or beams.
+        progress: that of the greedy and sampling loop. Beam search has none.
+        dense: makes the rows on which that loop goes on if the model changes.
     """
 
     def __init__(
         self,
         paged: Paged,
-        *args: Any,
-        drops: bool = False,
-        remembers: bool = False,
-        undoable: bool = False,
-        images: list[list[Image]] | None = None,
+        config: GenerationConfig,
+        model_kwargs: dict[str, Any],
+        images: list[list[Image]] | None,
+        progress: Progress | None = None,
         dense: Callable[[Snapshot], Rows] | None = None,
     ) -> None:
-        super().__init__(paged.runner, *args)
-        self._paged, self._drops, self._dense, self._changed = paged, drops, dense, False
-        self._remembers = remembers and paged.kept is not None
-        self._images, self._requests = images, list[Request]()
-        self._recurrent = paged.cache.is_recurrent
-        self._undoable = undoable and self._recurrent
+        super().__init__(paged.runner, config, model_kwargs)
+        self._paged, self._images, self._dense, self._changed = paged, images, dense, False
+        # Finished rows leave the batch, unless a processor of the user's might read their scores.
+        self._drops = progress and progress.pads and not progress.users_processor
+        # Answers become prefixes too, unless the user's code might change the model meanwhile.
+        self._remembers = (
+            progress and paged.users_cache and not (progress.users_scoring or progress.users_streamer)
+        )
+        # A streamer may spoil a step that ran ahead. Recurrent state can then be undone only from a fork.
+        self._undoable = progress and progress.users_streamer and paged.cache.is_recurrent
         self._before: dict[int, PagedSequence] = {}  # if so, forks of `_live` from before the last step
-        self._answering: list[Request] = []  # those that are yet to be remembered
         self._live: dict[int, PagedSequence] = {}  # the unfinished sequences, by row
         self._live_rows: torch.Tensor | None = None  # the keys of `_live`; None until a row is dropped
 
     def prefill(self, ids: torch.Tensor) -> None:
-        """The scheduler is used only here, to run the prompts."""
+        """Run the prompts through the engine's scheduler, which shares their prefixes."""
         self._mask = real_tokens(ids, self.model_kwargs)
-        self._padding = (~self._mask).sum(1).tolist()
-        rows = zip(ids.to("cpu", torch.int64).numpy(), self._padding, strict=True)
-        prompts = [array("q", row[padding:].tobytes()) for row, padding in rows]
-        requests = [Request(i, i, prompt, prompt, len(prompt)) for i, prompt in enumerate(prompts)]
-        self._requests = requests
-        self._give_images()
-        self._answering = requests if self._remembers else []
-        paged, limit = self._paged, self._paged.storage.max_bytes
-        prefix_bytes = 0 if paged.kept is None else paged.limit()
+        self._requests = requests = self._requests_for(ids)
+        self._answering = requests if self._remembers else []  # those whose answers are yet to be cached
+        paged, limit = self._paged, self._paged.settings.max_bytes
+        prefix_bytes = 0 if paged.users_cache is None else paged.memory_limit()
         paged.cache.set_budget(UNLIMITED if limit is None else limit, prefix_bytes=prefix_bytes)
         scheduler = Scheduler(paged.cache, UNLIMITED)  # no row can wait for another
         scheduler.max_rows, parts, order = len(requests), [], []
-        self._passes = Passes(self._paged, scheduler, self.config.prefill_chunk_size)
+        self._passes = Passes(paged, scheduler)
         for request in requests:
             scheduler.add([request])
         while (batch := scheduler.schedule()).requests:
-            values, places, ready = self._passes.run(batch)
-            parts.append(values[upload(places, values.device)])
+            values, rows, ready = self._passes.run(batch)
+            parts.append(values[upload(rows, values.device)])
             order += [request.index for request in ready]
         sequences = scheduler.decoding()
         self._live = {request.index: sequences[request] for request in requests}
-        if paged.kept is None:
+        if paged.users_cache is None:
             paged.cache.forget()
         self._outputs = torch.cat(parts)[upload(order, parts[0].device).argsort()], None
 
@@ -115,7 +114,7 @@ class PagedRows(RunnerRows):
         """Recurrent rows that are not undoable stay a token ahead: nothing follows but the call's end."""
         if self._undoable:
             self._live, self._before = self._before, {}
-        for sequence in () if self._recurrent else self._live.values():
+        for sequence in () if self._paged.cache.is_recurrent else self._live.values():
             sequence.truncate(sequence.length - 1)
 
     def follow_changes(self) -> bool:
@@ -132,17 +131,21 @@ class PagedRows(RunnerRows):
         for sequence in unused.values():
             sequence.free()
 
-    def _give_images(self) -> None:
-        family, last = vision.family_of(self.model), None
-        for request in self._requests if self._images else ():
-            assert family is not None and self._images is not None
-            images = self._images[request.index * len(self._images) // len(self._requests)]
-            if (key := (request.prompt, [image.key for image in images])) != last:
-                media = PromptImages(self.model, family, request.prompt, images) if images else None
-            request.media, last = media, key
+    def _requests_for(self, ids: torch.Tensor) -> list[Request]:
+        """A request for each row's prompt, less its padding. transformers draws, so none has options."""
+        options, requests, last = Options(self.model, GenerationConfig(), {}), [], None
+        rows = zip(ids.to("cpu", torch.int64).numpy(), (~self._mask).sum(1).tolist(), strict=True)
+        for i, (row, padding) in enumerate(rows):
+            prompt = array("q", row[padding:].tobytes())
+            images = self._images[i * len(self._images) // len(ids)] if self._images else []
+            if (key := (prompt, [image.key for image in images])) != last:
+                media, last = PromptImages(self.model, prompt, images) if images else None, key
+            requests.append(Request(i, i, prompt, prompt, len(prompt), options))
+            requests[-1].media = media
+        return requests
 
     def _leave_pages(self, width: int, dense: Callable[[Snapshot], Rows]) -> Rows:
-        """No trial has shown that the model, as it is now, can be packed."""
+        """Move the rows to the dense cache, since no trial has shown that the changed model can be packed."""
         copy_to_dense(self.model, self._live, len(self._mask), width - 1, self.model_kwargs[CACHE_KEY])
         mask = torch.nn.functional.pad(self._mask.long(), (0, width - self._mask.shape[1]), value=1)
         inputs = self.model_kwargs
@@ -157,7 +160,7 @@ class PagedRows(RunnerRows):
 
 
 def copy_to_dense(
-    model: Any, sequences: Mapping[int, PagedSequence], batch: int, length: int, cache: Any
+    model: PreTrainedModel, sequences: Mapping[int, PagedSequence], batch: int, length: int, cache: Any
 ) -> None:
     """Fill a `kvops.hf.Cache` with `length` columns. Left padding, and rows with no sequence, get zeros."""
     for i, layer in enumerate(attention_layers(cache)):
@@ -175,6 +178,7 @@ def copy_to_dense(
 
 
 def _states(sequences: Mapping[int, PagedSequence], batch: int, place: int) -> torch.Tensor:
+    """The rows' states in one recurrent layer, stacked. A row with no sequence gets zeros."""
     read = {row: EngineCache.read_state(sequence, place) for row, sequence in sequences.items()}
     zeros = torch.zeros_like(next(iter(read.values())))
     return torch.stack([read.get(row, zeros) for row in range(batch)])

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from kvops.cache.access import dtype_of
@@ -21,7 +22,7 @@ SHORT_PROMPT = 2048  # tokens in the batch
 class Rows:
     """As in transformers' own loop: `model` is called as it is, on whichever cache `model_kwargs` hold."""
 
-    def __init__(self, model: Any, config: Any, model_kwargs: dict[str, Any]) -> None:
+    def __init__(self, model: PreTrainedModel, config: Any, model_kwargs: dict[str, Any]) -> None:
         self.model, self.config, self.model_kwargs = model, config, model_kwargs
         self._outputs: Any = None
 
@@ -41,10 +42,11 @@ class Rows:
         return outputs.logits[:, -1], None
 
     def go_on(self, ids: torch.Tensor, newest: list[int], unfinished: list[int]) -> Rows:
-        """The rows for the next token, now that the last is out."""
+        """Take in each row's `newest` token and whether it is `unfinished`. Returns the next step's rows."""
         return self
 
     def may_run_ahead(self) -> bool:
+        """Whether the next step may be queued before the host has read the last token."""
         return False
 
     def roll_back(self) -> None:
@@ -56,6 +58,7 @@ class Rows:
         return False
 
     def touches_weights(self, function: Callable[..., Any], *args: Any) -> bool:
+        """Call the user's `function`, and return whether it may have written to a weight."""
         raise NotImplementedError
 
 
@@ -77,10 +80,12 @@ class RunnerRows(Rows):
 
 
 class DenseRows(RunnerRows):
-    """On a `kvops.hf.Cache`: `shared` if the caller has it, and `watched` if their streamer may look."""
+    """Rows on a `kvops.hf.Cache`, which is `shared` if the caller holds it, `watched` if they stream."""
 
-    def __init__(self, runner: Runner, *args: Any, shared: bool = False, watched: bool = False) -> None:
-        super().__init__(runner, *args)
+    def __init__(
+        self, runner: Runner, config: Any, inputs: dict[str, Any], shared: bool, watched: bool
+    ) -> None:
+        super().__init__(runner, config, inputs)
         self._cache, self._shared, self._watched = self.model_kwargs[CACHE_KEY], shared, watched
         self._positions = facts.stated_length(self.model)
         self._staging: DynamicCache | None = None
@@ -128,6 +133,7 @@ def step_inputs(runner: Runner, input_ids: torch.Tensor, **kwargs: Any) -> dict[
 
 
 def _move(staging: DynamicCache, cache: Cache) -> None:
+    """Move a short prompt's keys and values from the stock cache that it ran on into kvops'."""
     for source, target in zip(staging.layers, cache.layers, strict=True):
         if source.is_initialized:
             target.update(source.keys, source.values)

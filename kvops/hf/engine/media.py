@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from kvops.hf.model import vision
 from kvops.hf.model.internals import per_token
@@ -56,8 +57,10 @@ def collate(images: Sequence[Image], device: torch.device) -> Inputs:
 class PromptImages:
     """One prompt's images, which fill its placeholders in turn. A pass takes each whole, or not at all."""
 
-    def __init__(self, model: Any, family: vision.Family, prompt: array[int], images: list[Image]) -> None:
-        self.family, self.images, ids = family, images, np.array(prompt)
+    def __init__(self, model: PreTrainedModel, prompt: array[int], images: list[Image]) -> None:
+        family, ids = vision.family_of(model), np.array(prompt)
+        assert family is not None
+        self.family, self.images = family, images
         self._is_placeholder = ids == model.config.image_token_id
         places = np.split(
             np.flatnonzero(self._is_placeholder), list(accumulate(x.tokens for x in images))[:-1]
@@ -118,7 +121,7 @@ def left_padded(media: Sequence[Any], width: int, device: torch.device) -> dict[
 class ImageReader:
     """Samples of one prompt come one after another, so it copies and digests only what is new."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._model, self.family = model, vision.family_of(model)
         self._last: list[Image] = []
 

@@ -1,23 +1,25 @@
-"""A model's pages and the graphs on them, from one call to the next."""
-
-from __future__ import annotations
+"""The public class `PagedCache`, and how a call gets its pages: the user's, or those kept for the model."""
 
 import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from transformers import PreTrainedModel
 
 from kvops.graphs.graph import GraphCache
 from kvops.hf.engine import enabled_cache
 from kvops.hf.model import ranks
 from kvops.hf.model.patches import check_call, owner_of_generate
+from kvops.hf.model.snapshot import Snapshot
+from kvops.hf.model.types import UserModel
 from kvops.hf.model.weights import fingerprint
 from kvops.hf.model.wrappers import inner_model
+from kvops.hf.route import warning
 from kvops.hf.route.packing import Shapes
 from kvops.hf.route.route import Route
 from kvops.hf.runner import kept
-from kvops.hf.runner.bindings import Pages
+from kvops.hf.runner.bindings import Binding, Pages
 from kvops.hf.runner.runner import Runner
 from kvops.interrupts import CleanUps, cleaning_up
 from kvops.ops.checks import integer
@@ -39,7 +41,7 @@ class PagedCache:
     """
 
     def __init__(
-        self, model: Any, *, kv_dtype: torch.dtype | None = None, max_bytes: int | None = None
+        self, model: UserModel, *, kv_dtype: torch.dtype | None = None, max_bytes: int | None = None
     ) -> None:
         check_call(model, kv_dtype)
         self._model = weakref.ref(inner_model(owner_of_generate(model)))
@@ -70,13 +72,14 @@ class PagedCache:
         self._pages.release()
 
     def _take(self, cleanup_stack: CleanUps) -> bool:
-        """For one call, unless another has it. `setdefault` claims it and notes for whom in one move."""
+        """Claim the cache for one call, unless another has it. `setdefault` does so atomically."""
         cleanup_stack.at_close(
             lambda: self._user.clear() if self._user.get("call") is cleanup_stack else None
         )
         return self._user.setdefault("call", cleanup_stack) is cleanup_stack
 
     def _release_if_idle(self) -> None:
+        """Give the memory back, unless a call is using the cache."""
         with cleaning_up() as cleanup_stack:
             if self.nbytes and self._take(cleanup_stack):
                 self.release()
@@ -85,40 +88,56 @@ class PagedCache:
         raise TypeError("a PagedCache cannot be pickled or copied")
 
 
-class Storage(NamedTuple):
-    """A call's arguments about its cache."""
+class Settings(NamedTuple):
+    """A call's arguments about where and how the model runs, as opposed to which tokens it draws."""
 
     cache: PagedCache | None
     kv_dtype: torch.dtype | None
     max_bytes: int | None
-    share: float = DEVICE_SHARE  # of the device's free memory, which the pages may take at most
-    by_default: bool = False  # `cache` is the one given to `enable`, so a call can do without it
+    compile: bool
+    fuse: bool
+    cache_is_enabled: bool = False  # `cache` is the one given to `enable`, so a call can do without it
+    memory_share: float = DEVICE_SHARE
+    prefill_chunk_size: int | None = None
 
     def release_if_idle(self) -> None:
         if self.cache is not None:
             self.cache._release_if_idle()
 
+    def open_runner(
+        self, model: PreTrainedModel, binding: Binding, model_snapshot: Snapshot, cleanup_stack: CleanUps
+    ) -> Runner:
+        runner = Runner(
+            model, binding, model_snapshot, warning.of_runner, compile=self.compile, fuse=self.fuse
+        )
+        cleanup_stack.at_close(runner.close)
+        return runner
 
-def storage_for(
-    model: Any, cache: Any, kv_dtype: torch.dtype | None, max_bytes: int | None, share: float = DEVICE_SHARE
-) -> Storage:
-    default = enabled_cache.of(model) if cache is None and max_bytes is None else None
-    if default is not None and kv_dtype == default._kv_dtype:
-        return Storage(default, kv_dtype, default._max_bytes, share, by_default=True)
+
+def settings_for(
+    model: PreTrainedModel,
+    cache: Any,
+    kv_dtype: torch.dtype | None,
+    max_bytes: int | None,
+    compile: bool,
+    fuse: bool,
+) -> Settings:
+    """A call's checked settings. With no `cache` or `max_bytes`, it uses the cache given to `enable`."""
+    enabled = enabled_cache.of(model) if cache is None and max_bytes is None else None
+    if enabled is not None and kv_dtype == enabled._kv_dtype:
+        return Settings(enabled, kv_dtype, enabled._max_bytes, compile, fuse, cache_is_enabled=True)
     if cache is None:
         limit = None if max_bytes is None else integer("max_bytes", max_bytes, 0)
-        return Storage(None, kv_dtype, limit, share)
+        return Settings(None, kv_dtype, limit, compile, fuse)
     if not isinstance(cache, PagedCache):
         raise TypeError(f"cache is a {type(cache).__name__}: expected a kvops.hf.PagedCache(model)")
     if cache._model() is not model:
         raise ValueError("cache was made for another model")
-    for name, given, own in (
-        ("kv_dtype", kv_dtype, cache._kv_dtype),
-        ("max_bytes", max_bytes, cache._max_bytes),
-    ):
-        if given not in (None, own):
-            raise ValueError(f"{name} is {given}, but the cache's is {own}")
-    return Storage(cache, cache._kv_dtype, cache._max_bytes, share)
+    if kv_dtype not in (None, cache._kv_dtype):
+        raise ValueError(f"kv_dtype is {kv_dtype}, but the cache's is {cache._kv_dtype}")
+    if max_bytes not in (None, cache._max_bytes):
+        raise ValueError(f"max_bytes is {max_bytes}, but the cache's is {cache._max_bytes}")
+    return Settings(cache, cache._kv_dtype, cache._max_bytes, compile, fuse)
 
 
 class Paged(NamedTuple):
@@ -126,52 +145,45 @@ class Paged(NamedTuple):
 
     runner: Runner
     cache: EngineCache
-    storage: Storage
-    kept: PagedCache | None  # the user's cache, whose prefixes outlive the call
-    graphed: bool
-    graphs_prompts: bool
-    fuse: bool
+    shapes: Shapes
+    settings: Settings
+    users_cache: PagedCache | None  # if the pages are the user's, whose prefixes outlive the call
 
-    def limit(self) -> int:
+    def memory_limit(self) -> int:
         """The bytes that the pages may take, with the device as full as it is now."""
-        model, storage = self.runner.model, self.storage
-        room = self.cache.nbytes + int(storage.share * free_bytes(model.device))
-        return ranks.least_of(model, room if storage.max_bytes is None else min(storage.max_bytes, room))
+        model, max_bytes = self.runner.model, self.settings.max_bytes
+        room = self.cache.nbytes + int(self.settings.memory_share * free_bytes(model.device))
+        return ranks.least_of(model, room if max_bytes is None else min(max_bytes, room))
 
     def note_weights(self, weights: Hashable) -> None:
-        """All that a user's cache remembers from now on comes from the model with this fingerprint."""
-        if self.kept is not None:
-            if not ranks.least_of(self.runner.model, (weights, self.fuse) == self.kept._fingerprint):
-                self.kept.forget()
-            self.kept._fingerprint = (weights, self.fuse) if self.runner.snapshot.complete else None
+        """Record the model's fingerprint in the user's cache, which forgets prefixes made under any other."""
+        if (cache := self.users_cache) is not None:
+            if not ranks.least_of(self.runner.model, (weights, self.settings.fuse) == cache._fingerprint):
+                cache.forget()
+            cache._fingerprint = (weights, self.settings.fuse) if self.runner.snapshot.complete else None
 
 
-def on_pages(
-    model: Any, way: Route, storage: Storage, cleanup_stack: CleanUps, *, compile: bool, fuse: bool
-) -> Paged:
-    """A runner and pages for one call. At its end, only a user's cache keeps any memory."""
-    assert way.shapes is not None
-    cache, is_users = storage.cache, storage.cache is not None and storage.cache._take(cleanup_stack)
-    if not is_users and cache is not None and not storage.by_default:
+def on_pages(model: PreTrainedModel, route: Route, settings: Settings, cleanup_stack: CleanUps) -> Paged:
+    """A runner and pages for one call. After `cleanup_stack` closes, only a user's cache keeps memory."""
+    assert route.shapes is not None
+    cache, is_users = settings.cache, settings.cache is not None and settings.cache._take(cleanup_stack)
+    if not is_users and cache is not None and not settings.cache_is_enabled:
         raise RuntimeError("cache is in use by another call: finish or close that one first")
     if cache is None or not is_users:
         own = kept.borrow(model, cleanup_stack).pages
-        if (cache := own.get(storage.kv_dtype)) is None:
-            cache = own[storage.kv_dtype] = PagedCache(model, kv_dtype=storage.kv_dtype)
-    pages = _pages_for(cache, way.shapes)
-    compile &= not way.shapes.recurrent  # Dynamo cannot follow a launch on the slots
-    runner = way.runner(model, Pages(model, pages, cache._graphs), cleanup_stack, compile=compile, fuse=fuse)
+        if (cache := own.get(settings.kv_dtype)) is None:
+            cache = own[settings.kv_dtype] = PagedCache(model, kv_dtype=settings.kv_dtype)
+    pages = _pages_for(cache, route.shapes)
+    if route.shapes.recurrent:  # Dynamo cannot follow a launch on recurrent state
+        settings = settings._replace(compile=False)
+    runner = settings.open_runner(model, Pages(model, pages, cache._graphs), route.snapshot, cleanup_stack)
     if not is_users:
         cleanup_stack.at_close(pages.release)
     cleanup_stack.at_close(pages.empty_sequences)
-    # A scan's launches depend on its prompts' lengths, and 8 bits are widened only outside a graph.
-    graphs_prompts = not (way.shapes.recurrent or storage.kv_dtype or compile)
-    result = Paged(
-        runner, pages, storage, cache if is_users else None, way.step == "graph", graphs_prompts, fuse
-    )
+    paged = Paged(runner, pages, route.shapes, settings, cache if is_users else None)
     if is_users:
-        result.note_weights(fingerprint(way.snapshot, model.device))
-    return result
+        paged.note_weights(fingerprint(route.snapshot, model.device))
+    return paged
 
 
 def _pages_for(cache: PagedCache, shapes: Shapes) -> EngineCache:
@@ -186,6 +198,7 @@ def _pages_for(cache: PagedCache, shapes: Shapes) -> EngineCache:
 
 
 def free_bytes(device: torch.device) -> int:
+    """What the device could still give, counting the memory that torch's allocator holds idle."""
     if device.type != "cuda":
         return UNLIMITED
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

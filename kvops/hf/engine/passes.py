@@ -1,7 +1,5 @@
 """A scheduler's batch as one forward pass: packed in one row, and a graph unless it has many tokens."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from array import array
@@ -30,7 +28,7 @@ PREFILL_WITH_ALL_LOGITS = 2048  # tokens per step, for a model that does not tak
 # a GPU, and a graph's activations would hold too much memory for good.
 GRAPHED_ACTIVATIONS = 2**22
 MIN_TOKENS, TOKENS_STEP = 16, 512  # such a graph has a power of two of tokens, or a multiple of that step
-LOGITS_ROWS = 16, 128, 512
+LOGITS_ROWS = 16, 128, 512  # the numbers of logits that such a graph may return
 
 
 class Logits(NamedTuple):
@@ -53,29 +51,40 @@ class NoPages(torch.OutOfMemoryError):
 
 
 def bucket(rows: int) -> int:
-    """1, 2, 4, 8, 16, and from there in steps of 16, or of a sixteenth of the next power of two."""
+    """The batch size that a decode graph is captured for: 1, 2, 4, 8, 16, and then in steps.
+
+    A step is 16 rows, or a sixteenth of the next power of two if that is more.
+    """
     most = power_of_two(rows)
     return round_up(rows, max(min(most, 16), most // 16))
 
 
 def _position(request: Request, index: Any) -> Any:
-    """Of tokens after any prompt with images. `layers.long_rope` takes a negative one for a long text's."""
+    """The position id of the request's tokens at `index`, if they follow all its images.
+
+    `layers.long_rope` gives a long text its frequencies by the sign, so such a text's ids are complemented.
+    """
     return ~index if request.is_long else index + request.mrope_shift
 
 
 class Passes:
-    def __init__(self, paged: Paged, scheduler: Scheduler, prefill_chunk_size: int | None) -> None:
+    """vLLM's model runner: it builds each step's inputs, and runs the model eagerly or as a graph."""
+
+    def __init__(self, paged: Paged, scheduler: Scheduler) -> None:
         self._runner, self._cache, self._scheduler = paged.runner, paged.cache, scheduler
-        model = paged.runner.model
+        model, settings = paged.runner.model, paged.settings
         self._device, self._selects_logits = model.device, internals.keeps_some_logits(model)
-        self._graphed, self._family = paged.graphed, vision.family_of(model)
+        self._graphed = internals.tensor_parallel_group(model) is None  # a rank could not fall back by itself
+        self._family = vision.family_of(model)
         self._mrope = self._family is not None and self._family.mrope
         self._own_positions = self._mrope or facts.long_rope_from(model) is not None  # else the cache's serve
         self._pads = self._graphed and capture.supported(self._device)
-        graphs_prompts = self._pads and self._selects_logits and paged.graphs_prompts
+        # A scan's launches depend on its prompts' lengths, and 8 bits are widened only outside a graph.
+        eager_prompts = paged.shapes.recurrent or settings.kv_dtype or settings.compile
+        graphs_prompts = self._pads and self._selects_logits and not eager_prompts
         self._graphed_tokens = graphs_prompts * GRAPHED_ACTIVATIONS // facts.hidden_size(model)
         default = scheduler.max_prefill if self._selects_logits else PREFILL_WITH_ALL_LOGITS
-        scheduler.max_prefill = prefill_chunk_size or default
+        scheduler.max_prefill = settings.prefill_chunk_size or default
 
     def run(self, batch: Batch, in_flight: InFlight | None = None) -> Logits:
         """Run the batch and advance the scheduler. If this raises, every sequence is as before."""
@@ -92,7 +101,7 @@ class Passes:
     def decode(
         self, requests: list[Request], sequences: list[PagedSequence], ids: torch.Tensor
     ) -> torch.Tensor:
-        """From one token per sequence, [sequences], the logits [rows, vocab]. Padding rows come last."""
+        """A decode pass on `ids`, [sequences]. Returns the logits, [rows, vocab], with padding rows last."""
         rows = bucket(len(ids)) if self._pads else len(ids)
         padded = torch.nn.functional.pad(ids, (0, rows - len(ids))) if rows > len(ids) else ids
         inputs = {"input_ids": padded[None]}
@@ -118,7 +127,7 @@ class Passes:
         return bool(self._family) and any(x.media and x.num_computed < x.prompt_len for x in batch.requests)
 
     def _prefill(self, batch: Batch, ids: torch.Tensor, wanted: list[int]) -> torch.Tensor:
-        """From packed `ids`, [tokens], the logits at the indices `wanted`. Padding rows come last."""
+        """A pass on packed `ids`, [tokens]. Returns the logits at the indices `wanted`, padding rows last."""
         tokens = max(min(power_of_two(len(ids)), round_up(len(ids), TOKENS_STEP)), MIN_TOKENS)
         rows = next((min(rows, tokens) for rows in LOGITS_ROWS if rows >= len(wanted)), None)
         if rows and tokens <= self._graphed_tokens and not (self._family and any(batch.images())):
@@ -132,13 +141,17 @@ class Passes:
 
     @functools.cached_property
     def _splits_head(self) -> bool:
+        """Whether the model's head can run on a chunk of tokens at a time, apart from its decoder."""
         return bool(head.decoder_calls(self._runner.model))
 
     @contextlib.contextmanager
     def _packed(
         self, batch: Batch, ids: torch.Tensor, graphed_tokens: int | None = None
     ) -> Iterator[Callable[..., Any]]:
-        """The batch's step, with the model's forward bound to its inputs. A graph's are padded."""
+        """Enter the batch's cache step, and yield the model's forward bound to the batch's inputs.
+
+        With `graphed_tokens` the inputs are padded to that many tokens, and the pass replays as a graph.
+        """
         inputs, blocks = {"input_ids": ids[None]}, None
         if self._own_positions:
             parts = map(self._positions, batch.requests, batch.starts, batch.counts)
@@ -160,7 +173,7 @@ class Passes:
             self._runner.follow_changes()
 
     def _positions(self, request: Request, start: int, count: int) -> np.ndarray[Any, Any]:
-        """[1, count], or for M-RoPE [4, 1, count]: in the text, and then in time, height and width."""
+        """A chunk's position ids: [1, count], or for M-RoPE [4, 1, count] (text, time, height, width)."""
         index: Any = np.arange(start, start + count)[None]
         if not self._mrope:
             return _position(request, index)
@@ -174,6 +187,7 @@ class Passes:
     def _step(
         self, sequences: list[PagedSequence], counts: Any, pad_to: int | None, blocks: Blocks | None
     ) -> Iterator[None]:
+        """Enter a cache step. Raises `NoPages` if it is the step's pages that do not fit."""
         entered = False
         try:
             with self._cache.step(sequences, counts, pad_to=pad_to, blocks=blocks):

@@ -1,8 +1,7 @@
-"""Reading prompts: each is checked, and becomes its requests."""
+"""Reading prompts: each is checked, copied, and turned into its requests."""
 
 from __future__ import annotations
 
-import functools
 import inspect
 import warnings
 from array import array
@@ -11,11 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from kvops import splitmix
 from kvops.hf.engine.media import ImageReader, OtherMedia, PromptImages, is_media
 from kvops.hf.engine.options import Options
 from kvops.hf.engine.request import Group, Request
+from kvops.hf.engine.resolver import OptionsResolver
 from kvops.hf.engine.sharing import refusal
 from kvops.hf.model import facts, internals, ranks
 from kvops.hf.model.marks import IdentitySet
@@ -23,159 +24,147 @@ from kvops.paged.sequence import token_ids
 
 MAX_NEW_TOKENS = 32768  # when neither the call nor the model has a limit
 NOT_MEDIA = {"labels", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", internals.CACHE_KEY}
+TEXT_INPUTS = {"input_ids", "attention_mask"}
 
 
 class PromptReader:
-    """`seed_offset` is added to the seed that requests share, whether it was given or is drawn."""
+    """Turns an engine's prompts into numbered requests, each with its options and its random key.
 
-    def __init__(self, model: Any, options: Options, seed_offset: int) -> None:
-        self.draws_by_place = False  # if so, no prompt's number of sequences changes another's draws
-        self._model, self._options, self._vocab = model, options, facts.vocabulary_size(model)
-        self._seed_offset = seed_offset
-        self._state: Any = None  # from which each request's stream follows, by its index
-        if options.config.do_sample:
-            self._shared_state()
-        self._position_limit = facts.position_limit(model)
-        self._stated_length = facts.stated_length(model) or 0
-        self._warns_past = self._stated_length  # 0 once it has warned
-        self._has_encoder = model.config.is_encoder_decoder
-        self._of_length = functools.lru_cache(4096)(lambda n: options.with_own({"max_new_tokens": n}))
-        self._images = ImageReader(model)
-        self._input_names = (
-            set() if self._has_encoder else inspect.signature(model.forward).parameters.keys() - NOT_MEDIA
-        )
-        self._surplus = 0  # requests beyond the default number for each prompt
-        self._used = IdentitySet()  # the callbacks that may keep state
+    Args:
+        seed_offset: is added to the seed that requests share, whether that was given or is drawn.
+        resumable: if so, prompts may be skipped, and no prompt's number of sequences changes another's draws.
+    """
 
-    def index(self, place: int) -> int:
-        """That of the first request of the prompt at this place, if it is read next."""
-        return place * self._options.num_sequences + self._surplus
+    def __init__(
+        self, model: PreTrainedModel, resolver: OptionsResolver, seed_offset: int, resumable: bool
+    ) -> None:
+        self._model, self._resolver, self._defaults = model, resolver, resolver.defaults
+        self._seed_offset, self._resumable = seed_offset, resumable
+        self._root_key = self._draw_root_key() if self._defaults.config.do_sample else None
+        self._vocab, self._position_limit = facts.vocabulary_size(model), facts.position_limit(model)
+        self._stated_length, self._has_warned = facts.stated_length(model) or 0, False
+        self._has_encoder, self._images = model.config.is_encoder_decoder, ImageReader(model)
+        parameters = {} if self._has_encoder else inspect.signature(model.forward).parameters
+        self.media_names = parameters.keys() - NOT_MEDIA  # the model's inputs that a prompt may bring
+        self._surplus = 0  # requests so far beyond the default number for each prompt
+        self._used = IdentitySet()  # the callbacks that may keep state, and already serve a request
+
+    def next_index(self, prompt_index: int) -> int:
+        """The index of that prompt's first request, if the prompt is read next."""
+        return prompt_index * self._defaults.num_sequences + self._surplus
 
     def prompts_of(self, inputs: Any) -> Iterable[Any]:
-        """`inputs` is a collection of prompts, or a tokenizer's batch, whose rows keep their masks."""
-        if isinstance(inputs, Mapping) and "input_ids" in inputs:
-            return self._rows_of(facts.without_empty_media(self._model, inputs))
-        if isinstance(inputs, str | bytes | set | Mapping) or not isinstance(inputs, Iterable):
-            raise TypeError(f"inputs is a {type(inputs).__name__}: expected a list of prompts")
-        if getattr(inputs, "ndim", None) == 2:
-            self._refuse_padding(inputs)
-        return inputs
-
-    def _rows_of(self, batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The prompts in `inputs`: a collection of them, or a tokenizer's batch, with its rows' masks."""
+        if not (isinstance(inputs, Mapping) and "input_ids" in inputs):
+            if isinstance(inputs, str | bytes | set | Mapping) or not isinstance(inputs, Iterable):
+                raise TypeError(f"inputs is a {type(inputs).__name__}: expected a list of prompts")
+            self._refuse_padding(inputs if getattr(inputs, "ndim", None) == 2 else [])
+            return inputs
+        batch = facts.without_empty_media(self._model, inputs)
+        if others := ", ".join(sorted(batch.keys() - TEXT_INPUTS)):
+            raise TypeError(f"inputs is one batch with {others}: expected a mapping for each prompt")
         ids, mask = batch["input_ids"], batch.get("attention_mask")
-        if others := sorted(batch.keys() - {"input_ids", "attention_mask"}):
-            raise TypeError(
-                f"inputs is one batch with {', '.join(others)}: expected a mapping for each prompt"
-            )
         if mask is None:
             self._refuse_padding(ids)
-        elif len(mask) != len(ids):
+            return [{"input_ids": row} for row in ids]
+        if len(mask) != len(ids):
             raise ValueError(f"attention_mask has {len(mask)} rows: expected {len(ids)}, as input_ids")
-        return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+        return [{"input_ids": row, "attention_mask": real} for row, real in zip(ids, mask, strict=True)]
 
-    def _refuse_padding(self, ids: Any) -> None:
-        """For a batch with no mask. Where no pad token is known, people pad with an end token."""
-        owners = self._options.tokenizer, self._options.config, facts.text_config(self._model)
-        known: set[Any] = {getattr(x, "pad_token_id", None) for x in owners} - {None}
-        pads = known or self._options.end_tokens
-        for place, row in enumerate(ids.tolist() if hasattr(ids, "tolist") else ids):
-            if isinstance(row, list) and (found := pads.intersection(row[:1] + row[-1:])):
-                raise ValueError(
-                    f"inputs[{place}] begins or ends with the padding token {min(found)}. Pass the "
-                    "tokenizer's whole batch with its mask, or if that token is text, a list of lists"
-                )
+    def read(self, prompt_index: int, prompt: Any, label: str, own: Mapping[str, Any]) -> Group:
+        """The prompt's requests, with its `own` options. Errors call the prompt `label`.
 
-    def read(self, place: int, prompt: Any, name: str, own: Mapping[str, Any]) -> Group:
-        """It has no effect on other requests until `accept`. Errors call the prompt `name`."""
+        Nothing changes for later prompts until the group is passed to `accept`.
+        """
         try:
             ids, media, own = self._unpack(prompt, own)
-            options = self._options_with(own)
+            options = self._resolver.for_request(own)
         except (TypeError, ValueError) as error:
-            raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
-        if not ids:
-            raise ValueError(f"{name} is empty: expected at least one token")
-        words = np.asarray(ids)
-        if media is not None:  # a placeholder needs no embedding
-            words = np.where(words == getattr(self._model.config, "image_token_id", 0), 0, words)
-        for token in (words.min(), words.max()):
-            if not 0 <= token < self._vocab:
-                raise ValueError(f"{name} has the token id {token}: expected 0 to {self._vocab - 1}")
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{label}: {error}") from None
+        self._check_ids(ids, label, has_media=media is not None)
         for callback in options.stateful:
             if options.num_sequences > 1 or callback in self._used:
                 raise refusal(callback)
+        tokens = self._decoder_start(options, label) if self._has_encoder else ids
+        max_len = self._max_len(options, len(tokens), label)
+        self._check_positions(
+            max(max_len - 1, len(ids)),
+            f"{label} has {len(ids)} tokens and may get {max_len - len(tokens)} more",
+        )
 
-        start = self._decoder_start(options, name) if self._has_encoder else ids
-        limit, most = self._limit(options, len(start), name), self._position_limit or 2**31 - 1
-        if max(limit - 1, len(ids)) > most:
-            raise ValueError(
-                f"{name} has {len(ids)} tokens and may get {limit - len(start)} more, "
-                f"but the model has {most} positions"
-            )
-        if self._warns_past and max(limit - 1, len(ids)) > self._warns_past:
-            stated, self._warns_past = self._warns_past, 0
-            warnings.warn(f"a text may grow past the {stated} positions that the model has", stacklevel=2)
-        first, count = self.index(place), options.num_sequences
-        streams = [0] * count
-        if options.config.do_sample and own.get("seed") is None:
-            streams = self._streams(place, count)
-        elif options.config.do_sample:
-            streams = splitmix.nth(splitmix.nth(options.seed, 1), range(count)).tolist()
-        group = [Request(first + i, place, ids, start, limit) for i in range(count)]
-        for request, stream in zip(group, streams, strict=True):
-            request.options, request.rng_key, request.media = options, stream, media
+        keys = self._rng_keys(prompt_index, options, has_own_seed=own.get("seed") is not None)
+        first = self.next_index(prompt_index)
+        group = [Request(first + i, prompt_index, ids, tokens, max_len, options) for i in range(len(keys))]
+        for request, key in zip(group, keys, strict=True):
+            request.label, request.rng_key, request.media = label, key, media
             request.isolated = isinstance(media, PromptImages) and media.family.encodes_jointly
-            request.min_len = options.least_length(request.prompt_len)
         return group
 
-    def read_context(self, place: int, prompt: Any, name: str) -> Request:
-        """A prompt that draws nothing, and so has no options of its own."""
-        if isinstance(prompt, Mapping) and (
-            unknown := prompt.keys() - self._input_names - {"input_ids", "attention_mask"}
-        ):
-            raise ValueError(
-                f"{name} has {', '.join(sorted(map(str, unknown)))}: expected only the model's inputs"
-            )
-        return self.read(place, prompt, name, {"max_new_tokens": 1})[0]
-
     def accept(self, group: Group) -> Group:
-        """The group that was read last will run."""
-        self._surplus += len(group) - self._options.num_sequences
+        """Record that the group which was read last will run."""
+        self._surplus += len(group) - self._defaults.num_sequences
         for callback in group[0].options.stateful:
             self._used.add(callback)
         return group
 
-    def _options_with(self, own: Mapping[str, Any]) -> Options:
-        """Requests that differ only in their lengths may be millions, so they share their options."""
-        if len(own) == 1 and type(length := own.get("max_new_tokens")) is int:
-            return self._of_length(length)
-        return self._options.with_own(own) if own else self._options
+    def _refuse_padding(self, ids: Any) -> None:
+        """For a batch of `ids` with no mask. Where no pad token is known, people pad with an end token."""
+        owners = self._resolver.tokenizer, self._defaults.config, facts.text_config(self._model)
+        known: set[Any] = {getattr(x, "pad_token_id", None) for x in owners} - {None}
+        pads = known or self._defaults.end_tokens
+        for i, row in enumerate(_as_list(ids)):
+            if isinstance(row, list) and (found := pads.intersection(row[:1] + row[-1:])):
+                raise ValueError(
+                    f"inputs[{i}] begins or ends with the padding token {min(found)}. Pass the "
+                    "tokenizer's whole batch with its mask, or if that token is text, a list of lists"
+                )
 
-    def _streams(self, place: int, count: int) -> list[int]:
-        state, usual = self._shared_state(), self._options.num_sequences
-        first = place * usual if self.draws_by_place else self.index(place)
-        if self.draws_by_place and count > usual:  # it would run into the next prompt's
-            state, first = splitmix.nth(state, 2**63 + place), 0
-        return splitmix.nth(state, range(first, first + count)).tolist()
+    def _check_ids(self, ids: array[int], label: str, *, has_media: bool) -> None:
+        if not ids:
+            raise ValueError(f"{label} is empty: expected at least one token")
+        embedded = np.asarray(ids)
+        if has_media:  # an image's placeholder needs no embedding
+            embedded = np.where(embedded == getattr(self._model.config, "image_token_id", 0), 0, embedded)
+        for token in (embedded.min(), embedded.max()):
+            if not 0 <= token < self._vocab:
+                raise ValueError(f"{label} has the token id {token}: expected 0 to {self._vocab - 1}")
 
-    def _shared_state(self) -> Any:
-        """It is made on demand, so that a greedy job leaves torch's generator as it is."""
-        if self._state is None:
-            seed = (
-                int(torch.randint(2**62, (), device="cpu"))
-                if self._options.seed is None
-                else self._options.seed
-            )
-            self._state = splitmix.nth(ranks.least_of(self._model, (seed + self._seed_offset) % 2**63), 1)
-        return self._state
+    def _check_positions(self, needed: int, description: str) -> None:
+        """Refuse a text that overruns a table of positions. With RoPE it runs, and gets stock's warning."""
+        if needed > (limit := self._position_limit or 2**31 - 1):
+            raise ValueError(f"{description}, but the model has {limit} positions")
+        if 0 < self._stated_length < needed and not self._has_warned:
+            self._has_warned = True
+            message = f"a text may grow past the {self._stated_length} positions that the model has"
+            warnings.warn(message, stacklevel=2)
+
+    def _rng_keys(self, prompt_index: int, options: Options, *, has_own_seed: bool) -> list[int]:
+        """The sampler's random key for each of the prompt's sequences."""
+        count, usual = options.num_sequences, self._defaults.num_sequences
+        if not options.config.do_sample:
+            return [0] * count
+        if has_own_seed:
+            return splitmix.nth(splitmix.nth(options.seed, 1), range(count)).tolist()
+        root = self._root_key = self._draw_root_key() if self._root_key is None else self._root_key
+        first = prompt_index * usual if self._resumable else self.next_index(prompt_index)
+        if self._resumable and count > usual:  # its keys would run into the next prompt's
+            root, first = splitmix.nth(root, 2**63 + prompt_index), 0
+        return splitmix.nth(root, range(first, first + count)).tolist()
+
+    def _draw_root_key(self) -> Any:
+        """The key from which requests' keys follow. A greedy job draws none from torch's generator."""
+        seed = self._defaults.seed
+        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        return splitmix.nth(ranks.least_of(self._model, (seed + self._seed_offset) % 2**63), 1)
 
     def _unpack(self, prompt: Any, own: Mapping[str, Any]) -> tuple[array[int], Any, Mapping[str, Any]]:
-        """Its tokens, its media and its options. A mapping's come before `own`."""
+        """A prompt's tokens less padding, its media, and its options, of which a mapping's override `own`."""
         if not isinstance(prompt, Mapping):
             return token_ids(prompt)[:], None, own
         if "input_ids" not in (own := {**own, **facts.without_empty_media(self._model, prompt)}):
             raise ValueError('it is a mapping with no "input_ids"')
-        ids, mask = token_ids(_one_row(own.pop("input_ids")))[:], own.pop("attention_mask", None)
-        inputs = self._take_media(own)
+        ids, mask = token_ids(_one_row(own.pop("input_ids"))), own.pop("attention_mask", None)
+        inputs = self._pop_media(own)
         by_token: dict[str, Any] = {name: x.flatten() for name, x in internals.per_token(inputs).items()}
         real = np.ones(len(ids), bool) if mask is None else np.array(token_ids(_one_row(mask)), bool)
         for name, x in {"attention_mask": real, **by_token}.items():
@@ -185,47 +174,53 @@ class PromptReader:
         inputs |= {name: x[real][None] for name, x in by_token.items()}
         return ids, self._media(ids, inputs) if inputs and ids else None, own
 
-    def _take_media(self, own: dict[str, Any]) -> dict[str, torch.Tensor]:
-        """Moves out all that the model's forward takes, if any of it is an image, a video or audio."""
-        given = {name: own[name] for name in own.keys() & self._input_names}
-        if not any(is_media(name) and x is not None for name, x in given.items()):
-            given = {name: x for name, x in given.items() if x is None}
+    def _pop_media(self, entries: dict[str, Any]) -> dict[str, torch.Tensor]:
+        """Take the model's inputs out of a prompt's `entries`, if any is an image, a video or audio."""
+        names = entries.keys() & self.media_names
+        has_media = any(is_media(name) and entries[name] is not None for name in names)
         inputs: dict[str, torch.Tensor] = {}
-        for name, x in given.items():
-            del own[name]
+        for name in [name for name in names if has_media or entries[name] is None]:
             try:
-                inputs |= {} if x is None else {name: torch.as_tensor(x)}
+                inputs |= {} if (x := entries.pop(name)) is None else {name: torch.as_tensor(x)}
             except (TypeError, ValueError, RuntimeError) as error:
                 raise TypeError(f"{name} is not a tensor, as a processor returns it: {error}") from None
         return inputs
 
     def _media(self, ids: array[int], inputs: dict[str, torch.Tensor]) -> PromptImages | OtherMedia:
+        """A private copy of a prompt's media: images that run on pages, or else inputs for stock's code."""
         if (rows := self._images.read(torch.from_numpy(np.array(ids))[None], inputs)) and rows[0]:
-            assert self._images.family is not None
-            return PromptImages(self._model, self._images.family, ids, rows[0])
+            return PromptImages(self._model, ids, rows[0])
         return OtherMedia({name: x.detach().clone() for name, x in inputs.items()})
 
-    def _decoder_start(self, options: Options, name: str) -> array[int]:
+    def _decoder_start(self, options: Options, label: str) -> array[int]:
+        """The token with which an encoder-decoder's answer begins."""
         start, width = options.config.decoder_start_token_id, facts.logits_width(self._model)
         if (start := options.config.bos_token_id if start is None else start) not in range(width):
-            raise ValueError(f"{name}: decoder_start_token_id is {start!r}: expected 0 to {width - 1}")
+            raise ValueError(f"{label}: decoder_start_token_id is {start!r}: expected 0 to {width - 1}")
         return array("q", [int(start)])
 
-    def _limit(self, options: Options, start: int, name: str) -> int:
-        """The length at which the prompt's requests stop, including their first `start` tokens."""
+    def _max_len(self, options: Options, prompt_len: int, label: str) -> int:
+        """The length, prompt included, at which the prompt's requests stop."""
         if options.config.max_new_tokens is not None:
-            return start + options.config.max_new_tokens
+            return prompt_len + options.config.max_new_tokens
         if options.open_ended:
-            past_the_limit = start + (1 if self._position_limit else MAX_NEW_TOKENS)
-            return self._stated_length if self._stated_length > start else past_the_limit
-        if (limit := options.config.max_length) <= start:
-            raise ValueError(f"{name} has {start} tokens, and max_length is {limit}: set max_new_tokens")
-        return limit
+            past_the_limit = prompt_len + (1 if self._position_limit else MAX_NEW_TOKENS)
+            return self._stated_length if self._stated_length > prompt_len else past_the_limit
+        if (max_length := options.config.max_length) <= prompt_len:
+            raise ValueError(
+                f"{label} has {prompt_len} tokens, and max_length is {max_length}: set max_new_tokens"
+            )
+        return max_length
+
+
+def _as_list(values: Any) -> Any:
+    return values.tolist() if hasattr(values, "tolist") else values
 
 
 def _one_row(values: Any) -> Any:
-    """A tokenizer may give one prompt a batch axis."""
-    listed = values.tolist() if hasattr(values, "tolist") else values
-    return (
-        listed[0] if isinstance(listed, list) and len(listed) == 1 and isinstance(listed[0], list) else listed
-    )
+    """One prompt's values, without the batch axis that a tokenizer may give them."""
+    match _as_list(values):
+        case [list() as row]:
+            return row
+        case listed:
+            return listed

@@ -35,12 +35,17 @@ class Request:
         max_len: the length at which it stops.
     """
 
-    options: Options  # the rows of a `generate` call have none: transformers chooses their tokens
-
     def __init__(
-        self, index: int, prompt_index: int, prompt: array[int], tokens: array[int], max_len: int
+        self,
+        index: int,
+        prompt_index: int,
+        prompt: array[int],
+        tokens: array[int],
+        max_len: int,
+        options: Options,
     ) -> None:
-        self.index, self.prompt_index, self.name = index, prompt_index, f"req_{index}"
+        self.index, self.prompt_index, self.options = index, prompt_index, options
+        self.name = self.label = f"req_{index}"  # its id for the caller, and what errors call its prompt
         self.prompt, self.prompt_len, self.max_len = prompt, len(tokens), max_len
         self.media: PromptImages | OtherMedia | None = None
         self.isolated = False  # whether its media must not share a pass with another request's
@@ -58,7 +63,7 @@ class Request:
 
         # The sampler's state.
         self.rng_key = 0  # with the position, it decides each draw's random numbers
-        self.min_len = 0  # before which it draws no end token
+        self.min_len = options.min_len(self.prompt_len)  # before which it draws no end token
         self.may_end = True  # False while its JSON is incomplete: an end token is then ordinary text
         self.processors: LogitsProcessorList | None = None  # transformers', built for its first token
 
@@ -88,6 +93,10 @@ class Request:
     def first_logits_position(self) -> int:
         """The position from which on it needs logits. To draw a token, only its last token's are needed."""
         return self.num_tokens - 1
+
+    def length_to_fit(self) -> int:
+        """The tokens that memory must be able to hold for it. With no length given, only its prompt."""
+        return self.prompt_len if self.options.open_ended else self.max_len - 1
 
     def rope_length(self) -> int:
         """The length by which stock would choose long RoPE's frequencies for its next pass."""

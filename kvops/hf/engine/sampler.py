@@ -92,9 +92,8 @@ def _processed(logits: torch.Tensor, rows: dict[Request, int]) -> dict[Request, 
     for x, row in rows.items():
         try:
             if x.processors is None:
-                x.processors = x.options.processors_for(
-                    x.prompt.tolist(), x.prompt_len, x.max_len, x.prompt_index, device
-                )
+                prompt = upload(x.prompt, device)[None]
+                x.processors = x.options.processors_for(prompt, x.prompt_len, x.max_len, x.prompt_index)
             ids, raw = upload(x.tokens, device)[None], logits[row, None].to(torch.float32, copy=True)
             scores[x] = x.processors(ids, raw).to(device, torch.float32).reshape(logits.shape[1])
         except Exception as error:

@@ -36,11 +36,13 @@ def _executor() -> Any:
 
 
 class Schemas:
-    """Compiles schemas for one tokenizer, and a model with `vocab` logits."""
+    """Compiles JSON schemas for one tokenizer, and for a model with `vocab` logits."""
 
     def __init__(self, tokenizer: Any, vocab: int) -> None:
-        @functools.cache  # it takes a second
+        @functools.cache  # converting a vocabulary takes a second
         def vocabulary() -> Any:
+            if tokenizer is None:
+                raise ValueError("json_schema needs the model's tokenizer: pass tokenizer=")
             return _llguidance().hf.from_tokenizer(tokenizer, max(vocab, len(tokenizer)))
 
         @functools.lru_cache(MAX_SCHEMAS)
@@ -55,15 +57,12 @@ class Schemas:
                 raise ValueError(f"json_schema cannot be used: {matcher.get_error().splitlines()[0]}")
             return Schema(start, tokens.vocab_size, tokens.eos_token)
 
-        self.tokenizer, self._compiled = tokenizer, compiled
+        self._compiled = compiled
 
-    def get(self, schema: Any, end_tokens: set[int]) -> Schema:
-        if not isinstance(schema, dict | Schema):
+    def get(self, schema: Any) -> Schema:
+        """The compiled form of the option `json_schema`. Raises `ValueError` if it cannot be used."""
+        if not isinstance(schema, dict):
             raise TypeError(f"json_schema is a {type(schema).__name__}: expected an object, as a dict")
-        if self.tokenizer is None or not end_tokens:
-            raise ValueError("json_schema needs the model's tokenizer and an end token")
-        if isinstance(schema, Schema):
-            return schema
         try:
             return self._compiled(json.dumps(schema, ensure_ascii=False))
         except RecursionError:

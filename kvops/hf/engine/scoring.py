@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from kvops.hf.engine.engine import PagedEngine
+from kvops.hf.engine.backend import PagedBackend
 from kvops.hf.engine.request import Request, Status
 from kvops.hf.engine.sampler import NoScores
 from kvops.hf.engine.scheduler import Batch
@@ -28,18 +28,18 @@ Scores = tuple[torch.Tensor, ...]
 
 
 class Scored(Request):
-    """It has `logprobs` for the first of its `targets`, and `answer` has the model's own choices there."""
+    """A request to score `targets` after a context. `output_ids` has the model's argmax at each target."""
 
     def __init__(self, context: Request, targets: array[int], name: str) -> None:
-        vars(self).update(vars(context), targets=targets, name=name)
+        vars(self).update(vars(context), targets=targets, name=name, label=name)
         self.targets: array[int]
 
     def text(self) -> array[int]:
-        """The tokens that are computed."""
+        """The tokens that the model reads: the context, and all targets but the last."""
         return self.tokens[: self.prompt_len] + self.targets[:-1]
 
     def first_logits_position(self) -> int:
-        """That of the token whose logits score its next target."""
+        """The position of the token whose logits score the next unscored target."""
         return self.prompt_len - 1 + len(self.logprobs)
 
     def rope_length(self) -> int:
@@ -47,6 +47,7 @@ class Scored(Request):
 
 
 def scores_of(logits: torch.Tensor, rows: Sequence[int], targets: Sequence[int], top: int) -> Scores:
+    """The scores of each target under its row of `logits`, [rows, vocab], with the `top` likeliest tokens."""
     jobs = upload(list(zip(rows, targets, strict=True)), logits.device)
     logprobs, totals, argmaxes = score(logits, jobs)
     if not top:
@@ -56,7 +57,7 @@ def scores_of(logits: torch.Tensor, rows: Sequence[int], targets: Sequence[int],
 
 
 def record(takers: Iterable[Scored], parts: Iterable[Scores]) -> None:
-    """Each token's scores go to the request that stands at its place in `takers`."""
+    """Append each scored token in `parts` to its request, which `takers` lists in the same order."""
     columns = (torch.cat(column).tolist() for column in zip(*parts, strict=True))
     for request, logprob, argmax, *top in zip(takers, *columns, strict=True):
         if math.isnan(logprob) and not request.finish_reason:
@@ -70,8 +71,8 @@ def record(takers: Iterable[Scored], parts: Iterable[Scores]) -> None:
             request.finish_reason = request.finish_reason or "length"
 
 
-class PagedScorer(PagedEngine):
-    """All its requests are `Scored`."""
+class PagedScorer(PagedBackend):
+    """The backend on pages for `Scored` requests: a pass reads logits, and draws nothing."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -79,6 +80,7 @@ class PagedScorer(PagedEngine):
         self._full_steps = self._scheduler.max_rows, self._scheduler.max_prefill
 
     def _run(self, batch: Batch) -> list[Request]:
+        """Score the targets whose logits lie in this batch. Returns the requests that have ended."""
         wanted, targets, takers, offset = list[int](), array("q"), list[Any](), 0
         for leader, start, count in zip(batch.requests, batch.starts, batch.counts, strict=True):
             group: list[Any] = [leader, *leader.forks]

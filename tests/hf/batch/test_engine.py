@@ -16,8 +16,7 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, BatchEncoding
 
 import kvops.hf
 from kvops.hf import Engine
-from kvops.hf.engine import engine as paged_engine
-from kvops.hf.engine import scheduler
+from kvops.hf.engine import backend, scheduler
 from kvops.hf.runner.runner import Runner
 from tests.helpers import DEVICE, mostly_slow
 from tests.hf.batch.checks import Stock, alone, drain, held, page_bytes, text, tokens_of
@@ -446,7 +445,7 @@ def test_random_use_against_stock(monkeypatch, paged_steps, seed):
 
 @pytest.mark.slow
 def test_an_engine_does_not_grow(quick, monkeypatch):
-    monkeypatch.setattr(paged_engine, "MIN_KEPT", 1024)
+    monkeypatch.setattr(backend, "MIN_KEPT", 1024)
     model, sizes, rng = tiny("llama", num_hidden_layers=1), [], random.Random(0)
     with Engine(model, max_new_tokens=2, do_sample=True) as engine:
         for turn in range(120):
@@ -457,7 +456,7 @@ def test_an_engine_does_not_grow(quick, monkeypatch):
             drain(engine)
             if turn in (39, 119):
                 gc.collect()
-                sizes.append((sys.getallocatedblocks(), engine._core.backend().nbytes))
+                sizes.append((sys.getallocatedblocks(), engine._backend.nbytes))
     assert sizes[1][0] - sizes[0][0] < 1000 and sizes[1][1] == sizes[0][1]
 
 

@@ -197,8 +197,8 @@ def test_an_image_that_does_not_fit_is_refused(name):
 
 
 def test_videos_run_in_padded_batches_beside_pages_and_a_bad_one_fails_alone(paged_steps, monkeypatch):
-    name, video, sizes, generate = "qwen3_vl", 122, [], padded.PaddedEngine._generate
-    monkeypatch.setattr(padded.PaddedEngine, "_generate", lambda *x: sizes.append(len(x[1])) or generate(*x))
+    name, video, sizes, generate = "qwen3_vl", 122, [], padded.PaddedBackend._generate
+    monkeypatch.setattr(padded.PaddedBackend, "_generate", lambda *x: sizes.append(len(x[1])) or generate(*x))
     model = copy.deepcopy(model_of(name))
     model.config.video_token_id = video
 

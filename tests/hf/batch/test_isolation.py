@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 import kvops.hf
 from kvops.hf import Engine
-from kvops.hf.api.job import Job
+from kvops.hf.api import batch, loop
 from kvops.hf.engine import scheduler
 from kvops.hf.model import vision
 from tests.helpers import mostly_slow
@@ -102,7 +102,7 @@ def lines_run(function):
         count += 1
         return trace
 
-    files = "padded.py", "scheduler.py", "core.py"
+    files = "padded.py", "scheduler.py", "api/engine.py"
     sys.settrace(lambda frame, *others: trace if frame.f_code.co_filename.endswith(files) else None)
     try:
         function()
@@ -169,8 +169,10 @@ def test_an_image_that_only_the_model_refuses_fails_its_own_request(name):
     next(x for x in model.modules() if "Conv" in type(x).__name__).register_forward_pre_hook(refuses)
     prompts = with_one_bad_image(name, lambda prompt: prompt["pixel_values"].fill_(100))
     check_only_the_middle_fails(model, prompts, "too bright")
-    job = Job(model, None, {"max_new_tokens": 4, "prefill_chunk_size": 10})  # whose prompts run ahead
-    ended = list(job.run(job.numbered(prompts), lazy=False, watched=False))
+    engine = Engine(
+        model, max_new_tokens=4, prefill_chunk_size=10, _mode=batch.BATCH
+    )  # its prompts run ahead
+    ended = loop.run(engine, loop.read(engine, [(i, x, "", {}) for i, x in enumerate(prompts)]), lazy=False)
     assert sorted((x.prompt_index, x.finish_reason) for x in ended) == [
         (0, "length"),
         (1, "error"),

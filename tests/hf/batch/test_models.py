@@ -216,7 +216,7 @@ def test_padded_batches_are_sorted_draw_as_pages_do_and_shrink_when_memory_is_sh
     options = {"max_new_tokens": 4, "do_sample": True, "seed": 1, "num_return_sequences": 2}
     expected = tokens_of(kvops.hf.generate_batch(model, ragged(), **options))
     monkeypatch.setattr(internals, "takes_attention_function", lambda model: False)
-    generate = padded.PaddedEngine._generate
+    generate = padded.PaddedBackend._generate
 
     def first_logits(rows):
         return torch.stack([model(torch.tensor([x.tokens], device=DEVICE)).logits[0, -1] for x in rows])
@@ -228,7 +228,7 @@ def test_padded_batches_are_sorted_draw_as_pages_do_and_shrink_when_memory_is_sh
         shapes.extend(len(row.prompt) for row in rows)
         yield from generate(self, rows, cache)
 
-    monkeypatch.setattr(padded.PaddedEngine, "_generate", in_little_memory)
+    monkeypatch.setattr(padded.PaddedBackend, "_generate", in_little_memory)
     with falls_back("in padded batches, not on pages, since .* cannot be replaced"):
         assert tokens_of(kvops.hf.generate_batch(model, ragged(), **options)) == expected
     assert shapes == sorted(shapes) and len(shapes) == 16
@@ -257,9 +257,9 @@ def test_a_model_with_no_table_of_positions_runs_past_its_stated_length(quick):
 
 @pytest.fixture
 def batches(monkeypatch):
-    sizes, generate = [], padded.PaddedEngine._generate
+    sizes, generate = [], padded.PaddedBackend._generate
     monkeypatch.setattr(
-        padded.PaddedEngine, "_generate", lambda *args: sizes.append(len(args[1])) or generate(*args)
+        padded.PaddedBackend, "_generate", lambda *args: sizes.append(len(args[1])) or generate(*args)
     )
     return sizes
 

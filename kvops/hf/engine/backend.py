@@ -1,10 +1,8 @@
-"""Continuous batching on pages, a step at a time.
+"""The engine's backend on pages: it schedules a batch, runs it, and draws its tokens, a step at a time.
 
-A step queues the next pass before it reads its own tokens, so the device works while the host and the
-caller do. A request that stops before its limit therefore wastes one row of one pass.
+A step queues the next pass before it reads its own tokens ("runs ahead", as vLLM's async scheduling does), so
+the device works while the host and the caller do. A request that stops early thus wastes one row of one pass.
 """
-
-from __future__ import annotations
 
 import torch
 
@@ -26,38 +24,41 @@ class NeverFits(ValueError, torch.OutOfMemoryError):
     """A request needs more pages than the memory limit allows, even when it runs alone."""
 
 
-class PagedEngine:
-    """`watched` is whether a user's code runs between steps or in them, where it might change the model."""
+class PagedBackend:
+    """Continuous batching on a paged cache.
 
-    def __init__(
-        self, paged: Paged, way: Route, chunk: int | None, *, watched: bool, remembers: bool
-    ) -> None:
-        self._paged, self._shapes, self._model = paged, way.shapes, paged.runner.model
-        self._device = self._model.device
-        self._scheduler = Scheduler(paged.cache, paged.limit(), facts.long_rope_from(self._model))
-        self._passes = Passes(paged, self._scheduler, chunk)
-        self._remembers = remembers or paged.kept is not None  # whole answers, for a chat's next turn
+    Args:
+        watched: whether the user's code runs between steps or in them, where it might change the model.
+        caches_answers: whether finished requests stay in the prefix cache, even if that is not the user's.
+    """
+
+    def __init__(self, paged: Paged, *, watched: bool, caches_answers: bool) -> None:
+        self._paged, self._model, self._device = paged, paged.runner.model, paged.runner.model.device
+        self._scheduler = Scheduler(paged.cache, paged.memory_limit(), facts.long_rope_from(self._model))
+        self._passes = Passes(paged, self._scheduler)
+        self._remembers = caches_answers or paged.users_cache is not None
         self._tensor_parallel = internals.tensor_parallel_group(self._model) is not None
         self._autocast = facts.autocast(self._device)
         self._watch = Watch(paged.runner.snapshot, self._device) if watched else None
         self._ahead: Logits | None = None  # of the pass that the last step queued
-        self._full_steps = self._scheduler.max_rows, self._scheduler.max_prefill
-        self._follow_memory()
+        self._full_steps = self._scheduler.max_rows, self._scheduler.max_prefill  # before any lack of memory
+        self._set_budget()
 
     @property
     def nbytes(self) -> int:
         return self._paged.cache.nbytes
 
-    def check(self, request: Request, name: str) -> None:
-        longest = request.prompt_len if request.options.open_ended else request.max_len - 1
+    def check(self, request: Request) -> None:
+        """Raise `NeverFits` if the request could not finish even with all the memory to itself."""
+        longest = request.length_to_fit()
         if (needed := self._paged.cache.bytes_for(longest)) <= self._scheduler.max_bytes:
             return
-        self._scheduler.max_bytes = limit = self._paged.limit()  # the device may have more room by now
+        self._scheduler.max_bytes = limit = self._paged.memory_limit()  # the device may have more room by now
         if needed > limit:
-            whose = "max_bytes is" if limit == self._paged.storage.max_bytes else "the device has room for"
+            whose = "max_bytes is" if limit == self._paged.settings.max_bytes else "the device has room for"
             raise NeverFits(
-                f"{name} has {request.prompt_len} tokens and may get {longest + 1 - request.prompt_len} "
-                f"more. They need {needed} bytes, but {whose} {limit}"
+                f"{request.label} has {request.prompt_len} tokens and may get "
+                f"{longest + 1 - request.prompt_len} more. They need {needed} bytes, but {whose} {limit}"
             )
 
     def add(self, group: Group) -> None:
@@ -70,50 +71,50 @@ class PagedEngine:
         return self._scheduler.wanted()
 
     def drop_ended(self) -> None:
-        """After requests have been cancelled."""
+        """Free the pages of requests that have been cancelled."""
         self._scheduler.drop_ended(remember=self._remembers)
 
     def is_current(self) -> bool:
-        """Whether the model is made as it was at the last step. Its weights' values are `step`'s concern."""
+        """Whether the model's structure is as at the last step. `step` itself watches the weights' values."""
         same_autocast = facts.autocast(self._device) == self._autocast
         return not self._on_any_rank(not (same_autocast and self._paged.runner.snapshot.untouched()))
 
-    def follows(self, way: Route) -> bool:
-        """Whether it can go on now that the model has this route."""
+    def follows(self, route: Route) -> bool:
+        """Take in a change to the model, and return whether these pages still serve its new `route`."""
         autocast, self._autocast = self._autocast, facts.autocast(self._device)
         changed = self._paged.runner.follow_changes(expected=True) or autocast != self._autocast
         if self._on_any_rank(changed):
-            self._start_afresh()
-        return way.shapes == self._shapes
+            self._invalidate_keys()
+        return route.shapes == self._paged.shapes
 
     def sequences(self) -> dict[Request, PagedSequence]:
-        """Those of the running requests, with all their tokens but the last."""
+        """The decoding requests' sequences, each with all its request's tokens but the last."""
         self._scheduler.roll_back()
         return self._scheduler.decoding()
 
     def step(self) -> list[Request]:
-        """Returns the requests that got a token or ended."""
+        """Draw from the pass that ran ahead, or from a new one. Returns who got a token or ended."""
         if self._ahead is not None and all(request.finish_reason for request in self._ahead.requests):
             self._ahead = None
         logits, self._ahead = self._ahead, None
-        watch, glance = self._watch, None
+        watch, weights_changed = self._watch, None
         if logits is None:
             self._scheduler.restart()
-            self._follow_memory()
+            self._set_budget()
             if watch is not None and self._on_any_rank(watch.changed(in_full=self._scheduler.may_prefill())):
-                self._start_afresh()
+                self._invalidate_keys()
             if not isinstance(result := self._run_next_batch(), Logits):
                 return result
             logits = result
         elif watch is not None:
-            glance = watch.glance()  # read with the tokens, since waiting for it now would idle the device
+            weights_changed = watch.glance()  # asked after the draw: to wait now would idle the device
 
         requests = [request for request in logits.requests if not request.finish_reason]
         if (draw := sampler.draw(*logits)) is not None:
             if not any(x.options.by_processors for x in requests):  # one may have changed the model
                 self._run_ahead(draw)
-            if glance is not None and self._on_any_rank(glance()):
-                self._start_afresh()
+            if weights_changed is not None and self._on_any_rank(weights_changed()):
+                self._invalidate_keys()
                 return self.step()
             sampler.deliver(draw)
         for request in [request for request in requests if request.finish_reason]:
@@ -123,7 +124,7 @@ class PagedEngine:
         return requests
 
     def _run_next_batch(self) -> Logits | list[Request]:
-        """One pass, made smaller until it succeeds. Or the request that fails even alone, which ends."""
+        """Run one pass, made smaller until it succeeds. If a request fails even alone, end and return it."""
         while (batch := self._scheduler.schedule()).requests:
             try:
                 return self._run(batch)
@@ -159,7 +160,10 @@ class PagedEngine:
         return len(batch.requests) > 1
 
     def _run_ahead(self, draw: sampler.Draw) -> None:
-        """A pass on prompts is never undone, so it runs ahead only where the model cannot change."""
+        """Queue the next pass on the tokens just drawn, before the host has read them.
+
+        A pass on prompts is never undone, so it runs ahead only where the model cannot change.
+        """
         if self._scheduler.grown_long() or (self._watch is not None and self._scheduler.may_prefill()):
             return
         if (batch := self._scheduler.schedule()).requests:
@@ -170,9 +174,10 @@ class PagedEngine:
                     raise
 
     def _on_any_rank(self, changed: bool) -> bool:
+        """Whether `changed` holds on any tensor-parallel rank, since all must act alike."""
         return not ranks.least_of(self._model, not changed)
 
-    def _start_afresh(self) -> None:
+    def _invalidate_keys(self) -> None:
         """The model has changed. Running requests keep their keys, and no other will start from them."""
         self._ahead = None
         self._scheduler.roll_back()
@@ -180,14 +185,17 @@ class PagedEngine:
         self._watch = Watch(self._paged.runner.snapshot, self._device)
         self._paged.note_weights(self._watch.fingerprint)
 
-    def _follow_memory(self) -> None:
-        """Without a limit from the user, prefixes may take as much again as running requests ever have."""
+    def _set_budget(self) -> None:
+        """Set how much the pages may take, and how much of that before cached prefixes are evicted.
+
+        With no limit from the user, prefixes may take twice what running requests ever have.
+        """
         if self._scheduler.is_idle():
-            self._scheduler.max_bytes = self._paged.limit()
+            self._scheduler.max_bytes = self._paged.memory_limit()
         cache, limit = self._paged.cache, self._scheduler.max_bytes
         if not self._remembers:
             prefix_bytes = cache.bytes_for(MIN_SHARED)
-        elif self._paged.kept is None and self._paged.storage.max_bytes is None:
+        elif self._paged.users_cache is None and self._paged.settings.max_bytes is None:
             prefix_bytes = max(cache.bytes_for(MIN_KEPT), 2 * self._scheduler.peak_bytes)
         else:
             prefix_bytes = limit
