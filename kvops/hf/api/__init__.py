@@ -1,1 +1,1 @@
-"""What users call. No loop lives here."""
+"""What users call: the engine, and the batch calls, the manager and `score` that drive it."""

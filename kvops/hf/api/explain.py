@@ -1,7 +1,5 @@
 """The public function `explain`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +7,7 @@ import torch
 
 from kvops.hf.api.batch import generate_batch
 from kvops.hf.decoding.generate import generate
+from kvops.hf.model.types import UserModel
 from kvops.hf.route import warning
 
 _PROMPT = [3, 4, 5, 6]
@@ -27,7 +26,7 @@ class Path(NamedTuple):
     why: str | None  # why a faster one was ruled out
 
 
-def explain(model: Any) -> dict[str, Path]:
+def explain(model: UserModel) -> dict[str, Path]:
     """The paths that "generate" and "generate_batch" take on this model, as it is now.
 
     It makes a short greedy call of each, since only a run can show that a step cannot be captured.
@@ -45,5 +44,6 @@ def explain(model: Any) -> dict[str, Path]:
 
 
 def _path(fastest: str, call: Callable[[], Any]) -> Path:
+    """The path that `call` takes: that of its first fallback, or else the `fastest`."""
     _, fallbacks = warning.collected(call)
     return Path(*fallbacks[0]) if fallbacks else Path(fastest, None)

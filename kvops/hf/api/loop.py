@@ -17,6 +17,7 @@ Numbered = tuple[int, Any, str, Mapping[str, Any]]
 
 
 def default_options(engine: Engine) -> Options:
+    """The options of a request that has none of its own."""
     return engine._defaults
 
 

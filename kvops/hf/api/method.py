@@ -21,6 +21,7 @@ _RESULT_FORMS = ("return_dict_in_generate", "output_scores", "output_logits")  #
 def generate_batch(
     model: UserModel, inputs: Any, config: Any, progress_bar: bool, **options: Any
 ) -> dict[str, Output]:
+    """`kvops.hf.generate_batch`, with the keys and the defaults of transformers' method."""
     if options.get("cache_implementation") == "paged":
         config = _as_generate_passes_it(model, config, options)
     config, mode = as_transformers(model, config, options, BATCH)

@@ -1,6 +1,4 @@
-"""What a caller is told of a request."""
-
-from __future__ import annotations
+"""The outputs that callers get: copies of a request's results at one step."""
 
 import dataclasses
 import time
@@ -37,6 +35,7 @@ def _copied(name: str, lists: tuple[Any, ...], num_tokens: int) -> list[Any]:
 
 
 def output_of(request: Request) -> Output:
+    """The request's results so far. A running request's lists are copied only when they are read."""
     reason, error = request.finish_reason, request.error
     output = Output(
         request_id=request.name,

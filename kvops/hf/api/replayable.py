@@ -23,6 +23,7 @@ def replayable(x: T) -> T:
 
 
 def _contents(x: Any) -> list[Any]:
+    """What marking `x` marks: a model's foreign code, a Python module's or a list's members, or `x`."""
     if x is None or isinstance(x, str | bytes | int | float):
         raise TypeError(
             f"x is a {type(x).__name__}: expected a function, a class, a module or an object with code"

@@ -1,1 +1,1 @@
-"""transformers' own behaviour, token for token and seed for seed, on dense or paged rows."""
+"""`generate` with transformers' own results, on dense or paged rows; and the engine's padded batches."""

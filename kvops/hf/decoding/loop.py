@@ -7,7 +7,7 @@ from kvops.hf.decoding.rows import Rows
 
 
 def decode(rows: Rows, progress: Progress) -> Iterator[None]:
-    """It yields once each token is chosen, and before any pass that follows it."""
+    """Decode until every row has finished. It yields after each token, before any pass that follows."""
     rows.prefill(progress.input_ids)
     while True:
         progress.extend(*rows.take_logits())

@@ -1,7 +1,5 @@
 """The tokens of a `generate` call so far, extended from each step's logits as transformers would do it."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -28,11 +26,14 @@ _ROW_BY_ROW = (
 
 
 class Progress:
+    """The state of `generate`'s loop beside the cache: the tokens, the finished rows, and any scores."""
+
     def __init__(
         self, input_ids: torch.Tensor, processors: Any, criteria: Any, config: Any, streamer: Any
     ) -> None:
         self.input_ids, self.config = input_ids, config
         self.max_length = criteria.max_length or math.inf
+        # Which of the callbacks run the user's own code, which might read anything or change the model.
         self.users_processor = any(map(is_users, processors))
         self.users_scoring = self.users_processor or any(map(is_users, criteria))
         self.users_streamer = is_users(streamer)
@@ -69,7 +70,7 @@ class Progress:
         return self._tokens.tolist(), unfinished.tolist()
 
     def stream(self, rows: Rows, ahead: bool) -> bool:
-        """Hand on the newest tokens. Returns whether the streamer spoiled a step that ran `ahead`."""
+        """Give the streamer the newest tokens. Returns whether it changed the model under a step `ahead`."""
         touched = False
         if self.users_streamer and ahead:
             touched = rows.touches_weights(self._streamer.put, self._tokens.clone())
@@ -78,6 +79,7 @@ class Progress:
         return (self.users_streamer and rows.follow_changes()) or touched
 
     def result(self, cache: Any) -> Any:
+        """End the stream, and return what `generate` returns."""
         if self._streamer is not None:
             self._streamer.end()
         if not self.config.return_dict_in_generate:
@@ -89,7 +91,7 @@ class Progress:
     def _choose(
         self, scores: torch.Tensor, rows: torch.Tensor | None
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """Each row's token, and values that are NaN for a row from which none could be drawn."""
+        """Draw each row's token as stock would. Also returns values that are NaN where no draw was valid."""
         batch = len(self.input_ids)
         if self.config.do_sample:
             # This is `torch.multinomial`'s race, in a third of its launches. Finished rows draw too, or the

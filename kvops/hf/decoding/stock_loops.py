@@ -1,7 +1,5 @@
 """What transformers' own beam search and assisted decoding get in place of a model."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -21,8 +19,9 @@ MAX_QUERIES = 64  # tokens per row in a replayed pass; a sliding window can alwa
 
 
 class OnDense(LoopModel):
-    """A call's first pass is eager. Later ones are replayed, with their tokens padded to a power of two.
+    """Stands for the model in transformers' beam search and assisted decoding, on the dense cache.
 
+    A call's first pass is eager. Later ones are replayed, with their tokens padded to a power of two.
     `users_code` is whether user code runs between passes, where it might change the model.
     """
 

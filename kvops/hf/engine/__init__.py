@@ -1,1 +1,1 @@
-"""Continuous batching: requests that come and go, each with its own options."""
+"""Continuous batching: options, requests, the scheduler, the passes on pages, and the sampler."""

@@ -22,6 +22,7 @@ Inputs = dict[str, torch.Tensor]
 
 
 def is_media(name: str) -> bool:
+    """Whether a model's input of that name carries an image, a video or audio."""
     return bool(re.search("pixel|image|video|audio|input_features|input_values", name))
 
 
@@ -31,13 +32,15 @@ def comes_with_media(name: str) -> bool:
 
 
 class Image(NamedTuple):
+    """A private copy of one image, as a processor gave it."""
+
     inputs: Inputs  # as for a batch of this one
-    tokens: int
-    key: int  # a digest. It is negative, so it is no token's id
+    tokens: int  # how many placeholders it fills
+    key: int  # a digest for the prefix cache. It is negative, so it is no token's id
 
 
 def collate(images: Sequence[Image], device: torch.device) -> Inputs:
-    """As processors do it: sizes differ only by padding, which is 0 in pixels and -1 in their places."""
+    """Join images into one batch of inputs, padded as processors do: pixels with 0, and positions with -1."""
 
     def joined(name: str) -> torch.Tensor:
         parts = [image.inputs[name].to(device) for image in images]
@@ -77,15 +80,16 @@ class PromptImages:
         self.keys = array("q", ids.tobytes())  # for prefixes, which are equal only if their images are
 
     def around(self, length: int) -> tuple[int, int] | None:
-        """The span of the image that a cut at this length would divide."""
+        """The span of the image that a cut after `length` tokens would divide, if there is one."""
         return next(((start, stop) for start, stop in self.spans if start < length < stop), None)
 
     def within(self, start: int, stop: int) -> dict[tuple[int, int], Image]:
+        """The images that begin in the tokens from `start` to `stop`, by their spans."""
         return {span: x for span, x in zip(self.spans, self.images, strict=True) if start <= span[0] < stop}
 
     @property
     def inputs(self) -> Inputs:
-        """As its processor gave them."""
+        """The model's inputs for these images, as the processor gave them."""
         inputs = collate(self.images, self.images[0].inputs[PIXELS].device)
         if self.family.token_types:
             inputs[self.family.token_types] = torch.from_numpy(self._is_placeholder)[None].long()
@@ -93,6 +97,7 @@ class PromptImages:
 
     @functools.cached_property
     def form(self) -> Any:
+        """As `OtherMedia.form`, for when these images run in a padded batch."""
         return OtherMedia(self.inputs).form
 
 
@@ -103,13 +108,13 @@ class OtherMedia(NamedTuple):
 
     @property
     def form(self) -> Any:
-        """Equal for those that `left_padded` can join."""
+        """The inputs' names, shapes and types. `left_padded` can join media whose forms are equal."""
         by_token = per_token(self.inputs)
         return {name: name in by_token or (x.shape[1:], x.dtype) for name, x in self.inputs.items()}
 
 
 def left_padded(media: Sequence[Any], width: int, device: torch.device) -> dict[str, Any]:
-    """The inputs of a batch that is `width` tokens wide, from each prompt's."""
+    """Join prompts' media into the inputs of a left-padded batch that is `width` tokens wide."""
     rows = [{name: x.to(device) for name, x in each.inputs.items()} for each in media]
     for row in rows:
         row |= {
@@ -119,7 +124,10 @@ def left_padded(media: Sequence[Any], width: int, device: torch.device) -> dict[
 
 
 class ImageReader:
-    """Samples of one prompt come one after another, so it copies and digests only what is new."""
+    """Splits a processor's inputs into checked images.
+
+    Samples of one prompt come one after another, so an image equal to the last prompt's is not copied again.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model, self.family = model, vision.family_of(model)
@@ -151,6 +159,7 @@ class ImageReader:
         return rows
 
     def _split(self, family: vision.Family, inputs: Mapping[str, torch.Tensor]) -> list[Inputs]:
+        """Cut a batch's inputs into each image's."""
         if not (pixels := inputs[PIXELS]).is_floating_point():
             raise ValueError(f"{PIXELS} is {pixels.dtype}: expected floats, as a processor returns them")
         if family.beside is None:
@@ -164,6 +173,7 @@ class ImageReader:
         return [{PIXELS: x, family.beside: y[None]} for x, y in zip(pixels.split(sizes), beside, strict=True)]
 
     def _image(self, inputs: Inputs, tokens: int) -> Image:
+        """The last prompt's image if it equals these inputs, or else a copy of them with its digest."""
         for image in self._last:
             if all(map(_equal, image.inputs.values(), inputs.values())):
                 return image
@@ -179,7 +189,10 @@ def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _as_processors_mark(family: vision.Family, marked: torch.Tensor, types: Any, counts: list[int]) -> bool:
-    """Whether the token types are the placeholders, and each image is a run of its own with text after it."""
+    """Whether the prompt is laid out as processors do it, which pages rely on.
+
+    The token `types` must mark just the placeholders, and each image be a run of its own with text after it.
+    """
     if family.token_types is None:
         return True
     edges = np.flatnonzero(np.diff(marked.numpy(), axis=1, prepend=False, append=False))

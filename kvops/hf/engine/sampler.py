@@ -3,8 +3,6 @@
 Nothing is kept on the device, so a request can leave, join or be preempted at any step.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from collections import defaultdict
@@ -24,8 +22,10 @@ from kvops.upload import Download, upload
 
 
 class Draw(NamedTuple):
+    """A step's drawn tokens: on the device for the next pass, and on their way to the host."""
+
     in_flight: InFlight
-    results: Download  # the tokens and their log-probabilities, and then what `_raw` gives, if any asks
+    results: Download  # the tokens and their log-probabilities, then `_raw_logprobs` if any request asks
 
 
 class NoScores(RuntimeError):
@@ -39,11 +39,11 @@ def draw(logits: torch.Tensor, rows: list[int], requests: list[Request]) -> Draw
     """
     pairs = scored = list(zip(requests, rows, strict=True))
     scores = logits
-    if held := {i: x for i, x in enumerate(requests) if x.options.schema and not x.finish_reason}:
+    if constrained := {i: x for i, x in enumerate(requests) if x.options.schema and not x.finish_reason}:
         scores, scored = logits[upload(rows, logits.device)], [(x, i) for i, x in enumerate(requests)]
-        schemas.forbid(scores, list(held), list(held.values()))
+        schemas.forbid(scores, list(constrained), list(constrained.values()))
     plain = {x: row for x, row in scored if not (x.finish_reason or x.options.by_processors)}
-    processed = _processed(
+    processed = _run_processors(
         scores, {x: row for x, row in scored if x.options.by_processors and not x.finish_reason}
     )
     parts = [_sample(scores, list(plain.values()), list(plain))] if plain else []
@@ -56,21 +56,22 @@ def draw(logits: torch.Tensor, rows: list[int], requests: list[Request]) -> Draw
     if asking := [i for i, request in enumerate(drawn) if request.options.reads_raw]:
         row_of, most = dict(pairs), max(request.options.top_logprobs for request in drawn)
         places, rows_asked = upload([asking, [row_of[drawn[i]] for i in asking]], logits.device)
-        raw += _raw(logits[rows_asked], tokens[places], most)
+        raw += _raw_logprobs(logits[rows_asked], tokens[places], most)
     for request in drawn:
         request.num_tokens += 1
     return Draw(InFlight(tokens, drawn), Download(tokens, logprobs, *raw))
 
 
 def deliver(draw: Draw) -> None:
-    """Waits for the tokens, and gives them to their requests."""
+    """Wait for the drawn tokens, append them to their requests, and end those requests that are finished."""
     requests = draw.in_flight.requests
     tokens, logprobs, *raw = (x.tolist() for x in draw.results.wait())
-    ends = _ends(requests, tokens, logprobs, draw.in_flight.tokens.device)
+    ends = _finish_reasons(requests, tokens, logprobs, draw.in_flight.tokens.device)
     complete(_record, requests, tokens, logprobs, ends, raw)
 
 
 def _sample(logits: torch.Tensor, rows: list[int], requests: list[Request]) -> tuple[torch.Tensor, ...]:
+    """Launch the sampling kernel on the requests' `rows`. Returns the tokens and their log-probabilities."""
     keys = splitmix.nth([x.rng_key for x in requests], [x.num_tokens for x in requests])
     edits = [_edit(x) if x.options.edits else NO_EDIT for x in requests]
     edited = edits.count(NO_EDIT) < len(edits)
@@ -78,6 +79,7 @@ def _sample(logits: torch.Tensor, rows: list[int], requests: list[Request]) -> t
 
 
 def _edit(request: Request) -> Edit:
+    """The tokens whose scores the kernel changes for this request: the penalized and the banned."""
     options = request.options
     banned = options.banned_early if request.num_tokens < request.min_len else options.banned
     if options.penalizes:
@@ -86,8 +88,8 @@ def _edit(request: Request) -> Edit:
     return NO_EDIT._replace(banned=banned) if banned else NO_EDIT
 
 
-def _processed(logits: torch.Tensor, rows: dict[Request, int]) -> dict[Request, torch.Tensor]:
-    """Each request's scores, [vocab], after its own processors."""
+def _run_processors(logits: torch.Tensor, rows: dict[Request, int]) -> dict[Request, torch.Tensor]:
+    """Each request's scores, [vocab], after its own logits processors. A request fails if one raises."""
     scores, device = {}, logits.device
     for x, row in rows.items():
         try:
@@ -101,16 +103,16 @@ def _processed(logits: torch.Tensor, rows: dict[Request, int]) -> dict[Request, 
     return scores
 
 
-def _raw(logits: torch.Tensor, tokens: torch.Tensor, most: int) -> tuple[torch.Tensor, ...]:
+def _raw_logprobs(logits: torch.Tensor, tokens: torch.Tensor, most: int) -> tuple[torch.Tensor, ...]:
     """The model's own log-probabilities of `tokens`; and its `most` likeliest tokens', with their ids."""
     logprobs = logits.log_softmax(1, dtype=torch.float32)
     return logprobs.gather(1, tokens[:, None])[:, 0], *logprobs.topk(min(most, logits.shape[1]))
 
 
-def _ends(
+def _finish_reasons(
     requests: list[Request], tokens: list[int], logprobs: list[float], device: torch.device
 ) -> dict[Request, FinishReason | Exception]:
-    """Why each request ends that does so with its new token."""
+    """For each request that ends with its new token, the reason or the error."""
     ends: dict[Request, FinishReason | Exception] = {}
     tails: dict[tuple[Any, int], dict[Request, list[int]]] = defaultdict(dict)  # by criterion and length
     for request, token, logprob in zip(requests, tokens, logprobs, strict=True):
@@ -147,12 +149,12 @@ def _record(
     ends: dict[Request, Any],
     raw: list[Any],
 ) -> None:
-    """It writes by position, so that running it again after Ctrl-C does no harm."""
+    """Append a step's results to its requests. It writes by position, so it can run again after Ctrl-C."""
     raw_rows, now = zip(*raw, strict=True), time.perf_counter()
     for request, token, logprob in zip(requests, tokens, logprobs, strict=True):
         options, end, place = request.options, ends.get(request), request.num_tokens - request.prompt_len - 1
         raw_logprob, top, top_ids = next(raw_rows) if options.reads_raw else (0, (), ())
-        if end is not None and isinstance(end, Exception):
+        if isinstance(end, Exception):
             request.fail(end)
             continue
         if len(request.tokens) < request.num_tokens:

@@ -16,12 +16,13 @@ from kvops.formats.layout import cdiv
 from kvops.hf.engine import schema_limits
 from kvops.upload import upload
 
-MAX_SCHEMAS = 256  # that are kept, once checked
+MAX_SCHEMAS = 256  # compiled ones that an engine caches
 # With free whitespace, a small model may write nothing else.
 SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def _llguidance() -> Any:
+    """The optional package llguidance, imported on first use."""
     try:
         import llguidance.hf
         import llguidance.numpy
@@ -32,6 +33,7 @@ def _llguidance() -> Any:
 
 @functools.cache
 def _executor() -> Any:
+    """llguidance's thread pool, which advances matchers and computes their masks in parallel."""
     return _llguidance().LLExecutor()
 
 
@@ -80,23 +82,23 @@ def _without_forcing(grammar: str) -> str:
 
 
 class Schema:
-    """It keeps each request's place in the schema, and can find that again from the request's tokens.
+    """A compiled schema, with a matcher for each request: llguidance's state after its answer so far.
 
-    `start` makes a matcher anew for each. Copies of one would share a lock, and take turns on one core.
+    `start` makes a new matcher. Copies of one would share a lock, and take turns on one core.
     """
 
     def __init__(self, start: Callable[[], Any], vocab: int, eos_token: int) -> None:
         self.start, self.vocab = start, vocab
         self.eos_token = eos_token  # llguidance's, whatever a request's end tokens are
-        self.places = weakref.WeakKeyDictionary[Any, Any]()  # a matcher, and the tokens it has had
+        self.matchers = weakref.WeakKeyDictionary[Any, Any]()  # by request, with the tokens that each has had
 
 
 def _matchers(requests: Sequence[Any]) -> list[Any]:
-    """Each after its answer so far. One that Ctrl-C leaves out of its table is made again."""
+    """Each request's matcher, advanced over its answer so far. One that Ctrl-C has lost is made again."""
     matchers, latest = [], []
     for request in requests:
         schema = request.options.schema
-        matcher, consumed = schema.places.pop(request, None) or (schema.start(), 0)
+        matcher, consumed = schema.matchers.pop(request, None) or (schema.start(), 0)
         matchers.append(matcher)
         if len(tokens := request.output_ids[consumed:]) == 1:
             latest.append((matcher, tokens[0]))
@@ -105,12 +107,15 @@ def _matchers(requests: Sequence[Any]) -> list[Any]:
     if latest:
         _executor().consume_token_par(latest)
     for request, matcher in zip(requests, matchers, strict=True):
-        request.options.schema.places[request] = matcher, len(request.output_ids)
+        request.options.schema.matchers[request] = matcher, len(request.output_ids)
     return matchers
 
 
 def _allow_end(request: Any, mask: np.ndarray[Any, Any]) -> None:
-    """Swap llguidance's end token for the request's in `mask`, packed bits for a value that is complete."""
+    """For a request whose JSON is complete: put its own end tokens in place of llguidance's in `mask`.
+
+    `mask` has a bit for each token.
+    """
     allowed = np.unpackbits(mask, bitorder="little")
     allowed[request.options.schema.eos_token] = 0
     # A minimum length cannot hold where the schema allows nothing more.
