@@ -1,7 +1,5 @@
 """A transformers cache whose attention layers are KVCaches."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -4,8 +4,6 @@ A name that a function uses may be a global, an attribute of a module that it na
 in the model. So a function that was replaced anywhere on the way is found, and one elsewhere does not count.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import operator

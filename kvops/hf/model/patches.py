@@ -1,7 +1,5 @@
 """Finds the `generate` to call, among kvops' patch, other patches, and the methods of the model's classes."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys

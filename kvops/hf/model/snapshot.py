@@ -3,8 +3,6 @@
 A graph fixes which tensors are read, and every setting and branch. Only the tensors' values may change.
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 import logging

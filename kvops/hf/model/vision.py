@@ -1,7 +1,5 @@
 """The multimodal classes whose images run on pages, and what their processors give for each image."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

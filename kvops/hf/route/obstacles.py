@@ -1,7 +1,5 @@
 """The reasons to leave a call to transformers that are known before anything runs."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from typing import Any

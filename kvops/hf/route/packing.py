@@ -4,8 +4,6 @@ A model that mixes tokens outside attention would run without an error and give 
 is tried on a few tokens first.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import weakref

@@ -1,7 +1,5 @@
 """Helpers for testing a model: run a few tokens in arrangements that should give the same logits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Bindings adapt each kind of cache to the runner: they build a pass's inputs, and can undo the pass."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol

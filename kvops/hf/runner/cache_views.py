@@ -1,7 +1,5 @@
 """The cache as a model sees it when attention reads it in place. Nothing here needs a length on the host."""
 
-from __future__ import annotations
-
 import functools
 from itertools import accumulate
 from typing import Any, NoReturn

@@ -4,8 +4,6 @@ A graph can hold such state if it never moves. Unlike keys it cannot be truncate
 needs a copy from before it.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """A model's forward passes, for any loop and on either cache. The user's model is never changed."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable

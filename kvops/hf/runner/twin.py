@@ -3,8 +3,6 @@
 A twin has no state of its own: it reads and writes its module's. Whatever needs no twin is shared as it is.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools
