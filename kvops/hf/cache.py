@@ -16,18 +16,16 @@ from transformers.cache_utils import (
 
 from kvops.cache import access
 from kvops.cache.kv_cache import KVCache
-from kvops.hf import cache_saving
-from kvops.hf.cache_edits import Edits
+from kvops.hf import cache_edits, cache_saving
 
 
 class Layer(DynamicLayer):
     """Stands in for a `DynamicLayer`. Saved caches name this class."""
 
-    _edits: Edits | None = None  # the user's pending edits of `keys` and `values`
-
     def __init__(self, kv: KVCache) -> None:  # the base class would assign to `keys`
         self.kv = kv
         self.is_initialized = False
+        self._edits: cache_edits.Edits = {}  # the user's pending edits of `keys` and `values`
 
     @property
     def keys(self) -> torch.Tensor | None:
@@ -35,7 +33,7 @@ class Layer(DynamicLayer):
 
     @keys.setter
     def keys(self, x: torch.Tensor | None) -> None:
-        self._open_edits().assign(0, x)
+        self._edits[0] = cache_edits.checked("keys", x)
 
     @property
     def values(self) -> torch.Tensor | None:
@@ -43,18 +41,18 @@ class Layer(DynamicLayer):
 
     @values.setter
     def values(self, x: torch.Tensor | None) -> None:
-        self._open_edits().assign(1, x)
+        self._edits[1] = cache_edits.checked("values", x)
 
     def settled(self) -> KVCache:
         """Apply pending edits and return `kv`. Later writes to copies that were handed out are ignored."""
-        if self._edits is not None:
+        if self._edits:
             self._apply_edits()
-            self._edits = None
+            self._edits = {}
         return self.kv
 
     def restore(self, kv: KVCache, length: int) -> None:
         """Go back to an earlier `kv` and length, dropping the edits since."""
-        self.kv, self._edits = kv, None
+        self.kv, self._edits = kv, {}
         kv.truncate(length)
 
     def _stored(self, side: int) -> torch.Tensor | None:
@@ -62,21 +60,17 @@ class Layer(DynamicLayer):
         x = self.kv.values if side else self.kv.keys
         return x if self.is_initialized else None
 
-    def _open_edits(self) -> Edits:
-        self._edits = self._edits or Edits()
-        return self._edits
-
     def _hand_out(self, side: int) -> torch.Tensor | None:
-        if self._edits is not None and side in self._edits.tensors:
-            return self._edits.tensors[side]
+        if side in self._edits:
+            return self._edits[side]
         x = self._stored(side)
         if x is not None and not access.is_view_of(x, self.kv):
-            self._open_edits().lend(side, x)
+            self._edits[side] = x
         return x
 
     def _apply_edits(self) -> None:
         """Apply the edits but keep tracking them, since the user may still write to the tensors."""
-        if self._edits is not None and (kv := self._edits.applied_to(self.kv, self._stored)) is not self.kv:
+        if self._edits and (kv := cache_edits.apply(self._edits, self.kv, self._stored)) is not self.kv:
             self.kv, self.is_initialized = kv, False
             if (keys := kv.keys) is not None:
                 self.lazy_initialization(keys, keys)
@@ -112,7 +106,7 @@ class Layer(DynamicLayer):
 
     def reset(self) -> None:
         self.kv.reset()
-        self.is_initialized, self._edits = False, None
+        self.is_initialized, self._edits = False, {}
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         if self.settled().length:
@@ -137,7 +131,9 @@ class Layer(DynamicLayer):
         return {name: value for name, value in vars(self).items() if name != "_edits"}
 
     def __setstate__(self, state: cache_saving.State) -> None:
-        self.__dict__.update(cache_saving.load_layer(state, sliding=isinstance(self, SlidingLayer)))
+        self.__dict__.update(
+            cache_saving.load_layer(state, sliding=isinstance(self, SlidingLayer)), _edits={}
+        )
 
 
 class SlidingLayer(Layer):

@@ -13,54 +13,45 @@ from kvops.cache.access import dtype_of, is_view_of, overwrite, window_of
 from kvops.cache.kv_cache import KVCache
 from kvops.ops import checks
 
-NAMES = ("keys", "values")
+Edits = dict[int, Any]  # the tensor, or None, that stands for each side: 0 for the keys, 1 for the values
 
 
-class Edits:
-    def __init__(self) -> None:
-        self.tensors: dict[int, Any] = {}  # by side: 0 for the keys, 1 for the values
+def checked(name: str, x: torch.Tensor | None) -> torch.Tensor | None:
+    if x is not None:
+        checks.check_tensor(name, x)
+        checks.check_four_axes(name, x)
+        checks.check_dtype(name, x.dtype, checks.FLOATS)
+    return x
 
-    def assign(self, side: int, x: torch.Tensor | None) -> None:
-        if x is not None:
-            checks.check_tensor(NAMES[side], x)
-            checks.check_four_axes(NAMES[side], x)
-            checks.check_dtype(NAMES[side], x.dtype, checks.FLOATS)
-        self.tensors[side] = x
 
-    def lend(self, side: int, copy: torch.Tensor) -> None:
-        """Track a copy that an 8-bit layer or a wrapped window handed out, so that writes to it count."""
-        self.tensors[side] = copy
+def apply(edits: Edits, kv: KVCache, stored: Callable[[int], Any]) -> KVCache:
+    """`kv`, edited in place, if the shapes are unchanged, else a new cache. Errors leave `kv` intact."""
+    old = [stored(side) for side in (0, 1)]
+    k, v = new = [edits.get(side, old[side]) for side in (0, 1)]
+    if list(map(_form, new)) == list(map(_form, old)):
+        # Both are read before either is written: they may be views of each other's storage.
+        changed = {i: x.clone() for i, x in edits.items() if x is not None and not _same(x, old[i])}
+        for side, x in changed.items():
+            overwrite(kv, side, x)
+            if is_view_of(edits[side], kv):  # it may have been overwritten itself
+                del edits[side]
+        return kv
 
-    def applied_to(self, kv: KVCache, stored: Callable[[int], Any]) -> KVCache:
-        """`kv`, edited in place, if the shapes are unchanged, else a new cache. Errors leave `kv` intact."""
-        old = [stored(side) for side in (0, 1)]
-        k, v = new = [self.tensors.get(side, old[side]) for side in (0, 1)]
-        if list(map(_form, new)) == list(map(_form, old)):
-            # Both are read before either is written: they may be views of each other's storage.
-            changed = {
-                i: x.clone() for i, x in self.tensors.items() if x is not None and not _same(x, old[i])
-            }
-            for side, x in changed.items():
-                overwrite(kv, side, x)
-                if is_view_of(self.tensors[side], kv):  # it may have been overwritten itself
-                    del self.tensors[side]
-            return kv
-
-        fresh = KVCache(window=window_of(kv), dtype=dtype_of(kv))
-        if k is None and v is None:
-            return fresh
-        if k is None or v is None or (len(k), k.shape[2]) != (len(v), v.shape[2]):
-            raise ValueError(
-                f"this layer was given keys of {_shape(k)} and values of {_shape(v)}: "
-                "expected the same rows and tokens in both. Assign the other one too"
-            )
-        if window_of(kv) is not None and (k.shape[2] != kv.length > 0 or k.shape[2] >= (window_of(kv) or 0)):
-            raise ValueError(
-                f"a sliding layer at position {kv.length} was given keys of {_shape(k)}: it cannot tell "
-                f"their positions, so expected {_shape(old[0])}"
-            )
-        fresh.append(k, v)
+    fresh = KVCache(window=(window := window_of(kv)), dtype=dtype_of(kv))
+    if k is None and v is None:
         return fresh
+    if k is None or v is None or (len(k), k.shape[2]) != (len(v), v.shape[2]):
+        raise ValueError(
+            f"this layer was given keys of {_shape(k)} and values of {_shape(v)}: "
+            "expected the same rows and tokens in both. Assign the other one too"
+        )
+    if window is not None and (k.shape[2] != kv.length > 0 or k.shape[2] >= window):
+        raise ValueError(
+            f"a sliding layer at position {kv.length} was given keys of {_shape(k)}: it cannot tell "
+            f"their positions, so expected {_shape(old[0])}"
+        )
+    fresh.append(k, v)
+    return fresh
 
 
 def _form(x: torch.Tensor | None) -> Any:
