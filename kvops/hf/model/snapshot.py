@@ -17,28 +17,18 @@ from typing import Any
 
 import torch
 
+from kvops import torch_internals
 from kvops.hf.model import eval_mode
 from kvops.hf.model.call_graph import Source, call_graph, is_followed, is_library_code, wrapped_by
 from kvops.hf.model.internals import NOT_FOR_FORWARD, experts_back_end, is_inert
 from kvops.hf.model.marks import is_marked
 from kvops.hf.model.origins import from_library
 from kvops.hf.model.wrappers import is_untested_adapter, with_adapters_listed
-from kvops.torch_internals import (
-    HOOK_TABLES,
-    MODULE_STATE,
-    MODULE_TABLES,
-    ambient_hooks,
-    as_plain_tensors,
-    is_compiled_module,
-    observed,
-    uncompiled,
-    wrapped_tensors,
-)
 
 _PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
 _TABLES = {dict, OrderedDict}
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
-_NOT_OWN = MODULE_STATE | NOT_FOR_FORWARD | {"dynamo_ctx", "training"}
+_NOT_OWN = torch_internals.MODULE_STATE | NOT_FOR_FORWARD | {"dynamo_ctx", "training"}
 _INERT = (logging.Logger, types.UnionType, types.GenericAlias)
 UNTRUSTED = (
     "{} is code that kvops does not know. If it has no side effect and treats each token alike, "
@@ -77,20 +67,12 @@ class Snapshot:
         self._find_foreign_methods()
         self.facts = *facts, self._code.facts
         self._numbers, self._contents = self._current_state()
-        self._memory = list(map(torch.Tensor.untyped_storage, self.tensors))
-
-    @property
-    def stock(self) -> bool:
-        """Whether all its code is the libraries' own."""
-        return not self.foreign
+        self._storages = set(map(torch.Tensor.untyped_storage, self.tensors))
+        self.stock = not self.foreign
 
     def holds(self, x: torch.Tensor) -> bool:
         """Whether `x` may share memory with one of its tensors."""
         return type(x) not in _TENSORS or x.layout != torch.strided or x.untyped_storage() in self._storages
-
-    @functools.cached_property
-    def _storages(self) -> set[torch.UntypedStorage]:
-        return set(self._memory)
 
     def untouched(self) -> bool:
         """Whether nothing was added, removed or replaced since. It takes a tenth of a new snapshot's time."""
@@ -152,12 +134,14 @@ class Snapshot:
         pending.append(type(module))
         values = tuple(map(state.get, names))
         pending += () if (plain := are_plain(values)) else values
-        for name in MODULE_TABLES:
+        for name in torch_internals.MODULE_TABLES:
             if not (table := state[name]):
                 self._empty_tables.append(table)
                 continue
             self._watch(table, table)
-            if name in HOOK_TABLES:  # a hook's key comes from a global counter, so leave it out
+            if (
+                name in torch_internals.HOOK_TABLES
+            ):  # a hook's key comes from a global counter, so leave it out
                 pending += [(name, hook) for hook in table.values() if not is_inert(hook)]
             else:
                 names += table
@@ -210,7 +194,7 @@ class Snapshot:
         return []
 
     def _function_parts(self, function: types.FunctionType) -> list[Any]:
-        if (inner := uncompiled(function)) is not function:
+        if (inner := torch_internals.uncompiled(function)) is not function:
             self.complete = False  # its kernels may be unloaded between calls
             return [inner]
         if is_followed(function):
@@ -219,14 +203,14 @@ class Snapshot:
 
     def _subclass_parts(self, x: torch.Tensor) -> list[Any]:
         """Quantized weights. They either have memory of their own, or wrap tensors that do."""
-        if inner := wrapped_tensors(x):
+        if inner := torch_internals.wrapped_tensors(x):
             return [vars(x), *inner]
-        with as_plain_tensors():
+        with torch_internals.as_plain_tensors():
             return [vars(x), self._tensor(x.as_subclass(torch.Tensor))]
 
     def _find_foreign_methods(self) -> None:
         for kind, instances in self._instances.items():
-            self.complete &= from_library(kind) and not is_compiled_module(kind)
+            self.complete &= from_library(kind) and not torch_internals.is_compiled_module(kind)
             for x in instances if is_untested_adapter(kind) else ():
                 self._add_foreign(x, is_marked(x))
         for code, owner in self._code.foreign:
@@ -246,8 +230,10 @@ class Snapshot:
 
 def of_model(model: Any, device: torch.device) -> Snapshot:
     """A snapshot of the model, and of the global hooks, functions and settings that affect its forward."""
-    snapshot = Snapshot([model, experts_back_end(model), ambient_hooks(), _settings()], device)
-    snapshot.complete &= not observed()
+    snapshot = Snapshot(
+        [model, experts_back_end(model), torch_internals.ambient_hooks(), _settings()], device
+    )
+    snapshot.complete &= not torch_internals.observed()
     return snapshot
 
 
