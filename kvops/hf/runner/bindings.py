@@ -34,15 +34,17 @@ class Binding(Protocol):
     """What a `Runner` needs of a cache. `Dense` and `Pages` implement it."""
 
     stock_can_read: bool  # whether the user's own model can take over on this cache
-    formats: Hashable  # the cache's storage formats, which are part of a graph's key
+    formats: Hashable = None  # the cache's storage formats, if graphs serve caches of several
     graphs: GraphCache  # the graphs that are kept after the call
     padding_matters: bool  # whether attention's output at padding can reach later tokens
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
         """Called before each pass. Returns a function that undoes the pass, even if only part of it ran."""
+        return lambda: None
 
     def eager_inputs(self, inputs: Inputs) -> Inputs:
         """The model's keyword arguments for a pass that is not replayed."""
+        return inputs
 
     def graph_inputs(self, inputs: Inputs, *, stock_code: bool) -> tuple[list[Any], Inputs]:
         """The caches that a graph uses, and the inputs that do not grow with the history.
@@ -57,7 +59,7 @@ class Binding(Protocol):
         """Called after a step ran in Python. Raises `Unsupported` if a replay could not repeat the step."""
 
 
-class Dense:
+class Dense(Binding):
     """The binding of a `kvops.hf.Cache`, whose rows all have the same length.
 
     From the first step to the call's end, the cache's layers use descriptors that are kept for the model. A
@@ -79,7 +81,6 @@ class Dense:
         self._padding: Padding | None = None
         self._masked, self._with_holes = False, list[Storage]()
         until.at_close(self.forget_padding)
-        self.formats: Hashable = None
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
         before = [(layer, kv := layer.settled(), kv.length) for layer in self._layers]
@@ -98,9 +99,6 @@ class Dense:
                 vars(layer).update(state)
 
         return roll_back
-
-    def eager_inputs(self, inputs: Inputs) -> Inputs:
-        return inputs
 
     def graph_inputs(self, inputs: Inputs, *, stock_code: bool) -> tuple[list[Any], Inputs]:
         inputs, queries, length = dict(inputs), _tokens(inputs).shape[1], cached_length(self._cache)
@@ -185,22 +183,18 @@ def _tokens(inputs: Inputs) -> torch.Tensor:
     return inputs["inputs_embeds" if inputs.get("input_ids") is None else "input_ids"]
 
 
-class Pages:
+class Pages(Binding):
     """The binding of a `PagedCache`, for passes that run inside `cache.step`.
 
     All sequences' tokens are packed into one row, [1, tokens], and the cache supplies their positions.
     """
 
     stock_can_read = padding_matters = False
-    formats: Hashable = None  # its graphs serve this one cache
 
     def __init__(self, model: Any, cache: EngineCache, graphs: GraphCache) -> None:
         self._cache, self._layers, self.graphs = cache, DynamicCache(config=model.config).layers, graphs
         self._chunked = facts.is_chunked(model)
         self._with_offsets = facts.scales_queries_from(model) is not None
-
-    def begin(self, inputs: Inputs) -> Callable[[], None]:
-        return lambda: None  # leaving the cache's step on an error takes it back
 
     def eager_inputs(self, inputs: Inputs) -> Inputs:
         return self.model_inputs(inputs, compiled=False)
@@ -209,12 +203,8 @@ class Pages:
         return [self._cache], inputs
 
     def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:
-        positions = self._cache.positions
-        offsets = (
-            positions - torch.arange(len(positions), device=positions.device) if self._with_offsets else None
-        )
+        positions, offsets = self._cache.positions, None
+        if self._with_offsets:
+            offsets = positions - torch.arange(len(positions), device=positions.device)
         view = PagedView(self._layers, KeyCount(None, compiled, self._chunked), self._cache, offsets)
         return {CACHE_KEY: view, "position_ids": positions[None], "use_cache": True} | graph_inputs
-
-    def check_step(self) -> None:
-        """Nothing to do: `cache.step` makes its own checks."""

@@ -86,5 +86,4 @@ class PagedView(CacheView):
         if torch.is_autocast_enabled(k.device.type):  # attention would round them anyway
             k, v = (x.to(torch.get_autocast_dtype(k.device.type)) for x in (k, v))
         cache.append(place, k, v)
-        attend_latent = functools.partial(cache.attend_latent, place)
-        return functools.partial(cache.attend, place), attend_latent
+        return functools.partial(cache.attend, place), functools.partial(cache.attend_latent, place)

@@ -4,7 +4,6 @@ A graph can hold such state if it never moves. Unlike keys it cannot be truncate
 needs a copy from before it.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -111,7 +110,7 @@ class RecurrentState:
 
 
 def _shallow(x: Any) -> Any:
-    return copy.copy(x) if isinstance(x, dict) else x
+    return x.copy() if isinstance(x, dict) else x
 
 
 def _forms(tensors: list[torch.Tensor]) -> list[Any]:

@@ -129,11 +129,10 @@ class Runner:
         return self._twin(for_steps=False)(**self._binding.eager_inputs(inputs))
 
     def _run_graphed(self, inputs: Inputs) -> Any:
-        seen = self.snapshot
-        caches, inputs = self._binding.graph_inputs(inputs, stock_code=seen.stock)
+        caches, inputs = self._binding.graph_inputs(inputs, stock_code=self.snapshot.stock)
         tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
         constants = {name: x for name, x in inputs.items() if name not in tensors}
-        is_new, key = self._update_key(seen, constants), (self._key, *tensors)
+        is_new, key = self._update_key(constants), (self._key, *tensors)
         # A compiled pass cannot check the model's use of its placeholders, so an eager one comes first.
         checking = self._compiled is not None and is_new and not self._graphs.knows(key)
         logits_of = kept.logits_of if checking or self._compiled is None else self._compiled
@@ -166,22 +165,28 @@ class Runner:
         kept.copies_scalars.add(self.model)
         return self._fills_scalars() and not before
 
-    def _update_key(self, seen: snapshot.Snapshot, constants: Inputs) -> bool:
+    def _update_key(self, constants: Inputs) -> bool:
         """Set the key: all that a graph depends on, beside its tensors. Returns whether it is new."""
         plain = constants if snapshot.are_plain(constants.values()) else None
         if self._key is not None and plain is not None and plain == self._plain_inputs:
             return False
         self._plain_inputs = plain
         before, self._constants = self._constants, snapshot.Snapshot([constants], self._device)
-        if self._key is not None and self._constants.facts != before.facts:
-            self._count_change("the model's inputs change from step to step")
         if self._key is not None:
-            return False
-        facts = seen.facts, self._constants.facts, self._binding.formats, self._compiled or self._fuse
+            if self._constants.facts == before.facts:
+                return False
+            self._count_change("the model's inputs change from step to step")
+        facts = (
+            self.snapshot.facts,
+            self._constants.facts,
+            self._binding.formats,
+            self._compiled or self._fuse,
+        )
         if self._constants.untrusted:
             raise Unsupported(self._constants.untrusted)
         self._key = frozenset([facts])  # a frozenset caches its hash, and there are thousands of facts
-        self._graphs = self._binding.graphs if seen.complete and self._constants.complete else GraphCache()
+        reusable = self.snapshot.complete and self._constants.complete
+        self._graphs = self._binding.graphs if reusable else GraphCache()
         return True
 
     def _count_change(self, reason: str) -> None:
@@ -192,21 +197,13 @@ class Runner:
 
     def _twin(self, *, for_steps: bool) -> Any:
         if for_steps not in self._twins:
+            model, on_pages = self.model, not self._binding.stock_can_read
             own_attention = self._binding.padding_matters and not for_steps
-            name = internals.attention_name(self.model) if own_attention else attention.NAME
-            settings = internals.twin_settings(self.model, name, for_steps=for_steps)
+            name = internals.attention_name(model) if own_attention else attention.NAME
+            settings = internals.twin_settings(model, name, for_steps=for_steps)
             fuse = self._fuse and not (for_steps and self._compiled)  # Inductor fuses for itself
-            self._twins[for_steps] = Twins(
-                self.model,
-                settings,
-                adapted_methods(
-                    self.model,
-                    self.snapshot,
-                    fuse=fuse,
-                    for_steps=for_steps,
-                    on_pages=not self._binding.stock_can_read,
-                ),
-            )
+            methods = adapted_methods(model, self.snapshot, fuse=fuse, for_steps=for_steps, on_pages=on_pages)
+            self._twins[for_steps] = Twins(model, settings, methods)
         return self._twins[for_steps].root
 
     def close(self) -> None:

@@ -100,7 +100,7 @@ class Twins:
     """A model's twins. `root` runs as `model` would with `settings` in its config and these `methods`."""
 
     def __init__(self, model: Any, settings: Mapping[str, Any], methods: Methods | None = None) -> None:
-        text_config = model.config.get_text_config(decoder=True)
+        text_config = facts.text_config(model)
         self.config = copy.copy(text_config)
         vars(self.config).update(eval_settings(text_config), **settings)
         self._evaluates = eval_mode.is_on()
