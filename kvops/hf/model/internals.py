@@ -12,6 +12,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from kvops.hf.model import eval_mode
+from kvops.hf.model.facts import text_config
 from kvops.hf.model.origins import from_library
 
 # What generate, forward and their outputs call the cache: `past_key_values` at 5.17, `cache` later.
@@ -61,9 +62,11 @@ RECURRENT_FLAGS = (
 
 
 def takes_dynamic_cache(model: Any) -> bool:
-    return (
-        model._supports_default_dynamic_cache() and CACHE_KEY in inspect.signature(model.forward).parameters
-    )
+    return model._supports_default_dynamic_cache() and forward_takes(model, CACHE_KEY)
+
+
+def forward_takes(model: Any, name: str) -> bool:
+    return name in inspect.signature(model.forward).parameters
 
 
 def takes_attention_function(model: Any) -> bool:
@@ -83,7 +86,7 @@ def with_text_after(model: Any, token_types: torch.Tensor, width: int) -> torch.
 
 
 def attention_name(model: Any) -> str:
-    config = model.config.get_text_config(decoder=True)
+    config = text_config(model)
     return eval_settings(config).get(_ATTENTION) or config._attn_implementation or "eager"
 
 
@@ -147,7 +150,7 @@ def has_state_in_modules(model: Any) -> bool:
 
 def is_recurrent(model: Any) -> bool:
     """Whether transformers marks it as having state, or its config lists such a layer."""
-    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+    kinds = getattr(text_config(model), "layer_types", None) or ()
     listed = not {"conv", "linear_attention", "hybrid"}.isdisjoint(kinds)
     return listed or getattr(model, "_is_stateful", False)
 
@@ -197,9 +200,8 @@ def full_config(model_config: Any, generation_config: Any, defaults: Any, /, **o
 
     It raises if `model_config` holds generation options. That check takes a millisecond, so it needs a cause.
     """
-    held = vars(model_config).keys() & GenerationConfig._get_default_generation_params().keys() - {
-        "use_cache"
-    }
+    generation_options = GenerationConfig._get_default_generation_params().keys() - {"use_cache"}
+    held = vars(model_config).keys() & generation_options
     checked = model_config if held else types.SimpleNamespace(_get_generation_parameters=dict)
     owner = types.SimpleNamespace(config=checked, generation_config=defaults)
     return GenerationMixin._prepare_generation_config(owner, generation_config, **options)[0]
@@ -281,17 +283,14 @@ class LoopModel:
 def twin_settings(model: Any, attention: str, *, for_steps: bool) -> dict[str, Any]:
     """The config values in which a twin differs from the model."""
     settings: dict[str, Any] = {_ATTENTION: attention}
-    config = model.config.get_text_config(decoder=True)
-    if for_steps and vars(config).get("use_bidirectional_attention") == "vision":
+    if for_steps and vars(text_config(model)).get("use_bidirectional_attention") == "vision":
         settings["use_bidirectional_attention"] = None  # generated tokens are never image tokens
     return settings
 
 
 def experts_back_end(model: Any) -> Any:
     """The registered function that the model's experts call, if they call one."""
-    return ALL_EXPERTS_FUNCTIONS.get(
-        getattr(model.config.get_text_config(decoder=True), "_experts_implementation", None)
-    )
+    return ALL_EXPERTS_FUNCTIONS.get(getattr(text_config(model), "_experts_implementation", None))
 
 
 def experts_function(module: Any) -> Any:

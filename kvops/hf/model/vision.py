@@ -27,20 +27,12 @@ def _expect(pixels: torch.Tensor, *shape: int) -> None:
 
 def _merged_patches(config: Any, pixels: torch.Tensor, grid: torch.Tensor) -> int:
     vision, (frames, height, width) = config.vision_config, grid.tolist()
-    _expect(
-        pixels,
-        frames * height * width,
-        vision.in_channels * vision.temporal_patch_size * vision.patch_size**2,
-    )
-    if (
-        min(frames, height, width) < 1
-        or height % vision.spatial_merge_size
-        or width % vision.spatial_merge_size
-    ):
-        raise ValueError(
-            f"image_grid_thw has {grid.tolist()}: expected multiples of {vision.spatial_merge_size}"
-        )
-    return len(pixels) // vision.spatial_merge_size**2
+    values_per_patch = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+    _expect(pixels, frames * height * width, values_per_patch)
+    merge = vision.spatial_merge_size
+    if min(frames, height, width) < 1 or height % merge or width % merge:
+        raise ValueError(f"image_grid_thw has {grid.tolist()}: expected multiples of {merge}")
+    return len(pixels) // merge**2
 
 
 def _square_patches(config: Any, pixels: torch.Tensor) -> int:
@@ -51,11 +43,8 @@ def _square_patches(config: Any, pixels: torch.Tensor) -> int:
 
 def _llava(config: Any, pixels: torch.Tensor, nothing: None) -> int:
     has_class_token = config.vision_config.model_type == "clip_vision_model"
-    return (
-        _square_patches(config, pixels)
-        + has_class_token
-        - (config.vision_feature_select_strategy == "default")
-    )
+    drops_first_token = config.vision_feature_select_strategy == "default"
+    return _square_patches(config, pixels) + has_class_token - drops_first_token
 
 
 def _gemma3(config: Any, pixels: torch.Tensor, nothing: None) -> int:

@@ -24,21 +24,18 @@ def suit_pages(
 ) -> bool:
     """Whether the prompts are plain, and unless it `gains` anyway, are left-padded or begin alike."""
     given = {name: x for name, x in facts.without_empty_media(model, model_kwargs).items() if x is not None}
-    if (
-        not ids.numel()
-        or (len(ids) == 1 and not gains)
-        or config.return_dict_in_generate
-        or given.keys() - _PLAIN_INPUTS
-    ):
+    if config.return_dict_in_generate or given.keys() - _PLAIN_INPUTS or not ids.numel():
         return False
-    real = real_tokens(ids, given)
-    if real.shape != ids.shape or (config.max_length or math.inf) > (facts.position_limit(model) or math.inf):
+    if len(ids) == 1 and not gains:
+        return False
+    real, max_length = real_tokens(ids, given), config.max_length or math.inf
+    if real.shape != ids.shape or max_length > (facts.position_limit(model) or math.inf):
         return False
     if not gains and real.all() and len(set(map(tuple, ids[:, :PAGE_SIZE].tolist()))) == len(ids):
         return False
-    if (config.max_length or math.inf) > (facts.long_rope_from(model) or math.inf):  # stock goes by the batch
+    if max_length > (facts.long_rope_from(model) or math.inf):  # stock goes by the batch
         return False
-    scaled = (config.max_length or math.inf) >= (facts.scales_queries_from(model) or 2**63)
+    scaled = max_length >= (facts.scales_queries_from(model) or 2**63)
     if (scaled or (internals.is_recurrent(model) and reads_padding(model))) and not real.all():
         return False  # stock's padding counts
     # A model that generate gives no positions may count the padding.

@@ -1,6 +1,5 @@
 """Bindings adapt each kind of cache to the runner: they build a pass's inputs, and can undo the pass."""
 
-import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
@@ -14,7 +13,7 @@ from kvops.hf.cache import Cache, attention_layers, cached_length
 from kvops.hf.layers.masks import Padding, padding_of
 from kvops.hf.layers.placeholders import KeyCount, PaddingMask
 from kvops.hf.model import facts
-from kvops.hf.model.internals import CACHE_KEY, per_token
+from kvops.hf.model.internals import CACHE_KEY, forward_takes, per_token
 from kvops.hf.model.unsupported import Unsupported
 from kvops.hf.runner import kept
 from kvops.hf.runner.cache_views import DenseView, PagedView
@@ -116,7 +115,8 @@ class Dense(Binding):
         if not self._input_shapes:
             self._move_to_kept_addresses()
             # Given no mask, BART and similar models build one as long as the history.
-            self._masked = self._always_padded or (stock_code and self._takes_mask())
+            takes_mask = stock_code and bool(self._layers) and forward_takes(self._model, "attention_mask")
+            self._masked = self._always_padded or takes_mask
         if self._padding is None:
             self._padding = self._read_padding(mask, _tokens(inputs))
             self._masked |= mask is not None
@@ -148,9 +148,6 @@ class Dense(Binding):
         for storage in self._with_holes:
             storage.set_mask(None)
         self._padding, self._with_holes = None, []
-
-    def _takes_mask(self) -> bool:
-        return bool(self._layers) and "attention_mask" in inspect.signature(self._model.forward).parameters
 
     def _move_to_kept_addresses(self) -> None:
         """Move the cache's descriptors and recurrent state to the addresses that kept graphs read."""
