@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from kvops.hf.cache import Cache, Layer, attention_layers
 from kvops.hf.layers import attention
 from kvops.hf.layers.masks import are_defined_as_usual
-from kvops.hf.model import internals
+from kvops.hf.model import facts, internals
 from kvops.hf.model.call_graph import is_library_code, is_unpatched, wrapped_by
 from kvops.hf.model.origins import namespace_of
 from kvops.hf.model.patches import next_generate
@@ -107,6 +107,24 @@ def in_assistant(model: Any) -> Iterator[str]:
     yield from in_cache(cache := Cache(inner.config), GenerationConfig())
     yield from in_model(inner)
     yield from in_strategy(inner, _ASSISTED, cache)
+
+
+def in_packing(model: Any, inner: Any) -> Iterator[str]:
+    yield from own_generation(model, inner, next_generate(inner), {})
+    if inner.config.is_encoder_decoder:
+        yield "the model has an encoder"
+    if not internals.takes_dynamic_cache(inner):
+        yield "the model takes no cache of keys and values"
+    yield from in_cache(cache := Cache(inner.config), GenerationConfig())
+    if not attention_layers(cache):
+        yield "the model has no attention"
+    if recurrent_layers(cache) and internals.tensor_parallel_group(inner) is not None:
+        yield "the model's recurrent state is spread over several devices"
+    yield from in_model(inner, tensor_parallel=True)
+    if reads_prompts(model):
+        yield "the model's adapter follows the tokens of its prompt"
+    if facts.rope_follows_longest_row(inner) and facts.long_rope_from(inner) is None:
+        yield "the model's RoPE follows the longest row"
 
 
 def in_cache(cache: Any, config: Any) -> Iterator[str]:

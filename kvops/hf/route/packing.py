@@ -7,11 +7,10 @@ is tried on a few tokens first.
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from transformers import GenerationConfig
 
 from kvops.graphs.graph import GraphCache
 from kvops.hf.cache import Cache, attention_layers
@@ -20,10 +19,9 @@ from kvops.hf.model import facts, internals, snapshot
 from kvops.hf.model.patches import next_generate
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.model.unsupported import Unsupported
-from kvops.hf.model.wrappers import inner_model, reads_prompts
+from kvops.hf.model.wrappers import inner_model
 from kvops.hf.route import obstacles, trial, warning
 from kvops.hf.runner.bindings import Pages
-from kvops.hf.runner.recurrent import recurrent_layers
 from kvops.hf.runner.runner import Runner
 from kvops.hf.runner.twin import call_on_twin
 from kvops.interrupts import finishing
@@ -68,7 +66,7 @@ _verdicts: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDicti
 def try_packing(model: Any, seen: Snapshot, *, fuse: bool) -> tuple[Shapes, Snapshot]:
     """Raises `Unsupported` if it cannot be packed. A model is tried once, and again when it changes."""
     inner = inner_model(model)
-    if reason := next(_obstacles(model, inner), None):
+    if reason := next(obstacles.in_packing(model, inner), None):
         raise Unsupported(reason)
     verdict, seen = _remembered(inner, seen, _run_trial, fuse)
     if isinstance(verdict, str):
@@ -141,24 +139,6 @@ def _run_padded_trial(model: Any) -> Padding:
         for others in ([], [text[-1:] * LENGTH] * 3, [tokens])
     )
     return Padding(*(trial.agree(each, single, trial.tolerance(model)) for each in (beside, padded)))
-
-
-def _obstacles(model: Any, inner: Any) -> Iterator[str]:
-    yield from obstacles.own_generation(model, inner, next_generate(inner), {})
-    if inner.config.is_encoder_decoder:
-        yield "the model has an encoder"
-    if not internals.takes_dynamic_cache(inner):
-        yield "the model takes no cache of keys and values"
-    yield from obstacles.in_cache(cache := Cache(inner.config), GenerationConfig())
-    if not attention_layers(cache):
-        yield "the model has no attention"
-    if recurrent_layers(cache) and internals.tensor_parallel_group(inner) is not None:
-        yield "the model's recurrent state is spread over several devices"
-    yield from obstacles.in_model(inner, tensor_parallel=True)
-    if reads_prompts(model):
-        yield "the model's adapter follows the tokens of its prompt"
-    if facts.rope_follows_longest_row(inner) and facts.long_rope_from(inner) is None:
-        yield "the model's RoPE follows the longest row"
 
 
 def _run_trial(inner: Any, fuse: bool) -> Shapes:
