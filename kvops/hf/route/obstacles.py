@@ -60,16 +60,16 @@ def own_generation(model: Any, inner: Any, generate: Any, kwargs: dict[str, Any]
 
 
 def in_generate(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> Iterator[str]:
-    yield from in_call(config, kwargs)
+    mode = config.get_generation_mode(kwargs.get("assistant_model"))
+    yield from in_call(mode, config, kwargs)
     if model.config.is_encoder_decoder:
         yield "the model has an encoder"
     yield from in_cache(cache, config)
     yield from in_model(model)
-    yield from in_strategy(model, config.get_generation_mode(kwargs.get("assistant_model")), cache)
+    yield from in_strategy(model, mode, cache)
 
 
-def in_call(config: Any, kwargs: dict[str, Any]) -> Iterator[str]:
-    mode = config.get_generation_mode(kwargs.get("assistant_model"))
+def in_call(mode: GenerationMode, config: Any, kwargs: dict[str, Any]) -> Iterator[str]:
     if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, *_BEAMS, _ASSISTED):
         yield f"it uses {mode.value.replace('_', ' ')}"
     for name in (
@@ -132,9 +132,8 @@ def in_cache(cache: Any, config: Any) -> Iterator[str]:
         yield "this call does not use a kvops.hf.Cache"
         return
     for layer in cache.layers:
-        if not (
-            isinstance(layer, Layer) or type(layer) is LinearAttentionLayer or internals.holds_nothing(layer)
-        ):
+        known = isinstance(layer, Layer) or type(layer) is LinearAttentionLayer
+        if not (known or internals.holds_nothing(layer)):
             yield f"the model keeps state in a {type(layer).__name__}"
     updaters: list[Any] = [cache, *attention_layers(cache)]
     # A step appends without calling `update`.

@@ -126,18 +126,18 @@ def _remembered(model: Any, seen: Snapshot, run: Callable[..., Any], *args: Any)
     return verdict, seen
 
 
-def _stock_generate(model: Any) -> trial.Generate:
+def _stock_logits(model: Any, prompts: list[list[int]], token: int) -> torch.Tensor:
     """On a twin, since transformers' loop may switch the config's experts while it runs."""
-    return functools.partial(call_on_twin, model, next_generate(model))
+    generate = functools.partial(call_on_twin, model, next_generate(model))
+    return trial.stock_logits(model, generate, prompts, token)
 
 
 def _run_padded_trial(model: Any) -> Padding:
     *tokens, following = trial.some_tokens(model, 3 * LENGTH + 1)
     text = tokens[:LENGTH]
-    single, beside, padded = (
-        trial.stock_logits(model, _stock_generate(model), [*others, text], following)
-        for others in ([], [text[-1:] * LENGTH] * 3, [tokens])
-    )
+    single = _stock_logits(model, [text], following)
+    beside = _stock_logits(model, [*[text[-1:] * LENGTH] * 3, text], following)
+    padded = _stock_logits(model, [tokens, text], following)
     return Padding(*(trial.agree(each, single, trial.tolerance(model)) for each in (beside, padded)))
 
 
@@ -158,18 +158,17 @@ def _try_text(inner: Any, fuse: bool, tokens: list[int]) -> Shapes | None:
     before, text, after = (tokens[i : i + LENGTH] for i in range(0, len(tokens), LENGTH))
     random = facts.drops_out(inner)
     with _same_dropout(inner, random):
-        expected = trial.stock_logits(inner, _stock_generate(inner), [text], following)
+        expected = _stock_logits(inner, [text], following)
     if internals.is_recurrent(inner) and not random:  # stock's decode step omits Mamba 2's time_step_limit
-        expected[1] = trial.stock_logits(inner, _stock_generate(inner), [[*text, following]], following)[0]
+        expected[1] = _stock_logits(inner, [[*text, following]], following)[0]
 
     # The text must give the same logits with other neighbours: they repeat its last token, to crowd that
     # token's experts, and one is at a distant position. The text moves to the end of the row too, unless
     # there is dropout, which depends on the place in the row.
     crowd, place = text[-1:] * LENGTH, 1 if random else 2
-    config = facts.text_config(inner)
-    far = getattr(config, "max_position_embeddings", 0) if getattr(config, "rope_parameters", None) else 0
     positions = torch.arange(LENGTH, device=inner.device).repeat(3, 1)
-    positions[0] += max((far or 0) - LENGTH, 0)
+    if getattr(facts.text_config(inner), "rope_parameters", None):
+        positions[0] += max((facts.stated_length(inner) or 0) - LENGTH, 0)
     with finishing((passes := Trial(inner, fuse)).runner.close):
         with _same_dropout(inner, random):
             texts = [text if i == place else crowd for i in range(3)]
