@@ -14,6 +14,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from kvops.hf.model import eval_mode
 from kvops.hf.model.facts import text_config
 from kvops.hf.model.origins import from_library
+from kvops.hf.model.types import ModelProxy
 
 # What generate, forward and their outputs call the cache: `past_key_values` at 5.17, `cache` later.
 CACHE_KEY = (
@@ -256,14 +257,8 @@ def assists_as_usual(model: Any) -> bool:
 search_beams, decode_assisted = GenerationMixin._beam_search, GenerationMixin._assisted_decoding
 
 
-class LoopModel:
+class LoopModel(ModelProxy):
     """Passed as `self` to `search_beams` and `decode_assisted`. Undefined attributes come from the model."""
-
-    def __init__(self, model: Any) -> None:
-        self.model = model
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__["model"], name)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:

@@ -161,10 +161,8 @@ class Snapshot:
             return []
         if isinstance(x, _INERT) or type(x).__module__ == "typing":
             return []
-        if is_marked(x):
-            return self._add_foreign(x, trusted=True)
-        if callable(x) and not is_library_code(x):
-            return self._add_foreign(x, trusted=False)
+        if (marked := is_marked(x)) or (callable(x) and not is_library_code(x)):
+            return self._add_foreign(x, trusted=marked)
         self._instances[type(x)].append(x)
         if isinstance(x, list | set | frozenset | deque | tuple):
             self._sequences.append(x)

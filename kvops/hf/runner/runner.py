@@ -14,6 +14,7 @@ from kvops.hf.layers import attention
 from kvops.hf.layers.methods import adapted_methods
 from kvops.hf.layers.placeholders import misused
 from kvops.hf.model import internals, snapshot
+from kvops.hf.model.types import ModelProxy
 from kvops.hf.model.unsupported import Unsupported
 from kvops.hf.runner import kept
 from kvops.hf.runner.bindings import Binding, Inputs
@@ -33,7 +34,7 @@ class StepOutput(dict[str, torch.Tensor]):
     __getattr__ = dict.get
 
 
-class Runner:
+class Runner(ModelProxy):
     """Stands for `model` in a generation loop: calling it is an eager pass, and `step` is a replayed one.
 
     Passes run on a twin of the model, with kvops' attention. A pass that fails is undone. If the cause is a
@@ -51,7 +52,8 @@ class Runner:
         compile: bool,
         fuse: bool,
     ) -> None:
-        self.model, self._device, self._fuse = model, model.device, fuse
+        super().__init__(model)
+        self._device, self._fuse = model.device, fuse
         self.replaying = False  # whether the last step ran no Python, so that the next costs the host little
         self.roll_back: Callable[[], None] = lambda: None  # undoes the last pass
         self._binding = binding
@@ -64,9 +66,6 @@ class Runner:
         self._plain_inputs: Any = None  # the last step's, if comparing them needs no snapshot
         self._key: Any = None
         self._graphs = binding.graphs
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__["model"], name)
 
     def __call__(self, **inputs: Any) -> Any:
         return self._attempt(self._run_eagerly, inputs)

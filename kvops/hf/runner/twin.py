@@ -17,6 +17,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from kvops.hf.layers.forwards import Forward, Methods, rebuilt
 from kvops.hf.model import eval_mode, facts
 from kvops.hf.model.internals import eval_settings, is_kvops_hook
+from kvops.hf.model.types import ModelProxy
 from kvops.hf.model.unsupported import Unsupported
 from kvops.hf.model.wrappers import parametrizes_its_base
 from kvops.torch_internals import HOOK_TABLES, MODULE_STATE, hooks_of, uncompiled
@@ -226,14 +227,8 @@ def call_stock(model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: 
     return method(*args, **kwargs)
 
 
-class StockModel:
+class StockModel(ModelProxy):
     """Stands for `model` in a loop that calls it as it is, but for eval mode."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__["_model"], name)
-
     def __call__(self, **inputs: Any) -> Any:
-        return call_stock(self._model, self._model.__call__, **inputs)
+        return call_stock(self.model, self.model.__call__, **inputs)
