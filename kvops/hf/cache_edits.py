@@ -28,7 +28,7 @@ def apply(edits: Edits, kv: KVCache, stored: Callable[[int], Any]) -> KVCache:
     """`kv`, edited in place, if the shapes are unchanged, else a new cache. Errors leave `kv` intact."""
     old = [stored(side) for side in (0, 1)]
     k, v = new = [edits.get(side, old[side]) for side in (0, 1)]
-    if list(map(_form, new)) == list(map(_form, old)):
+    if list(map(_shape_and_device, new)) == list(map(_shape_and_device, old)):
         # Both are read before either is written: they may be views of each other's storage.
         changed = {i: x.clone() for i, x in edits.items() if x is not None and not _same(x, old[i])}
         for side, x in changed.items():
@@ -54,7 +54,7 @@ def apply(edits: Edits, kv: KVCache, stored: Callable[[int], Any]) -> KVCache:
     return fresh
 
 
-def _form(x: torch.Tensor | None) -> Any:
+def _shape_and_device(x: torch.Tensor | None) -> Any:
     return None if x is None else (x.shape, x.device)
 
 

@@ -30,7 +30,7 @@ _ENTRY_POINTS = {
 # The parts of torch that compute. Debuggers and launchers patch the others, and change no result.
 _TORCH = {"torch", "torch.nn", "torch.nn.functional", "torch.linalg", "torch.special", "torch.fft"}
 _TORCH_PACKAGES = ("torch.nn.modules.", "torch.nn.utils.")
-MAX_KEPT = 512
+MAX_CACHED = 512
 
 
 class CallGraph:
@@ -43,7 +43,7 @@ class CallGraph:
         self.foreign: list[tuple[Any, type | None]] = []
         self._slots: dict[tuple[int, str], tuple[Mapping[str, Any], str, Any]] = {}  # by the table's id
         self._bases: dict[type, Mapping[str, Any]] = {}
-        self._names, self._seen = set[str](), set[Any]()
+        self._names, self._visited = set[str](), set[Any]()
         self._pending: list[tuple[Any, type | None]] = [(kind, None) for kind in (torch.Tensor, *classes)]
         self._add_names(_ENTRY_POINTS)
         for code, module in sources:
@@ -52,7 +52,7 @@ class CallGraph:
             self._visit(*self._pending.pop())
         self._sizes = list(map(len, self._bases.values()))
         self._tables, self._keys, self._values = zip(*self._slots.values(), strict=True)
-        self.facts = frozenset(zip(self._keys, map(_reference, self._values), strict=True))
+        self.facts = frozenset(zip(self._keys, map(_identity, self._values), strict=True))
 
     def untouched(self) -> bool:
         try:
@@ -86,12 +86,12 @@ class CallGraph:
             tables += [vars(x) for x in modules if is_followed(x) and all(vars(x) is not t for t in tables)]
 
     def _visit(self, x: Any, owner: type | None) -> None:
-        if (id(x), owner) in self._seen:
+        if (id(x), owner) in self._visited:
             return
-        self._seen.add((id(x), owner))
+        self._visited.add((id(x), owner))
         if isinstance(x, type):
             for base in x.__mro__:
-                if base not in self._bases and not _is_standard(base):
+                if base not in self._bases and not _is_stdlib(base):
                     table = self._bases[base] = vars(base)
                     self._look_up(table, self._names & table.keys(), base)
         elif not is_library_code(x):
@@ -104,18 +104,18 @@ class CallGraph:
                 self._add_code(x.__code__, x.__globals__)
 
 
-_kept: dict[Any, CallGraph] = {}
+_cached_graphs: dict[Any, CallGraph] = {}
 
 
 def call_graph(classes: frozenset[type], sources: frozenset[Source]) -> CallGraph:
     """A walk takes milliseconds, so its result is kept while it holds."""
-    graph = _kept.get((classes, sources))
+    graph = _cached_graphs.get((classes, sources))
     if graph is None or not graph.untouched():
         graph = CallGraph(classes, sources)
-        if len(_kept) >= MAX_KEPT:
-            _kept.clear()
+        if len(_cached_graphs) >= MAX_CACHED:
+            _cached_graphs.clear()
         if not graph.foreign and not any(map(_may_hold_a_model, classes)):
-            _kept[classes, sources] = graph
+            _cached_graphs[classes, sources] = graph
     return graph
 
 
@@ -137,13 +137,15 @@ def is_followed(x: Any) -> bool:
     package = name.partition(".")[0]
     if package == "torch":
         return name in _TORCH or name.startswith(_TORCH_PACKAGES)
-    return package != "kvops" and not _is_standard(x) and name in sys.modules and from_library(x)
+    return package != "kvops" and not _is_stdlib(x) and name in sys.modules and from_library(x)
 
 
 def wrapped_by(x: Any) -> list[Any]:
     """The callables inside a library's wrapper. A decorator often keeps what it wraps only in a cell."""
     if isinstance(x, types.FunctionType):
-        inner = [y for cell in _enclosed(x) for y in (cell if isinstance(cell, tuple | list) else [cell])]
+        inner = [
+            y for cell in _closure_values(x) for y in (cell if isinstance(cell, tuple | list) else [cell])
+        ]
         inner.append(vars(x).get("__wrapped__"))
     elif isinstance(x, functools.partial):
         inner = [x.func, *x.args, *x.keywords.values()]
@@ -156,7 +158,7 @@ def wrapped_by(x: Any) -> list[Any]:
     return [y for y in inner if callable(y) and not isinstance(y, type)]
 
 
-def _enclosed(function: types.FunctionType) -> Iterator[Any]:
+def _closure_values(function: types.FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # the cell is empty
             yield cell.cell_contents
@@ -173,7 +175,7 @@ def _is_code(x: Any) -> bool:
     return callable(x) or isinstance(x, types.ModuleType | property | classmethod)
 
 
-def _is_standard(x: Any) -> bool:
+def _is_stdlib(x: Any) -> bool:
     package = namespace_of(x).get("__name__", "").partition(".")[0]
     return package in sys.stdlib_module_names and from_library(x)
 
@@ -182,6 +184,6 @@ def _may_hold_a_model(kind: type) -> bool:
     return not from_library(kind) or kind.__module__ == parametrize.__name__
 
 
-def _reference(x: Any) -> Any:
+def _identity(x: Any) -> Any:
     """Equal only for the same object, which it does not keep alive."""
     return weakref.ref(x) if isinstance(x, types.FunctionType | type) else id(x)

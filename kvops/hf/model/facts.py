@@ -76,13 +76,13 @@ def is_chunked(model: Any) -> bool:
     return "chunked_attention" in kinds and "sliding_attention" not in kinds
 
 
-def scales_queries_from(model: Any) -> int | None:
+def query_scaling_threshold(model: Any) -> int | None:
     """The length from which Llama 4 scales a query by its place in the cache, and not by its position."""
     config = text_config(model)
     return config.floor_scale if getattr(config, "attn_temperature_tuning", False) else None
 
 
-def drops_out(model: Any) -> bool:
+def has_active_dropout(model: Any) -> bool:
     return any(isinstance(x, torch.nn.Dropout) and is_training(x) and x.p for x in model.modules())
 
 

@@ -123,7 +123,7 @@ def prepares_cache_as_usual(model: Any) -> bool:
     return function is not None and from_library(function)
 
 
-def is_placed(model: Any) -> bool:
+def is_split_by_device_map(model: Any) -> bool:
     """Whether its layers lie on several devices."""
     return len(set(getattr(model, "hf_device_map", {}).values())) > 1
 
@@ -167,7 +167,7 @@ def set_recurrent_state(
         cache.layers[layer].cumulative_length_linear.fill_(length)
 
 
-def holds_nothing(cache_layer: Any) -> bool:
+def is_dummy_layer(cache_layer: Any) -> bool:
     """Whether this is the placeholder for a model layer that reads another layer's keys and values."""
     return type(cache_layer).__name__ == "DummyLayer"
 

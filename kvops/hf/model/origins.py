@@ -18,7 +18,7 @@ from typing import Any
 from urllib.parse import unquote, urlparse
 
 # None of these lets a forward pass depend on state outside the model, but for torch's own settings.
-_IMPORTED = ("torch", "transformers", "kvops")
+_TRUSTED_BY_NAME = ("torch", "transformers", "kvops")
 _DISTRIBUTIONS = {
     **{name: name for name in ("peft", "trl", "accelerate", "kernels", "bitsandbytes", "torchao")},
     **{name: name for name in ("liger_kernel", "flash_attn", "mamba_ssm", "causal_conv1d")},
@@ -55,17 +55,17 @@ def namespace_of(x: Any) -> dict[str, Any]:
 @functools.cache
 def _is_library(module: str, file: str | None) -> bool:
     package = module.partition(".")[0]
-    if package in _IMPORTED:
+    if package in _TRUSTED_BY_NAME:
         return True
     if package in sys.stdlib_module_names:
         return file is None or _lies_in(file, sysconfig.get_path("stdlib"))
     if package in _DISTRIBUTIONS:
-        return file is not None and any(_lies_in(file, place) for place in _places(package))
+        return file is not None and any(_lies_in(file, place) for place in _install_paths(package))
     hub_kernels: list[Any] = getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)()
     return any(sys.modules.get(package) is kernel.module for kernel in hub_kernels)
 
 
-def _places(package: str) -> Iterator[str]:
+def _install_paths(package: str) -> Iterator[str]:
     """Where the package is installed, be it a folder, one file or an editable checkout."""
     for distribution in importlib.metadata.distributions(name=_DISTRIBUTIONS[package]):
         yield from (str(distribution.locate_file(name)) for name in (package, f"{package}.py"))

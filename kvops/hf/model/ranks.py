@@ -11,7 +11,7 @@ from kvops.hf.model import internals
 def least_of(model: Any, value: int) -> int:
     """The minimum of `value` over tensor-parallel ranks, which must all follow the same schedule."""
     group = internals.tensor_parallel_group(model)
-    return value if group is None else _least(value, model.device, group)
+    return value if group is None else _all_reduce_min(value, model.device, group)
 
 
 def data_parallel_rank(model: Any) -> int:
@@ -23,10 +23,10 @@ def data_parallel_rank(model: Any) -> int:
 
 def all_are_done(model: Any, done: bool) -> bool:
     """Whether every rank is done. Ranks that shard the weights must keep running passes until then."""
-    return bool(_least(done, model.device, None)) if internals.is_sharded(model) else done
+    return bool(_all_reduce_min(done, model.device, None)) if internals.is_sharded(model) else done
 
 
-def _least(value: int, device: torch.device, group: Any) -> int:
+def _all_reduce_min(value: int, device: torch.device, group: Any) -> int:
     x = torch.tensor(int(value), device=device)
     distributed.all_reduce(x, distributed.ReduceOp.MIN, group)
     return int(x)

@@ -28,7 +28,7 @@ from kvops.hf.model.wrappers import is_untested_adapter, with_adapters_listed
 _PLAIN = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
 _TABLES = {dict, OrderedDict}
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
-_NOT_OWN = torch_internals.MODULE_STATE | NOT_FOR_FORWARD | {"dynamo_ctx", "training"}
+_SKIPPED_ATTRIBUTES = torch_internals.MODULE_STATE | NOT_FOR_FORWARD | {"dynamo_ctx", "training"}
 _INERT = (logging.Logger, types.UnionType, types.GenericAlias)
 UNTRUSTED = (
     "{} is code that kvops does not know. If it has no side effect and treats each token alike, "
@@ -93,7 +93,7 @@ class Snapshot:
         """Walk the objects in `pending`. Returns hashable facts that keep none of them alive."""
         facts: list[Any] = []
         places: dict[int, int] = {}  # by id, the index in `facts` of each object seen
-        seen = []  # holding them keeps their ids from being used again
+        visited = []  # holding them keeps their ids from being used again
         while pending and len(facts) < MAX_FACTS:
             x = pending.pop()
             kind = type(x)
@@ -106,13 +106,13 @@ class Snapshot:
                 facts.append(places[id(x)])
             else:
                 places[id(x)] = len(facts)
-                seen.append(x)
+                visited.append(x)
                 if kind in _TABLES:
-                    facts.append(self._table(x, pending))
+                    facts.append(self._describe_table(x, pending))
                 elif isinstance(x, torch.nn.Module):
-                    facts.append(self._module(x, pending))
+                    facts.append(self._describe_module(x, pending))
                 elif kind in _TENSORS:
-                    facts.append(self._tensor(x))
+                    facts.append(self._describe_tensor(x))
                 else:
                     facts.append(weakref.ref(x if isinstance(x, types.FunctionType | type) else kind))
                     pending += self._parts(x)
@@ -120,15 +120,15 @@ class Snapshot:
             self._add_foreign(pending[-1], trusted=False)  # what was not reached may hold anything
         return facts
 
-    def _table(self, table: dict[Any, Any], pending: list[Any]) -> tuple[Any, ...]:
+    def _describe_table(self, table: dict[Any, Any], pending: list[Any]) -> tuple[Any, ...]:
         self._watch(table, table)
         pending += table.values()
         return tuple(key if type(key) in _PLAIN else id(key) for key in table)
 
-    def _module(self, module: torch.nn.Module, pending: list[Any]) -> tuple[Any, ...]:
+    def _describe_module(self, module: torch.nn.Module, pending: list[Any]) -> tuple[Any, ...]:
         """A fast path: a model has thousands of modules, and most of torch's tables in each are empty."""
         state = with_adapters_listed(vars(module))
-        names = [name for name in state if name not in _NOT_OWN]
+        names = [name for name in state if name not in _SKIPPED_ATTRIBUTES]
         self._watch(vars(module), [*names, "training"] if self._follows_mode else names)
         self._instances[type(module)].append(module)
         pending.append(type(module))
@@ -148,7 +148,7 @@ class Snapshot:
                 pending += table.values()
         return tuple(names), plain and values, self._follows_mode and state.get("training")
 
-    def _tensor(self, x: torch.Tensor) -> Any:
+    def _describe_tensor(self, x: torch.Tensor) -> Any:
         if x.device != self._device or x.layout != torch.strided:  # a graph would freeze its values
             self.complete = False
             return id(x)
@@ -204,7 +204,7 @@ class Snapshot:
         if inner := torch_internals.wrapped_tensors(x):
             return [vars(x), *inner]
         with torch_internals.as_plain_tensors():
-            return [vars(x), self._tensor(x.as_subclass(torch.Tensor))]
+            return [vars(x), self._describe_tensor(x.as_subclass(torch.Tensor))]
 
     def _find_foreign_methods(self) -> None:
         for kind, instances in self._instances.items():
@@ -229,7 +229,7 @@ class Snapshot:
 def of_model(model: Any, device: torch.device) -> Snapshot:
     """A snapshot of the model, and of the global hooks, functions and settings that affect its forward."""
     snapshot = Snapshot(
-        [model, experts_back_end(model), torch_internals.ambient_hooks(), _settings()], device
+        [model, experts_back_end(model), torch_internals.ambient_hooks(), _torch_settings()], device
     )
     snapshot.complete &= not torch_internals.observed()
     return snapshot
@@ -258,7 +258,7 @@ def _has_library_base(kind: type) -> bool:
     return any(map(from_library, kind.__mro__[:-1]))
 
 
-def _settings() -> tuple[Any, ...]:
+def _torch_settings() -> tuple[Any, ...]:
     matmul = torch.backends.cuda.matmul
     return (
         torch.get_default_dtype(),

@@ -20,15 +20,15 @@ class Family(NamedTuple):
     encodes_jointly: bool = False  # all images of a pass share one attention, so a NaN in one reaches all
 
 
-def _expect(pixels: torch.Tensor, *shape: int) -> None:
+def _check_shape(pixels: torch.Tensor, *shape: int) -> None:
     if pixels.shape != shape:
         raise ValueError(f"an image's {PIXELS} has shape {list(pixels.shape)}: expected {list(shape)}")
 
 
-def _merged_patches(config: Any, pixels: torch.Tensor, grid: torch.Tensor) -> int:
+def _qwen_tokens(config: Any, pixels: torch.Tensor, grid: torch.Tensor) -> int:
     vision, (frames, height, width) = config.vision_config, grid.tolist()
     values_per_patch = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-    _expect(pixels, frames * height * width, values_per_patch)
+    _check_shape(pixels, frames * height * width, values_per_patch)
     merge = vision.spatial_merge_size
     if min(frames, height, width) < 1 or height % merge or width % merge:
         raise ValueError(f"image_grid_thw has {grid.tolist()}: expected multiples of {merge}")
@@ -37,44 +37,49 @@ def _merged_patches(config: Any, pixels: torch.Tensor, grid: torch.Tensor) -> in
 
 def _square_patches(config: Any, pixels: torch.Tensor) -> int:
     vision = config.vision_config
-    _expect(pixels, 1, vision.num_channels, vision.image_size, vision.image_size)
+    _check_shape(pixels, 1, vision.num_channels, vision.image_size, vision.image_size)
     return (vision.image_size // vision.patch_size) ** 2
 
 
-def _llava(config: Any, pixels: torch.Tensor, nothing: None) -> int:
+def _llava_tokens(config: Any, pixels: torch.Tensor, unused: None) -> int:
     has_class_token = config.vision_config.model_type == "clip_vision_model"
     drops_first_token = config.vision_feature_select_strategy == "default"
     return _square_patches(config, pixels) + has_class_token - drops_first_token
 
 
-def _gemma3(config: Any, pixels: torch.Tensor, nothing: None) -> int:
+def _gemma3_tokens(config: Any, pixels: torch.Tensor, unused: None) -> int:
     _square_patches(config, pixels)
     return config.mm_tokens_per_image
 
 
-def _gemma4(config: Any, pixels: torch.Tensor, places: torch.Tensor) -> int:
+def _gemma4_tokens(config: Any, pixels: torch.Tensor, positions: torch.Tensor) -> int:
     vision = config.vision_config
     pooled = vision.pooling_kernel_size**2
-    _expect(pixels, 1, len(places) // pooled * pooled, 3 * vision.patch_size**2)
-    real = places[(places != -1).any(-1)].cpu()
+    _check_shape(pixels, 1, len(positions) // pooled * pooled, 3 * vision.patch_size**2)
+    real = positions[(positions != -1).any(-1)].cpu()
     if not _is_grid(real, vision.pooling_kernel_size, vision.position_embedding_size):
         raise ValueError("image_position_ids is not a processor's grid of patches, padded with -1")
     return len(real) // pooled
 
 
-def _is_grid(places: torch.Tensor, cell: int, most: int) -> bool:
-    """Whether `places`, [patches, 2], fill a rectangle of whole cells. The encoder indexes by them."""
-    if places.shape[1:] != (2,) or not len(places) or places.min() < 0 or places.max() >= most:
+def _is_grid(positions: torch.Tensor, cell: int, max_side: int) -> bool:
+    """Whether `positions`, [patches, 2], fill a rectangle of whole cells. The encoder indexes by them."""
+    if (
+        positions.shape[1:] != (2,)
+        or not len(positions)
+        or positions.min() < 0
+        or positions.max() >= max_side
+    ):
         return False
-    sides = places.amax(0) + 1
-    return not (sides % cell).any() and int(sides.prod()) == len(places) == len(places.unique(dim=0))
+    sides = positions.amax(0) + 1
+    return not (sides % cell).any() and int(sides.prod()) == len(positions) == len(positions.unique(dim=0))
 
 
-def _mistral3(config: Any, pixels: torch.Tensor, size: torch.Tensor) -> int:
+def _mistral3_tokens(config: Any, pixels: torch.Tensor, size: torch.Tensor) -> int:
     if size.shape != (2,) or size.min() < 1:
         raise ValueError(f"image_sizes has {size.tolist()}: expected a height and a width")
     (height, width), side = size.tolist(), config.vision_config.patch_size * config.spatial_merge_size
-    _expect(pixels, 1, config.vision_config.num_channels, *map(max, pixels.shape[-2:], (height, width)))
+    _check_shape(pixels, 1, config.vision_config.num_channels, *map(max, pixels.shape[-2:], (height, width)))
     return (height // side) * (width // side)
 
 
@@ -84,18 +89,18 @@ def family_of(model: Any) -> Family | None:
         return None
     match config.model_type:
         case "qwen2_vl" | "qwen2_5_vl" | "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe":
-            return Family(_merged_patches, "image_grid_thw", "mm_token_type_ids", mrope=True)
+            return Family(_qwen_tokens, "image_grid_thw", "mm_token_type_ids", mrope=True)
         case "gemma3":
-            return Family(_gemma3, None, "token_type_ids", blocks=True)
+            return Family(_gemma3_tokens, None, "token_type_ids", blocks=True)
         case "gemma4":
             blocks = config.text_config.use_bidirectional_attention == "vision"
             return Family(
-                _gemma4, "image_position_ids", "mm_token_type_ids", blocks=blocks, windows_only=True
+                _gemma4_tokens, "image_position_ids", "mm_token_type_ids", blocks=blocks, windows_only=True
             )
         case "mistral3":
-            return Family(_mistral3, "image_sizes", encodes_jointly=True)
+            return Family(_mistral3_tokens, "image_sizes", encodes_jointly=True)
         case "llava" if config.vision_config.model_type in ("clip_vision_model", "siglip_vision_model"):
-            return Family(_llava)
+            return Family(_llava_tokens)
     return None
 
 

@@ -25,49 +25,58 @@ def checksum(tensors: Iterable[torch.Tensor]) -> int:
     return int((sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum())
 
 
-def fingerprint(seen: Snapshot, device: torch.device, digest: Digest | None = None) -> Hashable:
+def fingerprint(model_snapshot: Snapshot, device: torch.device, digest: Digest | None = None) -> Hashable:
     """Equal only if the weights, the adapters and the code all are. It reads every weight."""
-    values = (digest or Digest(seen.tensors, device))()
-    return seen.facts, facts.autocast(device), values.cpu().numpy().tobytes()
+    values = (digest or Digest(model_snapshot.tensors, device))()
+    return model_snapshot.facts, facts.autocast(device), values.cpu().numpy().tobytes()
 
 
 class Watch:
     """Tells whether the values of a snapshot's tensors are still as they were when it was made."""
 
-    def __init__(self, seen: Snapshot, device: torch.device) -> None:
-        self._seen, self._device = seen, device
-        self._counted = [x for x in seen.tensors if not x.is_inference()]
-        self._sample, self._whole = Digest(seen.tensors, device, SAMPLE_BYTES), Digest(seen.tensors, device)
-        self._writes, self._sampled = sum(map(version, self._counted)), self._sample().cpu()
-        self.fingerprint = fingerprint(seen, device, self._whole)
+    def __init__(self, model_snapshot: Snapshot, device: torch.device) -> None:
+        self._snapshot, self._device = model_snapshot, device
+        self._versioned = [x for x in model_snapshot.tensors if not x.is_inference()]
+        self._sampled_digest, self._full_digest = (
+            Digest(model_snapshot.tensors, device, SAMPLE_BYTES),
+            Digest(model_snapshot.tensors, device),
+        )
+        self._version_sum, self._sampled_checksum = (
+            sum(map(version, self._versioned)),
+            self._sampled_digest().cpu(),
+        )
+        self.fingerprint = fingerprint(model_snapshot, device, self._full_digest)
 
     def glance(self) -> Callable[[], bool]:
         """Whether they have changed. It is cheap, and waits only once the result is called."""
-        written, sample = sum(map(version, self._counted)) != self._writes, Download(self._sample())
-        return lambda: written or not torch.equal(sample.wait()[0], self._sampled)
+        written, sample = (
+            sum(map(version, self._versioned)) != self._version_sum,
+            Download(self._sampled_digest()),
+        )
+        return lambda: written or not torch.equal(sample.wait()[0], self._sampled_checksum)
 
     def changed(self, *, in_full: bool) -> bool:
         """Unless it reads them in full, it may miss a `.data` write to a few values."""
         return self.glance()() or (
-            in_full and fingerprint(self._seen, self._device, self._whole) != self.fingerprint
+            in_full and fingerprint(self._snapshot, self._device, self._full_digest) != self.fingerprint
         )
 
 
-def touches_weights(seen: Snapshot, function: Callable[..., Any], *args: Any) -> bool:
+def touches_weights(model_snapshot: Snapshot, function: Callable[..., Any], *args: Any) -> bool:
     """Calls `function`, and says whether it may have written to a weight. No device is waited for."""
-    holding(mode := _Touches(seen), function, *args)
+    holding(mode := _WeightAccessMode(model_snapshot), function, *args)
     return mode.touched
 
 
-class _Touches(TorchFunctionMode):
+class _WeightAccessMode(TorchFunctionMode):
     """Notes whether any torch call inside it is given one of a snapshot's tensors, or a view of one."""
 
-    def __init__(self, seen: Snapshot) -> None:
-        self._seen, self.touched = seen, False
+    def __init__(self, model_snapshot: Snapshot) -> None:
+        self._snapshot, self.touched = model_snapshot, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         map_instances(torch.Tensor, self._note, (args, kwargs))
         return func(*args, **kwargs or {})
 
     def _note(self, x: torch.Tensor) -> None:
-        self.touched = self.touched or self._seen.holds(x)
+        self.touched = self.touched or self._snapshot.holds(x)

@@ -38,7 +38,7 @@ def wrappers_of(model: Any) -> list[Any]:
     return [x for x in found if "base_model" in vars(x).get("_modules", ()) and inner_model(x) is model]
 
 
-def tuner_generates(model: Any) -> bool:
+def tuner_overrides_generate(model: Any) -> bool:
     """Whether the call passes through a `generate` of the adapter's, which X-LoRA's strips of its cache."""
     tuner = type(model.base_model) if model is not inner_model(model) else object
     return is_untested_adapter(tuner) and hasattr(tuner, "generate")

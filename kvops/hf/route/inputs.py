@@ -35,7 +35,7 @@ def suit_pages(
         return False
     if max_length > (facts.long_rope_from(model) or math.inf):  # stock goes by the batch
         return False
-    scaled = max_length >= (facts.scales_queries_from(model) or 2**63)
+    scaled = max_length >= (facts.query_scaling_threshold(model) or 2**63)
     if (scaled or (internals.is_recurrent(model) and reads_padding(model))) and not real.all():
         return False  # stock's padding counts
     # A model that generate gives no positions may count the padding.

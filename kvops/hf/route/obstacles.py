@@ -19,17 +19,17 @@ from kvops.hf.model.call_graph import is_library_code, is_unpatched, wrapped_by
 from kvops.hf.model.origins import namespace_of
 from kvops.hf.model.patches import next_generate
 from kvops.hf.model.snapshot import Snapshot, is_stock
-from kvops.hf.model.wrappers import inner_model, learns_prompts, reads_prompts, tuner_generates
+from kvops.hf.model.wrappers import inner_model, learns_prompts, reads_prompts, tuner_overrides_generate
 from kvops.hf.runner.recurrent import recurrent_layers
 from kvops.torch_internals import hooks_of
 
-EAGER = "eager_attention_forward"
+EAGER_FUNCTION = "eager_attention_forward"
 _BEAMS = (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 _ASSISTED = GenerationMode.ASSISTED_GENERATION
 _REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
 
 
-def _author(*code: Any, default: str = "the model") -> str:
+def _patch_author(*code: Any, default: str = "the model") -> str:
     """The subject of a reason: the Python module that replaced or wrapped one of these functions."""
     pending = [x for x in code if callable(x)]
     for x in pending:
@@ -39,21 +39,21 @@ def _author(*code: Any, default: str = "the model") -> str:
     return default
 
 
-def _author_of_loop(model: PreTrainedModel) -> str:
-    """`_author` of the private methods that `generate` calls."""
+def _loop_author(model: PreTrainedModel) -> str:
+    """`_patch_author` of the private methods that `generate` calls."""
     names = [name for name, x in vars(GenerationMixin).items() if name.startswith("_") and callable(x)]
-    return _author(*(getattr(model, name) for name in names))
+    return _patch_author(*(getattr(model, name) for name in names))
 
 
 def own_generation(model: Any, inner: Any, generate: Any, kwargs: dict[str, Any]) -> Iterator[str]:
     """Reasons why custom code manages the cache. Such code gets no cache that it did not ask for."""
     if getattr(generate, "__func__", None) is not GenerationMixin.generate or not is_unpatched(generate):
-        yield f"{_author(generate)} has a generate method of its own"
+        yield f"{_patch_author(generate)} has a generate method of its own"
     if not internals.prepares_cache_as_usual(inner):
-        yield f"{_author_of_loop(inner)} has a generate method of its own"
+        yield f"{_loop_author(inner)} has a generate method of its own"
     if kwargs.get("custom_generate"):
         yield "custom_generate is set"
-    if tuner_generates(model):
+    if tuner_overrides_generate(model):
         yield "the model's adapter has a generate method of its own"
     if learns_prompts(model):
         yield "the model's adapter adds tokens to its prompt"
@@ -90,9 +90,9 @@ def in_call(mode: GenerationMode, config: Any, kwargs: dict[str, Any]) -> Iterat
 
 def in_strategy(model: Any, mode: GenerationMode, cache: Any) -> Iterator[str]:
     if mode in _BEAMS and not internals.searches_beams_as_usual(model):
-        yield f"{_author_of_loop(model)} has a beam search of its own"
+        yield f"{_loop_author(model)} has a beam search of its own"
     if mode == _ASSISTED and not internals.assists_as_usual(model):
-        yield f"{_author_of_loop(model)} has an assisted loop of its own"
+        yield f"{_loop_author(model)} has an assisted loop of its own"
     if mode == _ASSISTED and recurrent_layers(cache):
         yield "its recurrent layers would have to record their past"
 
@@ -133,13 +133,13 @@ def in_cache(cache: Any, config: Any) -> Iterator[str]:
         return
     for layer in cache.layers:
         known = isinstance(layer, Layer) or type(layer) is LinearAttentionLayer
-        if not (known or internals.holds_nothing(layer)):
+        if not (known or internals.is_dummy_layer(layer)):
             yield f"the model keeps state in a {type(layer).__name__}"
     updaters: list[Any] = [cache, *attention_layers(cache)]
     # A step appends without calling `update`.
     replaced = any(getattr(x.update, "__func__", None) is not type(x).update for x in updaters)
     if (foreign := Snapshot(list({type(x).update for x in updaters})).foreign) or replaced:
-        author = _author(*(x.update for x in updaters), *foreign, default="the cache")
+        author = _patch_author(*(x.update for x in updaters), *foreign, default="the cache")
         yield f"{author} has an update method of its own"
 
 
@@ -150,11 +150,11 @@ def in_model(model: Any, *, tensor_parallel: bool = False) -> Iterator[str]:
     if internals.has_state_in_modules(model):
         yield "the model keeps state in its layers"
     if not internals.advances_as_usual(model):
-        yield f"{_author_of_loop(model)} has inputs of its own that pass from step to step"
+        yield f"{_loop_author(model)} has inputs of its own that pass from step to step"
     if not internals.samples_as_usual(model):
-        yield f"{_author_of_loop(model)} has a decoding loop of its own"
+        yield f"{_loop_author(model)} has a decoding loop of its own"
     split = not tensor_parallel and internals.tensor_parallel_group(model) is not None
-    if split or internals.is_placed(model) or internals.is_sharded(model):
+    if split or internals.is_split_by_device_map(model) or internals.is_sharded(model):
         yield "the model is spread over several devices"
     yield from _in_attention(model, internals.attention_name(model))
 
@@ -180,16 +180,18 @@ def _in_attention(model: Any, name: str) -> Iterator[str]:
         if not is_stock(*hooks):
             yield "a hook may read the attention weights"
     if not are_defined_as_usual():
-        author = _author(*filter(inspect.isfunction, vars(masking_utils).values()), default="other code")
+        author = _patch_author(
+            *filter(inspect.isfunction, vars(masking_utils).values()), default="other code"
+        )
         yield f"{author} has replaced a function that defines the attention mask"
     if (foreign := Snapshot(replaced).foreign) or not known:
-        yield f"{_author(*foreign)} has an attention function of its own"
+        yield f"{_patch_author(*foreign)} has an attention function of its own"
 
 
 def _eager_function(kind: type[torch.nn.Module]) -> Any:
     """The `eager_attention_forward` that this class's forward calls, or None if it calls none."""
     for base in kind.__mro__:
         forward = inspect.unwrap(vars(base).get("forward", len))
-        if inspect.isfunction(forward) and EAGER in forward.__code__.co_names:
-            return forward.__globals__.get(EAGER)
+        if inspect.isfunction(forward) and EAGER_FUNCTION in forward.__code__.co_names:
+            return forward.__globals__.get(EAGER_FUNCTION)
     return None

@@ -63,32 +63,35 @@ ALONE = Padding(False, False)
 _verdicts: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def try_packing(model: Any, seen: Snapshot, *, fuse: bool) -> tuple[Shapes, Snapshot]:
+def try_packing(model: Any, model_snapshot: Snapshot, *, fuse: bool) -> tuple[Shapes, Snapshot]:
     """Raises `Unsupported` if it cannot be packed. A model is tried once, and again when it changes."""
     inner = inner_model(model)
     if reason := next(obstacles.in_packing(model, inner), None):
         raise Unsupported(reason)
-    verdict, seen = _remembered(inner, seen, _run_trial, fuse)
+    verdict, model_snapshot = _cached_verdict(inner, model_snapshot, _run_packed_trial, fuse)
     if isinstance(verdict, str):
         raise Unsupported(verdict)
-    return verdict, seen
+    return verdict, model_snapshot
 
 
-def try_padding(model: Any, seen: Snapshot, why_not_packed: str) -> Padding:
-    padding = _remembered(model, seen, _run_padded_trial)[0]
+def try_padding(model: Any, model_snapshot: Snapshot, why_not_packed: str) -> Padding:
+    padding = _cached_verdict(model, model_snapshot, _run_padded_trial)[0]
     shifts = why_not_packed in (MIXES_TOKENS, DIFFERS) or facts.rope_follows_longest_row(model)
     return padding._replace(ignores_padding=padding.ignores_padding and not shifts)
 
 
-def counts_positions_from_zero(model: Any, seen: Snapshot) -> bool:
+def counts_positions_from_zero(model: Any, model_snapshot: Snapshot) -> bool:
     """Whether a plain forward pass does so, as `generate` and pages do. RoBERTa's has an offset."""
     has_table = facts.position_limit(inner := inner_model(model)) is not None  # RoPE sees only distances
-    return not has_table or _remembered(inner, seen, _run_positions_trial)[0] is True
+    return not has_table or _cached_verdict(inner, model_snapshot, _run_positions_trial)[0] is True
 
 
-def is_causal(model: Any, seen: Snapshot) -> bool:
+def is_causal(model: Any, model_snapshot: Snapshot) -> bool:
     """Whether padding after a text leaves the text's logits in a plain forward pass as they are."""
-    return not model.config.is_encoder_decoder and _remembered(model, seen, _run_causal_trial)[0] is True
+    return (
+        not model.config.is_encoder_decoder
+        and _cached_verdict(model, model_snapshot, _run_causal_trial)[0] is True
+    )
 
 
 def _run_positions_trial(model: Any) -> bool:
@@ -110,20 +113,24 @@ def _plain_logits(model: Any, text: list[int], **inputs: Any) -> torch.Tensor:
     return call_on_twin(model, model.__call__, **inputs, return_dict=True).logits[0, -len(text) :]
 
 
-def _remembered(model: Any, seen: Snapshot, run: Callable[..., Any], *args: Any) -> tuple[Any, Snapshot]:
+def _cached_verdict(
+    model: Any, model_snapshot: Snapshot, run: Callable[..., Any], *args: Any
+) -> tuple[Any, Snapshot]:
     """`run(model, *args)` or the reason that it raised, and the model as it is afterwards."""
     verdicts, setting = _verdicts.setdefault(model, {}), (run, args, facts.autocast(model.device))
-    if (verdict := verdicts.get((seen.facts, setting))) is None:
+    if (verdict := verdicts.get((model_snapshot.facts, setting))) is None:
         try:
             verdict = run(model, *args)
         except Unsupported as error:
             verdict = str(error)
-        seen = snapshot.of_model(inner_model(model), model.device)  # a first pass may set something up
+        model_snapshot = snapshot.of_model(
+            inner_model(model), model.device
+        )  # a first pass may set something up
         if len(verdicts) >= MAX_VERDICTS:
             verdicts.clear()
-        if seen.complete:
-            verdicts[seen.facts, setting] = verdict
-    return verdict, seen
+        if model_snapshot.complete:
+            verdicts[model_snapshot.facts, setting] = verdict
+    return verdict, model_snapshot
 
 
 def _stock_logits(model: Any, prompts: list[list[int]], token: int) -> torch.Tensor:
@@ -133,15 +140,15 @@ def _stock_logits(model: Any, prompts: list[list[int]], token: int) -> torch.Ten
 
 
 def _run_padded_trial(model: Any) -> Padding:
-    *tokens, following = trial.some_tokens(model, 3 * LENGTH + 1)
+    *tokens, next_token = trial.some_tokens(model, 3 * LENGTH + 1)
     text = tokens[:LENGTH]
-    single = _stock_logits(model, [text], following)
-    beside = _stock_logits(model, [*[text[-1:] * LENGTH] * 3, text], following)
-    padded = _stock_logits(model, [tokens, text], following)
+    single = _stock_logits(model, [text], next_token)
+    beside = _stock_logits(model, [*[text[-1:] * LENGTH] * 3, text], next_token)
+    padded = _stock_logits(model, [tokens, text], next_token)
     return Padding(*(trial.agree(each, single, trial.tolerance(model)) for each in (beside, padded)))
 
 
-def _run_trial(inner: Any, fuse: bool) -> Shapes:
+def _run_packed_trial(inner: Any, fuse: bool) -> Shapes:
     """Routers and normed states can amplify a rounding past the tolerance, but seldom in every text."""
     tries = 1 if trial.tolerance(inner) == trial.FP32_TOLERANCE else ROUNDED_TRIES
     count = 3 * LENGTH + 1
@@ -154,30 +161,30 @@ def _run_trial(inner: Any, fuse: bool) -> Shapes:
 
 def _try_text(inner: Any, fuse: bool, tokens: list[int]) -> Shapes | None:
     """None if its logits are not stock's. Raises `Unsupported` if they depend on its neighbours."""
-    *tokens, following = tokens
+    *tokens, next_token = tokens
     before, text, after = (tokens[i : i + LENGTH] for i in range(0, len(tokens), LENGTH))
-    random = facts.drops_out(inner)
-    with _same_dropout(inner, random):
-        expected = _stock_logits(inner, [text], following)
-    if internals.is_recurrent(inner) and not random:  # stock's decode step omits Mamba 2's time_step_limit
-        expected[1] = _stock_logits(inner, [[*text, following]], following)[0]
+    dropout = facts.has_active_dropout(inner)
+    with _same_dropout(inner, dropout):
+        expected = _stock_logits(inner, [text], next_token)
+    if internals.is_recurrent(inner) and not dropout:  # stock's decode step omits Mamba 2's time_step_limit
+        expected[1] = _stock_logits(inner, [[*text, next_token]], next_token)[0]
 
     # The text must give the same logits with other neighbours: they repeat its last token, to crowd that
     # token's experts, and one is at a distant position. The text moves to the end of the row too, unless
     # there is dropout, which depends on the place in the row.
-    crowd, place = text[-1:] * LENGTH, 1 if random else 2
+    crowd, place = text[-1:] * LENGTH, 1 if dropout else 2
     positions = torch.arange(LENGTH, device=inner.device).repeat(3, 1)
     if getattr(facts.text_config(inner), "rope_parameters", None):
         positions[0] += max((facts.stated_length(inner) or 0) - LENGTH, 0)
-    with finishing((passes := Trial(inner, fuse)).runner.close):
-        with _same_dropout(inner, random):
+    with finishing((passes := PackedPasses(inner, fuse)).runner.close):
+        with _same_dropout(inner, dropout):
             texts = [text if i == place else crowd for i in range(3)]
             moved = passes.logits(texts, position_ids=positions.view(1, -1))[place]
-        with _same_dropout(inner, random):
+        with _same_dropout(inner, dropout):
             packed = passes.logits([before, text, after])[1]
-        with _same_dropout(inner, random):  # dropout matches stock's only if the text is alone
-            first = passes.logits([text])[0] if random else packed
-            later = passes.logits([[following]] * (1 if random else 3), go_on=True)[0 if random else 1]
+        with _same_dropout(inner, dropout):  # dropout matches stock's only if the text is alone
+            first = passes.logits([text])[0] if dropout else packed
+            later = passes.logits([[next_token]] * (1 if dropout else 3), extend=True)[0 if dropout else 1]
 
     if not trial.agree(moved, packed, _same_shape_tolerance(inner)):
         raise Unsupported(MIXES_TOKENS)
@@ -196,7 +203,7 @@ def _same_dropout(model: Any, enabled: bool) -> contextlib.AbstractContextManage
     return torch.random.fork_rng([model.device] if model.device.type == "cuda" else [], enabled=enabled)
 
 
-class Trial:
+class PackedPasses:
     """Packed passes over a cache of their own."""
 
     def __init__(self, model: Any, fuse: bool) -> None:
@@ -207,13 +214,13 @@ class Trial:
             self.windows, model.device, recurrent=recurrent, chunked=facts.is_chunked(model)
         )
         binding = Pages(model, self.cache, GraphCache())
-        seen = snapshot.of_model(model, model.device)
-        self.runner = Runner(model, binding, seen, warning.of_runner, compile=False, fuse=fuse)
+        model_snapshot = snapshot.of_model(model, model.device)
+        self.runner = Runner(model, binding, model_snapshot, warning.of_runner, compile=False, fuse=fuse)
 
     @torch.no_grad()
-    def logits(self, texts: list[list[int]], *, go_on: bool = False, **inputs: Any) -> torch.Tensor:
-        """[texts, tokens, vocab] for texts of equal length. With `go_on` they extend the last sequences."""
-        if not go_on:
+    def logits(self, texts: list[list[int]], *, extend: bool = False, **inputs: Any) -> torch.Tensor:
+        """[texts, tokens, vocab] for texts of equal length. With `extend` they extend the last sequences."""
+        if not extend:
             self._sequences = [self.cache.sequence() for _ in texts]
         ids = torch.tensor(texts, device=self.runner.device)
         if internals.keeps_some_logits(self.runner.model):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvops.hf.model import internals
-from kvops.hf.model.facts import drops_out, vocabulary_size
+from kvops.hf.model.facts import has_active_dropout, vocabulary_size
 from kvops.hf.route.warning import quietly
 
 Generate = Callable[..., Any]
@@ -30,7 +30,7 @@ def tolerance(model: Any) -> float:
     # torch may be set to round the operands of fp32 products: to TF32, or on a CPU with AMX to bf16.
     backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     rounds |= backend.matmul.fp32_precision in ("tf32", "bf16")
-    return ROUNDING_TOLERANCE if rounds or drops_out(model) else FP32_TOLERANCE
+    return ROUNDING_TOLERANCE if rounds or has_active_dropout(model) else FP32_TOLERANCE
 
 
 def agree(logits: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:

@@ -67,8 +67,8 @@ class Dense(Binding):
 
     stock_can_read = True
 
-    def __init__(self, model: Any, cache: Cache, until: CleanUps, *, always_padded: bool) -> None:
-        self._kept, self._until = kept.borrow(model, until), until
+    def __init__(self, model: Any, cache: Cache, cleanup_stack: CleanUps, *, always_padded: bool) -> None:
+        self._kept, self._cleanup_stack = kept.borrow(model, cleanup_stack), cleanup_stack
         self.graphs = self._kept.graphs
         self._model, self._cache, self._always_padded = model, cache, always_padded
         self._layers = attention_layers(cache)
@@ -79,7 +79,7 @@ class Dense(Binding):
         # Read from the first step's mask. Later steps only append ones to that mask.
         self._padding: Padding | None = None
         self._masked, self._with_holes = False, list[Storage]()
-        until.at_close(self.forget_padding)
+        cleanup_stack.at_close(self.forget_padding)
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
         before = [(layer, kv := layer.settled(), kv.length) for layer in self._layers]
@@ -100,7 +100,7 @@ class Dense(Binding):
         return roll_back
 
     def graph_inputs(self, inputs: Inputs, *, stock_code: bool) -> tuple[list[Any], Inputs]:
-        inputs, queries, length = dict(inputs), _tokens(inputs).shape[1], cached_length(self._cache)
+        inputs, queries, length = dict(inputs), _token_input(inputs).shape[1], cached_length(self._cache)
         if inputs.pop(CACHE_KEY, None) is not self._cache:
             raise Unsupported(REPLACES_CACHE)
         if stock_code:  # transformers 5.17 passes M-RoPE's token types at full length; no step reads them
@@ -118,7 +118,7 @@ class Dense(Binding):
             takes_mask = stock_code and bool(self._layers) and forward_takes(self._model, "attention_mask")
             self._masked = self._always_padded or takes_mask
         if self._padding is None:
-            self._padding = self._read_padding(mask, _tokens(inputs))
+            self._padding = self._read_padding(mask, _token_input(inputs))
             self._masked |= mask is not None
         shapes = [(name, x.shape) for name, x in inputs.items() if isinstance(x, torch.Tensor)]
         if shapes != self._input_shapes.setdefault(queries, shapes):
@@ -135,7 +135,7 @@ class Dense(Binding):
         inputs = dict(graph_inputs)
         inputs[CACHE_KEY] = DenseView(self._cache.layers, KeyCount(inputs.pop(SEQ_STARTS), compiled))
         if inputs.pop("attention_mask"):
-            tokens = _tokens(inputs)
+            tokens = _token_input(inputs)
             mask = tokens.new_empty((len(tokens), 1), dtype=torch.int64)  # nothing reads it
             inputs["attention_mask"] = mask if compiled else mask.as_subclass(PaddingMask)
         return inputs
@@ -152,7 +152,7 @@ class Dense(Binding):
     def _move_to_kept_addresses(self) -> None:
         """Move the cache's descriptors and recurrent state to the addresses that kept graphs read."""
         if recurrent_layers(self._cache):
-            self.graphs = self._recurrent.move_to_buffers(self._kept, self._until)
+            self.graphs = self._recurrent.move_to_buffers(self._kept, self._cleanup_stack)
         storages = [storage_of(layer.kv) for layer in self._layers]
         self.formats = tuple(storage and storage.format for storage in storages)
         for i, storage in enumerate(storages):
@@ -162,7 +162,7 @@ class Dense(Binding):
             if (descriptor := self._kept.descriptors.get(key)) is None:
                 with torch.inference_mode(False):
                     descriptor = self._kept.descriptors[key] = torch.empty_like(storage.descriptor)
-            self._until.at_close(storage.use_descriptor, storage.descriptor)
+            self._cleanup_stack.at_close(storage.use_descriptor, storage.descriptor)
             storage.use_descriptor(descriptor)
 
     def _read_padding(self, mask: torch.Tensor | None, tokens: torch.Tensor) -> Padding:
@@ -176,7 +176,7 @@ class Dense(Binding):
         return Padding(starts, holes)
 
 
-def _tokens(inputs: Inputs) -> torch.Tensor:
+def _token_input(inputs: Inputs) -> torch.Tensor:
     return inputs["inputs_embeds" if inputs.get("input_ids") is None else "input_ids"]
 
 
@@ -191,7 +191,7 @@ class Pages(Binding):
     def __init__(self, model: Any, cache: EngineCache, graphs: GraphCache) -> None:
         self._cache, self._layers, self.graphs = cache, DynamicCache(config=model.config).layers, graphs
         self._chunked = facts.is_chunked(model)
-        self._with_offsets = facts.scales_queries_from(model) is not None
+        self._with_offsets = facts.query_scaling_threshold(model) is not None
 
     def eager_inputs(self, inputs: Inputs) -> Inputs:
         return self.model_inputs(inputs, compiled=False)

@@ -27,10 +27,10 @@ copies_scalars: weakref.WeakSet[Any] = weakref.WeakSet()  # models whose capture
 _compiled: weakref.WeakKeyDictionary[Any, tuple[types.CodeType, Any]] = weakref.WeakKeyDictionary()
 
 
-def borrow(model: Any, until: CleanUps) -> Kept:
+def borrow(model: Any, cleanup_stack: CleanUps) -> Kept:
     """Lend the model's `Kept` to one call. A concurrent or nested call gets a separate one."""
     idle, lent = _idle.setdefault(model, []), list[Kept]()
-    until.at_close(lambda: idle.append(lent.pop()) if lent else None)
+    cleanup_stack.at_close(lambda: idle.append(lent.pop()) if lent else None)
     try:
         lent.append(idle.pop())
     except IndexError:

@@ -43,7 +43,8 @@ class RecurrentState:
             self._copy_to_buffers()
         names = (*RECURRENT_TENSORS, *RECURRENT_FLAGS)
         attributes = [
-            {name: _shallow(x) for name, x in vars(layer).items() if name in names} for layer in self._layers
+            {name: _copy_if_dict(x) for name, x in vars(layer).items() if name in names}
+            for layer in self._layers
         ]
         tensors = self._tensors()
         copies = list(map(torch.empty_like, tensors))
@@ -56,26 +57,26 @@ class RecurrentState:
 
         return restore
 
-    def move_to_buffers(self, kept: Kept, until: CleanUps) -> GraphCache:
+    def move_to_buffers(self, kept: Kept, cleanup_stack: CleanUps) -> GraphCache:
         """Move the state into the buffers that earlier calls' graphs use, and return those graphs."""
         tensors, buffers = self._tensors(), kept.recurrent
         if any(layer.record_past for layer in self._layers):
             raise Unsupported("its recurrent layers record their past")
         if not any(any(layer.has_previous_state.values()) for layer in self._layers):
             raise Unsupported("the model keeps state in its layers")  # the prefill left none in the cache
-        if buffers is None or _forms(buffers.tensors) != _forms(tensors):
+        if buffers is None or _tensor_specs(buffers.tensors) != _tensor_specs(tensors):
             with torch.inference_mode(False):
                 buffers = StateBuffers(list(map(torch.empty_like, tensors)), GraphCache())
             if sum(x.nbytes for x in tensors) <= MAX_KEPT_BYTES:
                 kept.recurrent = buffers
         self._state_buffers, self._flags = buffers.tensors, self._current_flags()
         if buffers is kept.recurrent:
-            until.at_close(self._leave_buffers)
+            cleanup_stack.at_close(self._leave_buffers)
         self._copy_to_buffers()
         return buffers.graphs
 
     def _leave_buffers(self) -> None:
-        for table, key in self._slots():
+        for table, key in self._locations():
             table[key] = table[key].clone()
 
     def check_in_place(self) -> None:
@@ -86,32 +87,32 @@ class RecurrentState:
 
     def _copy_to_buffers(self) -> None:
         """Copy any replaced tensor back into its buffer. Beam search replaces them between steps."""
-        slots = self._slots()
-        if len(slots) != len(self._state_buffers):
+        locations = self._locations()
+        if len(locations) != len(self._state_buffers):
             return
-        for (table, key), buffer in zip(slots, self._state_buffers, strict=True):
-            if table[key] is not buffer and _forms([table[key]]) == _forms([buffer]):
+        for (table, key), buffer in zip(locations, self._state_buffers, strict=True):
+            if table[key] is not buffer and _tensor_specs([table[key]]) == _tensor_specs([buffer]):
                 table[key] = buffer.copy_(table[key])
 
-    def _slots(self) -> list[tuple[dict[Any, Any], Any]]:
+    def _locations(self) -> list[tuple[dict[Any, Any], Any]]:
         """The dict and key under which each state tensor is stored."""
-        slots: list[Any] = []
+        locations: list[Any] = []
         for layer in self._layers:
             for name in RECURRENT_TENSORS:
                 x = vars(layer).get(name)
-                slots += [(x, i) for i in x] if isinstance(x, dict) else [(vars(layer), name)]
-        return [(table, key) for table, key in slots if table.get(key) is not None]
+                locations += [(x, i) for i in x] if isinstance(x, dict) else [(vars(layer), name)]
+        return [(table, key) for table, key in locations if table.get(key) is not None]
 
     def _tensors(self) -> list[torch.Tensor]:
-        return [table[key] for table, key in self._slots()]
+        return [table[key] for table, key in self._locations()]
 
     def _current_flags(self) -> list[Any]:
-        return [_shallow(vars(layer).get(name)) for layer in self._layers for name in RECURRENT_FLAGS]
+        return [_copy_if_dict(vars(layer).get(name)) for layer in self._layers for name in RECURRENT_FLAGS]
 
 
-def _shallow(x: Any) -> Any:
+def _copy_if_dict(x: Any) -> Any:
     return x.copy() if isinstance(x, dict) else x
 
 
-def _forms(tensors: list[torch.Tensor]) -> list[Any]:
+def _tensor_specs(tensors: list[torch.Tensor]) -> list[Any]:
     return [(x.shape, x.dtype, x.device) for x in tensors]

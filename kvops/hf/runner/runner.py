@@ -38,7 +38,7 @@ class Runner(ModelProxy):
     """Stands for `model` in a generation loop: calling it is an eager pass, and `step` is a replayed one.
 
     Passes run on a twin of the model, with kvops' attention. A pass that fails is undone. If the cause is a
-    known limit (see `_declared_reason`), the user's model takes over, with a warning. The user's model cannot
+    known limit (see `_reason_to_fall_back`), the user's model takes over, with a warning. The user's model cannot
     read pages, so on pages the twin goes on without graphs, and raises if the graph was not the cause.
     """
 
@@ -46,7 +46,7 @@ class Runner(ModelProxy):
         self,
         model: Any,
         binding: Binding,
-        seen: snapshot.Snapshot,
+        model_snapshot: snapshot.Snapshot,
         warn: Callable[[bool, str], None],
         *,
         compile: bool,
@@ -59,12 +59,12 @@ class Runner(ModelProxy):
         self._binding = binding
         self._compiled = kept.compiled_logits_of(model) if compile else None
         self._twins: dict[bool, Twins] = {}  # by whether they are for steps
-        self._reason = seen.untrusted  # why the runner fell back, once it has
+        self._reason = model_snapshot.untrusted  # why the runner fell back, once it has
         self._warn, self._warned, self._changes = warn, False, 0
-        self.snapshot = seen  # the model's latest snapshot
+        self.snapshot = model_snapshot  # the model's latest snapshot
         self._constants = snapshot.Snapshot([])
         self._plain_inputs: Any = None  # the last step's, if comparing them needs no snapshot
-        self._key: Any = None
+        self._graph_key: Any = None
         self._graphs = binding.graphs
 
     def __call__(self, **inputs: Any) -> Any:
@@ -108,7 +108,7 @@ class Runner(ModelProxy):
                 self.roll_back()
                 if isinstance(error, CaptureError) and copies_from_host(error) and self._enable_fills():
                     return self._attempt(run, inputs)
-                if (reason := _declared_reason(error)) is None:
+                if (reason := _reason_to_fall_back(error)) is None:
                     raise
                 only_the_graph = isinstance(error, CaptureError) or is_compile_error(error)
                 if not (self._binding.stock_can_read or only_the_graph):
@@ -131,7 +131,7 @@ class Runner(ModelProxy):
         caches, inputs = self._binding.graph_inputs(inputs, stock_code=self.snapshot.stock)
         tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
         constants = {name: x for name, x in inputs.items() if name not in tensors}
-        is_new, key = self._update_key(constants), (self._key, *tensors)
+        is_new, key = self._update_graph_key(constants), (self._graph_key, *tensors)
         # A compiled pass cannot check the model's use of its placeholders, so an eager one comes first.
         checking = self._compiled is not None and is_new and not self._graphs.knows(key)
         logits_of = kept.logits_of if checking or self._compiled is None else self._compiled
@@ -164,14 +164,14 @@ class Runner(ModelProxy):
         kept.copies_scalars.add(self.model)
         return self._fills_scalars() and not before
 
-    def _update_key(self, constants: Inputs) -> bool:
+    def _update_graph_key(self, constants: Inputs) -> bool:
         """Set the key: all that a graph depends on, beside its tensors. Returns whether it is new."""
         plain = constants if snapshot.are_plain(constants.values()) else None
-        if self._key is not None and plain is not None and plain == self._plain_inputs:
+        if self._graph_key is not None and plain is not None and plain == self._plain_inputs:
             return False
         self._plain_inputs = plain
         before, self._constants = self._constants, snapshot.Snapshot([constants], self._device)
-        if self._key is not None:
+        if self._graph_key is not None:
             if self._constants.facts == before.facts:
                 return False
             self._count_change("the model's inputs change from step to step")
@@ -183,13 +183,13 @@ class Runner(ModelProxy):
         )
         if self._constants.untrusted:
             raise Unsupported(self._constants.untrusted)
-        self._key = frozenset([facts])  # a frozenset caches its hash, and there are thousands of facts
+        self._graph_key = frozenset([facts])  # a frozenset caches its hash, and there are thousands of facts
         reusable = self.snapshot.complete and self._constants.complete
         self._graphs = self._binding.graphs if reusable else GraphCache()
         return True
 
     def _count_change(self, reason: str) -> None:
-        self._key, self.replaying = None, False
+        self._graph_key, self.replaying = None, False
         self._changes += 1
         if self._changes > MAX_CHANGES and capture.supported(self._device):
             self.fall_back(reason)
@@ -211,7 +211,7 @@ class Runner(ModelProxy):
             self._twins.popitem()[1].close()
 
 
-def _declared_reason(error: BaseException) -> str | None:
+def _reason_to_fall_back(error: BaseException) -> str | None:
     """The reason to fall back. None for the user's own errors, a lack of memory, or a fault in kvops."""
     first_line = str(error).strip().partition("\n")[0]
     if isinstance(error, Unsupported | CaptureError):

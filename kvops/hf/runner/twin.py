@@ -70,20 +70,20 @@ class _Twin:
         return self.kvops_original.register_forward_pre_hook(*args, **kwargs)
 
 
-def _hooks(table: str, twin: _Twin) -> Mapping[int, Any]:
+def _original_hooks(table: str, twin: _Twin) -> Mapping[int, Any]:
     """The original module's current hooks, wrapped so that they receive that module and not the twin."""
     module = twin.kvops_original
     hooks = getattr(module, table)
     return hooks and {
-        key: functools.partial(_call_with, module, x) for key, x in hooks.items() if not is_kvops_hook(x)
+        key: functools.partial(_call_hook_on, module, x) for key, x in hooks.items() if not is_kvops_hook(x)
     }
 
 
 for _name in HOOK_TABLES:
-    setattr(_Twin, _name, property(lambda twin, table=_name: _hooks(table, twin)))  # type: ignore[misc]
+    setattr(_Twin, _name, property(lambda twin, table=_name: _original_hooks(table, twin)))  # type: ignore[misc]
 
 
-def _call_with(module: Module, hook: Any, twin: Module, *args: Any) -> Any:
+def _call_hook_on(module: Module, hook: Any, twin: Module, *args: Any) -> Any:
     return hook(module, *args)
 
 
