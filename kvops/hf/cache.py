@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from transformers import PreTrainedConfig
 from transformers.cache_utils import (
     DynamicCache,
     DynamicLayer,
@@ -239,7 +240,7 @@ class Cache(DynamicCache):
     """
 
     def __init__(
-        self, config: Any, *, capacity: int | None = None, kv_dtype: torch.dtype | None = None
+        self, config: PreTrainedConfig, *, capacity: int | None = None, kv_dtype: torch.dtype | None = None
     ) -> None:
         if not hasattr(config, "get_text_config"):
             raise TypeError(

@@ -6,26 +6,27 @@ from typing import Any
 import torch
 
 from kvops.hf.model.eval_mode import is_training
+from kvops.hf.model.types import UserModel
 
 
-def vocabulary_size(model: Any) -> int:
+def vocabulary_size(model: UserModel) -> int:
     """The number of input ids. It is not read from the embedding's weight, which may be sharded."""
     return getattr(model.get_input_embeddings(), "num_embeddings", None) or text_config(model).vocab_size
 
 
-def logits_width(model: Any) -> int:
+def logits_width(model: UserModel) -> int:
     return getattr(model.get_output_embeddings(), "out_features", None) or text_config(model).vocab_size
 
 
-def hidden_size(model: Any) -> int:
+def hidden_size(model: UserModel) -> int:
     return getattr(text_config(model), "hidden_size", None) or model.get_input_embeddings().embedding_dim
 
 
-def text_config(model: Any) -> Any:
+def text_config(model: UserModel) -> Any:
     return model.config.get_text_config(decoder=True)
 
 
-def position_limit(model: Any) -> int | None:
+def position_limit(model: UserModel) -> int | None:
     """The size of the model's table of positions, or None if it has none, as with RoPE or no positions."""
     limit = stated_length(model)
     if limit is None or getattr(text_config(model), "rope_parameters", None):
@@ -36,13 +37,13 @@ def position_limit(model: Any) -> int | None:
     return limit if any(limit <= size <= limit + 2 for size in sizes) else None  # BART's begins at 2
 
 
-def stated_length(model: Any) -> int | None:
+def stated_length(model: UserModel) -> int | None:
     """The longest text that the model's config says it is for."""
     length = getattr(text_config(model), "max_position_embeddings", None) or 0
     return length if length > 0 else None
 
 
-def trained_length(model: Any) -> int | None:
+def trained_length(model: UserModel) -> int | None:
     """Its stated length, unless it has no positions, or a RoPE that is scaled to go further."""
     rope = getattr(text_config(model), "rope_parameters", None) or {}
     if rope.get("rope_type") == "default":
@@ -53,7 +54,7 @@ def trained_length(model: Any) -> int | None:
     return limit if limit is None or padding is None else limit - padding - 1
 
 
-def rope_follows_longest_row(model: Any) -> bool:
+def rope_follows_longest_row(model: UserModel) -> bool:
     """Whether RoPE's frequencies depend on the longest row in the batch.
 
     This goes by name, because a trial would change the model: it keeps the frequencies of its last pass.
@@ -62,7 +63,7 @@ def rope_follows_longest_row(model: Any) -> bool:
     return any("dynamic" in kind or "longrope" in kind for kind in kinds)
 
 
-def long_rope_from(model: Any) -> int | None:
+def long_rope_from(model: UserModel) -> int | None:
     """The length past which Phi-3 computes a whole text again, with long RoPE's other frequencies."""
     config = model.config
     rope = config.rope_parameters if config.model_type == "phi3" else {}
@@ -70,19 +71,19 @@ def long_rope_from(model: Any) -> int | None:
     return limit if limit == getattr(config, "original_max_position_embeddings", None) else None
 
 
-def is_chunked(model: Any) -> bool:
+def is_chunked(model: UserModel) -> bool:
     """Whether its layers' windows are all chunks, in which a token sees only those of its own."""
     kinds = getattr(text_config(model), "layer_types", None) or ()
     return "chunked_attention" in kinds and "sliding_attention" not in kinds
 
 
-def query_scaling_threshold(model: Any) -> int | None:
+def query_scaling_threshold(model: UserModel) -> int | None:
     """The length from which Llama 4 scales a query by its place in the cache, and not by its position."""
     config = text_config(model)
     return config.floor_scale if getattr(config, "attn_temperature_tuning", False) else None
 
 
-def has_active_dropout(model: Any) -> bool:
+def has_active_dropout(model: UserModel) -> bool:
     return any(isinstance(x, torch.nn.Dropout) and is_training(x) and x.p for x in model.modules())
 
 
@@ -90,7 +91,7 @@ def autocast(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
-def without_empty_media(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def without_empty_media(model: UserModel, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Less those by which a processor or `generate` says that a multimodal model's prompt is only text."""
     # Elsewhere a token type of 0 means something: an embedding in GPT-2, and a prefix in PaliGemma.
     marks = ("mm_token_type_ids", *["token_type_ids"] * (model.config.model_type == "gemma3"))

@@ -5,6 +5,7 @@ import types
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 from transformers.distributed.fsdp import is_fsdp_managed_module
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationConfig, GenerationMixin
@@ -62,15 +63,15 @@ RECURRENT_FLAGS = (
 )
 
 
-def takes_dynamic_cache(model: Any) -> bool:
+def takes_dynamic_cache(model: PreTrainedModel) -> bool:
     return model._supports_default_dynamic_cache() and forward_takes(model, CACHE_KEY)
 
 
-def forward_takes(model: Any, name: str) -> bool:
+def forward_takes(model: PreTrainedModel, name: str) -> bool:
     return name in inspect.signature(model.forward).parameters
 
 
-def takes_attention_function(model: Any) -> bool:
+def takes_attention_function(model: PreTrainedModel) -> bool:
     """Whether it calls the registered attention function, and asks no more of it than fused kernels give."""
     fused = model._supports_sdpa or model._supports_flash_attn or model._supports_flex_attn
     return bool(fused) and model._can_set_attn_implementation()
@@ -80,30 +81,30 @@ def per_token(inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {name: x for name in _PER_TOKEN if isinstance(x := inputs.get(name), torch.Tensor)}
 
 
-def with_text_after(model: Any, token_types: torch.Tensor, width: int) -> torch.Tensor:
+def with_text_after(model: PreTrainedModel, token_types: torch.Tensor, width: int) -> torch.Tensor:
     """[batch, width], as generate would go on. PaliGemma marks what follows its prompt with 1."""
     after = int(model.config.model_type == "paligemma")
     return torch.nn.functional.pad(token_types, (0, width - token_types.shape[1]), value=after)
 
 
-def attention_name(model: Any) -> str:
+def attention_name(model: PreTrainedModel) -> str:
     config = text_config(model)
     return eval_settings(config).get(_ATTENTION) or config._attn_implementation or "eager"
 
 
-def eval_settings(config: Any) -> dict[str, str]:
+def eval_settings(config: PreTrainedConfig) -> dict[str, str]:
     """The config values that eval mode overrides: a "paged|..." attention's plain form takes a mask."""
     name = vars(config).get(_ATTENTION) or ""
     return {_ATTENTION: name.removeprefix("paged|")} if "paged|" in name and eval_mode.is_on() else {}
 
 
-def _inherits(model: Any, name: str) -> bool:
+def _inherits(model: PreTrainedModel, name: str) -> bool:
     """Whether that method is `GenerationMixin`'s, as transformers wrote it."""
     function = getattr(getattr(model, name), "__func__", None)
     return function is getattr(GenerationMixin, name) and from_library(function)
 
 
-def advances_as_usual(model: Any) -> bool:
+def advances_as_usual(model: PreTrainedModel) -> bool:
     """Whether nothing but the cache, the mask and the positions passes from one step to the next."""
     name = "_update_model_kwargs_for_generation"
     function = getattr(getattr(model, name), "__func__", len)
@@ -113,35 +114,35 @@ def advances_as_usual(model: Any) -> bool:
     )
 
 
-def samples_as_usual(model: Any) -> bool:
+def samples_as_usual(model: PreTrainedModel) -> bool:
     return _inherits(model, "_sample") and _inherits(model, "_prefill")
 
 
-def prepares_cache_as_usual(model: Any) -> bool:
+def prepares_cache_as_usual(model: PreTrainedModel) -> bool:
     """Whether a library wrote the method. transformers' overrides accept a cache that they are given."""
     function = getattr(getattr(model, PREPARE_CACHE), "__func__", None)
     return function is not None and from_library(function)
 
 
-def is_split_by_device_map(model: Any) -> bool:
+def is_split_by_device_map(model: PreTrainedModel) -> bool:
     """Whether its layers lie on several devices."""
     return len(set(getattr(model, "hf_device_map", {}).values())) > 1
 
 
-def tensor_parallel_group(model: Any) -> Any:
+def tensor_parallel_group(model: PreTrainedModel) -> Any:
     if (getattr(model, "tp_size", None) or 1) == 1:
         return None
     mesh = model._device_mesh
     return (mesh["tp"] if mesh.ndim > 1 else mesh).get_group()
 
 
-def is_sharded(model: Any) -> bool:
+def is_sharded(model: PreTrainedModel) -> bool:
     """Whether it is under FSDP or ZeRO-3, where ranks have their own prompts and gather weights each pass."""
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return distributed and (is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules())))
 
 
-def has_state_in_modules(model: Any) -> bool:
+def has_state_in_modules(model: PreTrainedModel) -> bool:
     """Whether it has recurrent state outside its cache, which cannot be undone (transformers 5.17 only)."""
     stateful = getattr(model, "_is_stateful", False)
     return stateful and not any(
@@ -149,7 +150,7 @@ def has_state_in_modules(model: Any) -> bool:
     )
 
 
-def is_recurrent(model: Any) -> bool:
+def is_recurrent(model: PreTrainedModel) -> bool:
     """Whether transformers marks it as having state, or its config lists such a layer."""
     kinds = getattr(text_config(model), "layer_types", None) or ()
     listed = not {"conv", "linear_attention", "hybrid"}.isdisjoint(kinds)
@@ -186,12 +187,12 @@ def is_inert(hook: Any) -> bool:
     return is_kvops_hook(hook) or (getattr(hook, "__name__", "") in names and from_library(hook))
 
 
-def keeps_some_logits(model: Any) -> bool:
+def keeps_some_logits(model: PreTrainedModel) -> bool:
     """Whether its forward takes `logits_to_keep`."""
     return model._supports_logits_to_keep()
 
 
-def default_options(model: Any) -> dict[str, Any]:
+def default_options(model: PreTrainedModel) -> dict[str, Any]:
     """generate's defaults for options that neither the call nor the model sets, except those of None."""
     return model.generation_config._get_default_generation_params()
 
@@ -208,17 +209,24 @@ def full_config(model_config: Any, generation_config: Any, defaults: Any, /, **o
     return GenerationMixin._prepare_generation_config(owner, generation_config, **options)[0]
 
 
-def logits_processors(model: Any, config: Any, length: int, prompt: torch.Tensor, **users: Any) -> Any:
+def logits_processors(
+    model: PreTrainedModel, config: Any, length: int, prompt: torch.Tensor, **users: Any
+) -> Any:
     """The processors that generate would build for one prompt, with `length` tokens before the new ones."""
     model._prepare_special_tokens(config, device=prompt.device)
     return model._get_logits_processor(config, length, prompt, device=prompt.device, **users)
 
 
-def pad_token(generation_config: Any) -> Any:
+def pad_token(generation_config: GenerationConfig) -> Any:
     return generation_config._pad_token_tensor
 
 
-def prefill(runner: Any, input_ids: Any, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
+def prefill(
+    runner: ModelProxy | PreTrainedModel,
+    input_ids: torch.Tensor,
+    generation_config: GenerationConfig,
+    model_kwargs: dict[str, Any],
+) -> Any:
     """The first forward pass, in chunks if asked, over the tokens that the cache lacks."""
     return GenerationMixin._prefill(
         runner,
@@ -229,28 +237,30 @@ def prefill(runner: Any, input_ids: Any, generation_config: Any, model_kwargs: d
     )
 
 
-def advance(model: Any, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+def advance(model: PreTrainedModel, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
     """The mask, positions and so on, one token later."""
     return model._update_model_kwargs_for_generation(
         outputs, model_kwargs, is_encoder_decoder=model.config.is_encoder_decoder
     )
 
 
-def mask_width(generation_config: Any, model_kwargs: dict[str, Any]) -> int | None:
+def mask_width(generation_config: GenerationConfig, model_kwargs: dict[str, Any]) -> int | None:
     """The attention mask's width, even if generate dropped a mask of all ones, as it does after 5.17."""
     mask = model_kwargs.get("attention_mask")
     return getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
 
 
-def check_mode(model: Any, mode: Any, generation_config: Any, mode_kwargs: dict[str, Any]) -> None:
+def check_mode(
+    model: PreTrainedModel, mode: Any, generation_config: Any, mode_kwargs: dict[str, Any]
+) -> None:
     model._validate_generation_mode(mode, generation_config, mode_kwargs)
 
 
-def searches_beams_as_usual(model: Any) -> bool:
+def searches_beams_as_usual(model: PreTrainedModel) -> bool:
     return _inherits(model, "_beam_search") and not hasattr(model, "_reorder_cache")
 
 
-def assists_as_usual(model: Any) -> bool:
+def assists_as_usual(model: PreTrainedModel) -> bool:
     return _inherits(model, "_assisted_decoding") and _inherits(model, "_get_candidate_generator")
 
 
@@ -275,7 +285,7 @@ class LoopModel(ModelProxy):
         return cache
 
 
-def twin_settings(model: Any, attention: str, *, for_steps: bool) -> dict[str, Any]:
+def twin_settings(model: PreTrainedModel, attention: str, *, for_steps: bool) -> dict[str, Any]:
     """The config values in which a twin differs from the model."""
     settings: dict[str, Any] = {_ATTENTION: attention}
     if for_steps and vars(text_config(model)).get("use_bidirectional_attention") == "vision":
@@ -283,7 +293,7 @@ def twin_settings(model: Any, attention: str, *, for_steps: bool) -> dict[str, A
     return settings
 
 
-def experts_back_end(model: Any) -> Any:
+def experts_back_end(model: PreTrainedModel) -> Any:
     """The registered function that the model's experts call, if they call one."""
     return ALL_EXPERTS_FUNCTIONS.get(getattr(text_config(model), "_experts_implementation", None))
 

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from kvops.hf.model.origins import from_library
+from kvops.hf.model.types import UserModel
 from kvops.ops.codec import check_stored_dtype
 
 
-def check_call(model: Any, kv_dtype: torch.dtype | None) -> None:
+def check_call(model: UserModel, kv_dtype: torch.dtype | None) -> None:
     if not hasattr(model, "generate"):
         raise TypeError(f"model is a {type(model).__name__}: expected a transformers model that can generate")
     check_stored_dtype(kv_dtype)
@@ -32,7 +33,7 @@ def is_patch(x: Any) -> bool:
     )
 
 
-def owner_of_generate(model: Any) -> Any:
+def owner_of_generate(model: UserModel) -> UserModel:
     """The object that `model.generate` is bound to. Wrappers such as `torch.compile`'s only delegate it."""
     if "generate" in vars(model) or hasattr(type(model), "generate"):
         return model
@@ -41,7 +42,7 @@ def owner_of_generate(model: Any) -> Any:
     return getattr(method, "__self__", model) if owner is None else owner
 
 
-def next_generate(model: Any) -> Any:
+def next_generate(model: UserModel) -> Any:
     """`model.generate`, skipping kvops' patch and any override that is already running and would recurse."""
     patch = vars(model).get("generate")
     if is_ours(patch):
@@ -55,7 +56,7 @@ def next_generate(model: Any) -> Any:
     return model.generate
 
 
-def _is_running(patch: Any, model: Any) -> bool:
+def _is_running(patch: Any, model: UserModel | None) -> bool:
     """Whether this thread is inside `patch`. If `model` is given, only a frame that holds it counts."""
     codes = {function.__code__ for function in _functions(patch) if not from_library(function)}
     frame = inspect.currentframe() if codes else None

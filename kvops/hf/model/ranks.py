@@ -6,22 +6,23 @@ import torch
 from torch import distributed
 
 from kvops.hf.model import internals
+from kvops.hf.model.types import UserModel
 
 
-def least_of(model: Any, value: int) -> int:
+def least_of(model: UserModel, value: int) -> int:
     """The minimum of `value` over tensor-parallel ranks, which must all follow the same schedule."""
     group = internals.tensor_parallel_group(model)
     return value if group is None else _all_reduce_min(value, model.device, group)
 
 
-def data_parallel_rank(model: Any) -> int:
+def data_parallel_rank(model: UserModel) -> int:
     """Which copy of the model this process has a part of."""
     if not (distributed.is_available() and distributed.is_initialized()):
         return 0
     return distributed.get_rank() // (getattr(model, "tp_size", None) or 1)
 
 
-def all_are_done(model: Any, done: bool) -> bool:
+def all_are_done(model: UserModel, done: bool) -> bool:
     """Whether every rank is done. Ranks that shard the weights must keep running passes until then."""
     return bool(_all_reduce_min(done, model.device, None)) if internals.is_sharded(model) else done
 

@@ -16,6 +16,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from kvops import torch_internals
 from kvops.hf.model import eval_mode
@@ -226,7 +227,7 @@ class Snapshot:
         return [id(x.__self__ if isinstance(x, types.MethodType) else x)]
 
 
-def of_model(model: Any, device: torch.device) -> Snapshot:
+def of_model(model: PreTrainedModel, device: torch.device) -> Snapshot:
     """A snapshot of the model, and of the global hooks, functions and settings that affect its forward."""
     snapshot = Snapshot(
         [model, experts_back_end(model), torch_internals.ambient_hooks(), _torch_settings()], device

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
 PIXELS = "pixel_values"
 
@@ -11,7 +12,7 @@ PIXELS = "pixel_values"
 class Family(NamedTuple):
     # From the config, an image's pixels and its row of `beside`, its number of placeholder tokens. It raises
     # ValueError for what the encoder does not take.
-    tokens: Callable[[Any, torch.Tensor, Any], int]
+    tokens: Callable[[PreTrainedConfig, torch.Tensor, Any], int]
     beside: str | None = None  # the input that has a row for each image
     token_types: str | None = None  # the input that marks placeholders, if the model reads one
     mrope: bool = False  # its pixels are a list of patches, too
@@ -25,7 +26,7 @@ def _check_shape(pixels: torch.Tensor, *shape: int) -> None:
         raise ValueError(f"an image's {PIXELS} has shape {list(pixels.shape)}: expected {list(shape)}")
 
 
-def _qwen_tokens(config: Any, pixels: torch.Tensor, grid: torch.Tensor) -> int:
+def _qwen_tokens(config: PreTrainedConfig, pixels: torch.Tensor, grid: torch.Tensor) -> int:
     vision, (frames, height, width) = config.vision_config, grid.tolist()
     values_per_patch = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
     _check_shape(pixels, frames * height * width, values_per_patch)
@@ -35,24 +36,24 @@ def _qwen_tokens(config: Any, pixels: torch.Tensor, grid: torch.Tensor) -> int:
     return len(pixels) // merge**2
 
 
-def _square_patches(config: Any, pixels: torch.Tensor) -> int:
+def _square_patches(config: PreTrainedConfig, pixels: torch.Tensor) -> int:
     vision = config.vision_config
     _check_shape(pixels, 1, vision.num_channels, vision.image_size, vision.image_size)
     return (vision.image_size // vision.patch_size) ** 2
 
 
-def _llava_tokens(config: Any, pixels: torch.Tensor, unused: None) -> int:
+def _llava_tokens(config: PreTrainedConfig, pixels: torch.Tensor, unused: None) -> int:
     has_class_token = config.vision_config.model_type == "clip_vision_model"
     drops_first_token = config.vision_feature_select_strategy == "default"
     return _square_patches(config, pixels) + has_class_token - drops_first_token
 
 
-def _gemma3_tokens(config: Any, pixels: torch.Tensor, unused: None) -> int:
+def _gemma3_tokens(config: PreTrainedConfig, pixels: torch.Tensor, unused: None) -> int:
     _square_patches(config, pixels)
     return config.mm_tokens_per_image
 
 
-def _gemma4_tokens(config: Any, pixels: torch.Tensor, positions: torch.Tensor) -> int:
+def _gemma4_tokens(config: PreTrainedConfig, pixels: torch.Tensor, positions: torch.Tensor) -> int:
     vision = config.vision_config
     pooled = vision.pooling_kernel_size**2
     _check_shape(pixels, 1, len(positions) // pooled * pooled, 3 * vision.patch_size**2)
@@ -75,7 +76,7 @@ def _is_grid(positions: torch.Tensor, cell: int, max_side: int) -> bool:
     return not (sides % cell).any() and int(sides.prod()) == len(positions) == len(positions.unique(dim=0))
 
 
-def _mistral3_tokens(config: Any, pixels: torch.Tensor, size: torch.Tensor) -> int:
+def _mistral3_tokens(config: PreTrainedConfig, pixels: torch.Tensor, size: torch.Tensor) -> int:
     if size.shape != (2,) or size.min() < 1:
         raise ValueError(f"image_sizes has {size.tolist()}: expected a height and a width")
     (height, width), side = size.tolist(), config.vision_config.patch_size * config.spatial_merge_size
@@ -83,7 +84,7 @@ def _mistral3_tokens(config: Any, pixels: torch.Tensor, size: torch.Tensor) -> i
     return (height // side) * (width // side)
 
 
-def family_of(model: Any) -> Family | None:
+def family_of(model: PreTrainedModel) -> Family | None:
     config = model.config
     if getattr(config, "vision_config", None) is None or not hasattr(model.base_model, "get_image_features"):
         return None
@@ -104,7 +105,7 @@ def family_of(model: Any) -> Family | None:
     return None
 
 
-def mrope_positions(model: Any, ids: torch.Tensor, grids: torch.Tensor) -> torch.Tensor:
+def mrope_positions(model: PreTrainedModel, ids: torch.Tensor, grids: torch.Tensor) -> torch.Tensor:
     """Of one prompt, [3, tokens]. The model keeps no note of them."""
     types = (ids == model.config.image_token_id).long()
     positions, _ = model.base_model.get_rope_index(

@@ -4,6 +4,10 @@ import gc
 import sys
 from typing import Any
 
+from transformers import PreTrainedModel
+
+from kvops.hf.model.types import UserModel
+
 # PEFT's methods whose layers treat each token alike and keep no state, as the tests show.
 TESTED_ADAPTERS = ("lora", "ia3", "ln_tuning", "trainable_tokens", "loha", "lokr", "vera", "mixed")
 TESTED_LORA_VARIANTS = ("Dora", "ALora")
@@ -24,13 +28,13 @@ def is_wrapper(x: Any) -> bool:
     return peft is not None and issubclass(type(x), (peft.PeftModel, peft.PeftMixedModel))
 
 
-def inner_model(model: Any) -> Any:
+def inner_model(model: UserModel) -> PreTrainedModel:
     if not is_wrapper(model):
         return model
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model.base_model.model
 
 
-def wrappers_of(model: Any) -> list[Any]:
+def wrappers_of(model: PreTrainedModel) -> list[UserModel]:
     """The PEFT wrappers around it. It has no reference to them, so this searches the heap."""
     peft = sys.modules.get("peft")
     kinds = () if peft is None else (peft.PeftModel, peft.PeftMixedModel)
@@ -38,13 +42,13 @@ def wrappers_of(model: Any) -> list[Any]:
     return [x for x in found if "base_model" in vars(x).get("_modules", ()) and inner_model(x) is model]
 
 
-def tuner_overrides_generate(model: Any) -> bool:
+def tuner_overrides_generate(model: UserModel) -> bool:
     """Whether the call passes through a `generate` of the adapter's, which X-LoRA's strips of its cache."""
     tuner = type(model.base_model) if model is not inner_model(model) else object
     return is_untested_adapter(tuner) and hasattr(tuner, "generate")
 
 
-def learns_prompts(model: Any) -> bool:
+def learns_prompts(model: UserModel) -> bool:
     """Whether it uses prompt or prefix tuning, which add tokens at each step and bring their own cache.
 
     For the inner model, this is true only while the wrapper's `generate` runs.
@@ -66,13 +70,13 @@ def with_adapters_listed(attributes: dict[str, Any]) -> dict[str, Any]:
     return attributes | {"_active_adapter": (names,) if isinstance(names, str) else tuple(names)}
 
 
-def reads_prompts(model: Any) -> bool:
+def reads_prompts(model: UserModel) -> bool:
     """Whether it uses activated LoRA, which starts at tokens that the wrapper's `generate` looks for."""
     return any(
         getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()
     )
 
 
-def parametrizes_its_base(module: Any) -> bool:
+def parametrizes_its_base(module: object) -> bool:
     """Whether it is LoRA on a parameter, which parametrizes its base layer for the length of each pass."""
     return type(module).__name__ == "ParamWrapper" and type(module).__module__ == "peft.tuners.lora.layer"

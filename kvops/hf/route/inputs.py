@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from transformers import GenerationConfig, PreTrainedModel
 
 from kvops.formats.pages import PAGE_SIZE
 from kvops.hf.layers.mixers import reads_padding
@@ -20,7 +21,12 @@ def real_tokens(ids: torch.Tensor, model_kwargs: dict[str, Any]) -> torch.Tensor
 
 
 def suit_pages(
-    model: Any, ids: torch.Tensor, config: Any, model_kwargs: dict[str, Any], *, gains: bool
+    model: PreTrainedModel,
+    ids: torch.Tensor,
+    config: GenerationConfig,
+    model_kwargs: dict[str, Any],
+    *,
+    gains: bool,
 ) -> bool:
     """Whether the prompts are plain, and unless it `gains` anyway, are left-padded or begin alike."""
     given = {name: x for name, x in facts.without_empty_media(model, model_kwargs).items() if x is not None}

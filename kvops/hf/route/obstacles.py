@@ -19,6 +19,7 @@ from kvops.hf.model.call_graph import is_library_code, is_unpatched, wrapped_by
 from kvops.hf.model.origins import namespace_of
 from kvops.hf.model.patches import next_generate
 from kvops.hf.model.snapshot import Snapshot, is_stock
+from kvops.hf.model.types import UserModel
 from kvops.hf.model.wrappers import inner_model, learns_prompts, reads_prompts, tuner_overrides_generate
 from kvops.hf.runner.recurrent import recurrent_layers
 from kvops.torch_internals import hooks_of
@@ -45,7 +46,9 @@ def _loop_author(model: PreTrainedModel) -> str:
     return _patch_author(*(getattr(model, name) for name in names))
 
 
-def own_generation(model: Any, inner: Any, generate: Any, kwargs: dict[str, Any]) -> Iterator[str]:
+def own_generation(
+    model: UserModel, inner: PreTrainedModel, generate: Any, kwargs: dict[str, Any]
+) -> Iterator[str]:
     """Reasons why custom code manages the cache. Such code gets no cache that it did not ask for."""
     if getattr(generate, "__func__", None) is not GenerationMixin.generate or not is_unpatched(generate):
         yield f"{_patch_author(generate)} has a generate method of its own"
@@ -59,7 +62,9 @@ def own_generation(model: Any, inner: Any, generate: Any, kwargs: dict[str, Any]
         yield "the model's adapter adds tokens to its prompt"
 
 
-def in_generate(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> Iterator[str]:
+def in_generate(
+    model: PreTrainedModel, config: GenerationConfig, kwargs: dict[str, Any], cache: Any
+) -> Iterator[str]:
     mode = config.get_generation_mode(kwargs.get("assistant_model"))
     yield from in_call(mode, config, kwargs)
     if model.config.is_encoder_decoder:
@@ -69,7 +74,7 @@ def in_generate(model: Any, config: Any, kwargs: dict[str, Any], cache: Any) -> 
     yield from in_strategy(model, mode, cache)
 
 
-def in_call(mode: GenerationMode, config: Any, kwargs: dict[str, Any]) -> Iterator[str]:
+def in_call(mode: GenerationMode, config: GenerationConfig, kwargs: dict[str, Any]) -> Iterator[str]:
     if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, *_BEAMS, _ASSISTED):
         yield f"it uses {mode.value.replace('_', ' ')}"
     for name in (
@@ -88,7 +93,7 @@ def in_call(mode: GenerationMode, config: Any, kwargs: dict[str, Any]) -> Iterat
         yield "its assistant reads the model's hidden states"
 
 
-def in_strategy(model: Any, mode: GenerationMode, cache: Any) -> Iterator[str]:
+def in_strategy(model: PreTrainedModel, mode: GenerationMode, cache: Any) -> Iterator[str]:
     if mode in _BEAMS and not internals.searches_beams_as_usual(model):
         yield f"{_loop_author(model)} has a beam search of its own"
     if mode == _ASSISTED and not internals.assists_as_usual(model):
@@ -97,7 +102,7 @@ def in_strategy(model: Any, mode: GenerationMode, cache: Any) -> Iterator[str]:
         yield "its recurrent layers would have to record their past"
 
 
-def in_assistant(model: Any) -> Iterator[str]:
+def in_assistant(model: UserModel) -> Iterator[str]:
     inner = inner_model(model)
     yield from own_generation(model, inner, next_generate(inner), {})
     if inner.config.is_encoder_decoder or not internals.takes_dynamic_cache(inner):
@@ -109,7 +114,7 @@ def in_assistant(model: Any) -> Iterator[str]:
     yield from in_strategy(inner, _ASSISTED, cache)
 
 
-def in_packing(model: Any, inner: Any) -> Iterator[str]:
+def in_packing(model: UserModel, inner: PreTrainedModel) -> Iterator[str]:
     yield from own_generation(model, inner, next_generate(inner), {})
     if inner.config.is_encoder_decoder:
         yield "the model has an encoder"
@@ -127,7 +132,7 @@ def in_packing(model: Any, inner: Any) -> Iterator[str]:
         yield "the model's RoPE follows the longest row"
 
 
-def in_cache(cache: Any, config: Any) -> Iterator[str]:
+def in_cache(cache: Any, config: GenerationConfig) -> Iterator[str]:
     if not isinstance(cache, Cache) or config.use_cache is False:
         yield "this call does not use a kvops.hf.Cache"
         return
@@ -143,7 +148,7 @@ def in_cache(cache: Any, config: Any) -> Iterator[str]:
         yield f"{author} has an update method of its own"
 
 
-def in_model(model: Any, *, tensor_parallel: bool = False) -> Iterator[str]:
+def in_model(model: PreTrainedModel, *, tensor_parallel: bool = False) -> Iterator[str]:
     """`tensor_parallel` is whether the calling loop supports tensor-parallel models."""
     if not internals.takes_attention_function(model) and not _is_all_recurrent(model):
         yield "the model's attention cannot be replaced"
@@ -159,12 +164,12 @@ def in_model(model: Any, *, tensor_parallel: bool = False) -> Iterator[str]:
     yield from _in_attention(model, internals.attention_name(model))
 
 
-def _is_all_recurrent(model: Any) -> bool:
+def _is_all_recurrent(model: PreTrainedModel) -> bool:
     layers = DynamicCache(config=model.config).layers if internals.takes_dynamic_cache(model) else []
     return {*map(type, layers)} == {LinearAttentionLayer}
 
 
-def _in_attention(model: Any, name: str) -> Iterator[str]:
+def _in_attention(model: PreTrainedModel, name: str) -> Iterator[str]:
     """kvops' attention replaces the model's, so the model's must be one whose result kvops knows."""
     known = name in ("eager", "sdpa", "flex_attention", attention.NAME) or "flash" in name
     names = (name, attention.NAME) if name.isidentifier() else (attention.NAME,)  # else a kernel from the hub

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
 from kvops.graphs.graph import GraphCache
 from kvops.hf.cache import Cache, attention_layers
@@ -18,6 +19,7 @@ from kvops.hf.layers.mixers import mixers_of
 from kvops.hf.model import facts, internals, snapshot
 from kvops.hf.model.patches import next_generate
 from kvops.hf.model.snapshot import Snapshot
+from kvops.hf.model.types import UserModel
 from kvops.hf.model.unsupported import Unsupported
 from kvops.hf.model.wrappers import inner_model
 from kvops.hf.route import obstacles, trial, warning
@@ -60,10 +62,10 @@ class Padding(NamedTuple):
 
 
 ALONE = Padding(False, False)
-_verdicts: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_verdicts: weakref.WeakKeyDictionary[UserModel, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def try_packing(model: Any, model_snapshot: Snapshot, *, fuse: bool) -> tuple[Shapes, Snapshot]:
+def try_packing(model: UserModel, model_snapshot: Snapshot, *, fuse: bool) -> tuple[Shapes, Snapshot]:
     """Raises `Unsupported` if it cannot be packed. A model is tried once, and again when it changes."""
     inner = inner_model(model)
     if reason := next(obstacles.in_packing(model, inner), None):
@@ -74,19 +76,19 @@ def try_packing(model: Any, model_snapshot: Snapshot, *, fuse: bool) -> tuple[Sh
     return verdict, model_snapshot
 
 
-def try_padding(model: Any, model_snapshot: Snapshot, why_not_packed: str) -> Padding:
+def try_padding(model: UserModel, model_snapshot: Snapshot, why_not_packed: str) -> Padding:
     padding = _cached_verdict(model, model_snapshot, _run_padded_trial)[0]
     shifts = why_not_packed in (MIXES_TOKENS, DIFFERS) or facts.rope_follows_longest_row(model)
     return padding._replace(ignores_padding=padding.ignores_padding and not shifts)
 
 
-def counts_positions_from_zero(model: Any, model_snapshot: Snapshot) -> bool:
+def counts_positions_from_zero(model: UserModel, model_snapshot: Snapshot) -> bool:
     """Whether a plain forward pass does so, as `generate` and pages do. RoBERTa's has an offset."""
     has_table = facts.position_limit(inner := inner_model(model)) is not None  # RoPE sees only distances
     return not has_table or _cached_verdict(inner, model_snapshot, _run_positions_trial)[0] is True
 
 
-def is_causal(model: Any, model_snapshot: Snapshot) -> bool:
+def is_causal(model: UserModel, model_snapshot: Snapshot) -> bool:
     """Whether padding after a text leaves the text's logits in a plain forward pass as they are."""
     return (
         not model.config.is_encoder_decoder
@@ -94,27 +96,27 @@ def is_causal(model: Any, model_snapshot: Snapshot) -> bool:
     )
 
 
-def _run_positions_trial(model: Any) -> bool:
+def _run_positions_trial(model: PreTrainedModel) -> bool:
     text, positions = trial.some_tokens(model, LENGTH), torch.arange(LENGTH, device=model.device)[None]
     found = _plain_logits(model, text), _plain_logits(model, text, position_ids=positions)
     return trial.agree(*found, _same_shape_tolerance(model))
 
 
-def _run_causal_trial(model: Any) -> bool:
+def _run_causal_trial(model: UserModel) -> bool:
     text = trial.some_tokens(model, 2 * LENGTH)
     first, second = (_plain_logits(model, each)[:LENGTH] for each in (text, text[:LENGTH] * 2))
     return trial.agree(first, second, _same_shape_tolerance(model))
 
 
 @torch.no_grad()
-def _plain_logits(model: Any, text: list[int], **inputs: Any) -> torch.Tensor:
+def _plain_logits(model: UserModel, text: list[int], **inputs: Any) -> torch.Tensor:
     """[tokens, vocab], less those of any learned prompt."""
     inputs |= {"input_ids": torch.tensor([text], device=model.device), "use_cache": False}
     return call_on_twin(model, model.__call__, **inputs, return_dict=True).logits[0, -len(text) :]
 
 
 def _cached_verdict(
-    model: Any, model_snapshot: Snapshot, run: Callable[..., Any], *args: Any
+    model: UserModel, model_snapshot: Snapshot, run: Callable[..., Any], *args: Any
 ) -> tuple[Any, Snapshot]:
     """`run(model, *args)` or the reason that it raised, and the model as it is afterwards."""
     verdicts, setting = _verdicts.setdefault(model, {}), (run, args, facts.autocast(model.device))
@@ -133,13 +135,13 @@ def _cached_verdict(
     return verdict, model_snapshot
 
 
-def _stock_logits(model: Any, prompts: list[list[int]], token: int) -> torch.Tensor:
+def _stock_logits(model: UserModel, prompts: list[list[int]], token: int) -> torch.Tensor:
     """On a twin, since transformers' loop may switch the config's experts while it runs."""
     generate = functools.partial(call_on_twin, model, next_generate(model))
     return trial.stock_logits(model, generate, prompts, token)
 
 
-def _run_padded_trial(model: Any) -> Padding:
+def _run_padded_trial(model: UserModel) -> Padding:
     *tokens, next_token = trial.some_tokens(model, 3 * LENGTH + 1)
     text = tokens[:LENGTH]
     single = _stock_logits(model, [text], next_token)
@@ -148,7 +150,7 @@ def _run_padded_trial(model: Any) -> Padding:
     return Padding(*(trial.agree(each, single, trial.tolerance(model)) for each in (beside, padded)))
 
 
-def _run_packed_trial(inner: Any, fuse: bool) -> Shapes:
+def _run_packed_trial(inner: PreTrainedModel, fuse: bool) -> Shapes:
     """Routers and normed states can amplify a rounding past the tolerance, but seldom in every text."""
     tries = 1 if trial.tolerance(inner) == trial.FP32_TOLERANCE else ROUNDED_TRIES
     count = 3 * LENGTH + 1
@@ -159,7 +161,7 @@ def _run_packed_trial(inner: Any, fuse: bool) -> Shapes:
     raise Unsupported(DIFFERS)
 
 
-def _try_text(inner: Any, fuse: bool, tokens: list[int]) -> Shapes | None:
+def _try_text(inner: PreTrainedModel, fuse: bool, tokens: list[int]) -> Shapes | None:
     """None if its logits are not stock's. Raises `Unsupported` if they depend on its neighbours."""
     *tokens, next_token = tokens
     before, text, after = (tokens[i : i + LENGTH] for i in range(0, len(tokens), LENGTH))
@@ -193,12 +195,12 @@ def _try_text(inner: Any, fuse: bool, tokens: list[int]) -> Shapes | None:
     return Shapes(passes.windows, passes.cache.formats(), inner.device, facts.is_chunked(inner))
 
 
-def _same_shape_tolerance(model: Any) -> float:
+def _same_shape_tolerance(model: UserModel) -> float:
     has_experts = any("expert" in name for name, _ in model.named_parameters())
     return min(trial.tolerance(model), EXPERTS_TOLERANCE if has_experts else SAME_SHAPE_TOLERANCE)
 
 
-def _same_dropout(model: Any, enabled: bool) -> contextlib.AbstractContextManager[Any]:
+def _same_dropout(model: UserModel, enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """If `enabled`, restores the random state on exit, so that every such block gets the same dropout."""
     return torch.random.fork_rng([model.device] if model.device.type == "cuda" else [], enabled=enabled)
 
@@ -206,7 +208,7 @@ def _same_dropout(model: Any, enabled: bool) -> contextlib.AbstractContextManage
 class PackedPasses:
     """Packed passes over a cache of their own."""
 
-    def __init__(self, model: Any, fuse: bool) -> None:
+    def __init__(self, model: PreTrainedModel, fuse: bool) -> None:
         layers = attention_layers(Cache(model.config))
         self.windows = tuple(layer.sliding_window if layer.is_sliding else None for layer in layers)
         recurrent = sum(mixer.kind.states for mixer in mixers_of(model))

@@ -7,6 +7,7 @@ import torch
 
 from kvops.hf.model import internals
 from kvops.hf.model.facts import has_active_dropout, vocabulary_size
+from kvops.hf.model.types import UserModel
 from kvops.hf.route.warning import quietly
 
 Generate = Callable[..., Any]
@@ -17,13 +18,13 @@ ROUNDING_TOLERANCE = 1 / 3  # in 16 bits, pythia's differ from kernel to kernel 
 _KEPT_OPTIONS = ("bos_token_id", "decoder_start_token_id", "pad_token_id", "transformers_version")
 
 
-def some_tokens(model: Any, count: int) -> list[int]:
+def some_tokens(model: UserModel, count: int) -> list[int]:
     """Token ids from the middle of the vocabulary, since special tokens lie at either end."""
     vocab = vocabulary_size(model)
     return [(vocab // 3 + 3 * i) % vocab for i in range(count)]
 
 
-def tolerance(model: Any) -> float:
+def tolerance(model: UserModel) -> float:
     """How far the logits of passes with different shapes may differ from rounding or dropout alone."""
     device = model.device
     rounds = torch.is_autocast_enabled(device.type) or any(x.itemsize < 4 for x in model.parameters())
@@ -40,7 +41,9 @@ def agree(logits: torch.Tensor, expected: torch.Tensor, tolerance: float) -> boo
     return not len(expected) or bool((logits - expected).square().mean().sqrt() <= tolerance * expected.std())
 
 
-def generate_plainly(model: Any, generate: Generate, prompts: Sequence[Sequence[int]], **options: Any) -> Any:
+def generate_plainly(
+    model: UserModel, generate: Generate, prompts: Sequence[Sequence[int]], **options: Any
+) -> Any:
     """Greedy decoding of a left-padded batch. Of the model's generation config, only token ids apply."""
     config, defaults = model.generation_config, internals.default_options(model)
     unset = [name for name, x in vars(config).items() if x is not None and not name.startswith("_")]
@@ -55,7 +58,7 @@ def generate_plainly(model: Any, generate: Generate, prompts: Sequence[Sequence[
 
 
 def stock_logits(
-    model: Any, generate: Generate, prompts: Sequence[Sequence[int]], token: int
+    model: UserModel, generate: Generate, prompts: Sequence[Sequence[int]], token: int
 ) -> torch.Tensor:
     """[2, vocab]: the logits after the last of `prompts`, and after `token` is appended to that prompt."""
     found = []

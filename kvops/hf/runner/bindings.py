@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from kvops.cache.access import storage_of
 from kvops.cache.storage import Storage
@@ -67,7 +67,9 @@ class Dense(Binding):
 
     stock_can_read = True
 
-    def __init__(self, model: Any, cache: Cache, cleanup_stack: CleanUps, *, always_padded: bool) -> None:
+    def __init__(
+        self, model: PreTrainedModel, cache: Cache, cleanup_stack: CleanUps, *, always_padded: bool
+    ) -> None:
         self._kept, self._cleanup_stack = kept.borrow(model, cleanup_stack), cleanup_stack
         self.graphs = self._kept.graphs
         self._model, self._cache, self._always_padded = model, cache, always_padded
@@ -188,7 +190,7 @@ class Pages(Binding):
 
     stock_can_read = padding_matters = False
 
-    def __init__(self, model: Any, cache: EngineCache, graphs: GraphCache) -> None:
+    def __init__(self, model: PreTrainedModel, cache: EngineCache, graphs: GraphCache) -> None:
         self._cache, self._layers, self.graphs = cache, DynamicCache(config=model.config).layers, graphs
         self._chunked = facts.is_chunked(model)
         self._with_offsets = facts.query_scaling_threshold(model) is not None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from kvops.graphs.graph import GraphCache
 from kvops.interrupts import CleanUps
@@ -22,12 +23,13 @@ class Kept:
         self.recurrent: Any = None  # a hybrid's latest `StateBuffers`
 
 
-_idle: weakref.WeakKeyDictionary[Any, list[Kept]] = weakref.WeakKeyDictionary()
-copies_scalars: weakref.WeakSet[Any] = weakref.WeakSet()  # models whose captures need `ScalarsAsFills`
-_compiled: weakref.WeakKeyDictionary[Any, tuple[types.CodeType, Any]] = weakref.WeakKeyDictionary()
+_idle: weakref.WeakKeyDictionary[PreTrainedModel, list[Kept]] = weakref.WeakKeyDictionary()
+# The models whose captures need `ScalarsAsFills`.
+copies_scalars: weakref.WeakSet[PreTrainedModel] = weakref.WeakSet()
+_compiled = weakref.WeakKeyDictionary[PreTrainedModel, tuple[types.CodeType, Any]]()
 
 
-def borrow(model: Any, cleanup_stack: CleanUps) -> Kept:
+def borrow(model: PreTrainedModel, cleanup_stack: CleanUps) -> Kept:
     """Lend the model's `Kept` to one call. A concurrent or nested call gets a separate one."""
     idle, lent = _idle.setdefault(model, []), list[Kept]()
     cleanup_stack.at_close(lambda: idle.append(lent.pop()) if lent else None)
@@ -38,11 +40,11 @@ def borrow(model: Any, cleanup_stack: CleanUps) -> Kept:
     return lent[0]
 
 
-def logits_of(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+def logits_of(model: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
     return model(**inputs).logits
 
 
-def compiled_logits_of(model: Any) -> Callable[[Any, dict[str, Any]], torch.Tensor]:
+def compiled_logits_of(model: PreTrainedModel) -> Callable[..., torch.Tensor]:
     """`logits_of`, compiled for this model.
 
     After `torch.compiler.reset` it is a new function, so no graph replays the old function's kernels.

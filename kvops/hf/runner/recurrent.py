@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from transformers.cache_utils import LinearAttentionLayer
+from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from kvops.graphs.graph import GraphCache
 from kvops.hf.model.internals import RECURRENT_FLAGS, RECURRENT_TENSORS
@@ -27,12 +27,12 @@ class StateBuffers(NamedTuple):
     graphs: GraphCache
 
 
-def recurrent_layers(cache: Any) -> list[Any]:
+def recurrent_layers(cache: Cache) -> list[LinearAttentionLayer]:
     return [layer for layer in cache.layers if isinstance(layer, LinearAttentionLayer)]
 
 
 class RecurrentState:
-    def __init__(self, layers: list[Any]) -> None:
+    def __init__(self, layers: list[LinearAttentionLayer]) -> None:
         self._layers = layers
         self._state_buffers: list[torch.Tensor] = []
         self._flags: list[Any] = []  # the layers' flags when the state moved to the buffers

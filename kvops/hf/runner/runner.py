@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from kvops.cache.operators import NeedsHostLength
 from kvops.graphs import capture
@@ -44,7 +45,7 @@ class Runner(ModelProxy):
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         binding: Binding,
         model_snapshot: snapshot.Snapshot,
         warn: Callable[[bool, str], None],
@@ -194,7 +195,7 @@ class Runner(ModelProxy):
         if self._changes > MAX_CHANGES and capture.supported(self._device):
             self.fall_back(reason)
 
-    def _twin(self, *, for_steps: bool) -> Any:
+    def _twin(self, *, for_steps: bool) -> PreTrainedModel:
         if for_steps not in self._twins:
             model, on_pages = self.model, not self._binding.stock_can_read
             own_attention = self._binding.padding_matters and not for_steps

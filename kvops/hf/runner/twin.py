@@ -17,7 +17,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from kvops.hf.layers.forwards import Forward, Methods, rebuilt
 from kvops.hf.model import eval_mode, facts
 from kvops.hf.model.internals import eval_settings, is_kvops_hook
-from kvops.hf.model.types import ModelProxy
+from kvops.hf.model.types import ModelProxy, UserModel
 from kvops.hf.model.unsupported import Unsupported
 from kvops.hf.model.wrappers import parametrizes_its_base
 from kvops.torch_internals import HOOK_TABLES, MODULE_STATE, hooks_of, uncompiled
@@ -100,7 +100,7 @@ def _twin_class(cls: Any) -> tuple[Any, frozenset[str]]:
 class Twins:
     """A model's twins. `root` runs as `model` would with `settings` in its config and these `methods`."""
 
-    def __init__(self, model: Any, settings: Mapping[str, Any], methods: Methods | None = None) -> None:
+    def __init__(self, model: UserModel, settings: Mapping[str, Any], methods: Methods | None = None) -> None:
         text_config = facts.text_config(model)
         self.config = copy.copy(text_config)
         vars(self.config).update(eval_settings(text_config), **settings)
@@ -210,13 +210,13 @@ def original_of(x: Any) -> Any:
     return x.kvops_original if isinstance(x, _Twin) else x
 
 
-def call_on_twin(model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_on_twin(model: UserModel, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call one of the model's methods on a twin that has the model's own attention and forwards."""
     with contextlib.closing(Twins(model, {})) as twins:
         return twins.rebound(method)(*args, **kwargs)
 
 
-def call_stock(model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_stock(model: UserModel, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call one of the model's methods. A twin stands in only where eval mode makes a difference.
 
     Code that kvops does not know may rely on its modules' identity, so it gets no twin without need.
