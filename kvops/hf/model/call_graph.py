@@ -143,9 +143,7 @@ def is_followed(x: Any) -> bool:
 def wrapped_by(x: Any) -> list[Any]:
     """The callables inside a library's wrapper. A decorator often keeps what it wraps only in a cell."""
     if isinstance(x, types.FunctionType):
-        inner = [
-            y for cell in _closure_values(x) for y in (cell if isinstance(cell, tuple | list) else [cell])
-        ]
+        inner = [y for cell in _cells(x) for y in (cell if isinstance(cell, tuple | list) else [cell])]
         inner.append(vars(x).get("__wrapped__"))
     elif isinstance(x, functools.partial):
         inner = [x.func, *x.args, *x.keywords.values()]
@@ -158,7 +156,7 @@ def wrapped_by(x: Any) -> list[Any]:
     return [y for y in inner if callable(y) and not isinstance(y, type)]
 
 
-def _closure_values(function: types.FunctionType) -> Iterator[Any]:
+def _cells(function: types.FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # the cell is empty
             yield cell.cell_contents

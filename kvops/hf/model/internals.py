@@ -210,7 +210,7 @@ def full_config(model_config: Any, generation_config: Any, defaults: Any, /, **o
 
 
 def logits_processors(
-    model: PreTrainedModel, config: Any, length: int, prompt: torch.Tensor, **users: Any
+    model: PreTrainedModel, config: GenerationConfig, length: int, prompt: torch.Tensor, **users: Any
 ) -> Any:
     """The processors that generate would build for one prompt, with `length` tokens before the new ones."""
     model._prepare_special_tokens(config, device=prompt.device)
@@ -221,20 +221,9 @@ def pad_token(generation_config: GenerationConfig) -> Any:
     return generation_config._pad_token_tensor
 
 
-def prefill(
-    runner: ModelProxy | PreTrainedModel,
-    input_ids: torch.Tensor,
-    generation_config: GenerationConfig,
-    model_kwargs: dict[str, Any],
-) -> Any:
+def prefill(model: ModelProxy, ids: torch.Tensor, config: GenerationConfig, inputs: dict[str, Any]) -> Any:
     """The first forward pass, in chunks if asked, over the tokens that the cache lacks."""
-    return GenerationMixin._prefill(
-        runner,
-        input_ids,
-        generation_config,
-        model_kwargs,
-        is_first_iteration=not generation_config.is_assistant,
-    )
+    return GenerationMixin._prefill(model, ids, config, inputs, is_first_iteration=not config.is_assistant)
 
 
 def advance(model: PreTrainedModel, outputs: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -250,10 +239,8 @@ def mask_width(generation_config: GenerationConfig, model_kwargs: dict[str, Any]
     return getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
 
 
-def check_mode(
-    model: PreTrainedModel, mode: Any, generation_config: Any, mode_kwargs: dict[str, Any]
-) -> None:
-    model._validate_generation_mode(mode, generation_config, mode_kwargs)
+def check_mode(model: PreTrainedModel, mode: Any, config: GenerationConfig, kwargs: dict[str, Any]) -> None:
+    model._validate_generation_mode(mode, config, kwargs)
 
 
 def searches_beams_as_usual(model: PreTrainedModel) -> bool:

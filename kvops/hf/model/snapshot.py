@@ -229,9 +229,8 @@ class Snapshot:
 
 def of_model(model: PreTrainedModel, device: torch.device) -> Snapshot:
     """A snapshot of the model, and of the global hooks, functions and settings that affect its forward."""
-    snapshot = Snapshot(
-        [model, experts_back_end(model), torch_internals.ambient_hooks(), _torch_settings()], device
-    )
+    roots = [model, experts_back_end(model), torch_internals.ambient_hooks(), _torch_settings()]
+    snapshot = Snapshot(roots, device)
     snapshot.complete &= not torch_internals.observed()
     return snapshot
 

@@ -53,27 +53,22 @@ def _gemma3_tokens(config: PreTrainedConfig, pixels: torch.Tensor, unused: None)
     return config.mm_tokens_per_image
 
 
-def _gemma4_tokens(config: PreTrainedConfig, pixels: torch.Tensor, positions: torch.Tensor) -> int:
+def _gemma4_tokens(config: PreTrainedConfig, pixels: torch.Tensor, coords: torch.Tensor) -> int:
     vision = config.vision_config
     pooled = vision.pooling_kernel_size**2
-    _check_shape(pixels, 1, len(positions) // pooled * pooled, 3 * vision.patch_size**2)
-    real = positions[(positions != -1).any(-1)].cpu()
+    _check_shape(pixels, 1, len(coords) // pooled * pooled, 3 * vision.patch_size**2)
+    real = coords[(coords != -1).any(-1)].cpu()
     if not _is_grid(real, vision.pooling_kernel_size, vision.position_embedding_size):
         raise ValueError("image_position_ids is not a processor's grid of patches, padded with -1")
     return len(real) // pooled
 
 
-def _is_grid(positions: torch.Tensor, cell: int, max_side: int) -> bool:
-    """Whether `positions`, [patches, 2], fill a rectangle of whole cells. The encoder indexes by them."""
-    if (
-        positions.shape[1:] != (2,)
-        or not len(positions)
-        or positions.min() < 0
-        or positions.max() >= max_side
-    ):
+def _is_grid(coords: torch.Tensor, cell: int, max_side: int) -> bool:
+    """Whether `coords`, [patches, 2], fill a rectangle of whole cells. The encoder indexes by them."""
+    if coords.shape[1:] != (2,) or not len(coords) or coords.min() < 0 or coords.max() >= max_side:
         return False
-    sides = positions.amax(0) + 1
-    return not (sides % cell).any() and int(sides.prod()) == len(positions) == len(positions.unique(dim=0))
+    sides = coords.amax(0) + 1
+    return not (sides % cell).any() and int(sides.prod()) == len(coords) == len(coords.unique(dim=0))
 
 
 def _mistral3_tokens(config: PreTrainedConfig, pixels: torch.Tensor, size: torch.Tensor) -> int:

@@ -1,5 +1,6 @@
 """Telling whether a model's weights were written to. `.data` and fused optimizers leave no other trace."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -35,31 +36,21 @@ class Watch:
     """Tells whether the values of a snapshot's tensors are still as they were when it was made."""
 
     def __init__(self, model_snapshot: Snapshot, device: torch.device) -> None:
-        self._snapshot, self._device = model_snapshot, device
-        self._versioned = [x for x in model_snapshot.tensors if not x.is_inference()]
-        self._sampled_digest, self._full_digest = (
-            Digest(model_snapshot.tensors, device, SAMPLE_BYTES),
-            Digest(model_snapshot.tensors, device),
-        )
-        self._version_sum, self._sampled_checksum = (
-            sum(map(version, self._versioned)),
-            self._sampled_digest().cpu(),
-        )
-        self.fingerprint = fingerprint(model_snapshot, device, self._full_digest)
+        tensors = model_snapshot.tensors
+        self._versioned = [x for x in tensors if not x.is_inference()]  # inference tensors count no writes
+        self._sample = Digest(tensors, device, SAMPLE_BYTES)
+        self._writes, self._checksum = sum(map(version, self._versioned)), self._sample().cpu()
+        self._read_all = functools.partial(fingerprint, model_snapshot, device, Digest(tensors, device))
+        self.fingerprint = self._read_all()
 
     def glance(self) -> Callable[[], bool]:
         """Whether they have changed. It is cheap, and waits only once the result is called."""
-        written, sample = (
-            sum(map(version, self._versioned)) != self._version_sum,
-            Download(self._sampled_digest()),
-        )
-        return lambda: written or not torch.equal(sample.wait()[0], self._sampled_checksum)
+        written, sample = sum(map(version, self._versioned)) != self._writes, Download(self._sample())
+        return lambda: written or not torch.equal(sample.wait()[0], self._checksum)
 
     def changed(self, *, in_full: bool) -> bool:
         """Unless it reads them in full, it may miss a `.data` write to a few values."""
-        return self.glance()() or (
-            in_full and fingerprint(self._snapshot, self._device, self._full_digest) != self.fingerprint
-        )
+        return self.glance()() or (in_full and self._read_all() != self.fingerprint)
 
 
 def touches_weights(model_snapshot: Snapshot, function: Callable[..., Any], *args: Any) -> bool:

@@ -185,9 +185,8 @@ def _in_attention(model: PreTrainedModel, name: str) -> Iterator[str]:
         if not is_stock(*hooks):
             yield "a hook may read the attention weights"
     if not are_defined_as_usual():
-        author = _patch_author(
-            *filter(inspect.isfunction, vars(masking_utils).values()), default="other code"
-        )
+        functions = filter(inspect.isfunction, vars(masking_utils).values())
+        author = _patch_author(*functions, default="other code")
         yield f"{author} has replaced a function that defines the attention mask"
     if (foreign := Snapshot(replaced).foreign) or not known:
         yield f"{_patch_author(*foreign)} has an attention function of its own"

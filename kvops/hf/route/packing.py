@@ -90,10 +90,8 @@ def counts_positions_from_zero(model: UserModel, model_snapshot: Snapshot) -> bo
 
 def is_causal(model: UserModel, model_snapshot: Snapshot) -> bool:
     """Whether padding after a text leaves the text's logits in a plain forward pass as they are."""
-    return (
-        not model.config.is_encoder_decoder
-        and _cached_verdict(model, model_snapshot, _run_causal_trial)[0] is True
-    )
+    has_encoder = model.config.is_encoder_decoder
+    return not has_encoder and _cached_verdict(model, model_snapshot, _run_causal_trial)[0] is True
 
 
 def _run_positions_trial(model: PreTrainedModel) -> bool:
@@ -125,9 +123,8 @@ def _cached_verdict(
             verdict = run(model, *args)
         except Unsupported as error:
             verdict = str(error)
-        model_snapshot = snapshot.of_model(
-            inner_model(model), model.device
-        )  # a first pass may set something up
+        # A first pass may set something up, so the verdict is kept under the model as it is now.
+        model_snapshot = snapshot.of_model(inner_model(model), model.device)
         if len(verdicts) >= MAX_VERDICTS:
             verdicts.clear()
         if model_snapshot.complete:
@@ -192,7 +189,7 @@ def _try_text(inner: PreTrainedModel, fuse: bool, tokens: list[int]) -> Shapes |
         raise Unsupported(MIXES_TOKENS)
     if not trial.agree(torch.cat([first[-1:], later]), expected, trial.tolerance(inner)):
         return None
-    return Shapes(passes.windows, passes.cache.formats(), inner.device, facts.is_chunked(inner))
+    return Shapes(passes.windows, passes.cache.formats(), inner.device, passes.chunked)
 
 
 def _same_shape_tolerance(model: UserModel) -> float:
@@ -212,9 +209,8 @@ class PackedPasses:
         layers = attention_layers(Cache(model.config))
         self.windows = tuple(layer.sliding_window if layer.is_sliding else None for layer in layers)
         recurrent = sum(mixer.kind.states for mixer in mixers_of(model))
-        self.cache = EngineCache(
-            self.windows, model.device, recurrent=recurrent, chunked=facts.is_chunked(model)
-        )
+        self.chunked = facts.is_chunked(model)
+        self.cache = EngineCache(self.windows, model.device, recurrent=recurrent, chunked=self.chunked)
         binding = Pages(model, self.cache, GraphCache())
         model_snapshot = snapshot.of_model(model, model.device)
         self.runner = Runner(model, binding, model_snapshot, warning.of_runner, compile=False, fuse=fuse)

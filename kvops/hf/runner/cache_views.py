@@ -68,7 +68,7 @@ class PagedView(CacheView):
         super().__init__(layers, key_count)
         self.cache, self._offsets = cache, offsets
         # Each attending layer's index in `cache`. One that reads another layer's keys has no pages.
-        self.places = list(accumulate((isinstance(layer, DynamicLayer) for layer in layers), initial=0))
+        self._cache_indices = list(accumulate((isinstance(x, DynamicLayer) for x in layers), initial=0))
 
     def get_seq_length(self, layer_idx: int = 0) -> KeyCount | torch.Tensor:
         return self.key_count if self._offsets is None else self._offsets  # each sequence has its own length
@@ -82,8 +82,8 @@ class PagedView(CacheView):
     update_recurrent_state = update_conv_state
 
     def _append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> Any:
-        cache, place = self.cache, self.places[layer]
+        cache, index = self.cache, self._cache_indices[layer]
         if torch.is_autocast_enabled(k.device.type):  # attention would round them anyway
             k, v = (x.to(torch.get_autocast_dtype(k.device.type)) for x in (k, v))
-        cache.append(place, k, v)
-        return functools.partial(cache.attend, place), functools.partial(cache.attend_latent, place)
+        cache.append(index, k, v)
+        return functools.partial(cache.attend, index), functools.partial(cache.attend_latent, index)

@@ -43,8 +43,7 @@ class RecurrentState:
             self._copy_to_buffers()
         names = (*RECURRENT_TENSORS, *RECURRENT_FLAGS)
         attributes = [
-            {name: _copy_if_dict(x) for name, x in vars(layer).items() if name in names}
-            for layer in self._layers
+            {name: _unshared(x) for name, x in vars(layer).items() if name in names} for layer in self._layers
         ]
         tensors = self._tensors()
         copies = list(map(torch.empty_like, tensors))
@@ -107,10 +106,10 @@ class RecurrentState:
         return [table[key] for table, key in self._locations()]
 
     def _current_flags(self) -> list[Any]:
-        return [_copy_if_dict(vars(layer).get(name)) for layer in self._layers for name in RECURRENT_FLAGS]
+        return [_unshared(vars(layer).get(name)) for layer in self._layers for name in RECURRENT_FLAGS]
 
 
-def _copy_if_dict(x: Any) -> Any:
+def _unshared(x: Any) -> Any:
     return x.copy() if isinstance(x, dict) else x
 
 
