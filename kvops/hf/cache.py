@@ -1,4 +1,7 @@
-"""A transformers cache whose attention layers are KVCaches."""
+"""`kvops.hf.Cache`: a drop-in `DynamicCache` whose attention layers are KVCaches, and append in place.
+
+Saved caches name the classes in this file, so none may be renamed or moved.
+"""
 
 import functools
 from typing import Any
@@ -21,7 +24,11 @@ from kvops.hf import cache_edits, cache_saving
 
 
 class Layer(DynamicLayer):
-    """Stands in for a `DynamicLayer`. Saved caches name this class."""
+    """Stands in for a `DynamicLayer`, with its tokens in the KVCache `kv`.
+
+    Users may assign to `keys` and `values`, [batch, kv_heads, tokens, head_dim], or write to them in place.
+    Such edits wait until the layer is next used (see cache_edits.py), so go through `settled` to reach `kv`.
+    """
 
     def __init__(self, kv: KVCache) -> None:  # the base class would assign to `keys`
         self.kv = kv
@@ -62,6 +69,11 @@ class Layer(DynamicLayer):
         return x if self.is_initialized else None
 
     def _hand_out(self, side: int) -> torch.Tensor | None:
+        """The keys (side 0) or values (1) for the user: a pending edit, a view of the storage, or a copy.
+
+        An 8-bit layer or a wrapped ring can only give a copy. It is tracked as an edit, so writes to it
+        count.
+        """
         if side in self._edits:
             return self._edits[side]
         x = self._stored(side)
@@ -70,7 +82,7 @@ class Layer(DynamicLayer):
         return x
 
     def _apply_edits(self) -> None:
-        """Apply the edits but keep tracking them, since the user may still write to the tensors."""
+        """Write the pending edits to `kv`, but keep tracking them: the user may write to them again."""
         if self._edits and (kv := cache_edits.apply(self._edits, self.kv, self._stored)) is not self.kv:
             self.kv, self.is_initialized = kv, False
             if (keys := kv.keys) is not None:
@@ -82,6 +94,7 @@ class Layer(DynamicLayer):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Append [batch, kv_heads, tokens, head_dim], and return all the keys and values to attend to."""
         if is_dynamo_compiling():
             return _between_graphs(self.update, key_states, value_states)
         keys, values = self.settled().update(key_states, value_states)
@@ -98,6 +111,7 @@ class Layer(DynamicLayer):
         return self.kv.length
 
     def crop(self, tokens_to_remove: int) -> None:
+        """Drop the last `-tokens_to_remove` tokens. A positive number is a length to keep (deprecated)."""
         count, length = int(tokens_to_remove), self.settled().length
         if count > 0:
             DynamicLayer().crop(count)  # transformers 5.17 warns and takes it as a length; later ones raise
@@ -110,6 +124,7 @@ class Layer(DynamicLayer):
         self.is_initialized, self._edits = False, {}
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        """Make row `i` a copy of row `beam_idx[i]`. `beam_idx` is [new batch]."""
         if self.settled().length:
             self.kv.reorder(beam_idx)
 
@@ -121,6 +136,7 @@ class Layer(DynamicLayer):
             self.reorder_cache(self._rows()[torch.as_tensor(indices, device="cpu")])
 
     def _rows(self) -> torch.Tensor:
+        """The indices of the batch's rows, on the host."""
         lengths = self.settled().seq_lens
         return torch.arange(0 if lengths is None else len(lengths), device="cpu")
 
@@ -128,6 +144,7 @@ class Layer(DynamicLayer):
         raise RuntimeError("a kvops cache stays on its device: it cannot be offloaded")
 
     def __getstate__(self) -> cache_saving.State:
+        """What is pickled or copied: the attributes, with pending edits applied to `kv`."""
         self._apply_edits()
         return {name: value for name, value in vars(self).items() if name != "_edits"}
 
@@ -138,7 +155,7 @@ class Layer(DynamicLayer):
 
 
 class SlidingLayer(Layer):
-    """Stands in for a `DynamicSlidingWindowLayer`, on a ring."""
+    """Stands in for a `DynamicSlidingWindowLayer`, with its tokens in a ring buffer."""
 
     is_sliding = True
 
@@ -167,6 +184,7 @@ class SlidingLayer(Layer):
             self._last_crop, self.record_past = self.settled().length, True
 
     def settled(self) -> KVCache:
+        """As `Layer.settled`, and while the past is recorded, pin the ring at the last crop."""
         access.pin(kv := super().settled(), self._last_crop if self.record_past else None)
         return kv
 
@@ -179,6 +197,7 @@ class SlidingLayer(Layer):
         self._last_crop = 0
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """The number of keys that the next `update` returns, and the position of the first."""
         length = self.get_seq_length()
         kept = min(length, self.sliding_window - 1)
         return kept + query_length, length - kept
@@ -188,13 +207,18 @@ class SlidingLayer(Layer):
 
 
 class _WithRecurrentState(Layer):
-    """The first base class of a layer that has transformers' recurrent state beside its keys and values."""
+    """The mixin for a layer that has transformers' recurrent state beside its keys and values.
+
+    Each method acts on both parts: on the keys through `Layer`, and on the state through
+    `LinearAttentionLayer`.
+    """
 
     def __init__(self, states: int, *args: Any) -> None:
         LinearAttentionLayer.__init__(self, number_of_states=states)
         super().__init__(*args)
 
     def lazy_initialization(self, *keys_and_values: torch.Tensor, **states: Any) -> None:  # type: ignore[override]
+        """transformers passes keys and values by position, and recurrent states by keyword."""
         if keys_and_values:
             super().lazy_initialization(*keys_and_values)
         else:
@@ -218,15 +242,16 @@ class _WithRecurrentState(Layer):
 
 
 class HybridLayer(_WithRecurrentState, LinearAttentionAndFullAttentionLayer):
-    pass
+    """A layer with recurrent state and full attention."""
 
 
 class HybridSlidingLayer(_WithRecurrentState, SlidingLayer, LinearAttentionAndSlidingWindowAttentionLayer):
-    pass
+    """A layer with recurrent state and sliding-window attention."""
 
 
 @torch.compiler.disable(reason="stock attention needs the cache's length on the host: use kvops.hf.generate")
 def _between_graphs(method: Any, *args: Any) -> Any:
+    """Call `method` outside torch.compile's graph, which breaks here."""
     return method(*args)
 
 
@@ -265,6 +290,7 @@ class Cache(DynamicCache):
         return sum(kv.nbytes for kv in kv_caches(self))
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        """Make row `i` of every layer a copy of row `beam_idx[i]`, as beam search does at each step."""
         on_host = beam_idx.cpu()  # one wait for the device, not one for each layer
         for layer in self.layers:
             layer.reorder_cache(on_host if isinstance(layer, Layer) else beam_idx)
@@ -274,10 +300,12 @@ class Cache(DynamicCache):
 
 
 def attention_layers(cache: Cache) -> list[Layer]:
+    """The cache's layers that hold keys and values in a KVCache."""
     return [layer for layer in cache.layers if isinstance(layer, Layer)]
 
 
 def kv_caches(cache: Cache) -> list[KVCache]:
+    """The attention layers' KVCaches, without applying pending edits."""
     return [layer.kv for layer in attention_layers(cache)]
 
 
@@ -290,7 +318,7 @@ def cached_length(cache: Cache) -> int | None:
 
 
 def expect_length(cache: Cache, length: int) -> None:
-    """Let the layers grow in larger steps up to `length` tokens."""
+    """Hint that the cache will reach `length` tokens, so that its layers grow in fewer, larger steps."""
     for kv in kv_caches(cache):
         access.expect_length(kv, length)
 

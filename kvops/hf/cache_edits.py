@@ -1,7 +1,7 @@
-"""A user's edits to a layer's `keys` and `values`, which are applied when the layer is next used.
+"""A user's edits to the `keys` and `values` of a `kvops.hf.Cache` layer, applied when the layer is next used.
 
-They cannot be applied at once: the two are assigned one after the other, and the user may write to a tensor
-after assigning it.
+An edit cannot be applied at once: keys and values are assigned one after the other, and the user may write to
+a tensor after assigning it.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ Edits = dict[int, Any]  # the tensor, or None, that stands for each side: 0 for 
 
 
 def checked(name: str, x: torch.Tensor | None) -> torch.Tensor | None:
+    """Return `x`, which is assigned to a layer: None, or floats of [batch, kv_heads, tokens, head_dim]."""
     if x is not None:
         checks.check_tensor(name, x)
         checks.check_four_axes(name, x)
@@ -25,7 +26,10 @@ def checked(name: str, x: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def apply(edits: Edits, kv: KVCache, stored: Callable[[int], Any]) -> KVCache:
-    """`kv`, edited in place, if the shapes are unchanged, else a new cache. Errors leave `kv` intact."""
+    """Return `kv` edited in place if the shapes are unchanged, else a new KVCache. Errors leave `kv` intact.
+
+    `stored(side)` gives the layer's keys (0) or values (1) without the edits.
+    """
     old = [stored(side) for side in (0, 1)]
     k, v = new = [edits.get(side, old[side]) for side in (0, 1)]
     if list(map(_shape_and_device, new)) == list(map(_shape_and_device, old)):
@@ -33,7 +37,7 @@ def apply(edits: Edits, kv: KVCache, stored: Callable[[int], Any]) -> KVCache:
         changed = {i: x.clone() for i, x in edits.items() if x is not None and not _same(x, old[i])}
         for side, x in changed.items():
             overwrite(kv, side, x)
-            if is_view_of(edits[side], kv):  # it may have been overwritten itself
+            if is_view_of(edits[side], kv):  # a view may just have been overwritten itself
                 del edits[side]
         return kv
 
@@ -59,6 +63,7 @@ def _shape_and_device(x: torch.Tensor | None) -> Any:
 
 
 def _shape(x: torch.Tensor | None) -> list[int] | None:
+    """A tensor's shape for an error message."""
     return None if x is None else list(x.shape)
 
 

@@ -19,7 +19,7 @@ WHAT = "kvops.hf.Cache"
 
 
 def load_layer(state: Any, *, sliding: bool) -> State:
-    """A layer's attributes."""
+    """Check a saved layer's `state`, and return the layer's attributes. A damaged one raises ValueError."""
     with loading(WHAT):
         check_fields("a layer", state, ["kv", "is_initialized"])
         kv = state["kv"]
@@ -42,7 +42,7 @@ def load_layer(state: Any, *, sliding: bool) -> State:
 
 
 def load_cache(state: Any) -> State:
-    """The cache's attributes, with any that this release of transformers has added to its caches."""
+    """Check a saved cache's `state`, and return its attributes, with any that transformers added later."""
     with loading(WHAT):
         check_fields("its state", state, ["layers"])
         layers = state["layers"]
@@ -55,6 +55,7 @@ def load_cache(state: Any) -> State:
 
 
 def _check_flag(name: str, state: State) -> bool:
+    """Return `state[name]`, which must be a bool."""
     if not isinstance(state[name], bool):
         raise TypeError(f"{name} is {state[name]!r}: expected True or False")
     return state[name]

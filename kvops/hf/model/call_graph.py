@@ -1,7 +1,9 @@
 """The code that a forward pass can reach, found by following the names in the libraries' functions.
 
-A name that a function uses may be a global, an attribute of a module that it names, or a method of any class
-in the model. So a function that was replaced anywhere on the way is found, and one elsewhere does not count.
+A CUDA graph replays no Python, so `Snapshot` uses this walk to find monkey patches: code that no known
+library (see origins.py) wrote. A name that a function uses may be a global, an attribute of a module that the
+function names, or a method of any class in the model. So a function that was replaced anywhere on the way is
+found, and a patch that no pass can reach does not count.
 """
 
 import contextlib
@@ -27,16 +29,18 @@ _ENTRY_POINTS = {
     *("__torch_function__", "__torch_dispatch__", "__iter__", "__getitem__", "__neg__"),
     *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r", "i")),
 }
-# The parts of torch that compute. Debuggers and launchers patch the others, and change no result.
+# The parts of torch that compute. Debuggers and launchers patch torch's other parts, and change no result.
 _TORCH = {"torch", "torch.nn", "torch.nn.functional", "torch.linalg", "torch.special", "torch.fft"}
 _TORCH_PACKAGES = ("torch.nn.modules.", "torch.nn.utils.")
 MAX_CACHED = 512
 
 
 class CallGraph:
-    """All that these classes' entry points and these functions reach.
+    """All the code that the entry points of `classes`, and the functions in `sources`, may call.
 
-    `foreign` has what is no library's, each with the class that it is a method of, if it is one.
+    Attributes:
+        foreign: the callables that no library wrote, each with the class whose method it is, or None.
+        facts: a hashable record of what each followed name referred to.
     """
 
     def __init__(self, classes: Iterable[type], sources: Iterable[Source]) -> None:
@@ -55,6 +59,7 @@ class CallGraph:
         self.facts = frozenset(zip(self._keys, map(_identity, self._values), strict=True))
 
     def untouched(self) -> bool:
+        """Whether every followed name still refers to the same object, and no class gained an attribute."""
         try:
             same = all(map(operator.is_, map(operator.getitem, self._tables, self._keys), self._values))
         except KeyError:
@@ -64,7 +69,11 @@ class CallGraph:
     def _look_up(
         self, table: Mapping[str, Any], names: Iterable[str], owner: type | None = None
     ) -> list[Any]:
-        """The code and the modules that `table` has under those names, which are visited in their turn."""
+        """Find the callables and modules that a namespace has under `names`, and return them.
+
+        Each is recorded for `untouched`. The callables are queued for a visit, except a library's own
+        third-party imports. `owner` is the class whose `__dict__` `table` is, if any.
+        """
         found = [(name, x) for name in names if _is_code(x := table.get(name))]
         self._slots |= {(id(table), name): (table, name, x) for name, x in found}
         code = [x for _, x in found if not isinstance(x, types.ModuleType)]
@@ -74,11 +83,13 @@ class CallGraph:
         return [x for _, x in found]
 
     def _add_names(self, names: set[str]) -> None:
+        """Treat `names` as possible method names, and look the new ones up in every class found so far."""
         names, self._names = names - self._names, self._names | names
         for base, table in self._bases.items() if names else ():
             self._look_up(table, names, base)
 
     def _add_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        """Follow the names that a function uses: as methods, as globals, and in the modules that it names."""
         names, tables = _names_in(code), [namespace]
         self._add_names(names)
         for table in tables:
@@ -86,6 +97,7 @@ class CallGraph:
             tables += [vars(x) for x in modules if is_followed(x) and all(vars(x) is not t for t in tables)]
 
     def _visit(self, x: Any, owner: type | None) -> None:
+        """Take one step of the walk: look inside a class or a library's callable, or record foreign code."""
         if (id(x), owner) in self._visited:
             return
         self._visited.add((id(x), owner))
@@ -108,7 +120,7 @@ _cached_graphs: dict[Any, CallGraph] = {}
 
 
 def call_graph(classes: frozenset[type], sources: frozenset[Source]) -> CallGraph:
-    """A walk takes milliseconds, so its result is kept while it holds."""
+    """A `CallGraph`, cached for as long as its code is unchanged, since a walk takes milliseconds."""
     graph = _cached_graphs.get((classes, sources))
     if graph is None or not graph.untouched():
         graph = CallGraph(classes, sources)
@@ -120,19 +132,19 @@ def call_graph(classes: frozenset[type], sources: frozenset[Source]) -> CallGrap
 
 
 def is_library_code(x: Any) -> bool:
-    """`x` is a function or any other callable. What it wraps is not looked at."""
+    """Whether a known library wrote this function, or this object's class. What it wraps is not checked."""
     if isinstance(x, types.BuiltinFunctionType):
         return x.__module__ not in sys.modules or from_library(x)
     return from_library(x if isinstance(x, types.FunctionType) else type(x))
 
 
 def is_unpatched(x: Any) -> bool:
-    """Whether a library wrote this function and all that it wraps, whatever those call."""
+    """Whether known libraries wrote this callable and all that it wraps. Their callees are not checked."""
     return is_library_code(x) and all(map(is_unpatched, wrapped_by(x)))
 
 
 def is_followed(x: Any) -> bool:
-    """Whether the names in this library function, or the attributes of this module, are looked up."""
+    """Whether the walk looks inside this function or module. It skips kvops, the stdlib and most of torch."""
     name = namespace_of(x).get("__name__", "")
     package = name.partition(".")[0]
     if package == "torch":
@@ -157,31 +169,36 @@ def wrapped_by(x: Any) -> list[Any]:
 
 
 def _cells(function: types.FunctionType) -> Iterator[Any]:
+    """The values in a function's closure."""
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # the cell is empty
             yield cell.cell_contents
 
 
 def _names_in(code: types.CodeType) -> set[str]:
+    """The global and attribute names that `code` and its nested functions use."""
     inner = [_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)]
     return set(code.co_names).union(*inner)
 
 
 def _is_code(x: Any) -> bool:
+    """Whether the walk cares about a value in a namespace: a callable, a property or a module."""
     if isinstance(x, type):
-        return from_library(x)  # any other that a library names is its dependency's, such as an exception
+        return from_library(x)  # any other class is a dependency's, such as an exception type
     return callable(x) or isinstance(x, types.ModuleType | property | classmethod)
 
 
 def _is_stdlib(x: Any) -> bool:
+    """Whether a function, class or module comes from Python's standard library."""
     package = namespace_of(x).get("__name__", "").partition(".")[0]
     return package in sys.stdlib_module_names and from_library(x)
 
 
 def _may_hold_a_model(kind: type) -> bool:
+    """Whether caching this class could keep a model alive, as a user's or a parametrized class may."""
     return not from_library(kind) or kind.__module__ == parametrize.__name__
 
 
 def _identity(x: Any) -> Any:
-    """Equal only for the same object, which it does not keep alive."""
+    """A value that is equal only for the same object, and does not keep the object alive."""
     return weakref.ref(x) if isinstance(x, types.FunctionType | type) else id(x)

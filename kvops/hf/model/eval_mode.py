@@ -1,8 +1,9 @@
-"""Eval mode for the engine's own passes, with no write to the user's modules.
+"""Eval mode for the engine's own passes, without calling `model.eval()` on the user's modules.
 
 The engine runs a model as transformers' continuous batching does: with no dropout or checkpointing, and with
-the plain form of a "paged|..." attention. The mode is local to a context, so another thread may train the
-model meanwhile. Twins take it on, and snapshots describe the model as a twin would see it.
+the plain form of a "paged|..." attention. The mode is a context variable, so another thread may train the
+model meanwhile. Twins (runner/twin.py) that are made in this mode have `training=False`, and snapshots
+describe the model as such a twin would see it.
 """
 
 import contextvars
@@ -17,11 +18,12 @@ is_on = _active.get
 
 
 def run(function: Callable[[], T]) -> T:
-    context = contextvars.copy_context()  # which nothing has to reset after Ctrl-C
+    """Call `function` with eval mode on, and return its result."""
+    context = contextvars.copy_context()  # a copy, so that nothing has to be reset after Ctrl-C
     context.run(_active.set, True)
     return context.run(function)
 
 
 def is_training(module: Module) -> bool:
-    """Whether the module's twin is in train mode."""
+    """Whether `module` runs in train mode in kvops' passes: never, while eval mode is on."""
     return module.training and not is_on()

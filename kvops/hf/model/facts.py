@@ -1,4 +1,4 @@
-"""What a model's config and modules say of its limits."""
+"""Sizes, length limits and quirks of a model, read from its config and modules without running it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +10,12 @@ from kvops.hf.model.types import UserModel
 
 
 def vocabulary_size(model: UserModel) -> int:
-    """The number of input ids. It is not read from the embedding's weight, which may be sharded."""
+    """The number of valid input ids. It is not read from the embedding's weight, which may be sharded."""
     return getattr(model.get_input_embeddings(), "num_embeddings", None) or text_config(model).vocab_size
 
 
 def logits_width(model: UserModel) -> int:
+    """The size of the logits' last axis, which may differ from `vocabulary_size`."""
     return getattr(model.get_output_embeddings(), "out_features", None) or text_config(model).vocab_size
 
 
@@ -23,28 +24,29 @@ def hidden_size(model: UserModel) -> int:
 
 
 def text_config(model: UserModel) -> Any:
+    """The decoder's config: a multimodal model's text part, and otherwise the model's own config."""
     return model.config.get_text_config(decoder=True)
 
 
 def position_limit(model: UserModel) -> int | None:
-    """The size of the model's table of positions, or None if it has none, as with RoPE or no positions."""
+    """The length of the model's table of absolute positions. None if there is no table, as with RoPE."""
     limit = stated_length(model)
     if limit is None or getattr(text_config(model), "rope_parameters", None):
         return None
     tables = [x for x in model.modules() if isinstance(x, torch.nn.Embedding)]
     sizes = [x.num_embeddings for x in tables if x is not model.get_input_embeddings()]
     sizes += [size for x in model.buffers() for size in x.shape]
-    return limit if any(limit <= size <= limit + 2 for size in sizes) else None  # BART's begins at 2
+    return limit if any(limit <= size <= limit + 2 for size in sizes) else None  # BART's has 2 more rows
 
 
 def stated_length(model: UserModel) -> int | None:
-    """The longest text that the model's config says it is for."""
+    """The config's `max_position_embeddings`, or None if the config states no limit."""
     length = getattr(text_config(model), "max_position_embeddings", None) or 0
     return length if length > 0 else None
 
 
 def trained_length(model: UserModel) -> int | None:
-    """Its stated length, unless it has no positions, or a RoPE that is scaled to go further."""
+    """The longest text that the model can score. None if it has no positions, or a scaled RoPE."""
     rope = getattr(text_config(model), "rope_parameters", None) or {}
     if rope.get("rope_type") == "default":
         return stated_length(model)
@@ -55,16 +57,16 @@ def trained_length(model: UserModel) -> int | None:
 
 
 def rope_follows_longest_row(model: UserModel) -> bool:
-    """Whether RoPE's frequencies depend on the longest row in the batch.
+    """Whether RoPE's frequencies depend on the longest row in the batch, as in dynamic NTK and LongRoPE.
 
-    This goes by name, because a trial would change the model: it keeps the frequencies of its last pass.
+    This goes by the RoPE type's name. A trial pass would change the model, which keeps the last frequencies.
     """
     kinds = [str(vars(module).get("rope_type")) for module in model.modules()]  # one, or a dict of them
     return any("dynamic" in kind or "longrope" in kind for kind in kinds)
 
 
 def long_rope_from(model: UserModel) -> int | None:
-    """The length past which Phi-3 computes a whole text again, with long RoPE's other frequencies."""
+    """The length past which Phi-3 switches to LongRoPE's long factors and recomputes its cache, or None."""
     config = model.config
     rope = config.rope_parameters if config.model_type == "phi3" else {}
     limit = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
@@ -72,27 +74,29 @@ def long_rope_from(model: UserModel) -> int | None:
 
 
 def is_chunked(model: UserModel) -> bool:
-    """Whether its layers' windows are all chunks, in which a token sees only those of its own."""
+    """Whether every windowed layer uses chunked attention, in which a token sees only its own chunk."""
     kinds = getattr(text_config(model), "layer_types", None) or ()
     return "chunked_attention" in kinds and "sliding_attention" not in kinds
 
 
 def query_scaling_threshold(model: UserModel) -> int | None:
-    """The length from which Llama 4 scales a query by its place in the cache, and not by its position."""
+    """The length from which Llama 4 scales a query by its index in the cache, not its position; or None."""
     config = text_config(model)
     return config.floor_scale if getattr(config, "attn_temperature_tuning", False) else None
 
 
 def has_active_dropout(model: UserModel) -> bool:
+    """Whether a pass would apply dropout, so that two passes give different logits."""
     return any(isinstance(x, torch.nn.Dropout) and is_training(x) and x.p for x in model.modules())
 
 
 def autocast(device: torch.device) -> torch.dtype | None:
+    """The dtype that autocast computes in on `device`, or None if autocast is off."""
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def without_empty_media(model: UserModel, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Less those by which a processor or `generate` says that a multimodal model's prompt is only text."""
+    """`inputs`, less those that only say that a prompt has no media, such as all-zero token types."""
     # Elsewhere a token type of 0 means something: an embedding in GPT-2, and a prefix in PaliGemma.
     marks = ("mm_token_type_ids", *["token_type_ids"] * (model.config.model_type == "gemma3"))
     return {

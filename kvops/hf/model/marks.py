@@ -1,4 +1,7 @@
-"""Which objects their user has called `replayable`. A mark is on one object, and no copy has it."""
+"""Records the objects that the user has marked with `kvops.hf.replayable`, as safe to replay in a graph.
+
+A mark is on one object, and no copy of the object has it.
+"""
 
 import types
 import weakref
@@ -6,17 +9,21 @@ from typing import Any
 
 
 class IdentitySet:
-    """Objects by identity, held weakly if they allow it. A method is known by its function and its object."""
+    """A set by identity, which holds objects weakly if they allow it.
+
+    A bound method is a new object at each access, so it is identified by its function and its `__self__`.
+    """
 
     def __init__(self) -> None:
-        self.held: dict[Any, Any] = {}  # each value keeps its key's ids from passing to others unnoticed
+        # A key is made of ids. Its value holds the objects, or drops the key when they die and free the ids.
+        self.held: dict[Any, Any] = {}
 
     def add(self, x: Any) -> None:
         key, function, forget = _key(x), getattr(x, "__func__", None), self.held.pop
         try:
             owner = x.__self__ if isinstance(x, types.MethodType) else x
             self.held[key] = weakref.ref(owner, lambda _: forget(key, None)), function
-        except TypeError:  # it takes no weak reference
+        except TypeError:  # the object takes no weak reference
             self.held[key] = x
 
     def __contains__(self, x: Any) -> bool:
@@ -28,7 +35,7 @@ mark = _marks.add
 
 
 def is_marked(x: Any) -> bool:
-    """Whether `x` or its class has the mark. A method also has that of its function, or of its object."""
+    """Whether `x` or its class is marked. A bound method also has its function's mark, or its object's."""
     if not _marks.held:
         return False
     if isinstance(x, types.MethodType):
@@ -38,4 +45,5 @@ def is_marked(x: Any) -> bool:
 
 
 def _key(x: Any) -> Any:
+    """The identity under which `IdentitySet` stores `x`."""
     return (id(x.__func__), id(x.__self__)) if isinstance(x, types.MethodType) else id(x)

@@ -1,4 +1,4 @@
-"""Whether a function or class belongs to a library whose behaviour kvops knows.
+"""Whether a function or class belongs to a library whose behaviour kvops knows, and so trusts in a graph.
 
 Except for torch, transformers and kvops, the file's location decides, since a user's module may have any
 name.
@@ -17,35 +17,41 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote, urlparse
 
-# None of these lets a forward pass depend on state outside the model, but for torch's own settings.
+# No known library lets a forward pass depend on state outside the model, except torch's own settings.
 _TRUSTED_BY_NAME = ("torch", "transformers", "kvops")
+# The other known libraries: for each import name, the name under which it is installed.
 _DISTRIBUTIONS = {
     **{name: name for name in ("peft", "trl", "accelerate", "kernels", "bitsandbytes", "torchao")},
     **{name: name for name in ("liger_kernel", "flash_attn", "mamba_ssm", "causal_conv1d")},
     "flash_attn_interface": "flash_attn_3",
     "fla": "fla_core",
-    **{name: name for name in ("einops", "huggingface_hub", "typing_extensions")},  # which those build on
+    **{name: name for name in ("einops", "huggingface_hub", "typing_extensions")},  # their dependencies
 }
 
 
 def from_library(x: Any) -> bool:
-    """`x` is a function, a class or a module. The standard library counts as a known library."""
+    """Whether a function, class or module is defined in a known library, or in the standard library."""
     namespace = namespace_of(x)
     return _is_library(namespace.get("__name__", ""), namespace.get("__file__"))
 
 
 def is_dependency(x: Any, namespace: Mapping[str, Any]) -> bool:
-    """Whether the library's file with those globals imports the package that `x` is from."""
+    """Whether `x` comes from a package that the source file with the globals `namespace` imports.
+
+    Such a callable is a library's own dependency, and not a patch that someone put there.
+    """
     home = namespace_of(x if isinstance(x, types.FunctionType | types.BuiltinFunctionType) else type(x))
     return home.get("__name__", "").partition(".")[0] in _imported_by(namespace.get("__file__"))
 
 
 @functools.cache
 def _imported_by(file: str | None) -> set[str]:
+    """The top-level packages that a source file's import statements name."""
     return {*re.findall(r"^\s*(?:from|import) (\w+)", "".join(linecache.getlines(file or "")), re.MULTILINE)}
 
 
 def namespace_of(x: Any) -> dict[str, Any]:
+    """The globals of the module that defines a function or class, or of the module `x` itself."""
     if isinstance(x, types.FunctionType):
         return x.__globals__  # `functools.wraps` rewrites `__module__`, but not this
     module = x if isinstance(x, types.ModuleType) else sys.modules.get(x.__module__)
@@ -54,6 +60,7 @@ def namespace_of(x: Any) -> dict[str, Any]:
 
 @functools.cache
 def _is_library(module: str, file: str | None) -> bool:
+    """Whether the module of this name, loaded from `file`, really is part of a known library."""
     package = module.partition(".")[0]
     if package in _TRUSTED_BY_NAME:
         return True
@@ -75,4 +82,5 @@ def _install_paths(package: str) -> Iterator[str]:
 
 
 def _lies_in(file: str, place: str) -> bool:
+    """Whether `file` is the path `place` or lies under it, once symbolic links are resolved."""
     return (os.path.realpath(file) + os.sep).startswith(os.path.realpath(place) + os.sep)

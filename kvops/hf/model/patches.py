@@ -1,4 +1,9 @@
-"""Finds the `generate` to call, among kvops' patch, other patches, and the methods of the model's classes."""
+"""Finds the `generate` that `kvops.hf.generate` should delegate to.
+
+`kvops.hf.enable` patches `model.generate`, and so may the user or another library, before or after. A
+subclass may override the method too. Whichever of these called kvops must not be called back, or the call
+would recurse.
+"""
 
 import functools
 import inspect
@@ -15,6 +20,7 @@ from kvops.ops.codec import check_stored_dtype
 
 
 def check_call(model: UserModel, kv_dtype: torch.dtype | None) -> None:
+    """Raise if the `model` or `kv_dtype` given to a public entry point is not valid."""
     if not hasattr(model, "generate"):
         raise TypeError(f"model is a {type(model).__name__}: expected a transformers model that can generate")
     check_stored_dtype(kv_dtype)
@@ -27,7 +33,7 @@ def is_ours(patch: Any) -> bool:
 
 
 def is_patch(x: Any) -> bool:
-    """Whether `x` is any of the methods that `enable` sets."""
+    """Whether `x` is one of the methods that `kvops.hf.enable` sets on a model, such as `generate_batch`."""
     return is_ours(x) or (
         isinstance(x, functools.partial) and getattr(x.func, "__module__", "") == "kvops.hf.enabling"
     )
@@ -43,7 +49,10 @@ def owner_of_generate(model: UserModel) -> UserModel:
 
 
 def next_generate(model: UserModel) -> Any:
-    """`model.generate`, skipping kvops' patch and any override that is already running and would recurse."""
+    """The bound `generate` that kvops delegates to: a patch on the instance, or else a class's method.
+
+    kvops' own patch is skipped, and so is any override that is already running and would recurse.
+    """
     patch = vars(model).get("generate")
     if is_ours(patch):
         patch = getattr(patch, "replaced", None)
@@ -57,7 +66,7 @@ def next_generate(model: UserModel) -> Any:
 
 
 def _is_running(patch: Any, model: UserModel | None) -> bool:
-    """Whether this thread is inside `patch`. If `model` is given, only a frame that holds it counts."""
+    """Whether this thread is inside a call of `patch`; with a `model`, a call on that model."""
     codes = {function.__code__ for function in _functions(patch) if not from_library(function)}
     frame = inspect.currentframe() if codes else None
     while frame is not None:
@@ -68,6 +77,7 @@ def _is_running(patch: Any, model: UserModel | None) -> bool:
 
 
 def _functions(x: Any) -> Iterator[types.FunctionType]:
+    """The Python functions that a call of `x` enters, through partials, bound methods and decorators."""
     while x is not None:
         if isinstance(x, functools.partial | types.MethodType):
             x = x.func if isinstance(x, functools.partial) else x.__func__

@@ -1,4 +1,4 @@
-"""What the ranks of a distributed model have to agree on."""
+"""The few values that the ranks of a distributed model must agree on, so that all run the same passes."""
 
 from typing import Any
 
@@ -16,14 +16,14 @@ def least_of(model: UserModel, value: int) -> int:
 
 
 def data_parallel_rank(model: UserModel) -> int:
-    """Which copy of the model this process has a part of."""
+    """The index of the model replica that this process belongs to; 0 without torch.distributed."""
     if not (distributed.is_available() and distributed.is_initialized()):
         return 0
     return distributed.get_rank() // (getattr(model, "tp_size", None) or 1)
 
 
 def all_are_done(model: UserModel, done: bool) -> bool:
-    """Whether every rank is done. Ranks that shard the weights must keep running passes until then."""
+    """Whether every rank is `done`. Under FSDP or ZeRO-3, a rank must keep running passes until then."""
     return bool(_all_reduce_min(done, model.device, None)) if internals.is_sharded(model) else done
 
 

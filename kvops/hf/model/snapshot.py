@@ -1,6 +1,8 @@
-"""Records all that the libraries' code in a model could branch on, and finds any other code in it.
+"""A snapshot records all that the libraries' code in a model could branch on, and finds any other code.
 
-A graph fixes which tensors are read, and every setting and branch. Only the tensors' values may change.
+A CUDA graph fixes which tensors are read, and every setting and branch: only the tensors' values may change.
+So graphs, trial verdicts and prefixes are kept under a snapshot's `facts`, and a model with code that no
+known library wrote runs in a graph only if the user has marked that code `replayable`.
 """
 
 import enum
@@ -39,14 +41,15 @@ MAX_FACTS = 400_000  # a hundred times Llama 8B's
 
 
 class Snapshot:
-    """A description of `roots` and all that they reach. It keeps their tensors' memory alive.
+    """A description of the objects in `roots` and all that they reach. It keeps their tensors' memory alive.
 
     Attributes:
-        facts: the hashable description.
-        foreign: the functions and objects whose code is no library's. Nothing looks inside them.
-        untrusted: a reason that names the first of those that is not marked `replayable`, if there is one.
-        complete: whether `facts` say all, so that what was made under them can serve a later call.
-        tensors: those on `device`.
+        facts: the hashable description. Equal facts mean the same code, settings and tensor addresses.
+        foreign: the functions and objects whose code is no known library's. The walk does not enter them.
+        stock: whether there is no foreign code.
+        untrusted: a fallback reason that names the first foreign code not marked `replayable`, or None.
+        complete: whether `facts` cover everything, so that a graph kept under them can serve a later call.
+        tensors: the tensors that were found on `device`.
     """
 
     def __init__(self, roots: list[Any], device: torch.device | None = None) -> None:
@@ -72,29 +75,31 @@ class Snapshot:
         self.stock = not self.foreign
 
     def holds(self, x: torch.Tensor) -> bool:
-        """Whether `x` may share memory with one of its tensors."""
+        """Whether `x` may share memory with one of the snapshot's tensors."""
         return type(x) not in _TENSORS or x.layout != torch.strided or x.untyped_storage() in self._storages
 
     def untouched(self) -> bool:
-        """Whether nothing was added, removed or replaced since. It takes a tenth of a new snapshot's time."""
+        """Whether nothing was added, removed or replaced since. Ten times quicker than a new snapshot."""
         numbers, contents = self._current_state()
         same = numbers == self._numbers and all(map(operator.is_, contents, self._contents))
         return same and not any(self._empty_tables) and self._code.untouched()
 
     def _current_state(self) -> tuple[list[int], list[Any]]:
+        """What `untouched` compares: sizes and addresses by value, and the watched objects by identity."""
         contents = [*map(dict.get, *self._slots), *chain.from_iterable(self._sequences)]
         return [len(contents), *map(len, self._tables), *map(torch.Tensor.data_ptr, self.tensors)], contents
 
     def _watch(self, table: dict[Any, Any], keys: Collection[Any]) -> None:
+        """Make `untouched` check the size of `table`, and the values under `keys`."""
         self._tables.append(table)
         self._slots[0].extend([table] * len(keys))
         self._slots[1].extend(keys)
 
     def _describe(self, pending: list[Any]) -> list[Any]:
-        """Walk the objects in `pending`. Returns hashable facts that keep none of them alive."""
+        """Walk the objects in `pending`. Returns hashable facts that keep none of the objects alive."""
         facts: list[Any] = []
         places: dict[int, int] = {}  # by id, the index in `facts` of each object seen
-        visited = []  # holding them keeps their ids from being used again
+        visited = []  # holding the objects keeps their ids from being used again
         while pending and len(facts) < MAX_FACTS:
             x = pending.pop()
             kind = type(x)
@@ -122,12 +127,16 @@ class Snapshot:
         return facts
 
     def _describe_table(self, table: dict[Any, Any], pending: list[Any]) -> tuple[Any, ...]:
+        """Return a dict's keys as its fact, and queue its values in `pending`."""
         self._watch(table, table)
         pending += table.values()
         return tuple(key if type(key) in _PLAIN else id(key) for key in table)
 
     def _describe_module(self, module: torch.nn.Module, pending: list[Any]) -> tuple[Any, ...]:
-        """A fast path: a model has thousands of modules, and most of torch's tables in each are empty."""
+        """Return a module's attribute names, plain values and mode, and queue its other parts in `pending`.
+
+        Modules have this fast path since a model has thousands, and most of torch's tables in each are empty.
+        """
         state = with_adapters_listed(vars(module))
         names = [name for name in state if name not in _SKIPPED_ATTRIBUTES]
         self._watch(vars(module), [*names, "training"] if self._follows_mode else names)
@@ -150,6 +159,7 @@ class Snapshot:
         return tuple(names), plain and values, self._follows_mode and state.get("training")
 
     def _describe_tensor(self, x: torch.Tensor) -> Any:
+        """Return a tensor's address and layout, which a graph fixes. Its values are no part of the fact."""
         if x.device != self._device or x.layout != torch.strided:  # a graph would freeze its values
             self.complete = False
             return id(x)
@@ -157,6 +167,10 @@ class Snapshot:
         return x.data_ptr(), x.dtype, x.shape, x.stride()
 
     def _parts(self, x: Any) -> list[Any]:
+        """The objects to walk next for `x`, which is no module, plain dict or plain tensor.
+
+        Foreign code is recorded here, and not entered.
+        """
         if isinstance(x, type):
             self._instances[x] += []
             return []
@@ -193,21 +207,26 @@ class Snapshot:
         return []
 
     def _function_parts(self, function: types.FunctionType) -> list[Any]:
+        """The callables that a library's function wraps. The function's own code goes to the call graph."""
         if (inner := torch_internals.uncompiled(function)) is not function:
-            self.complete = False  # its kernels may be unloaded between calls
+            self.complete = False  # torch.compile's kernels may be unloaded between calls
             return [inner]
         if is_followed(function):
             self._sources.add((function.__code__, function.__globals__["__name__"]))
         return wrapped_by(function)
 
     def _subclass_parts(self, x: torch.Tensor) -> list[Any]:
-        """Quantized weights. They either have memory of their own, or wrap tensors that do."""
+        """The parts of a tensor subclass, such as a quantized weight: its memory, or the tensors inside."""
         if inner := torch_internals.wrapped_tensors(x):
             return [vars(x), *inner]
         with torch_internals.as_plain_tensors():
             return [vars(x), self._describe_tensor(x.as_subclass(torch.Tensor))]
 
     def _find_foreign_methods(self) -> None:
+        """Record untested PEFT adapters, and the foreign code that the call graph found.
+
+        A method of a user's class is recorded as that class's instances, since a mark may be on each.
+        """
         for kind, instances in self._instances.items():
             self.complete &= from_library(kind) and not torch_internals.is_compiled_module(kind)
             for x in instances if is_untested_adapter(kind) else ():
@@ -221,6 +240,7 @@ class Snapshot:
                 self._add_foreign(x, is_marked(x) or is_marked(owner))
 
     def _add_foreign(self, x: Any, trusted: bool) -> list[Any]:
+        """Record `x` as foreign code. Returns its parts for the walk: only its identity."""
         self.foreign.append(x)
         self.complete = False
         self.untrusted = self.untrusted or (None if trusted else UNTRUSTED.format(name_of(x)))
@@ -236,17 +256,17 @@ def of_model(model: PreTrainedModel, device: torch.device) -> Snapshot:
 
 
 def are_plain(values: Iterable[Any]) -> bool:
-    """Whether each is its own description."""
+    """Whether all are immutable scalars, such as numbers and strings, which `==` compares in full."""
     return _PLAIN.issuperset(map(type, values))
 
 
 def is_stock(*code: Any) -> bool:
-    """Whether these functions or classes, and all that they call, are the libraries' own."""
+    """Whether these functions or classes, and all that they call, are the known libraries' own."""
     return Snapshot(list(code)).stock
 
 
 def name_of(x: Any) -> str:
-    """For a message about a function, or an object with code of its own."""
+    """How a message names a function (with its file and line), or an object with code of its own."""
     x = getattr(x, "__func__", x)
     if isinstance(x, types.FunctionType):
         code = x.__code__
@@ -255,10 +275,12 @@ def name_of(x: Any) -> str:
 
 
 def _has_library_base(kind: type) -> bool:
+    """Whether the class or one of its bases, other than `object`, comes from a known library."""
     return any(map(from_library, kind.__mro__[:-1]))
 
 
 def _torch_settings() -> tuple[Any, ...]:
+    """torch's global settings that decide which kernels a pass launches, and which a graph thus fixes."""
     matmul = torch.backends.cuda.matmul
     return (
         torch.get_default_dtype(),

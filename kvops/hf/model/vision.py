@@ -1,4 +1,8 @@
-"""The multimodal classes whose images run on pages, and what their processors give for each image."""
+"""The vision-language models whose images run on pages, and the inputs that their processors give an image.
+
+engine/media.py uses a model's `Family` to split a prompt's pixels by image, and to check each image against
+its placeholder tokens before the image joins a batch.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,23 +14,27 @@ PIXELS = "pixel_values"
 
 
 class Family(NamedTuple):
-    # From the config, an image's pixels and its row of `beside`, its number of placeholder tokens. It raises
-    # ValueError for what the encoder does not take.
+    """How one family of vision-language models takes images."""
+
+    # Counts an image's placeholder tokens, from the config, the image's pixels and its row of `beside`.
+    # Raises ValueError for an image that the encoder does not take.
     tokens: Callable[[PreTrainedConfig, torch.Tensor, Any], int]
-    beside: str | None = None  # the input that has a row for each image
-    token_types: str | None = None  # the input that marks placeholders, if the model reads one
-    mrope: bool = False  # its pixels are a list of patches, too
-    blocks: bool = False  # whether an image's tokens see each other
-    windows_only: bool = False  # and do so only in layers with a window
+    beside: str | None = None  # the name of the input, beside the pixels, that has a row for each image
+    token_types: str | None = None  # the name of the input that marks placeholders, if the model reads one
+    mrope: bool = False  # whether it uses Qwen's M-RoPE; if so, its pixels are a flat list of patches
+    blocks: bool = False  # whether attention is bidirectional among an image's tokens
+    windows_only: bool = False  # whether `blocks` holds only in sliding-window layers
     encodes_jointly: bool = False  # all images of a pass share one attention, so a NaN in one reaches all
 
 
 def _check_shape(pixels: torch.Tensor, *shape: int) -> None:
+    """Raise a ValueError unless an image's pixels have this shape."""
     if pixels.shape != shape:
         raise ValueError(f"an image's {PIXELS} has shape {list(pixels.shape)}: expected {list(shape)}")
 
 
 def _qwen_tokens(config: PreTrainedConfig, pixels: torch.Tensor, grid: torch.Tensor) -> int:
+    """Placeholder tokens for a Qwen-VL image: `pixels` is [patches, values], and `grid` is (t, h, w)."""
     vision, (frames, height, width) = config.vision_config, grid.tolist()
     values_per_patch = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
     _check_shape(pixels, frames * height * width, values_per_patch)
@@ -37,23 +45,27 @@ def _qwen_tokens(config: PreTrainedConfig, pixels: torch.Tensor, grid: torch.Ten
 
 
 def _square_patches(config: PreTrainedConfig, pixels: torch.Tensor) -> int:
+    """The number of patches in an image of the encoder's fixed size, [1, channels, side, side]."""
     vision = config.vision_config
     _check_shape(pixels, 1, vision.num_channels, vision.image_size, vision.image_size)
     return (vision.image_size // vision.patch_size) ** 2
 
 
 def _llava_tokens(config: PreTrainedConfig, pixels: torch.Tensor, unused: None) -> int:
+    """Placeholder tokens for a LLaVA image: one for each feature that is kept from the encoder."""
     has_class_token = config.vision_config.model_type == "clip_vision_model"
     drops_first_token = config.vision_feature_select_strategy == "default"
     return _square_patches(config, pixels) + has_class_token - drops_first_token
 
 
 def _gemma3_tokens(config: PreTrainedConfig, pixels: torch.Tensor, unused: None) -> int:
+    """Placeholder tokens for a Gemma 3 image: a fixed number, once the image's shape is checked."""
     _square_patches(config, pixels)
     return config.mm_tokens_per_image
 
 
 def _gemma4_tokens(config: PreTrainedConfig, pixels: torch.Tensor, coords: torch.Tensor) -> int:
+    """Placeholder tokens for a Gemma 4 image: `pixels` is [1, patches, values], `coords` [patches, 2]."""
     vision = config.vision_config
     pooled = vision.pooling_kernel_size**2
     _check_shape(pixels, 1, len(coords) // pooled * pooled, 3 * vision.patch_size**2)
@@ -64,7 +76,10 @@ def _gemma4_tokens(config: PreTrainedConfig, pixels: torch.Tensor, coords: torch
 
 
 def _is_grid(coords: torch.Tensor, cell: int, max_side: int) -> bool:
-    """Whether `coords`, [patches, 2], fill a rectangle of whole cells. The encoder indexes by them."""
+    """Whether patch coordinates, [patches, 2], fill a rectangle of whole pooling cells of side `cell`.
+
+    The encoder indexes a table of `max_side` rows by them, so a wrong one could be a device-side assert.
+    """
     if coords.shape[1:] != (2,) or not len(coords) or coords.min() < 0 or coords.max() >= max_side:
         return False
     sides = coords.amax(0) + 1
@@ -72,6 +87,7 @@ def _is_grid(coords: torch.Tensor, cell: int, max_side: int) -> bool:
 
 
 def _mistral3_tokens(config: PreTrainedConfig, pixels: torch.Tensor, size: torch.Tensor) -> int:
+    """Placeholder tokens for a Mistral 3 image of `size` (height, width). `pixels` may be padded past it."""
     if size.shape != (2,) or size.min() < 1:
         raise ValueError(f"image_sizes has {size.tolist()}: expected a height and a width")
     (height, width), side = size.tolist(), config.vision_config.patch_size * config.spatial_merge_size
@@ -80,6 +96,7 @@ def _mistral3_tokens(config: PreTrainedConfig, pixels: torch.Tensor, size: torch
 
 
 def family_of(model: PreTrainedModel) -> Family | None:
+    """The model's `Family`, or None if the model takes no images, or none that can run on pages."""
     config = model.config
     if getattr(config, "vision_config", None) is None or not hasattr(model.base_model, "get_image_features"):
         return None
@@ -101,7 +118,10 @@ def family_of(model: PreTrainedModel) -> Family | None:
 
 
 def mrope_positions(model: PreTrainedModel, ids: torch.Tensor, grids: torch.Tensor) -> torch.Tensor:
-    """Of one prompt, [3, tokens]. The model keeps no note of them."""
+    """The M-RoPE positions, [3, tokens], of one prompt's `ids`, [tokens], with image `grids`, [images, 3].
+
+    Unlike the model's forward pass, this leaves no `rope_deltas` on the model.
+    """
     types = (ids == model.config.image_token_id).long()
     positions, _ = model.base_model.get_rope_index(
         ids[None], mm_token_type_ids=types[None], image_grid_thw=grids

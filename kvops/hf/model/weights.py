@@ -1,4 +1,8 @@
-"""Telling whether a model's weights were written to. `.data` and fused optimizers leave no other trace."""
+"""Detects writes to a model's weights, after which cached keys and values are stale.
+
+A write through `.data`, or by a fused optimizer, does not bump a tensor's version counter, so the values
+themselves have to be checksummed.
+"""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable
@@ -15,11 +19,11 @@ from kvops.ops.sum.digest import Digest
 from kvops.torch_internals import map_instances, version
 from kvops.upload import Download
 
-SAMPLE_BYTES = 32 << 10  # of each weight
+SAMPLE_BYTES = 32 << 10  # how much of each weight the sampled checksum reads
 
 
 def checksum(tensors: Iterable[torch.Tensor]) -> int:
-    """Of the tensors' bits and their order. A job's file holds it, so it never changes."""
+    """A checksum of the tensors' bits and their order. `.job` files store it, so the formula is fixed."""
     local = (getattr(x, "to_local", x.detach)().detach() for x in tensors)
     plain = (x for x in local if type(x) is torch.Tensor and x.layout == torch.strided and not x.is_meta)
     sums = reference.column_sums(plain)
@@ -27,13 +31,16 @@ def checksum(tensors: Iterable[torch.Tensor]) -> int:
 
 
 def fingerprint(model_snapshot: Snapshot, device: torch.device, digest: Digest | None = None) -> Hashable:
-    """Equal only if the weights, the adapters and the code all are. It reads every weight."""
+    """A value that is equal only if the weights, adapters, code and autocast all are. It reads every weight.
+
+    A prefix cache is valid for one fingerprint. `digest` is a `Digest` of the snapshot's tensors to reuse.
+    """
     values = (digest or Digest(model_snapshot.tensors, device))()
     return model_snapshot.facts, facts.autocast(device), values.cpu().numpy().tobytes()
 
 
 class Watch:
-    """Tells whether the values of a snapshot's tensors are still as they were when it was made."""
+    """Tells a running engine whether a snapshot's tensors were written to since this watch was made."""
 
     def __init__(self, model_snapshot: Snapshot, device: torch.device) -> None:
         tensors = model_snapshot.tensors
@@ -44,23 +51,26 @@ class Watch:
         self.fingerprint = self._read_all()
 
     def glance(self) -> Callable[[], bool]:
-        """Whether they have changed. It is cheap, and waits only once the result is called."""
+        """Queue a checksum of a sample of each weight, without waiting for the device.
+
+        Returns a function that waits for the checksum, and says whether the weights have changed.
+        """
         written, sample = sum(map(version, self._versioned)) != self._writes, Download(self._sample())
         return lambda: written or not torch.equal(sample.wait()[0], self._checksum)
 
     def changed(self, *, in_full: bool) -> bool:
-        """Unless it reads them in full, it may miss a `.data` write to a few values."""
+        """Whether the weights have changed. Without `in_full`, a small `.data` write may be missed."""
         return self.glance()() or (in_full and self._read_all() != self.fingerprint)
 
 
 def touches_weights(model_snapshot: Snapshot, function: Callable[..., Any], *args: Any) -> bool:
-    """Calls `function`, and says whether it may have written to a weight. No device is waited for."""
+    """Call `function(*args)`, and return whether it may have written to a weight. No device is waited for."""
     holding(mode := _WeightAccessMode(model_snapshot), function, *args)
     return mode.touched
 
 
 class _WeightAccessMode(TorchFunctionMode):
-    """Notes whether any torch call inside it is given one of a snapshot's tensors, or a view of one."""
+    """Sets `touched` if a torch call in this mode is given one of a snapshot's tensors, or a view of one."""
 
     def __init__(self, model_snapshot: Snapshot) -> None:
         self._snapshot, self.touched = model_snapshot, False

@@ -1,4 +1,7 @@
-"""Models inside a PEFT wrapper, whose `generate` ends in the inner model's."""
+"""PEFT's wrappers and adapters: how to reach the model inside, and which adapters kvops cannot run.
+
+A wrapper's `generate` ends in the inner model's. PEFT is optional, so this file never imports it.
+"""
 
 import gc
 import sys
@@ -14,7 +17,7 @@ TESTED_LORA_VARIANTS = ("Dora", "ALora")
 
 
 def is_untested_adapter(kind: type) -> bool:
-    """Whether it is part of a PEFT method that may mix tokens or passes, as X-LoRA and Lily do."""
+    """Whether the class is part of a PEFT method that may mix tokens or passes, as X-LoRA and Lily do."""
     match kind.__module__.split("."):
         case ["peft", "tuners", "lora", "variants"]:
             return not kind.__name__.startswith(TESTED_LORA_VARIANTS)
@@ -24,18 +27,20 @@ def is_untested_adapter(kind: type) -> bool:
 
 
 def is_wrapper(x: Any) -> bool:
+    """Whether `x` is a `PeftModel` or a `PeftMixedModel`."""
     peft = sys.modules.get("peft")  # nothing is wrapped by a package that was never imported
     return peft is not None and issubclass(type(x), (peft.PeftModel, peft.PeftMixedModel))
 
 
 def inner_model(model: UserModel) -> PreTrainedModel:
+    """The transformers model inside a PEFT wrapper, or `model` itself if it is not wrapped."""
     if not is_wrapper(model):
         return model
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model.base_model.model
 
 
 def wrappers_of(model: PreTrainedModel) -> list[UserModel]:
-    """The PEFT wrappers around it. It has no reference to them, so this searches the heap."""
+    """The PEFT wrappers around `model`. It has no reference to its wrappers, so this searches the heap."""
     peft = sys.modules.get("peft")
     kinds = () if peft is None else (peft.PeftModel, peft.PeftMixedModel)
     found = [x for x in (gc.get_objects() if kinds else ()) if issubclass(type(x), kinds)]
@@ -43,13 +48,13 @@ def wrappers_of(model: PreTrainedModel) -> list[UserModel]:
 
 
 def tuner_overrides_generate(model: UserModel) -> bool:
-    """Whether the call passes through a `generate` of the adapter's, which X-LoRA's strips of its cache."""
+    """Whether an untested PEFT tuner has a `generate` of its own. X-LoRA's drops the call's cache."""
     tuner = type(model.base_model) if model is not inner_model(model) else object
     return is_untested_adapter(tuner) and hasattr(tuner, "generate")
 
 
 def learns_prompts(model: UserModel) -> bool:
-    """Whether it uses prompt or prefix tuning, which add tokens at each step and bring their own cache.
+    """Whether the model uses prompt or prefix tuning, which add virtual tokens and bring their own cache.
 
     For the inner model, this is true only while the wrapper's `generate` runs.
     """
@@ -71,12 +76,12 @@ def with_adapters_listed(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def reads_prompts(model: UserModel) -> bool:
-    """Whether it uses activated LoRA, which starts at tokens that the wrapper's `generate` looks for."""
+    """Whether the model uses activated LoRA, which starts at tokens that the wrapper's `generate` seeks."""
     return any(
         getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()
     )
 
 
 def parametrizes_its_base(module: object) -> bool:
-    """Whether it is LoRA on a parameter, which parametrizes its base layer for the length of each pass."""
+    """Whether `module` is LoRA on a parameter, which parametrizes its base layer during each pass."""
     return type(module).__name__ == "ParamWrapper" and type(module).__module__ == "peft.tuners.lora.layer"

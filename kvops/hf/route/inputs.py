@@ -1,4 +1,4 @@
-"""Whether a `generate` call's inputs can run on pages, and gain by it."""
+"""Whether a `generate` call's inputs can run on a paged cache, and whether paging would gain anything."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ _PLAIN_INPUTS = {CACHE_KEY, "attention_mask", "position_ids", "use_cache", "logi
 
 
 def real_tokens(ids: torch.Tensor, model_kwargs: dict[str, Any]) -> torch.Tensor:
-    """The attention mask as bools, [batch, tokens]."""
+    """Which of `ids`, [batch, tokens], are not padding: the attention mask as bools."""
     mask = model_kwargs.get("attention_mask")
     return torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.to(ids.device).bool()
 
@@ -28,7 +28,12 @@ def suit_pages(
     *,
     gains: bool,
 ) -> bool:
-    """Whether the prompts are plain, and unless it `gains` anyway, are left-padded or begin alike."""
+    """Whether a `generate` call on `ids`, [batch, tokens], should run on pages.
+
+    Pages must give stock's result, so the prompts must be plain text, at most left-padded, and at their
+    natural positions. Pages must also save something: padding, or a shared first page. `gains` says that the
+    caller already knows of another benefit.
+    """
     given = {name: x for name, x in facts.without_empty_media(model, model_kwargs).items() if x is not None}
     if config.return_dict_in_generate or given.keys() - _PLAIN_INPUTS or not ids.numel():
         return False
@@ -39,11 +44,11 @@ def suit_pages(
         return False
     if not gains and real.all() and len(set(map(tuple, ids[:, :PAGE_SIZE].tolist()))) == len(ids):
         return False
-    if max_length > (facts.long_rope_from(model) or math.inf):  # stock goes by the batch
+    if max_length > (facts.long_rope_from(model) or math.inf):  # stock switches all rows at once
         return False
     scaled = max_length >= (facts.query_scaling_threshold(model) or 2**63)
     if (scaled or (internals.is_recurrent(model) and reads_padding(model))) and not real.all():
-        return False  # stock's padding counts
+        return False  # in stock, these models' results depend on the padding
     # A model that generate gives no positions may count the padding.
     columns = torch.arange(ids.shape[1], device=ids.device)[None]
     positions = given.get("position_ids", columns).to(ids.device)

@@ -1,4 +1,8 @@
-"""The reasons to leave a call to transformers that are known before anything runs."""
+"""The reasons why kvops cannot run a call itself, as far as they are known before anything runs.
+
+Each public function yields the reasons that it finds in one part of the call. route.py takes the first, and a
+`FallbackWarning` shows it after "..., since". The checks are lazy, so later ones may rely on earlier.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -31,7 +35,7 @@ _REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
 
 
 def _patch_author(*code: Any, default: str = "the model") -> str:
-    """The subject of a reason: the Python module that replaced or wrapped one of these functions."""
+    """Whom a reason blames: the Python module that patched one of these functions, or `default`."""
     pending = [x for x in code if callable(x)]
     for x in pending:
         if not is_library_code(x):
@@ -41,7 +45,7 @@ def _patch_author(*code: Any, default: str = "the model") -> str:
 
 
 def _loop_author(model: PreTrainedModel) -> str:
-    """`_patch_author` of the private methods that `generate` calls."""
+    """Whom a reason blames for a change to the private methods that `generate` calls."""
     names = [name for name, x in vars(GenerationMixin).items() if name.startswith("_") and callable(x)]
     return _patch_author(*(getattr(model, name) for name in names))
 
@@ -49,7 +53,10 @@ def _loop_author(model: PreTrainedModel) -> str:
 def own_generation(
     model: UserModel, inner: PreTrainedModel, generate: Any, kwargs: dict[str, Any]
 ) -> Iterator[str]:
-    """Reasons why custom code manages the cache. Such code gets no cache that it did not ask for."""
+    """Reasons to think that custom code manages the cache. Such code gets no cache that it did not ask for.
+
+    `inner` is `model` without its PEFT wrapper, `generate` the method to be called, and `kwargs` the call's.
+    """
     if getattr(generate, "__func__", None) is not GenerationMixin.generate or not is_unpatched(generate):
         yield f"{_patch_author(generate)} has a generate method of its own"
     if not internals.prepares_cache_as_usual(inner):
@@ -65,6 +72,7 @@ def own_generation(
 def in_generate(
     model: PreTrainedModel, config: GenerationConfig, kwargs: dict[str, Any], cache: Any
 ) -> Iterator[str]:
+    """Reasons why kvops' decoding loop cannot run this `generate` call."""
     mode = config.get_generation_mode(kwargs.get("assistant_model"))
     yield from in_call(mode, config, kwargs)
     if model.config.is_encoder_decoder:
@@ -75,6 +83,7 @@ def in_generate(
 
 
 def in_call(mode: GenerationMode, config: GenerationConfig, kwargs: dict[str, Any]) -> Iterator[str]:
+    """Reasons in the call's options: a decoding mode or a feature that kvops' loops lack."""
     if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, *_BEAMS, _ASSISTED):
         yield f"it uses {mode.value.replace('_', ' ')}"
     for name in (
@@ -94,6 +103,7 @@ def in_call(mode: GenerationMode, config: GenerationConfig, kwargs: dict[str, An
 
 
 def in_strategy(model: PreTrainedModel, mode: GenerationMode, cache: Any) -> Iterator[str]:
+    """Reasons why beam search or assisted decoding, if that is the `mode`, cannot run on kvops' passes."""
     if mode in _BEAMS and not internals.searches_beams_as_usual(model):
         yield f"{_loop_author(model)} has a beam search of its own"
     if mode == _ASSISTED and not internals.assists_as_usual(model):
@@ -103,6 +113,7 @@ def in_strategy(model: PreTrainedModel, mode: GenerationMode, cache: Any) -> Ite
 
 
 def in_assistant(model: UserModel) -> Iterator[str]:
+    """Reasons why kvops cannot run `model` as the draft model of assisted decoding."""
     inner = inner_model(model)
     yield from own_generation(model, inner, next_generate(inner), {})
     if inner.config.is_encoder_decoder or not internals.takes_dynamic_cache(inner):
@@ -115,6 +126,7 @@ def in_assistant(model: UserModel) -> Iterator[str]:
 
 
 def in_packing(model: UserModel, inner: PreTrainedModel) -> Iterator[str]:
+    """Reasons why sequences cannot be packed into one row on pages. `inner` is `model` unwrapped."""
     yield from own_generation(model, inner, next_generate(inner), {})
     if inner.config.is_encoder_decoder:
         yield "the model has an encoder"
@@ -133,6 +145,7 @@ def in_packing(model: UserModel, inner: PreTrainedModel) -> Iterator[str]:
 
 
 def in_cache(cache: Any, config: GenerationConfig) -> Iterator[str]:
+    """Reasons why a replayed step cannot use `cache`: its type, its layers, or a replaced `update`."""
     if not isinstance(cache, Cache) or config.use_cache is False:
         yield "this call does not use a kvops.hf.Cache"
         return
@@ -149,7 +162,10 @@ def in_cache(cache: Any, config: GenerationConfig) -> Iterator[str]:
 
 
 def in_model(model: PreTrainedModel, *, tensor_parallel: bool = False) -> Iterator[str]:
-    """`tensor_parallel` is whether the calling loop supports tensor-parallel models."""
+    """Reasons in the model itself: its attention, its state, its generation methods or its devices.
+
+    `tensor_parallel` is whether the calling loop supports tensor-parallel models.
+    """
     if not internals.takes_attention_function(model) and not _is_all_recurrent(model):
         yield "the model's attention cannot be replaced"
     if internals.has_state_in_modules(model):
@@ -165,14 +181,15 @@ def in_model(model: PreTrainedModel, *, tensor_parallel: bool = False) -> Iterat
 
 
 def _is_all_recurrent(model: PreTrainedModel) -> bool:
+    """Whether every layer is recurrent, as in Mamba, so that there is no attention to replace."""
     layers = DynamicCache(config=model.config).layers if internals.takes_dynamic_cache(model) else []
     return {*map(type, layers)} == {LinearAttentionLayer}
 
 
 def _in_attention(model: PreTrainedModel, name: str) -> Iterator[str]:
-    """kvops' attention replaces the model's, so the model's must be one whose result kvops knows."""
+    """Reasons why kvops' attention might not give the result of the model's, the implementation `name`."""
     known = name in ("eager", "sdpa", "flex_attention", attention.NAME) or "flash" in name
-    names = (name, attention.NAME) if name.isidentifier() else (attention.NAME,)  # else a kernel from the hub
+    names = (name, attention.NAME) if name.isidentifier() else (attention.NAME,)  # else it is a Hub kernel
     replaced = [registry.get(each) for each in names for registry in _REGISTRIES]
     if name == "sdpa":
         replaced.append(torch.nn.functional.scaled_dot_product_attention)

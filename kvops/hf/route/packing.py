@@ -1,7 +1,8 @@
 """Whether a model can be packed: all sequences' tokens in one row, with their keys and values in pages.
 
 A model that mixes tokens outside attention would run without an error and give wrong results, so each model
-is tried on a few tokens first.
+is tried on a few tokens first. Further trials find what a model that cannot be packed allows in a padded
+batch. Verdicts are cached until the model changes.
 """
 
 import contextlib
@@ -51,22 +52,23 @@ class Shapes(NamedTuple):
 
     @property
     def recurrent(self) -> int:
+        """The number of recurrent states, whose formats follow those of the attention layers."""
         return len(self.formats) - len(self.windows)
 
 
 class Padding(NamedTuple):
-    """What a model that cannot be packed allows in a batch."""
+    """What a model that cannot be packed allows in a padded batch."""
 
-    keeps_rows_apart: bool
-    ignores_padding: bool
+    keeps_rows_apart: bool  # a row's logits do not depend on the other rows
+    ignores_padding: bool  # nor on the row's padding
 
 
-ALONE = Padding(False, False)
+ALONE = Padding(False, False)  # requests run one at a time
 _verdicts: weakref.WeakKeyDictionary[UserModel, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 def try_packing(model: UserModel, model_snapshot: Snapshot, *, fuse: bool) -> tuple[Shapes, Snapshot]:
-    """Raises `Unsupported` if it cannot be packed. A model is tried once, and again when it changes."""
+    """Return the layout of the model's pages, and its snapshot after the trial, or raise `Unsupported`."""
     inner = inner_model(model)
     if reason := next(obstacles.in_packing(model, inner), None):
         raise Unsupported(reason)
@@ -77,13 +79,18 @@ def try_packing(model: UserModel, model_snapshot: Snapshot, *, fuse: bool) -> tu
 
 
 def try_padding(model: UserModel, model_snapshot: Snapshot, why_not_packed: str) -> Padding:
+    """Find whether the model's rows can share a batch, and whether they can be padded.
+
+    `why_not_packed` is the reason that `try_packing` raised. A model that failed the packed trial is not
+    padded.
+    """
     padding = _cached_verdict(model, model_snapshot, _run_padded_trial)[0]
     shifts = why_not_packed in (MIXES_TOKENS, DIFFERS) or facts.rope_follows_longest_row(model)
     return padding._replace(ignores_padding=padding.ignores_padding and not shifts)
 
 
 def counts_positions_from_zero(model: UserModel, model_snapshot: Snapshot) -> bool:
-    """Whether a plain forward pass does so, as `generate` and pages do. RoBERTa's has an offset."""
+    """Whether a plain forward pass starts at position 0, as `generate` and pages do. RoBERTa's does not."""
     has_table = facts.position_limit(inner := inner_model(model)) is not None  # RoPE sees only distances
     return not has_table or _cached_verdict(inner, model_snapshot, _run_positions_trial)[0] is True
 
@@ -95,12 +102,14 @@ def is_causal(model: UserModel, model_snapshot: Snapshot) -> bool:
 
 
 def _run_positions_trial(model: PreTrainedModel) -> bool:
+    """Whether passing the positions 0, 1, 2... gives the same logits as passing none."""
     text, positions = trial.some_tokens(model, LENGTH), torch.arange(LENGTH, device=model.device)[None]
     found = _plain_logits(model, text), _plain_logits(model, text, position_ids=positions)
     return trial.agree(*found, _same_shape_tolerance(model))
 
 
 def _run_causal_trial(model: UserModel) -> bool:
+    """Whether two texts that begin alike have the same logits over their common beginning."""
     text = trial.some_tokens(model, 2 * LENGTH)
     first, second = (_plain_logits(model, each)[:LENGTH] for each in (text, text[:LENGTH] * 2))
     return trial.agree(first, second, _same_shape_tolerance(model))
@@ -108,7 +117,7 @@ def _run_causal_trial(model: UserModel) -> bool:
 
 @torch.no_grad()
 def _plain_logits(model: UserModel, text: list[int], **inputs: Any) -> torch.Tensor:
-    """[tokens, vocab], less those of any learned prompt."""
+    """The logits of the model's own forward pass on `text`, [tokens, vocab], less any virtual tokens'."""
     inputs |= {"input_ids": torch.tensor([text], device=model.device), "use_cache": False}
     return call_on_twin(model, model.__call__, **inputs, return_dict=True).logits[0, -len(text) :]
 
@@ -116,7 +125,10 @@ def _plain_logits(model: UserModel, text: list[int], **inputs: Any) -> torch.Ten
 def _cached_verdict(
     model: UserModel, model_snapshot: Snapshot, run: Callable[..., Any], *args: Any
 ) -> tuple[Any, Snapshot]:
-    """`run(model, *args)` or the reason that it raised, and the model as it is afterwards."""
+    """Run the trial `run(model, *args)`, unless its verdict is cached for this snapshot.
+
+    Returns the trial's result, or the message of its `Unsupported`, and the model's latest snapshot.
+    """
     verdicts, setting = _verdicts.setdefault(model, {}), (run, args, facts.autocast(model.device))
     if (verdict := verdicts.get((model_snapshot.facts, setting))) is None:
         try:
@@ -133,12 +145,13 @@ def _cached_verdict(
 
 
 def _stock_logits(model: UserModel, prompts: list[list[int]], token: int) -> torch.Tensor:
-    """On a twin, since transformers' loop may switch the config's experts while it runs."""
+    """`trial.stock_logits`, on a twin: transformers' loop may switch the config's experts while it runs."""
     generate = functools.partial(call_on_twin, model, next_generate(model))
     return trial.stock_logits(model, generate, prompts, token)
 
 
 def _run_padded_trial(model: UserModel) -> Padding:
+    """Compare a text's logits alone with those beside rows of its own length, and beside a longer row."""
     *tokens, next_token = trial.some_tokens(model, 3 * LENGTH + 1)
     text = tokens[:LENGTH]
     single = _stock_logits(model, [text], next_token)
@@ -148,7 +161,11 @@ def _run_padded_trial(model: UserModel) -> Padding:
 
 
 def _run_packed_trial(inner: PreTrainedModel, fuse: bool) -> Shapes:
-    """Routers and normed states can amplify a rounding past the tolerance, but seldom in every text."""
+    """Return the layout of the pages if packed passes give stock's logits, else raise `Unsupported`.
+
+    In low precision several texts are tried. MoE routers and normed states can amplify a rounding error past
+    the tolerance, but seldom in every text.
+    """
     tries = 1 if trial.tolerance(inner) == trial.FP32_TOLERANCE else ROUNDED_TRIES
     count = 3 * LENGTH + 1
     tokens = trial.some_tokens(inner, tries * count)
@@ -159,7 +176,11 @@ def _run_packed_trial(inner: PreTrainedModel, fuse: bool) -> Shapes:
 
 
 def _try_text(inner: PreTrainedModel, fuse: bool, tokens: list[int]) -> Shapes | None:
-    """None if its logits are not stock's. Raises `Unsupported` if they depend on its neighbours."""
+    """Run the packed trial on one text: a prefill between two neighbours, then one decode step.
+
+    `tokens` holds the three sequences and the decoded token. Returns the layout of the pages, or None if the
+    logits are not stock's. Raises `Unsupported` if the text's logits depend on its neighbours.
+    """
     *tokens, next_token = tokens
     before, text, after = (tokens[i : i + LENGTH] for i in range(0, len(tokens), LENGTH))
     dropout = facts.has_active_dropout(inner)
@@ -193,6 +214,7 @@ def _try_text(inner: PreTrainedModel, fuse: bool, tokens: list[int]) -> Shapes |
 
 
 def _same_shape_tolerance(model: UserModel) -> float:
+    """How far the logits of two passes with the same shapes may differ, which is less than usual."""
     has_experts = any("expert" in name for name, _ in model.named_parameters())
     return min(trial.tolerance(model), EXPERTS_TOLERANCE if has_experts else SAME_SHAPE_TOLERANCE)
 
@@ -203,7 +225,7 @@ def _same_dropout(model: UserModel, enabled: bool) -> contextlib.AbstractContext
 
 
 class PackedPasses:
-    """Packed passes over a cache of their own."""
+    """Runs a trial's packed forward passes, on a small paged cache of its own."""
 
     def __init__(self, model: PreTrainedModel, fuse: bool) -> None:
         layers = attention_layers(Cache(model.config))
@@ -217,7 +239,10 @@ class PackedPasses:
 
     @torch.no_grad()
     def logits(self, texts: list[list[int]], *, extend: bool = False, **inputs: Any) -> torch.Tensor:
-        """[texts, tokens, vocab] for texts of equal length. With `extend` they extend the last sequences."""
+        """One packed pass over texts of equal length. Returns [texts, tokens, vocab].
+
+        Each text starts a new sequence, or with `extend` continues a sequence of the previous pass.
+        """
         if not extend:
             self._sequences = [self.cache.sequence() for _ in texts]
         ids = torch.tensor(texts, device=self.runner.device)

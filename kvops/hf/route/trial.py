@@ -1,4 +1,7 @@
-"""Helpers for testing a model: run a few tokens in arrangements that should give the same logits."""
+"""Helpers for trials, which run a few tokens in several arrangements that should give the same logits.
+
+packing.py decides a model's route by such trials.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,7 +38,10 @@ def tolerance(model: UserModel) -> float:
 
 
 def agree(logits: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
-    """Tokens that the model always masks do not count. A NaN where none is expected is a difference."""
+    """Whether the RMS difference of two logits tensors is within `tolerance` times `expected`'s deviation.
+
+    Tokens that the model always masks do not count. A NaN where none is expected is a difference.
+    """
     counted = expected.float().abs() < 1e4
     logits, expected = logits.float()[counted], expected.float()[counted]
     return not len(expected) or bool((logits - expected).square().mean().sqrt() <= tolerance * expected.std())
@@ -44,7 +50,10 @@ def agree(logits: torch.Tensor, expected: torch.Tensor, tolerance: float) -> boo
 def generate_plainly(
     model: UserModel, generate: Generate, prompts: Sequence[Sequence[int]], **options: Any
 ) -> Any:
-    """Greedy decoding of a left-padded batch. Of the model's generation config, only token ids apply."""
+    """Call `generate` on `prompts` as a left-padded batch: greedy, unless `options` say otherwise.
+
+    Of the model's generation config, only a few special token ids apply. No `FallbackWarning` is shown.
+    """
     config, defaults = model.generation_config, internals.default_options(model)
     unset = [name for name, x in vars(config).items() if x is not None and not name.startswith("_")]
     plain = {name: defaults.get(name) for name in unset if name not in _KEPT_OPTIONS} | {"max_length": None}
@@ -60,7 +69,7 @@ def generate_plainly(
 def stock_logits(
     model: UserModel, generate: Generate, prompts: Sequence[Sequence[int]], token: int
 ) -> torch.Tensor:
-    """[2, vocab]: the logits after the last of `prompts`, and after `token` is appended to that prompt."""
+    """The logits, [2, vocab], that `generate` computes after the last of `prompts`, then after `token`."""
     found = []
 
     def record(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

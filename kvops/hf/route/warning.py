@@ -1,4 +1,4 @@
-"""What kvops says when a call takes a slower path."""
+"""The `FallbackWarning` that kvops gives when a call takes a slower route, and ways to collect or mute it."""
 
 import contextvars
 import warnings
@@ -11,7 +11,7 @@ _collector = contextvars.ContextVar[list[Fallback] | None]("collector", default=
 
 
 class FallbackWarning(UserWarning):
-    """A call takes a slower path than it might. The message says which, and why."""
+    """A call takes a slower route than it might. The message says which, and why."""
 
 
 STOCK, EAGER, PADDED, ALONE = "stock", "pages without a graph", "padded batches", "one at a time"
@@ -24,6 +24,10 @@ _WORDS = {
 
 
 def warn(path: str, why: str | None, of: str = "model") -> None:
+    """Warn that a call takes the slower route `path`, such as `STOCK`. Under `collected`, only record that.
+
+    `of` names whose code runs: the "model", or its assistant.
+    """
     if (collector := _collector.get()) is None:
         warnings.warn(
             f"kvops is running {_WORDS[path].format(of)}, since {why}", FallbackWarning, stacklevel=2
@@ -33,16 +37,20 @@ def warn(path: str, why: str | None, of: str = "model") -> None:
 
 
 def of_runner(on_stock: bool, why: str) -> None:
+    """Warn that a `Runner` has fallen back: to the user's own model, or else to eager passes on pages."""
     warn(STOCK if on_stock else EAGER, why)
 
 
 def collected(function: Callable[[], T]) -> tuple[T, list[Fallback]]:
-    """Its result, and its fallbacks in place of their warnings. A filter would affect other threads."""
+    """Call `function`, and return its result and its fallbacks, which give no warning.
+
+    This uses a context variable, since a warnings filter would affect other threads too.
+    """
     context, fallbacks = contextvars.copy_context(), list[Fallback]()
     context.run(_collector.set, fallbacks)
     return context.run(function), fallbacks
 
 
 def quietly(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """For kvops' own calls."""
+    """Call `function` with no `FallbackWarning`, for calls that kvops makes on its own behalf."""
     return collected(lambda: function(*args, **kwargs))[0]

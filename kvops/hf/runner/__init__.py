@@ -1,1 +1,1 @@
-"""One forward pass, eager or replayed. It knows no request."""
+"""Runs one forward pass of a model, eagerly or as a CUDA graph. Nothing here knows about requests."""

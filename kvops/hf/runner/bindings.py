@@ -1,4 +1,4 @@
-"""Bindings adapt each kind of cache to the runner: they build a pass's inputs, and can undo the pass."""
+"""Bindings adapt each kind of cache to the `Runner`: they build a pass's inputs, and can undo the pass."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
@@ -30,10 +30,10 @@ _CACHE_ATTRIBUTES = {*vars(DynamicCache()), "shared_layers"}
 
 
 class Binding(Protocol):
-    """What a `Runner` needs of a cache. `Dense` and `Pages` implement it."""
+    """What a `Runner` needs of a cache. `Dense` and `Pages` implement it, and inherit these defaults."""
 
     stock_can_read: bool  # whether the user's own model can take over on this cache
-    formats: Hashable = None  # the cache's storage formats, if graphs serve caches of several
+    formats: Hashable = None  # the cache's storage formats, for a graph's key, if they can vary
     graphs: GraphCache  # the graphs that are kept after the call
     padding_matters: bool  # whether attention's output at padding can reach later tokens
 
@@ -84,6 +84,7 @@ class Dense(Binding):
         cleanup_stack.at_close(self.forget_padding)
 
     def begin(self, inputs: Inputs) -> Callable[[], None]:
+        """Note the cache's lengths and recurrent state, and return a function that restores them."""
         before = [(layer, kv := layer.settled(), kv.length) for layer in self._layers]
         # A short prompt runs on a staging DynamicCache (see decoding/rows.py). Its layers replace their
         # tensors instead of writing to them, so restoring their attributes undoes the pass.
@@ -102,6 +103,10 @@ class Dense(Binding):
         return roll_back
 
     def graph_inputs(self, inputs: Inputs, *, stock_code: bool) -> tuple[list[Any], Inputs]:
+        """Check that a step can be replayed, and swap its growing mask for each row's count of padding.
+
+        The call's first step also moves the cache to the addresses that kept graphs read.
+        """
         inputs, queries, length = dict(inputs), _token_input(inputs).shape[1], cached_length(self._cache)
         if inputs.pop(CACHE_KEY, None) is not self._cache:
             raise Unsupported(REPLACES_CACHE)
@@ -134,6 +139,7 @@ class Dense(Binding):
         return kvs, inputs
 
     def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:
+        """Give the model a view of the cache, and a placeholder for the mask that `graph_inputs` took out."""
         inputs = dict(graph_inputs)
         inputs[CACHE_KEY] = DenseView(self._cache.layers, KeyCount(inputs.pop(SEQ_STARTS), compiled))
         if inputs.pop("attention_mask"):
@@ -168,6 +174,7 @@ class Dense(Binding):
             storage.use_descriptor(descriptor)
 
     def _read_padding(self, mask: torch.Tensor | None, tokens: torch.Tensor) -> Padding:
+        """Find the left padding in `mask`, [batch, keys], and give the layers any holes in the mask."""
         starts, holes = Padding() if mask is None else padding_of(mask)
         if starts is None and self._always_padded:
             starts = tokens.new_zeros(len(tokens), dtype=torch.int64)
@@ -179,6 +186,7 @@ class Dense(Binding):
 
 
 def _token_input(inputs: Inputs) -> torch.Tensor:
+    """A pass's `input_ids`, [batch, tokens], or else its `inputs_embeds`, [batch, tokens, hidden]."""
     return inputs["inputs_embeds" if inputs.get("input_ids") is None else "input_ids"]
 
 
@@ -186,6 +194,7 @@ class Pages(Binding):
     """The binding of a `PagedCache`, for passes that run inside `cache.step`.
 
     All sequences' tokens are packed into one row, [1, tokens], and the cache supplies their positions.
+    `cache.step` checks each pass, and undoes one that raises, so this binding does neither.
     """
 
     stock_can_read = padding_matters = False
@@ -202,8 +211,9 @@ class Pages(Binding):
         return [self._cache], inputs
 
     def model_inputs(self, graph_inputs: Inputs, *, compiled: bool) -> Inputs:
+        """Add a view of the paged cache, and the packed tokens' positions, to the model's inputs."""
         positions, offsets = self._cache.positions, None
-        if self._with_offsets:
+        if self._with_offsets:  # Llama 4 adds the cache's length to arange(tokens): make that the positions
             offsets = positions - torch.arange(len(positions), device=positions.device)
         view = PagedView(self._layers, KeyCount(None, compiled, self._chunked), self._cache, offsets)
         return {CACHE_KEY: view, "position_ids": positions[None], "use_cache": True} | graph_inputs

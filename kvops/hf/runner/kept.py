@@ -1,4 +1,7 @@
-"""What is kept for a model between calls. None of it holds the model, its weights or any cached tokens."""
+"""What is kept for a model between calls, so that a later call need not capture or compile again.
+
+Nothing here keeps the model, its weights or any cached tokens alive.
+"""
 
 import types
 import weakref
@@ -14,7 +17,7 @@ from kvops.torch_internals import has_compiled
 
 
 class Kept:
-    """Graphs, and the descriptors that they point to. One call uses them at a time."""
+    """A model's CUDA graphs, and the descriptors and buffers that they read. One call uses them at a time."""
 
     def __init__(self) -> None:
         self.graphs = GraphCache()
@@ -30,7 +33,7 @@ _compiled = weakref.WeakKeyDictionary[PreTrainedModel, tuple[types.CodeType, Any
 
 
 def borrow(model: PreTrainedModel, cleanup_stack: CleanUps) -> Kept:
-    """Lend the model's `Kept` to one call. A concurrent or nested call gets a separate one."""
+    """Lend a `Kept` of the model's until `cleanup_stack` closes. A concurrent or nested call gets another."""
     idle, lent = _idle.setdefault(model, []), list[Kept]()
     cleanup_stack.at_close(lambda: idle.append(lent.pop()) if lent else None)
     try:
@@ -41,13 +44,14 @@ def borrow(model: PreTrainedModel, cleanup_stack: CleanUps) -> Kept:
 
 
 def logits_of(model: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
+    """One forward pass, as a plain function that torch.compile can be given."""
     return model(**inputs).logits
 
 
 def compiled_logits_of(model: PreTrainedModel) -> Callable[..., torch.Tensor]:
-    """`logits_of`, compiled for this model.
+    """`logits_of` under torch.compile, with compiled variants that belong to this model alone.
 
-    After `torch.compiler.reset` it is a new function, so no graph replays the old function's kernels.
+    After `torch.compiler.reset` the result is a new function, so no graph replays the old function's kernels.
     """
     if model not in _compiled or not has_compiled(_compiled[model][0]):
         # torch.compile allows a code object only a few variants, so each model gets its own.

@@ -1,7 +1,7 @@
-"""Hybrids' convolution and recurrent state, which their layers write in place.
+"""A hybrid model's convolution and recurrent state on the dense cache, which its layers write in place.
 
-A graph can hold such state if it never moves. Unlike keys it cannot be truncated, so taking a pass back
-needs a copy from before it.
+A CUDA graph can hold such state if the state never moves. Unlike keys it cannot be truncated, so undoing a
+pass needs a checkpoint from before the pass. `bindings.Dense` uses this file.
 """
 
 from collections.abc import Callable
@@ -28,17 +28,20 @@ class StateBuffers(NamedTuple):
 
 
 def recurrent_layers(cache: Cache) -> list[LinearAttentionLayer]:
+    """The layers of a transformers cache that hold convolution or recurrent state."""
     return [layer for layer in cache.layers if isinstance(layer, LinearAttentionLayer)]
 
 
 class RecurrentState:
+    """The state tensors of a cache's recurrent layers: checkpoints them, and pins them for graphs."""
+
     def __init__(self, layers: list[LinearAttentionLayer]) -> None:
         self._layers = layers
         self._state_buffers: list[torch.Tensor] = []
         self._flags: list[Any] = []  # the layers' flags when the state moved to the buffers
 
     def checkpoint(self) -> Callable[[], None]:
-        """Returns a function that puts the state back as it is now."""
+        """Copy the state, and return a function that puts it back as it is now."""
         if self._state_buffers:
             self._copy_to_buffers()
         names = (*RECURRENT_TENSORS, *RECURRENT_FLAGS)
@@ -75,6 +78,7 @@ class RecurrentState:
         return buffers.graphs
 
     def _leave_buffers(self) -> None:
+        """Give the cache its own copy of the state, since the next call will overwrite the kept buffers."""
         for table, key in self._locations():
             table[key] = table[key].clone()
 
@@ -103,15 +107,19 @@ class RecurrentState:
         return [(table, key) for table, key in locations if table.get(key) is not None]
 
     def _tensors(self) -> list[torch.Tensor]:
+        """Every state tensor of every layer, in a fixed order."""
         return [table[key] for table, key in self._locations()]
 
     def _current_flags(self) -> list[Any]:
+        """A copy of the Python values that the layers branch on, such as `has_previous_state`."""
         return [_unshared(vars(layer).get(name)) for layer in self._layers for name in RECURRENT_FLAGS]
 
 
 def _unshared(x: Any) -> Any:
+    """A layer's attribute, copied if it is a dict, so that later writes to the layer do not reach it."""
     return x.copy() if isinstance(x, dict) else x
 
 
 def _tensor_specs(tensors: list[torch.Tensor]) -> list[Any]:
+    """What a buffer must share with each tensor to take its place."""
     return [(x.shape, x.dtype, x.device) for x in tensors]

@@ -1,4 +1,8 @@
-"""A model's forward passes, for any loop and on either cache. The user's model is never changed."""
+"""The model runner: forward passes for any decoding loop, on a dense or a paged cache, eager or in a graph.
+
+The user's model is never changed: passes run on a twin of it (twin.py), and a binding (bindings.py) adapts
+the kind of cache.
+"""
 
 import contextlib
 import functools
@@ -30,7 +34,7 @@ MAX_CHANGES = 2
 
 
 class StepOutput(dict[str, torch.Tensor]):
-    """It reads as a `ModelOutput` does, which takes 50 microseconds to make."""
+    """A step's outputs, read like a `ModelOutput`. A real one would take 50 microseconds to make."""
 
     __getattr__ = dict.get
 
@@ -39,8 +43,10 @@ class Runner(ModelProxy):
     """Stands for `model` in a generation loop: calling it is an eager pass, and `step` is a replayed one.
 
     Passes run on a twin of the model, with kvops' attention. A pass that fails is undone. If the cause is a
-    known limit (see `_reason_to_fall_back`), the user's model takes over, with a warning. The user's model cannot
-    read pages, so on pages the twin goes on without graphs, and raises if the graph was not the cause.
+    known limit (see `_reason_to_fall_back`), the user's model takes over, with a warning. The user's model
+    cannot read pages, so on pages the twin goes on without graphs, and raises if the graph was not the cause.
+
+    `warn` is called once after a fallback, with whether the user's model took over, and the reason.
     """
 
     def __init__(
@@ -59,20 +65,24 @@ class Runner(ModelProxy):
         self.roll_back: Callable[[], None] = lambda: None  # undoes the last pass
         self._binding = binding
         self._compiled = kept.compiled_logits_of(model) if compile else None
-        self._twins: dict[bool, Twins] = {}  # by whether they are for steps
+        self._twins: dict[bool, Twins] = {}  # keyed by `for_steps`
         self._reason = model_snapshot.untrusted  # why the runner fell back, once it has
         self._warn, self._warned, self._changes = warn, False, 0
         self.snapshot = model_snapshot  # the model's latest snapshot
-        self._constants = snapshot.Snapshot([])
-        self._plain_inputs: Any = None  # the last step's, if comparing them needs no snapshot
+        self._constants = snapshot.Snapshot([])  # of the last step's inputs that are not tensors
+        self._plain_inputs: Any = None  # the last step's constants, if `==` can compare them
         self._graph_key: Any = None
         self._graphs = binding.graphs
 
     def __call__(self, **inputs: Any) -> Any:
+        """An eager forward pass, as for a prefill. It takes and returns what the model's forward does."""
         return self._attempt(self._run_eagerly, inputs)
 
     def step(self, **inputs: Any) -> Any:
-        """Only `logits` are returned. From the second pass with these shapes on, it is a graph."""
+        """A decode step, which from the second pass with these shapes on is a CUDA graph.
+
+        `inputs` are the model's, such as `input_ids`, [batch, tokens]. The result has only `logits`.
+        """
         return self._attempt(self._run_graphed, inputs)
 
     def fall_back(self, reason: str) -> None:
@@ -80,9 +90,9 @@ class Runner(ModelProxy):
         self._reason, self.replaying = self._reason or reason, False
 
     def follow_changes(self, *, expected: bool = False) -> bool:
-        """Whether the model has changed since its last snapshot. Call it after user code has run.
+        """Return whether the model has changed, and if so drop the twins. Call this after user code has run.
 
-        However many changes are `expected`, they do not make it give up its graphs.
+        A model that keeps changing stops using graphs, unless the changes are `expected`.
         """
         if self.on_stock() or self.snapshot.untouched():
             return False
@@ -97,10 +107,11 @@ class Runner(ModelProxy):
         return True
 
     def on_stock(self) -> bool:
-        """Whether the user's own model has taken over."""
+        """Whether the runner has fallen back to calling the user's own model."""
         return self._reason is not None and self._binding.stock_can_read
 
     def _attempt(self, run: Callable[[Inputs], Any], inputs: Inputs) -> Any:
+        """Run one pass with `run`. On an error undo the pass, and for a known limit retry on a fallback."""
         self.roll_back = functools.partial(complete, self._binding.begin(inputs))
         if self._reason is None:
             try:
@@ -129,6 +140,10 @@ class Runner(ModelProxy):
         return self._twin(for_steps=False)(**self._binding.eager_inputs(inputs))
 
     def _run_graphed(self, inputs: Inputs) -> Any:
+        """One step through the graph cache, which warms up, captures or replays.
+
+        Tensor inputs are the graph's arguments. The other inputs are constants, and so part of its key.
+        """
         caches, inputs = self._binding.graph_inputs(inputs, stock_code=self.snapshot.stock)
         tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
         constants = {name: x for name, x in inputs.items() if name not in tensors}
@@ -157,6 +172,7 @@ class Runner(ModelProxy):
         return StepOutput(logits=logits)
 
     def _fills_scalars(self) -> bool:
+        """Whether steps run under `ScalarsAsFills`, which is safe only for the libraries' own code."""
         return self.model in kept.copies_scalars and self.snapshot.stock and self._compiled is None
 
     def _enable_fills(self) -> bool:
@@ -166,7 +182,7 @@ class Runner(ModelProxy):
         return self._fills_scalars() and not before
 
     def _update_graph_key(self, constants: Inputs) -> bool:
-        """Set the key: all that a graph depends on, beside its tensors. Returns whether it is new."""
+        """Set the key to all that a graph depends on, beside its tensors. Returns whether the key is new."""
         plain = constants if snapshot.are_plain(constants.values()) else None
         if self._graph_key is not None and plain is not None and plain == self._plain_inputs:
             return False
@@ -190,12 +206,14 @@ class Runner(ModelProxy):
         return True
 
     def _count_change(self, reason: str) -> None:
+        """Invalidate the graph's key, and fall back for `reason` after too many changes with no replay."""
         self._graph_key, self.replaying = None, False
         self._changes += 1
         if self._changes > MAX_CHANGES and capture.supported(self._device):
             self.fall_back(reason)
 
     def _twin(self, *, for_steps: bool) -> PreTrainedModel:
+        """The twin of the model for decode steps, or the one for eager passes. Each is built on first use."""
         if for_steps not in self._twins:
             model, on_pages = self.model, not self._binding.stock_can_read
             own_attention = self._binding.padding_matters and not for_steps
@@ -213,7 +231,10 @@ class Runner(ModelProxy):
 
 
 def _reason_to_fall_back(error: BaseException) -> str | None:
-    """The reason to fall back. None for the user's own errors, a lack of memory, or a fault in kvops."""
+    """The reason for a warning, if `error` is a known limit of kvops that a slower route avoids.
+
+    None for the user's own errors, a lack of memory, or a fault in kvops, which must all be raised.
+    """
     first_line = str(error).strip().partition("\n")[0]
     if isinstance(error, Unsupported | CaptureError):
         return first_line

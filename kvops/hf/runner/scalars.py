@@ -1,4 +1,7 @@
-"""Models that make a number on the host and copy it to the device, which no graph can hold."""
+"""Lets a model be captured although it copies a scalar from the host, which no CUDA graph can hold.
+
+The `Runner` retries a capture under `ScalarsAsFills` once the capture has failed for that reason.
+"""
 
 from typing import Any
 
@@ -9,13 +12,14 @@ from kvops.torch_internals import parse_to
 
 
 def copies_from_host(error: BaseException) -> bool:
+    """Whether a capture failed because the model copied a tensor between the host and the GPU."""
     return "Cannot copy between CPU and CUDA" in str(error)
 
 
 class ScalarsAsFills(TorchFunctionMode):
-    """Turns those copies into fills, which a graph can hold.
+    """Turns `torch.tensor(number)` and a 0-d CPU tensor's `.to(device)` into fills, which a graph can hold.
 
-    The graph fixes the value, so use it only for code whose numbers are the same at each step.
+    The graph fixes the value, so use this mode only for code whose numbers are the same at each step.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

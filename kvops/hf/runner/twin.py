@@ -1,6 +1,8 @@
-"""A second module tree over the user's model, with another config and some other methods.
+"""Twins: a second module tree over the user's model, with another config and some other methods.
 
-A twin has no state of its own: it reads and writes its module's. Whatever needs no twin is shared as it is.
+This is how kvops swaps in its attention and fused layers without patching the user's modules, which another
+thread may be using. A twin has no state of its own: it reads and writes its original module's. A module that
+needs no twin is shared by both trees.
 """
 
 import contextlib
@@ -30,16 +32,17 @@ _IGNORE_MODE = {
 
 
 class _Twin:
-    """The first base of a twin's class. The second base is the module's own class."""
+    """Forwards a twin's attributes to its original. A twin's other base is the module's class."""
 
     kvops_original: Module  # named so that no attribute of a module collides with it
     _delegates: bool  # whether the class passes unknown attributes on to a child, as PEFT's wrappers do
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """A module that builds one of its own class, as a sliced ModuleList does, gets an ordinary one."""
+        """Make an ordinary module, for code that calls `type(self)(...)`, as slicing a ModuleList does."""
         return cls.__bases__[1](*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
+        """Children come from the twin tree, and every other attribute from the original module."""
         modules, original = self.__dict__["_modules"], self.__dict__["kvops_original"]
         if name in modules:
             return modules[name]
@@ -48,6 +51,7 @@ class _Twin:
         return getattr(original, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Write through to the original module, and update the twin's own copy if it has one."""
         if isinstance(value, types.MethodType):  # a method that is bound to a twin must not outlive it
             setattr(self.kvops_original, name, types.MethodType(value.__func__, original_of(value.__self__)))
         else:
@@ -56,8 +60,9 @@ class _Twin:
             self.__dict__[name] = value
 
     def __delattr__(self, name: str) -> None:
-        # Registering a parametrization starts by deleting the parameter. It would go on to give the module a
-        # subclass of the twin's class.
+        """Delete from the original module too. A parameter may not be deleted."""
+        # Registering a parametrization starts by deleting the parameter, and would go on to give the module
+        # a subclass of the twin's class.
         if isinstance(getattr(self.kvops_original, name, None), Parameter):
             raise Unsupported("the model removes a parameter during a pass")
         delattr(self.kvops_original, name)
@@ -71,7 +76,7 @@ class _Twin:
 
 
 def _original_hooks(table: str, twin: _Twin) -> Mapping[int, Any]:
-    """The original module's current hooks, wrapped so that they receive that module and not the twin."""
+    """The original module's hooks in `table`, wrapped so that they receive that module and not the twin."""
     module = twin.kvops_original
     hooks = getattr(module, table)
     return hooks and {
@@ -84,12 +89,16 @@ for _name in HOOK_TABLES:
 
 
 def _call_hook_on(module: Module, hook: Any, twin: Module, *args: Any) -> Any:
+    """Call `hook` with the original `module`, in place of the `twin` that torch passes."""
     return hook(module, *args)
 
 
 @functools.lru_cache(maxsize=1024)
 def _twin_class(cls: Any) -> tuple[Any, frozenset[str]]:
-    """With the names that it defines. Do not cache a parametrized module's class, which holds the module."""
+    """The class for twins of `cls` modules, and the attribute names that never reach its `__getattr__`.
+
+    Bypass the cache for a parametrized module: its class holds the module, which would never be freed.
+    """
     # transformers finds what it has registered for a class by these names.
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     names["_delegates"] = cls.__getattr__ is not Module.__getattr__
@@ -98,7 +107,10 @@ def _twin_class(cls: Any) -> tuple[Any, frozenset[str]]:
 
 
 class Twins:
-    """A model's twins. `root` runs as `model` would with `settings` in its config and these `methods`."""
+    """A model's twin tree. `root` runs as `model` would with `settings` in its config and these `methods`.
+
+    `methods` maps (module, method name) to the function that the module's twin has under that name.
+    """
 
     def __init__(self, model: UserModel, settings: Mapping[str, Any], methods: Methods | None = None) -> None:
         text_config = facts.text_config(model)
@@ -124,6 +136,7 @@ class Twins:
             vars(twin).clear()
 
     def _twin(self, module: Any) -> Any:
+        """Build the twin of `module` and its children. Returns `module` itself if nothing in it differs."""
         if id(module) in self._replaced or module is None:
             return self._replaced.get(id(module))
         state = vars(module)
@@ -167,6 +180,7 @@ class Twins:
         return twin
 
     def _rebind_patches(self, twin: Module) -> None:
+        """Give `twin` its own version of each callable set on its original, such as a patched `forward`."""
         for name, x in vars(twin.kvops_original).items():
             if callable(x) and name != "_compiled_call_impl" and (rebound := self.rebound(x)) is not x:
                 vars(twin)[name] = rebound
@@ -195,31 +209,39 @@ class Twins:
 
 
 def _private_copy(module: Module) -> Module:
-    """It has the module's own weights, in tables of its own."""
+    """A shallow copy of `module` that shares its weights, and can be parametrized without changing it."""
     private = copy.copy(module)
     vars(private).update({name: dict(vars(module)[name]) for name in ("_parameters", "_buffers", "_modules")})
     return private
 
 
 def _private_base_layer(twin: Any) -> Module:
-    """torch cannot parametrize a twin, and another thread may be using the user's module."""
+    """A PEFT `ParamWrapper` twin's `get_base_layer`, which returns the private copy of the base layer.
+
+    PEFT parametrizes that layer. torch cannot parametrize a twin, and another thread may be using the user's
+    module.
+    """
     return type(twin).get_base_layer(twin).kvops_original
 
 
 def original_of(x: Any) -> Any:
+    """The user's module behind a twin. Anything else is returned as it is."""
     return x.kvops_original if isinstance(x, _Twin) else x
 
 
 def call_on_twin(model: UserModel, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call one of the model's methods on a twin that has the model's own attention and forwards."""
+    """Call one of the model's methods on a temporary twin, which has the model's own attention and forwards.
+
+    The twin has a copy of the config, and follows eval mode, so neither touches the user's model.
+    """
     with contextlib.closing(Twins(model, {})) as twins:
         return twins.rebound(method)(*args, **kwargs)
 
 
 def call_stock(model: UserModel, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call one of the model's methods. A twin stands in only where eval mode makes a difference.
+    """Call one of the model's methods as transformers would: on a twin only if eval mode makes a difference.
 
-    Code that kvops does not know may rely on its modules' identity, so it gets no twin without need.
+    Code that kvops does not know may rely on its modules' identity, so such code gets no twin without need.
     """
     paged = eval_settings(model.config) or eval_settings(facts.text_config(model))
     if paged or (eval_mode.is_on() and any(module.training for module in model.modules())):
@@ -228,7 +250,7 @@ def call_stock(model: UserModel, method: Callable[..., Any], /, *args: Any, **kw
 
 
 class StockModel(ModelProxy):
-    """Stands for `model` in a loop that calls it as it is, but for eval mode."""
+    """Stands for `model` in a loop that runs the model's own code, unchanged except for eval mode."""
 
     def __call__(self, **inputs: Any) -> Any:
         return call_stock(self.model, self.model.__call__, **inputs)
