@@ -76,7 +76,7 @@ def tensor_without_data(cls: type, like: torch.Tensor, dtype: torch.dtype) -> An
     return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=dtype, device=like.device)
 
 
-def unowned(x: torch.Tensor) -> torch.Tensor:
+def non_owning_alias(x: torch.Tensor) -> torch.Tensor:
     """An alias of `x` that does not keep its memory allocated, as in Inductor's CUDA graphs.
 
     Anything but a plain float tensor is returned as it is.
@@ -147,13 +147,13 @@ def abandon_capture(graph: torch.cuda.CUDAGraph, device: int, pool: Any) -> None
             with contextlib.suppress(RuntimeError):  # newer releases have done it
                 torch._C._cuda_endAllocateToPool(device, pool)
                 torch._C._cuda_releasePool(device, pool)
-            nothing = torch.cuda.CUDAGraph()
-            nothing.capture_begin(capture_error_mode="thread_local")
-            nothing.capture_end()
+            empty_graph = torch.cuda.CUDAGraph()
+            empty_graph.capture_begin(capture_error_mode="thread_local")
+            empty_graph.capture_end()
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """In one launch for each dtype and device, where a loop would take one for each tensor."""
     for kind in {(x.dtype, x.device) for x in targets}:
-        places = [i for i, x in enumerate(targets) if (x.dtype, x.device) == kind]
-        torch._foreach_copy_([targets[i] for i in places], [sources[i] for i in places])
+        indices = [i for i, x in enumerate(targets) if (x.dtype, x.device) == kind]
+        torch._foreach_copy_([targets[i] for i in indices], [sources[i] for i in indices])

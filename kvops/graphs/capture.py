@@ -20,7 +20,7 @@ DRIVER_BYTES = 512 << 20  # free memory below which `make_room` empties torch's 
 class Captured(NamedTuple):
     result: Any  # the function's; each replay writes its tensors again
     replay: Callable[[], None]
-    turn: threading.Lock  # hold it from a replay until the results are copied out: graphs share memory
+    replay_lock: threading.Lock  # hold it from a replay until the results are copied out: graphs share memory
 
 
 def supported(device: torch.device) -> bool:
@@ -67,15 +67,17 @@ class _Recorder:
         # cuBLAS keeps a workspace for each stream. On a stream that others use, it would lie outside the
         # pool, and could be freed under the graphs that point to it.
         self._device, self._stream = device, _unshared_stream(device)
-        self._turn = threading.Lock()
-        self._latest: torch.cuda.CUDAGraph | None = None  # keeps the pool alive; never replayed from here
+        self._replay_lock = threading.Lock()
+        self._latest_graph: torch.cuda.CUDAGraph | None = (
+            None  # keeps the pool alive; never replayed from here
+        )
 
     def capture(self, fn: Callable[[], Any]) -> Captured:
         """`torch.cuda.graph`, without its wait for the device and its emptying of the allocator's cache."""
         graph = torch.cuda.CUDAGraph()
-        pool = torch.cuda.graph_pool_handle() if self._latest is None else self._latest.pool()
-        stream, collecting = torch.cuda.current_stream(), gc.isenabled()
-        with finishing(lambda: _resume(stream, collecting)):
+        pool = torch.cuda.graph_pool_handle() if self._latest_graph is None else self._latest_graph.pool()
+        stream, gc_was_enabled = torch.cuda.current_stream(), gc.isenabled()
+        with finishing(lambda: _restore_stream_and_gc(stream, gc_was_enabled)):
             gc.disable()  # it might destroy another graph, which spoils a capture
             torch.cuda.set_stream(self._stream)
             try:
@@ -84,10 +86,10 @@ class _Recorder:
                 graph.capture_end()
             except BaseException:
                 abandon_capture(graph, self._device.index, pool)
-                self._latest = None  # torch may still take that pool to be recording
+                self._latest_graph = None  # torch may still take that pool to be recording
                 raise
-        self._latest = graph
-        return Captured(result, graph.replay, self._turn)
+        self._latest_graph = graph
+        return Captured(result, graph.replay, self._replay_lock)
 
 
 _recorders: dict[tuple[int, int], _Recorder] = {}  # by device and replaying stream
@@ -107,7 +109,7 @@ def no_cached_casts(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=torch.is_autocast_enabled(device.type), cache_enabled=False)
 
 
-def _resume(stream: torch.cuda.Stream, collecting: bool) -> None:
+def _restore_stream_and_gc(stream: torch.cuda.Stream, gc_was_enabled: bool) -> None:
     torch.cuda.set_stream(stream)
-    if collecting:
+    if gc_was_enabled:
         gc.enable()

@@ -17,10 +17,10 @@ from kvops.interrupts import finishing, holding
 def _mode() -> str:
     # triton.jit reads TRITON_INTERPRET as it decorates. If the variable changed since Triton
     # decorated its own functions, ours could not call them.
-    theirs = not isinstance(tl.zeros, triton.JITFunction)
-    if theirs != triton.knobs.runtime.interpret:
+    builtins_interpreted = not isinstance(tl.zeros, triton.JITFunction)
+    if builtins_interpreted != triton.knobs.runtime.interpret:
         return "torch"
-    return "interpreter" if theirs else "triton"
+    return "interpreter" if builtins_interpreted else "triton"
 
 
 MODE = _mode()

@@ -17,7 +17,7 @@ from kvops.torch_internals import current_device, current_stream
 _RELEASE = ".".join(triton.__version__.split(".")[:2])
 _RUN_IS_KNOWN = _RELEASE in ("3.6", "3.7", "3.8", "3.9")
 # Graphs launch these, and of two threads' compiles of one kernel, Triton would keep only one loaded.
-_LOADED = set[Any]()
+_LOADED_KERNELS = set[Any]()
 
 
 @inline
@@ -49,11 +49,11 @@ def chain(CHAINED: tl.constexpr):
 
 
 @inline
-def prefetch(rows, size, MOST: tl.constexpr, CHAINED: tl.constexpr):
+def prefetch(rows, size, MAX_BYTES: tl.constexpr, CHAINED: tl.constexpr):
     """Asks L2 for `size` bytes, or MOST, from each address of `rows` [n, 1]. All are multiples of 16."""
-    if CHAINED and MOST > 0:
+    if CHAINED and MAX_BYTES > 0:
         PIECES: tl.constexpr = max(128 // rows.shape[0], 1)  # so that no two threads ask for the same
-        piece = tl.minimum(size, MOST) // (16 * PIECES) * 16
+        piece = tl.minimum(size, MAX_BYTES) // (16 * PIECES) * 16
         tl.inline_asm_elementwise(
             "cp.async.bulk.prefetch.L2.global [$1], $2;",
             "=r,l,r",
@@ -64,13 +64,13 @@ def prefetch(rows, size, MOST: tl.constexpr, CHAINED: tl.constexpr):
         )
 
 
-def _stand_in(value: Any, wide: bool = False) -> Any:
+def _unspecialized(value: Any, as_int64: bool = False) -> Any:
     """A value of the same type that Triton finds nothing special in: not 1, not a multiple of 16."""
     if isinstance(value, tuple):
-        items = [_stand_in(item, wide) for item in value]
+        items = [_unspecialized(item, as_int64) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if isinstance(value, int):
-        return 2**40 + 1 if wide or abs(value) >= 2**31 else 3
+        return 2**40 + 1 if as_int64 or abs(value) >= 2**31 else 3
     return value
 
 
@@ -94,19 +94,35 @@ class Launch:
     def __call__(self, *leading: Any) -> None:
         if self._run is not None and current_device() == self._device:
             self._run(
-                self.programs, 1, 1, current_stream(self._device), *self._handles, *leading, *self._tail
+                self.programs,
+                1,
+                1,
+                current_stream(self._device),
+                *self._kernel_handles,
+                *leading,
+                *self._bound_values,
             )
         elif INTERPRETED:
             interpret(lambda: self.kernel[(self.programs,)](*leading, **self.bound))
         else:
             run = self._run or self.load(*leading)
             with torch.cuda.device(self._device):  # Triton launches on the current one, wherever the data is
-                run(self.programs, 1, 1, current_stream(self._device), *self._handles, *leading, *self._tail)
+                run(
+                    self.programs,
+                    1,
+                    1,
+                    current_stream(self._device),
+                    *self._kernel_handles,
+                    *leading,
+                    *self._bound_values,
+                )
 
     def compile(self, *leading: Any) -> Any:
         """The compiled kernel. It is compiled for stand-ins, so no new length compiles it again."""
-        bound = {name: value if name.isupper() else _stand_in(value) for name, value in self.bound.items()}
-        return self.kernel.warmup(*_stand_in(leading, wide=True), grid=(1,), **bound, **self.options)
+        bound = {
+            name: value if name.isupper() else _unspecialized(value) for name, value in self.bound.items()
+        }
+        return self.kernel.warmup(*_unspecialized(leading, as_int64=True), grid=(1,), **bound, **self.options)
 
     def load(self, *leading: Any) -> Callable[..., None]:
         """All of a first call but the launch. Triton compiles for the current device, and loads there."""
@@ -120,10 +136,10 @@ class Launch:
                 self.compile(*[0] * (len(self.kernel.arg_names) - len(self.bound)))
 
     def _bind(self, compiled: Any) -> Callable[..., None]:
-        _LOADED.add(compiled)
+        _LOADED_KERNELS.add(compiled)
         # Indexing loads it. `run` alone does not, if a load has begun in another thread or was cut short.
         runner = compiled[self.programs, 1, 1]
-        self._tail = tuple(self.bound.values())
+        self._bound_values = tuple(self.bound.values())
         if _RUN_IS_KNOWN:
             run = compiled.run
             flags: tuple[Any, ...] = ()
@@ -134,10 +150,10 @@ class Launch:
             ):
                 # `run` only allocates scratch around this C function, whose arguments vary by release.
                 run, flags = run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None)
-            self._handles = (compiled.function, *flags, compiled.packed_metadata, None, None, None)
+            self._kernel_handles = (compiled.function, *flags, compiled.packed_metadata, None, None, None)
             self._run = run
         else:
-            self._handles = ()
+            self._kernel_handles = ()
             self._run = lambda x, y, z, stream, *args: runner(*args, stream=stream)
         return self._run
 
@@ -147,11 +163,11 @@ def in_order(calls: Sequence[tuple[Any, ...]]) -> None:
 
     Triton's `AsyncCompileMode` will not do: after 3.6 it keeps a failure for good, as of a Ctrl-C in ptxas.
     """
-    new = [call for call in calls if call[0]._run is None and call[0]._device is not None]
-    if len(new) > 1 and not INTERPRETED:
-        for launch, *_ in new:
+    unloaded = [call for call in calls if call[0]._run is None and call[0]._device is not None]
+    if len(unloaded) > 1 and not INTERPRETED:
+        for launch, *_ in unloaded:
             hash(launch.kernel)  # in turn: Triton 3.6's key on disk depends on what was hashed before
         with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda call: call[0].load(*call[1:]), new))
+            list(pool.map(lambda call: call[0].load(*call[1:]), unloaded))
     for launch, *leading in calls:
         launch(*leading)

@@ -46,10 +46,10 @@ def granule(device: torch.device) -> int | None:
     return None
 
 
-def _unmap(address: int, ends: list[int], keep: int) -> None:
-    while ends and ends[-1] > keep:
-        start = ends[-2] if len(ends) > 1 else 0
-        call("cuMemUnmap", address + start, ends.pop() - start)
+def _unmap(address: int, mapping_ends: list[int], keep: int) -> None:
+    while mapping_ends and mapping_ends[-1] > keep:
+        start = mapping_ends[-2] if len(mapping_ends) > 1 else 0
+        call("cuMemUnmap", address + start, mapping_ends.pop() - start)
 
 
 def release_abandoned() -> None:
@@ -60,15 +60,15 @@ def release_abandoned() -> None:
     with finishing(lambda: capture_lock.release() if locked and locked.pop() else None):
         locked.append(capture_lock.acquire(blocking=False))
         while locked[0] and _abandoned:
-            device, address, size, ends = _abandoned.pop()
+            device, address, size, mapping_ends = _abandoned.pop()
             with torch.cuda.device(device):
                 torch.cuda.synchronize()  # queued kernels may still use it
-                _unmap(address, ends, 0)
+                _unmap(address, mapping_ends, 0)
                 call("cuMemAddressFree", address, size)
 
 
-def _abandon(*remains: Any) -> None:
-    _abandoned.append(remains)
+def _abandon(*address_range: Any) -> None:
+    _abandoned.append(address_range)
     release_abandoned()
 
 
@@ -76,7 +76,7 @@ class AddressRange:
     """Reserved addresses. They and their mapped memory live as long as any tensor from `tensor`."""
 
     def __init__(self, device: torch.device, size: int, unit: int) -> None:
-        self.device, self.size, self._unit = device, round_up(size, unit), unit
+        self.device, self.size, self._granule = device, round_up(size, unit), unit
         with torch.cuda.device(device):
             self.address = int(call("cuMemAddressReserve", self.size, 0, 0, 0))
         self._ends: list[int] = []  # of each mapping
@@ -100,7 +100,7 @@ class AddressRange:
         return self._ends[-1] if self._ends else 0
 
     def extend(self, nbytes: int) -> None:
-        end = round_up(nbytes, self._unit)
+        end = round_up(nbytes, self._granule)
         if end <= self.mapped:
             return
         with torch.cuda.device(self.device):
@@ -120,7 +120,7 @@ class AddressRange:
     def shrink(self, nbytes: int) -> None:
         """Undo the extensions past `nbytes`, which no kernel has used."""
         with torch.cuda.device(self.device):
-            _unmap(self.address, self._ends, round_up(nbytes, self._unit))
+            _unmap(self.address, self._ends, round_up(nbytes, self._granule))
 
     def tensor(self, nbytes: int) -> torch.Tensor:
         """The first `nbytes` as uint8. Its storage ends there, so cloning or saving it cannot fault."""

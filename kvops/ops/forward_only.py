@@ -7,7 +7,7 @@ import torch
 from kvops.ops.library import define, wants_gradient
 
 
-def _refuse(grad: torch.Tensor) -> torch.Tensor:
+def _raise_no_backward(grad: torch.Tensor) -> torch.Tensor:
     raise RuntimeError(
         "kvops' KVCache and attention are for inference and have no backward pass: "
         "detach their inputs, or train without them (in transformers, use_cache=False)"
@@ -15,7 +15,9 @@ def _refuse(grad: torch.Tensor) -> torch.Tensor:
 
 
 # An operator, so that torch.compile can trace the backward pass and only running it raises.
-_no_gradient = define("no_gradient(Tensor grad) -> Tensor", _refuse, lambda grad: grad.new_empty(()))
+_no_gradient = define(
+    "no_gradient(Tensor grad) -> Tensor", _raise_no_backward, lambda grad: grad.new_empty(())
+)
 
 
 class _ForwardOnly(torch.autograd.Function):
@@ -26,8 +28,8 @@ class _ForwardOnly(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
-        never = _no_gradient(grad)
-        return None, *(never.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
+        raising_grad = _no_gradient(grad)
+        return None, *(raising_grad.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
 
 
 def forward_only(result: torch.Tensor, *inputs: torch.Tensor | None) -> torch.Tensor:

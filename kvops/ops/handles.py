@@ -14,14 +14,14 @@ import torch
 TAGS = (torch.Tag.cudagraph_unsafe,)
 
 _caches: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
+_next_id = itertools.count()
 
 
 def new_handle(cache: Any) -> torch.Tensor:
-    number = next(_numbers)
-    _caches[number] = cache
+    cache_id = next(_next_id)
+    _caches[cache_id] = cache
     with torch.inference_mode(False):
-        return torch.tensor([number], device="cpu")
+        return torch.tensor([cache_id], device="cpu")
 
 
 def cache_of(handle: torch.Tensor) -> Any:

@@ -14,7 +14,7 @@ from kvops.ops.checks import check_tensor
 from kvops.torch_internals import forward_ad_active, observed
 
 _library = torch.library.Library("kvops", "DEF")
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def define(
@@ -40,7 +40,13 @@ def direct(*tensors: Any) -> bool:
     if torch.compiler.is_dynamo_compiling() or observed():
         return False
     for x in tensors:
-        if type(x) not in _PLAIN or x.layout is not torch.strided or x.is_nested or x.is_neg() or x.is_conj():
+        if (
+            type(x) not in _PLAIN_TYPES
+            or x.layout is not torch.strided
+            or x.is_nested
+            or x.is_neg()
+            or x.is_conj()
+        ):
             return False
         if x.requires_grad and torch.is_grad_enabled():
             return False

@@ -10,7 +10,7 @@ from kvops.formats.layout import Layout, merge_axes
 _MAX_WORK = 10_000  # the problem is NP-complete; real views take a few steps
 
 
-def _phantom(layout: Layout, address: int) -> np.ndarray:
+def _address_only_array(layout: Layout, address: int) -> np.ndarray:
     """An array at the layout's addresses, never to be read."""
     axes = merge_axes(layout.shape, layout.strides)
     interface = {
@@ -26,10 +26,12 @@ def _phantom(layout: Layout, address: int) -> np.ndarray:
 @functools.lru_cache(maxsize=1024)
 def may_overlap(a: Layout, b: Layout, distance: int) -> bool:
     """Whether `a` may share a byte with `b`, whose tensor starts `distance` bytes after a's."""
-    return np.may_share_memory(_phantom(a, 0), _phantom(b, distance), max_work=_MAX_WORK)  # type: ignore[arg-type]
+    return np.may_share_memory(
+        _address_only_array(a, 0), _address_only_array(b, distance), max_work=_MAX_WORK
+    )  # type: ignore[arg-type]
 
 
-def close_distances(a: Layout, b: Layout) -> range:
+def overlap_distances(a: Layout, b: Layout) -> range:
     """The distances in bytes, from a's tensor to b's, at which their extents meet and may overlap."""
     if not (a.numel and b.numel):
         return range(0)

@@ -27,7 +27,7 @@ class Config:
     biased: bool
     gated: bool  # whether the first half of the outputs gates the second
     gelu: bool
-    share_dtype: (
+    routing_weight_dtype: (
         Any  # of the pairs' shares, if results are weighted: they are then [choices, tokens, outputs]
     )
     expert_tile: int  # `experts` rounded up to a power of two
@@ -39,7 +39,7 @@ class Config:
 @dataclass(frozen=True)
 class Router:
     logits_dtype: Any
-    share_dtype: Any
+    routing_weight_dtype: Any
     parts: int
     experts: int
     expert_tile: int
@@ -49,33 +49,37 @@ class Router:
 
 
 @triton.jit
-def top_k(shares, choices, logits, tokens, R: tl.constexpr, CHAINED: tl.constexpr):
+def top_k(routing_weights, choices, logits, tokens, R: tl.constexpr, CHAINED: tl.constexpr):
     """A program gives a token its likeliest experts, and their shares of a softmax over the logits' parts."""
     PARTS: tl.constexpr = R.parts
     TOP_K: tl.constexpr = R.top_k
     token, expert, choice = int64(tl.program_id(0)), tl.arange(0, R.expert_tile), tl.arange(0, R.choice_tile)
-    logits, left = pointer(logits, R.logits_dtype) + token * R.experts + expert, expert < R.experts
+    logits, unchosen = pointer(logits, R.logits_dtype) + token * R.experts + expert, expert < R.experts
     chain(CHAINED)
-    x = tl.where(left, 0.0, float("-inf"))
+    x = tl.where(unchosen, 0.0, float("-inf"))
     for part in tl.static_range(PARTS):
-        x += load_float(logits + int64(tokens) * (part * R.experts), left)
-    odds = tl.exp(x - tl.max(x, 0))
-    chosen, share = tl.full([R.choice_tile], 0, tl.int64), tl.full([R.choice_tile], 0, tl.float32)
+        x += load_float(logits + int64(tokens) * (part * R.experts), unchosen)
+    exps = tl.exp(x - tl.max(x, 0))
+    chosen, probs = tl.full([R.choice_tile], 0, tl.int64), tl.full([R.choice_tile], 0, tl.float32)
     for i in tl.static_range(TOP_K):
         # Numbers that are not negative sort as their bits do. A NaN comes first, and reaches the shares.
-        bits = tl.where(left, odds.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
+        bits = tl.where(unchosen, exps.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
         best = tl.max(bits, 0)
         found = tl.min(tl.where(bits == best, expert, R.experts), 0)
-        chosen, left = tl.where(choice == i, found, chosen), left & (expert != found)
-        share = tl.where(choice == i, best.to(tl.float32, bitcast=True), share)
-    share /= tl.sum(share if R.normalized else odds, 0)
-    place, live = token * R.top_k + choice, choice < R.top_k
-    tl.store(pointer(shares, R.share_dtype) + place, convert(share, tl.float32, R.share_dtype), live)
-    tl.store(pointer(choices, tl.int64) + place, chosen, live)
+        chosen, unchosen = tl.where(choice == i, found, chosen), unchosen & (expert != found)
+        probs = tl.where(choice == i, best.to(tl.float32, bitcast=True), probs)
+    probs /= tl.sum(probs if R.normalized else exps, 0)
+    index, live = token * R.top_k + choice, choice < R.top_k
+    tl.store(
+        pointer(routing_weights, R.routing_weight_dtype) + index,
+        convert(probs, tl.float32, R.routing_weight_dtype),
+        live,
+    )
+    tl.store(pointer(choices, tl.int64) + index, chosen, live)
 
 
 @inline
-def chosen_by(choices, pair, pairs, experts):
+def expert_of_pair(choices, pair, pairs, experts):
     """Each pair's expert, clamped into range. Pairs past the last get `experts`, which is none."""
     expert = tl.load(pointer(choices, tl.int64) + pair, pair < pairs, other=0)
     return tl.where(pair < pairs, tl.minimum(tl.maximum(expert, 0), experts - 1), experts)
@@ -88,14 +92,14 @@ def route(routes, choices, pairs, experts, BLOCK: tl.constexpr, CHAINED: tl.cons
     chain(CHAINED)
     start = tl.full([], 0, tl.int32)
     for first in loop(0, pairs, BLOCK):
-        earlier = chosen_by(choices, first + tl.arange(0, BLOCK), pairs, experts) < expert
+        earlier = expert_of_pair(choices, first + tl.arange(0, BLOCK), pairs, experts) < expert
         start += tl.sum(earlier.to(tl.int32), 0)
     end = start
     for first in loop(0, pairs, BLOCK):
         pair = first + tl.arange(0, BLOCK)
-        mine = (chosen_by(choices, pair, pairs, experts) == expert).to(tl.int32)
-        tl.store(routes + 2 * experts + end + tl.cumsum(mine, 0) - 1, pair, mine != 0)
-        end += tl.sum(mine, 0)
+        is_own_pair = (expert_of_pair(choices, pair, pairs, experts) == expert).to(tl.int32)
+        tl.store(routes + 2 * experts + end + tl.cumsum(is_own_pair, 0) - 1, pair, is_own_pair != 0)
+        end += tl.sum(is_own_pair, 0)
     tl.store(routes + expert, start)
     tl.store(routes + experts + expert, end)
 
@@ -107,9 +111,15 @@ def find_tile(routes, tile, C: tl.constexpr):
     starts = tl.load(routes + expert, expert < C.experts, other=0)
     ends = tl.load(routes + C.experts + expert, expert < C.experts, other=0)
     tiles = (ends - starts + (C.rows - 1)) // C.rows
-    own = tile - (tl.cumsum(tiles, 0) - tiles)  # [expert_tile]: counted from each expert's first tile
-    here = ((own >= 0) & (own < tiles)).to(tl.int32)
-    return tl.sum(here * expert, 0), tl.sum(here * (starts + own * C.rows), 0), tl.sum(here * ends, 0)
+    tile_in_expert = tile - (
+        tl.cumsum(tiles, 0) - tiles
+    )  # [expert_tile]: counted from each expert's first tile
+    owns_tile = ((tile_in_expert >= 0) & (tile_in_expert < tiles)).to(tl.int32)
+    return (
+        tl.sum(owns_tile * expert, 0),
+        tl.sum(owns_tile * (starts + tile_in_expert * C.rows), 0),
+        tl.sum(owns_tile * ends, 0),
+    )
 
 
 @triton.jit
@@ -119,7 +129,7 @@ def multiply(
     weight,
     bias,
     routes,
-    shares,
+    routing_weights,
     tiles,
     tokens,
     per_token,
@@ -142,9 +152,9 @@ def multiply(
     chain(CHAINED)
     expert, first, end = find_tile(routes, tile, C)
     if first < end:
-        place = first + tl.arange(0, C.rows)
-        live = place < end
-        pair = tl.load(routes + 2 * C.experts + place, live, other=0)
+        index = first + tl.arange(0, C.rows)
+        live = index < end
+        pair = tl.load(routes + 2 * C.experts + index, live, other=0)
         rows = pointer(x, C.dtype, C.grain) + int64(pair // per_input)[:, None] * C.inputs + inner[None, :]
         matrix = pointer(weight, C.dtype, C.grain) + int64(expert) * (C.inputs * C.outputs)
         if C.transposed:
@@ -153,12 +163,12 @@ def multiply(
             matrix += inner[:, None] + column[None, :] * C.inputs
 
         total = tl.full([C.rows, C.columns], 0, tl.float32)
-        for done in range(0, C.inputs, C.depth):
-            left = inner < C.inputs - done
-            a = tl.load(rows + done, live[:, None] & left[None, :], other=0.0)
+        for depth_start in range(0, C.inputs, C.depth):
+            in_depth = inner < C.inputs - depth_start
+            a = tl.load(rows + depth_start, live[:, None] & in_depth[None, :], other=0.0)
             b = tl.load(
-                matrix + done * (C.outputs if C.transposed else 1),
-                left[:, None] & in_columns[None, :],
+                matrix + depth_start * (C.outputs if C.transposed else 1),
+                in_depth[:, None] & in_columns[None, :],
                 other=0.0,
             )
             total = dot(a, b, total)
@@ -169,8 +179,8 @@ def multiply(
         if C.gated:
             gate, up = total.reshape(C.rows, 2, STORED).permute(0, 2, 1).split()
             total = activate(gate, C.gelu) * up
-        if C.share_dtype is not None:
-            total *= load_float(pointer(shares, C.share_dtype) + pair, live)[:, None]
+        if C.routing_weight_dtype is not None:
+            total *= load_float(pointer(routing_weights, C.routing_weight_dtype) + pair, live)[:, None]
             pair = pair % per_token * tokens + pair // per_token
         stored = first_column + tl.arange(0, STORED)[None, :]
         target = pointer(out, C.dtype, C.grain) + int64(pair)[:, None] * WIDTH + stored

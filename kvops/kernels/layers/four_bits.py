@@ -46,15 +46,15 @@ def look_up_ptx(table: tuple[int, ...], bf16: bool) -> str:
 
 
 @inline
-def load_scales(at, block, mask, F: tl.constexpr):
+def load_scales(addresses, block, mask, F: tl.constexpr):
     """Those of the blocks with these numbers, in fp32. `at` has the addresses of `FourBits`' four tensors."""
     FLOATS: tl.constexpr = tl.pointer_type(tl.float32)
     if F.nested:
-        index = tl.load(at[0].to(tl.pointer_type(tl.uint8)) + block, mask, other=0)
-        outer = tl.load(at[2].to(FLOATS) + block // SCALES_BLOCK, mask, other=0.0)
-        return tl.load(at[1].to(FLOATS) + index) * outer + tl.load(at[3].to(FLOATS))
+        index = tl.load(addresses[0].to(tl.pointer_type(tl.uint8)) + block, mask, other=0)
+        outer = tl.load(addresses[2].to(FLOATS) + block // SCALES_BLOCK, mask, other=0.0)
+        return tl.load(addresses[1].to(FLOATS) + index) * outer + tl.load(addresses[3].to(FLOATS))
     else:
-        return tl.load(at[0].to(FLOATS) + block, mask, other=0.0)
+        return tl.load(addresses[0].to(FLOATS) + block, mask, other=0.0)
 
 
 @inline

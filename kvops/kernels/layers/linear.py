@@ -74,7 +74,7 @@ def pick(values, layer):
 
 
 @inline
-def for_rows(addresses, layer, C: tl.constexpr):
+def address_per_row(addresses, layer, C: tl.constexpr):
     """[rows, 1]."""
     return (int64(pick(addresses, layer)) + tl.full([C.rows], 0, tl.int64))[:, None]
 
@@ -84,8 +84,11 @@ def find_tile(p, C: tl.constexpr):
     """This program's tile of the rows, its tile of the tokens, and its split of the inputs."""
     tile, split = tl.program_id(0) // p.splits, tl.program_id(0) % p.splits
     first = tile // (TOKEN_TILES * p.row_tiles) * TOKEN_TILES
-    together, place = tl.minimum(tl.cdiv(p.tokens, C.tokens) - first, TOKEN_TILES), tile - first * p.row_tiles
-    return place // together, first + place % together, split
+    group_size, place = (
+        tl.minimum(tl.cdiv(p.tokens, C.tokens) - first, TOKEN_TILES),
+        tile - first * p.row_tiles,
+    )
+    return place // group_size, first + place % group_size, split
 
 
 @inline
@@ -105,28 +108,34 @@ def find_rows(tile, p, C: tl.constexpr):
 
 
 @inline
-def add_adapters(total, halves, scalings, layer, row, token, p, C: tl.constexpr, A: tl.constexpr):
+def add_adapters(total, lora_addresses, scalings, layer, row, token, p, C: tl.constexpr, A: tl.constexpr):
     """`halves` has the addresses of each adapter's `x @ A.T`, [splits, tokens, rank], and of its B."""
     LAYERS: tl.constexpr = A.layers
     RANKS: tl.constexpr = A.ranks
     SPLITS: tl.constexpr = A.splits
-    for i in tl.static_range(len(halves)):
+    for i in tl.static_range(len(lora_addresses)):
         if C.gated or layer == LAYERS[i]:
             for part in tl.static_range((RANKS[i] + A.depth - 1) // A.depth):
                 rank = part * A.depth + tl.arange(0, A.depth)
-                own = ((layer == LAYERS[i]) & (rank < RANKS[i])[:, None] & (row >= 0)).trans()
-                b = pointer(halves[i][1], A.dtype, GRAIN) + row[:, None] * RANKS[i] + rank[None, :]
-                b = convert(tl.load(b, own, other=0.0), A.dtype, C.dtype)
-                at = pointer(halves[i][0], tl.float32, GRAIN) + token[None, :] * RANKS[i] + rank[:, None]
-                low = tl.full([A.depth, C.tokens], 0, tl.float32)
+                b_mask = ((layer == LAYERS[i]) & (rank < RANKS[i])[:, None] & (row >= 0)).trans()
+                b = pointer(lora_addresses[i][1], A.dtype, GRAIN) + row[:, None] * RANKS[i] + rank[None, :]
+                b = convert(tl.load(b, b_mask, other=0.0), A.dtype, C.dtype)
+                at = (
+                    pointer(lora_addresses[i][0], tl.float32, GRAIN)
+                    + token[None, :] * RANKS[i]
+                    + rank[:, None]
+                )
+                shrunk = tl.full([A.depth, C.tokens], 0, tl.float32)
                 for split in tl.static_range(SPLITS):
-                    low += tl.load(at + int64(split * p.tokens) * RANKS[i], rank[:, None] < RANKS[i], 0.0)
-                total = dot(b, convert(low * scalings[i], tl.float32, C.dtype), total)
+                    shrunk += tl.load(at + int64(split * p.tokens) * RANKS[i], rank[:, None] < RANKS[i], 0.0)
+                total = dot(b, convert(shrunk * scalings[i], tl.float32, C.dtype), total)
     return total
 
 
 @triton.jit
-def project(x, at, halves, scalings, p, C: tl.constexpr, A: tl.constexpr, CHAINED: tl.constexpr):
+def project(
+    x, addresses, lora_addresses, scalings, p, C: tl.constexpr, A: tl.constexpr, CHAINED: tl.constexpr
+):
     """A program computes some rows of one layer for some tokens, over one split of the inputs.
 
     A result is [splits, tokens, outputs]. Rows and tokens past the last repeat it, and are not stored.
@@ -142,7 +151,7 @@ def project(x, at, halves, scalings, p, C: tl.constexpr, A: tl.constexpr, CHAINE
     stop = tl.minimum(start + multiple(p.split_inputs, C.depth), inputs)
 
     ITEM: tl.constexpr = C.weight_dtype.primitive_bitwidth // 8
-    rows = for_rows(at.weight, layer, C) + int64(row)[:, None] * (inputs // PACKED * ITEM)
+    rows = address_per_row(addresses.weight, layer, C) + int64(row)[:, None] * (inputs // PACKED * ITEM)
     prefetch(rows + start // PACKED * ITEM, (stop - start) // PACKED * ITEM, C.prefetched, CHAINED)
     if A is None:
         wait_for_previous(CHAINED)
@@ -150,7 +159,7 @@ def project(x, at, halves, scalings, p, C: tl.constexpr, A: tl.constexpr, CHAINE
 
     rows = tl.multiple_of(rows.to(tl.pointer_type(C.weight_dtype)), [GRAIN, GRAIN])
     columns = pointer(x, C.x_dtype, GRAIN) + token[None, :] * inputs
-    scales_at = [for_rows(each, layer, C) for each in at.scales]
+    scales_at = [address_per_row(each, layer, C) for each in addresses.scales]
     total = tl.full([C.rows, C.tokens], 0, tl.float32)
     for first in loop(start, stop, C.depth):
         stored = multiple(first // PACKED, C.depth // PACKED) + tl.arange(0, C.depth // PACKED)[None, :]
@@ -170,13 +179,13 @@ def project(x, at, halves, scalings, p, C: tl.constexpr, A: tl.constexpr, CHAINE
         wait_for_previous(CHAINED)
     if split == 0:
         if A is not None:
-            total = add_adapters(total, halves, scalings, layer, row, token, p, C, A)
+            total = add_adapters(total, lora_addresses, scalings, layer, row, token, p, C, A)
         if C.bias_dtype is not None:
-            bias = for_rows(at.bias, layer, C)
+            bias = address_per_row(addresses.bias, layer, C)
             total += load_float(bias.to(tl.pointer_type(C.bias_dtype)) + row[:, None], bias != 0)
     if C.gated:
         gate, up = total.reshape(C.rows // 16, 2, 8, C.tokens).permute(0, 2, 3, 1).split()
         total = (activate(gate, C.gelu) * up).reshape(C.rows // 2, C.tokens)
-    out = pointer(at.out[0] if C.gated else pick(at.out, layer), C.out_dtype, C.out_grain)
+    out = pointer(addresses.out[0] if C.gated else pick(addresses.out, layer), C.out_dtype, C.out_grain)
     out += (int64(split) * p.tokens + token[None, :]) * outputs + output[:, None]
     tl.store(out, convert(total, tl.float32, C.out_dtype), live[None, :] & (output[:, None] < outputs))

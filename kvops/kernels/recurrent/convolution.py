@@ -27,7 +27,7 @@ class Config:
 
 
 @inline
-def inputs_at(token, live, x, x_stride, state, piece, C: tl.constexpr):
+def load_inputs(token, live, x, x_stride, state, piece, C: tl.constexpr):
     """The inputs of those tokens, counted from the piece's first. Those before the step are in `state`."""
     in_step = (token >= 0) | (piece.source == FOLLOWS)
     new = load_float(x + multiple(int64(token) * x_stride, C.grain), live & in_step)
@@ -51,8 +51,8 @@ def convolve(out, x, weight, bias, descriptor, first_piece, x_stride, C: tl.cons
     y = tl.full([C.tile_tokens, C.tile_channels], 0, tl.float32)
     TAPS: tl.constexpr = C.width
     for tap in tl.static_range(TAPS):
-        factor = load_float(pointer(weight, C.weight_dtype) + channel * C.width + tap, exists)
-        y += factor * inputs_at(token + (tap - C.width + 1), live, x, x_stride, state, piece, C)
+        tap_weight = load_float(pointer(weight, C.weight_dtype) + channel * C.width + tap, exists)
+        y += tap_weight * load_inputs(token + (tap - C.width + 1), live, x, x_stride, state, piece, C)
     if C.has_bias:
         y += load_float(pointer(bias, C.weight_dtype) + channel, exists)
     if C.silu:
@@ -62,8 +62,8 @@ def convolve(out, x, weight, bias, descriptor, first_piece, x_stride, C: tl.cons
 
     if piece.target >= 0:
         row = tl.arange(0, C.tile_state)[:, None]
-        kept = exists & (row < C.width - 1)
-        last = inputs_at(piece.left + row - (C.width - 1), kept, x, x_stride, state, piece, C)
+        in_state = exists & (row < C.width - 1)
+        last_inputs = load_inputs(piece.left + row - (C.width - 1), in_state, x, x_stride, state, piece, C)
         tl.debug_barrier()  # the target may be the source, whose rows move up
         target = slot_at(descriptor, piece.target, C.dtype) + row * C.channels + channel
-        tl.store(target, convert(last, tl.float32, C.dtype), kept)
+        tl.store(target, convert(last_inputs, tl.float32, C.dtype), in_state)

@@ -23,7 +23,7 @@ from kvops.kernels.recurrent.pieces import PIECE_TOKENS, load_piece, slot_at
 NORM_EPS = tl.constexpr(1e-6)
 # For each token of a chunk, the factors on the state's answers to its query and to its key, on what it
 # writes, and on the state over the whole chunk.
-ON_QUERY, ON_KEY, ON_WRITE, ON_STATE, FACTORS = map(tl.constexpr, range(5))
+QUERY_SCALE, KEY_SCALE, UPDATE_SCALE, STATE_DECAY, NUM_SCALES = map(tl.constexpr, range(5))
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def vectors_at(address, token, stride, first, C: tl.constexpr):
 
 
 @inline
-def load_keys(address, token, stride, head, live, C: tl.constexpr):
+def load_queries_or_keys(address, token, stride, head, live, C: tl.constexpr):
     """The queries or keys that a head reads, as they are stored: [tokens, tile_keys]."""
     key, first = tl.arange(0, C.tile_keys)[None, :], head // (C.heads // C.key_heads) * C.key_dim
     at = vectors_at(address, token, stride, first, C)[:, None] + key
@@ -101,7 +101,7 @@ def gates(dt, beta, a_log, dt_bias, token, head, live, p, C: tl.constexpr):
 
 
 @inline
-def my_tile(C: tl.constexpr):
+def program_tile(C: tl.constexpr):
     """The program's sequence among those of its launch, its head, and its rows of that head's state."""
     TILES: tl.constexpr = (C.value_dim + C.tile_values - 1) // C.tile_values
     i = tl.program_id(0)
@@ -124,25 +124,25 @@ def scan_token(
     out, q, k, v, dt, beta, a_log, dt_bias, skip, descriptor, p, C: tl.constexpr, CHAINED: tl.constexpr
 ):
     """A program takes a tile of one sequence's state through one token. It reads and writes it once."""
-    index, head, value = my_tile(C)
+    index, head, value = program_tile(C)
     value, key = value[:, None], tl.arange(0, C.tile_keys)[None, :]
     chain(CHAINED)
 
     piece = load_piece(descriptor, index)
     source, mask = state_at(descriptor, piece.source, head, value, key, C)
     state, token = tl.load(source, mask, other=0.0), piece.first + tl.arange(0, 1)
-    query = convert(load_keys(q, token, p.q, head, token >= 0, C), C.dtype, tl.float32)
-    keyed = convert(load_keys(k, token, p.k, head, token >= 0, C), C.dtype, tl.float32)
+    query = convert(load_queries_or_keys(q, token, p.q, head, token >= 0, C), C.dtype, tl.float32)
+    key_vector = convert(load_queries_or_keys(k, token, p.k, head, token >= 0, C), C.dtype, tl.float32)
     x = load_float(vectors_at(v, piece.first, p.v, head * C.value_dim, C) + value, value < C.value_dim)
-    g, strength = gates(dt, beta, a_log, dt_bias, piece.first, head, head >= 0, p, C)
+    g, update_rate = gates(dt, beta, a_log, dt_bias, piece.first, head, head >= 0, p, C)
 
     state *= tl.exp(g)
     if C.delta:
         query *= tl.rsqrt((tl.sum(query * query, 1, keep_dims=True) + NORM_EPS) * C.key_dim)
-        keyed *= tl.rsqrt(tl.sum(keyed * keyed, 1, keep_dims=True) + NORM_EPS)
-        state += strength * (x - tl.sum(state * keyed, 1, keep_dims=True)) * keyed
+        key_vector *= tl.rsqrt(tl.sum(key_vector * key_vector, 1, keep_dims=True) + NORM_EPS)
+        state += update_rate * (x - tl.sum(state * key_vector, 1, keep_dims=True)) * key_vector
     else:
-        state += strength * x * keyed
+        state += update_rate * x * key_vector
     y = tl.sum(state * query, 1, keep_dims=True)
     if not C.delta:
         y += x * load_float(pointer(skip, C.skip_dtype) + head, head >= 0)
@@ -154,47 +154,47 @@ def scan_token(
 
 
 @inline
-def remainder(x, C: tl.constexpr):
+def rounding_residual(x, C: tl.constexpr):
     """What rounding `x` to an operand loses, as a second operand."""
     rounded = convert(convert(x, tl.float32, C.operand), C.operand, tl.float32)
     return convert(x - rounded, tl.float32, C.operand)
 
 
 @inline
-def add_product(total, a, b, C: tl.constexpr):
+def matmul_add(total, a, b, C: tl.constexpr):
     """`total + a @ b`. fp32 matrices are rounded to operands; with `C.split` their remainders count too."""
     rounded_a, rounded_b = convert(a, a.dtype, C.operand), convert(b, b.dtype, C.operand)
     if C.split and a.dtype == tl.float32:
-        total = dot(remainder(a, C), rounded_b, total)
+        total = dot(rounding_residual(a, C), rounded_b, total)
     if C.split and b.dtype == tl.float32:
-        total = dot(rounded_a, remainder(b, C), total)
+        total = dot(rounded_a, rounding_residual(b, C), total)
     return dot(rounded_a, rounded_b, total)
 
 
 @inline
-def product(a, b, C: tl.constexpr):
-    return add_product(tl.full([a.shape[0], b.shape[1]], 0, tl.float32), a, b, C)
+def matmul(a, b, C: tl.constexpr):
+    return matmul_add(tl.full([a.shape[0], b.shape[1]], 0, tl.float32), a, b, C)
 
 
 @inline
-def delta_inverse(overlap, beta, row, column, C: tl.constexpr):
+def delta_inverse(key_scores, beta, row, column, C: tl.constexpr):
     """`(diag(1 / beta) + overlap)^-1`, from the inverses of diagonal blocks that double in size.
 
     `overlap` is strictly lower triangular. Each level reads the earlier entries rounded exactly as
     `scan_chunks` will read them, so the new entries correct those roundings, as the recurrence corrects a
     wrong state. If the result were scaled or rounded afresh, its errors would add up over equal keys.
     """
-    pairs = tl.where(row // 2 == column // 2, -overlap * beta[:, None], 0.0)
+    pairs = tl.where(row // 2 == column // 2, -key_scores * beta[:, None], 0.0)
     inverse = tl.where(row == column, 1.0, pairs) * beta[None, :]
     for level in tl.static_range(1, 6):
         if (1 << level) < C.chunk:
-            corners = tl.where((row ^ column) >> level == 1, overlap, 0.0)
-            inverse -= product(product(inverse, corners, C), inverse, C)
+            corners = tl.where((row ^ column) >> level == 1, key_scores, 0.0)
+            inverse -= matmul(matmul(inverse, corners, C), inverse, C)
     return inverse
 
 
 @inline
-def scratch_at(matrices, factors, token, head, C: tl.constexpr):
+def scratch_at(matrices, scales, token, head, C: tl.constexpr):
     """Pointers to the tokens' rows of their chunk's first matrix, and to their first factors.
 
     The delta rule has a second matrix, `C.chunk` further on.
@@ -205,13 +205,13 @@ def scratch_at(matrices, factors, token, head, C: tl.constexpr):
         + row[:, None] * (C.chunk << C.delta)
         + tl.arange(0, C.chunk)[None, :]
     )
-    return matrix, pointer(factors, tl.float32) + row * FACTORS
+    return matrix, pointer(scales, tl.float32) + row * NUM_SCALES
 
 
 @triton.jit
 def mix_chunk(
     matrices,
-    factors,
+    scales,
     q,
     k,
     dt,
@@ -231,42 +231,45 @@ def mix_chunk(
     """
     CHUNKS: tl.constexpr = PIECE_TOKENS // C.chunk
     head, chunk = tl.program_id(0) % C.heads, tl.program_id(0) // C.heads
-    place = tl.arange(0, C.chunk)
-    row, column = place[:, None], place[None, :]
+    position = tl.arange(0, C.chunk)
+    row, column = position[:, None], position[None, :]
     chain(CHAINED)
 
     piece = load_piece(descriptor, first_piece + chunk // CHUNKS)
-    place += chunk % CHUNKS * C.chunk
-    token, live = piece.first + place, place < piece.left
-    queries, keys = load_keys(q, token, p.q, head, live, C), load_keys(k, token, p.k, head, live, C)
-    g, strength = gates(dt, beta, a_log, dt_bias, token, head, live, p, C)
-    so_far, whole = tl.cumsum(g, 0), tl.sum(g, 0)
-    decay = tl.exp(tl.where(row >= column, so_far[:, None] - so_far[None, :], -float("inf")))
+    position += chunk % CHUNKS * C.chunk
+    token, live = piece.first + position, position < piece.left
+    queries, keys = (
+        load_queries_or_keys(q, token, p.q, head, live, C),
+        load_queries_or_keys(k, token, p.k, head, live, C),
+    )
+    g, update_rate = gates(dt, beta, a_log, dt_bias, token, head, live, p, C)
+    cumulative_g, total_g = tl.cumsum(g, 0), tl.sum(g, 0)
+    decay = tl.exp(tl.where(row >= column, cumulative_g[:, None] - cumulative_g[None, :], -float("inf")))
     if C.delta:
-        on_query, on_key = inverse_norms(queries, C) * C.key_dim**-0.5, inverse_norms(keys, C)
+        query_scale, key_scale = inverse_norms(queries, C) * C.key_dim**-0.5, inverse_norms(keys, C)
     else:
-        on_query, on_key = tl.full([C.chunk], 1, tl.float32), strength
+        query_scale, key_scale = tl.full([C.chunk], 1, tl.float32), update_rate
     queries, keys = convert(queries, C.dtype, C.operand), convert(keys, C.dtype, C.operand)
 
-    matrix, factor = scratch_at(matrices, factors, token, head, C)
-    scores = product(queries, tl.trans(keys), C) * decay * on_query[:, None] * on_key[None, :]
+    matrix, token_scales = scratch_at(matrices, scales, token, head, C)
+    scores = matmul(queries, tl.trans(keys), C) * decay * query_scale[:, None] * key_scale[None, :]
     tl.store(matrix, convert(scores, tl.float32, C.intermediate), live[:, None])
     if C.delta:
-        overlap = product(keys, tl.trans(keys), C) * decay * on_key[:, None] * on_key[None, :]
-        solve = delta_inverse(tl.where(row > column, overlap, 0.0), strength, row, column, C)
-        tl.store(matrix + C.chunk, convert(solve, tl.float32, C.intermediate), live[:, None])
-    tl.store(factor + ON_QUERY, on_query * tl.exp(so_far), live)
-    tl.store(factor + ON_KEY, on_key * tl.exp(so_far), live)
-    tl.store(factor + ON_WRITE, on_key * tl.exp(whole - so_far), live)
-    tl.store(factor + ON_STATE, tl.exp(whole) + tl.zeros_like(g), live)
+        key_scores = matmul(keys, tl.trans(keys), C) * decay * key_scale[:, None] * key_scale[None, :]
+        inverse_matrix = delta_inverse(tl.where(row > column, key_scores, 0.0), update_rate, row, column, C)
+        tl.store(matrix + C.chunk, convert(inverse_matrix, tl.float32, C.intermediate), live[:, None])
+    tl.store(token_scales + QUERY_SCALE, query_scale * tl.exp(cumulative_g), live)
+    tl.store(token_scales + KEY_SCALE, key_scale * tl.exp(cumulative_g), live)
+    tl.store(token_scales + UPDATE_SCALE, key_scale * tl.exp(total_g - cumulative_g), live)
+    tl.store(token_scales + STATE_DECAY, tl.exp(total_g) + tl.zeros_like(g), live)
 
 
 @triton.jit
 def scan_chunks(
-    out, matrices, factors, q, k, v, skip, descriptor, first_piece, p, C: tl.constexpr, CHAINED: tl.constexpr
+    out, matrices, scales, q, k, v, skip, descriptor, first_piece, p, C: tl.constexpr, CHAINED: tl.constexpr
 ):
     """A program takes a tile of one sequence's state, transposed, through all its tokens in the step."""
-    index, head, value = my_tile(C)
+    index, head, value = program_tile(C)
     value, key = value[None, :], tl.arange(0, C.tile_keys)[:, None]
     chain(CHAINED)
 
@@ -274,29 +277,33 @@ def scan_chunks(
     source, mask = state_at(descriptor, piece.source, head, value, key, C)
     state = tl.load(source, mask, other=0.0)
     for start in loop(0, piece.left, C.chunk):
-        place = start + tl.arange(0, C.chunk)
-        token, live = piece.first + place, place < piece.left
-        matrix, factor = scratch_at(matrices, factors, token, head, C)
-        queries = convert(load_keys(q, token, p.q, head, live, C), C.dtype, C.operand)
-        keys = convert(load_keys(k, token, p.k, head, live, C), C.dtype, C.operand)
+        position = start + tl.arange(0, C.chunk)
+        token, live = piece.first + position, position < piece.left
+        matrix, token_scales = scratch_at(matrices, scales, token, head, C)
+        queries = convert(load_queries_or_keys(q, token, p.q, head, live, C), C.dtype, C.operand)
+        keys = convert(load_queries_or_keys(k, token, p.k, head, live, C), C.dtype, C.operand)
         exists = live[:, None] & (value < C.value_dim)
         u = load_float(vectors_at(v, token, p.v, head * C.value_dim, C)[:, None] + value, exists)
 
         rounded = convert(state, tl.float32, C.intermediate)
-        y = product(queries, rounded, C) * load_float(factor + ON_QUERY, live)[:, None]
+        y = matmul(queries, rounded, C) * load_float(token_scales + QUERY_SCALE, live)[:, None]
         if C.delta:
-            u -= product(keys, rounded, C) * load_float(factor + ON_KEY, live)[:, None]
-            solve = tl.load(matrix + C.chunk, live[:, None], other=0.0)
-            u = product(solve, convert(u, tl.float32, C.intermediate), C)
+            u -= matmul(keys, rounded, C) * load_float(token_scales + KEY_SCALE, live)[:, None]
+            inverse_matrix = tl.load(matrix + C.chunk, live[:, None], other=0.0)
+            u = matmul(inverse_matrix, convert(u, tl.float32, C.intermediate), C)
         else:
             y += u * load_float(pointer(skip, C.skip_dtype) + head, head >= 0)
         scores = tl.load(matrix, live[:, None], other=0.0)
-        y = add_product(y, scores, convert(u, tl.float32, C.intermediate), C)
+        y = matmul_add(y, scores, convert(u, tl.float32, C.intermediate), C)
         at = vectors_at(out, token, C.heads * C.value_dim, head * C.value_dim, C)[:, None] + value
         tl.store(at, convert(y, tl.float32, C.dtype), exists)
 
-        written = convert(u * load_float(factor + ON_WRITE, live)[:, None], tl.float32, C.intermediate)
-        first_factor = pointer(factors, tl.float32) + (int64(piece.first + start) * C.heads + head) * FACTORS
-        state = add_product(state * tl.load(first_factor + ON_STATE), tl.trans(keys), written, C)
+        update = convert(
+            u * load_float(token_scales + UPDATE_SCALE, live)[:, None], tl.float32, C.intermediate
+        )
+        first_token_scales = (
+            pointer(scales, tl.float32) + (int64(piece.first + start) * C.heads + head) * NUM_SCALES
+        )
+        state = matmul_add(state * tl.load(first_token_scales + STATE_DECAY), tl.trans(keys), update, C)
     target, mask = state_at(descriptor, piece.target, head, value, key, C)
     tl.store(target, state, mask)

@@ -16,7 +16,9 @@ LARGEST = tl.constexpr(3.4028234663852886e38)
 GAMMA, FIRST_FACTOR, SECOND_FACTOR = map(tl.constexpr, (splitmix.GAMMA, *splitmix.FACTORS))
 
 
-GREEDY, DRAW, EXACT = map(tl.constexpr, range(3))  # EXACT draws too, and gives the right log-probability
+GREEDY, DRAW, DRAW_WITH_LOGPROB = map(
+    tl.constexpr, range(3)
+)  # EXACT draws too, and gives the right log-probability
 JOB_WORDS = tl.constexpr(16)
 
 
@@ -52,7 +54,7 @@ class Job(NamedTuple):
     frequency_penalty: Any
 
 
-class Tokens(NamedTuple):
+class Candidates(NamedTuple):
     """The candidates of one row: the whole vocabulary, or the `count` ids at `shortlist`."""
 
     logits: Any
@@ -91,7 +93,7 @@ def load_scores(logits, token, live):
 
 
 @inline
-def listed(tokens, first, count, C: tl.constexpr):
+def load_token_ids(tokens, first, count, C: tl.constexpr):
     """A tile of a list of token ids, and which are live. An input's id may lie beyond the scores."""
     place = first + tl.arange(0, C.list_tile)
     token = tl.load(tokens + place, place < count, other=C.vocab)
@@ -99,83 +101,87 @@ def listed(tokens, first, count, C: tl.constexpr):
 
 
 @inline
-def penalize(scores, logits, tokens, count, factor, less, C: tl.constexpr):
+def penalize(scores, logits, tokens, count, repetition_penalty, presence_penalty, C: tl.constexpr):
     """It starts from the logits, so a token that is listed twice is written twice with one value."""
     for first in loop(0, count, C.list_tile):
-        token, live = listed(tokens, first, count, C)
+        token, live = load_token_ids(tokens, first, count, C)
         x = load_scores(logits, token, live)
-        tl.store(scores + token, tl.where(x < 0, x * factor, x / factor) - less, live)
+        tl.store(
+            scores + token,
+            tl.where(x < 0, x * repetition_penalty, x / repetition_penalty) - presence_penalty,
+            live,
+        )
     tl.debug_barrier()
 
 
 @inline
-def edit(scores, logits, lists, job, C: tl.constexpr):
+def apply_penalties(scores, logits, token_lists, job, C: tl.constexpr):
     """Writes the row's `scores`, in fp32: its logits after the penalties, less the banned tokens."""
     for first in tl.range(0, C.vocab, C.tile):
         column = first + tl.arange(0, C.tile)
         tl.store(scores + column, load_scores(logits, column, column < C.vocab), column < C.padded_vocab)
     tl.debug_barrier()
-    seen = lists + job.start
+    seen = token_lists + job.start
     generated = seen + job.seen - job.generated
     penalize(scores, logits, seen, job.seen - job.generated, job.repetition_penalty, 0.0, C)
     penalize(scores, logits, generated, job.generated, job.repetition_penalty, job.presence_penalty, C)
     for first in loop(0, job.generated * (job.frequency_penalty != 0), C.list_tile):
-        token, live = listed(generated, first, job.generated, C)
+        token, live = load_token_ids(generated, first, job.generated, C)
         # The terms are equal, so their order changes no bit.
         tl.atomic_add(scores + token, tl.where(live, -job.frequency_penalty, 0.0), live, "relaxed")
     tl.debug_barrier()
     for first in loop(0, job.banned, C.list_tile):
-        token, live = listed(seen + job.seen, first, job.banned, C)
+        token, live = load_token_ids(seen + job.seen, first, job.banned, C)
         tl.store(scores + token, tl.full([C.list_tile], -INF, tl.float32), live)
     tl.debug_barrier()
 
 
 @inline
-def tile_of(tokens, first, C: tl.constexpr, LISTED: tl.constexpr):
+def load_candidates(candidates, first, C: tl.constexpr, FROM_SHORTLIST: tl.constexpr):
     """Token ids and their scores, which are -inf past the end."""
-    if LISTED:
+    if FROM_SHORTLIST:
         place = first + tl.arange(0, C.list_tile)
-        token = tl.load(tokens.shortlist + place, place < tokens.count, other=0)
-        return token, load_scores(tokens.logits, token, place < tokens.count)
+        token = tl.load(candidates.shortlist + place, place < candidates.count, other=0)
+        return token, load_scores(candidates.logits, token, place < candidates.count)
     else:
         token = multiple(first, C.tile) + tl.arange(0, C.tile)
-        return token, load_scores(tokens.logits, token, token < C.vocab)
+        return token, load_scores(candidates.logits, token, token < C.vocab)
 
 
 @inline
-def log_weight(tokens, score):
-    return (score - tokens.peak) * tokens.inv_temperature
+def log_weight(candidates, score):
+    return (score - candidates.peak) * candidates.inv_temperature
 
 
 @inline
-def survey(logits, C: tl.constexpr):
+def column_maxima(logits, C: tl.constexpr):
     """The best score in each column of the row seen as [tiles, tile], and whether any score is NaN."""
-    best, broken = tl.full([C.tile], -INF, tl.float32), tl.full([C.tile], 0, tl.int32)
+    best, has_nan = tl.full([C.tile], -INF, tl.float32), tl.full([C.tile], 0, tl.int32)
     for first in tl.range(0, C.vocab, C.tile):
         token = first + tl.arange(0, C.tile)
         score = load_scores(logits, token, token < C.vocab)
-        best, broken = tl.where(score > best, score, best), broken | (score != score).to(tl.int32)
-    return best, tl.max(broken, 0) > 0
+        best, has_nan = tl.where(score > best, score, best), has_nan | (score != score).to(tl.int32)
+    return best, tl.max(has_nan, 0) > 0
 
 
 @inline
-def shortlisted(tokens, least, C: tl.constexpr):
+def build_shortlist(candidates, threshold, C: tl.constexpr):
     """Lists the tokens that score at least `least`. Returns them, and the weight of the whole row."""
     count, total = tl.full([], 0, tl.int32), tl.full([C.tile], 0, tl.float32)
     for first in tl.range(0, C.vocab, C.tile):
-        token, score = tile_of(tokens, first, C, False)
-        kept = (score >= least).to(tl.int32)
-        tl.store(tokens.shortlist + count + tl.cumsum(kept, 0) - 1, token, score >= least)
+        token, score = load_candidates(candidates, first, C, False)
+        kept = (score >= threshold).to(tl.int32)
+        tl.store(candidates.shortlist + count + tl.cumsum(kept, 0) - 1, token, score >= threshold)
         count += tl.sum(kept, 0)
-        total += tl.exp(log_weight(tokens, score))
+        total += tl.exp(log_weight(candidates, score))
     tl.debug_barrier()  # each thread goes on to read what others wrote
-    return Tokens(tokens.logits, tokens.shortlist, count, tokens.peak, tokens.inv_temperature), tl.sum(
-        total, 0
-    )
+    return Candidates(
+        candidates.logits, candidates.shortlist, count, candidates.peak, candidates.inv_temperature
+    ), tl.sum(total, 0)
 
 
 @inline
-def split_at(tokens, pivot, C: tl.constexpr, WEIGHTED: tl.constexpr):
+def split_at(candidates, pivot, C: tl.constexpr, WEIGHTED: tl.constexpr):
     """Splits the shortlist at `pivot`.
 
     Returns the count (if WEIGHTED, the weight) of the scores at or above `pivot`, the lowest of those scores,
@@ -183,30 +189,30 @@ def split_at(tokens, pivot, C: tl.constexpr, WEIGHTED: tl.constexpr):
     """
     mass = tl.full([C.list_tile], 0, tl.float32)
     above, below = tl.full([C.list_tile], INF, tl.float32), tl.full([C.list_tile], -INF, tl.float32)
-    for first in loop(0, tokens.count, C.list_tile):
-        _, score = tile_of(tokens, first, C, True)
-        mass += tl.where(score >= pivot, tl.exp(log_weight(tokens, score)) if WEIGHTED else 1.0, 0.0)
+    for first in loop(0, candidates.count, C.list_tile):
+        _, score = load_candidates(candidates, first, C, True)
+        mass += tl.where(score >= pivot, tl.exp(log_weight(candidates, score)) if WEIGHTED else 1.0, 0.0)
         above = tl.minimum(above, tl.where(score >= pivot, score, INF))
         below = tl.maximum(below, tl.where(score < pivot, score, -INF))
     return tl.sum(mass, 0), tl.min(above, 0), tl.max(below, 0)
 
 
 @inline
-def cutoff(tokens, low, wanted, C: tl.constexpr, WEIGHTED: tl.constexpr):
+def find_threshold(candidates, low, target, C: tl.constexpr, WEIGHTED: tl.constexpr):
     """The highest score, from `low` up, that leaves the wanted number or weight of tokens.
 
     It is a bisection whose ends move on to the nearest scores, so each round rules out at least one.
     """
-    high = tokens.peak
+    high = candidates.peak
     while low < high:
         middle = low * 0.5 + high * 0.5
-        mass, above, below = split_at(tokens, tl.where(middle > low, middle, high), C, WEIGHTED)
-        low, high = tl.where(mass >= wanted, above, low), tl.where(mass >= wanted, high, below)
+        mass, above, below = split_at(candidates, tl.where(middle > low, middle, high), C, WEIGHTED)
+        low, high = tl.where(mass >= target, above, low), tl.where(mass >= target, high, below)
     return low
 
 
 @inline
-def exponential(key, token):
+def exponential_noise(key, token):
     """As `reference.exponential`. SplitMix's last shift is left out: it changes no bit that is used."""
     z = key + token.to(tl.uint64) * GAMMA
     z = (z ^ (z >> 30)) * FIRST_FACTOR
@@ -216,66 +222,70 @@ def exponential(key, token):
 
 
 @inline
-def draw(tokens, least, job, C: tl.constexpr, LISTED: tl.constexpr):
+def draw(candidates, threshold, job, C: tl.constexpr, FROM_SHORTLIST: tl.constexpr):
     """Draws among the tokens that score at least `least`. Returns the token, and their total weight."""
-    TILE: tl.constexpr = C.list_tile if LISTED else C.tile
+    TILE: tl.constexpr = C.list_tile if FROM_SHORTLIST else C.tile
     best, winner = tl.full([TILE], -INF, tl.float32), tl.full([TILE], 0, tl.int32)
     total = tl.full([TILE], 0, tl.float32)
-    for first in loop(0, tokens.count, TILE):
-        token, x = tile_of(tokens, first, C, LISTED)
-        weight = tl.where(x >= least, tl.exp(log_weight(tokens, x)), 0.0)
+    for first in loop(0, candidates.count, TILE):
+        token, x = load_candidates(candidates, first, C, FROM_SHORTLIST)
+        weight = tl.where(x >= threshold, tl.exp(log_weight(candidates, x)), 0.0)
         total += weight
         if job.mode != GREEDY:  # the largest weight / Exp(1) falls on each token in proportion to its weight
-            x = weight / exponential(job.key, token)
+            x = weight / exponential_noise(job.key, token)
         best, winner = tl.maximum(best, x), tl.where(x > best, token, winner)
     return tl.min(tl.where(best == tl.max(best, 0), winner, C.vocab - 1), 0), tl.sum(total, 0)
 
 
 @inline
-def draw_from_shortlist(tokens, best, floor, job, C: tl.constexpr):
+def draw_from_shortlist(candidates, maxima, min_p_threshold, job, C: tl.constexpr):
     """Finds the filters' edge among the tokens that could pass. `best` is the survey's."""
-    least = tl.maximum(tl.where(job.top_k > 0, -INF, tokens.peak - job.nucleus_depth), -LARGEST)
+    threshold = tl.maximum(tl.where(job.top_k > 0, -INF, candidates.peak - job.nucleus_depth), -LARGEST)
     for i in tl.static_range(3):  # k or more tokens reach the lowest of k groups' maxima, and few others do
-        lowest = lowest_maximum(best, min(64 << 4 * i, C.tile))
-        least = tl.where(
-            (job.top_k > 0) & (job.top_k <= min(64 << 4 * i, C.tile)), tl.maximum(least, lowest), least
+        lowest = min_of_group_maxima(maxima, min(64 << 4 * i, C.tile))
+        threshold = tl.where(
+            (job.top_k > 0) & (job.top_k <= min(64 << 4 * i, C.tile)),
+            tl.maximum(threshold, lowest),
+            threshold,
         )
-    short, total = shortlisted(tokens, least, C)
+    shortlist, total = build_shortlist(candidates, threshold, C)
     if job.top_k > 0:
-        least = cutoff(short, least, job.top_k, C, False)
-        total, _, _ = split_at(short, least, C, True)
+        threshold = find_threshold(shortlist, threshold, job.top_k, C, False)
+        total, _, _ = split_at(shortlist, threshold, C, True)
     if job.top_p < 1:
-        least = cutoff(short, least, job.top_p * total, C, True)
-    return draw(short, tl.maximum(least, floor), job, C, True)
+        threshold = find_threshold(shortlist, threshold, job.top_p * total, C, True)
+    return draw(shortlist, tl.maximum(threshold, min_p_threshold), job, C, True)
 
 
 @inline
-def lowest_maximum(best, GROUPS: tl.constexpr):
-    return tl.min(tl.max(tl.reshape(best, [best.shape[0] // GROUPS, GROUPS]), 0), 0)
+def min_of_group_maxima(maxima, GROUPS: tl.constexpr):
+    return tl.min(tl.max(tl.reshape(maxima, [maxima.shape[0] // GROUPS, GROUPS]), 0), 0)
 
 
 @inline
-def outside_nucleus(tokens, score, top_p, C: tl.constexpr):
+def outside_nucleus(candidates, score, top_p, C: tl.constexpr):
     """Whether better tokens already hold `top_p` of the weight, and the lowest of their scores."""
     better, total = tl.full([C.tile], 0, tl.float32), tl.full([C.tile], 0, tl.float32)
     lowest = tl.full([C.tile], INF, tl.float32)
     for first in tl.range(0, C.vocab, C.tile):
-        _, x = tile_of(tokens, first, C, False)
-        weight = tl.exp(log_weight(tokens, x))
+        _, x = load_candidates(candidates, first, C, False)
+        weight = tl.exp(log_weight(candidates, x))
         better, total = better + tl.where(x > score, weight, 0.0), total + weight
         lowest = tl.minimum(lowest, tl.where(x > score, x, INF))
-    return (score < tokens.peak) & (tl.sum(better, 0) >= top_p * tl.sum(total, 0)), tl.min(lowest, 0)
+    return (score < candidates.peak) & (tl.sum(better, 0) >= top_p * tl.sum(total, 0)), tl.min(lowest, 0)
 
 
 @inline
-def draw_until_in_nucleus(tokens, least, job, C: tl.constexpr):
+def draw_until_in_nucleus(candidates, threshold, job, C: tl.constexpr):
     """The noise stays the same, so this ends at the nucleus' own winner without ever finding its edge."""
     token, weight, again = tl.full([], 0, tl.int32), tl.full([], 0, tl.float32), tl.full([], 1, tl.int1)
     while again:
-        token, weight = draw(tokens, least, job, C, False)
+        token, weight = draw(candidates, threshold, job, C, False)
         again = job.top_p < 1
         if again:
-            again, least = outside_nucleus(tokens, load_scores(tokens.logits, token, again), job.top_p, C)
+            again, threshold = outside_nucleus(
+                candidates, load_scores(candidates.logits, token, again), job.top_p, C
+            )
     return token, weight
 
 
@@ -286,8 +296,8 @@ def sample(
     logits,
     jobs,
     shortlists,
-    edited,
-    lists,
+    penalized,
+    token_lists,
     row_stride,
     C: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -298,21 +308,21 @@ def sample(
     job = load_job(jobs + i * JOB_WORDS * 4)
     row = pointer(logits, C.dtype, C.grain) + multiple(int64(job.row) * row_stride, C.grain)
     if C.edits:
-        scores = pointer(edited, tl.float32, 4) + i * C.padded_vocab
-        edit(scores, row, pointer(lists, tl.int32), job, C)
+        scores = pointer(penalized, tl.float32, 4) + i * C.padded_vocab
+        apply_penalties(scores, row, pointer(token_lists, tl.int32), job, C)
     else:
         scores = row
 
-    best, broken = survey(scores, C)
-    peak, shortlist = tl.max(best, 0), pointer(shortlists, tl.int32) + i * C.padded_vocab
-    tokens = Tokens(scores, shortlist, tl.full([], C.vocab, tl.int32), peak, job.inv_temperature)
-    floor = tl.maximum(peak - job.min_p_depth, -LARGEST)
+    maxima, has_nan = column_maxima(scores, C)
+    peak, shortlist = tl.max(maxima, 0), pointer(shortlists, tl.int32) + i * C.padded_vocab
+    candidates = Candidates(scores, shortlist, tl.full([], C.vocab, tl.int32), peak, job.inv_temperature)
+    min_p_threshold = tl.maximum(peak - job.min_p_depth, -LARGEST)
     if not C.filters:
-        token, weight = draw(tokens, floor, job, C, False)
-    elif (job.top_k > 0) | ((job.top_p < 1) & (job.mode == EXACT)):
-        token, weight = draw_from_shortlist(tokens, best, floor, job, C)
+        token, weight = draw(candidates, min_p_threshold, job, C, False)
+    elif (job.top_k > 0) | ((job.top_p < 1) & (job.mode == DRAW_WITH_LOGPROB)):
+        token, weight = draw_from_shortlist(candidates, maxima, min_p_threshold, job, C)
     else:
-        token, weight = draw_until_in_nucleus(tokens, floor, job, C)
-    logprob = log_weight(tokens, load_scores(scores, token, token >= 0)) - tl.log(weight)
+        token, weight = draw_until_in_nucleus(candidates, min_p_threshold, job, C)
+    logprob = log_weight(candidates, load_scores(scores, token, token >= 0)) - tl.log(weight)
     tl.store(pointer(drawn, tl.int64) + i, int64(token))
-    tl.store(pointer(logprobs, tl.float32) + i, tl.where(broken, float("nan"), logprob))
+    tl.store(pointer(logprobs, tl.float32) + i, tl.where(has_nan, float("nan"), logprob))

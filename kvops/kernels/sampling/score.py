@@ -12,7 +12,7 @@ INF = tl.constexpr(float("inf"))
 @triton.jit
 def score(
     logprobs,
-    totals,
+    logsumexps,
     argmaxes,
     logits,
     jobs,
@@ -26,7 +26,7 @@ def score(
     i = int64(tl.program_id(0))
     row, target = tl.load(pointer(jobs, tl.int64) + 2 * i), tl.load(pointer(jobs, tl.int64) + 2 * i + 1)
     logits = pointer(logits, DTYPE, GRAIN) + multiple(row * row_stride, GRAIN)
-    best, winner, mass = (
+    best, winner, sum_exp = (
         tl.full([TILE], -INF, tl.float32),
         tl.full([TILE], 0, tl.int32),
         tl.full([TILE], 0, tl.float32),
@@ -35,12 +35,12 @@ def score(
         token = first + tl.arange(0, TILE)
         x = convert(tl.load(logits + token, token < VOCAB, other=-INF), DTYPE, tl.float32)
         base = tl.where(x > best, x, tl.where(best == -INF, 0.0, best))
-        mass = mass * tl.exp(best - base) + tl.exp(x - base)
+        sum_exp = sum_exp * tl.exp(best - base) + tl.exp(x - base)
         best, winner = tl.where(x > best, x, best), tl.where(x > best, token, winner)
 
     peak = tl.max(best, 0)
-    log_mass = tl.log(tl.sum(mass * tl.exp(best - peak), 0))
-    chosen = convert(tl.load(logits + target, target < VOCAB, other=-INF), DTYPE, tl.float32)
-    tl.store(pointer(logprobs, tl.float32) + i, chosen - peak - log_mass)
-    tl.store(pointer(totals, tl.float32) + i, peak + log_mass)
+    log_sum_exp = tl.log(tl.sum(sum_exp * tl.exp(best - peak), 0))
+    target_logit = convert(tl.load(logits + target, target < VOCAB, other=-INF), DTYPE, tl.float32)
+    tl.store(pointer(logprobs, tl.float32) + i, target_logit - peak - log_sum_exp)
+    tl.store(pointer(logsumexps, tl.float32) + i, peak + log_sum_exp)
     tl.store(pointer(argmaxes, tl.int32) + i, tl.min(tl.where(best == peak, winner, VOCAB), 0))

@@ -12,9 +12,9 @@ WORDS = tl.constexpr(4)  # in a sector
 
 
 @inline
-def mixed(word, place):
+def hash_word(word, index):
     """Not linear, so that no two changes cancel, nor two words that change places."""
-    z = word.to(tl.uint64) + place.to(tl.uint64) * GAMMA
+    z = word.to(tl.uint64) + index.to(tl.uint64) * GAMMA
     z = (z ^ (z >> 32)) * FIRST_FACTOR
     return (z ^ (z >> 29)).to(tl.int64, bitcast=True)
 
@@ -29,12 +29,12 @@ def digest(out, chunks, TILE: tl.constexpr):
     words, total = pointer(address + head, tl.uint64, WORDS), tl.zeros([TILE, WORDS], tl.int64)
     for first in loop(0, sectors, TILE * step):
         sector = (first + tl.arange(0, TILE) * step)[:, None]
-        place = sector * WORDS + tl.arange(0, WORDS)[None, :]
-        total += mixed(tl.load(words + place, sector < sectors, other=0), place)
+        index = sector * WORDS + tl.arange(0, WORDS)[None, :]
+        total += hash_word(tl.load(words + index, sector < sectors, other=0), index)
 
     lane = int64(tl.arange(0, 2 * SECTOR))
     offset = tl.where(lane < head, lane, lane + sectors * SECTOR)
-    ends = mixed(tl.load(pointer(address, tl.uint8) + offset, offset < nbytes, other=0), -1 - lane)
+    ends = hash_word(tl.load(pointer(address, tl.uint8) + offset, offset < nbytes, other=0), -1 - lane)
     tl.store(
         pointer(out, tl.int64) + tl.program_id(0), tl.xor_sum(tl.xor_sum(total, 1), 0) ^ tl.xor_sum(ends, 0)
     )

@@ -44,11 +44,11 @@ class Tile:
     runs: int
     cols: int
     keep_cols: bool
-    unit: bool  # whether the input's columns are neighbours
+    unit_stride: bool  # whether the input's columns are neighbours
     ragged: bool  # whether runs start anywhere, so that their unaligned ends are read apart
     grain: int
     out_grain: int  # above 1, the output's columns are neighbours too
-    wide: bool
+    index_64_bits: bool
     input: Any
     accumulator: Any
     output: Any
@@ -59,13 +59,13 @@ def run_starts(kept, first_run, run_stop, walk, TILE: tl.constexpr):
     """Where a tile's runs start, as [kept, runs, 1], and which of them exist."""
     GRAIN: tl.constexpr = 1 if TILE.ragged else TILE.grain
     run = first_run + tl.arange(0, TILE.runs)
-    start = unravel(kept, walk.kept_axes, 0, TILE.wide, GRAIN)[:, None]
-    start += unravel(run, walk.run_axes, 0, TILE.wide, GRAIN)[None, :]
+    start = unravel(kept, walk.kept_axes, 0, TILE.index_64_bits, GRAIN)[:, None]
+    start += unravel(run, walk.run_axes, 0, TILE.index_64_bits, GRAIN)[None, :]
     return start[:, :, None], ((kept < walk.kept)[:, None] & (run < run_stop)[None, :])[:, :, None]
 
 
 @inline
-def whole_vectors(start, walk, TILE: tl.constexpr):
+def aligned_middle(start, walk, TILE: tl.constexpr):
     """The start and the length of the aligned middle of ragged runs."""
     middle = multiple(start + walk.lead + TILE.grain - 1, TILE.grain)
     return middle, multiple(start + walk.lead + walk.col_axis.size - middle, TILE.grain)
@@ -75,11 +75,11 @@ def whole_vectors(start, walk, TILE: tl.constexpr):
 def load_tile(x, kept, first_run, run_stop, first_col, walk, TILE: tl.constexpr):
     start, live = run_starts(kept, first_run, run_stop, walk, TILE)
     if TILE.ragged:
-        start, length = whole_vectors(start, walk, TILE)
+        start, length = aligned_middle(start, walk, TILE)
     else:
         length = multiple(walk.col_axis.size, TILE.grain)
     col = (multiple(first_col, TILE.cols) + tl.arange(0, TILE.cols))[None, None, :]
-    col_offset = col if TILE.unit else col * walk.col_axis.strides[0]
+    col_offset = col if TILE.unit_stride else col * walk.col_axis.strides[0]
     return tl.load(x + start + col_offset, live & (col < length), other=0)
 
 
@@ -87,9 +87,11 @@ def load_tile(x, kept, first_run, run_stop, first_col, walk, TILE: tl.constexpr)
 def load_vector(x, first, live, walk, TILE: tl.constexpr):
     """Loads the aligned vectors at `first` [kept, runs, 1], without reading past the input's end."""
     element = tl.arange(0, TILE.grain)[None, None, :]
-    whole = multiple(int64(walk.end), TILE.grain)
-    last = tl.load(x + whole + element, whole + element < walk.end, other=0)
-    return convert(tl.load(x + first + element, live & (first < whole), last), TILE.input, TILE.accumulator)
+    aligned_end = multiple(int64(walk.end), TILE.grain)
+    last = tl.load(x + aligned_end + element, aligned_end + element < walk.end, other=0)
+    return convert(
+        tl.load(x + first + element, live & (first < aligned_end), last), TILE.input, TILE.accumulator
+    )
 
 
 @inline
@@ -99,7 +101,7 @@ def sum_ends(x, kept, first_run, run_stop, walk, TILE: tl.constexpr):
     element = tl.arange(0, TILE.grain)[None, None, :]
     for run in loop(first_run, run_stop, TILE.runs):
         start, live = run_starts(kept, run, run_stop, walk, TILE)
-        middle, length = whole_vectors(start, walk, TILE)
+        middle, length = aligned_middle(start, walk, TILE)
         before = tl.where(live, middle - start - walk.lead, 0).to(tl.int32)
         after = tl.where(live, walk.col_axis.size - length - before, 0).to(tl.int32)
         head = load_vector(x, middle - TILE.grain, before > 0, walk, TILE)
@@ -128,9 +130,9 @@ def accumulate(x, kept, run_part, col_part, walk, TILE: tl.constexpr):
         else:
             wraps = col + TILE.cols >= col_stop
             run, col = tl.where(wraps, run + TILE.runs, run), tl.where(wraps, first_col, col + TILE.cols)
-        following = load_tile(x, kept, run, run_stop, col, walk, TILE)
+        next_tile = load_tile(x, kept, run, run_stop, col, walk, TILE)
         total += convert(tile, TILE.input, TILE.accumulator)
-        tile = following
+        tile = next_tile
     result = tl.sum(total + convert(tile, TILE.input, TILE.accumulator), 1)
 
     if not TILE.keep_cols:
@@ -153,7 +155,7 @@ def strided_sum(out, x, beta_bits, walk, TILE: tl.constexpr, ADD: tl.constexpr, 
     result = accumulate(pointer(x, TILE.input, TILE.grain), kept, run_part, col_part, walk, TILE)
 
     target = pointer(out, TILE.output, TILE.out_grain)
-    target += unravel(kept, walk.kept_axes, 1, TILE.wide, TILE.out_grain)[:, None]
+    target += unravel(kept, walk.kept_axes, 1, TILE.index_64_bits, TILE.out_grain)[:, None]
     mask = (kept < walk.kept)[:, None]
     if TILE.keep_cols:
         col = (int64(col_part) * TILE.cols + tl.arange(0, TILE.cols))[None, :]

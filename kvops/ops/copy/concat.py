@@ -56,7 +56,7 @@ def _concat_small(tensors: Sequence[Any], dim: int, out: Any) -> torch.Tensor | 
     return joined if out is None and joined.is_contiguous() else _run([joined], dim, None, out)
 
 
-def _is_counted(shape: Sequence[int]) -> bool:
+def _is_concatenated(shape: Sequence[int]) -> bool:
     """False for the shape of `empty(0)`, which torch.cat skips among tensors of any shape."""
     return len(shape) != 1 or shape[0] != 0
 
@@ -64,14 +64,14 @@ def _is_counted(shape: Sequence[int]) -> bool:
 def _check(tensors: Sequence[Shaped], dim: int, out: Shaped | None) -> tuple[list[int], torch.dtype]:
     """The result's shape and dtype."""
     dtype = checks.promote("tensors", [x.dtype for x in tensors])
-    counted = [x for x in tensors if _is_counted(x.shape)] or [tensors[0]]
-    shape = list(counted[0].shape)
-    dim = checks.axis(dim, len(shape)) if _is_counted(shape) else 0
+    included = [x for x in tensors if _is_concatenated(x.shape)] or [tensors[0]]
+    shape = list(included[0].shape)
+    dim = checks.axis(dim, len(shape)) if _is_concatenated(shape) else 0
     for i, x in enumerate(tensors):
         checks.check_device(f"tensors[{i}]", x, tensors[0].device)
-        if _is_counted(x.shape):
+        if _is_concatenated(x.shape):
             checks.check_same_except(f"tensors[{i}]", x, shape, dim)
-    shape[dim] = sum(x.shape[dim] for x in counted)
+    shape[dim] = sum(x.shape[dim] for x in included)
     if out is None:
         return shape, dtype
     checks.check_out(out, shape, tensors[0].device)
@@ -90,7 +90,7 @@ def _plan(
     dim %= len(shape)
     parts, start = [], 0
     for source in sources:
-        length = source.shape[dim] if _is_counted(source.shape) else 0
+        length = source.shape[dim] if _is_concatenated(source.shape) else 0
         parts.append(Part(result.narrow(dim, start, length), source))
         start += length
     return result, Transfer(parts)
@@ -114,7 +114,7 @@ def _fake(tensors: Sequence[torch.Tensor], dim: int, dtype: torch.dtype) -> torc
     return tensors[0].new_empty(_check(tensors, dim, None)[0], dtype=dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     tensors, ctx.dim, _ = inputs
     ctx.inputs = [(x.shape, x.is_complex()) for x in tensors]
 
@@ -123,7 +123,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
     grads, start = [], 0
     for shape, is_complex in ctx.inputs:
         piece = grad.new_empty(0)
-        if _is_counted(shape):
+        if _is_concatenated(shape):
             piece = grad.narrow(ctx.dim, start, shape[ctx.dim])
             start += shape[ctx.dim]
         grads.append(piece if is_complex else piece.real)
@@ -134,6 +134,6 @@ _operator = define(
     "concat(Tensor[] tensors, int dim, ScalarType dtype) -> Tensor",
     _run,
     _fake,
-    save=_save,
+    save=_setup_context,
     backward=_backward,
 )

@@ -57,7 +57,7 @@ def copy2d(
     launchable = direct(dst, src)
     if not launchable:
         check_in_place("copy2d", dst=dst, src=src)
-    _check_pair(dst, src)
+    _check_device_and_dtypes(dst, src)
     checks.check_dtype("src", src.dtype, [dst.dtype])
     _check_block("dst", dst, rows, cols, dst_stride, dst_offset)
     _check_block("src", src, rows, cols, src_stride, src_offset)
@@ -67,8 +67,8 @@ def copy2d(
         raise ValueError(f"dst_stride is {dst_stride}, so rows overlap: expected at least cols, {cols}")
 
     if launchable:
-        target = _block(dst, rows, cols, dst_stride, dst_offset)
-        _plan_part(target, _block(src, rows, cols, src_stride, src_offset))(dst, src)
+        target = _block_layout(dst, rows, cols, dst_stride, dst_offset)
+        _plan_part(target, _block_layout(src, rows, cols, src_stride, src_offset))(dst, src)
         bump_versions((dst,))
     else:
         row, col = torch.arange(rows, device=dst.device), torch.arange(cols, device=dst.device)
@@ -77,14 +77,14 @@ def copy2d(
     return dst
 
 
-def _check_pair(dst: Shaped, src: Shaped) -> None:
+def _check_device_and_dtypes(dst: Shaped, src: Shaped) -> None:
     checks.check_device("src", src, dst.device)
     checks.check_dtype("dst", dst.dtype, checks.COPYABLE)
     checks.check_conversion("src", src.dtype, dst.dtype)
 
 
 def _check_copy(dst: Shaped, src: Shaped) -> None:
-    _check_pair(dst, src)
+    _check_device_and_dtypes(dst, src)
     extra = len(dst.shape) - len(src.shape)
     if extra < 0 or any(size != 1 and size != dst.shape[extra + i] for i, size in enumerate(src.shape)):
         raise ValueError(
@@ -94,7 +94,7 @@ def _check_copy(dst: Shaped, src: Shaped) -> None:
 
 def _check_slice(dst: Shaped, src: Shaped, dim: int, offset: int) -> int:
     """Returns `dim` counted from the front."""
-    _check_pair(dst, src)
+    _check_device_and_dtypes(dst, src)
     dim = checks.axis(dim, len(dst.shape))
     checks.check_same_except("src", src, dst.shape, dim)
     if offset < 0 or offset + src.shape[dim] > dst.shape[dim]:
@@ -116,7 +116,7 @@ def _check_block(name: str, x: torch.Tensor, rows: int, cols: int, stride: int, 
         )
 
 
-def _block(x: torch.Tensor, rows: int, cols: int, stride: int, offset: int) -> Layout:
+def _block_layout(x: torch.Tensor, rows: int, cols: int, stride: int, offset: int) -> Layout:
     return Layout((rows, cols), (stride, 1), *signature(x)[2:]).shift(offset)
 
 
@@ -149,7 +149,7 @@ def _run_convert(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _run_read_block(x: torch.Tensor, rows: int, cols: int, stride: int, offset: int) -> torch.Tensor:
     _check_block("src", x, rows, cols, stride, offset)
-    return _run_convert(_block(x, rows, cols, stride, offset).view(x), x.dtype)
+    return _run_convert(_block_layout(x, rows, cols, stride, offset).view(x), x.dtype)
 
 
 convert = define(

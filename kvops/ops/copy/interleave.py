@@ -11,7 +11,7 @@ from kvops.ops import checks
 from kvops.ops.checks import Shaped
 from kvops.ops.copy import reference
 from kvops.ops.copy.pairs import plan_pairs
-from kvops.ops.copy.transfer import Part, Transfer, cached_plan, clear_of
+from kvops.ops.copy.transfer import Part, Transfer, cached_plan, stage_if_overlapping
 from kvops.ops.library import check_in_place, check_inputs, define, direct
 from kvops.torch_internals import bump_versions
 
@@ -84,7 +84,7 @@ def _run(
     a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype | None, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     if out is not None:
-        a, b = clear_of(out, a), clear_of(out, b)
+        a, b = stage_if_overlapping(out, a), stage_if_overlapping(out, b)
     result, run = _plan(signature(a), signature(b), dtype, None if out is None else signature(out))
     if out is None:
         out = result.empty()
@@ -99,7 +99,7 @@ def _fake(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype | None) -> torch.
     return a.new_empty(shape, dtype=dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.complex_inputs = [x.is_complex() for x in inputs[:2]]
 
 
@@ -111,5 +111,9 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
 
 
 _operator = define(
-    "interleave(Tensor a, Tensor b, ScalarType? dtype) -> Tensor", _run, _fake, save=_save, backward=_backward
+    "interleave(Tensor a, Tensor b, ScalarType? dtype) -> Tensor",
+    _run,
+    _fake,
+    save=_setup_context,
+    backward=_backward,
 )

@@ -63,7 +63,7 @@ def _run(x: torch.Tensor, n_rep: int, out: torch.Tensor | None = None) -> torch.
     return out
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.groups = (inputs[0].shape[1], inputs[1])
 
 
@@ -78,6 +78,6 @@ _operator = define(
     "repeat_kv(Tensor x, SymInt n_rep) -> Tensor",
     _run,
     lambda x, n_rep: x.new_empty(_check(x, n_rep, None)),
-    save=_save,
+    save=_setup_context,
     backward=_backward,
 )

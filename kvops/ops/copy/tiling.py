@@ -15,7 +15,7 @@ from kvops.formats.layout import VECTOR_BYTES, Axis, Layout, cdiv, grain, merge_
 THREADS = 128
 TILE_BYTES = 4096  # read plus written: with less, an H100 cannot start programs fast enough
 TRANSPOSE_BYTES = 16384
-LEAST_FILL = 7 / 8  # rows that fill less of their tiles are cut up by `fold_columns`
+MIN_FILL = 7 / 8  # rows that fill less of their tiles are cut up by `fold_columns`
 MAX_TILE = 4096  # elements, where loads are narrow and each takes its own registers
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -31,9 +31,11 @@ def as_words(dst: Layout, src: Layout) -> tuple[Layout, Layout]:
     width = dst.dtype.itemsize
     in_bytes = [(*(stride * width for stride in layout.strides), 1) for layout in (dst, src)]
     axes = merge_axes((*dst.shape, width), *in_bytes)
-    run = axes.pop(0).size if axes and axes[0].strides == (1, 1) else 1
-    word = math.gcd(8, run, dst.alignment, src.alignment, *(s for axis in axes for s in axis.strides))
-    shape = (run // word, *(axis.size for axis in axes))
+    contiguous_bytes = axes.pop(0).size if axes and axes[0].strides == (1, 1) else 1
+    word = math.gcd(
+        8, contiguous_bytes, dst.alignment, src.alignment, *(s for axis in axes for s in axis.strides)
+    )
+    shape = (contiguous_bytes // word, *(axis.size for axis in axes))
     dst_strides, src_strides = ((1, *(axis.strides[i] // word for axis in axes)) for i in (0, 1))
     dst = dst._replace(shape=shape, strides=dst_strides, dtype=WORDS[word])
     src = src._replace(shape=shape, strides=src_strides, dtype=WORDS[word])
@@ -52,20 +54,24 @@ def fold_columns(axes: list[Axis], tiled: Tiling) -> list[Axis]:
     A tile is a power of two wide, and a program that moves fewer bytes takes as long to start.
     """
     cols, vector = tiled.walk.col_axis, tiled.tile.col_grain
-    filled = cols.size >= LEAST_FILL * tiled.walk.col_tiles * tiled.tile.cols
+    filled = cols.size >= MIN_FILL * tiled.walk.col_tiles * tiled.tile.cols
     if filled or tiled.walk.rows == 1 or _transposed_axis(axes):
         return axes
     vectors = Axis(cols.size // vector, tuple(stride * vector for stride in cols.strides))
     return [Axis(vector, cols.strides), vectors, *axes[1:]]
 
 
-def _access(layout: Layout, index: int, axes: Sequence[Axis], also: int, most: int) -> kernels.tiles.Access:
+def _access(
+    layout: Layout, index: int, axes: Sequence[Axis], repeat_stride: int, max_grain: int
+) -> kernels.tiles.Access:
     element = kernels.elements.TYPES[layout.dtype]
     for unit, axis in enumerate(axes[:2]):
         if axis.strides[index] == 1:
             others = (other.strides[index] for i, other in enumerate(axes) if i != unit)
             return kernels.tiles.Access(
-                element, unit, grain(layout.dtype, layout.alignment, most, axis.size, also, *others)
+                element,
+                unit,
+                grain(layout.dtype, layout.alignment, max_grain, axis.size, repeat_stride, *others),
             )
     return kernels.tiles.Access(element, -1, 1)
 
@@ -79,9 +85,9 @@ def tile_axes(
     tile_rows: int | None = None,
 ) -> Tiling:
     """Tile merged `axes`. Columns follow the destination, `layouts[0]`; rows start with the source."""
-    across = _transposed_axis(axes)
-    if across:
-        axes = [axes[0], axes[across], *axes[1:across], *axes[across + 1 :]]
+    transposed_axis = _transposed_axis(axes)
+    if transposed_axis:
+        axes = [axes[0], axes[transposed_axis], *axes[1:transposed_axis], *axes[transposed_axis + 1 :]]
     axes = axes or [Axis(1, (1,) * len(layouts))]
     if len(axes) == 1:
         axes = [*axes, Axis(1, (0,) * len(layouts))]
@@ -89,14 +95,14 @@ def tile_axes(
 
     # One vector length for all keeps each thread on the same elements from load to store.
     widest = max(layout.dtype.itemsize for layout in layouts)
-    most = VECTOR_BYTES if across else VECTOR_BYTES // widest
-    tensors = tuple(_access(x, i, axes, 0 if i else repeat_stride, most) for i, x in enumerate(layouts))
+    max_grain = VECTOR_BYTES if transposed_axis else VECTOR_BYTES // widest
+    tensors = tuple(_access(x, i, axes, 0 if i else repeat_stride, max_grain) for i, x in enumerate(layouts))
     col_grain, row_grain = (max((t.grain for t in tensors if t.unit_axis == i), default=1) for i in (0, 1))
 
-    tile_bytes = TRANSPOSE_BYTES if across else TILE_BYTES
+    tile_bytes = TRANSPOSE_BYTES if transposed_axis else TILE_BYTES
     elements = power_of_two(tile_bytes // sum(x.dtype.itemsize for x in layouts))
     elements = gpu.tile(min(elements, MAX_TILE * min(tensor.grain for tensor in tensors)))
-    if across:
+    if transposed_axis:
         edge = min(power_of_two(axes[1].size), power_of_two(math.isqrt(elements)))
         tile_cols = min(power_of_two(cols), elements // edge)
     else:

@@ -12,7 +12,7 @@ from kvops.devices import Hardware, backend, hardware
 from kvops.formats.layout import Axis, Layout, Signature, merge_axes, signature
 from kvops.ops.copy import reference, tiling
 from kvops.ops.copy.pairs import plan_pairs
-from kvops.ops.overlap import close_distances, may_overlap
+from kvops.ops.overlap import may_overlap, overlap_distances
 
 MAX_JOBS = 8  # sources in one launch; each adds its own code to the kernel
 MAX_REPEATS = 128  # a longer broadcast is spread over programs instead
@@ -37,16 +37,16 @@ class Transfer:
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
-        extent = _extent([dst for dst, _ in parts])
-        self._close = [close_distances(extent, src) for _, src in parts]
+        extent = _bounding_layout([dst for dst, _ in parts])
+        self._overlap_distances = [overlap_distances(extent, src) for _, src in parts]
         self._launches = None if backend(parts[0].dst.device) == "torch" else _plan_launches(parts)
 
     def __call__(self, dst: torch.Tensor, *sources: torch.Tensor) -> None:
         start = dst.data_ptr()
         addresses = tuple([source.data_ptr() for source in sources])
-        for address, close in zip(addresses, self._close):  # noqa: B905 (strict costs 0.2 us)
-            if address - start in close and self._overlaps(start, addresses):
-                return self._stage(dst, sources)
+        for address, may_overlap_at in zip(addresses, self._overlap_distances):  # noqa: B905 (strict costs 0.2 us)
+            if address - start in may_overlap_at and self._overlaps(start, addresses):
+                return self._copy_through_scratch(dst, sources)
         if self._launches is None:
             for part, source in zip(self._parts, sources, strict=True):
                 if part.dst.numel:
@@ -58,13 +58,15 @@ class Transfer:
     def _overlaps(self, start: int, addresses: Sequence[int]) -> bool:
         return any(
             may_overlap(target, src, address - start)
-            for (_, src), address, close in zip(self._parts, addresses, self._close, strict=True)
-            if address - start in close
+            for (_, src), address, may_overlap_at in zip(
+                self._parts, addresses, self._overlap_distances, strict=True
+            )
+            if address - start in may_overlap_at
             for target, _ in self._parts
-            if address - start in close_distances(target, src)
+            if address - start in overlap_distances(target, src)
         )
 
-    def _stage(self, dst: torch.Tensor, sources: Sequence[torch.Tensor]) -> None:
+    def _copy_through_scratch(self, dst: torch.Tensor, sources: Sequence[torch.Tensor]) -> None:
         copies = [staged(part.src.view(source)) for part, source in zip(self._parts, sources, strict=True)]
         for part, source in zip(self._parts, copies, strict=True):
             copy_into(part.dst.view(dst), source)
@@ -84,17 +86,17 @@ def staged(x: torch.Tensor) -> torch.Tensor:
     return result.expand(x.shape)
 
 
-def clear_of(dst: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+def stage_if_overlapping(dst: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """`x`, or a copy of it if writing `dst` could change it."""
-    target, source, close = _plan_clearance(signature(dst), signature(x))
+    target, source, may_overlap_at = _plan_overlap_check(signature(dst), signature(x))
     distance = x.data_ptr() - dst.data_ptr()
-    return staged(x) if distance in close and may_overlap(target, source, distance) else x
+    return staged(x) if distance in may_overlap_at and may_overlap(target, source, distance) else x
 
 
 @cached_plan
-def _plan_clearance(dst: Signature, src: Signature) -> tuple[Layout, Layout, range]:
+def _plan_overlap_check(dst: Signature, src: Signature) -> tuple[Layout, Layout, range]:
     target, source = Layout(*dst), Layout(*src)
-    return target, source, close_distances(target, source)
+    return target, source, overlap_distances(target, source)
 
 
 @cached_plan
@@ -102,7 +104,7 @@ def _plan_whole(dst: Signature, src: Signature) -> Transfer:
     return Transfer([Part(Layout(*dst), Layout(*src))])
 
 
-def _extent(pieces: Sequence[Layout]) -> Layout:
+def _bounding_layout(pieces: Sequence[Layout]) -> Layout:
     """All the bytes from the first piece to the last."""
     start = min(piece.offset for piece in pieces)
     stop = max(piece.offset + piece.span for piece in pieces)
@@ -110,7 +112,7 @@ def _extent(pieces: Sequence[Layout]) -> Layout:
 
 
 class _Job(NamedTuple):
-    source: int
+    source_index: int
     part: Part
     axes: list[Axis]
     repeat: Axis
@@ -130,7 +132,7 @@ class _Job(NamedTuple):
         )
 
 
-def _job(source: int, dst: Layout, src: Layout) -> _Job:
+def _plan_job(source_index: int, dst: Layout, src: Layout) -> _Job:
     if dst.dtype == src.dtype:
         dst, src = tiling.as_words(dst, src)
     elif src.dtype.is_complex:
@@ -139,31 +141,31 @@ def _job(source: int, dst: Layout, src: Layout) -> _Job:
     # A broadcast axis becomes repeated stores of a tile that is read once.
     broadcast = [axis for axis in axes[1:] if axis.strides[1] == 0 and axis.size <= MAX_REPEATS]
     repeat = broadcast[0] if broadcast else Axis(1, (0, 0))
-    return _Job(source, Part(dst, src), [axis for axis in axes if axis is not repeat], repeat)
+    return _Job(source_index, Part(dst, src), [axis for axis in axes if axis is not repeat], repeat)
 
 
 def _plan_launches(parts: Sequence[Part]) -> list[CopyLaunch]:
     gpu = hardware(parts[0].dst.device)
     launches: list[CopyLaunch] = []
     jobs = []
-    for source, (dst, src) in enumerate(parts):
+    for source_index, (dst, src) in enumerate(parts):
         if dst.numel and dst.dtype.is_complex and not src.dtype.is_complex:
-            launches.append(_real_to_complex(source, dst, src))
+            launches.append(_plan_real_to_complex(source_index, dst, src))
         elif dst.numel:
-            job = _job(source, dst, src)
+            job = _plan_job(source_index, dst, src)
             jobs.append((job, job.tiled(gpu)))
     # Like tiles go together, so that many ragged inputs compile few kernels.
     jobs.sort(key=lambda pair: repr((len(pair[0].axes), pair[1].tile)) if len(jobs) > MAX_JOBS else "")
-    launches += [_launch(jobs[i : i + MAX_JOBS], len(parts), gpu) for i in range(0, len(jobs), MAX_JOBS)]
+    launches += [_plan_launch(jobs[i : i + MAX_JOBS], len(parts), gpu) for i in range(0, len(jobs), MAX_JOBS)]
     return launches
 
 
-def _real_to_complex(source: int, dst: Layout, src: Layout) -> CopyLaunch:
+def _plan_real_to_complex(source_index: int, dst: Layout, src: Layout) -> CopyLaunch:
     launch = plan_pairs(dst.as_real(), [src], src.dtype)
-    return lambda start, addresses: launch(start + dst.offset, addresses[source] + src.offset, 0)
+    return lambda start, addresses: launch(start + dst.offset, addresses[source_index] + src.offset, 0)
 
 
-def _launch(group: Sequence[tuple[_Job, tiling.Tiling]], sources: int, gpu: Hardware) -> CopyLaunch:
+def _plan_launch(group: Sequence[tuple[_Job, tiling.Tiling]], num_sources: int, gpu: Hardware) -> CopyLaunch:
     jobs, tilings = [job for job, _ in group], [tiled for _, tiled in group]
     rows = tilings[0].walk.rows
     row_bytes = sum(tiled.walk.col_axis.size * job.part.dst.dtype.itemsize for job, tiled in group)
@@ -171,22 +173,24 @@ def _launch(group: Sequence[tuple[_Job, tiling.Tiling]], sources: int, gpu: Hard
         # The parts are short pieces of the same rows. One program writes those rows whole.
         tile_rows = min(tiled.tile.rows for tiled in tilings)
         tilings = [job.tiled(gpu, tile_rows) for job in jobs]
-        firsts = [0] * len(jobs)
+        first_programs = [0] * len(jobs)
     else:
         tilings = [job.folded(gpu) if job.part.dst.nbytes >= gpu.tile(FOLD_BYTES) else t for job, t in group]
-        firsts = list(itertools.accumulate((tiled.programs for tiled in tilings[:-1]), initial=0))
+        first_programs = list(itertools.accumulate((tiled.programs for tiled in tilings[:-1]), initial=0))
 
     launch = kernels.launch.Launch(
         kernels.copy.copy.strided_copy,
         jobs[0].part.dst.device,
-        max(first + tiled.programs for first, tiled in zip(firsts, tilings, strict=True)),
-        jobs=tuple(job.for_kernel(t, first) for job, t, first in zip(jobs, tilings, firsts, strict=True)),
+        max(first + tiled.programs for first, tiled in zip(first_programs, tilings, strict=True)),
+        jobs=tuple(
+            job.for_kernel(t, first) for job, t, first in zip(jobs, tilings, first_programs, strict=True)
+        ),
         TILES=tuple(tiled.tile for tiled in tilings),
         NATIVE_FP8=gpu.native_fp8,
         CHAINED=gpu.chains_launches,
         num_warps=tiling.THREADS // gpu.warp_size,
     )
-    chosen = [job.source for job in jobs]
-    if chosen == list(range(sources)):
+    source_indices = [job.source_index for job in jobs]
+    if source_indices == list(range(num_sources)):
         return launch
-    return lambda start, addresses: launch(start, tuple([addresses[i] for i in chosen]))
+    return lambda start, addresses: launch(start, tuple([addresses[i] for i in source_indices]))

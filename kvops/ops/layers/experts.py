@@ -20,7 +20,7 @@ from kvops.ops.layers import reference
 from kvops.ops.library import define
 
 ROUTE_BLOCK = 512
-MOST_ROWS, COLUMNS, DEPTH_BYTES, STAGES = 64, 64, 256, 4
+MAX_ROWS, COLUMNS, DEPTH_BYTES, STAGES = 64, 64, 256, 4
 PROMPT_ROWS = 128  # for longer lists, where arithmetic is the bound
 FP32_ROWS = 4  # without matrix units, an unused row costs as much as a used one
 
@@ -61,11 +61,11 @@ def top_k(
     """As `reference.top_k`, of the sum of dense `logits` [parts, tokens, experts]. The shares are `dtype`."""
     results, launch = _plan_top_k(signature(logits), k, normalized, dtype)
     if launch is None:
-        shares, choices = reference.top_k(logits.float().sum(0), k, normalized)
-        return shares.to(dtype), choices
-    shares, choices = (result.empty() for result in results)
-    launch(shares.data_ptr(), choices.data_ptr(), logits.data_ptr())
-    return shares, choices
+        routing_weights, choices = reference.top_k(logits.float().sum(0), k, normalized)
+        return routing_weights.to(dtype), choices
+    routing_weights, choices = (result.empty() for result in results)
+    launch(routing_weights.data_ptr(), choices.data_ptr(), logits.data_ptr())
+    return routing_weights, choices
 
 
 def multiply_fused(
@@ -75,24 +75,36 @@ def multiply_fused(
     routes: torch.Tensor,
     transposed: bool,
     gelu: bool | None = None,
-    shares: Maybe = None,
+    routing_weights: Maybe = None,
 ) -> torch.Tensor:
     """As `multiply`. Given `gelu`, the first half of each result gates the second, by SiLU or GELU.
 
     Given dense `shares`, [tokens, choices], it weights the results, which are [choices, tokens, outputs].
     """
     x, pairs = x.contiguous(), len(routes) - 2 * len(weight)
-    settings = bias is not None, pairs, transposed, gelu, None if shares is None else signature(shares)
+    settings = (
+        bias is not None,
+        pairs,
+        transposed,
+        gelu,
+        None if routing_weights is None else signature(routing_weights),
+    )
     result, launch = _plan_multiply(signature(x), signature(weight), *settings)
     if launch is None:
         y = reference.multiply_routed(x, weight if transposed else weight.mT, bias, routes)
         if gelu is not None:
             gate, up = y.chunk(2, 1)
             y = reference.gated(gate, up, gelu)
-        y = y if shares is None else y.unflatten(0, shares.shape).transpose(0, 1) * shares.T[..., None]
+        y = (
+            y
+            if routing_weights is None
+            else y.unflatten(0, routing_weights.shape).transpose(0, 1) * routing_weights.T[..., None]
+        )
         return y.to(x.dtype).contiguous()
     out = result.empty()
-    launch(*[0 if each is None else each.data_ptr() for each in (out, x, weight, bias, routes, shares)])
+    launch(
+        *[0 if each is None else each.data_ptr() for each in (out, x, weight, bias, routes, routing_weights)]
+    )
     return out
 
 
@@ -156,19 +168,21 @@ def _plan_multiply(
     pairs: int,
     transposed: bool,
     gelu: bool | None,
-    shares_signature: Signature | None,
+    routing_weights_signature: Signature | None,
 ) -> tuple[Layout, kernels.launch.Launch | None]:
     x, weight = Layout(*x_signature), Layout(*weight_signature)
     experts, inputs, outputs = weight.shape[0], x.shape[1], weight.shape[2 if transposed else 1]
-    shares = Layout(*shares_signature) if shares_signature else None
+    routing_weights = Layout(*routing_weights_signature) if routing_weights_signature else None
     stored = outputs if gelu is None else outputs // 2
-    result = Layout.dense((*(shares.shape[::-1] if shares else [pairs]), stored), x.dtype, x.device)
+    result = Layout.dense(
+        (*(routing_weights.shape[::-1] if routing_weights else [pairs]), stored), x.dtype, x.device
+    )
     if backend(x.device) == "torch" or not pairs:
         return result, None
 
     gpu = hardware(x.device)
     tile = _choose_tile(pairs, experts, inputs, outputs, x.dtype.itemsize, gpu)
-    tiles = _most_tiles(pairs, experts, tile.rows)
+    tiles = _max_tiles(pairs, experts, tile.rows)
     config = kernels.layers.experts.Config(
         dtype=kernels.elements.TYPES[x.dtype],
         grain=math.gcd(x.vector_grain, weight.vector_grain, stored),
@@ -179,7 +193,7 @@ def _plan_multiply(
         biased=biased,
         gated=gelu is not None,
         gelu=bool(gelu),
-        share_dtype=kernels.elements.TYPES[shares.dtype] if shares else None,
+        routing_weight_dtype=kernels.elements.TYPES[routing_weights.dtype] if routing_weights else None,
         expert_tile=power_of_two(experts),
         rows=tile.rows,
         columns=tile.columns,
@@ -190,8 +204,8 @@ def _plan_multiply(
         x.device,
         tiles * cdiv(outputs, tile.columns),
         tiles=tiles,
-        tokens=shares.shape[0] if shares else 0,
-        per_token=shares.shape[1] if shares else 0,
+        tokens=routing_weights.shape[0] if routing_weights else 0,
+        per_token=routing_weights.shape[1] if routing_weights else 0,
         per_input=pairs // x.shape[0],
         C=config,
         CHAINED=gpu.chains_launches,
@@ -200,24 +214,24 @@ def _plan_multiply(
     )
 
 
-def _most_tiles(pairs: int, experts: int, rows: int) -> int:
+def _max_tiles(pairs: int, experts: int, rows: int) -> int:
     return min(pairs, pairs // rows + experts)
 
 
-def _choose_tile(pairs: int, experts: int, inputs: int, outputs: int, width: int, gpu: Hardware) -> Tile:
-    fewest, most = (FP32_ROWS, MIN_DOT) if width == 4 else (MIN_DOT, MOST_ROWS)
-    listed = power_of_two(cdiv(3 * pairs, 2 * experts))  # so many rows hold most experts' lists
-    rows, warps = min(max(listed, fewest), most), 4
+def _choose_tile(pairs: int, experts: int, inputs: int, outputs: int, itemsize: int, gpu: Hardware) -> Tile:
+    min_rows, max_rows = (FP32_ROWS, MIN_DOT) if itemsize == 4 else (MIN_DOT, MAX_ROWS)
+    rows_per_expert = power_of_two(cdiv(3 * pairs, 2 * experts))  # so many rows hold most experts' lists
+    rows, warps = min(max(rows_per_expert, min_rows), max_rows), 4
     # Narrower tiles where a few experts could not keep memory busy.
-    programs = _most_tiles(pairs, experts, rows) * cdiv(outputs, COLUMNS)
+    programs = _max_tiles(pairs, experts, rows) * cdiv(outputs, COLUMNS)
     columns = COLUMNS if programs >= 2 * gpu.processors else COLUMNS // 2
-    depth = DEPTH_BYTES // width // (2 if width == 4 or rows == MOST_ROWS else 1)
-    if listed > PROMPT_ROWS and width == 2 and gpu.matrix_units:
+    depth = DEPTH_BYTES // itemsize // (2 if itemsize == 4 or rows == MAX_ROWS else 1)
+    if rows_per_expert > PROMPT_ROWS and itemsize == 2 and gpu.matrix_units:
         rows, columns, warps = PROMPT_ROWS, PROMPT_ROWS * (2 if gpu.capability == 90 else 1), 8
     columns = max(gpu.clip(gpu.tile(columns), outputs), MIN_DOT)
     depth = max(gpu.clip(gpu.tile(depth), inputs), MIN_DOT)
     stages = STAGES - (rows == MIN_DOT)  # so that all of a decode step's programs fit at once
-    stages = min(stages, max(gpu.shared_bytes // ((rows + columns) * depth * width), 1))
+    stages = min(stages, max(gpu.shared_bytes // ((rows + columns) * depth * itemsize), 1))
     if rows < MIN_DOT and not gpu.capability:
         stages = 1  # on AMD, Triton 3.6 aborts when it pipelines a product that uses no matrix units
     return Tile(rows, columns, depth, warps, stages)

@@ -18,7 +18,7 @@ from kvops.ops.attention.attention import DTYPES
 from kvops.ops.attention.attention_tiles import MIN_DOT
 from kvops.ops.copy.transfer import cached_plan
 from kvops.ops.layers import reference
-from kvops.ops.layers.linear_tiles import Product, beats_cublas, choose_tile
+from kvops.ops.layers.linear_tiles import Matmul, beats_cublas, choose_tile
 from kvops.ops.library import direct
 
 OPERANDS = (torch.bfloat16, torch.float16)
@@ -64,9 +64,11 @@ class Types(NamedTuple):
 def takes(x: torch.Tensor, layers: Sequence[Linear], types: Types) -> bool:
     biases = [layer.bias for layer in layers if layer.bias is not None]
     adapters = [adapter for layer in layers for adapter in layer.adapters]
-    halves = [half for adapter in adapters for half in adapter[:2]]
+    lora_weights = [matrix for adapter in adapters for matrix in adapter[:2]]
     weights = [tensor for layer in layers for tensor in _tensors_of(layer.weight)]
-    if not (types.operands in OPERANDS and direct(x, *weights, *biases, *halves) and x.numel() and x.ndim):
+    if not (
+        types.operands in OPERANDS and direct(x, *weights, *biases, *lora_weights) and x.numel() and x.ndim
+    ):
         return False
     format, inputs = layers[0].format(), x.shape[-1]
     block = format[1] if isinstance(format, tuple) else GRAIN
@@ -76,10 +78,14 @@ def takes(x: torch.Tensor, layers: Sequence[Linear], types: Types) -> bool:
         and block <= MAX_BLOCK
         and inputs % block == 0
         and all(layer.format() == format and layer.weight.shape[1] == inputs for layer in layers)
-        and all(each.dtype == kind[0].dtype in DTYPES for kind in (biases, halves) for each in kind)
+        and all(
+            each.dtype == tensors[0].dtype in DTYPES for tensors in (biases, lora_weights) for each in tensors
+        )
         and all(len(adapter.a) <= MAX_RANK for adapter in adapters)
-        and all(each.device == x.device and each.is_contiguous() for each in (*weights, *biases, *halves))
-        and not any(each.data_ptr() % VECTOR_BYTES for each in (*weights, *halves))
+        and all(
+            each.device == x.device and each.is_contiguous() for each in (*weights, *biases, *lora_weights)
+        )
+        and not any(each.data_ptr() % VECTOR_BYTES for each in (*weights, *lora_weights))
     )
 
 
@@ -112,31 +118,40 @@ def _tensors_of(weight: torch.Tensor | FourBits) -> tuple[torch.Tensor, ...]:
 
 
 def _run(
-    x: torch.Tensor, layers: Sequence[Linear], types: Types, gelu: bool | None, in_parts: bool
+    x: torch.Tensor, layers: Sequence[Linear], types: Types, gelu: bool | None, split_k: bool
 ) -> list[torch.Tensor]:
     if backend(x.device) == "torch":
         return [each[None].to(types.result) for each in _with_torch(x, layers, types.operands, gelu)]
     if not x.is_contiguous() or x.data_ptr() % VECTOR_BYTES:
         x = x.clone(memory_format=torch.contiguous_format)
     adapters = [(i, adapter) for i, layer in enumerate(layers) for adapter in layer.adapters]
-    lows, adapted = [], None
+    shrunk_inputs, lora_settings = [], None
     if adapters:
-        lows = _run(
+        shrunk_inputs = _run(
             x, [Linear(each.a) for _, each in adapters], Types(types.operands, torch.float32), None, True
         )
-        adapted = adapters[0][1].b.dtype, len(lows[0]), tuple((i, len(a), s) for i, (a, _, s) in adapters)
+        lora_settings = (
+            adapters[0][1].b.dtype,
+            len(shrunk_inputs[0]),
+            tuple((i, len(a), s) for i, (a, _, s) in adapters),
+        )
     bias = next((layer.bias.dtype for layer in layers if layer.bias is not None), None)
     outputs = tuple(layer.weight.shape[0] for layer in layers)
     results, launch = _plan(
-        x.shape, x.dtype, x.device, outputs, layers[0].format(), bias, adapted, types, gelu, in_parts
+        x.shape, x.dtype, x.device, outputs, layers[0].format(), bias, lora_settings, types, gelu, split_k
     )
     outs = [result.empty() for result in results]
     weights = [[each.data_ptr() for each in _tensors_of(layer.weight)] for layer in layers]
     weight, *scales = zip(*weights, strict=True)
     biases = tuple(0 if layer.bias is None else layer.bias.data_ptr() for layer in layers)
-    at = kernels.layers.linear.Layers(tuple(out.data_ptr() for out in outs), weight, biases, tuple(scales))
-    halves = tuple((low.data_ptr(), each.b.data_ptr()) for low, (_, each) in zip(lows, adapters, strict=True))
-    launch(x.data_ptr(), at, halves)
+    addresses = kernels.layers.linear.Layers(
+        tuple(out.data_ptr() for out in outs), weight, biases, tuple(scales)
+    )
+    lora_addresses = tuple(
+        (shrunk.data_ptr(), each.b.data_ptr())
+        for shrunk, (_, each) in zip(shrunk_inputs, adapters, strict=True)
+    )
+    launch(x.data_ptr(), addresses, lora_addresses)
     return outs
 
 
@@ -159,12 +174,12 @@ def _plan(
     outputs: tuple[int, ...],
     format: Any,
     bias: torch.dtype | None,
-    adapted: tuple[torch.dtype, int, tuple[tuple[int, int, float], ...]] | None,
+    lora_settings: tuple[torch.dtype, int, tuple[tuple[int, int, float], ...]] | None,
     types: Types,
     gelu: bool | None,
-    in_parts: bool,
+    split_k: bool,
 ) -> tuple[list[Layout], kernels.launch.Launch]:
-    gpu, names, gated = hardware(device), kernels.elements.TYPES, gelu is not None
+    gpu, triton_types, gated = hardware(device), kernels.elements.TYPES, gelu is not None
     tokens, inputs, four_bits = math.prod(shape[:-1]), shape[-1], None
     if isinstance(format, tuple):
         table = tuple(torch.tensor(format[0], dtype=types.operands, device="cpu").view(torch.uint16).tolist())
@@ -174,18 +189,18 @@ def _plan(
         )
     weight_bits, block = (4, four_bits.block) if four_bits else (8 * format.itemsize, MIN_DOT)
     tile = choose_tile(
-        Product(tokens, inputs, sum(outputs), weight_bits, 8 * x_dtype.itemsize, block, in_parts), gpu
+        Matmul(tokens, inputs, sum(outputs), weight_bits, 8 * x_dtype.itemsize, block, split_k), gpu
     )
     row_tiles = cdiv(2 * outputs[0], tile.rows) if gated else sum(cdiv(each, tile.rows) for each in outputs)
     split_inputs = round_up(cdiv(inputs, tile.splits), tile.depth)
     splits = cdiv(inputs, split_inputs)
     out_dtype = types.result if splits == 1 else torch.float32
     config = kernels.layers.linear.Config(
-        dtype=names[types.operands],
-        x_dtype=names[x_dtype],
-        weight_dtype=names[torch.uint8 if four_bits else format],
-        bias_dtype=bias and names[bias],
-        out_dtype=names[out_dtype],
+        dtype=triton_types[types.operands],
+        x_dtype=triton_types[x_dtype],
+        weight_dtype=triton_types[torch.uint8 if four_bits else format],
+        bias_dtype=bias and triton_types[bias],
+        out_dtype=triton_types[out_dtype],
         out_grain=math.gcd(VECTOR_BYTES // out_dtype.itemsize, *outputs),
         four_bits=four_bits,
         gated=gated,
@@ -196,10 +211,12 @@ def _plan(
         prefetched=tile.prefetched,
     )
     adapters, scalings = None, ()
-    if adapted is not None:
-        layers, ranks, scalings = zip(*adapted[2], strict=True)
+    if lora_settings is not None:
+        layers, ranks, scalings = zip(*lora_settings[2], strict=True)
         depth = min(max(power_of_two(max(ranks)), MIN_DOT), 4 * MIN_DOT)
-        adapters = kernels.layers.linear.Adapters(layers, ranks, names[adapted[0]], adapted[1], depth)
+        adapters = kernels.layers.linear.Adapters(
+            layers, ranks, triton_types[lora_settings[0]], lora_settings[1], depth
+        )
     results = [Layout.dense((splits, *shape[:-1], each), out_dtype, device) for each in outputs[gated:]]
     return results, kernels.launch.Launch(
         kernels.layers.linear.project,

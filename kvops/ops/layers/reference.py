@@ -75,8 +75,8 @@ def gated_norm(
 
 def top_k(logits: torch.Tensor, k: int, normalized: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's largest shares of a softmax, scaled to sum to 1 if `normalized`; and their places."""
-    shares, choices = logits.softmax(1).topk(k)
-    return shares / shares.sum(1, keepdim=True) if normalized else shares, choices
+    routing_weights, choices = logits.softmax(1).topk(k)
+    return routing_weights / routing_weights.sum(1, keepdim=True) if normalized else routing_weights, choices
 
 
 def route(choices: torch.Tensor, experts: int) -> torch.Tensor:
@@ -91,8 +91,8 @@ def multiply_routed(
     """`weight` is [experts, inputs, outputs]."""
     starts, ends, pairs = routes.long().tensor_split([len(weight), 2 * len(weight)])
     out = x.new_empty(len(pairs), weight.shape[2])
-    for expert, own in enumerate(pairs.split((ends - starts).tolist())):
-        if len(own):
-            product = x[own // (len(pairs) // len(x))].float() @ weight[expert].float()
-            out[own] = (product if bias is None else product + bias[expert]).to(x.dtype)
+    for expert, expert_pairs in enumerate(pairs.split((ends - starts).tolist())):
+        if len(expert_pairs):
+            product = x[expert_pairs // (len(pairs) // len(x))].float() @ weight[expert].float()
+            out[expert_pairs] = (product if bias is None else product + bias[expert]).to(x.dtype)
     return out

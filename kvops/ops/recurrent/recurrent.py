@@ -104,7 +104,7 @@ def _plan_convolution(
     silu: bool,
     decodes: int,
     prompts: int,
-    later: int,
+    later_pieces: int,
 ) -> list[kernels.launch.Launch]:
     x = Layout(*x_signature)
     gpu, channels, types = hardware(x.device), x.shape[1], kernels.elements.TYPES
@@ -118,13 +118,13 @@ def _plan_convolution(
             kernels.recurrent.convolution.convolve, x.device, count * cdiv(channels, tile), **bound
         )
 
-    parts = (0, decodes, 1, DECODE_CHANNELS), (decodes, prompts + later, PIECE_TOKENS, PROMPT_CHANNELS)
+    parts = (0, decodes, 1, DECODE_CHANNELS), (decodes, prompts + later_pieces, PIECE_TOKENS, PROMPT_CHANNELS)
     return [launch(*part) for part in parts if part[1]]
 
 
 @cached_plan
 def _plan_scan(
-    signatures: tuple[Signature, ...], rule: Rule, decodes: int, prompts: int, later: int
+    signatures: tuple[Signature, ...], rule: Rule, decodes: int, prompts: int, later_pieces: int
 ) -> Launches:
     """It takes the addresses of the result, of a `Scan`'s tensors and of the descriptor."""
     q, k, v, dt, beta, *parameters = (Layout(*each) for each in signatures)
@@ -171,7 +171,7 @@ def _plan_scan(
     )
     if not prompts:
         return scan_token
-    chunks = (prompts + later) * (PIECE_TOKENS // chunk)
+    chunks = (prompts + later_pieces) * (PIECE_TOKENS // chunk)
     tile, warps = _prompt_tile(gpu, operand, tile_keys, value_dim)
     mix_chunk = launch(kernels.recurrent.scan.mix_chunk, chunks * heads, tile, first_piece=decodes)
     options = {"first_piece": decodes, "num_stages": stages, "num_warps": warps}
@@ -179,7 +179,7 @@ def _plan_scan(
         kernels.recurrent.scan.scan_chunks, prompts * heads * cdiv(value_dim, tile), tile, **options
     )
     matrices = Layout.dense((tokens, heads, 1 + rule.delta, chunk), intermediate, device)
-    factors = Layout.dense((tokens, heads, kernels.recurrent.scan.FACTORS.value), torch.float32, device)
+    scales = Layout.dense((tokens, heads, kernels.recurrent.scan.NUM_SCALES.value), torch.float32, device)
 
     def run(
         out: int,
@@ -193,7 +193,7 @@ def _plan_scan(
         skip: int,
         descriptor: int,
     ) -> None:
-        scratch = matrices.empty(), factors.empty()
+        scratch = matrices.empty(), scales.empty()
         addresses = [x.data_ptr() for x in scratch]
         if decodes:
             scan_token(out, q, k, v, dt, beta, a_log, dt_bias, skip, descriptor)

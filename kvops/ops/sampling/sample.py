@@ -22,7 +22,7 @@ from kvops.ops.sampling import reference
 from kvops.upload import upload
 
 TILE, LIST_TILE, WARPS = 8192, 2048, 16
-HUGE = 1e38  # caps the settings, so that they stay finite in fp32
+MAX_SETTING = 1e38  # caps the settings, so that they stay finite in fp32
 
 
 class Sampling(NamedTuple):
@@ -68,17 +68,17 @@ def sample(
     if backend(device) == "torch":
         return _sample_with_torch(logits[list(rows)].float(), keys, samplings, edits)
 
-    settings, filters = _jobs_with(tuple(samplings), vocab)
+    settings, filters = _job_template(tuple(samplings), vocab)
     jobs = settings.copy()
     fields = kernels.sampling.sample.Job(*jobs.T[1:])
     jobs[:, :2], fields.row[:] = keys.view(np.int32).reshape(count, 2), rows
-    lists = None
+    token_lists = None
     if edits is not None:
         sizes = np.array([(len(seen), generated, len(banned)) for seen, generated, banned in edits]).T
         fields.seen[:], fields.generated[:], fields.banned[:] = sizes
         fields.start[1:] = (fields.seen + fields.banned).cumsum()[:-1]
         joined = b"".join([part for edit in edits for part in (edit.seen, edit.banned)])
-        lists = upload(np.frombuffer(joined, np.int64), device, torch.int32)
+        token_lists = upload(np.frombuffer(joined, np.int64), device, torch.int32)
 
     launch = _plan(signature(logits), count, filters, edits is not None)
     padded = launch.bound["C"].padded_vocab
@@ -86,15 +86,15 @@ def sample(
     scores = Layout.dense((count * (edits is not None), padded), torch.float32, device).empty()
     tokens = Layout.dense((count,), torch.int64, device).empty()
     logprobs = Layout.dense((count,), torch.float32, device).empty()
-    tensors = tokens, logprobs, logits, upload(jobs, device, torch.int32), shortlists, scores, lists
+    tensors = tokens, logprobs, logits, upload(jobs, device, torch.int32), shortlists, scores, token_lists
     launch(*[0 if x is None else x.data_ptr() for x in tensors])
     return tokens, logprobs
 
 
 @functools.lru_cache(maxsize=8)
-def _jobs_with(samplings: tuple[Sampling, ...], vocab: int) -> tuple[np.ndarray[Any, Any], bool]:
+def _job_template(samplings: tuple[Sampling, ...], vocab: int) -> tuple[np.ndarray[Any, Any], bool]:
     """The jobs with only their settings, which seldom change from step to step; and whether any filters."""
-    records = np.frombuffer(b"".join([_record(each, vocab) for each in samplings]), np.int32)
+    records = np.frombuffer(b"".join([_pack_settings(each, vocab) for each in samplings]), np.int32)
     jobs = np.zeros((len(samplings), kernels.sampling.sample.JOB_WORDS.value), np.int32)
     jobs[:, -len(records) // len(jobs) :] = records.reshape(len(jobs), -1)
     fields = kernels.sampling.sample.Job(*jobs.T[1:])  # the key takes two words
@@ -102,22 +102,33 @@ def _jobs_with(samplings: tuple[Sampling, ...], vocab: int) -> tuple[np.ndarray[
 
 
 @functools.lru_cache(maxsize=4096)
-def _record(s: Sampling, vocab: int) -> bytes:
+def _pack_settings(sampling: Sampling, vocab: int) -> bytes:
     """The fields of a `Job` from `mode` on."""
 
     def depth(share: float) -> float:
         """How far below the peak a token scores if it has that share of the peak's weight."""
-        return min(-math.log(share) * s.temperature, HUGE) if share > 0 else math.inf
+        return min(-math.log(share) * sampling.temperature, MAX_SETTING) if share > 0 else math.inf
 
-    drawing = kernels.sampling.sample.EXACT if s.needs_logprob else kernels.sampling.sample.DRAW
-    mode = kernels.sampling.sample.GREEDY if s.greedy else drawing
+    draw_mode = (
+        kernels.sampling.sample.DRAW_WITH_LOGPROB if sampling.needs_logprob else kernels.sampling.sample.DRAW
+    )
+    mode = kernels.sampling.sample.GREEDY if sampling.greedy else draw_mode
     penalties = (
-        max(min(x, HUGE), -HUGE) for x in (s.repetition_penalty, s.presence_penalty, s.frequency_penalty)
+        max(min(x, MAX_SETTING), -MAX_SETTING)
+        for x in (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
     )
     # Tokens with less than (1 - top_p) / vocab each cannot add up to what top-p leaves out.
-    depths = depth((1 - s.top_p) / vocab), depth(s.min_p)
-    top_k = s.top_k if s.top_k < vocab else 0
-    return struct.pack("2i7f", mode.value, top_k, s.top_p, min(1 / s.temperature, HUGE), *depths, *penalties)
+    depths = depth((1 - sampling.top_p) / vocab), depth(sampling.min_p)
+    top_k = sampling.top_k if sampling.top_k < vocab else 0
+    return struct.pack(
+        "2i7f",
+        mode.value,
+        top_k,
+        sampling.top_p,
+        min(1 / sampling.temperature, MAX_SETTING),
+        *depths,
+        *penalties,
+    )
 
 
 @cached_plan
@@ -152,12 +163,12 @@ def _sample_with_torch(
     samplings: Sequence[Sampling],
     edits: Sequence[Edit] | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    alike = defaultdict(list)
-    for i, (s, edit) in enumerate(zip(samplings, edits or [NO_EDIT] * len(samplings), strict=True)):
-        alike[s[:5]].append(i)
+    rows_by_filters = defaultdict(list)
+    for i, (sampling, edit) in enumerate(zip(samplings, edits or [NO_EDIT] * len(samplings), strict=True)):
+        rows_by_filters[sampling[:5]].append(i)
         if edit is not NO_EDIT:
-            scores[i] = reference.penalize(scores[i], *edit, *s[5:8])
+            scores[i] = reference.penalize(scores[i], *edit, *sampling[5:8])
     tokens, logprobs = scores.new_empty(len(scores), dtype=torch.int64), scores.new_empty(len(scores))
-    for filters, rows in alike.items():
+    for filters, rows in rows_by_filters.items():
         tokens[rows], logprobs[rows] = reference.sample(scores[rows], keys[rows], *filters)
     return tokens, logprobs

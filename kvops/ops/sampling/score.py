@@ -25,12 +25,14 @@ def score(logits: torch.Tensor, jobs: torch.Tensor) -> tuple[torch.Tensor, torch
         logits = logits.float().contiguous()
     if backend(logits.device) == "torch":
         return reference.score(logits[jobs[:, 0]], jobs[:, 1])
-    logprobs, totals, argmaxes = (
+    logprobs, logsumexps, argmaxes = (
         Layout.dense((len(jobs),), dtype, logits.device).empty()
         for dtype in (torch.float32, torch.float32, torch.int32)
     )
-    _plan(signature(logits), len(jobs))(*[x.data_ptr() for x in (logprobs, totals, argmaxes, logits, jobs)])
-    return logprobs, totals, argmaxes
+    _plan(signature(logits), len(jobs))(
+        *[x.data_ptr() for x in (logprobs, logsumexps, argmaxes, logits, jobs)]
+    )
+    return logprobs, logsumexps, argmaxes
 
 
 @cached_plan

@@ -23,12 +23,12 @@ class Digest:
     def __init__(
         self, tensors: Sequence[torch.Tensor], device: torch.device, sample_bytes: int | None = None
     ) -> None:
-        self._memory = [_bytes_under(x) for x in tensors if x.numel()]
-        self._steps = [cdiv(len(x), sample_bytes) | 1 if sample_bytes else 1 for x in self._memory]
+        self._byte_views = [_storage_bytes(x) for x in tensors if x.numel()]
+        self._steps = [cdiv(len(x), sample_bytes) | 1 if sample_bytes else 1 for x in self._byte_views]
         self._launch = None
-        if backend(device) != "torch" and self._memory:
+        if backend(device) != "torch" and self._byte_views:
             chunks = [
-                chunk for each in zip(self._memory, self._steps, strict=True) for chunk in _chunks(*each)
+                chunk for each in zip(self._byte_views, self._steps, strict=True) for chunk in _chunks(*each)
             ]
             self._chunks = torch.tensor(chunks, device=device)
             self._result = Layout.dense((len(chunks),), torch.int64, device)
@@ -38,13 +38,13 @@ class Digest:
     def __call__(self) -> torch.Tensor:
         """An int64 vector on the device."""
         if self._launch is None:
-            return reference.column_sums(map(_sample, self._memory, self._steps))
+            return reference.column_sums(map(_sampled_sectors, self._byte_views, self._steps))
         out = self._result.empty()
         self._launch(out.data_ptr(), self._chunks.data_ptr())
         return out
 
 
-def _bytes_under(x: torch.Tensor) -> torch.Tensor:
+def _storage_bytes(x: torch.Tensor) -> torch.Tensor:
     """From its first element to its last."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     start, nbytes = x.storage_offset() * x.itemsize, span * x.itemsize
@@ -56,5 +56,5 @@ def _chunks(x: torch.Tensor, step: int) -> Iterator[tuple[int, int, int]]:
     return ((x.data_ptr() + start, min(size, len(x) - start), step) for start in range(0, len(x), size))
 
 
-def _sample(x: torch.Tensor, step: int) -> torch.Tensor:
+def _sampled_sectors(x: torch.Tensor, step: int) -> torch.Tensor:
     return x if step == 1 else x.unfold(0, SECTOR_BYTES, SECTOR_BYTES * step)

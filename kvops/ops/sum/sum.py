@@ -12,7 +12,7 @@ from kvops.formats.layout import Layout, Signature, signature
 from kvops.ops import checks
 from kvops.ops.checks import Shaped, integer
 from kvops.ops.copy.copy import convert
-from kvops.ops.copy.transfer import cached_plan, clear_of
+from kvops.ops.copy.transfer import cached_plan, stage_if_overlapping
 from kvops.ops.library import check_in_place, check_inputs, define, direct
 from kvops.ops.sum import reference
 from kvops.ops.sum.sum_plan import SumLaunch, plan_sum
@@ -54,7 +54,9 @@ def sum(
     _check(x, dims, keepdim, dtype, out)
     if beta == 0:
         return out.copy_(_operator(x, dims, keepdim, out.dtype))
-    return out.copy_(_add_operator(x, dims, keepdim, out, beta if out.is_floating_point() else _whole(beta)))
+    return out.copy_(
+        _add_operator(x, dims, keepdim, out, beta if out.is_floating_point() else _beta_as_int64(beta))
+    )
 
 
 def _check(
@@ -80,14 +82,14 @@ def _check(
     return summed, shape, dtype
 
 
-def _accumulator(source: torch.dtype, result: torch.dtype) -> torch.dtype:
+def _accumulator_dtype(source: torch.dtype, result: torch.dtype) -> torch.dtype:
     if source.is_floating_point:
         return torch.float32 if source.itemsize == 2 and result != torch.float64 else torch.float64
     # Only 64-bit integers can overflow an int64 sum, and a float result must not wrap around.
     return torch.float64 if result.is_floating_point and source.itemsize == 8 else torch.int64
 
 
-def _whole(beta: float) -> int:
+def _beta_as_int64(beta: float) -> int:
     """`beta` wrapped into int64, which gives the same products modulo 2**64."""
     if beta % 1 != 0:
         raise ValueError(f"beta is {beta}: expected a whole number, since out holds integers")
@@ -113,7 +115,7 @@ def _plan(
     target = result._replace(
         shape=tuple(shape[i] for i in kept), strides=tuple(result.strides[i] for i in kept)
     )
-    return result, summed, plan_sum(target, x, summed, _accumulator(x.dtype, dtype), add)
+    return result, summed, plan_sum(target, x, summed, _accumulator_dtype(x.dtype, dtype), add)
 
 
 def _run(
@@ -128,19 +130,19 @@ def _run(
         result, summed, launch = _plan(signature(x), tuple(dims), keepdim, dtype, None, False)
         out = result.empty()
     else:
-        x = clear_of(out, x)
+        x = stage_if_overlapping(out, x)
         _, summed, launch = _plan(signature(x), tuple(dims), keepdim, dtype, signature(out), bool(beta))
-        beta = float(beta) if out.is_floating_point() else _whole(beta)
+        beta = float(beta) if out.is_floating_point() else _beta_as_int64(beta)
         bump_versions((out,))
     if launch is not None:
         bits = beta if isinstance(beta, int) else struct.unpack("q", struct.pack("d", beta))[0]
         launch(out.data_ptr(), x.data_ptr(), bits)
     elif out.numel():
-        reference.sum(out, x, summed, beta, _accumulator(x.dtype, out.dtype))
+        reference.sum(out, x, summed, beta, _accumulator_dtype(x.dtype, out.dtype))
     return out
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     x, dims, _, dtype = inputs
     ctx.shape, ctx.dtype, ctx.kept_shape = x.shape, x.dtype, _check(x, dims, True, dtype, None)[1]
 
@@ -153,7 +155,7 @@ _operator = define(
     "sum(Tensor x, int[] dims, bool keepdim, ScalarType dtype) -> Tensor",
     _run,
     lambda x, dims, keepdim, dtype: x.new_empty(_check(x, dims, keepdim, dtype, None)[1], dtype=dtype),
-    save=_save,
+    save=_setup_context,
     backward=_backward,
 )
 _add_operator = define(

@@ -28,7 +28,7 @@ SECTOR_BYTES = 32  # the least that a tile reads in one piece
 LINE_BYTES = 256  # the least, where memory bandwidth is the bound
 SMALL_BYTES = 4 << 20  # an input up to this is bound by latency, not by how its reads fall
 
-_SINGLE = Axis(1, (0, 0))
+_SIZE_ONE_AXIS = Axis(1, (0, 0))
 
 # Takes the addresses of the output and the input, and beta's bits.
 SumLaunch = Callable[[int, int, int], None]
@@ -39,7 +39,7 @@ def plan_sum(out: Layout, x: Layout, dims: Sequence[int], accumulator: torch.dty
     others = [dim for dim in range(len(x.shape)) if dim not in dims]
     kept = merge_axes(out.shape, [x.strides[dim] for dim in others], out.strides)
     summed = merge_axes([x.shape[dim] for dim in dims], [x.strides[dim] for dim in dims], [0] * len(dims))
-    first = _Pass(x, kept, summed, accumulator, may_split=True)
+    first = _SumPass(x, kept, summed, accumulator, may_split=True)
     if first.splits == 1:
         return first.launch(out, kept, add)
 
@@ -47,20 +47,20 @@ def plan_sum(out: Layout, x: Layout, dims: Sequence[int], accumulator: torch.dty
     strides = [math.prod(axis.size for axis in kept[:i]) for i in range(len(kept))]
     scratch = Layout.dense((first.splits, out.numel), accumulator, x.device)
     scratch_axes = [Axis(a.size, (a.strides[0], s)) for a, s in zip(kept, strides, strict=True)]
-    spread = first.launch(scratch, scratch_axes, False)
+    sum_to_partials = first.launch(scratch, scratch_axes, False)
     kept = merge_axes([axis.size for axis in kept], strides, [axis.strides[1] for axis in kept])
-    second = _Pass(scratch, kept, [Axis(first.splits, (out.numel, 0))], accumulator, may_split=False)
-    gather = second.launch(out, kept, add)
+    second = _SumPass(scratch, kept, [Axis(first.splits, (out.numel, 0))], accumulator, may_split=False)
+    sum_partials = second.launch(out, kept, add)
 
     def run(out_address: int, x_address: int, beta: int) -> None:
         partials = scratch.empty()
-        spread(partials.data_ptr(), x_address, 0)
-        gather(out_address, partials.data_ptr(), beta)
+        sum_to_partials(partials.data_ptr(), x_address, 0)
+        sum_partials(out_address, partials.data_ptr(), beta)
 
     return run
 
 
-def _count(axes: Sequence[Axis]) -> int:
+def _numel(axes: Sequence[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
@@ -76,7 +76,7 @@ def _keeps_columns(kept: Sequence[Axis], summed: Sequence[Axis]) -> bool:
     return kept_stride < summed_stride or bool(short)
 
 
-class _Pass:
+class _SumPass:
     """One launch's tile and grid, before it is known where its results go."""
 
     def __init__(
@@ -87,20 +87,20 @@ class _Pass:
         accumulator: torch.dtype,
         may_split: bool,
     ) -> None:
-        self.x, self.accumulator, self.empty = x, accumulator, _count(summed) == 0
+        self.x, self.accumulator, self.empty = x, accumulator, _numel(summed) == 0
         summed = [] if self.empty else summed
         self.keep_cols = _keeps_columns(kept, summed)
-        self.col_axis, *others = (kept if self.keep_cols else summed) or [_SINGLE]
+        self.col_axis, *others = (kept if self.keep_cols else summed) or [_SIZE_ONE_AXIS]
         self.run_axes: Sequence[Axis] = summed if self.keep_cols else others
         kept = others if self.keep_cols else kept
-        self.kept, self.runs, cols = _count(kept), _count(self.run_axes), self.col_axis.size
+        self.kept, self.runs, cols = _numel(kept), _numel(self.run_axes), self.col_axis.size
 
-        self.unit = self.col_axis.strides[0] == 1
+        self.unit_stride = self.col_axis.strides[0] == 1
         strides = (axis.strides[0] for axis in (*kept, *self.run_axes))
-        self.grain = grain(x.dtype, x.alignment, cols, *strides) if self.unit else 1
+        self.grain = grain(x.dtype, x.alignment, cols, *strides) if self.unit_stride else 1
         vector = VECTOR_BYTES // x.dtype.itemsize
         shortest = max(MIN_RAGGED_HALVES if 2 * self.grain == vector else MIN_RAGGED_RUN, vector)
-        self.ragged = self.unit and not self.keep_cols and self.grain < vector and cols >= shortest
+        self.ragged = self.unit_stride and not self.keep_cols and self.grain < vector and cols >= shortest
         if self.ragged:
             self.grain, cols = vector, cols // vector * vector
         self.cols = cols
@@ -112,8 +112,8 @@ class _Pass:
         tiles = self.kept_tiles * (col_tiles if self.keep_cols else 1)
         steps = run_tiles * (1 if self.keep_cols else col_tiles)
 
-        affordable = int(MAX_SCRATCH * _count(summed) * x.dtype.itemsize / accumulator.itemsize)
-        splits = max(min(gpu.processors * PROGRAMS_PER_PROCESSOR // tiles, steps, affordable), 1)
+        max_splits_for_scratch = int(MAX_SCRATCH * _numel(summed) * x.dtype.itemsize / accumulator.itemsize)
+        splits = max(min(gpu.processors * PROGRAMS_PER_PROCESSOR // tiles, steps, max_splits_for_scratch), 1)
         if not may_split or steps - cdiv(steps, splits) < MIN_STEPS_SAVED:
             splits = 1
         self.run_span = cdiv(run_tiles, splits) * self.tile_runs
@@ -126,22 +126,22 @@ class _Pass:
         cols, width = power_of_two(self.cols), self.x.dtype.itemsize
         odd_rows = not self.keep_cols and (self.grain == 1 or (self.ragged and self.runs > 1))
         elements = gpu.tile(TILE // (2 if width >= 4 or odd_rows else 1))
-        wanted = gpu.processors * PROGRAMS_PER_PROCESSOR
+        target_programs = gpu.processors * PROGRAMS_PER_PROCESSOR
         if self.keep_cols:
             # Outputs come first while there are enough of them: their sums never cross threads.
-            share = self.kept * self.cols // wanted
-            least_bytes = SECTOR_BYTES if self.x.numel * width <= SMALL_BYTES else LINE_BYTES
-            narrowest = min(least_bytes // width, cols)
-            outputs = min(max(power_of_two(share + 1) // 2, narrowest), elements)
+            outputs_per_program = self.kept * self.cols // target_programs
+            min_read_bytes = SECTOR_BYTES if self.x.numel * width <= SMALL_BYTES else LINE_BYTES
+            narrowest = min(min_read_bytes // width, cols)
+            outputs = min(max(power_of_two(outputs_per_program + 1) // 2, narrowest), elements)
             runs = min(power_of_two(self.runs), elements // outputs)
             cols = min(cols, elements // runs)
         else:
-            if self.kept * cols >= wanted * elements * ROW_STEPS:
+            if self.kept * cols >= target_programs * elements * ROW_STEPS:
                 # With rows to spare, fewer threads take several steps along each, and shuffle less.
                 steps = ROW_STEPS * (4 if self.grain == 1 else 2 if self.ragged else 1)
                 cols = max(cols // steps, min(cols, max(SECTOR_BYTES // width, 4 * self.grain)))
             if self.ragged:  # every warp along a row works out its ends, so rows are narrow where they can be
-                rows = max(power_of_two(self.kept // wanted + 1) // 2, 1)
+                rows = max(power_of_two(self.kept // target_programs + 1) // 2, 1)
                 cols = min(cols, max(elements // rows, gpu.warp_size * self.grain))
             cols = min(cols, max(elements, self.grain))
             runs = min(power_of_two(self.runs), max(elements // cols, 1))
@@ -158,10 +158,10 @@ class _Pass:
         out_grain = 1
         if self.keep_cols and col_axis.strides[1] == 1:
             out_grain = grain(out.dtype, out.alignment, col_axis.size, *(axis.strides[1] for axis in kept))
-        skew = self.x.misalignment if self.ragged else 0
+        misalignment = self.x.misalignment if self.ragged else 0
         walk = kernels.sum.sum.Walk(
-            kept_axes=tuple(kept) or (_SINGLE,),
-            run_axes=tuple(self.run_axes) or (_SINGLE,),
+            kept_axes=tuple(kept) or (_SIZE_ONE_AXIS,),
+            run_axes=tuple(self.run_axes) or (_SIZE_ONE_AXIS,),
             col_axis=col_axis,
             kept=self.kept,
             runs=0 if self.empty else self.runs,
@@ -171,8 +171,8 @@ class _Pass:
             col_span=self.col_span,
             col_parts=self.col_parts,
             split_stride=out.strides[0] if self.splits > 1 else 0,
-            lead=skew // self.x.dtype.itemsize,
-            end=(skew + self.x.span) // self.x.dtype.itemsize,
+            lead=misalignment // self.x.dtype.itemsize,
+            end=(misalignment + self.x.span) // self.x.dtype.itemsize,
         )
         types = kernels.elements.TYPES
         tile = kernels.sum.sum.Tile(
@@ -180,11 +180,11 @@ class _Pass:
             runs=self.tile_runs,
             cols=self.tile_cols,
             keep_cols=self.keep_cols,
-            unit=self.unit,
+            unit_stride=self.unit_stride,
             ragged=self.ragged,
             grain=self.grain,
             out_grain=out_grain,
-            wide=max(self.kept, self.runs) >= 2**31,
+            index_64_bits=max(self.kept, self.runs) >= 2**31,
             input=types[self.x.dtype],
             accumulator=types[self._program_accumulator()],
             output=types[out.dtype],
@@ -200,4 +200,4 @@ class _Pass:
             CHAINED=hardware(out.device).chains_launches,
             num_warps=WARPS,
         )
-        return (lambda out, x, beta: launch(out, x - skew, beta)) if skew else launch
+        return (lambda out, x, beta: launch(out, x - misalignment, beta)) if misalignment else launch
