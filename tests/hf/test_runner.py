@@ -14,6 +14,7 @@ from kvops.hf.runner.bindings import Pages
 from kvops.hf.runner.runner import Runner
 from kvops.hf.runner.scalars import ScalarsAsFills
 from kvops.ops.layers import fused
+from kvops.paged.engine_cache import EngineCache
 from tests.helpers import DEVICE
 from tests.hf.checks import check_as_stock, falls_back, fresh, no_fallback
 from tests.hf.models import prompt, tiny
@@ -54,7 +55,7 @@ def test_a_fault_in_kvops_is_raised(monkeypatch, quick, owner, name, error):
 
 def test_an_input_that_is_no_tensor_is_part_of_a_graphs_key(captures):
     model, ids = tiny("llama"), prompt(batch=1, tokens=2)["input_ids"]
-    cache, graphs = kvops.PagedCache(model.config.num_hidden_layers), GraphCache()
+    cache, graphs = EngineCache([None] * model.config.num_hidden_layers, model.device), GraphCache()
     for kept_logits in (2, 2, 2, 1, 1, 1):
         sequence = cache.sequence()
         runner = Runner(
@@ -95,9 +96,9 @@ def test_a_late_chunk_that_runs_out_of_memory_leaves_a_consistent_cache(quick):
     assert all(layer.keys.isfinite().all() for layer in cache.layers)
 
 
-@pytest.mark.parametrize("name, windows", [("qwen3", None), ("gemma2", [4, None])])
+@pytest.mark.parametrize("name, windows", [("qwen3", [None, None]), ("gemma2", [4, None])])
 def test_packed_passes_over_pages(on_kernels, captures, name, windows):
-    model, cache = tiny(name), kvops.PagedCache(2, window=windows, device=DEVICE)
+    model, cache = tiny(name), EngineCache(windows, DEVICE)
     texts = [prompt(batch=1, tokens=tokens)["input_ids"][0] for tokens in (8, 39)]
     expected = [model(text[None]).logits[0] for text in texts]
     sequences = [cache.sequence(), cache.sequence()]
@@ -114,7 +115,7 @@ def test_packed_passes_over_pages(on_kernels, captures, name, windows):
 
 
 def test_on_pages_there_is_nothing_to_fall_back_to(quick):
-    model, cache = tiny("diffllama"), kvops.PagedCache(2, device=DEVICE)
+    model, cache = tiny("diffllama"), EngineCache([None, None], DEVICE)
     sequence = cache.sequence()
     with pytest.raises(Unsupported, match="cached keys"), cache.step([sequence], 7):
         on_pages(model, cache)(input_ids=prompt(batch=1)["input_ids"])
