@@ -1,12 +1,12 @@
 """What kvops.hf means by a model: the alias in its annotations, and the base of the stand-ins for one."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from transformers import PreTrainedModel
 
 # What a user passes as `model`: a `PreTrainedModel`, or a PEFT or `torch.compile` wrapper that delegates to
 # one. Code that has unwrapped it says `PreTrainedModel`. PEFT is optional, so no union can name it.
-UserModel = PreTrainedModel
+UserModel: TypeAlias = PreTrainedModel
 
 
 class ModelProxy:

@@ -56,6 +56,7 @@ class Binding(Protocol):
 
     def check_step(self) -> None:
         """Called after a step ran in Python. Raises `Unsupported` if a replay could not repeat the step."""
+        return None
 
 
 class Dense(Binding):
