@@ -33,6 +33,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Imports `kvops.hf` on first use, so that `import kvops` does not import transformers."""
     if name == "hf":  # on first use, since it imports transformers
         return importlib.import_module("kvops.hf")
     raise AttributeError(f"module 'kvops' has no attribute {name!r}")

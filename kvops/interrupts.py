@@ -1,7 +1,8 @@
-"""Clean-ups and locks that Ctrl-C cannot cut short.
+"""Clean-ups and locks that a KeyboardInterrupt cannot cut short.
 
-It may land between any two lines, and so inside a `finally` block or just before a `with` block's exit. What
-must happen is therefore written so that it can run twice: once inside a `try`, and again if anything raised.
+Ctrl-C may raise between any two lines, and so inside a `finally` block or just before a `with` block's exit.
+A change or a clean-up that must finish is therefore idempotent: it runs once inside a `try`, and again if
+anything raised.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ T = TypeVar("T")
 
 
 def complete(change: Callable[..., Any], *args: Any) -> None:
-    """Once `change(*args)` has begun, it is carried out to its end."""
+    """Runs the idempotent `change(*args)` to its end: if interrupted, runs it again and re-raises."""
     try:
         change(*args)
     except BaseException:
@@ -23,7 +24,10 @@ def complete(change: Callable[..., Any], *args: Any) -> None:
 
 @contextlib.contextmanager
 def finishing(clean_up: Callable[[], Any]) -> Iterator[None]:
-    """`try` and `finally`. If the block's exit is skipped, dropping this generator still cleans up."""
+    """A `try`/`finally` whose idempotent `clean_up` runs again if it is itself interrupted.
+
+    If an interrupt skips the `with` block's exit, the clean-up runs when this generator is collected.
+    """
     try:
         yield
         clean_up()
@@ -33,32 +37,44 @@ def finishing(clean_up: Callable[[], Any]) -> Iterator[None]:
 
 
 def holding(context: Any, function: Callable[..., T], *args: Any) -> T:
-    """Calls it under a lock or a mode. On one line, so that none lies between the call and the release."""
+    """Returns `function(*args)`, called inside `context`, which is a lock or a mode.
+
+    The `with` is on one line, so that no line at which Ctrl-C could land lies between the call and the exit.
+    """
     with context: return function(*args)  # fmt: skip  # noqa: E701
 
 
 class CleanUps:
-    """An `ExitStack` whose clean-ups can run twice. Add each before making the change that it undoes."""
+    """An `ExitStack` of idempotent clean-ups. Register each before making the change that it undoes.
+
+    A clean-up is removed only after it has run, so calling `close` again finishes an interrupted `close`.
+    """
 
     def __init__(self) -> None:
         self._clean_ups: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
 
     def at_close(self, clean_up: Callable[..., Any], *args: Any) -> None:
+        """Registers `clean_up(*args)` for `close` to run."""
         self._clean_ups.append((clean_up, args))
 
     def close(self) -> None:
-        """Each runs in an empty context: the garbage collector may come here in another call's graph."""
+        """Runs the clean-ups, the latest first.
+
+        Each runs in an empty `contextvars` context: the garbage collector may call `close` in the middle of
+        an unrelated graphed function, whose recording a clean-up must not see.
+        """
         while self._clean_ups:
             clean_up, args = self._clean_ups[-1]
             try:
                 contextvars.Context().run(clean_up, *args)
             except Exception:
-                self._clean_ups.pop()  # it would only fail again, and keep the others from running
+                self._clean_ups.pop()  # a retry would fail again, and block the remaining clean-ups
                 raise
             self._clean_ups.pop()
 
 
 @contextlib.contextmanager
 def cleaning_up() -> Iterator[CleanUps]:
+    """Yields a new `CleanUps`, and closes it when the block ends, even after Ctrl-C."""
     with finishing((clean_ups := CleanUps()).close):
         yield clean_ups

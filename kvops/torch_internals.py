@@ -1,4 +1,4 @@
-"""Every private torch name that kvops uses, each with its reason."""
+"""Wrappers for every private torch name that kvops uses, in one place to check at a torch upgrade."""
 
 import contextlib
 import operator
@@ -11,27 +11,28 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
-# A launch needs these two at every call. The public route builds a Stream object, which takes
-# longer than the launch's own Python. CPU builds of torch lack them, and never call them.
+# The current device's index, and a device's current stream as a raw handle. Every launch needs both, and the
+# public route builds a Stream object, which takes longer than the rest of a launch's Python. CPU builds of
+# torch lack the private functions, and never call them.
 current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 
-# Takes a tuple. A kernel's write is invisible to autograd unless the version is bumped.
+# Increments the version counters of a tuple of tensors. Without that, autograd misses a kernel's write.
 bump_versions = torch._C._increment_version
-# Counts the in-place writes to a tensor.
+# A tensor's version counter, which counts the in-place writes to it.
 version = operator.attrgetter("_version")
 
-# Takes a type, a function for its instances, and nested containers.
+# `map_instances(cls, fn, tree)` applies `fn` to every instance of `cls` in nested containers.
 map_instances = _pytree.tree_map_only
-# Inside it, a tensor subclass acts as a plain tensor.
+# A context in which a tensor subclass' `__torch_function__` is not called.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
-# Takes the arguments of `Tensor.to`, and gives its device and dtype first.
+# Parses the arguments of `Tensor.to` into a tuple that starts with the device and the dtype.
 parse_to: Any = torch._C._nn._parse_to
 
-# What every module has in its `__dict__` for torch's own use, and the part that acts on a forward pass.
+# The keys that torch puts in every module's `__dict__`, and then the tables that affect a forward pass.
 MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"training"}
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 MODULE_TABLES = ("_modules", "_parameters", "_buffers", *HOOK_TABLES)
@@ -45,23 +46,33 @@ _jit_tracing = torch._C._is_tracing
 
 
 def forward_ad_active() -> bool:
+    """Whether a `dual_level` of forward-mode autodiff is open."""
     return forward_ad._current_level >= 0
 
 
 def observed() -> bool:
-    """Whether a tracer or transform is watching the dispatcher. No public call tells."""
+    """Whether a dispatch mode, a functorch transform, `jit.trace` or forward-mode autodiff is active.
+
+    Each of them has to see every operation, and would miss a kernel that is launched directly.
+    """
     return bool(_dispatch_modes() or _functorch_active() or _jit_tracing() or forward_ad._current_level >= 0)
 
 
 def ambient_hooks() -> list[Any]:
-    """What acts on every module's forward pass, or on every torch function."""
+    """The global forward pre-hooks, the global forward hooks and the stack of torch function modes.
+
+    These act on every module's forward pass, although no module lists them.
+    """
     modules = torch.nn.modules.module
     modes = torch.overrides._get_current_function_mode_stack()
     return [modules._global_forward_pre_hooks, modules._global_forward_hooks, modes]
 
 
 def remove_pre_hooks(module: torch.nn.Module, unwanted: Callable[[Any], bool]) -> None:
-    """A copy of a module has its hooks, but no handle to them."""
+    """Removes the module's forward pre-hooks for which `unwanted(hook)` is true.
+
+    The public way needs each hook's handle, and a copy of a module has the hooks but no handles.
+    """
     for key in [key for key, hook in module._forward_pre_hooks.items() if unwanted(hook)]:
         del module._forward_pre_hooks[key]
 
@@ -79,7 +90,7 @@ def tensor_without_data(cls: type, like: torch.Tensor, dtype: torch.dtype) -> An
 def non_owning_alias(x: torch.Tensor) -> torch.Tensor:
     """An alias of `x` that does not keep its memory allocated, as in Inductor's CUDA graphs.
 
-    Anything but a plain float tensor is returned as it is.
+    Anything but a plain float tensor is returned unchanged.
     """
     if type(x) is not torch.Tensor or x.layout != torch.strided or not x.is_floating_point() or x.is_neg():
         return x
@@ -100,16 +111,18 @@ def uncompiled(x: Any) -> Any:
 
 
 def is_compiled_module(kind: type) -> bool:
+    """Whether `kind` is the wrapper class that `torch.compile(module)` returns."""
     return kind.__name__ == "OptimizedModule"
 
 
 def wrapped_tensors(x: torch.Tensor) -> list[Any]:
-    """What a subclass with no memory of its own holds, as torchao's and DTensor do."""
+    """The inner tensors of a wrapper subclass, such as torchao's or a DTensor. Empty for a plain tensor."""
     names = x.__tensor_flatten__()[0] if hasattr(x, "__tensor_flatten__") else ()
     return [getattr(x, name) for name in names]
 
 
 def is_compile_error(error: BaseException) -> bool:
+    """Whether `error` was raised by torch.compile itself."""
     return isinstance(error, torch._dynamo.exc.TorchDynamoException)
 
 
@@ -119,32 +132,33 @@ def has_compiled(code: types.CodeType) -> bool:
 
 
 def matcher(*tensors: torch.Tensor) -> Callable[..., bool]:
-    """A test that distinct tensors are like these in all but address and values, and dispatch alike.
+    """A fast predicate: do its arguments match `tensors` in shape, strides, dtype, device and dispatch keys?
 
-    It is torch.compile's own guard: one call into C++, in place of twenty from Python.
+    Its arguments must also be distinct objects. It is torch.compile's own guard: one call into C++, in place
+    of twenty from Python.
     """
     sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def empty_strided(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """`torch.empty_strided`; on the current GPU, by the route Inductor takes past the argument parser."""
+    """`torch.empty_strided`. On the current GPU it uses Inductor's call, which skips argument parsing."""
     if device.type == "cuda" and device.index == current_device():
         return _guards._empty_strided_cuda(shape, strides, dtype)
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def abandon_capture(graph: torch.cuda.CUDAGraph, device: int, pool: Any) -> None:
-    """End a capture that failed.
+    """Ends a CUDA graph capture that failed, and repairs the state of torch's allocator and random generator.
 
-    Once CUDA has invalidated one, `capture_end` raises before it has told the allocator and the
-    random generator, and every later random number in the process is an error.
+    Once CUDA has invalidated a capture, `capture_end` raises before it has told either of them, and every
+    later random number in the process is an error. An empty capture resets the generator.
     """
-    with warnings.catch_warnings(action="ignore"):  # of empty graphs
+    with warnings.catch_warnings(action="ignore"):  # torch warns of empty graphs
         try:
             graph.capture_end()
         except RuntimeError:
-            with contextlib.suppress(RuntimeError):  # newer releases have done it
+            with contextlib.suppress(RuntimeError):  # newer torch releases have already done this
                 torch._C._cuda_endAllocateToPool(device, pool)
                 torch._C._cuda_releasePool(device, pool)
             empty_graph = torch.cuda.CUDAGraph()
@@ -153,7 +167,7 @@ def abandon_capture(graph: torch.cuda.CUDAGraph, device: int, pool: Any) -> None
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """In one launch for each dtype and device, where a loop would take one for each tensor."""
+    """Copies each source into its target, in one launch for each dtype and device."""
     for kind in {(x.dtype, x.device) for x in targets}:
         indices = [i for i, x in enumerate(targets) if (x.dtype, x.device) == kind]
         torch._foreach_copy_([targets[i] for i in indices], [sources[i] for i in indices])

@@ -1,4 +1,4 @@
-"""Copying small arrays to and from a device, without making the host wait for its queued work."""
+"""Asynchronous copies of small arrays between host and device, which do not wait for queued GPU work."""
 
 from typing import Any
 
@@ -7,19 +7,23 @@ import torch
 
 
 def upload_into(target: torch.Tensor, values: Any) -> torch.Tensor:
-    """From pinned memory a copy is only queued, and torch keeps that memory until it has run."""
+    """Queues a copy of host `values` (a list or numpy array) into `target`, and returns `target`.
+
+    The copy goes through pinned memory, so the host does not wait. torch keeps that memory until it has run.
+    """
     source = torch.empty(target.shape, dtype=target.dtype, device="cpu", pin_memory=target.is_cuda)
-    source.numpy()[:] = values  # torch's own copy would wake its threads
+    source.numpy()[:] = values  # through numpy, since torch's CPU copy would wake its thread pool
     return target.copy_(source, non_blocking=target.is_cuda)
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    """A new tensor on `device` with the host `values`, copied without a sync."""
     values = np.asarray(values)
     return upload_into(torch.empty(values.shape, dtype=dtype, device=device), values)
 
 
 class Download:
-    """Tensors on their way to the host."""
+    """An asynchronous copy of tensors to the host, which is queued when this object is made."""
 
     def __init__(self, *tensors: torch.Tensor) -> None:
         device = tensors[0].device
@@ -27,6 +31,7 @@ class Download:
         self._arrived = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
     def wait(self) -> list[torch.Tensor]:
+        """Waits for these copies, but not for work queued after them, and returns the CPU tensors."""
         if self._arrived is not None:
             self._arrived.synchronize()
         return self._copies

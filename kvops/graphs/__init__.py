@@ -1,1 +1,6 @@
-"""CUDA graphs: the cache of graphs, their capture, and the protocol between a replay and a KV cache."""
+"""CUDA graphs over KV caches.
+
+- graph.py: `graphed` and `GraphCache`, which decide when to warm up, to capture and to replay.
+- capture.py: the capture itself, with its streams and memory pools.
+- replay.py: the protocol by which a cache keeps its host state in step with replays.
+"""

@@ -1,4 +1,4 @@
-"""Recording a function's launches as a CUDA graph. It knows nothing of caches."""
+"""Capturing a function's launches as a CUDA graph, for graph.py. Nothing here knows of KV caches."""
 
 from __future__ import annotations
 
@@ -18,29 +18,37 @@ DRIVER_BYTES = 512 << 20  # free memory below which `make_room` empties torch's 
 
 
 class Captured(NamedTuple):
-    result: Any  # the function's; each replay writes its tensors again
+    """A captured CUDA graph."""
+
+    result: Any  # what the function returned; each replay overwrites its tensors
     replay: Callable[[], None]
-    replay_lock: threading.Lock  # hold it from a replay until the results are copied out: graphs share memory
+    # Held from a replay until its results are copied out, since graphs share a memory pool.
+    replay_lock: threading.Lock
 
 
 def supported(device: torch.device) -> bool:
+    """Whether graphs can be captured on `device`: only on a GPU that runs the Triton kernels."""
     return backend(device) == "triton"
 
 
 def make_room(device: torch.device) -> None:
-    """The driver needs memory to load a kernel or build a graph, and cannot take torch's idle blocks."""
+    """Empties torch's allocator cache if the device is low on free memory.
+
+    The driver needs memory to load a kernel or instantiate a graph, and cannot use torch's cached blocks.
+    """
     if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < DRIVER_BYTES:
         holding(virtual_memory.capture_lock, torch.cuda.empty_cache)
 
 
 def capture(fn: Callable[[], Any], device: torch.device) -> Captured:
-    """Calls `fn`, whose launches are recorded and do not run."""
+    """Captures `fn()` as a CUDA graph. Its Python runs, but its launches are only recorded."""
     captured = holding(virtual_memory.capture_lock, _capture, fn, device)
     virtual_memory.release_abandoned()
     return captured
 
 
 def _capture(fn: Callable[[], Any], device: torch.device) -> Captured:
+    """Captures with the current stream's recorder. If memory runs out, empties torch's cache and retries."""
     with torch.cuda.device(device):
         key = device.index, current_stream(device.index)
         if key not in _recorders:
@@ -51,21 +59,21 @@ def _capture(fn: Callable[[], Any], device: torch.device) -> Captured:
         except torch.OutOfMemoryError:
             captured = None  # leaving this block frees what `fn` had allocated
         if captured is None:
-            torch.cuda.empty_cache()  # during a capture the allocator keeps its idle blocks
+            torch.cuda.empty_cache()  # the allocator cannot release cached blocks during a capture
             captured = _recorders[key].capture(fn)
     return captured
 
 
 class _Recorder:
-    """A stream to capture on and a memory pool, for the graphs that are replayed on one stream.
+    """A capture stream and a memory pool, shared by all the graphs that are replayed on one stream.
 
-    Those graphs run one after another and their results are copied out at once, so they can share scratch,
-    and a graph that is dropped leaves no memory stranded in a pool of its own.
+    Those graphs run one after another and their results are copied out at once, so they can share scratch
+    memory, and a graph that is dropped strands no memory in a pool of its own.
     """
 
     def __init__(self, device: torch.device) -> None:
-        # cuBLAS keeps a workspace for each stream. On a stream that others use, it would lie outside the
-        # pool, and could be freed under the graphs that point to it.
+        # cuBLAS keeps a workspace for each stream. On a stream that other code uses too, the workspace would
+        # lie outside the pool, and could be freed while graphs still point to it.
         self._device, self._stream = device, _unshared_stream(device)
         self._replay_lock = threading.Lock()
         self._latest_graph: torch.cuda.CUDAGraph | None = (
@@ -73,12 +81,12 @@ class _Recorder:
         )
 
     def capture(self, fn: Callable[[], Any]) -> Captured:
-        """`torch.cuda.graph`, without its wait for the device and its emptying of the allocator's cache."""
+        """Captures `fn()` as `torch.cuda.graph` would, but with no device sync and no `empty_cache`."""
         graph = torch.cuda.CUDAGraph()
         pool = torch.cuda.graph_pool_handle() if self._latest_graph is None else self._latest_graph.pool()
         stream, gc_was_enabled = torch.cuda.current_stream(), gc.isenabled()
         with finishing(lambda: _restore_stream_and_gc(stream, gc_was_enabled)):
-            gc.disable()  # it might destroy another graph, which spoils a capture
+            gc.disable()  # a collection might destroy another graph, which invalidates this capture
             torch.cuda.set_stream(self._stream)
             try:
                 graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -86,7 +94,8 @@ class _Recorder:
                 graph.capture_end()
             except BaseException:
                 abandon_capture(graph, self._device.index, pool)
-                self._latest_graph = None  # torch may still take that pool to be recording
+                # Start a new pool next time: torch may think that this one is still recording.
+                self._latest_graph = None
                 raise
         self._latest_graph = graph
         return Captured(result, graph.replay, self._replay_lock)
@@ -96,7 +105,7 @@ _recorders: dict[tuple[int, int], _Recorder] = {}  # by device and replaying str
 
 
 def _unshared_stream(device: torch.device) -> torch.cuda.Stream:
-    """A new stream that is never destroyed. `torch.cuda.Stream` would hand out the same 32 in turn."""
+    """A private stream that is never destroyed. `torch.cuda.Stream` hands out the same 32 in turn."""
     if virtual_memory.granule(device) is None:  # the driver's bindings may be missing
         return torch.cuda.Stream(device)
     with torch.cuda.device(device):
@@ -105,7 +114,10 @@ def _unshared_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def no_cached_casts(device: torch.device) -> torch.autocast:
-    """Turns off autocast's cache, whose weights would be freed while a graph has their addresses."""
+    """A context that leaves autocast as it is, but turns off its cache of converted weights.
+
+    A graph would keep the addresses of the cached weights, which are freed when autocast exits.
+    """
     return torch.autocast(device.type, enabled=torch.is_autocast_enabled(device.type), cache_enabled=False)
 
 

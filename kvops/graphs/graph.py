@@ -1,4 +1,9 @@
-"""Replaying a step on its caches: when to warm up, to capture and to replay."""
+"""`kvops.graphed` and `GraphCache`: running a step over KV caches as a CUDA graph.
+
+The first call with an input shape runs eagerly, as a warm-up. The second captures a graph and replays it, and
+later calls only replay. A cache's *uses* are the notes that it takes while the function runs, such as how
+many tokens were appended, from which it updates its host state at each replay (see replay.py).
+"""
 
 from __future__ import annotations
 
@@ -19,23 +24,29 @@ from kvops.ops.library import wants_gradient
 from kvops.torch_internals import current_stream, non_owning_alias, version
 
 Result = torch.Tensor | tuple[torch.Tensor, ...]
-UsesByCache = dict[int, Uses]  # by a cache's place in the list
+UsesByCache = dict[int, Uses]  # keyed by the cache's index in the list of caches
 
 MAX_GRAPHS = 32  # in one GraphCache, by default; the least recently used is dropped
 
 
 class CaptureError(RuntimeError):
-    """A step that runs eagerly could not be captured. Nothing ran."""
+    """A step works eagerly but could not be captured. None of its launches ran."""
 
 
 def graphed(fn: Callable[..., Result], caches: Any) -> Callable[..., Any]:
-    """`fn(*tensors)`, replayed as a CUDA graph from its second call with each input shape.
+    """Wraps `fn` so that it is replayed as a CUDA graph, from its second call with each input shape.
 
-    Every call is one real step, and the caches grow as they need to. `fn` may use `append` and `attend`
-    of the listed caches, a KVCache's `seq_lens` and a PagedCache's `positions`. It must append a fixed
-    number of tokens to a KVCache for each input shape, and is called inside a PagedCache's step.
-    Its Python side effects are not replayed. With no GPU it is simply called. If it raises, its appends are
-    taken back.
+    Every call is one real step, and the caches grow as they need to. Python side effects of `fn` are not
+    replayed. If `fn` raises, its appends are rolled back. With no GPU, `fn` is simply called.
+
+    Args:
+        fn: takes tensors of any shapes on the caches' device, and returns a tensor or a tuple of tensors. It
+            may use the caches' `append` and `attend`, a KVCache's `seq_lens` and a PagedCache's `positions`.
+            For each input shape it must append a fixed number of tokens to a KVCache.
+        caches: every `KVCache` or `PagedCache` that `fn` uses: one cache, or an iterable of them.
+
+    Returns:
+        A function with the arguments and results of `fn`. With a PagedCache, call it inside `cache.step`.
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}: expected a function")
@@ -47,6 +58,7 @@ def graphed(fn: Callable[..., Result], caches: Any) -> Callable[..., Any]:
 
 
 def _as_tuple(result: Any) -> tuple[torch.Tensor, ...]:
+    """A graphed function's result as a tuple of tensors. Raises a TypeError for any other kind of result."""
     results = result if isinstance(result, tuple) else (result,)
     if not all(isinstance(x, torch.Tensor) for x in results):
         raise TypeError(f"fn returned a {type(result).__name__}: expected a tensor or a tuple of tensors")
@@ -54,7 +66,7 @@ def _as_tuple(result: Any) -> tuple[torch.Tensor, ...]:
 
 
 def _stream_and_modes(device: torch.device) -> tuple[Any, ...]:
-    """The stream and the torch modes in effect. A graph is valid only for those it was made under."""
+    """The current stream, and the grad, inference and autocast modes: part of a graph's key."""
     return (
         current_stream(device.index) if device.type == "cuda" else None,
         torch.is_grad_enabled(),
@@ -64,9 +76,10 @@ def _stream_and_modes(device: torch.device) -> tuple[Any, ...]:
 
 
 class GraphCache:
-    """The most recently used graphs.
+    """An LRU cache of CUDA graphs, keyed by input shapes and dtypes, the caches' state and torch's modes.
 
-    A graph keeps neither the function nor the caches alive, and serves any caches that have the same anchors.
+    A graph keeps neither the function nor the KV caches alive. It can be replayed for any caches that have
+    the same anchors, the objects that own the addresses in the graph.
     """
 
     def __init__(self, max_graphs: int | None = None) -> None:
@@ -74,6 +87,7 @@ class GraphCache:
         self._max_graphs = max_graphs or MAX_GRAPHS
 
     def knows(self, key: Hashable) -> bool:
+        """Whether a call with this `key` has been warmed up or captured, for any input shape."""
         return any(each[0] == key for each in self._graphs)
 
     def __call__(
@@ -84,12 +98,15 @@ class GraphCache:
         *inputs: torch.Tensor,
         key: Hashable = None,
     ) -> Any:
-        """`fn(*inputs)`, replayed if it can be. All functions given one `key` must launch the same work."""
+        """Runs `fn(*inputs)`, as a graph replay where possible, and rolls the caches back if it raises.
+
+        All functions that are given the same `key` must launch the same work.
+        """
         for i, x in enumerate(inputs):
             check_tensor(f"inputs[{i}]", x)
         caches: list[Replayable] = [cache.__replayable__() for cache in user_caches]
         if recording.get() is not None or any(cache.capturing() for cache in caches[:1]):
-            return fn(*inputs)  # part of a larger graph
+            return fn(*inputs)  # already inside another graphed function or capture
         rollback_points = [cache.checkpoint() for cache in caches]
         try:
             return self._step(fn, caches, inputs, key)
@@ -105,6 +122,7 @@ class GraphCache:
         inputs: Sequence[torch.Tensor],
         key: Hashable,
     ) -> Result:
+        """Finds or makes the `_Graph` for these inputs and calls it, or else runs `fn` eagerly."""
         run = functools.partial(_run_and_record, fn, caches)
         devices = {cache.device for cache in caches if cache.device} or {x.device for x in inputs}
         if len(devices) != 1 or not capture.supported(device := devices.pop()):
@@ -130,7 +148,8 @@ class GraphCache:
 def _run_and_record(
     fn: Callable[..., Result], caches: list[Replayable], inputs: Sequence[torch.Tensor]
 ) -> tuple[Result, UsesByCache]:
-    record, context = Recording(caches), contextvars.copy_context()  # which nothing has to reset afterwards
+    """Calls `fn(*inputs)` under a new `Recording`. Returns the result, and the uses that each cache noted."""
+    record, context = Recording(caches), contextvars.copy_context()  # a copy, so nothing needs resetting
     context.run(recording.set, record)
     result = context.run(fn, *inputs)
     _as_tuple(result)
@@ -138,15 +157,16 @@ def _run_and_record(
 
 
 class _Graph:
-    """One input shape: warmed up by a real call, then captured and replayed.
+    """The graph for one input shape: warmed up by the first call, captured by the second, then replayed.
 
-    The warm-up already reads the graph's own inputs, so whatever compiles on first use does so then.
+    Each call copies its inputs into static buffers. The warm-up reads those buffers too, so whatever compiles
+    on first use does so before the capture.
     """
 
     def __init__(
         self, inputs: Sequence[torch.Tensor], caches: list[Replayable], device: torch.device
     ) -> None:
-        with torch.inference_mode(False):  # inference tensors do not count their writes
+        with torch.inference_mode(False):  # inference tensors have no version counter, which `_warm_up` reads
             self._static_inputs = [torch.empty_like(x, requires_grad=False) for x in inputs]
         self._anchors = [cache.anchor for cache in caches]
         self._device, self._thread = device, threading.get_ident()
@@ -154,14 +174,16 @@ class _Graph:
         self._graph: capture.Captured | None = None
 
     def is_valid_for(self, caches: list[Replayable]) -> bool:
+        """Whether this graph can take the next step on `caches`. If not, the caller warms up a new one."""
         same = all(cache.anchor is anchor for cache, anchor in zip(caches, self._anchors, strict=True))
-        # A capture cannot set up a thread's cuBLAS, so it needs that thread's own warm-up.
+        # A thread's cuBLAS handle cannot be created during a capture, so the same thread must have warmed up.
         warm = self._graph is not None or self._thread == threading.get_ident()
         return same and warm and all(caches[i].can_replay(uses) for i, uses in (self._uses or {}).items())
 
     def __call__(
         self, run: Callable[..., Any], caches: list[Replayable], inputs: Sequence[torch.Tensor]
     ) -> Result:
+        """Takes one step, by warm-up, capture or replay. Inputs that the step mutates are copied back."""
         for static_input, x in zip(self._static_inputs, inputs, strict=True):
             static_input.copy_(x)
         if self._uses is None:
@@ -175,12 +197,14 @@ class _Graph:
         return result
 
     def _warm_up(self, run: Callable[..., Any]) -> Result:
+        """Runs the step eagerly, and notes how it uses the caches and which inputs it mutates."""
         versions = [version(x) for x in self._static_inputs]
         result, self._uses = run(self._static_inputs)
         self._mutated = [i for i, x in enumerate(self._static_inputs) if version(x) != versions[i]]
         return result
 
     def _capture(self, run: Callable[..., Any]) -> None:
+        """Captures the step, and checks that it used the caches exactly as the warm-up did."""
         try:
             graph = capture.capture(lambda: run(self._static_inputs), self._device)
         except torch.OutOfMemoryError:
@@ -193,14 +217,15 @@ class _Graph:
                 "fn appended other numbers of tokens, or used other layers, "
                 "than in its first call with these shapes"
             )
-        # What autograd saved is overwritten by each replay, so no gradient may be computed from it.
-        # Results are copied out at once, so later graphs may use their memory too.
+        # `forward_only`: each replay overwrites what autograd saved, so a backward pass must raise.
+        # `non_owning_alias`: results are cloned right after a replay, so later graphs may reuse their memory.
         static_outputs = tuple(forward_only(non_owning_alias(x.detach()), x) for x in _as_tuple(result))
         self._graph = graph._replace(
             result=static_outputs if isinstance(result, tuple) else static_outputs[0]
         )
 
     def _replay(self, caches: list[Replayable]) -> Result:
+        """Lets the caches make room, replays the graph, and then advances the caches' host state."""
         assert self._graph is not None and self._uses is not None
         for i, uses in self._uses.items():
             caches[i].prepare_replay(uses)
@@ -211,6 +236,7 @@ class _Graph:
 
 
 def _replay_and_clone(graph: capture.Captured) -> Result:
+    """Replays the graph, and clones its static outputs before another replay can overwrite them."""
     graph.replay()
     return _clone_result(graph.result)
 

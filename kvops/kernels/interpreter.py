@@ -1,6 +1,7 @@
-"""Every difference between Triton's interpreter and a GPU, so that kernels have one source.
+"""Workarounds for Triton's CPU interpreter (TRITON_INTERPRET=1), so that each kernel has one source.
 
-Compiled, each helper here is the native instruction.
+Kernels call these helpers in place of the Triton operations that the interpreter gets wrong. When compiled
+for a GPU, each helper is just the native operation.
 """
 
 import dataclasses
@@ -15,8 +16,9 @@ from kvops.interrupts import finishing, holding
 
 
 def _mode() -> str:
-    # triton.jit reads TRITON_INTERPRET as it decorates. If the variable changed since Triton
-    # decorated its own functions, ours could not call them.
+    """How kernels can run in this process: "triton" (compiled), "interpreter", or "torch" (not at all)."""
+    # triton.jit reads TRITON_INTERPRET as it decorates. If the variable has changed since Triton decorated
+    # its built-in functions, kvops' kernels cannot call those functions.
     builtins_interpreted = not isinstance(tl.zeros, triton.JITFunction)
     if builtins_interpreted != triton.knobs.runtime.interpret:
         return "torch"
@@ -30,12 +32,16 @@ _lock = threading.Lock()
 
 
 def interpret(launch):
-    """The interpreter's state is global, and its numpy warns of overflows that a GPU keeps quiet."""
+    """Calls `launch`, a function that runs one kernel in the interpreter.
+
+    A lock guards the interpreter's global state, and numpy's warnings are silenced, since a GPU overflows
+    silently.
+    """
     holding(_lock, np.errstate(all="ignore")(_without_overflow_checks), launch)
 
 
 def _without_overflow_checks(launch):
-    """The interpreter spends a third of its time on those, and then ignores their assertions."""
+    """Calls `launch` with integer overflow checks off: they take a third of the time, and never raise."""
     from triton.runtime.interpreter import interpreter_builder as builder
 
     options = builder.options
@@ -45,15 +51,16 @@ def _without_overflow_checks(launch):
 
 
 def inline(fn):
-    """`triton.jit` for a function that kernels call.
+    """`triton.jit` for a device function, that is, a helper that kernels call.
 
-    The interpreter spends a millisecond patching the language at each call of a jitted function.
-    Inside a kernel the language is patched already, so the plain function is enough.
+    The interpreter spends a millisecond patching `triton.language` at each call of a jitted function. Inside
+    a kernel the language is patched already, so there the plain Python function is enough.
     """
     return fn if INTERPRETED else triton.jit(fn)
 
 
 def _interpreted_range(start, stop, step=1):
+    """The interpreter's `tl.range`. Triton 3.6's own fails on a run-time bound under numpy 2.4."""
     # Triton 3.6 cannot turn a run-time bound into an int under numpy 2.4.
     start = start + tl.zeros_like(stop)
     while start < stop:
@@ -61,12 +68,14 @@ def _interpreted_range(start, stop, step=1):
         start = start + step
 
 
+# For a `for` loop with a run-time bound, and for a `while` condition that takes a compiler hint.
 loop = _interpreted_range if INTERPRETED else tl.range
 condition = (lambda holds, disable_licm: holds) if INTERPRETED else tl.condition
 
 
 @inline
 def int64(x):
+    """Casts to int64, for offsets that may pass 2**31."""
     # The interpreter keeps an argument between 2**31 and 2**32 in a uint32, even through a cast.
     if INTERPRETED:
         return x + tl.full([], 0, tl.int64)
@@ -76,7 +85,8 @@ def int64(x):
 
 @inline
 def only_if(mask, condition):
-    # The interpreter spreads a scalar condition as integers, which 3.9 refuses as a mask.
+    """`mask & condition`, for a tile's mask and a scalar condition."""
+    # The interpreter broadcasts a scalar condition as integers, which Triton 3.9 refuses as a mask.
     if INTERPRETED:
         return (mask & condition) != 0
     else:
@@ -85,6 +95,7 @@ def only_if(mask, condition):
 
 @inline
 def from_bf16(x):
+    """Converts bf16 to fp32."""
     # The interpreter widens subnormals wrongly.
     if INTERPRETED:
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -94,6 +105,7 @@ def from_bf16(x):
 
 @inline
 def to_bf16(x):
+    """Converts fp32 to bf16, rounding to nearest even."""
     # The interpreter truncates, where a GPU rounds to nearest even.
     if INTERPRETED:
         bits = x.to(tl.uint32, bitcast=True)
@@ -105,7 +117,10 @@ def to_bf16(x):
 
 @inline
 def dot(a, b, accumulator, BF16X6: tl.constexpr = False):
-    """`accumulator + a @ b`, where fp32 operands keep all their bits."""
+    """`accumulator + a @ b`. fp32 operands keep full precision, never TF32.
+
+    With BF16X6, an fp32 product runs on tensor cores as six bf16 products.
+    """
     # The interpreter multiplies bf16 as the integers that it stores them in.
     if INTERPRETED:
         if a.dtype == tl.bfloat16:

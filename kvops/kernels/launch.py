@@ -1,4 +1,11 @@
-"""Launching a kernel for little more than the driver's own time. Triton's private names stay here."""
+"""Launching Triton kernels with little host overhead, and programmatic dependent launch (PDL).
+
+Plans in `kvops.ops` build a `Launch` once for a call's shapes, and then call it with addresses. A kernel with
+the constexpr `CHAINED` uses PDL (sm_90 and later): it may start while the previous kernel in the stream is
+still running, so it calls `chain` or `wait_for_previous` before it touches that kernel's tensors.
+
+Every private Triton name that a launch needs is in this file.
+"""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,47 +19,55 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from kvops.kernels.interpreter import INTERPRETED, inline, interpret
 from kvops.torch_internals import current_device, current_stream
 
-# CompiledKernel.run is undocumented, and skips two thirds of a launch's host time. Its arguments
-# are the same in these releases; any other takes the public route.
+# CompiledKernel.run is undocumented, and calling it directly saves two thirds of a launch's host time. Its
+# arguments are the same in these Triton releases; any other release takes the public route.
 _RELEASE = ".".join(triton.__version__.split(".")[:2])
 _RUN_IS_KNOWN = _RELEASE in ("3.6", "3.7", "3.8", "3.9")
-# Graphs launch these, and of two threads' compiles of one kernel, Triton would keep only one loaded.
+# Keeps every compiled kernel alive, because CUDA graphs point to them. If two threads compile the same
+# kernel, Triton's own cache keeps one copy, and the other would be unloaded.
 _LOADED_KERNELS = set[Any]()
 
 
 @inline
 def wait_for_previous(CHAINED: tl.constexpr):
-    """A CHAINED kernel may start before the previous one has finished. This waits until it has."""
+    """Under PDL, waits until the previous kernel has finished and its writes are visible."""
     if CHAINED:
         gdc_wait()
 
 
 @inline
 def let_next_launch(CHAINED: tl.constexpr):
-    """Lets the next kernel start on the GPU while this one is still running."""
+    """Under PDL, lets the next kernel in the stream start while this one is still running."""
     if CHAINED:
         gdc_launch_dependents()
 
 
 @inline
 def see_earlier_writes(CHAINED: tl.constexpr):
-    """In place of a wait, for inputs that the previous kernel has waited for: it drops what L1 holds."""
+    """Under PDL, makes the writes of kernels before the previous one visible, without waiting.
+
+    This replaces `wait_for_previous` where the inputs come from a kernel that the previous kernel has already
+    waited for. The acquire fence drops stale lines from L1.
+    """
     if CHAINED:
         tl.inline_asm_elementwise("fence.acquire.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @inline
 def chain(CHAINED: tl.constexpr):
-    """What most kernels do before they touch memory."""
+    """The usual PDL prologue: wait for the previous kernel, then let the next one start."""
     wait_for_previous(CHAINED)
     let_next_launch(CHAINED)
 
 
 @inline
 def prefetch(rows, size, MAX_BYTES: tl.constexpr, CHAINED: tl.constexpr):
-    """Asks L2 for `size` bytes, or MOST, from each address of `rows` [n, 1]. All are multiples of 16."""
+    """Prefetches `min(size, MAX_BYTES)` bytes into L2 from each of the addresses `rows` [n, 1].
+
+    Addresses and sizes are multiples of 16. The instruction needs sm_90, as CHAINED does.
+    """
     if CHAINED and MAX_BYTES > 0:
-        PIECES: tl.constexpr = max(128 // rows.shape[0], 1)  # so that no two threads ask for the same
+        PIECES: tl.constexpr = max(128 // rows.shape[0], 1)  # a separate piece for each of 128 threads
         piece = tl.minimum(size, MAX_BYTES) // (16 * PIECES) * 16
         tl.inline_asm_elementwise(
             "cp.async.bulk.prefetch.L2.global [$1], $2;",
@@ -65,7 +80,11 @@ def prefetch(rows, size, MAX_BYTES: tl.constexpr, CHAINED: tl.constexpr):
 
 
 def _unspecialized(value: Any, as_int64: bool = False) -> Any:
-    """A value of the same type that Triton finds nothing special in: not 1, not a multiple of 16."""
+    """A placeholder for a kernel argument, to compile with. Its integers are not 1 or multiples of 16.
+
+    Triton specializes a kernel on such integers, and the compiled kernel must serve every value. With
+    `as_int64` the placeholders are large enough for Triton to type them as int64, as addresses need.
+    """
     if isinstance(value, tuple):
         items = [_unspecialized(item, as_int64) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
@@ -75,10 +94,11 @@ def _unspecialized(value: Any, as_int64: bool = False) -> Any:
 
 
 class Launch:
-    """A kernel with its grid and all but its leading arguments bound.
+    """A kernel with its grid and all but its leading arguments bound. Call it with the leading arguments.
 
-    The leading arguments, addresses mostly, are 64-bit integers given at each call. Of the bound
-    ones, constexprs have upper-case names; names that the kernel lacks are compiler options.
+    The leading arguments are 64-bit integers, mostly addresses. `programs` is the size of the one-axis grid.
+    In `bound`, upper-case names are constexprs, and names that the kernel lacks are compiler options such as
+    `num_warps`.
     """
 
     def __init__(self, kernel: Any, device: torch.device, programs: int, **bound: Any) -> None:
@@ -118,26 +138,28 @@ class Launch:
                 )
 
     def compile(self, *leading: Any) -> Any:
-        """The compiled kernel. It is compiled for stand-ins, so no new length compiles it again."""
+        """Compiles the kernel for placeholder integers, so that no new length triggers a recompile."""
         bound = {
             name: value if name.isupper() else _unspecialized(value) for name, value in self.bound.items()
         }
         return self.kernel.warmup(*_unspecialized(leading, as_int64=True), grid=(1,), **bound, **self.options)
 
     def load(self, *leading: Any) -> Callable[..., None]:
-        """All of a first call but the launch. Triton compiles for the current device, and loads there."""
+        """Compiles the kernel and loads it on the device, without running it. Returns the launcher."""
         with torch.cuda.device(self._device):
             return self._bind(self.compile(*leading))
 
     def precompile(self) -> None:
-        """Compiles now a kernel that only other lengths need, so that no later call stalls on it."""
+        """Compiles ahead of time a kernel that only other lengths need, so that no later call stalls."""
         if self._device is not None and not INTERPRETED:
             with torch.cuda.device(self._device):
                 self.compile(*[0] * (len(self.kernel.arg_names) - len(self.bound)))
 
     def _bind(self, compiled: Any) -> Callable[..., None]:
+        """Loads a compiled kernel, and stores the launcher and the fixed arguments that `__call__` uses."""
         _LOADED_KERNELS.add(compiled)
-        # Indexing loads it. `run` alone does not, if a load has begun in another thread or was cut short.
+        # Indexing the kernel loads it. Reading `run` alone does not, if a load has begun in another thread or
+        # was interrupted.
         runner = compiled[self.programs, 1, 1]
         self._bound_values = tuple(self.bound.values())
         if _RUN_IS_KNOWN:
@@ -159,14 +181,16 @@ class Launch:
 
 
 def in_order(calls: Sequence[tuple[Any, ...]]) -> None:
-    """Makes each call, a `Launch` and its leading arguments. Kernels that are new compile side by side.
+    """Runs several launches in order, after compiling those that are not loaded yet in parallel threads.
 
-    Triton's `AsyncCompileMode` will not do: after 3.6 it keeps a failure for good, as of a Ctrl-C in ptxas.
+    Each call is `(launch, *leading_arguments)`. Triton's own `AsyncCompileMode` is not used, because after
+    3.6 it caches a failure permanently, even one caused by a Ctrl-C in ptxas.
     """
     unloaded = [call for call in calls if call[0]._run is None and call[0]._device is not None]
     if len(unloaded) > 1 and not INTERPRETED:
         for launch, *_ in unloaded:
-            hash(launch.kernel)  # in turn: Triton 3.6's key on disk depends on what was hashed before
+            # Hash serially: Triton 3.6's disk cache key depends on what was hashed before.
+            hash(launch.kernel)
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda call: call[0].load(*call[1:]), unloaded))
     for launch, *leading in calls:

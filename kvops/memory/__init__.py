@@ -1,1 +1,6 @@
-"""Arrays that grow, in place where the device can map memory. Both caches lie in them."""
+"""The growable arrays that hold the data of `KVCache` and `PagedCache`.
+
+- buffer.py: `Buffer`, an array that grows in place where it can, and by copying elsewhere.
+- virtual_memory.py: growth in place, by CUDA's virtual memory management.
+- driver.py: calls into the CUDA driver API.
+"""

@@ -1,4 +1,8 @@
-"""One array of a cache: its keys, its values, their scales, or its pages."""
+"""`Buffer`: one growable array of a cache, such as its keys, its values, their scales, or its pages.
+
+A large buffer on an NVIDIA GPU is *mapped*: it grows in place, as memory is mapped into a reserved address
+range. Any other buffer grows by copying.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +16,17 @@ from kvops.formats.layout import Layout, cdiv
 from kvops.memory.virtual_memory import AddressRange
 from kvops.ops.copy.transfer import copy_into
 
-SMALL_BYTES = 4 << 20  # up to here a copy is cheap, and a mapping's granule would be wasteful
+SMALL_BYTES = 4 << 20  # up to this size a copy is cheap, and mapping in whole granules would waste memory
+# Spare capacity, as a fraction of the size, for a buffer that grows by mapping and one that grows by copying.
 MAPPED_HEADROOM = 1 / 32
 COPIED_HEADROOM = 1 / 2
 
 
 def pieces(start: int, stop: int, *rings: int) -> Iterator[tuple[int, int]]:
-    """`range(start, stop)` as (first, count) pieces, cut wherever a ring of one of these sizes wraps."""
+    """Cuts `range(start, stop)` into (first, count) pieces, none of which wraps around in any of the rings.
+
+    `rings` has the sizes of ring buffers in which position `p` is at index `p % size`.
+    """
     while start < stop:
         count = min(stop - start, *(ring - start % ring for ring in rings))
         yield start, count
@@ -26,10 +34,11 @@ def pieces(start: int, stop: int, *rings: int) -> Iterator[tuple[int, int]]:
 
 
 class Buffer(NamedTuple):
-    """`tensor` grows along its first axis, where an entry holds `run` positions."""
+    """A tensor that grows along its first axis, as a ring: position `p` is in entry `p // run % entries`."""
 
     tensor: torch.Tensor
-    run: int
+    run: int  # token positions that share one entry of the first axis
+    # The range that the tensor is mapped in; None if torch allocated it.
     addresses: AddressRange | None = None
     share: float = 1 / 8  # the fraction of the device's memory to reserve addresses for
 
@@ -39,10 +48,16 @@ class Buffer(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        """Bytes of memory held. For a mapped buffer that is whole granules, so it may exceed the tensor."""
         return self.tensor.nbytes if self.addresses is None else self.addresses.mapped
 
     def resized(self, capacity: int, first: int, length: int, *, may_map: bool) -> Buffer:
-        """A buffer for `capacity` tokens that holds positions `first` to `length`. This one stays valid."""
+        """A buffer with room for `capacity` positions, holding this one's positions from `first` to `length`.
+
+        If the reserved range is large enough, more memory is mapped and nothing moves. Otherwise the
+        positions are copied to a new range (only if `may_map`) or a new tensor. This buffer stays valid
+        either way.
+        """
         old, entries = self.tensor, cdiv(capacity, self.run)
         shape, nbytes = (entries, *old.shape[1:]), entries * self.entry_bytes
         if entries == len(old):
@@ -64,12 +79,15 @@ class Buffer(NamedTuple):
         return self._replace(tensor=new, addresses=addresses)
 
     def undo_growth(self) -> None:
-        """Give back what `resized` mapped for a successor that was not used."""
+        """Unmaps the memory that `resized` mapped for a larger buffer, which is then not going to be used."""
         if self.addresses is not None:
             self.addresses.shrink(self.tensor.nbytes)
 
     def hold_for_stream(self) -> None:
-        """Keep torch from reusing the memory while this stream reads it; another may have allocated it."""
+        """Keeps torch's allocator from reusing the memory until the current stream's queued work has run.
+
+        The tensor may have been allocated on another stream.
+        """
         if self.tensor.is_cuda and self.addresses is None:
             self.tensor.record_stream(torch.cuda.current_stream(self.tensor.device))
 
@@ -77,9 +95,9 @@ class Buffer(NamedTuple):
 def resize_all(
     buffers: Sequence[Buffer], capacity: int, first: int, length: int, *, may_map: bool
 ) -> list[Buffer]:
-    """Each buffer `resized`. If one fails, nothing has changed."""
+    """Calls `resized` on every buffer, all or nothing: if one fails, the growth of the others is undone."""
     try:
-        with torch.inference_mode(False):  # or the cache could not be used outside it
+        with torch.inference_mode(False):  # an inference tensor could not be written outside inference mode
             return [buffer.resized(capacity, first, length, may_map=may_map) for buffer in buffers]
     except BaseException:
         for buffer in buffers:

@@ -1,4 +1,4 @@
-"""Calls into the CUDA driver, for what torch has no interface to."""
+"""Calls into the CUDA driver API, for virtual memory and streams, where torch has no interface."""
 
 import functools
 import importlib
@@ -9,12 +9,12 @@ import torch
 
 @functools.cache
 def bindings() -> Any:
-    """Imported on first use, since only CUDA builds of torch install them."""
+    """The driver's Python bindings. Imported on first use, since only CUDA builds of torch install them."""
     return importlib.import_module("cuda.bindings.driver")
 
 
 def call(function: str, *args: Any) -> Any:
-    """Returns the function's first result, if it has any. A status other than success is raised."""
+    """Calls the driver function of that name, and returns its first result or None. Raises if it fails."""
     status, *results = getattr(bindings(), function)(*args)
     if status == bindings().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise torch.OutOfMemoryError(f"CUDA out of memory in {function}")

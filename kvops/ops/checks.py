@@ -1,4 +1,4 @@
-"""Argument checks that the operations share. Each names the argument, what came and what was expected."""
+"""Shared argument checks. Each error names the argument, its value and what was expected."""
 
 import operator
 from collections.abc import Collection, Sequence
@@ -18,7 +18,7 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
 COPYABLE = (torch.bool, *INTEGERS, *FP8, *FLOATS, *COMPLEX)
 
-# Checks that read only shape, dtype and device serve a plan and a traced call alike.
+# A check that reads only shape, dtype and device takes a plan's `Layout` or a tensor that is being traced.
 Shaped = Layout | torch.Tensor
 
 
@@ -48,6 +48,7 @@ def check_shape(name: str, x: Shaped, shape: Sequence[int]) -> None:
 
 
 def check_same_except(name: str, x: Shaped, shape: Sequence[int], dim: int) -> None:
+    """Raises unless `x` has `shape` along every axis but `dim`."""
     if len(x.shape) != len(shape) or any(x.shape[i] != size for i, size in enumerate(shape) if i != dim):
         raise ValueError(f"{name} has shape {list(x.shape)}: expected {list(shape)}, except along dim {dim}")
 
@@ -58,12 +59,14 @@ def check_four_axes(name: str, x: Shaped) -> None:
 
 
 def check_conversion(name: str, source: torch.dtype, target: torch.dtype) -> None:
+    """Raises unless kvops can copy `source` to `target`. Complex to real is refused."""
     check_dtype(name, source, COPYABLE)
     if source.is_complex and not target.is_complex:
         raise TypeError(f"{name} is {source}, and {target} would lose its imaginary part: take .real first")
 
 
 def check_out(out: Shaped, shape: Sequence[int], device: torch.device) -> None:
+    """Validates an `out` argument: its device, its shape and, for a `Layout`, self-overlap."""
     check_device("out", out, device)
     check_shape("out", out, shape)
     if isinstance(out, Layout):
@@ -86,7 +89,10 @@ def check_castable(result: torch.dtype, out: torch.dtype) -> None:
 
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
-    """`value` as an int. numpy's integers and 0-d integer tensors count; bools and floats do not."""
+    """The argument `value` as an int, which must be at least `least`.
+
+    numpy's integers and 0-d integer tensors are accepted; bools and floats are not.
+    """
     if type(value) is not int and not isinstance(value, torch.SymInt):
         try:
             if isinstance(value, bool):
@@ -100,7 +106,7 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
 
 
 def axis(dim: int, ndim: int) -> int:
-    """`dim` counted from the front."""
+    """`dim`, which may be negative, as an axis from 0 to `ndim - 1`. Raises an IndexError if out of range."""
     if not -ndim <= dim < ndim:
         expected = f"{-ndim} to {ndim - 1}" if ndim else "a tensor that has axes"
         raise IndexError(f"dim is {dim} for a tensor of {ndim} axes: expected {expected}")
@@ -108,7 +114,7 @@ def axis(dim: int, ndim: int) -> int:
 
 
 def promote(name: str, dtypes: Sequence[torch.dtype]) -> torch.dtype:
-    """torch's common type. fp8 and the wider unsigned types have few."""
+    """The common dtype by torch's promotion rules. Raises if there is none, as for fp8 with fp16."""
     common = dtypes[0]
     for dtype in dtypes:
         check_dtype(name, dtype, COPYABLE)

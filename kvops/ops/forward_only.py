@@ -1,4 +1,7 @@
-"""Results that stay in the autograd graph only so that a backward pass through them raises."""
+"""Making a backward pass through an inference-only result raise, rather than silently drop gradients.
+
+The caches, attention and graph replays have no backward pass, and wrap their results in `forward_only`.
+"""
 
 from typing import Any
 
@@ -14,13 +17,15 @@ def _raise_no_backward(grad: torch.Tensor) -> torch.Tensor:
     )
 
 
-# An operator, so that torch.compile can trace the backward pass and only running it raises.
+# An operator, so that torch.compile can trace the backward pass, and only running that pass raises.
 _no_gradient = define(
     "no_gradient(Tensor grad) -> Tensor", _raise_no_backward, lambda grad: grad.new_empty(())
 )
 
 
 class _ForwardOnly(torch.autograd.Function):
+    """The identity on `result`, which autograd sees as a function of `inputs`. Its backward pass raises."""
+
     @staticmethod
     def forward(ctx: Any, result: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
         ctx.inputs = [(x.shape, x.dtype) for x in inputs]
@@ -28,12 +33,16 @@ class _ForwardOnly(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        """Raises when run. When only traced, returns gradients of the inputs' shapes and dtypes."""
         raising_grad = _no_gradient(grad)
         return None, *(raising_grad.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
 
 
 def forward_only(result: torch.Tensor, *inputs: torch.Tensor | None) -> torch.Tensor:
-    """`result`, marked as computed from `inputs` if any of them wants a gradient."""
+    """`result`, linked in autograd to the `inputs` that require a gradient, so that a backward pass raises.
+
+    If no input requires a gradient, `result` is returned unchanged.
+    """
     tracked: list[torch.Tensor] = []
     for x in inputs:
         # torch.compile cannot pass one tensor to a Function twice.

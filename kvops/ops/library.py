@@ -1,7 +1,10 @@
-"""The two routes of a call: straight to its kernel, or through torch's dispatcher.
+"""The two routes of a call: straight to its kernel, or through torch's dispatcher as a custom operator.
 
-The dispatcher's operators never mutate a user's tensor. Inductor silently misplaces the writes of
-an operator that mutates a view, so there a result is computed apart and torch copies it in.
+The direct route has the least host overhead. Autograd, torch.compile, tensor subclasses and other tracers
+need the dispatcher, and `direct` decides between the two.
+
+The operators never mutate a user's tensor, because Inductor silently misplaces the writes of an operator that
+mutates a view. An operator returns a new tensor, and torch copies that into `out` or `dst`.
 """
 
 from collections.abc import Callable, Iterable
@@ -26,7 +29,12 @@ def define(
     backward: Callable[..., Any] | None = None,
     tags: tuple[torch.Tag, ...] = (),
 ) -> Any:
-    """Register an operator. `torch.library.custom_op` would cost ten times the host time."""
+    """Registers an operator in `torch.ops.kvops`, and returns it.
+
+    `run` is the implementation, and `fake` gives the result's shape and dtype for tracing. `save` and
+    `backward` are autograd's `setup_context` and backward functions. `torch.library.custom_op` would cost ten
+    times the host time in each call.
+    """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"kvops::{name}", fake, lib=_library)
@@ -36,7 +44,10 @@ def define(
 
 
 def direct(*tensors: Any) -> bool:
-    """Whether a kernel may be launched on these tensors as they are, bypassing torch's dispatcher."""
+    """Whether a kernel may be launched on these tensors' addresses, bypassing torch's dispatcher.
+
+    That needs plain strided tensors, no gradient to record, and no compiler or tracer at work.
+    """
     if torch.compiler.is_dynamo_compiling() or observed():
         return False
     for x in tensors:
@@ -54,7 +65,11 @@ def direct(*tensors: Any) -> bool:
 
 
 def check_inputs(**tensors: Any) -> None:
-    """The first checks on the dispatcher's route, which is also where non-tensors end up."""
+    """Raises unless each argument is a dense tensor with no forward-mode tangent.
+
+    These are the first checks on the dispatcher's route, which non-tensors take too, since `direct` is False
+    for them.
+    """
     for name, x in tensors.items():
         check_tensor(name, x)
         if forward_ad_active() and forward_ad.unpack_dual(x).tangent is not None:
@@ -62,10 +77,12 @@ def check_inputs(**tensors: Any) -> None:
 
 
 def wants_gradient(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether autograd would record an operation on these tensors."""
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 def check_in_place(operation: str, **tensors: Any) -> None:
+    """`check_inputs` for an in-place operation, which also refuses tensors that need a gradient."""
     check_inputs(**tensors)
     for name, x in tensors.items():
         if wants_gradient([x]):

@@ -1,4 +1,7 @@
-"""The strided copy behind copy, copy2d, slice_set, concat and repeat_kv."""
+"""The strided copy kernel behind copy, copy2d, slice_set, concat and repeat_kv.
+
+`kvops.ops.copy.transfer` plans its launches.
+"""
 
 from typing import NamedTuple
 
@@ -12,19 +15,20 @@ from kvops.kernels.tiles import Walk, locate, pointers
 
 
 class Job(NamedTuple):
-    """One source's part in a launch."""
+    """The copy of one source tensor. A launch has several jobs, such as one for each input of a concat."""
 
-    walk: Walk
-    first_program: int
+    walk: Walk  # the sizes, and the strides of the destination and the source
+    first_program: int  # the job runs on `programs` program ids from this one on
     programs: int
     dst_offset: int  # bytes
     src_offset: int
-    repeats: int  # how often each tile is stored,
-    repeat_stride: int  # and how many elements apart
+    repeats: int  # how often each tile is stored: above 1 for a broadcast, as in repeat_kv
+    repeat_stride: int  # elements between those stores
 
 
 @inline
 def copy_tile(dst, src, program, job, TILES: tl.constexpr, JOB: tl.constexpr, NATIVE_FP8: tl.constexpr):
+    """Loads tile number `program` of a job's source, converts it, and stores it `job.repeats` times."""
     TILE: tl.constexpr = TILES[JOB]
     DST: tl.constexpr = TILE.tensors[0]
     SRC: tl.constexpr = TILE.tensors[1]
@@ -39,9 +43,10 @@ def copy_tile(dst, src, program, job, TILES: tl.constexpr, JOB: tl.constexpr, NA
 
 @triton.jit
 def strided_copy(dst, sources, jobs, TILES: tl.constexpr, NATIVE_FP8: tl.constexpr, CHAINED: tl.constexpr):
-    """A program copies one tile for each job whose range of programs it is in.
+    """Copies each of `sources` into its part of `dst`, with any strides and a dtype conversion.
 
-    Where the source is fastest along the rows, Triton transposes the tile in shared memory.
+    A program copies one tile for each job whose range of program ids includes it. Where a source is
+    contiguous along the tile's rows rather than its columns, Triton transposes the tile in shared memory.
     """
     chain(CHAINED)
     for i in tl.static_range(len(jobs)):

@@ -1,4 +1,4 @@
-"""Interleaving two tensors in one pass. Two strided copies would write every memory sector twice."""
+"""The kernel behind `kvops.interleave`. Two strided copies would write every memory sector twice."""
 
 import triton
 import triton.language as tl
@@ -22,9 +22,11 @@ def interleave(
     NATIVE_FP8: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """A program reads one tile of each source and writes their pairs, as whole vectors if PACKED.
+    """Writes `first` to `dst[..., 0]` and `second` to `dst[..., 1]`. A program handles one tile of each.
 
-    With one source, the second of each pair is 0: a real number as a complex one.
+    Values are converted to PROMOTED, the sources' common dtype, and then to the destination's. PACKED says
+    that the pairs are contiguous, so they are stored as whole vectors. With only one source in TILE the
+    second element of each pair is 0, which copies a real tensor into a complex one.
     """
     TYPE: tl.constexpr = TILE.tensors[0].dtype
     row, col, mask = locate(tl.program_id(0), walk, TILE)

@@ -1,7 +1,8 @@
-"""A linear layer in which each row chooses its matrix, with no length on the host.
+"""Mixture-of-experts kernels: top-k routing and a grouped matmul, with no host sync.
 
-A row is a (token, choice) pair. `route` lists the pairs by expert, and `multiply` cuts each list into tiles,
-so a matrix that no pair chose is never read, and one that a few did is read once.
+A *pair* is a token with one of its top-k experts, numbered `token * top_k + choice`. `top_k` picks the
+experts, `route` sorts the pairs by expert, and `multiply` cuts each expert's list of pairs into tiles. So the
+weights of an expert that no token chose are never read, and those that a few tokens chose are read once.
 """
 
 from dataclasses import dataclass
@@ -18,18 +19,19 @@ from kvops.kernels.layers.fused import activate
 
 @dataclass(frozen=True)
 class Config:
+    """The constexpr config of `multiply`."""
+
     dtype: Any
-    grain: int  # divides both widths, and every address
+    grain: int  # elements in one vector load; divides the input and output widths, and every address
     experts: int
     inputs: int
     outputs: int
-    transposed: bool  # whether a matrix is [inputs, outputs]
+    transposed: bool  # whether an expert's weight is [inputs, outputs], rather than [outputs, inputs]
     biased: bool
-    gated: bool  # whether the first half of the outputs gates the second
+    gated: bool  # whether the result is `activation(first half of the outputs) * second half`
     gelu: bool
-    routing_weight_dtype: (
-        Any  # of the pairs' shares, if results are weighted: they are then [choices, tokens, outputs]
-    )
+    # None, unless results are scaled by the routing weights. They are then [top_k, tokens, outputs].
+    routing_weight_dtype: Any
     expert_tile: int  # `experts` rounded up to a power of two
     rows: int  # a program multiplies [rows, depth] by [depth, columns] at a time
     columns: int
@@ -38,19 +40,25 @@ class Config:
 
 @dataclass(frozen=True)
 class Router:
+    """The constexpr config of `top_k`."""
+
     logits_dtype: Any
     routing_weight_dtype: Any
-    parts: int
+    parts: int  # the logits come as this many split-K partial sums
     experts: int
     expert_tile: int
     top_k: int
-    choice_tile: int
-    normalized: bool
+    choice_tile: int  # `top_k` rounded up to a power of two
+    normalized: bool  # whether a token's routing weights are rescaled to sum to 1
 
 
 @triton.jit
 def top_k(routing_weights, choices, logits, tokens, R: tl.constexpr, CHAINED: tl.constexpr):
-    """A program gives a token its likeliest experts, and their shares of a softmax over the logits' parts."""
+    """Softmax and top-k over the router's logits. A program handles one token.
+
+    `logits` is [parts, tokens, experts], and is summed over the parts first. `routing_weights` gets the top-k
+    probabilities and `choices` their experts, each [tokens, top_k].
+    """
     PARTS: tl.constexpr = R.parts
     TOP_K: tl.constexpr = R.top_k
     token, expert, choice = int64(tl.program_id(0)), tl.arange(0, R.expert_tile), tl.arange(0, R.choice_tile)
@@ -62,7 +70,7 @@ def top_k(routing_weights, choices, logits, tokens, R: tl.constexpr, CHAINED: tl
     exps = tl.exp(x - tl.max(x, 0))
     chosen, probs = tl.full([R.choice_tile], 0, tl.int64), tl.full([R.choice_tile], 0, tl.float32)
     for i in tl.static_range(TOP_K):
-        # Numbers that are not negative sort as their bits do. A NaN comes first, and reaches the shares.
+        # Non-negative floats order as their bits do. A NaN ranks first, so it reaches the routing weights.
         bits = tl.where(unchosen, exps.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
         best = tl.max(bits, 0)
         found = tl.min(tl.where(bits == best, expert, R.experts), 0)
@@ -80,14 +88,18 @@ def top_k(routing_weights, choices, logits, tokens, R: tl.constexpr, CHAINED: tl
 
 @inline
 def expert_of_pair(choices, pair, pairs, experts):
-    """Each pair's expert, clamped into range. Pairs past the last get `experts`, which is none."""
+    """Each pair's expert, clamped into range. A pair past the last gets `experts`, meaning none."""
     expert = tl.load(pointer(choices, tl.int64) + pair, pair < pairs, other=0)
     return tl.where(pair < pairs, tl.minimum(tl.maximum(expert, 0), experts - 1), experts)
 
 
 @triton.jit
 def route(routes, choices, pairs, experts, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    """A program lists one expert's pairs. `routes` is starts [experts], ends [experts], lists [pairs]."""
+    """Sorts the pairs by expert, as a stable counting sort. A program writes one expert's list.
+
+    `routes` is int32, with three parts: each list's start [experts], each list's end [experts], and the
+    sorted pair numbers [pairs].
+    """
     expert, routes = tl.program_id(0), pointer(routes, tl.int32)
     chain(CHAINED)
     start = tl.full([], 0, tl.int32)
@@ -106,14 +118,16 @@ def route(routes, choices, pairs, experts, BLOCK: tl.constexpr, CHAINED: tl.cons
 
 @inline
 def find_tile(routes, tile, C: tl.constexpr):
-    """A tile's expert, its start in the lists, and the end of that expert's list. All 0 past the last."""
+    """Maps a row tile's number to its expert, its first index in the sorted pairs, and its list's end.
+
+    The grid is sized for the worst case, so a tile may be past the last; all three are then 0.
+    """
     expert = tl.arange(0, C.expert_tile)
     starts = tl.load(routes + expert, expert < C.experts, other=0)
     ends = tl.load(routes + C.experts + expert, expert < C.experts, other=0)
     tiles = (ends - starts + (C.rows - 1)) // C.rows
-    tile_in_expert = tile - (
-        tl.cumsum(tiles, 0) - tiles
-    )  # [expert_tile]: counted from each expert's first tile
+    # [expert_tile]: this tile's number, counted from each expert's first tile.
+    tile_in_expert = tile - (tl.cumsum(tiles, 0) - tiles)
     owns_tile = ((tile_in_expert >= 0) & (tile_in_expert < tiles)).to(tl.int32)
     return (
         tl.sum(owns_tile * expert, 0),
@@ -137,10 +151,15 @@ def multiply(
     C: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """A program computes some columns for one tile of pairs. `per_input` pairs share a row of `x`."""
+    """The grouped matmul: `out[pair] = x[pair // per_input] @ weight[expert] + bias[expert]`.
+
+    A program computes some output columns for one tile of one expert's pairs. The gated activation and the
+    routing weights are applied before the store, if configured. `per_token` is top-k, and `per_input` is how
+    many pairs share a row of `x`: top-k if `x` has a row for each token, 1 if it has one for each pair.
+    """
     STORED: tl.constexpr = C.columns // (1 + C.gated)
     WIDTH: tl.constexpr = C.outputs // (1 + C.gated)
-    # An expert's tiles run together, and find its columns in L2.
+    # An expert's row tiles have neighbouring program ids, so they share its weight columns in L2.
     tile, first_column, routes = (
         tl.program_id(0) % tiles,
         tl.program_id(0) // tiles * STORED,

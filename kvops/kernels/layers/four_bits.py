@@ -1,4 +1,7 @@
-"""bitsandbytes' weights in 4 bits: a byte holds two indices into a table, and a block of them has a scale."""
+"""Dequantizing bitsandbytes' 4-bit weights (NF4 and FP4) in registers, for the matmul in linear.py.
+
+A byte holds two indices into a table of 16 values, and each block of weights has a scale.
+"""
 
 import struct
 from dataclasses import dataclass
@@ -8,19 +11,25 @@ import triton.language as tl
 from kvops.kernels.elements import convert
 from kvops.kernels.interpreter import inline
 
-SCALES_BLOCK = tl.constexpr(256)
+SCALES_BLOCK = tl.constexpr(256)  # quantized scales that share one outer scale
 
 
 @dataclass(frozen=True)
 class Format:
-    table: tuple[int, ...]  # the bits of its 16 values, in the operands' type
-    block: int
-    nested: bool  # whether the scales are bytes, with a table and blocks of their own
-    ptx: str | None  # `look_up_ptx`, where it runs
+    """The constexpr description of a 4-bit weight."""
+
+    table: tuple[int, ...]  # the bit patterns of the 16 values, in the matmul's 16-bit dtype
+    block: int  # weights that share a scale
+    nested: bool  # double quantization: the scales are bytes, with their own table and outer scales
+    ptx: str | None  # from `look_up_ptx`, or None on a GPU that cannot run it
 
 
 def look_up_ptx(table: tuple[int, ...], bf16: bool) -> str:
-    """From four bytes and their scales, four pairs of weights. `prmt` is a table of 8 bytes in registers."""
+    """Inline PTX that dequantizes four packed bytes, given their scales, into four pairs of 16-bit weights.
+
+    `prmt` acts as a lookup in a table of 8 bytes held in registers. So the 16 values are split into low and
+    high bytes, and each of those into two halves.
+    """
     planes = struct.unpack("<8I", bytes(x >> shift & 0xFF for shift in (0, 8) for x in table))
     lines = [
         ".reg .b32 index, side, a, b, low, high, zero;",
@@ -47,7 +56,11 @@ def look_up_ptx(table: tuple[int, ...], bf16: bool) -> str:
 
 @inline
 def load_scales(addresses, block, mask, F: tl.constexpr):
-    """Those of the blocks with these numbers, in fp32. `at` has the addresses of `FourBits`' four tensors."""
+    """Loads the fp32 scales of the weight blocks numbered `block`.
+
+    `addresses[0]` points to the scales. Under double quantization those are bytes, and the other three
+    addresses point to their table, the outer scales and the offset.
+    """
     FLOATS: tl.constexpr = tl.pointer_type(tl.float32)
     if F.nested:
         index = tl.load(addresses[0].to(tl.pointer_type(tl.uint8)) + block, mask, other=0)
@@ -59,6 +72,7 @@ def load_scales(addresses, block, mask, F: tl.constexpr):
 
 @inline
 def look_up(index, scales, TYPE: tl.constexpr, F: tl.constexpr):
+    """`table[index] * scales` in TYPE, by a chain of selects: the portable form of `look_up_ptx`."""
     TABLE: tl.constexpr = F.table
     bits = tl.full(index.shape, 0, tl.uint16)
     for i in tl.static_range(16):
@@ -69,7 +83,7 @@ def look_up(index, scales, TYPE: tl.constexpr, F: tl.constexpr):
 
 @inline
 def dequantize(packed, scales, TYPE: tl.constexpr, F: tl.constexpr):
-    """From bytes [rows, depth / 2] and fp32 scales [rows, blocks], weights [rows, depth]."""
+    """Turns packed bytes [rows, depth / 2] and fp32 scales [rows, blocks] into weights [rows, depth]."""
     ROWS: tl.constexpr = packed.shape[0]
     BYTES: tl.constexpr = packed.shape[1]
     scales = convert(scales, tl.float32, TYPE)[:, :, None]

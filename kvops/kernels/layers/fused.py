@@ -1,4 +1,7 @@
-"""A decoder layer's small operations. Each computes in fp32, and rounds only what it stores."""
+"""Fused kernels for a decoder layer: RMSNorm with the residual add, gated RMSNorm, RoPE, SwiGLU and GeGLU.
+
+Each computes in fp32, and rounds only what it stores. `kvops.ops.layers.fused` plans the launches.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +16,7 @@ from kvops.kernels.launch import chain
 
 @dataclass(frozen=True)
 class Tile:
-    """A program holds [rows, columns] elements of vectors that are `width` long."""
+    """The constexpr tile: a program holds [rows, columns] elements of vectors that are `width` long."""
 
     dtype: Any
     grain: int  # elements in the widest load that every tensor allows
@@ -24,18 +27,18 @@ class Tile:
 
 @dataclass(frozen=True)
 class Rotation:
-    """Element `i` of a head pairs with `i + half`. Those from `2 * half` on stay as they are."""
+    """RoPE's constexpr config. Channel `i` rotates with `i + half`; any from `2 * half` on are copied."""
 
     half: int
-    rest_columns: int  # 0 where the whole head rotates
-    normed: bool
-    offset: float  # added to the norms' weights
+    rest_columns: int  # the tile's width for the channels that do not rotate; 0 if all do
+    normed: bool  # whether each head goes through an RMSNorm first (QK-norm)
+    offset: float  # added to the norms' weights, as Gemma adds 1
     weight_dtype: Any
     angle_dtype: Any
 
 
 class Heads(NamedTuple):
-    """Queries or keys, [batch, tokens, heads, head_dim]."""
+    """The run-time arguments of the queries or of the keys, which are [batch, tokens, heads, head_dim]."""
 
     heads: int
     strides: tuple[int, ...]
@@ -44,18 +47,19 @@ class Heads(NamedTuple):
 
 @inline
 def rows_at(address, first, TYPE: tl.constexpr, T: tl.constexpr):
-    """Pointers [rows, 1] to vectors that start at those elements."""
+    """Pointers [rows, 1] to the vectors that start at the element offsets `first` [rows]."""
     return (pointer(address, TYPE, T.grain) + multiple(first, T.grain))[:, None]
 
 
 @inline
 def store(at, x, mask, T: tl.constexpr):
+    """Rounds fp32 `x` to the tile's dtype, and stores it."""
     tl.store(at, convert(x, tl.float32, T.dtype), mask)
 
 
 @inline
 def tile_rows(tile, count, T: tl.constexpr):
-    """A tile's row numbers [rows], and which of them exist [rows, 1]."""
+    """The row numbers [rows] of tile number `tile`, and the mask [rows, 1] of those below `count`."""
     row = int64(tile) * T.rows + tl.arange(0, T.rows)
     return row, (row < count)[:, None]
 
@@ -85,7 +89,11 @@ def rms_norm(
     PARTS: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """A program normalizes a tile of rows of `x`, after adding any PARTS of a branch to give `total`."""
+    """Fused residual add and RMSNorm: `total = x + branch`, and `out = norm(total) * (weight + OFFSET)`.
+
+    `x` is [count, width], and `branch` is [PARTS, count, width]: the split-K partial sums of an attention or
+    MLP output. With no PARTS, `x` is normalized and `total` is not written. X and BRANCH are dtypes.
+    """
     row, live = tile_rows(tl.program_id(0), count, T)
     column = tl.arange(0, T.columns)[None, :]
     first, mask = row * T.width, live & (column < T.width)
@@ -119,7 +127,10 @@ def gated_norm(
     GATE_FIRST: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """A program normalizes a tile of groups, with `silu(gate)` as a factor before the norm or after it."""
+    """The gated RMSNorm of recurrent layers: `norm(x) * silu(gate)`, or if GATE_FIRST `norm(x * silu(gate))`.
+
+    A token's channels form GROUPS groups that are normalized separately. A row of the tile is one group.
+    """
     row, live = tile_rows(tl.program_id(0), count, T)
     column = tl.arange(0, T.columns)[None, :]
     token, first, mask = row // GROUPS, row % GROUPS * T.width, live & (column < T.width)
@@ -138,6 +149,7 @@ def gated_norm(
 
 @inline
 def rotate(out, x, weight, cos, sin, angle_strides, tile, batch, tokens, p, T: tl.constexpr, R: tl.constexpr):
+    """Applies RoPE, after the RMSNorm if `R.normed`, to one tile of the queries' or keys' heads."""
     vector, live = tile_rows(tile, int64(batch) * tokens * p.heads, T)
     head, token, row = vector % p.heads, vector // p.heads % tokens, vector // p.heads // tokens
     x = rows_at(x, row * p.strides[0] + token * p.strides[1] + head * p.strides[2], T.dtype, T)
@@ -186,7 +198,7 @@ def rope(
     R: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """A program rotates a tile of the queries' heads or of the keys', after their RMSNorm if any."""
+    """Applies RoPE to q and k in one launch. The first `q_tiles` programs take q, and the rest take k."""
     tile = tl.program_id(0)
     chain(CHAINED)
     if tile < q_tiles:
@@ -199,7 +211,7 @@ def rope(
 def gated(
     out, gate, up, gate_stride, up_stride, count, T: tl.constexpr, GELU: tl.constexpr, CHAINED: tl.constexpr
 ):
-    """A program computes one tile of `activation(gate) * up`."""
+    """SwiGLU or GeGLU: `out = activation(gate) * up`, all [count, width]. A program computes one tile."""
     COLUMN_TILES: tl.constexpr = (T.width + T.columns - 1) // T.columns
     row, live = tile_rows(tl.program_id(0) // COLUMN_TILES, count, T)
     column = (tl.program_id(0) % COLUMN_TILES * T.columns + tl.arange(0, T.columns))[None, :]

@@ -1,6 +1,10 @@
-"""Several linear layers of one input in one launch, read from the weights as a trainer keeps them.
+"""The matmul kernel for several linear layers of one input, such as q, k and v, in one launch.
 
-A tile of a weight is the left operand, since a matrix instruction's right one may be as narrow as 8 tokens.
+Weights are read where the model keeps them, and fp32 or 4-bit weights are converted in registers, so no
+merged or converted copy can go stale. The epilogue adds LoRA and the bias, and applies a gated activation.
+
+The kernel computes `weight @ x.T`, because a tensor-core instruction's right operand may be as narrow as 8
+tokens. So a tile's *rows* are output features, and its *depth* runs along the input features.
 """
 
 from dataclasses import dataclass
@@ -15,16 +19,16 @@ from kvops.kernels.launch import let_next_launch, prefetch, wait_for_previous
 from kvops.kernels.layers import four_bits
 from kvops.kernels.layers.fused import activate
 
-GRAIN = tl.constexpr(16)  # divides the inputs; and addresses, in bytes
-TOKEN_TILES = tl.constexpr(8)  # that run together, and find a weight's tile in L2
+GRAIN = tl.constexpr(16)  # divides the number of input features, and every address in bytes
+TOKEN_TILES = tl.constexpr(8)  # token tiles with neighbouring program ids, which share a weight tile in L2
 
 
 @dataclass(frozen=True)
 class Config:
-    dtype: Any  # of the operands
+    dtype: Any  # of the matmul's operands
     x_dtype: Any
     weight_dtype: Any
-    bias_dtype: Any  # None if no layer has one
+    bias_dtype: Any  # None if no layer has a bias
     out_dtype: Any
     out_grain: int  # divides each layer's outputs
     four_bits: four_bits.Format | None
@@ -33,40 +37,46 @@ class Config:
     rows: int  # a program multiplies [rows, depth] by [depth, tokens] at a time
     depth: int
     tokens: int
-    prefetched: int  # bytes of each row
+    prefetched: int  # bytes of each weight row to prefetch into L2 while the previous kernel still runs
 
 
 @dataclass(frozen=True)
 class Adapters:
-    """LoRA's second halves. The launch before computes the first halves, while this one's loop runs."""
+    """The constexpr config of the LoRA adapters, whose B matrices (the "expand" step) the epilogue applies.
 
-    layers: tuple[int, ...]  # to which each adds
+    The previous launch computes each `x @ A.T` (the "shrink" step), and may overlap this launch's main loop.
+    """
+
+    layers: tuple[int, ...]  # the layer that each adapter adds to
     ranks: tuple[int, ...]
     dtype: Any
-    splits: int  # of the first halves
+    splits: int  # split-K partial sums in each `x @ A.T`
     depth: int
 
 
 class Layers(NamedTuple):
-    """Addresses, with one for each layer in each field. A layer with no bias has 0."""
+    """The layers' addresses: each field is a tuple with one address for each layer. A missing bias is 0."""
 
     out: Any
     weight: Any
     bias: Any
-    scales: Any  # in 4 bits: such a field for each tensor of the scales
+    scales: Any  # for 4-bit weights, one such tuple for each tensor that `four_bits.load_scales` reads
 
 
 class Problem(NamedTuple):
+    """The matmul's run-time sizes. `inputs` and `outputs` count features, and `outputs` has each layer's."""
+
     tokens: int
     inputs: int
     outputs: tuple[int, ...]
-    row_tiles: int
-    splits: int
-    split_inputs: int  # in each
+    row_tiles: int  # of all the layers together
+    splits: int  # split-K: programs that share a tile's input features
+    split_inputs: int  # input features in each split
 
 
 @inline
 def pick(values, layer):
+    """`values[layer]`, for a tuple and a run-time index, which Triton cannot write as a subscript."""
     x = values[0]
     for i in tl.static_range(1, len(values)):
         x = tl.where(layer == i, values[i], x)
@@ -75,13 +85,13 @@ def pick(values, layer):
 
 @inline
 def address_per_row(addresses, layer, C: tl.constexpr):
-    """[rows, 1]."""
+    """The address for each row's layer, [rows, 1]. `layer` is a scalar, or has one for each row."""
     return (int64(pick(addresses, layer)) + tl.full([C.rows], 0, tl.int64))[:, None]
 
 
 @inline
 def find_tile(p, C: tl.constexpr):
-    """This program's tile of the rows, its tile of the tokens, and its split of the inputs."""
+    """This program's row tile, token tile and split-K index, in an order that reuses weight tiles in L2."""
     tile, split = tl.program_id(0) // p.splits, tl.program_id(0) % p.splits
     first = tile // (TOKEN_TILES * p.row_tiles) * TOKEN_TILES
     group_size, place = (
@@ -93,9 +103,12 @@ def find_tile(p, C: tl.constexpr):
 
 @inline
 def find_rows(tile, p, C: tl.constexpr):
-    """The tile's layer, its rows in that layer's weight [rows], and the outputs that it stores."""
+    """Maps a row tile to its layer, its rows in that layer's weight [rows], and the outputs it stores.
+
+    A gated tile has rows of both layers, so the layer is then a vector [rows], and half as many are stored.
+    """
     row = tl.arange(0, C.rows)
-    if C.gated:  # the layers take turns of 8 rows, so that a gate and its partner are in one thread
+    if C.gated:  # gate and up alternate every 8 rows, so that one thread holds both values of an output
         first = tile * (C.rows // 2)
         return row // 8 % 2, first + row // 16 * 8 + row % 8, first + tl.arange(0, C.rows // 2)
     else:
@@ -109,7 +122,10 @@ def find_rows(tile, p, C: tl.constexpr):
 
 @inline
 def add_adapters(total, lora_addresses, scalings, layer, row, token, p, C: tl.constexpr, A: tl.constexpr):
-    """`halves` has the addresses of each adapter's `x @ A.T`, [splits, tokens, rank], and of its B."""
+    """The LoRA epilogue: adds `B @ (scaling * x @ A.T).T` to `total`, for each adapter of the tile's layer.
+
+    `lora_addresses` has two addresses for each adapter: of `x @ A.T`, fp32 [splits, tokens, rank], and of B.
+    """
     LAYERS: tl.constexpr = A.layers
     RANKS: tl.constexpr = A.ranks
     SPLITS: tl.constexpr = A.splits
@@ -136,9 +152,11 @@ def add_adapters(total, lora_addresses, scalings, layer, row, token, p, C: tl.co
 def project(
     x, addresses, lora_addresses, scalings, p, C: tl.constexpr, A: tl.constexpr, CHAINED: tl.constexpr
 ):
-    """A program computes some rows of one layer for some tokens, over one split of the inputs.
+    """`x @ weight.T + bias`, with LoRA, for each layer; or if `C.gated`, `activation(gate(x)) * up(x)`.
 
-    A result is [splits, tokens, outputs]. Rows and tokens past the last repeat it, and are not stored.
+    A program computes one tile of output features and tokens, over one split of the input features. Each
+    result is [splits, tokens, outputs], and its reader sums the splits. Rows and tokens out of bounds are
+    clamped to the last one, and not stored.
     """
     F: tl.constexpr = C.four_bits
     PACKED: tl.constexpr = 1 if F is None else 2
@@ -153,6 +171,7 @@ def project(
     ITEM: tl.constexpr = C.weight_dtype.primitive_bitwidth // 8
     rows = address_per_row(addresses.weight, layer, C) + int64(row)[:, None] * (inputs // PACKED * ITEM)
     prefetch(rows + start // PACKED * ITEM, (stop - start) // PACKED * ITEM, C.prefetched, CHAINED)
+    # With LoRA the previous launch is the shrink step, whose result only the epilogue has to wait for.
     if A is None:
         wait_for_previous(CHAINED)
     let_next_launch(CHAINED)

@@ -1,4 +1,9 @@
-"""Recurrent layers: the causal convolution, the gated delta rule and Mamba 2's scan."""
+"""Kernels for the recurrent layers of hybrid models. `kvops.ops.recurrent` plans their launches.
+
+- convolution.py: the causal depthwise convolution.
+- scan.py: the gated delta rule and Mamba 2's selective scan.
+- pieces.py: how both find a step's sequences and their state slots.
+"""
 
 # ruff: noqa: F401
 from kvops.kernels.recurrent import convolution, pieces, scan

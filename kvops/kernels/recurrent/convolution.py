@@ -1,4 +1,8 @@
-"""A causal depthwise convolution over a step's packed tokens. Its state is each sequence's last inputs."""
+"""The causal depthwise conv1d of Mamba and gated delta layers, over a step's packed tokens.
+
+A sequence's state is its last `width - 1` inputs, kept in a slot. A step's tokens are cut into *pieces* of at
+most PIECE_TOKENS of one sequence (see `kvops.formats.recurrent.Piece`).
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,17 +22,21 @@ class Config:
     weight_dtype: Any
     grain: int
     channels: int
-    width: int
+    width: int  # taps of the filter
     has_bias: bool
     silu: bool
-    tile_tokens: int  # 1, or a whole piece
+    tile_tokens: int  # 1 for decode, or PIECE_TOKENS for prefill
     tile_channels: int
-    tile_state: int  # rows: the power of two from `width - 1` on
+    tile_state: int  # rows of the state's tile: `width - 1` rounded up to a power of two
 
 
 @inline
 def load_inputs(token, live, x, x_stride, state, piece, C: tl.constexpr):
-    """The inputs of those tokens, counted from the piece's first. Those before the step are in `state`."""
+    """Loads the convolution's inputs at positions `token`, counted from the piece's first token, in fp32.
+
+    A negative position is in the previous piece of `x`, or, in a sequence's first piece, in the saved
+    `state`. A sequence with no state yet reads zeros there.
+    """
     in_step = (token >= 0) | (piece.source == FOLLOWS)
     new = load_float(x + multiple(int64(token) * x_stride, C.grain), live & in_step)
     old = load_float(
@@ -39,7 +47,11 @@ def load_inputs(token, live, x, x_stride, state, piece, C: tl.constexpr):
 
 @triton.jit
 def convolve(out, x, weight, bias, descriptor, first_piece, x_stride, C: tl.constexpr, CHAINED: tl.constexpr):
-    """A program computes some channels of one piece. In a sequence's first piece it also writes the state."""
+    """`out = conv1d(x) + bias`, then SiLU if `C.silu`. `x` and `out` are [tokens, channels].
+
+    A program computes a tile of channels for one piece. The programs of a sequence's first piece also write
+    its new state: the last `width - 1` inputs after this step.
+    """
     TILES: tl.constexpr = (C.channels + C.tile_channels - 1) // C.tile_channels
     channel = (tl.program_id(0) % TILES * C.tile_channels + tl.arange(0, C.tile_channels))[None, :]
     token, exists = tl.arange(0, C.tile_tokens)[:, None], channel < C.channels
@@ -64,6 +76,6 @@ def convolve(out, x, weight, bias, descriptor, first_piece, x_stride, C: tl.cons
         row = tl.arange(0, C.tile_state)[:, None]
         in_state = exists & (row < C.width - 1)
         last_inputs = load_inputs(piece.left + row - (C.width - 1), in_state, x, x_stride, state, piece, C)
-        tl.debug_barrier()  # the target may be the source, whose rows move up
+        tl.debug_barrier()  # the target slot may be the source slot, so finish reading before writing
         target = slot_at(descriptor, piece.target, C.dtype) + row * C.channels + channel
         tl.store(target, convert(last_inputs, tl.float32, C.dtype), in_state)

@@ -1,4 +1,8 @@
-"""Recurrent state on the device: reading a step's pieces, and finding slots."""
+"""Device functions that the convolution and scan kernels share, to find their sequences and states.
+
+A *piece* is up to PIECE_TOKENS of one sequence's tokens in a step, and a *slot* holds one sequence's
+recurrent state. Both are found through the layer's descriptor, a small device tensor of addresses.
+"""
 
 import triton.language as tl
 
@@ -15,11 +19,13 @@ FOLLOWS = tl.constexpr(recurrent.FOLLOWS)
 
 @inline
 def load_piece(descriptor, index):
+    """Loads piece number `index`: its first token, the tokens left, and its source and target slots."""
     at = step_of(descriptor) + 4 * index
     return Piece(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3))
 
 
 @inline
 def slot_at(descriptor, slot, TYPE: tl.constexpr):
+    """A pointer, to elements of TYPE, to the start of the layer's state slot number `slot`."""
     size = tl.load(field(descriptor, PAGE_BYTES)) // (TYPE.primitive_bitwidth // 8)
     return data(descriptor, 0, TYPE) + multiple(int64(slot) * size, 128 // TYPE.primitive_bitwidth)

@@ -1,12 +1,18 @@
-"""The gated delta rule and Mamba 2's scan, which are one recurrence. For each head and token:
+"""Kernels for the gated delta rule and Mamba 2's selective scan, which are one recurrence.
 
-    S = exp(g) * S + u k^T        y = S q
+For each head and token, with the state S of shape [value_dim, key_dim]:
 
-Mamba 2 writes `u = dt * v`. The delta rule writes `u = beta * (v - exp(g) * S k)`, with q and k normalized.
+    S = exp(g) * S + u k^T
+    y = S q
 
-`scan_token` takes one token, as written. Prompts go a chunk at a time (Yang et al., 2024), in two launches:
-`mix_chunk` finds how a chunk's tokens act on each other, which needs no state, and `scan_chunks` carries the
-state through them with a few matrix products each.
+Mamba 2's update is `u = dt * v`. The delta rule's is `u = beta * (v - exp(g) * S k)`, with q and k
+L2-normalized.
+
+Decode takes one token at a time, in `scan_token`. Prefill takes a chunk at a time (Yang et al., 2024), in two
+launches: `mix_chunk` computes the intra-chunk matrices, which need no state, and `scan_chunks` carries the
+state from chunk to chunk with a few matmuls each.
+
+A *piece* is up to PIECE_TOKENS of one sequence's tokens in a step, and a *slot* holds one sequence's state.
 """
 
 from dataclasses import dataclass
@@ -21,17 +27,17 @@ from kvops.kernels.launch import chain
 from kvops.kernels.recurrent.pieces import PIECE_TOKENS, load_piece, slot_at
 
 NORM_EPS = tl.constexpr(1e-6)
-# For each token of a chunk, the factors on the state's answers to its query and to its key, on what it
-# writes, and on the state over the whole chunk.
+# The per-token scales that `mix_chunk` hands to `scan_chunks`: for S q, for S k, for the token's update of
+# the state, and the state's decay over the whole chunk.
 QUERY_SCALE, KEY_SCALE, UPDATE_SCALE, STATE_DECAY, NUM_SCALES = map(tl.constexpr, range(5))
 
 
 @dataclass(frozen=True)
 class Config:
     dtype: Any
-    operand: Any  # of the matrix products
-    split: bool  # whether an fp32 matrix enters a product as two operands, which doubles its precision
-    intermediate: Any  # of the computed matrices that enter a product: fp32 if they are split, or `operand`
+    operand: Any  # the dtype of the matmuls' operands
+    split: bool  # whether an fp32 matrix enters a matmul as a high and a low operand, for twice the precision
+    intermediate: Any  # the dtype of computed matrices that enter a matmul: fp32 if `split`, else `operand`
     a_log_dtype: Any
     dt_bias_dtype: Any
     skip_dtype: Any
@@ -40,17 +46,17 @@ class Config:
     key_heads: int
     key_dim: int
     value_dim: int
-    delta: bool
+    delta: bool  # the gated delta rule if True, else Mamba 2
     beta_scale: float
     dt_min: float
     dt_max: float
     tile_keys: int
     tile_values: int
-    chunk: int  # tokens. It divides a piece
+    chunk: int  # tokens in a chunk; divides PIECE_TOKENS
 
 
 class Strides(NamedTuple):
-    """From token to token."""
+    """Elements from one token to the next, in each input."""
 
     q: int
     k: int
@@ -61,12 +67,16 @@ class Strides(NamedTuple):
 
 @inline
 def vectors_at(address, token, stride, first, C: tl.constexpr):
+    """Pointers to element `first` of each token's row, in a tensor whose rows are `stride` apart."""
     return pointer(address, C.dtype, C.grain) + multiple(int64(token) * stride + first, C.grain)
 
 
 @inline
 def load_queries_or_keys(address, token, stride, head, live, C: tl.constexpr):
-    """The queries or keys that a head reads, as they are stored: [tokens, tile_keys]."""
+    """Loads one head's queries or keys, [tokens, tile_keys], in their stored dtype.
+
+    Several value heads may share a key head, as in grouped-query attention.
+    """
     key, first = tl.arange(0, C.tile_keys)[None, :], head // (C.heads // C.key_heads) * C.key_dim
     at = vectors_at(address, token, stride, first, C)[:, None] + key
     return tl.load(at, live[:, None] & (key < C.key_dim), other=0.0)
@@ -74,12 +84,14 @@ def load_queries_or_keys(address, token, stride, head, live, C: tl.constexpr):
 
 @inline
 def inverse_norms(x, C: tl.constexpr):
+    """1 / the L2 norm of each row of `x`, in fp32."""
     wide = convert(x, C.dtype, tl.float32)
     return tl.rsqrt(tl.sum(wide * wide, 1) + NORM_EPS)
 
 
 @inline
 def softplus(x):
+    """`log(1 + exp(x))`, with a series where `1 + exp(-|x|)` would lose the small term's precision."""
     small = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0.0) + tl.where(
         small < 2.0**-6, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small)
@@ -88,7 +100,10 @@ def softplus(x):
 
 @inline
 def gates(dt, beta, a_log, dt_bias, token, head, live, p, C: tl.constexpr):
-    """The tokens' g, and their beta or dt. Both are 0 for a token that is not `live`."""
+    """Each token's log decay g, and its update rate: beta for the delta rule, dt for Mamba 2.
+
+    Both are 0 for a token that is not `live`, which therefore leaves the state unchanged.
+    """
     step = load_float(pointer(dt, C.dtype) + int64(token) * p.dt + head, live)
     step = softplus(step + load_float(pointer(dt_bias, C.dt_bias_dtype) + head, head >= 0))
     step = tl.where(step < C.dt_min, C.dt_min, tl.where(step > C.dt_max, C.dt_max, step))
@@ -102,7 +117,7 @@ def gates(dt, beta, a_log, dt_bias, token, head, live, p, C: tl.constexpr):
 
 @inline
 def program_tile(C: tl.constexpr):
-    """The program's sequence among those of its launch, its head, and its rows of that head's state."""
+    """What this program works on: a sequence's index in the launch, a head, and rows of that head's state."""
     TILES: tl.constexpr = (C.value_dim + C.tile_values - 1) // C.tile_values
     i = tl.program_id(0)
     return (
@@ -114,7 +129,7 @@ def program_tile(C: tl.constexpr):
 
 @inline
 def state_at(descriptor, slot, head, value, key, C: tl.constexpr):
-    """Pointers into a slot, and their mask."""
+    """Pointers to a tile of one head's state in `slot`, and their mask, which is all False if `slot < 0`."""
     at = slot_at(descriptor, slot, tl.float32) + (head * C.value_dim + value) * C.key_dim + key
     return at, only_if((value < C.value_dim) & (key < C.key_dim), slot >= 0)
 
@@ -123,7 +138,10 @@ def state_at(descriptor, slot, head, value, key, C: tl.constexpr):
 def scan_token(
     out, q, k, v, dt, beta, a_log, dt_bias, skip, descriptor, p, C: tl.constexpr, CHAINED: tl.constexpr
 ):
-    """A program takes a tile of one sequence's state through one token. It reads and writes it once."""
+    """The decode step: advances each sequence's state by one token, and writes that token's output.
+
+    A program reads and writes one tile of one head's state, once.
+    """
     index, head, value = program_tile(C)
     value, key = value[:, None], tl.arange(0, C.tile_keys)[None, :]
     chain(CHAINED)
@@ -155,14 +173,17 @@ def scan_token(
 
 @inline
 def rounding_residual(x, C: tl.constexpr):
-    """What rounding `x` to an operand loses, as a second operand."""
+    """The error of rounding fp32 `x` to the operand dtype, itself in the operand dtype."""
     rounded = convert(convert(x, tl.float32, C.operand), C.operand, tl.float32)
     return convert(x - rounded, tl.float32, C.operand)
 
 
 @inline
 def matmul_add(total, a, b, C: tl.constexpr):
-    """`total + a @ b`. fp32 matrices are rounded to operands; with `C.split` their remainders count too."""
+    """`total + a @ b`, with `a` and `b` rounded to the operand dtype.
+
+    With `C.split`, the rounding residual of each fp32 matrix is multiplied too, for twice the precision.
+    """
     rounded_a, rounded_b = convert(a, a.dtype, C.operand), convert(b, b.dtype, C.operand)
     if C.split and a.dtype == tl.float32:
         total = dot(rounding_residual(a, C), rounded_b, total)
@@ -173,16 +194,18 @@ def matmul_add(total, a, b, C: tl.constexpr):
 
 @inline
 def matmul(a, b, C: tl.constexpr):
+    """`a @ b` in fp32, with operands as in `matmul_add`."""
     return matmul_add(tl.full([a.shape[0], b.shape[1]], 0, tl.float32), a, b, C)
 
 
 @inline
 def delta_inverse(key_scores, beta, row, column, C: tl.constexpr):
-    """`(diag(1 / beta) + overlap)^-1`, from the inverses of diagonal blocks that double in size.
+    """`(diag(1 / beta) + key_scores)^-1`: the triangular solve of the chunked delta rule.
 
-    `overlap` is strictly lower triangular. Each level reads the earlier entries rounded exactly as
-    `scan_chunks` will read them, so the new entries correct those roundings, as the recurrence corrects a
-    wrong state. If the result were scaled or rounded afresh, its errors would add up over equal keys.
+    `key_scores` is the decayed K K^T, strictly lower triangular. The inverse is built from the inverses of
+    diagonal blocks that double in size. Each level reads the earlier entries rounded exactly as `scan_chunks`
+    will read them, so the new entries correct those roundings, as the recurrence corrects a wrong state. If
+    the result were scaled or rounded afresh, its errors would add up over repeated keys.
     """
     pairs = tl.where(row // 2 == column // 2, -key_scores * beta[:, None], 0.0)
     inverse = tl.where(row == column, 1.0, pairs) * beta[None, :]
@@ -195,9 +218,10 @@ def delta_inverse(key_scores, beta, row, column, C: tl.constexpr):
 
 @inline
 def scratch_at(matrices, scales, token, head, C: tl.constexpr):
-    """Pointers to the tokens' rows of their chunk's first matrix, and to their first factors.
+    """Pointers into the scratch that `mix_chunk` writes and `scan_chunks` reads, for one head's tokens.
 
-    The delta rule has a second matrix, `C.chunk` further on.
+    Returns each token's row of the scores matrix, [tokens, chunk], and its first scale, [tokens]. The delta
+    rule's inverse matrix lies `C.chunk` elements after the scores.
     """
     row = int64(token) * C.heads + head
     matrix = (
@@ -224,10 +248,10 @@ def mix_chunk(
     C: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """A program writes one head's matrices and factors for one chunk.
+    """The first prefill launch: a program computes one head's intra-chunk matrices and scales for one chunk.
 
-    The first matrix takes what the tokens write to their outputs. The delta rule's second takes the errors of
-    the chunk's first state to what the tokens write.
+    The scores, a causal and decayed Q K^T, map the tokens' updates u to their outputs. The delta rule also
+    needs an inverse matrix, which maps `v - S k`, for the state S at the chunk's start, to the updates u.
     """
     CHUNKS: tl.constexpr = PIECE_TOKENS // C.chunk
     head, chunk = tl.program_id(0) % C.heads, tl.program_id(0) // C.heads
@@ -268,7 +292,10 @@ def mix_chunk(
 def scan_chunks(
     out, matrices, scales, q, k, v, skip, descriptor, first_piece, p, C: tl.constexpr, CHAINED: tl.constexpr
 ):
-    """A program takes a tile of one sequence's state, transposed, through all its tokens in the step."""
+    """The second prefill launch: carries each sequence's state through its chunks, and writes the outputs.
+
+    A program holds one tile of one head's state, transposed, for all of the sequence's tokens in this step.
+    """
     index, head, value = program_tile(C)
     value, key = value[None, :], tl.arange(0, C.tile_keys)[:, None]
     chain(CHAINED)

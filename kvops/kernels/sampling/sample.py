@@ -1,4 +1,11 @@
-"""Drawing a token from each row of logits, with no sort: each filter becomes a threshold on the score."""
+"""The sampling kernel: penalties, temperature, top-k, top-p, min-p and the draw, one program for each row.
+
+Nothing is sorted. Each filter becomes a threshold on the *score*, which is a logit after the penalties. A
+token's *weight* is its unnormalized probability, `exp((score - peak) / temperature)`, where the *peak* is the
+row's highest score. The draw is the argmax of `weight / Exp(1) noise`, as in the Gumbel-max trick.
+
+`kvops.ops.sampling.sample` packs the jobs and launches the kernel.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,14 +19,13 @@ from kvops.kernels.interpreter import inline, int64, loop
 from kvops.kernels.launch import chain
 
 INF = tl.constexpr(float("inf"))
-LARGEST = tl.constexpr(3.4028234663852886e38)
+LARGEST = tl.constexpr(3.4028234663852886e38)  # the largest finite fp32
 GAMMA, FIRST_FACTOR, SECOND_FACTOR = map(tl.constexpr, (splitmix.GAMMA, *splitmix.FACTORS))
 
 
-GREEDY, DRAW, DRAW_WITH_LOGPROB = map(
-    tl.constexpr, range(3)
-)  # EXACT draws too, and gives the right log-probability
-JOB_WORDS = tl.constexpr(16)
+# A job's mode. DRAW may skip finding top-p's threshold, so its log-probability is not to be used.
+GREEDY, DRAW, DRAW_WITH_LOGPROB = map(tl.constexpr, range(3))
+JOB_WORDS = tl.constexpr(16)  # 32-bit words in a `Job`
 
 
 @dataclass(frozen=True)
@@ -29,33 +35,33 @@ class Config:
     vocab: int
     padded_vocab: int  # the length of a row of scratch
     tile: int  # tokens that a program takes at a time
-    list_tile: int  # the same, when it reads a list
+    list_tile: int  # token ids that a program takes at a time from a list
     filters: bool  # whether any job has top-k or top-p
-    edits: bool  # whether any has penalties or banned tokens
+    edits: bool  # whether any job has penalties or banned tokens
 
 
 class Job(NamedTuple):
-    """One draw, as it lies in memory. Its key is 64 bits, and each other field an int32 or an fp32."""
+    """One draw and its settings, as they lie in memory. `key` has 64 bits; other fields are int32 or fp32."""
 
-    key: Any
-    row: Any
-    start: Any  # of its `seen` tokens and then its `banned` ones, in the lists
-    seen: Any
-    generated: Any  # how many of the last seen tokens were generated
-    banned: Any
+    key: Any  # seeds the draw's noise
+    row: Any  # of the logits
+    start: Any  # the offset in `token_lists` of the job's seen tokens, which its banned tokens follow
+    seen: Any  # how many tokens get the repetition penalty
+    generated: Any  # how many of those, at the end, also get the presence and frequency penalties
+    banned: Any  # how many tokens are banned
     mode: Any
     top_k: Any
     top_p: Any
     inv_temperature: Any
     nucleus_depth: Any  # how far below the peak a score can lie and still pass top-p
-    min_p_depth: Any
+    min_p_depth: Any  # the same for min-p
     repetition_penalty: Any
     presence_penalty: Any
     frequency_penalty: Any
 
 
 class Candidates(NamedTuple):
-    """The candidates of one row: the whole vocabulary, or the `count` ids at `shortlist`."""
+    """The tokens of one row that may be drawn: the whole vocabulary, or the `count` ids at `shortlist`."""
 
     logits: Any
     shortlist: Any
@@ -66,6 +72,7 @@ class Candidates(NamedTuple):
 
 @inline
 def load_job(address):
+    """Loads the `Job` at `address`, field by field."""
     i, f = pointer(address, tl.int32), pointer(address, tl.float32)
     return Job(
         tl.load(pointer(address, tl.uint64)),
@@ -88,13 +95,14 @@ def load_job(address):
 
 @inline
 def load_scores(logits, token, live):
+    """Loads the scores of the ids `token` in fp32, with -inf where not `live`."""
     x = convert(tl.load(logits + token, live, other=-INF), logits.dtype.element_ty, tl.float32)
-    return tl.where(x == INF, LARGEST, x)  # a forced token then takes all the weight
+    return tl.where(x == INF, LARGEST, x)  # finite, so a token forced with +inf gets all the weight, not NaN
 
 
 @inline
 def load_token_ids(tokens, first, count, C: tl.constexpr):
-    """A tile of a list of token ids, and which are live. An input's id may lie beyond the scores."""
+    """Loads a tile of a list of `count` token ids, and their mask. Ids past the vocabulary are masked."""
     place = first + tl.arange(0, C.list_tile)
     token = tl.load(tokens + place, place < count, other=C.vocab)
     return token, token < C.vocab
@@ -102,7 +110,10 @@ def load_token_ids(tokens, first, count, C: tl.constexpr):
 
 @inline
 def penalize(scores, logits, tokens, count, repetition_penalty, presence_penalty, C: tl.constexpr):
-    """It starts from the logits, so a token that is listed twice is written twice with one value."""
+    """Writes the scores of the `count` listed tokens after the repetition and presence penalties.
+
+    Each score is computed from the original logit, so a token that is listed twice is penalized once.
+    """
     for first in loop(0, count, C.list_tile):
         token, live = load_token_ids(tokens, first, count, C)
         x = load_scores(logits, token, live)
@@ -116,7 +127,7 @@ def penalize(scores, logits, tokens, count, repetition_penalty, presence_penalty
 
 @inline
 def apply_penalties(scores, logits, token_lists, job, C: tl.constexpr):
-    """Writes the row's `scores`, in fp32: its logits after the penalties, less the banned tokens."""
+    """Writes the row's fp32 `scores`: its logits after all three penalties, with -inf for banned tokens."""
     for first in tl.range(0, C.vocab, C.tile):
         column = first + tl.arange(0, C.tile)
         tl.store(scores + column, load_scores(logits, column, column < C.vocab), column < C.padded_vocab)
@@ -127,7 +138,7 @@ def apply_penalties(scores, logits, token_lists, job, C: tl.constexpr):
     penalize(scores, logits, generated, job.generated, job.repetition_penalty, job.presence_penalty, C)
     for first in loop(0, job.generated * (job.frequency_penalty != 0), C.list_tile):
         token, live = load_token_ids(generated, first, job.generated, C)
-        # The terms are equal, so their order changes no bit.
+        # All the atomic adds have the same value, so the result does not depend on their order.
         tl.atomic_add(scores + token, tl.where(live, -job.frequency_penalty, 0.0), live, "relaxed")
     tl.debug_barrier()
     for first in loop(0, job.banned, C.list_tile):
@@ -138,7 +149,7 @@ def apply_penalties(scores, logits, token_lists, job, C: tl.constexpr):
 
 @inline
 def load_candidates(candidates, first, C: tl.constexpr, FROM_SHORTLIST: tl.constexpr):
-    """Token ids and their scores, which are -inf past the end."""
+    """One tile of candidates from index `first` on: their token ids, and their scores (-inf past the end)."""
     if FROM_SHORTLIST:
         place = first + tl.arange(0, C.list_tile)
         token = tl.load(candidates.shortlist + place, place < candidates.count, other=0)
@@ -150,12 +161,13 @@ def load_candidates(candidates, first, C: tl.constexpr, FROM_SHORTLIST: tl.const
 
 @inline
 def log_weight(candidates, score):
+    """The log of a score's unnormalized probability: 0 at the row's peak."""
     return (score - candidates.peak) * candidates.inv_temperature
 
 
 @inline
 def column_maxima(logits, C: tl.constexpr):
-    """The best score in each column of the row seen as [tiles, tile], and whether any score is NaN."""
+    """One pass over a row, seen as [tiles, tile]: each column's highest score, and whether any is NaN."""
     best, has_nan = tl.full([C.tile], -INF, tl.float32), tl.full([C.tile], 0, tl.int32)
     for first in tl.range(0, C.vocab, C.tile):
         token = first + tl.arange(0, C.tile)
@@ -166,7 +178,10 @@ def column_maxima(logits, C: tl.constexpr):
 
 @inline
 def build_shortlist(candidates, threshold, C: tl.constexpr):
-    """Lists the tokens that score at least `least`. Returns them, and the weight of the whole row."""
+    """Compacts the ids of the tokens that score at least `threshold` into the row's shortlist.
+
+    Returns the shortlist as `Candidates`, and the total weight of the whole row.
+    """
     count, total = tl.full([], 0, tl.int32), tl.full([C.tile], 0, tl.float32)
     for first in tl.range(0, C.vocab, C.tile):
         token, score = load_candidates(candidates, first, C, False)
@@ -199,9 +214,10 @@ def split_at(candidates, pivot, C: tl.constexpr, WEIGHTED: tl.constexpr):
 
 @inline
 def find_threshold(candidates, low, target, C: tl.constexpr, WEIGHTED: tl.constexpr):
-    """The highest score, from `low` up, that leaves the wanted number or weight of tokens.
+    """The top-k threshold, or if WEIGHTED the top-p threshold, by bisection between `low` and the peak.
 
-    It is a bisection whose ends move on to the nearest scores, so each round rules out at least one.
+    The result is the highest score at or above which the shortlist has `target` tokens, or `target` weight.
+    Each bound snaps to the nearest actual score, so every round rules out at least one score.
     """
     high = candidates.peak
     while low < high:
@@ -213,7 +229,11 @@ def find_threshold(candidates, low, target, C: tl.constexpr, WEIGHTED: tl.conste
 
 @inline
 def exponential_noise(key, token):
-    """As `reference.exponential`. SplitMix's last shift is left out: it changes no bit that is used."""
+    """Exp(1) noise for each token id, from the SplitMix64 hash of the draw's `key` and the id.
+
+    It matches `exponential` in the torch reference. SplitMix64's last shift is left out, since that changes
+    none of the 31 bits used.
+    """
     z = key + token.to(tl.uint64) * GAMMA
     z = (z ^ (z >> 30)) * FIRST_FACTOR
     z = (z ^ (z >> 27)) * SECOND_FACTOR
@@ -223,7 +243,10 @@ def exponential_noise(key, token):
 
 @inline
 def draw(candidates, threshold, job, C: tl.constexpr, FROM_SHORTLIST: tl.constexpr):
-    """Draws among the tokens that score at least `least`. Returns the token, and their total weight."""
+    """Samples among the candidates that score at least `threshold`, or for a GREEDY job takes the argmax.
+
+    Returns the token, and the total weight of the candidates that passed the threshold.
+    """
     TILE: tl.constexpr = C.list_tile if FROM_SHORTLIST else C.tile
     best, winner = tl.full([TILE], -INF, tl.float32), tl.full([TILE], 0, tl.int32)
     total = tl.full([TILE], 0, tl.float32)
@@ -231,7 +254,7 @@ def draw(candidates, threshold, job, C: tl.constexpr, FROM_SHORTLIST: tl.constex
         token, x = load_candidates(candidates, first, C, FROM_SHORTLIST)
         weight = tl.where(x >= threshold, tl.exp(log_weight(candidates, x)), 0.0)
         total += weight
-        if job.mode != GREEDY:  # the largest weight / Exp(1) falls on each token in proportion to its weight
+        if job.mode != GREEDY:  # the argmax of weight / Exp(1) is a sample in proportion to the weights
             x = weight / exponential_noise(job.key, token)
         best, winner = tl.maximum(best, x), tl.where(x > best, token, winner)
     return tl.min(tl.where(best == tl.max(best, 0), winner, C.vocab - 1), 0), tl.sum(total, 0)
@@ -239,9 +262,14 @@ def draw(candidates, threshold, job, C: tl.constexpr, FROM_SHORTLIST: tl.constex
 
 @inline
 def draw_from_shortlist(candidates, maxima, min_p_threshold, job, C: tl.constexpr):
-    """Finds the filters' edge among the tokens that could pass. `best` is the survey's."""
+    """Samples under top-k and top-p: shortlists the tokens that could pass, finds the thresholds, and draws.
+
+    `maxima` is from `column_maxima`. Returns the token, and the total weight of the tokens that passed.
+    """
     threshold = tl.maximum(tl.where(job.top_k > 0, -INF, candidates.peak - job.nucleus_depth), -LARGEST)
-    for i in tl.static_range(3):  # k or more tokens reach the lowest of k groups' maxima, and few others do
+    # A cheap lower bound for top-k's threshold: with k or more groups, at least k tokens reach the lowest of
+    # the groups' maxima, and few other tokens do. The numbers of groups to try are 64, 1024 and the tile.
+    for i in tl.static_range(3):
         lowest = min_of_group_maxima(maxima, min(64 << 4 * i, C.tile))
         threshold = tl.where(
             (job.top_k > 0) & (job.top_k <= min(64 << 4 * i, C.tile)),
@@ -259,12 +287,16 @@ def draw_from_shortlist(candidates, maxima, min_p_threshold, job, C: tl.constexp
 
 @inline
 def min_of_group_maxima(maxima, GROUPS: tl.constexpr):
+    """The lowest maximum among GROUPS groups of `maxima`. At least GROUPS tokens reach that score."""
     return tl.min(tl.max(tl.reshape(maxima, [maxima.shape[0] // GROUPS, GROUPS]), 0), 0)
 
 
 @inline
 def outside_nucleus(candidates, score, top_p, C: tl.constexpr):
-    """Whether better tokens already hold `top_p` of the weight, and the lowest of their scores."""
+    """Whether top-p excludes this `score`, because higher scores already hold `top_p` of the weight.
+
+    Also returns the lowest of those higher scores, as the threshold for the next draw.
+    """
     better, total = tl.full([C.tile], 0, tl.float32), tl.full([C.tile], 0, tl.float32)
     lowest = tl.full([C.tile], INF, tl.float32)
     for first in tl.range(0, C.vocab, C.tile):
@@ -277,7 +309,11 @@ def outside_nucleus(candidates, score, top_p, C: tl.constexpr):
 
 @inline
 def draw_until_in_nucleus(candidates, threshold, job, C: tl.constexpr):
-    """The noise stays the same, so this ends at the nucleus' own winner without ever finding its edge."""
+    """Top-p by rejection: draws, and while the token is outside the nucleus, draws among higher scores only.
+
+    Every round uses the same noise, so the result is the token that a draw from the exact nucleus would give,
+    although the nucleus' threshold is never computed.
+    """
     token, weight, again = tl.full([], 0, tl.int32), tl.full([], 0, tl.float32), tl.full([], 1, tl.int1)
     while again:
         token, weight = draw(candidates, threshold, job, C, False)
@@ -302,7 +338,11 @@ def sample(
     C: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """A program carries out one `Job`. `shortlists` and `edited` are scratch, with a row for each."""
+    """Draws a token for each `Job`, and writes it to `drawn` and its log-probability to `logprobs`.
+
+    A program does one job. `shortlists` (int32) and `penalized` (fp32) are scratch, [jobs, padded_vocab].
+    `token_lists` has all jobs' seen and banned token ids.
+    """
     i = int64(tl.program_id(0))
     chain(CHAINED)
     job = load_job(jobs + i * JOB_WORDS * 4)

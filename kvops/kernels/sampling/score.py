@@ -1,4 +1,4 @@
-"""Reading a row of logits once, for its log-sum-exp, its argmax and one token's log-probability."""
+"""The scoring kernel: a row's log-sum-exp, its argmax and one token's log-probability, in one pass."""
 
 import triton
 import triton.language as tl
@@ -22,7 +22,11 @@ def score(
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """A program does one job, two int64: a row and its target. Each lane keeps its own running sum."""
+    """Writes each job's log-probability of its target token, and its row's log-sum-exp and first argmax.
+
+    `jobs` is int64 [programs, 2]: a row of `logits`, and a target token. Each lane of the tile keeps its own
+    online-softmax maximum and sum, and the lanes are combined at the end.
+    """
     i = int64(tl.program_id(0))
     row, target = tl.load(pointer(jobs, tl.int64) + 2 * i), tl.load(pointer(jobs, tl.int64) + 2 * i + 1)
     logits = pointer(logits, DTYPE, GRAIN) + multiple(row * row_stride, GRAIN)

@@ -1,4 +1,4 @@
-"""A checksum of many tensors' bytes in one launch."""
+"""The checksum kernel behind `kvops.ops.sum.digest.Digest`: many tensors' bytes in one launch."""
 
 import triton
 import triton.language as tl
@@ -7,13 +7,13 @@ from kvops.kernels.elements import pointer
 from kvops.kernels.interpreter import inline, int64, loop
 from kvops.kernels.sampling.sample import FIRST_FACTOR, GAMMA
 
-SECTOR = tl.constexpr(32)  # bytes: memory gives no fewer at a time
-WORDS = tl.constexpr(4)  # in a sector
+SECTOR = tl.constexpr(32)  # bytes: the smallest unit that a GPU reads from memory
+WORDS = tl.constexpr(4)  # 64-bit words in a sector
 
 
 @inline
 def hash_word(word, index):
-    """Not linear, so that no two changes cancel, nor two words that change places."""
+    """Hashes a word with its index. The hash is not linear, so neither two changes nor a swap cancel out."""
     z = word.to(tl.uint64) + index.to(tl.uint64) * GAMMA
     z = (z ^ (z >> 32)) * FIRST_FACTOR
     return (z ^ (z >> 29)).to(tl.int64, bitcast=True)
@@ -21,7 +21,11 @@ def hash_word(word, index):
 
 @triton.jit
 def digest(out, chunks, TILE: tl.constexpr):
-    """A program takes a chunk, (address, bytes, step): each `step`th whole sector, and its ragged ends."""
+    """Writes an int64 checksum to `out` for each chunk of memory. A program handles one chunk.
+
+    `chunks` is int64 [programs, 3]: an address, a size in bytes, and a step. The checksum covers every
+    `step`th aligned sector of the chunk, and the unaligned bytes at both ends.
+    """
     chunk = pointer(chunks, tl.int64) + 3 * tl.program_id(0)
     address, nbytes, step = tl.load(chunk), tl.load(chunk + 1), tl.load(chunk + 2)
     head = tl.minimum(-address & (SECTOR - 1), nbytes)

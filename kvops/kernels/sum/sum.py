@@ -1,10 +1,13 @@
-"""The strided sum.
+"""The kernel behind `kvops.sum`: a deterministic sum over any axes of a strided tensor.
 
-A tile has three axes, in memory order: kept axes flattened, summed axes flattened (runs), and
-the input's fastest axis (columns), which is kept or summed.
+`kvops.ops.sum.sum_plan` reduces the input to three axes, which a tile has too:
 
-Runs are ragged if they start at unaligned addresses. Their aligned middles are then read with vector
-loads, and their two ends apart.
+- *kept*: the axes that remain in the output, flattened;
+- *runs*: the summed axes, flattened;
+- *columns*: the input's fastest axis, which is either kept or summed, and is in neither of the above.
+
+Summed runs are *ragged* if they start at unaligned addresses. The aligned middle of each is then read with
+vector loads, and its two ends in a separate loop.
 """
 
 from dataclasses import dataclass
@@ -21,42 +24,44 @@ from kvops.kernels.tiles import unravel
 
 
 class Walk(NamedTuple):
-    """Axes carry the input's stride, then the output's."""
+    """A launch's run-time sizes and strides. Each axis has the input's stride, then the output's."""
 
     kept_axes: tuple[Axis, ...]
     run_axes: tuple[Axis, ...]
     col_axis: Axis
-    kept: int
-    runs: int
+    kept: int  # the product of the sizes in `kept_axes`
+    runs: int  # the product of the sizes in `run_axes`
     cols: int  # if ragged, the most columns that an aligned middle can have
     run_span: int  # runs that one program sums
     run_parts: int  # programs along the runs
-    col_span: int
-    col_parts: int
-    split_stride: int  # between the outputs of programs that share a sum
-    lead: int  # a ragged input's address is rounded down; its first element is this many further on
-    end: int  # elements from that address to just past the input's last
+    col_span: int  # columns that one program takes
+    col_parts: int  # programs along the columns
+    split_stride: int  # elements between the partial sums of programs that share an output
+    lead: int  # a ragged input's address is rounded down to a vector; this many elements precede the input
+    end: int  # elements from the rounded address to the end of the input
 
 
 @dataclass(frozen=True)
 class Tile:
+    """The constexpr config. A program loads [kept, runs, cols] elements at a time."""
+
     kept: int
     runs: int
     cols: int
-    keep_cols: bool
-    unit_stride: bool  # whether the input's columns are neighbours
-    ragged: bool  # whether runs start anywhere, so that their unaligned ends are read apart
-    grain: int
-    out_grain: int  # above 1, the output's columns are neighbours too
-    index_64_bits: bool
-    input: Any
+    keep_cols: bool  # whether the columns are an output axis, rather than summed
+    unit_stride: bool  # whether the input's columns are contiguous
+    ragged: bool  # whether runs start unaligned, so that their ends are read separately
+    grain: int  # elements in one vector load
+    out_grain: int  # elements in one vector store; above 1 only if the output's columns are contiguous
+    index_64_bits: bool  # whether a kept or run index needs 64 bits
+    input: Any  # this and the next two are Triton dtypes
     accumulator: Any
     output: Any
 
 
 @inline
 def run_starts(kept, first_run, run_stop, walk, TILE: tl.constexpr):
-    """Where a tile's runs start, as [kept, runs, 1], and which of them exist."""
+    """The element offset of each run in a tile, and which runs exist: [kept, runs, 1] each."""
     GRAIN: tl.constexpr = 1 if TILE.ragged else TILE.grain
     run = first_run + tl.arange(0, TILE.runs)
     start = unravel(kept, walk.kept_axes, 0, TILE.index_64_bits, GRAIN)[:, None]
@@ -66,13 +71,14 @@ def run_starts(kept, first_run, run_stop, walk, TILE: tl.constexpr):
 
 @inline
 def aligned_middle(start, walk, TILE: tl.constexpr):
-    """The start and the length of the aligned middle of ragged runs."""
+    """For ragged runs that begin at `start`, the offset and length of the part made of whole vectors."""
     middle = multiple(start + walk.lead + TILE.grain - 1, TILE.grain)
     return middle, multiple(start + walk.lead + walk.col_axis.size - middle, TILE.grain)
 
 
 @inline
 def load_tile(x, kept, first_run, run_stop, first_col, walk, TILE: tl.constexpr):
+    """Loads [kept, runs, cols] input elements, 0 out of bounds. Of ragged runs, only the middles."""
     start, live = run_starts(kept, first_run, run_stop, walk, TILE)
     if TILE.ragged:
         start, length = aligned_middle(start, walk, TILE)
@@ -85,7 +91,10 @@ def load_tile(x, kept, first_run, run_stop, first_col, walk, TILE: tl.constexpr)
 
 @inline
 def load_vector(x, first, live, walk, TILE: tl.constexpr):
-    """Loads the aligned vectors at `first` [kept, runs, 1], without reading past the input's end."""
+    """Loads one aligned vector at each offset `first` [kept, runs, 1], in the accumulator's dtype.
+
+    The input's last vector may be partial, so it is loaded under a mask: nothing past the end is read.
+    """
     element = tl.arange(0, TILE.grain)[None, None, :]
     aligned_end = multiple(int64(walk.end), TILE.grain)
     last = tl.load(x + aligned_end + element, aligned_end + element < walk.end, other=0)
@@ -113,14 +122,14 @@ def sum_ends(x, kept, first_run, run_stop, walk, TILE: tl.constexpr):
 
 @inline
 def accumulate(x, kept, run_part, col_part, walk, TILE: tl.constexpr):
-    """A program's share of the input, summed to [kept, cols], or to [kept, 1]."""
+    """Sums this program's runs and columns: to [kept, cols] if columns are kept, else to [kept, 1]."""
     first_run, first_col = int64(run_part) * walk.run_span, int64(col_part) * walk.col_span
     run_stop = tl.minimum(first_run + walk.run_span, int64(walk.runs))
     col_stop = tl.minimum(first_col + walk.col_span, int64(walk.cols))
     steps = tl.cdiv(run_stop - first_run, TILE.runs) * tl.cdiv(col_stop - first_col, TILE.cols)
 
-    # Each tile is added one step after it is asked for. Otherwise ptxas saves registers by waiting
-    # for one load before it issues the next, and too few bytes are in flight.
+    # Software pipelining: each tile is added one iteration after its load is issued. Otherwise ptxas saves
+    # registers by waiting for one load before it issues the next, and too few bytes are in flight.
     total = tl.full([TILE.kept, TILE.runs, TILE.cols], 0, TILE.accumulator)
     run, col = first_run, first_col
     tile = load_tile(x, kept, run, run_stop, col, walk, TILE)
@@ -144,9 +153,11 @@ def accumulate(x, kept, run_part, col_part, walk, TILE: tl.constexpr):
 
 @triton.jit
 def strided_sum(out, x, beta_bits, walk, TILE: tl.constexpr, ADD: tl.constexpr, CHAINED: tl.constexpr):
-    """A program sums a span of runs and columns for one tile of outputs, always in the same order.
+    """`out = sum(x)`, or with ADD `out = sum(x) + beta * out`. The order of additions is fixed.
 
-    Where programs share a sum, each writes its own partial result for a second launch to add up.
+    A program sums a span of runs and columns for one tile of outputs. Where several programs share an output,
+    each writes its own partial sum, and a second launch adds those up. `beta_bits` is an fp64's bits for a
+    float output, and an int64 otherwise.
     """
     col_part = tl.program_id(0) % walk.col_parts
     run_part = tl.program_id(0) // walk.col_parts % walk.run_parts

@@ -1,4 +1,4 @@
-"""concat."""
+"""`kvops.concat`: `torch.cat` as strided copies, several inputs to a launch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +13,22 @@ from kvops.ops.copy.transfer import MAX_JOBS, Part, Transfer, cached_plan
 from kvops.ops.library import check_in_place, check_inputs, define, direct
 from kvops.torch_internals import bump_versions
 
-SMALL_BYTES = 1 << 20  # inputs count as small up to this mean size
+SMALL_BYTES = 1 << 20  # many inputs of at most this mean size go to `torch.cat`
 
 
 def concat(tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor | None = None) -> torch.Tensor:
-    """`torch.cat`, but faster on large or strided inputs. `out` is never resized."""
+    """`torch.cat`, but faster on large or strided inputs.
+
+    Args:
+        tensors: a list or tuple of tensors on one device, of one shape except along `dim`: `[..., n_i, ...]`.
+            Strides are free, and dtypes are promoted as in torch.
+        dim: the axis to join along. It may be negative.
+        out: optional, `[..., sum(n_i), ...]` with any strides. It sets the result's dtype, and is never
+            resized.
+
+    Returns:
+        `out`, or a new contiguous tensor `[..., sum(n_i), ...]`.
+    """
     if not isinstance(tensors, list | tuple):
         raise TypeError(f"tensors is a {type(tensors).__name__}: expected a list or tuple of tensors")
     if len(tensors) == 0:
@@ -37,12 +48,13 @@ def concat(tensors: Sequence[torch.Tensor], dim: int = 0, *, out: torch.Tensor |
 
 
 def _concat_small(tensors: Sequence[Any], dim: int, out: Any) -> torch.Tensor | None:
-    """Many small inputs go to torch's loop in C++: Python takes longer to look at one than a GPU to copy it.
+    """The fast path for many small inputs: `torch.cat`, whose loop over the inputs is in C++.
 
-    Returns None, with nothing written, for any other call. Those that torch refuses get kvops' own errors.
+    Python takes longer to inspect a small tensor than a GPU takes to copy it. Returns None, with nothing
+    written, if the inputs are not small or torch refuses them; the caller's checks then raise kvops' errors.
     """
     first = tensors[0]
-    # The interpreter is there to run the kernels.
+    # Never taken under Triton's interpreter, whose purpose is to exercise the kernels.
     if not (direct(first) and (out is None or direct(out))) or backend(first.device) == "interpreter":
         return None
     try:
@@ -57,12 +69,12 @@ def _concat_small(tensors: Sequence[Any], dim: int, out: Any) -> torch.Tensor | 
 
 
 def _is_concatenated(shape: Sequence[int]) -> bool:
-    """False for the shape of `empty(0)`, which torch.cat skips among tensors of any shape."""
+    """False for the shape of `torch.empty(0)`, which torch.cat skips among tensors of any shape."""
     return len(shape) != 1 or shape[0] != 0
 
 
 def _check(tensors: Sequence[Shaped], dim: int, out: Shaped | None) -> tuple[list[int], torch.dtype]:
-    """The result's shape and dtype."""
+    """Validates a concat's arguments, and returns the result's shape and dtype."""
     dtype = checks.promote("tensors", [x.dtype for x in tensors])
     included = [x for x in tensors if _is_concatenated(x.shape)] or [tensors[0]]
     shape = list(included[0].shape)
@@ -83,6 +95,7 @@ def _check(tensors: Sequence[Shaped], dim: int, out: Shaped | None) -> tuple[lis
 def _plan(
     signatures: tuple[Signature, ...], dim: int, dtype: torch.dtype | None, out: Signature | None
 ) -> tuple[Layout, Transfer]:
+    """The result's layout, and the `Transfer` that copies each input into its slice of the result."""
     sources = [Layout(*each) for each in signatures]
     result = None if out is None else Layout(*out)
     shape, promoted = _check(sources, dim, result)
@@ -99,6 +112,7 @@ def _plan(
 def _run(
     tensors: Sequence[torch.Tensor], dim: int, dtype: torch.dtype | None, out: torch.Tensor | None = None
 ) -> torch.Tensor:
+    """Concatenates plain tensors by the cached plan. This is also the operator's implementation."""
     result, transfer = _plan(
         tuple(map(signature, tensors)), dim, dtype, None if out is None else signature(out)
     )
@@ -111,15 +125,18 @@ def _run(
 
 
 def _fake(tensors: Sequence[torch.Tensor], dim: int, dtype: torch.dtype) -> torch.Tensor:
+    """The operator's result with only a shape and a dtype, for tracing by torch.compile."""
     return tensors[0].new_empty(_check(tensors, dim, None)[0], dtype=dtype)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    """Saves what `_backward` needs: `dim`, and each input's shape and whether it is complex."""
     tensors, ctx.dim, _ = inputs
     ctx.inputs = [(x.shape, x.is_complex()) for x in tensors]
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+    """The gradient of concat: each input gets its own slice of `grad`."""
     grads, start = [], 0
     for shape, is_complex in ctx.inputs:
         piece = grad.new_empty(0)

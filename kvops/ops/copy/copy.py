@@ -1,4 +1,8 @@
-"""Copies into an existing tensor: copy, slice_set and copy2d."""
+"""The public copies into an existing tensor: `kvops.copy`, `kvops.slice_set` and `kvops.copy2d`.
+
+Plain tensors go straight to the kernel. Under torch.compile or another tracer, an operator computes the
+converted source and torch writes it into `dst` (kvops/ops/library.py says why).
+"""
 
 import torch
 
@@ -12,7 +16,15 @@ from kvops.torch_internals import bump_versions
 
 
 def copy(dst: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
-    """`dst.copy_(src)` on one device: any strides, broadcasting and conversion. fp8 saturates."""
+    """`dst.copy_(src)` on one device, with broadcasting and dtype conversion. Conversion to fp8 saturates.
+
+    Args:
+        dst: any shape and strides, as long as it does not overlap itself.
+        src: any shape that broadcasts to `dst.shape`, with any strides. It may overlap `dst`.
+
+    Returns:
+        `dst`.
+    """
     if not direct(dst, src):
         check_in_place("copy", dst=dst, src=src)
         _check_copy(dst, src)
@@ -23,7 +35,17 @@ def copy(dst: torch.Tensor, src: torch.Tensor) -> torch.Tensor:
 
 
 def slice_set(dst: torch.Tensor, src: torch.Tensor, dim: int, offset: int) -> torch.Tensor:
-    """Write `src` into `dst` from `offset` along `dim`, converting as `copy` does."""
+    """`dst.narrow(dim, offset, n).copy_(src)`, converting as `copy` does.
+
+    Args:
+        dst: `[..., length, ...]`, with any strides.
+        src: `[..., n, ...]`: the shape of `dst` except along `dim`, with any strides.
+        dim: the axis of the slice. It may be negative.
+        offset: where the slice starts, from 0 to `length - n`.
+
+    Returns:
+        `dst`.
+    """
     dim, offset = integer("dim", dim), integer("offset", offset)
     if not direct(dst, src):
         check_in_place("slice_set", dst=dst, src=src)
@@ -46,10 +68,20 @@ def copy2d(
     dst_offset: int = 0,
     src_offset: int = 0,
 ) -> torch.Tensor:
-    """Copy a block between two contiguous tensors of one dtype, seen as flat. Units are elements.
+    """Copies a `[rows, cols]` block between two flat buffers, as `cudaMemcpy2D` does. Units are elements.
 
-    `dst[dst_offset + r * dst_stride + c] = src[src_offset + r * src_stride + c]`
-    for each `r < rows` and `c < cols`.
+    For each `r < rows` and `c < cols`:
+
+        dst[dst_offset + r * dst_stride + c] = src[src_offset + r * src_stride + c]
+
+    Args:
+        dst, src: contiguous tensors of any shapes, with one dtype and device. Each is indexed as `[numel]`.
+        rows, cols: the block's size.
+        dst_stride, src_stride: the distance between the starts of two rows. Rows of `dst` may not overlap.
+        dst_offset, src_offset: the index of the block's first element.
+
+    Returns:
+        `dst`.
     """
     rows, cols = integer("rows", rows, 0), integer("cols", cols, 0)
     dst_stride, dst_offset = integer("dst_stride", dst_stride, 0), integer("dst_offset", dst_offset, 0)
@@ -84,6 +116,7 @@ def _check_device_and_dtypes(dst: Shaped, src: Shaped) -> None:
 
 
 def _check_copy(dst: Shaped, src: Shaped) -> None:
+    """Validates the arguments of `copy`: devices, dtypes, and that `src` broadcasts to `dst`."""
     _check_device_and_dtypes(dst, src)
     extra = len(dst.shape) - len(src.shape)
     if extra < 0 or any(size != 1 and size != dst.shape[extra + i] for i, size in enumerate(src.shape)):
@@ -93,7 +126,7 @@ def _check_copy(dst: Shaped, src: Shaped) -> None:
 
 
 def _check_slice(dst: Shaped, src: Shaped, dim: int, offset: int) -> int:
-    """Returns `dim` counted from the front."""
+    """Validates the arguments of `slice_set`, and returns `dim` as a non-negative axis."""
     _check_device_and_dtypes(dst, src)
     dim = checks.axis(dim, len(dst.shape))
     checks.check_same_except("src", src, dst.shape, dim)
@@ -106,6 +139,7 @@ def _check_slice(dst: Shaped, src: Shaped, dim: int, offset: int) -> int:
 
 
 def _check_block(name: str, x: torch.Tensor, rows: int, cols: int, stride: int, offset: int) -> None:
+    """Raises unless `x` is contiguous and `copy2d`'s block lies within it."""
     if not x.is_contiguous():
         raise ValueError(f"{name} has strides {list(x.stride())}: expected a contiguous tensor")
     end = offset + (rows - 1) * stride + cols
@@ -117,11 +151,13 @@ def _check_block(name: str, x: torch.Tensor, rows: int, cols: int, stride: int, 
 
 
 def _block_layout(x: torch.Tensor, rows: int, cols: int, stride: int, offset: int) -> Layout:
+    """The layout of `copy2d`'s `[rows, cols]` block within the flat tensor `x`."""
     return Layout((rows, cols), (stride, 1), *signature(x)[2:]).shift(offset)
 
 
 @cached_plan
 def _plan_part(dst: Layout, src: Layout) -> Transfer:
+    """The `Transfer` that broadcasts `src` into `dst`, which may be a part of its tensor."""
     check_no_self_overlap("dst", dst)
     return Transfer([Part(dst, src.expand(dst.shape))])
 
@@ -141,6 +177,7 @@ def _plan_slice(dst_signature: Signature, src_signature: Signature, dim: int, of
 
 
 def _run_convert(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The `convert` operator: a new contiguous copy of `x` in `dtype`, by kvops' conversion rules."""
     checks.check_conversion("x", x.dtype, dtype)
     result = Layout.dense(x.shape, dtype, x.device).empty()
     copy_into(result, x)
@@ -148,6 +185,7 @@ def _run_convert(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _run_read_block(x: torch.Tensor, rows: int, cols: int, stride: int, offset: int) -> torch.Tensor:
+    """The `read_block` operator: `copy2d`'s source block as a new `[rows, cols]` tensor."""
     _check_block("src", x, rows, cols, stride, offset)
     return _run_convert(_block_layout(x, rows, cols, stride, offset).view(x), x.dtype)
 

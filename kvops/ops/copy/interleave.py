@@ -1,4 +1,4 @@
-"""interleave."""
+"""`kvops.interleave`: two tensors as alternating elements of one, or as the parts of a complex tensor."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,16 @@ from kvops.torch_internals import bump_versions
 def interleave(
     a: torch.Tensor, b: torch.Tensor, *, dtype: torch.dtype | None = None, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """`torch.stack((a, b), -1)` converted to `dtype`; with a complex `dtype`, `a + b * 1j`."""
+    """`torch.stack((a, b), -1)` converted to `dtype`; with a complex `dtype`, `a + b * 1j`.
+
+    Args:
+        a, b: two tensors of one shape `[...]` on one device, with any strides.
+        dtype: the result's dtype; by default the promoted dtype of `a` and `b`. Only for real inputs.
+        out: optional, in the result's shape with any strides. It sets the result's dtype.
+
+    Returns:
+        `out`, or a new contiguous tensor: `[..., 2]`, or `[...]` where real inputs make a complex result.
+    """
     if dtype is not None:
         checks.check_dtype("dtype", dtype, checks.COPYABLE)
     if direct(a, b) and (out is None or direct(out)):
@@ -36,7 +45,7 @@ def interleave(
 def _check(
     a: Shaped, b: Shaped, dtype: torch.dtype | None, out: Shaped | None
 ) -> tuple[list[int], torch.dtype]:
-    """The result's shape and dtype."""
+    """Validates an interleave's arguments, and returns the result's shape and dtype."""
     checks.check_device("b", b, a.device)
     checks.check_shape("b", b, a.shape)
     promoted = checks.promote("a and b", [a.dtype, b.dtype])
@@ -57,6 +66,10 @@ def _check(
 def _plan(
     a_signature: Signature, b_signature: Signature, dtype: torch.dtype | None, out: Signature | None
 ) -> tuple[Layout, Callable[..., None]]:
+    """The result's layout, and a function of `(out, a, b)` that fills the result.
+
+    Complex inputs take two strided copies. Real inputs take the interleave kernel, or its torch reference.
+    """
     a, b = Layout(*a_signature), Layout(*b_signature)
     result = None if out is None else Layout(*out)
     shape, dtype = _check(a, b, dtype, result)
@@ -83,6 +96,7 @@ def _plan(
 def _run(
     a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype | None, out: torch.Tensor | None = None
 ) -> torch.Tensor:
+    """Interleaves plain tensors by the cached plan. This is also the operator's implementation."""
     if out is not None:
         a, b = stage_if_overlapping(out, a), stage_if_overlapping(out, b)
     result, run = _plan(signature(a), signature(b), dtype, None if out is None else signature(out))
@@ -95,15 +109,18 @@ def _run(
 
 
 def _fake(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    """The operator's result with only a shape and a dtype, for tracing by torch.compile."""
     shape, dtype = _check(a, b, dtype, None)
     return a.new_empty(shape, dtype=dtype)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    """Saves what `_backward` needs: whether each input is complex."""
     ctx.complex_inputs = [x.is_complex() for x in inputs[:2]]
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+    """The gradient of interleave: `grad` split into the parts that came from `a` and from `b`."""
     if grad.is_complex() and not any(ctx.complex_inputs):
         return grad.real, grad.imag, None
     pieces = zip(grad.unbind(-1), ctx.complex_inputs, strict=True)

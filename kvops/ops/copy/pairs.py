@@ -1,4 +1,4 @@
-"""The plan for writing pairs: interleave's, and a real tensor's into a complex one."""
+"""Planning the interleave kernel, for `kvops.interleave` and for copies from real to complex."""
 
 from __future__ import annotations
 
@@ -14,11 +14,16 @@ from kvops.ops.copy import tiling
 
 
 def plan_pairs(dst: Layout, sources: Sequence[Layout], promoted: torch.dtype) -> kernels.launch.Launch:
-    """Fill `dst[..., i]` from `sources[i]`, converted by way of `promoted`; with 0 if there is no second."""
+    """Plans the launch that fills `dst[..., i]` from `sources[i]`, where `dst` is `[..., 2]`.
+
+    Values are converted to `promoted`, and then to the dtype of `dst`. With one source, `dst[..., 1]` is 0.
+    The launch takes the addresses of `dst` and of the two sources.
+    """
     gpu = hardware(dst.device)
     pair_stride = dst.strides[-1]
     layouts = [dst._replace(shape=dst.shape[:-1], strides=dst.strides[:-1]), *sources]
     if all(layout.dtype == promoted for layout in layouts):
+        # Nothing is converted, so move raw bits: NaN payloads survive, and dtypes share a kernel.
         promoted = tiling.WORDS[promoted.itemsize]
         layouts = [layout._replace(dtype=promoted) for layout in layouts]
 

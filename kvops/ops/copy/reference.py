@@ -18,5 +18,6 @@ def copy(dst: torch.Tensor, src: torch.Tensor) -> None:
 
 
 def interleave(dst: torch.Tensor, a: torch.Tensor, b: torch.Tensor, promoted: torch.dtype) -> None:
+    """Fills `dst` [..., 2] from `a` and `b`, converting them to `promoted` and then to the dtype of `dst`."""
     copy(dst[..., 0], convert(a, promoted))
     copy(dst[..., 1], convert(b, promoted))

@@ -1,4 +1,4 @@
-"""repeat_kv."""
+"""`kvops.repeat_kv`: repeating KV heads for grouped-query attention, as one broadcasting copy."""
 
 from typing import Any
 
@@ -14,7 +14,16 @@ from kvops.torch_internals import bump_versions
 
 
 def repeat_kv(x: torch.Tensor, n_rep: int, *, out: torch.Tensor | None = None) -> torch.Tensor:
-    """`x.repeat_interleave(n_rep, dim=1)`, reading `x` once. With `n_rep == 1` and no `out`, `x` itself."""
+    """Repeats each KV head `n_rep` times: `x.repeat_interleave(n_rep, dim=1)`, reading `x` only once.
+
+    Args:
+        x: `[batch, kv_heads, tokens, head_dim]`, with any strides.
+        n_rep: query heads for each KV head, at least 1.
+        out: optional, `[batch, kv_heads * n_rep, tokens, head_dim]` in the dtype of `x`, with any strides.
+
+    Returns:
+        `out`, or a new contiguous tensor of that shape. With `n_rep == 1` and no `out`, `x` itself.
+    """
     n_rep = integer("n_rep", n_rep, 1)
     if out is not None:
         if direct(x, out):
@@ -30,7 +39,7 @@ def repeat_kv(x: torch.Tensor, n_rep: int, *, out: torch.Tensor | None = None) -
 
 
 def _check(x: Shaped, n_rep: int, out: Shaped | None) -> tuple[int, ...]:
-    """The result's shape."""
+    """Validates the arguments of `repeat_kv`, and returns the result's shape."""
     checks.check_four_axes("x", x)
     checks.check_dtype("x", x.dtype, checks.COPYABLE)
     shape = (x.shape[0], x.shape[1] * n_rep, x.shape[2], x.shape[3])
@@ -42,6 +51,11 @@ def _check(x: Shaped, n_rep: int, out: Shaped | None) -> tuple[int, ...]:
 
 @cached_plan
 def _plan(x_signature: Signature, n_rep: int, out: Signature | None) -> tuple[Layout, Transfer]:
+    """The result's layout, and the `Transfer` that fills it.
+
+    Both sides are viewed as `[batch, kv_heads, n_rep, tokens, head_dim]`, where the source has stride 0 along
+    `n_rep`.
+    """
     x = Layout(*x_signature)
     result = None if out is None else Layout(*out)
     shape = _check(x, n_rep, result)
@@ -54,6 +68,7 @@ def _plan(x_signature: Signature, n_rep: int, out: Signature | None) -> tuple[La
 
 
 def _run(x: torch.Tensor, n_rep: int, out: torch.Tensor | None = None) -> torch.Tensor:
+    """Repeats a plain tensor's heads by the cached plan. This is also the operator's implementation."""
     result, transfer = _plan(signature(x), n_rep, None if out is None else signature(out))
     if out is None:
         out = result.empty()
@@ -64,10 +79,12 @@ def _run(x: torch.Tensor, n_rep: int, out: torch.Tensor | None = None) -> torch.
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    """Saves what `_backward` needs: `(kv_heads, n_rep)`."""
     ctx.groups = (inputs[0].shape[1], inputs[1])
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+    """The gradient of repeat_kv: `grad` summed over the repeats of each KV head."""
     groups = grad.unflatten(1, ctx.groups)
     if grad.is_complex():
         return torch.view_as_complex(sum(torch.view_as_real(groups.resolve_conj()), 2)), None

@@ -1,4 +1,8 @@
-"""Planned copies from one or more sources into parts of one destination."""
+"""`Transfer`: a planned strided copy from one or more sources into parts of one destination.
+
+copy, copy2d, slice_set, concat and repeat_kv each build a `Transfer` from layouts, cache it, and call it with
+tensors. To *stage* a source is to copy it to scratch first, because it overlaps the destination.
+"""
 
 import functools
 import itertools
@@ -15,9 +19,10 @@ from kvops.ops.copy.pairs import plan_pairs
 from kvops.ops.overlap import may_overlap, overlap_distances
 
 MAX_JOBS = 8  # sources in one launch; each adds its own code to the kernel
-MAX_REPEATS = 128  # a longer broadcast is spread over programs instead
+MAX_REPEATS = 128  # stores of one loaded tile; a longer broadcast is spread over programs instead
 SHARED_ROW_BYTES = 2048  # up to this row size, one program writes all the sources' pieces of a row
-FOLD_BYTES = 1 << 20  # a smaller copy takes as long as its launch, and is not worth another kernel
+# A smaller copy is launch-bound, so `fold_columns` is not worth compiling another kernel.
+FOLD_BYTES = 1 << 20
 
 # Plans are cached on their arguments' signatures, so a call of a known shape only launches.
 cached_plan = functools.lru_cache(maxsize=1024, typed=True)
@@ -33,7 +38,10 @@ class Part(NamedTuple):
 
 
 class Transfer:
-    """Call it with the destination and one source for each part."""
+    """The launches that copy each part's source into its piece of the destination, as `memmove` would.
+
+    Call it with the destination tensor and one source tensor for each part.
+    """
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
@@ -56,6 +64,7 @@ class Transfer:
                 launch(start, addresses)
 
     def _overlaps(self, start: int, addresses: Sequence[int]) -> bool:
+        """Whether any source shares a byte with any piece of the destination, at these addresses."""
         return any(
             may_overlap(target, src, address - start)
             for (_, src), address, may_overlap_at in zip(
@@ -67,18 +76,19 @@ class Transfer:
         )
 
     def _copy_through_scratch(self, dst: torch.Tensor, sources: Sequence[torch.Tensor]) -> None:
+        """The slow path for overlapping tensors: copies all sources to new memory before writing `dst`."""
         copies = [staged(part.src.view(source)) for part, source in zip(self._parts, sources, strict=True)]
         for part, source in zip(self._parts, copies, strict=True):
             copy_into(part.dst.view(dst), source)
 
 
 def copy_into(dst: torch.Tensor, src: torch.Tensor) -> None:
-    """An unchecked copy between tensors of one shape."""
+    """Copies `src` into `dst`, of the same shape, with no argument checks. For kvops' own use."""
     _plan_whole(signature(dst), signature(src))(dst, src)
 
 
 def staged(x: torch.Tensor) -> torch.Tensor:
-    """A copy of `x` in new memory. A broadcast axis stays broadcast."""
+    """A copy of `x` in new memory. A broadcast axis keeps stride 0, so its repeats take no memory."""
     shape = [min(n, 1) if s == 0 else n for n, s in zip(x.shape, x.stride(), strict=True)]
     compact = x.as_strided(shape, x.stride())
     result = Layout.dense(compact.shape, x.dtype, x.device).empty()
@@ -87,7 +97,7 @@ def staged(x: torch.Tensor) -> torch.Tensor:
 
 
 def stage_if_overlapping(dst: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """`x`, or a copy of it if writing `dst` could change it."""
+    """`x`, or a copy of `x` if it may share memory with `dst`, so that writing `dst` cannot change it."""
     target, source, may_overlap_at = _plan_overlap_check(signature(dst), signature(x))
     distance = x.data_ptr() - dst.data_ptr()
     return staged(x) if distance in may_overlap_at and may_overlap(target, source, distance) else x
@@ -95,37 +105,44 @@ def stage_if_overlapping(dst: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 @cached_plan
 def _plan_overlap_check(dst: Signature, src: Signature) -> tuple[Layout, Layout, range]:
+    """Both layouts, and the distances between the tensors' addresses at which they could overlap."""
     target, source = Layout(*dst), Layout(*src)
     return target, source, overlap_distances(target, source)
 
 
 @cached_plan
 def _plan_whole(dst: Signature, src: Signature) -> Transfer:
+    """The `Transfer` of one whole tensor into another of the same shape."""
     return Transfer([Part(Layout(*dst), Layout(*src))])
 
 
 def _bounding_layout(pieces: Sequence[Layout]) -> Layout:
-    """All the bytes from the first piece to the last."""
+    """A flat byte layout from the start of the first piece to the end of the last."""
     start = min(piece.offset for piece in pieces)
     stop = max(piece.offset + piece.span for piece in pieces)
     return Layout((stop - start,), (1,), torch.uint8, pieces[0].device, offset=start)
 
 
 class _Job(NamedTuple):
+    """The copy of one source, reduced to merged axes but not yet tiled."""
+
     source_index: int
     part: Part
     axes: list[Axis]
-    repeat: Axis
+    repeat: Axis  # a broadcast axis, left out of `axes`: each tile is stored once for each of its indices
 
     def tiled(self, gpu: Hardware, tile_rows: int | None = None) -> tiling.Tiling:
+        """The job's tile and grid. `tile_rows` overrides the tile's height."""
         return tiling.tile_axes(
             self.axes, self.part, gpu, repeat_stride=self.repeat.strides[0], tile_rows=tile_rows
         )
 
     def folded(self, gpu: Hardware) -> tiling.Tiling:
+        """As `tiled`, after cutting up rows that would leave their tiles partly empty."""
         return self._replace(axes=tiling.fold_columns(self.axes, self.tiled(gpu))).tiled(gpu)
 
     def for_kernel(self, tiled: tiling.Tiling, first: int) -> "kernels.copy.copy.Job":
+        """The kernel's run-time argument for this job, whose program ids start at `first`."""
         (dst, src), (repeats, strides) = self.part, self.repeat
         return kernels.copy.copy.Job(
             tiled.walk, first, tiled.programs, dst.offset, src.offset, repeats, strides[0]
@@ -133,6 +150,7 @@ class _Job(NamedTuple):
 
 
 def _plan_job(source_index: int, dst: Layout, src: Layout) -> _Job:
+    """Reduces one source's copy to the fewest axes, on raw words if no dtype is converted."""
     if dst.dtype == src.dtype:
         dst, src = tiling.as_words(dst, src)
     elif src.dtype.is_complex:
@@ -145,6 +163,7 @@ def _plan_job(source_index: int, dst: Layout, src: Layout) -> _Job:
 
 
 def _plan_launches(parts: Sequence[Part]) -> list[CopyLaunch]:
+    """The kernel launches that copy all non-empty parts, with up to MAX_JOBS parts in each."""
     gpu = hardware(parts[0].dst.device)
     launches: list[CopyLaunch] = []
     jobs = []
@@ -154,18 +173,23 @@ def _plan_launches(parts: Sequence[Part]) -> list[CopyLaunch]:
         elif dst.numel:
             job = _plan_job(source_index, dst, src)
             jobs.append((job, job.tiled(gpu)))
-    # Like tiles go together, so that many ragged inputs compile few kernels.
+    # Jobs with equal tiles share launches, so that many inputs of varied sizes compile few kernels.
     jobs.sort(key=lambda pair: repr((len(pair[0].axes), pair[1].tile)) if len(jobs) > MAX_JOBS else "")
     launches += [_plan_launch(jobs[i : i + MAX_JOBS], len(parts), gpu) for i in range(0, len(jobs), MAX_JOBS)]
     return launches
 
 
 def _plan_real_to_complex(source_index: int, dst: Layout, src: Layout) -> CopyLaunch:
+    """The launch that copies a real source into a complex destination, with imaginary parts of 0."""
     launch = plan_pairs(dst.as_real(), [src], src.dtype)
     return lambda start, addresses: launch(start + dst.offset, addresses[source_index] + src.offset, 0)
 
 
 def _plan_launch(group: Sequence[tuple[_Job, tiling.Tiling]], num_sources: int, gpu: Hardware) -> CopyLaunch:
+    """One launch of the copy kernel for a group of jobs.
+
+    The result takes the addresses of all `num_sources` sources, and passes on those that the group reads.
+    """
     jobs, tilings = [job for job, _ in group], [tiled for _, tiled in group]
     rows = tilings[0].walk.rows
     row_bytes = sum(tiled.walk.col_axis.size * job.part.dst.dtype.itemsize for job, tiled in group)

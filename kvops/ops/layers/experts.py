@@ -1,6 +1,9 @@
-"""A mixture of experts' matrix products, which never wait for the device. They are private to kvops.
+"""A mixture of experts with no host sync, so it runs in CUDA graphs: `top_k`, `route` and `multiply`.
 
-Nothing here raises for an argument: the caller asks `takes` first.
+A *pair* is a token with one of its top-k experts, numbered `token * top_k + choice`. `route` sorts the pairs
+by expert, and `multiply` is the grouped matmul over them.
+
+Nothing here is public or validates an argument: the caller asks `takes` first.
 """
 
 from __future__ import annotations
@@ -19,13 +22,16 @@ from kvops.ops.copy.transfer import cached_plan
 from kvops.ops.layers import reference
 from kvops.ops.library import define
 
-ROUTE_BLOCK = 512
+ROUTE_BLOCK = 512  # pairs that a program of `route` reads at a time
 MAX_ROWS, COLUMNS, DEPTH_BYTES, STAGES = 64, 64, 256, 4
-PROMPT_ROWS = 128  # for longer lists, where arithmetic is the bound
-FP32_ROWS = 4  # without matrix units, an unused row costs as much as a used one
+# Pairs in a tile where experts have more than this many each, and the matmul is compute-bound.
+PROMPT_ROWS = 128
+FP32_ROWS = 4  # fp32 does not use tensor cores, so a padding row costs as much as a real one
 
 
 class Tile(NamedTuple):
+    """A program multiplies [rows, depth] by [depth, columns] at a time. Its rows are pairs."""
+
     rows: int
     columns: int
     depth: int
@@ -34,6 +40,7 @@ class Tile(NamedTuple):
 
 
 def takes(weight: torch.Tensor, bias: Maybe) -> bool:
+    """Whether the grouped matmul supports this stacked expert weight, [experts, *, *], and bias."""
     tensors = [weight] if bias is None else [weight, bias]
     plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)  # so not quantized
     dense = plain and all(x.is_contiguous() and x.dtype == weight.dtype for x in tensors)
@@ -41,11 +48,19 @@ def takes(weight: torch.Tensor, bias: Maybe) -> bool:
 
 
 def pays(weight: torch.Tensor) -> bool:
-    """For a prompt. Without matrix units, a call of cuBLAS for each expert is the quicker."""
+    """Whether the grouped matmul is faster for a prefill than a cuBLAS call for each expert.
+
+    That needs 16-bit weights and tensor cores.
+    """
     return weight.itemsize == 2 and backend(weight.device) != "torch" and hardware(weight.device).matrix_units
 
 
 def _route(choices: torch.Tensor, experts: int) -> torch.Tensor:
+    """Sorts the pairs by expert. `choices` [tokens, top_k] has each token's experts.
+
+    Returns the *routes*, one int32 vector of three parts: the start of each expert's list [experts], its end
+    [experts], and the sorted pair numbers [pairs].
+    """
     choices = choices.long().contiguous()
     routes, launch = _plan_route(choices.device, choices.numel(), experts)
     if launch is None:
@@ -58,7 +73,11 @@ def _route(choices: torch.Tensor, experts: int) -> torch.Tensor:
 def top_k(
     logits: torch.Tensor, k: int, normalized: bool, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `reference.top_k`, of the sum of dense `logits` [parts, tokens, experts]. The shares are `dtype`."""
+    """Each token's `k` likeliest experts: their routing weights in `dtype`, and their int64 numbers.
+
+    `logits` is contiguous [parts, tokens, experts]: the router's split-K partial sums. Both results are
+    [tokens, k]. The weights are softmax probabilities, rescaled to sum to 1 if `normalized`.
+    """
     results, launch = _plan_top_k(signature(logits), k, normalized, dtype)
     if launch is None:
         routing_weights, choices = reference.top_k(logits.float().sum(0), k, normalized)
@@ -77,9 +96,19 @@ def multiply_fused(
     gelu: bool | None = None,
     routing_weights: Maybe = None,
 ) -> torch.Tensor:
-    """As `multiply`. Given `gelu`, the first half of each result gates the second, by SiLU or GELU.
+    """The grouped matmul: each pair's input times its expert's weight, with an optional fused epilogue.
 
-    Given dense `shares`, [tokens, choices], it weights the results, which are [choices, tokens, outputs].
+    Args:
+        x: `[tokens, inputs]`, or `[pairs, inputs]`.
+        weight: `[experts, outputs, inputs]`, or if `transposed` `[experts, inputs, outputs]`.
+        bias: `[experts, outputs]`, or None.
+        routes: from `route`.
+        gelu: unless None, the result is `activation(first half) * second half` of the outputs, and so half as
+            wide. True is GELU, and False is SiLU.
+        routing_weights: contiguous `[tokens, top_k]`, by which each pair's result is scaled.
+
+    Returns:
+        `[pairs, outputs]`; with `routing_weights`, `[top_k, tokens, outputs]`, for the caller to sum.
     """
     x, pairs = x.contiguous(), len(routes) - 2 * len(weight)
     settings = (
@@ -108,13 +137,12 @@ def multiply_fused(
     return out
 
 
-# Takes [tokens, choices] experts' numbers, and lists those pairs by expert.
+# `_route` and `multiply_fused` (without its epilogue) as operators, which torch.compile can trace.
 route = define(
     "route(Tensor choices, SymInt experts) -> Tensor",
     _route,
     lambda choices, experts: choices.new_empty(2 * experts + choices.numel(), dtype=torch.int32),
 )
-# Takes [tokens or pairs, inputs] and [experts, outputs, inputs], and gives [pairs, outputs].
 multiply = define(
     "multiply_routed(Tensor x, Tensor weight, Tensor? bias, Tensor routes, bool transposed) -> Tensor",
     multiply_fused,
@@ -128,6 +156,7 @@ multiply = define(
 def _plan_top_k(
     logits_signature: Signature, k: int, normalized: bool, dtype: torch.dtype
 ) -> tuple[list[Layout], kernels.launch.Launch | None]:
+    """The layouts of `top_k`'s two results, and its launch: None on the torch back end."""
     logits = Layout(*logits_signature)
     (parts, tokens, experts), device = logits.shape, logits.device
     results = [Layout.dense((tokens, k), each, device) for each in (dtype, torch.int64)]
@@ -145,6 +174,7 @@ def _plan_top_k(
 def _plan_route(
     device: torch.device, pairs: int, experts: int
 ) -> tuple[Layout, kernels.launch.Launch | None]:
+    """The layout of the routes, and the launch that writes them: None on the torch back end."""
     routes = Layout.dense((2 * experts + pairs,), torch.int32, device)
     if backend(device) == "torch":
         return routes, None
@@ -170,6 +200,7 @@ def _plan_multiply(
     gelu: bool | None,
     routing_weights_signature: Signature | None,
 ) -> tuple[Layout, kernels.launch.Launch | None]:
+    """The grouped matmul's result layout, and its launch: None on the torch back end or with no pairs."""
     x, weight = Layout(*x_signature), Layout(*weight_signature)
     experts, inputs, outputs = weight.shape[0], x.shape[1], weight.shape[2 if transposed else 1]
     routing_weights = Layout(*routing_weights_signature) if routing_weights_signature else None
@@ -215,12 +246,15 @@ def _plan_multiply(
 
 
 def _max_tiles(pairs: int, experts: int, rows: int) -> int:
+    """An upper bound on the row tiles under any routing. The host sizes the grid without the routes."""
     return min(pairs, pairs // rows + experts)
 
 
 def _choose_tile(pairs: int, experts: int, inputs: int, outputs: int, itemsize: int, gpu: Hardware) -> Tile:
+    """The grouped matmul's tile, warps and pipeline stages, from the mean number of pairs for each expert."""
     min_rows, max_rows = (FP32_ROWS, MIN_DOT) if itemsize == 4 else (MIN_DOT, MAX_ROWS)
-    rows_per_expert = power_of_two(cdiv(3 * pairs, 2 * experts))  # so many rows hold most experts' lists
+    # 1.5 times the mean: enough for most experts.
+    rows_per_expert = power_of_two(cdiv(3 * pairs, 2 * experts))
     rows, warps = min(max(rows_per_expert, min_rows), max_rows), 4
     # Narrower tiles where a few experts could not keep memory busy.
     programs = _max_tiles(pairs, experts, rows) * cdiv(outputs, COLUMNS)

@@ -1,6 +1,10 @@
-"""RMSNorm, its gated form, RoPE and the gated activation, each as one launch. They are private to kvops.
+"""RMSNorm with the residual add, gated RMSNorm, RoPE, SwiGLU and GeGLU, each as one launch.
 
-Nothing here raises for an argument: the caller asks `can_fuse` first, and otherwise runs its own code.
+Each `_plan_*` function returns the layouts of the results and the launch, which is None on the torch back
+end.
+
+Nothing here is public or validates an argument: the caller asks `can_fuse` first, and otherwise runs the
+model's own code.
 """
 
 from __future__ import annotations
@@ -18,13 +22,13 @@ from kvops.ops.copy.transfer import cached_plan
 from kvops.ops.layers import reference
 from kvops.ops.library import direct
 
-MAX_WIDTH = 32768  # of a norm: a row stays in registers
-TILE = 1024  # elements, at least
+MAX_WIDTH = 32768  # the widest row that a norm takes, since a row stays in registers
+TILE = 1024  # elements in a tile, unless a single row has more
 PER_THREAD = 8  # elements: one 128-bit load of bf16
 
 
 class Norm(NamedTuple):
-    """`x / sqrt(mean(x ** 2) + eps) * (offset + weight)`, along the last axis."""
+    """An RMSNorm's parameters: `x / sqrt(mean(x ** 2) + eps) * (offset + weight)`, along the last axis."""
 
     weight: torch.Tensor
     eps: float
@@ -32,12 +36,15 @@ class Norm(NamedTuple):
 
 
 def can_fuse(x: torch.Tensor, *others: torch.Tensor) -> bool:
-    """As `can_mix`, and of one type."""
+    """Whether the kernels can take these tensors (see `can_mix`), and all have the same dtype."""
     return can_mix(x, *others) and all(y.dtype == x.dtype for y in others)
 
 
 def can_mix(x: torch.Tensor, *others: torch.Tensor) -> bool:
-    """Plain float tensors on one device, whose last axis is dense."""
+    """Whether the kernels can take these tensors, whose dtypes may differ.
+
+    They must be plain, non-empty float tensors on one device, with a contiguous last axis and no gradient.
+    """
     return direct(x, *others) and all(
         y.dtype in DTYPES and y.device == x.device and y.numel() and y.stride()[-1:] == (1,)
         for y in (x, *others)
@@ -47,9 +54,10 @@ def can_mix(x: torch.Tensor, *others: torch.Tensor) -> bool:
 def rms_norm(
     x: torch.Tensor, norm: Norm, branch: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns `x + branch` (or `x`) in the type of `x`, and its norm in the type of the weight.
+    """Fused residual add and RMSNorm. Returns `x + branch` in the dtype of `x`, and its norm in the weight's.
 
-    `branch` has the shape of `x`, or one more axis in front, along which it is summed.
+    `x` is [..., width]. `branch` has the same shape, or is [parts, ..., width]: split-K partial sums, which
+    are all added. With no `branch`, the first result is `x`.
     """
     x, other = x.contiguous(), x if branch is None else branch.contiguous()
     results, launch = _plan_norm(
@@ -66,7 +74,10 @@ def rms_norm(
 def gated_norm(
     x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float, group: int, gate_first: bool
 ) -> torch.Tensor:
-    """As `reference.gated_norm`. `x` and `gate` have one shape, and `weight` may have a type of its own."""
+    """RMSNorm over each `group` of channels, times `silu(gate)`: before it if `gate_first`, else after.
+
+    `x`, `gate` and the result are [..., channels]. `weight` is [channels], and may have another dtype.
+    """
     shape = x.shape
     x, gate = x.reshape(-1, shape[-1]), gate.reshape(-1, shape[-1])
     result, launch = _plan_gated_norm(signature(x), signature(gate), weight.dtype, eps, group, gate_first)
@@ -84,10 +95,11 @@ def rope(
     sin: torch.Tensor,
     norms: tuple[Norm, Norm] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rotates q and k, [batch, heads, tokens, head_dim], by angles of [batch or 1, tokens, rotary_dim].
+    """Applies RoPE to `q` and `k`, [batch, heads, tokens, head_dim], whose numbers of heads may differ.
 
-    `cos` and `sin` must have the same strides. Any `norms` are applied to q and k before the rotation.
-    They must have the same offset, and need `rotary_dim == head_dim`. Each pair may have a type of its own.
+    `cos` and `sin` are [batch or 1, tokens, rotary_dim], with equal strides. `norms` are RMSNorms of the
+    heads of q and of k, applied first; they must have the same offset, and need `rotary_dim == head_dim`. q
+    and k share a dtype, as do cos and sin, and the two norms' weights.
     """
     tensors = (q, k, *((norms[0].weight, norms[1].weight) if norms else (q, k)), cos, sin)
     settings = norms and (norms[0].eps, norms[1].eps, norms[0].offset)
@@ -103,7 +115,7 @@ def rope(
 
 
 def gated(gate: torch.Tensor, up: torch.Tensor, gelu: bool) -> torch.Tensor:
-    """`activation(gate) * up`, for tensors of one shape: SiLU, or GELU in its tanh form."""
+    """`activation(gate) * up`, all [..., width]. The activation is SiLU, or if `gelu` tanh GELU."""
     shape = gate.shape
     gate, up = gate.reshape(-1, shape[-1]), up.reshape(-1, shape[-1])
     result, launch = _plan_gated(signature(gate), signature(up), gelu)
@@ -115,7 +127,10 @@ def gated(gate: torch.Tensor, up: torch.Tensor, gelu: bool) -> torch.Tensor:
 
 
 def _tile(layouts: list[Layout], count: int, per_row: int) -> kernels.layers.fused.Tile:
-    """For `count` rows, of which a program holds `per_row` elements each."""
+    """The tile for `count` rows, of which a program holds `per_row` elements each.
+
+    `layouts[0]` gives the dtype and the rows' width. The vector width is one that all `layouts` allow.
+    """
     x, columns = layouts[0], power_of_two(per_row)
     gpu = hardware(x.device)
     grain = math.gcd(per_row, *(each.vector_grain for each in layouts))
@@ -126,6 +141,7 @@ def _tile(layouts: list[Layout], count: int, per_row: int) -> kernels.layers.fus
 def _launch(
     kernel: Any, device: torch.device, programs: int, tile: Any, **bound: Any
 ) -> kernels.launch.Launch:
+    """A `Launch` of one of these kernels, with a thread for every PER_THREAD elements of the tile."""
     gpu = hardware(device)
     warps = min(max(tile.rows * tile.columns // (PER_THREAD * gpu.warp_size), 1), 16)
     chained = gpu.chains_launches
@@ -136,6 +152,7 @@ def _launch(
 def _plan_norm(
     x_signature: Signature, branch: Signature | bool, weight: Signature, eps: float, offset: float
 ) -> tuple[list[Layout], kernels.launch.Launch | None]:
+    """Plans `rms_norm`: the layouts of the norm and the sum, and the launch. `branch` is False if absent."""
     x, gain, *added = (Layout(*each) for each in (x_signature, weight, branch) if isinstance(each, tuple))
     results = [Layout.dense(x.shape, each.dtype, x.device) for each in (gain, x)]
     count = math.prod(x.shape[:-1])
@@ -156,6 +173,7 @@ def _plan_gated_norm(
     group: int,
     gate_first: bool,
 ) -> tuple[Layout, kernels.launch.Launch | None]:
+    """Plans `gated_norm` on [tokens, channels]. Each group of channels is one row of the kernel's tile."""
     x, gate = Layout(*x_signature), Layout(*gate_signature)
     result, count = Layout.dense(x.shape, x.dtype, x.device), x.numel // group
     if backend(x.device) == "torch":
@@ -176,6 +194,11 @@ def _plan_gated_norm(
 def _plan_rope(
     signatures: tuple[Signature, ...], settings: tuple[float, float, float] | None
 ) -> tuple[list[Layout], kernels.launch.Launch | None]:
+    """Plans `rope`. The results are contiguous as [batch, tokens, heads, head_dim].
+
+    `signatures` are those of q, k, their norms' weights, cos and sin. `settings` are the norms' (q eps, k
+    eps, offset), or None without norms.
+    """
     layouts = [Layout(*each) for each in signatures]
     q, k, cos = layouts[0].transpose(1, 2), layouts[1].transpose(1, 2), layouts[-1]
     results = [Layout.dense(x.shape, x.dtype, x.device) for x in (q, k)]
@@ -211,6 +234,7 @@ def _plan_rope(
 def _plan_gated(
     gate_signature: Signature, up_signature: Signature, gelu: bool
 ) -> tuple[Layout, kernels.launch.Launch | None]:
+    """Plans `gated` on [count, width]."""
     gate, up = Layout(*gate_signature), Layout(*up_signature)
     result, (count, width) = Layout.dense(gate.shape, gate.dtype, gate.device), gate.shape
     if backend(gate.device) == "torch":

@@ -1,6 +1,7 @@
-"""Linear layers of one input as one launch, with their adapters and in 4 bits. They are private to kvops.
+"""Several linear layers of one input in one launch, with LoRA adapters and bitsandbytes' 4-bit weights.
 
-Nothing here raises for an argument: the caller asks `takes` first, and otherwise runs its own code.
+Nothing here is public or validates an argument: the caller asks `takes` and `pays` first, and otherwise runs
+the model's own layers.
 """
 
 from __future__ import annotations
@@ -22,23 +23,27 @@ from kvops.ops.layers.linear_tiles import Matmul, beats_cublas, choose_tile
 from kvops.ops.library import direct
 
 OPERANDS = (torch.bfloat16, torch.float16)
-GRAIN = 32  # divides the inputs
-MAX_RANK, MAX_BLOCK = 256, 256
+GRAIN = 32  # the number of input features must be a multiple of this
+MAX_RANK, MAX_BLOCK = 256, 256  # of a LoRA adapter, and of a 4-bit weight's quantization block
 
 
 class FourBits(NamedTuple):
-    """A weight `table[index] * scale`. A byte's high half is its first index."""
+    """A bitsandbytes 4-bit weight, whose elements are `table[index] * scale`.
+
+    Each byte of `packed` holds two indices, the first in its high four bits.
+    """
 
     packed: torch.Tensor
     shape: tuple[int, int]
     table: tuple[float, ...]
     block: int  # weights that share a scale
     scales: torch.Tensor  # fp32, or else bytes that stand for `table[byte] * outer[its block] + offset`
-    nested: tuple[torch.Tensor, ...]  # that table, outer scales and offset; or nothing
+    # Under double quantization, that table, `outer` and `offset`; else empty.
+    nested: tuple[torch.Tensor, ...]
 
 
 class Adapter(NamedTuple):
-    """Adds `x @ a.T @ b.T * scaling`."""
+    """A LoRA adapter: adds `x @ a.T @ b.T * scaling`. `a` is [rank, inputs], and `b` [outputs, rank]."""
 
     a: torch.Tensor
     b: torch.Tensor
@@ -46,22 +51,27 @@ class Adapter(NamedTuple):
 
 
 class Linear(NamedTuple):
+    """The tensors of one linear layer."""
+
     weight: torch.Tensor | FourBits  # [outputs, inputs]
     bias: torch.Tensor | None = None
     adapters: tuple[Adapter, ...] = ()
 
     def format(self) -> Any:
-        """Layers share a launch if they are equal in this."""
+        """How the weight is stored: a dtype, or a 4-bit (table, block, nested). One launch has one format."""
         x = self.weight
         return (x.table, x.block, bool(x.nested)) if isinstance(x, FourBits) else x.dtype
 
 
 class Types(NamedTuple):
-    operands: torch.dtype  # to which the input and the weights are rounded. Sums are fp32
+    """The dtypes of a matmul. It accumulates in fp32."""
+
+    operands: torch.dtype  # the input and the weights are rounded to this
     result: torch.dtype
 
 
 def takes(x: torch.Tensor, layers: Sequence[Linear], types: Types) -> bool:
+    """Whether the kernel supports these layers on `x` in one launch: their dtypes, sizes and alignment."""
     biases = [layer.bias for layer in layers if layer.bias is not None]
     adapters = [adapter for layer in layers for adapter in layer.adapters]
     lora_weights = [matrix for adapter in adapters for matrix in adapter[:2]]
@@ -90,7 +100,10 @@ def takes(x: torch.Tensor, layers: Sequence[Linear], types: Types) -> bool:
 
 
 def pays(x: torch.Tensor, layers: Sequence[Linear], types: Types) -> bool:
-    """With adapters it always does: PEFT takes several passes over the activations for each."""
+    """Whether one launch of the kernel is expected to be faster than the layers' own cuBLAS calls.
+
+    With LoRA it always is, since PEFT makes several passes over the activations for each adapter.
+    """
     if backend(x.device) == "torch" or not hardware(x.device).matrix_units:
         return False
     weights, tokens = [math.prod(layer.weight.shape) for layer in layers], x.numel() // x.shape[-1]
@@ -99,27 +112,39 @@ def pays(x: torch.Tensor, layers: Sequence[Linear], types: Types) -> bool:
 
 
 def project(x: torch.Tensor, layers: Sequence[Linear], types: Types) -> list[torch.Tensor]:
-    """Each layer's result."""
+    """Applies every layer to `x` [..., inputs] in one launch. Returns each layer's [..., outputs]."""
     return [each[0] for each in _run(x, layers, types, None, False)]
 
 
 def project_gated(x: torch.Tensor, gate: Linear, up: Linear, types: Types, gelu: bool) -> torch.Tensor:
-    """`activation(gate(x)) * up(x)`, for layers of one shape: SiLU, or GELU in its tanh form."""
+    """`activation(gate(x)) * up(x)` in one launch, from `x` [..., inputs] to [..., outputs].
+
+    The activation is SiLU, or if `gelu` GELU in its tanh form.
+    """
     return _run(x, (gate, up), types, gelu, False)[0][0]
 
 
 def project_in_parts(x: torch.Tensor, layer: Linear, types: Types) -> torch.Tensor:
-    """[parts, ..., outputs], whose sum is the result. Parts keep a GPU busy where the outputs are few."""
+    """`layer(x)` as split-K partial sums, [parts, ..., outputs], which the caller or the next kernel adds up.
+
+    Splitting along the inputs keeps a GPU busy where the outputs are few. Several parts are in fp32.
+    """
     return _run(x, (layer,), types, None, True)[0]
 
 
 def _tensors_of(weight: torch.Tensor | FourBits) -> tuple[torch.Tensor, ...]:
+    """The tensors that store a weight: itself, or in 4 bits the packed bytes and then the scales."""
     return (weight.packed, weight.scales, *weight.nested) if isinstance(weight, FourBits) else (weight,)
 
 
 def _run(
     x: torch.Tensor, layers: Sequence[Linear], types: Types, gelu: bool | None, split_k: bool
 ) -> list[torch.Tensor]:
+    """Launches the matmul, after a launch for the LoRA adapters' `x @ a.T` if there are any.
+
+    Returns each layer's result as [splits, ..., outputs], with one split unless `split_k`. If `gelu` is not
+    None, the two layers are gate and up, and give a single result.
+    """
     if backend(x.device) == "torch":
         return [each[None].to(types.result) for each in _with_torch(x, layers, types.operands, gelu)]
     if not x.is_contiguous() or x.data_ptr() % VECTOR_BYTES:
@@ -158,6 +183,7 @@ def _run(
 def _with_torch(
     x: torch.Tensor, layers: Sequence[Linear], dtype: torch.dtype, gelu: bool | None
 ) -> list[torch.Tensor]:
+    """`_run` on the torch back end: each layer's fp32 result, or if `gelu` is given the gated one."""
     weights = (reference.from_four_bits(*w, dtype) if isinstance(w, FourBits) else w for w, *_ in layers)
     with torch.autocast(x.device.type, enabled=False):
         results = [
@@ -179,6 +205,11 @@ def _plan(
     gelu: bool | None,
     split_k: bool,
 ) -> tuple[list[Layout], kernels.launch.Launch]:
+    """The layouts of the matmul's results, and its launch, for an input of `shape`.
+
+    `format` is from `Linear.format`. `lora_settings` has the adapters' dtype, the number of splits in each `x
+    @ a.T`, and each adapter's (layer, rank, scaling).
+    """
     gpu, triton_types, gated = hardware(device), kernels.elements.TYPES, gelu is not None
     tokens, inputs, four_bits = math.prod(shape[:-1]), shape[-1], None
     if isinstance(format, tuple):

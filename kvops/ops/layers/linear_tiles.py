@@ -1,4 +1,8 @@
-"""When a linear layer goes to kvops' kernel, and in which tiles. The rules are from a sweep on an H100."""
+"""When kvops' matmul kernel beats cuBLAS, and its tile sizes. The rules come from a sweep on an H100.
+
+A tile's *rows* are output features, and its *depth* runs along the input features. *Splits* are split-K:
+several programs share a tile's inputs, and each writes a partial sum.
+"""
 
 from __future__ import annotations
 
@@ -9,28 +13,34 @@ from kvops.devices import Hardware
 from kvops.formats.layout import cdiv, power_of_two
 from kvops.ops.attention.attention_tiles import MIN_DOT
 
-# Up to so many tokens, reading the weights is the bound. Past that cuBLAS is a quarter quicker, which
-# outweighs its further launches from FEW_PRODUCTS on. It outweighs three launches in place of one from twice
-# the tokens, and converting the weights from four times.
+# Up to FEW_TOKENS, a matmul is bound by reading its weights. With more tokens cuBLAS is a quarter faster,
+# which outweighs its extra launches above FEW_MULTIPLY_ADDS. The token limit doubles where one launch
+# replaces three, and quadruples where cuBLAS would need the weights converted first.
 FEW_TOKENS, FEW_MULTIPLY_ADDS = 128, 2**31
-MIN_BUSY_FRACTION = 0.7  # the share of processors that it takes to keep memory busy
-MIN_SPLIT_INPUTS = 256  # inputs
-MAX_SPLITS, FEW_OUTPUTS = 4, 256  # since their reader adds them up; twice as many for so few outputs
+MIN_BUSY_FRACTION = 0.7  # the fraction of the multiprocessors that it takes to saturate memory bandwidth
+MIN_SPLIT_INPUTS = 256  # input features in one split-K part
+# Splits are limited because the next kernel has to add them up; layers with at most FEW_OUTPUTS may have
+# twice as many.
+MAX_SPLITS, FEW_OUTPUTS = 4, 256
 STAGES, MAX_STAGES = 4, 6
-PREFETCH_BYTES = 1024  # bytes of a row. More would delay the loop's first loads
+PREFETCH_BYTES = 1024  # bytes of each weight row. More would delay the main loop's first loads
 
 
 class Matmul(NamedTuple):
+    """The sizes of one launch, from which its tile is chosen."""
+
     tokens: int
     inputs: int
-    outputs: int  # of all its layers
+    outputs: int  # of all the launch's layers together
     weight_bits: int
     x_bits: int
-    block: int  # divides the depth
+    block: int  # the tile's depth must be a multiple of this, such as a 4-bit weight's block
     may_split: bool
 
 
 class Tile(NamedTuple):
+    """A program multiplies [rows, depth] by [depth, tokens] at a time. `prefetched` is bytes a row."""
+
     rows: int
     depth: int
     tokens: int
@@ -41,14 +51,18 @@ class Tile(NamedTuple):
 
 
 def beats_cublas(tokens: int, weights: Sequence[int], converted: bool) -> bool:
-    """`weights` has the size of each layer that would share the launch."""
+    """Whether one launch of kvops' kernel is faster than a cuBLAS call for each layer.
+
+    `weights` has each layer's number of weights. `converted` says that they are not stored in the operands'
+    dtype.
+    """
     max_tokens = FEW_TOKENS * (4 if converted else 2 if len(weights) >= 3 else 1)
     return tokens <= max_tokens or tokens * sum(weights) <= FEW_MULTIPLY_ADDS
 
 
 def choose_tile(matmul: Matmul, gpu: Hardware) -> Tile:
-    """The largest that keeps the GPU busy, with as many stages as leave room for all programs at once."""
-    if not gpu.matrix_units:  # every product is unrolled
+    """The largest tile that keeps the GPU busy, with as many stages as let all programs be resident."""
+    if not gpu.matrix_units:  # without tensor cores a dot is fully unrolled, so keep it small
         return Tile(MIN_DOT, max(2 * MIN_DOT, matmul.block), MIN_DOT, 1, 4, 1, 0)
     if matmul.weight_bits == 4:
         return _four_bit_tile(matmul, gpu)
@@ -72,7 +86,7 @@ def choose_tile(matmul: Matmul, gpu: Hardware) -> Tile:
 
 
 def _candidate_shapes(matmul: Matmul, gpu: Hardware) -> list[tuple[int, int]]:
-    """The (rows, tokens) to try, the largest first. Hopper's products read 64 rows from shared memory."""
+    """The tiles (rows, tokens) to try, largest first. Hopper's wgmma reads 64 rows from shared memory."""
     tokens = power_of_two(matmul.tokens)
     if tokens <= MIN_DOT:  # a weight that is converted passes through registers in any case
         return [(64 if matmul.weight_bits == 16 else 32, MIN_DOT)]
@@ -81,7 +95,7 @@ def _candidate_shapes(matmul: Matmul, gpu: Hardware) -> list[tuple[int, int]]:
 
 
 def _four_bit_tile(matmul: Matmul, gpu: Hardware) -> Tile:
-    """Dequantizing is the bound, and it takes 8 warps to keep a processor busy with that."""
+    """The tile for 4-bit weights. Dequantizing is the bottleneck, and needs 8 warps on each SM."""
     tokens = min(max(power_of_two(matmul.tokens), MIN_DOT // 2), 128 if matmul.block <= 128 else 64)
     rows = min(2 * tokens, 64)
     warps, depth = rows // MIN_DOT, max(8192 // rows, matmul.block)
@@ -92,5 +106,6 @@ def _four_bit_tile(matmul: Matmul, gpu: Hardware) -> Tile:
 
 
 def _splits(matmul: Matmul, wanted: int, gpu: Hardware) -> int:
+    """The number of split-K parts: `wanted`, within the limits on their number and size."""
     max_splits = MAX_SPLITS * (2 if matmul.outputs <= FEW_OUTPUTS else 1) if matmul.may_split else 1
     return max(min(wanted, max_splits, matmul.inputs // gpu.tile(MIN_SPLIT_INPUTS)), 1)

@@ -10,13 +10,13 @@ import torch
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float, offset: float) -> torch.Tensor:
-    """Returns fp32, as do `rope` and `gated`: the caller rounds."""
+    """RMSNorm along the last axis, with gain `weight + offset`. Returns fp32, which the caller rounds."""
     x = x.float()
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * (weight.float() + offset)
 
 
 def rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """x is [batch, heads, tokens, head_dim], and the angles [batch or 1, tokens, rotary_dim]."""
+    """RoPE on `x` [batch, heads, tokens, head_dim] by angles [batch or 1, tokens, rotary_dim], in fp32."""
     half = cos.shape[2] // 2
     a, b, rest = x.float().split([half, half, x.shape[3] - 2 * half], 3)
     rotated = torch.cat([a, b], 3) * cos[:, None] + torch.cat([-b, a], 3) * sin[:, None]
@@ -24,6 +24,7 @@ def rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
 
 
 def gated(gate: torch.Tensor, up: torch.Tensor, gelu: bool) -> torch.Tensor:
+    """`activation(gate) * up` in fp32. The activation is SiLU, or if `gelu` GELU in its tanh form."""
     x = gate.float()
     return x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x**3) if gelu else x).sigmoid() * up
 
@@ -35,7 +36,7 @@ def linear(
     adapters: Iterable[tuple[torch.Tensor, torch.Tensor, float]],
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """In fp32, from operands that are rounded to `dtype`."""
+    """`x @ weight.T + bias` plus LoRA adapters (a, b, scaling), in fp32 from operands rounded to `dtype`."""
 
     def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return x.to(dtype).float() @ weight.to(dtype).float().T
@@ -55,6 +56,7 @@ def from_four_bits(
     nested: Sequence[torch.Tensor],
     dtype: torch.dtype,
 ) -> torch.Tensor:
+    """Dequantizes a bitsandbytes 4-bit weight to `dtype`. The other arguments are `FourBits`' fields."""
     if nested:
         scales = nested[0][scales.long()] * nested[1].repeat_interleave(256)[: len(scales)] + nested[2]
     pairs = packed.flatten().view(torch.uint8)
@@ -66,7 +68,7 @@ def from_four_bits(
 def gated_norm(
     x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float, group: int, gate_first: bool
 ) -> torch.Tensor:
-    """An RMSNorm of each `group` of the last axis, with `silu(gate)` as a factor before it or after."""
+    """RMSNorm over each `group` of channels, times `silu(gate)`: before it if `gate_first`, else after."""
     gate = torch.nn.functional.silu(gate.float())
     groups = (x * gate if gate_first else x).unflatten(-1, (-1, group))
     normed = rms_norm(groups, weight.view(-1, group), eps, 0).flatten(-2)
@@ -74,12 +76,16 @@ def gated_norm(
 
 
 def top_k(logits: torch.Tensor, k: int, normalized: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's largest shares of a softmax, scaled to sum to 1 if `normalized`; and their places."""
+    """Each token's `k` largest softmax probabilities, summing to 1 if `normalized`, and their experts."""
     routing_weights, choices = logits.softmax(1).topk(k)
     return routing_weights / routing_weights.sum(1, keepdim=True) if normalized else routing_weights, choices
 
 
 def route(choices: torch.Tensor, experts: int) -> torch.Tensor:
+    """Sorts the (token, choice) pairs by expert. `choices` [tokens, top_k] has each token's experts.
+
+    Returns one int32 vector: the start of each expert's list, its end, and the sorted pair numbers.
+    """
     chosen, pairs = choices.flatten().clamp(0, experts - 1).sort(stable=True)
     bounds = torch.searchsorted(chosen, torch.arange(experts + 1, device=choices.device))
     return torch.cat([bounds[:-1], bounds[1:], pairs]).int()
@@ -88,7 +94,10 @@ def route(choices: torch.Tensor, experts: int) -> torch.Tensor:
 def multiply_routed(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, routes: torch.Tensor
 ) -> torch.Tensor:
-    """`weight` is [experts, inputs, outputs]."""
+    """The grouped matmul: each (token, choice) pair's input times its expert's weight, as [pairs, outputs].
+
+    `x` is [tokens or pairs, inputs], `weight` is [experts, inputs, outputs], and `routes` is from `route`.
+    """
     starts, ends, pairs = routes.long().tensor_split([len(weight), 2 * len(weight)])
     out = x.new_empty(len(pairs), weight.shape[2])
     for expert, expert_pairs in enumerate(pairs.split((ends - starts).tolist())):

@@ -1,4 +1,10 @@
-"""The launches that take a step's tokens through recurrent state. They are private to kvops."""
+"""One step of a recurrent layer: `Convolution` and `Scan` hold the layer's inputs, and launch its kernels.
+
+The paged cache owns the state, a slot for each sequence, and calls the four methods that both classes have. A
+step's packed tokens are cut into *pieces* of at most PIECE_TOKENS of one sequence. The plans take three
+counts: `decodes` (sequences with one token), `prompts` (longer sequences, which is also the number of their
+first pieces) and `later_pieces` (the prompts' remaining pieces). Nothing here is public.
+"""
 
 from __future__ import annotations
 
@@ -16,77 +22,87 @@ from kvops.formats.recurrent import PIECE_TOKENS, Pieces, StateFormat
 from kvops.ops.copy.transfer import cached_plan
 from kvops.ops.recurrent import reference
 
-MAX_WIDTH = 16  # of a convolution
-MAX_KEY_DIM = 256  # of a scan, whose keys are one tile
-DECODE_CHANNELS, PROMPT_CHANNELS = 512, 64  # in a convolution's tile
-DECODE_STATE = 1024  # elements in a scan's tile: one warp's, which sums along a key with no barrier
-PROMPT_STATE = 8192  # the same for a prompt's 16-bit operands. fp32 ones take half
+MAX_WIDTH = 16  # taps of the widest convolution that the kernel takes
+MAX_KEY_DIM = 256  # a scan holds a whole key in one tile
+DECODE_CHANNELS, PROMPT_CHANNELS = 512, 64  # channels in a convolution's tile
+DECODE_STATE = 1024  # state elements in a decode tile: one warp's, so a sum along a key needs no barrier
+PROMPT_STATE = 8192  # state elements in a prefill tile with 16-bit operands; half as many with fp32
 
 Launches = Callable[..., None]
 
 
 class Convolution(NamedTuple):
-    """Of `x`, [tokens, channels]: causal, and each channel by itself."""
+    """The inputs of a causal depthwise conv1d over a step's packed tokens, with SiLU after it if `silu`."""
 
-    x: torch.Tensor
-    weight: torch.Tensor  # [channels, width], dense
-    bias: torch.Tensor | None
+    x: torch.Tensor  # [tokens, channels]
+    weight: torch.Tensor  # [channels, width], contiguous
+    bias: torch.Tensor | None  # [channels]
     silu: bool
 
     def format(self) -> StateFormat:
+        """The shape and dtype of one sequence's state: its last `width - 1` inputs."""
         return StateFormat((self.weight.shape[1] - 1, len(self.weight)), self.x.dtype, self.x.device)
 
     def result(self) -> Layout:
+        """The layout of the output, [tokens, channels]."""
         return Layout.dense(self.x.shape, self.x.dtype, self.x.device)
 
     def launch(self, out: torch.Tensor, descriptor: int, pieces: Pieces) -> None:
+        """Writes the step's output to `out`, and updates the state slots at the address `descriptor`."""
         x, weight, bias = self.x, self.weight, self.weight if self.bias is None else self.bias
         settings = weight.shape[1], weight.dtype, self.bias is not None, self.silu
         for launch in _plan_convolution(signature(x), *settings, *pieces[1:]):
             launch(out.data_ptr(), x.data_ptr(), weight.data_ptr(), bias.data_ptr(), descriptor)
 
     def with_torch(self, tokens: slice, state: torch.Tensor) -> torch.Tensor:
-        """One sequence's result. It updates `state`."""
+        """The torch back end: the output for one sequence, `x[tokens]`. Updates its `state` in place."""
         return reference.convolve(self.x[tokens], state, *self[1:])
 
 
 class Rule(NamedTuple):
-    """The gated delta rule, or else Mamba 2's."""
+    """Which recurrence a `Scan` computes: the gated delta rule if `delta`, else Mamba 2's."""
 
     delta: bool
-    beta_scale: float = 1.0
-    dt_limit: tuple[float, float] = (0.0, math.inf)  # of every token. transformers' decode step omits it
+    beta_scale: float = 1.0  # the delta rule's beta is `beta_scale * sigmoid(beta)`
+    # Clamps dt for every token, although transformers' decode step does not.
+    dt_limit: tuple[float, float] = (0.0, math.inf)
 
 
 class Scan(NamedTuple):
-    """As `kernels.recurrent.scan` defines it, with `dt = softplus(dt + dt_bias)` and `g = -exp(a_log) * dt`.
+    """The inputs of the gated delta rule or Mamba 2's scan, over a step's packed tokens.
 
-    The five inputs have one type, and each token's part of one is dense.
+    For each head and token, `S = exp(g) * S + u k^T` and `y = S q`, with `dt = softplus(dt + dt_bias)` and `g
+    = -exp(a_log) * dt`. `kvops.kernels.recurrent.scan` defines the update u.
+
+    q, k, v, dt and beta have one dtype, and in each of them a token's elements are contiguous.
     """
 
     q: torch.Tensor  # [tokens, key_heads, key_dim]: Mamba's C
-    k: torch.Tensor  # the same: Mamba's B
+    k: torch.Tensor  # [tokens, key_heads, key_dim]: Mamba's B
     v: torch.Tensor  # [tokens, heads, value_dim]
     dt: torch.Tensor  # [tokens, heads]
-    beta: torch.Tensor  # the same, before its sigmoid. Only the delta rule reads it
+    beta: torch.Tensor  # [tokens, heads], before the sigmoid. Only the delta rule reads it
     a_log: torch.Tensor  # [heads]
     dt_bias: torch.Tensor  # [heads]
-    skip: torch.Tensor  # [heads]: Mamba's D, the share of `v` in the result. Only Mamba reads it
+    skip: torch.Tensor  # [heads]: Mamba's D, which adds `skip * v` to the output. Only Mamba reads it
     rule: Rule
 
     def format(self) -> StateFormat:
+        """The shape and dtype of one sequence's state: [heads, value_dim, key_dim] in fp32."""
         return StateFormat((*self.v.shape[1:], self.k.shape[2]), torch.float32, self.v.device)
 
     def result(self) -> Layout:
+        """The layout of the output, [tokens, heads, value_dim]."""
         return Layout.dense(self.v.shape, self.v.dtype, self.v.device)
 
     def launch(self, out: torch.Tensor, descriptor: int, pieces: Pieces) -> None:
+        """Writes the step's output to `out`, and updates the state slots at the address `descriptor`."""
         tensors: tuple[torch.Tensor, ...] = self[:-1]
         run = _plan_scan(tuple(map(signature, tensors)), self.rule, *pieces[1:])
         run(out.data_ptr(), *[x.data_ptr() for x in tensors], descriptor)
 
     def with_torch(self, tokens: slice, state: torch.Tensor) -> torch.Tensor:
-        """One sequence's result. It updates `state`."""
+        """The torch back end: the output for one sequence's `tokens`. Updates its `state` in place."""
         q, k, v, dt, beta = (x[tokens].float() for x in self[:5])
         dt = torch.nn.functional.softplus(dt + self.dt_bias.float()).clamp(*self.rule.dt_limit)
         g = -self.a_log.float().exp() * dt
@@ -106,6 +122,7 @@ def _plan_convolution(
     prompts: int,
     later_pieces: int,
 ) -> list[kernels.launch.Launch]:
+    """A step's convolution launches: one for the decode tokens and one for the prompts' pieces, if any."""
     x = Layout(*x_signature)
     gpu, channels, types = hardware(x.device), x.shape[1], kernels.elements.TYPES
 
@@ -126,13 +143,17 @@ def _plan_convolution(
 def _plan_scan(
     signatures: tuple[Signature, ...], rule: Rule, decodes: int, prompts: int, later_pieces: int
 ) -> Launches:
-    """It takes the addresses of the result, of a `Scan`'s tensors and of the descriptor."""
+    """Plans a step's scan: `scan_token` for decode, then `mix_chunk` and `scan_chunks` for prompts.
+
+    The result takes the addresses of the output, of a `Scan`'s tensors in order, and of the descriptor.
+    """
     q, k, v, dt, beta, *parameters = (Layout(*each) for each in signatures)
     (tokens, heads, value_dim), (_, key_heads, key_dim), device = v.shape, k.shape, v.device
     gpu, types, tile_keys = hardware(device), kernels.elements.TYPES, max(power_of_two(key_dim), 16)
-    # A state may outgrow fp16.
+    # fp16 inputs are multiplied in fp32, because the state may overflow fp16.
     operand = v.dtype if v.dtype == torch.bfloat16 and gpu.matrix_units else torch.float32
-    # With beta near 2 a token reflects the state's error rather than shrinking it, so roundings persist.
+    # With beta near 2, a token flips the sign of the state's error rather than shrinking it, so rounding
+    # errors persist. Each fp32 matrix is then split into two bf16 operands.
     split = operand == torch.bfloat16 and rule.beta_scale > 1
     intermediate = torch.float32 if split else operand
     chunk, stages = _chunk_and_stages(gpu, operand, split, tile_keys)
@@ -204,7 +225,10 @@ def _plan_scan(
 
 
 def _chunk_and_stages(gpu: Hardware, operand: torch.dtype, split: bool, tile_keys: int) -> tuple[int, int]:
-    """A whole piece, loaded a stage ahead, where the products are quick and shared memory allows."""
+    """The prefill kernels' chunk length in tokens, and Triton's `num_stages` for `scan_chunks`.
+
+    The best is a whole piece, loaded a stage ahead. That needs tensor cores and enough shared memory.
+    """
     if operand == torch.float32 and gpu.tile_scale == 1:
         return 16, 1
     vector_bytes = 2 * PIECE_TOKENS * (tile_keys + PIECE_TOKENS) * torch.bfloat16.itemsize
@@ -215,7 +239,7 @@ def _chunk_and_stages(gpu: Hardware, operand: torch.dtype, split: bool, tile_key
 
 
 def _prompt_tile(gpu: Hardware, operand: torch.dtype, tile_keys: int, value_dim: int) -> tuple[int, int]:
-    """The state's rows in a tile of `scan_chunks`, and its warps."""
+    """The state rows (along value_dim) in one tile of `scan_chunks`, and that kernel's `num_warps`."""
     if operand == torch.bfloat16 and gpu.capability >= 90:
         # On an H100, Triton 3.6 gives wrong results for 32 rows of 256 keys. 64 is tested for every width.
         return 64, 8 if tile_keys > 128 else 4
@@ -224,5 +248,8 @@ def _prompt_tile(gpu: Hardware, operand: torch.dtype, tile_keys: int, value_dim:
 
 
 def _grain(x: Layout) -> int:
-    """It counts the tokens' stride even for one token, so that no number of them compiles anew."""
+    """Elements in the widest aligned load of `x`.
+
+    The token stride counts even where there is only one token, so that every token count uses one kernel.
+    """
     return math.gcd(x.vector_grain, x.strides[0])

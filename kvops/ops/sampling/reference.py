@@ -14,17 +14,20 @@ from kvops import splitmix
 
 
 def score(logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Each row's log-probability of its target (-inf past the row's end), log-sum-exp and argmax."""
+    """For `logits` [rows, vocab] and `targets` [rows]: each target's log-probability, log-sum-exp and argmax.
+
+    A target past the vocabulary gets -inf.
+    """
     wide, vocab = logits.float(), logits.shape[1]
     logprobs = wide.log_softmax(1).gather(1, targets.clamp(max=vocab - 1)[:, None])[:, 0]
     return logprobs.masked_fill(targets >= vocab, -math.inf), wide.logsumexp(1), wide.argmax(1).int()
 
 
 def exponential(keys: np.ndarray[Any, Any], vocab: int, device: torch.device) -> torch.Tensor:
-    """Exp(1) noise, [keys, vocab]. The argmax of `weights / noise` is a draw by those weights."""
+    """Exp(1) noise, [keys, vocab], hashed from uint64 `keys`. The argmax of `weights / noise` is a sample."""
     bits = splitmix.nth(keys[:, None], range(vocab)) >> 33
     u = ((torch.from_numpy(bits.astype("float32")).to(device) + 0.5) * 2**-31).clamp(max=1 - 2**-24)
-    return -(-u).log1p()  # the winners have a small u, where floats are dense
+    return -(-u).log1p()  # the tokens that win have a small u, where floats are most precise
 
 
 def penalize(
@@ -36,7 +39,11 @@ def penalize(
     presence: float,
     frequency: float,
 ) -> torch.Tensor:
-    """One row, [vocab]. The last `generated` of the `seen` tokens count for presence and frequency."""
+    """One row of scores, [vocab], after the penalties and with -inf for `banned` tokens.
+
+    All `seen` tokens get the repetition penalty. The last `generated` of them also get the presence and
+    frequency penalties.
+    """
 
     def counts(tokens: Sequence[int]) -> torch.Tensor:
         found = np.bincount(np.array(tokens, np.int64), minlength=len(scores))[: len(scores)]
@@ -57,6 +64,10 @@ def sample(
     top_p: float,
     min_p: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Draws from each row of `logits` [rows, vocab], after temperature, top-k, top-p and min-p.
+
+    `keys` [rows] seed the noise. Returns the tokens, and their log-probabilities after the filters.
+    """
     scores = logits.float().clamp(max=torch.finfo(torch.float32).max)
     x = (scores - scores.amax(1, keepdim=True)) * min(1 / temperature, 1e38)
     if 0 < top_k < x.shape[1]:

@@ -1,4 +1,7 @@
-"""Sampling as one launch, with each row's own settings. It is private to kvops, whose callers check them."""
+"""Sampling a batch in one launch, with each row's own settings, for the engine's sampler.
+
+Nothing here is public, and the callers validate the settings.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,11 @@ MAX_SETTING = 1e38  # caps the settings, so that they stay finite in fp32
 
 
 class Sampling(NamedTuple):
-    """The penalties and then the filters act in this order. Tokens that tie at a filter's edge all stay."""
+    """One request's sampling parameters.
+
+    The penalties apply first, and then temperature, top-k, top-p and min-p. Tokens that tie at a filter's
+    threshold all stay.
+    """
 
     greedy: bool = True
     temperature: float = 1.0
@@ -36,14 +43,15 @@ class Sampling(NamedTuple):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    needs_logprob: bool = True  # without it, top-p need not find its edge
+    # If False, top-p samples by rejection, and the log-probability is not to be used.
+    needs_logprob: bool = True
 
 
 class Edit(NamedTuple):
-    """The tokens whose scores change before a draw."""
+    """The token ids whose logits are penalized or banned before one row's draw."""
 
-    seen: array[int]  # for the repetition penalty
-    generated: int  # how many of the last of those get the other two penalties as well
+    seen: array[int]  # these get the repetition penalty
+    generated: int  # how many of `seen`, at the end, also get the presence and frequency penalties
     banned: array[int]
 
 
@@ -57,10 +65,19 @@ def sample(
     samplings: Sequence[Sampling],
     edits: Sequence[Edit] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A token from each of those `rows` of `logits`, [rows, vocab], and its log-probability in its draw.
+    """Draws a token from each of the given rows of `logits`, without a host sync.
 
-    A uint64 key alone decides a draw's noise. The log-probability is NaN if the row has a NaN, or nothing
-    above -inf, even if it is not needed. The token is valid even then.
+    Args:
+        logits: `[any number of rows, vocab]`.
+        rows: `[draws]`, the row that each draw reads. A row may be listed more than once.
+        keys: uint64 `[draws]`. A draw's random numbers depend on its key alone.
+        samplings: `[draws]`, each draw's parameters.
+        edits: `[draws]`, each draw's penalized and banned tokens; None if no draw has any.
+
+    Returns:
+        int64 tokens `[draws]`, and their fp32 log-probabilities `[draws]` after the penalties and filters. If
+            a row has a NaN or nothing above -inf, its log-probability is NaN, even without `needs_logprob`,
+            and its token is still a valid id.
     """
     if logits.dtype not in DTYPES or logits.stride(1) != 1:
         logits = logits.float().contiguous()
@@ -93,7 +110,11 @@ def sample(
 
 @functools.lru_cache(maxsize=8)
 def _job_template(samplings: tuple[Sampling, ...], vocab: int) -> tuple[np.ndarray[Any, Any], bool]:
-    """The jobs with only their settings, which seldom change from step to step; and whether any filters."""
+    """The kernel's jobs, int32 [draws, JOB_WORDS], with only the sampling parameters filled in.
+
+    It is cached, since the parameters seldom change from step to step. Also returns whether any draw uses
+    top-k or top-p.
+    """
     records = np.frombuffer(b"".join([_pack_settings(each, vocab) for each in samplings]), np.int32)
     jobs = np.zeros((len(samplings), kernels.sampling.sample.JOB_WORDS.value), np.int32)
     jobs[:, -len(records) // len(jobs) :] = records.reshape(len(jobs), -1)
@@ -103,10 +124,10 @@ def _job_template(samplings: tuple[Sampling, ...], vocab: int) -> tuple[np.ndarr
 
 @functools.lru_cache(maxsize=4096)
 def _pack_settings(sampling: Sampling, vocab: int) -> bytes:
-    """The fields of a `Job` from `mode` on."""
+    """One draw's parameters as bytes: the fields of the kernel's `Job` from `mode` to the last."""
 
     def depth(share: float) -> float:
-        """How far below the peak a token scores if it has that share of the peak's weight."""
+        """How far below the highest logit a token lies whose probability is `share` times the highest."""
         return min(-math.log(share) * sampling.temperature, MAX_SETTING) if share > 0 else math.inf
 
     draw_mode = (
@@ -117,7 +138,8 @@ def _pack_settings(sampling: Sampling, vocab: int) -> bytes:
         max(min(x, MAX_SETTING), -MAX_SETTING)
         for x in (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
     )
-    # Tokens with less than (1 - top_p) / vocab each cannot add up to what top-p leaves out.
+    # A token with less than (1 - top_p) / vocab of the highest probability is never in the nucleus: all such
+    # tokens together hold less than top-p leaves out.
     depths = depth((1 - sampling.top_p) / vocab), depth(sampling.min_p)
     top_k = sampling.top_k if sampling.top_k < vocab else 0
     return struct.pack(
@@ -133,6 +155,7 @@ def _pack_settings(sampling: Sampling, vocab: int) -> bytes:
 
 @cached_plan
 def _plan(logits_signature: Signature, count: int, filters: bool, edits: bool) -> kernels.launch.Launch:
+    """The sampling launch for `count` draws, with code for filters and penalties only if they are used."""
     logits = Layout(*logits_signature)
     gpu, vocab = hardware(logits.device), logits.shape[1]
     tile, list_tile = (min(gpu.tile(size), power_of_two(vocab)) for size in (TILE, LIST_TILE))
@@ -163,6 +186,7 @@ def _sample_with_torch(
     samplings: Sequence[Sampling],
     edits: Sequence[Edit] | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """`sample` on the torch back end. Rows with equal filters are drawn together. Overwrites `scores`."""
     rows_by_filters = defaultdict(list)
     for i, (sampling, edit) in enumerate(zip(samplings, edits or [NO_EDIT] * len(samplings), strict=True)):
         rows_by_filters[sampling[:5]].append(i)

@@ -1,4 +1,7 @@
-"""Scoring tokens by their logits, as one launch. It is private to kvops, whose callers check them."""
+"""The log-probabilities of given tokens in one launch, without writing out a log-softmax.
+
+Nothing here is public, and the callers validate the arguments.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +20,10 @@ TILE, WARPS = 4096, 16
 
 
 def score(logits: torch.Tensor, jobs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For each job, the target's log-probability, the row's log-sum-exp, and its first argmax.
+    """For each job, the target token's log-probability, and its row's log-sum-exp and first argmax.
 
-    `logits` is [rows, vocab], and `jobs` is dense int64 [count, 2]: a row, and a target.
+    `logits` is [rows, vocab]. `jobs` is contiguous int64 [count, 2]: a row, and a target token. The three
+    results are [count], in fp32, fp32 and int32.
     """
     if logits.dtype not in DTYPES or logits.stride(1) != 1:
         logits = logits.float().contiguous()
@@ -37,6 +41,7 @@ def score(logits: torch.Tensor, jobs: torch.Tensor) -> tuple[torch.Tensor, torch
 
 @cached_plan
 def _plan(logits_signature: Signature, count: int) -> kernels.launch.Launch:
+    """The scoring launch for `count` jobs, a program for each."""
     logits = Layout(*logits_signature)
     gpu, vocab = hardware(logits.device), logits.shape[1]
     tile = min(gpu.tile(TILE), power_of_two(vocab))

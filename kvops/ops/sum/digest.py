@@ -1,4 +1,7 @@
-"""Telling whether tensors' values have changed, by any route. It is private to kvops."""
+"""Checksums of tensors' bytes, by which `kvops.hf` detects that a model's weights have changed.
+
+Unlike a tensor's version counter, a checksum also sees writes through `.data` or by another library's kernel.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +18,10 @@ SECTOR_BYTES, CHUNK_BYTES, TILE = 32, 1 << 20, 512
 
 
 class Digest:
-    """Each call reads the tensors where they lie now. Equal results mean equal bytes, among those it reads.
+    """A checksum of fixed tensors on `device`. Each call reads their memory again, in one launch.
 
-    With `sample_bytes`, it reads about so many of each tensor, evenly spread. The tensors are on `device`.
+    Equal results mean that the bytes read are unchanged. With `sample_bytes`, only about that many bytes of
+    each tensor are read, evenly spread.
     """
 
     def __init__(
@@ -36,7 +40,7 @@ class Digest:
             self._launch = kernels.launch.Launch(kernels.sum.digest.digest, device, len(chunks), TILE=tile)
 
     def __call__(self) -> torch.Tensor:
-        """An int64 vector on the device."""
+        """The checksum now, as an int64 vector on the device. The host does not wait for it."""
         if self._launch is None:
             return reference.column_sums(map(_sampled_sectors, self._byte_views, self._steps))
         out = self._result.empty()
@@ -45,16 +49,18 @@ class Digest:
 
 
 def _storage_bytes(x: torch.Tensor) -> torch.Tensor:
-    """From its first element to its last."""
+    """A flat uint8 view of the memory from the first element of `x` to its last, gaps included."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     start, nbytes = x.storage_offset() * x.itemsize, span * x.itemsize
     return x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage(), start, (nbytes,), (1,))
 
 
 def _chunks(x: torch.Tensor, step: int) -> Iterator[tuple[int, int, int]]:
+    """Cuts the bytes `x` into the kernel's work items, one for each program: (address, bytes, step)."""
     size = CHUNK_BYTES * step
     return ((x.data_ptr() + start, min(size, len(x) - start), step) for start in range(0, len(x), size))
 
 
 def _sampled_sectors(x: torch.Tensor, step: int) -> torch.Tensor:
+    """A view of every `step`th sector of the bytes `x`, for the torch back end."""
     return x if step == 1 else x.unfold(0, SECTOR_BYTES, SECTOR_BYTES * step)

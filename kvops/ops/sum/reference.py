@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-_COLUMNS = 1021  # a prime, so that rows which change places change columns
+_COLUMNS = 1021  # a prime, so that swapping two rows of a weight changes the column sums
 
 
 def sum(
     out: torch.Tensor, x: torch.Tensor, dims: Sequence[int], beta: float, accumulator: torch.dtype
 ) -> None:
+    """`out = x.sum(dims) + beta * out`, summed in `accumulator`. With `beta == 0`, `out` is not read."""
     total = x.to(accumulator).sum(tuple(dims)).reshape(out.shape)
     if beta:
         if out.is_floating_point() and not total.is_floating_point():
@@ -19,7 +20,7 @@ def sum(
 
 
 def column_sums(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-    """A checksum of the tensors' bits, as an int64 vector."""
+    """A checksum of the tensors' bytes, as an int64 vector: their words summed in _COLUMNS columns."""
     sums = []
     for x in tensors:
         x = x.reshape(-1).view(torch.uint8)

@@ -1,4 +1,4 @@
-"""sum."""
+"""`kvops.sum`: its argument checks, its choice of accumulator, and its operators for autograd and tracing."""
 
 import numbers
 import struct
@@ -30,9 +30,18 @@ def sum(
     out: torch.Tensor | None = None,
     beta: float = 0,
 ) -> torch.Tensor:
-    """`torch.sum` on any strides, the same to the bit on every run.
+    """`torch.sum` on any strides, with bitwise the same result on every run.
 
-    With `out`: `out = sum + beta * out`, in its dtype. With `beta == 0` it is never read.
+    Args:
+        x: any shape and strides; bool, an integer type, fp16, bf16, fp32 or fp64.
+        dim: the axis or axes to sum over; by default all.
+        keepdim: whether the summed axes stay, with size 1.
+        dtype: the result's dtype, rounded to once at the end. By default that of a float `x`, and else int64.
+        out: optional, in the result's shape with any strides. It gets `sum + beta * out`, in its own dtype.
+        beta: needs `out` unless it is 0, and then `out` is never read.
+
+    Returns:
+        `out`, or a new tensor: the shape of `x` without the summed axes, or with `keepdim` with 1 for each.
     """
     listed = dim if isinstance(dim, list | tuple) else () if dim is None else [dim]
     dims = tuple([integer("dim", d) for d in listed])
@@ -62,7 +71,7 @@ def sum(
 def _check(
     x: Shaped, dims: Sequence[int], keepdim: bool, dtype: torch.dtype | None, out: Shaped | None
 ) -> tuple[list[int], list[int], torch.dtype]:
-    """The summed axes counted from the front, and the result's shape and dtype."""
+    """Validates a sum's arguments. Returns the summed axes (from 0), and the result's shape and dtype."""
     checks.check_dtype("x", x.dtype, SUMMABLE)
     ndim = len(x.shape)
     named = [checks.axis(dim, max(ndim, 1)) for dim in dims]
@@ -83,6 +92,7 @@ def _check(
 
 
 def _accumulator_dtype(source: torch.dtype, result: torch.dtype) -> torch.dtype:
+    """The dtype to sum in. As a rule: fp32 for 16-bit floats, fp64 for wider floats, int64 for integers."""
     if source.is_floating_point:
         return torch.float32 if source.itemsize == 2 and result != torch.float64 else torch.float64
     # Only 64-bit integers can overflow an int64 sum, and a float result must not wrap around.
@@ -90,7 +100,7 @@ def _accumulator_dtype(source: torch.dtype, result: torch.dtype) -> torch.dtype:
 
 
 def _beta_as_int64(beta: float) -> int:
-    """`beta` wrapped into int64, which gives the same products modulo 2**64."""
+    """`beta` for an integer `out`, wrapped into int64, which gives the same products modulo 2**64."""
     if beta % 1 != 0:
         raise ValueError(f"beta is {beta}: expected a whole number, since out holds integers")
     return (int(beta) + 2**63) % 2**64 - 2**63
@@ -105,6 +115,10 @@ def _plan(
     out: Signature | None,
     add: bool,
 ) -> tuple[Layout, list[int], SumLaunch | None]:
+    """The result's layout, the summed axes, and the launch (None for torch, or for an empty result).
+
+    `add` says that `beta` is not 0.
+    """
     x = Layout(*x_signature)
     result = None if out is None else Layout(*out)
     summed, shape, dtype = _check(x, dims, keepdim, dtype, result)
@@ -126,6 +140,7 @@ def _run(
     out: torch.Tensor | None = None,
     beta: float = 0,
 ) -> torch.Tensor:
+    """Sums a plain tensor by the cached plan. This is also the implementation of both operators."""
     if out is None:
         result, summed, launch = _plan(signature(x), tuple(dims), keepdim, dtype, None, False)
         out = result.empty()
@@ -143,11 +158,13 @@ def _run(
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    """Saves what `_backward` needs: the input's shape and dtype, and the result's shape under `keepdim`."""
     x, dims, _, dtype = inputs
     ctx.shape, ctx.dtype, ctx.kept_shape = x.shape, x.dtype, _check(x, dims, True, dtype, None)[1]
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+    """The gradient of sum: `grad` broadcast back to the input's shape."""
     return grad.to(ctx.dtype).reshape(ctx.kept_shape).expand(ctx.shape), None, None, None
 
 
@@ -158,6 +175,7 @@ _operator = define(
     save=_setup_context,
     backward=_backward,
 )
+# `sum + beta * addend` as a new tensor, since an operator may not mutate the user's `out`.
 _add_operator = define(
     "sum_add(Tensor x, int[] dims, bool keepdim, Tensor addend, Scalar beta) -> Tensor",
     lambda x, dims, keepdim, addend, beta: _run(x, dims, keepdim, None, convert(addend, addend.dtype), beta),

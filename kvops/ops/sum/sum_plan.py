@@ -1,7 +1,9 @@
-"""The planner for sums: a tile that reads coalesced, and a grid that fills the GPU.
+"""Planning the sum kernel: a tile whose reads are coalesced, and a grid that fills the GPU.
 
-kvops/kernels/sum/sum.py says what kept axes, runs and columns are. A step here is one tile that a program
-loads.
+The input is reduced to three axes: *kept* (the output's axes, flattened), *runs* (the summed axes, flattened)
+and *columns* (the fastest axis, kept or summed). Summed runs are *ragged* if they start at unaligned
+addresses. A *step* is one tile that a program loads. With too few outputs to fill the GPU, each sum is
+*split* among programs, and a second launch adds their partial sums.
 """
 
 from __future__ import annotations
@@ -16,17 +18,17 @@ from kvops.devices import Hardware, hardware
 from kvops.formats.layout import VECTOR_BYTES, Axis, Layout, cdiv, grain, merge_axes, power_of_two
 
 WARPS = 4
-TILE = 4096  # elements of one or two bytes; half as many if wider, or summed along odd rows
+TILE = 4096  # elements of one or two bytes; half as many for wider elements, or for unaligned summed rows
 PROGRAMS_PER_PROCESSOR = 4
 MIN_STEPS_SAVED = 3  # a second launch takes about as long as this many dependent loads
 MAX_SCRATCH = 0.015  # the most bytes of partial sums, as a fraction of the input's
-MIN_RAGGED_RUN = 8
+MIN_RAGGED_RUN = 8  # elements; a shorter unaligned run is read without vector loads
 MIN_RAGGED_HALVES = 64  # a shorter run that is aligned to half a vector is better read in halves
-MAX_SHORT_RUN = 7
-ROW_STEPS = 2
-SECTOR_BYTES = 32  # the least that a tile reads in one piece
-LINE_BYTES = 256  # the least, where memory bandwidth is the bound
-SMALL_BYTES = 4 << 20  # an input up to this is bound by latency, not by how its reads fall
+MAX_SHORT_RUN = 7  # up to this length, one thread sums a run whose length is not a power of two
+ROW_STEPS = 2  # steps that a program takes along each summed row, where rows are plentiful
+SECTOR_BYTES = 32  # the smallest contiguous piece that a tile reads
+LINE_BYTES = 256  # the same for a large input, which is bound by memory bandwidth
+SMALL_BYTES = 4 << 20  # an input up to this size is bound by latency, not by its access pattern
 
 _SIZE_ONE_AXIS = Axis(1, (0, 0))
 
@@ -35,7 +37,10 @@ SumLaunch = Callable[[int, int, int], None]
 
 
 def plan_sum(out: Layout, x: Layout, dims: Sequence[int], accumulator: torch.dtype, add: bool) -> SumLaunch:
-    """`out` has the axes of `x` that are not in `dims`."""
+    """Plans `out = x.sum(dims)`, plus `beta * out` if `add`, as one launch, or as two if the sums are split.
+
+    `out` has the axes of `x` that are not in `dims`.
+    """
     others = [dim for dim in range(len(x.shape)) if dim not in dims]
     kept = merge_axes(out.shape, [x.strides[dim] for dim in others], out.strides)
     summed = merge_axes([x.shape[dim] for dim in dims], [x.strides[dim] for dim in dims], [0] * len(dims))
@@ -43,7 +48,7 @@ def plan_sum(out: Layout, x: Layout, dims: Sequence[int], accumulator: torch.dty
     if first.splits == 1:
         return first.launch(out, kept, add)
 
-    # Partial sums lie densely, in the input's order.
+    # The partial sums are a contiguous [splits, outputs], with the outputs in the input's memory order.
     strides = [math.prod(axis.size for axis in kept[:i]) for i in range(len(kept))]
     scratch = Layout.dense((first.splits, out.numel), accumulator, x.device)
     scratch_axes = [Axis(a.size, (a.strides[0], s)) for a, s in zip(kept, strides, strict=True)]
@@ -65,19 +70,26 @@ def _numel(axes: Sequence[Axis]) -> int:
 
 
 def _keeps_columns(kept: Sequence[Axis], summed: Sequence[Axis]) -> bool:
-    """Whether threads go along a kept axis."""
+    """Whether the tile's columns, along which neighbouring threads read, are a kept axis or a summed one.
+
+    The axis with the smaller stride in the input wins, so that reads are coalesced.
+    """
     if not (kept and summed):
         return bool(kept)
     (kept_size, (kept_stride, _)), (summed_size, (summed_stride, _)) = kept[0], summed[0]
     if 0 in (kept_stride, summed_stride):
         return kept_stride != 0
-    # A few odd neighbours are better summed by one thread than shuffled between several.
+    # A short run whose length is not a power of two is quicker in one thread than by warp shuffles.
     short = summed_size <= MAX_SHORT_RUN and summed_size & (summed_size - 1) and kept_size >= 32
     return kept_stride < summed_stride or bool(short)
 
 
 class _SumPass:
-    """One launch's tile and grid, before it is known where its results go."""
+    """The tile and the grid of one launch of the sum kernel, chosen from the input alone.
+
+    `splits` is how many programs share each sum. The caller reads it to decide whether the launch writes to
+    the output or to scratch, and then calls `launch`.
+    """
 
     def __init__(
         self,
@@ -123,12 +135,13 @@ class _SumPass:
         self.splits = self.run_parts * (1 if self.keep_cols else self.col_parts)
 
     def _tile(self, gpu: Hardware) -> tuple[int, int, int]:
+        """The tile's size along (kept, runs, columns), each a power of two."""
         cols, width = power_of_two(self.cols), self.x.dtype.itemsize
         odd_rows = not self.keep_cols and (self.grain == 1 or (self.ragged and self.runs > 1))
         elements = gpu.tile(TILE // (2 if width >= 4 or odd_rows else 1))
         target_programs = gpu.processors * PROGRAMS_PER_PROCESSOR
         if self.keep_cols:
-            # Outputs come first while there are enough of them: their sums never cross threads.
+            # Give the tile to outputs while there are enough: their sums need no reduction across threads.
             outputs_per_program = self.kept * self.cols // target_programs
             min_read_bytes = SECTOR_BYTES if self.x.numel * width <= SMALL_BYTES else LINE_BYTES
             narrowest = min(min_read_bytes // width, cols)
@@ -140,7 +153,7 @@ class _SumPass:
                 # With rows to spare, fewer threads take several steps along each, and shuffle less.
                 steps = ROW_STEPS * (4 if self.grain == 1 else 2 if self.ragged else 1)
                 cols = max(cols // steps, min(cols, max(SECTOR_BYTES // width, 4 * self.grain)))
-            if self.ragged:  # every warp along a row works out its ends, so rows are narrow where they can be
+            if self.ragged:  # every warp along a row computes the row's ends, so prefer narrow tiles
                 rows = max(power_of_two(self.kept // target_programs + 1) // 2, 1)
                 cols = min(cols, max(elements // rows, gpu.warp_size * self.grain))
             cols = min(cols, max(elements, self.grain))
@@ -148,12 +161,16 @@ class _SumPass:
         return min(power_of_two(self.kept), max(elements // (runs * cols), 1)), runs, cols
 
     def _program_accumulator(self) -> torch.dtype:
-        """Narrow integers are bound by arithmetic, so a share is summed in 32 bits if it fits."""
+        """The dtype that one program sums in: int32 in place of int64 where that cannot overflow.
+
+        A sum of narrow integers is bound by arithmetic, and 32-bit additions are quicker.
+        """
         terms = self.run_span * (1 if self.keep_cols else self.col_span + 2 * self.grain)
         fits = self.accumulator == torch.int64 and terms << 8 * self.x.dtype.itemsize <= 2**31
         return torch.int32 if fits else self.accumulator
 
     def launch(self, out: Layout, kept: Sequence[Axis], add: bool) -> SumLaunch:
+        """Builds the launch that writes this pass's sums to `out`, whose strides are the second in `kept`."""
         col_axis, kept = (kept[0], kept[1:]) if self.keep_cols else (self.col_axis, kept)
         out_grain = 1
         if self.keep_cols and col_axis.strides[1] == 1:

@@ -18,6 +18,7 @@ any_dtype = st.sampled_from(checks.COPYABLE)
 
 
 def check_with_and_without_out(data, call, expected):
+    """`call(out)` gives the bits of `expected`, both as a new tensor and into an `out` with drawn strides."""
     assert_same_bits(call(None), expected)
     out = placed(expected.shape, expected.dtype, data.draw(placements(expected.shape)), guard_bytes)
     with only_writes(out):

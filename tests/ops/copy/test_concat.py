@@ -1,3 +1,5 @@
+"""`kvops.concat` against `torch.cat`: values, launches, and the calls that it refuses."""
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -40,6 +42,7 @@ def test_concat_takes_eight_inputs_in_a_launch(monkeypatch, launches, count, exp
 
 @pytest.fixture
 def outside_the_interpreter(monkeypatch):
+    """Lets concat hand many small inputs to `torch.cat`, which it never does under the interpreter."""
     monkeypatch.setattr("kvops.ops.copy.concat.backend", lambda device: "triton")
 
 

@@ -1,3 +1,5 @@
+"""`kvops.copy`, `slice_set` and `copy2d` against torch: strides, conversions, overlap, and refused calls."""
+
 import pytest
 import torch
 from hypothesis import given, settings

@@ -1,3 +1,5 @@
+"""`kvops.interleave` against `torch.stack`, and the calls that it refuses."""
+
 import pytest
 import torch
 from hypothesis import given, settings

@@ -1,3 +1,5 @@
+"""`kvops.repeat_kv` against `repeat_interleave`, and the calls that it refuses."""
+
 import pytest
 import torch
 from hypothesis import given, settings

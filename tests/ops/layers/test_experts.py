@@ -1,4 +1,4 @@
-"""Routed matrix products, against a product for each pair."""
+"""The experts' routing and grouped matmul, against a separate matmul for each (token, expert) pair."""
 
 import pytest
 import torch

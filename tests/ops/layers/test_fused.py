@@ -14,13 +14,13 @@ dtypes = st.sampled_from(DTYPES)
 
 
 def assert_rounded_once(actual, exact, dtype):
-    """Half a unit in the last place, and fp32's own error on terms that cancel."""
+    """Allows half a unit in the last place of `dtype`, plus fp32's own error on terms that cancel."""
     assert (actual.shape, actual.dtype) == (exact.shape, dtype)
     torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(dtype).eps / 2 + 2e-6, atol=4e-6)
 
 
 def shifted(shape, dtype, offset):
-    """Rows that are further apart than their width, and start off their alignment."""
+    """A random tensor whose rows are `offset` elements further apart than their width, and so unaligned."""
     return randn(*shape[:-1], shape[-1] + offset, dtype=dtype)[..., offset:]
 
 

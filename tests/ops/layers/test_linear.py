@@ -26,20 +26,21 @@ def layer_of(inputs, outputs, dtype=BF16, biased=False, ranks=()):
 
 
 def exact(x, layer, operands):
+    """The layer's result in fp64, with the input and the weight first rounded to `operands`."""
     x, weight = (each.to(operands).double() for each in (x, layer.weight))
     added = sum(x @ a.double().T @ b.double().T * scaling for a, b, scaling in layer.adapters)
     return x @ weight.T + added + (0 if layer.bias is None else layer.bias)
 
 
 def assert_close(actual, expected, types, rounded=False):
-    """An adapter's and a 4-bit weight's factors are `rounded` too, and each term's size is about 1."""
+    """`rounded` widens the tolerance for LoRA and 4-bit weights, whose intermediates are rounded too."""
     eps = torch.finfo(types.operands).eps
     assert (actual.shape, actual.dtype) == (expected.shape, types.result)
     torch.testing.assert_close(actual.double(), expected, rtol=eps / 2 + 1e-5, atol=3 * eps * rounded + 2e-5)
 
 
 def check(x, layers, types, kind, plain=None):
-    """`plain` are the layers with their weights dequantized."""
+    """Compares one `kind` of launch with `exact`. For 4-bit layers, `plain` has them dequantized."""
     assert linear.takes(x, layers, types)
     expected = [exact(x, layer, types.operands) for layer in plain or layers]
     rounded = bool(plain) or any(layer.adapters for layer in layers)

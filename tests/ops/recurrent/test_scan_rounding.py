@@ -17,7 +17,7 @@ from tests.helpers import DEVICE, mostly_slow, randn
 
 stock_delta_rule = inspect.unwrap(modeling_olmo_hybrid.torch_chunk_gated_delta_rule)
 DECAYS = [1e-4, 1e-2]  # a head's -g
-# Each takes random vectors, [tokens, heads, dim].
+# Each pattern turns random vectors, [tokens, heads, dim], into the keys or values of a repetitive text.
 PATTERNS = {
     "equal": lambda x: x[[0] * len(x)],
     "nearly equal": lambda x: x[:1] + 0.05 * x,
@@ -29,6 +29,7 @@ PATTERNS = {
 
 
 def check_error(beta, beta_scale, keys, values=None, *, tokens=256, key_dim=64, dtype=torch.bfloat16):
+    """On these PATTERNS of keys and values, kvops errs at most four times as much as transformers."""
     heads = len(DECAYS)
     q, k = (PATTERNS[keys](randn(tokens, heads, key_dim)) for _ in range(2))
     q, k, v = (x.to(dtype) for x in (q + k, k, PATTERNS[values or keys](randn(tokens, heads, 32))))
@@ -45,7 +46,7 @@ def check_error(beta, beta_scale, keys, values=None, *, tokens=256, key_dim=64, 
     state = torch.zeros(heads, 32, key_dim, dtype=torch.float64)
     exact = reference.gated_delta_rule(*(x.double().cpu() for x in operands), state)
     stock = stock_delta_rule(*(x[None] for x in operands), use_qk_l2norm_in_kernel=True)[0][0]
-    # Of the worst token.
+    # Each error is that of the worst token.
     our_error, stock_error = ((x.cpu() - exact).flatten(1).norm(dim=1).max() for x in (ours, stock))
     assert our_error <= 4 * stock_error
 

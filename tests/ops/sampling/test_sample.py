@@ -1,4 +1,4 @@
-"""The sampling kernel and its twin, against transformers' warpers and torch's softmax."""
+"""The sampling kernel and its torch reference, against transformers' logits warpers and torch's softmax."""
 
 import math
 import random
@@ -39,6 +39,7 @@ def draw(logits, rows, s, seed=0):
 
 
 def warped(logits, s):
+    """The log-probabilities after temperature and the filters of `s`, by transformers' own warpers."""
     x = logits.double() / s.temperature
     x = TopKLogitsWarper(s.top_k)(None, x) if s.top_k else x
     x = TopPLogitsWarper(s.top_p)(None, x) if s.top_p < 1 else x
@@ -46,7 +47,7 @@ def warped(logits, s):
 
 
 def edited(row, s, edit):
-    """By transformers' repetition penalty, and OpenAI's formula for the other two."""
+    """One row after the penalties: transformers' for repetition, and OpenAI's for presence and frequency."""
     seen = torch.tensor([[x for x in edit.seen if x < len(row)]], dtype=torch.int64, device=DEVICE)
     row = RepetitionPenaltyLogitsProcessor(s.repetition_penalty)(seen, row[None].double())[0]
     for token, count in Counter(edit.seen[len(edit.seen) - edit.generated :]).items():

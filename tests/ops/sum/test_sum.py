@@ -1,3 +1,5 @@
+"""`kvops.sum` against exact sums: strides, dtypes, `out` and `beta`, and the calls that it refuses."""
+
 import math
 
 import numpy as np
