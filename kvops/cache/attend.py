@@ -7,13 +7,13 @@ import torch
 
 from kvops.cache import tokens
 from kvops.cache.storage import Storage
-from kvops.formats.codec import LARGEST, WIDEN_PAIRS
-from kvops.formats.descriptor import LENGTHS, MAX_LENGTH, Format
+from kvops.formats.codec import pays_to_widen
+from kvops.formats.descriptor import LENGTHS, Format
 from kvops.formats.layout import Layout, Signature, signature
-from kvops.ops import checks
 from kvops.ops.attention import reference
-from kvops.ops.attention.attention import DTYPES, Maybe, attention, check_operands, plan_checked, without_rest
+from kvops.ops.attention.attention import Maybe, attention, check_operands, plan_checked, without_rest
 from kvops.ops.attention.attention_plan import AttentionLaunch, Call
+from kvops.ops.codec import check_attention_reads
 from kvops.ops.copy.transfer import cached_plan
 
 
@@ -32,22 +32,12 @@ def _plan(
     q = Layout(*q_signature)
     seq_starts = None if starts_signature is None else Layout(*starts_signature)
     sinks = None if sinks_signature is None else Layout(*sinks_signature)
-    k, v = (
-        Layout(
-            (format.batch, codec.heads, MAX_LENGTH, codec.dim),
-            format.strides(codec),
-            codec.stored,
-            format.device,
-        )
-        for codec in format.codecs
-    )
+    k, v = format.layout(0), format.layout(1)
     check_operands(without_rest(q, k, v) if latent else q, k, v, None, seq_starts, sinks)
-    for x in (k, v):
-        checks.check_dtype("the cache", x.dtype, (*DTYPES, *LARGEST))
+    check_attention_reads(format.codecs)
     seq_lens = Layout.dense((format.batch,), torch.int64, format.device)
-    return plan_checked(
-        Call(q, k, v, seq_lens, seq_starts, sinks, format.window, scale, softcap, cached=True, masked=masked)
-    )
+    call = Call(q, k, v, format.codecs, seq_lens, seq_starts, sinks, format.window, scale, softcap)
+    return plan_checked(call._replace(cached=True, masked=masked))
 
 
 def attend(
@@ -80,7 +70,8 @@ def attend(
         latent,
     )
     if launch is not None:
-        if not (replayed or latent) and _pays_to_widen(storage, q):
+        may_widen = not (replayed or latent) and storage.format.quantized and storage.mask is None
+        if may_widen and pays_to_widen(storage.format.codecs, q, q.shape[2]):
             with contextlib.suppress(torch.OutOfMemoryError):  # reading in place takes no memory
                 k, v, starts, _ = _seen(storage, length, q, seq_starts, tokens.read)
                 return attention(
@@ -115,14 +106,6 @@ def attend_with_torch(
     if latent:
         k, v = reference.as_latent(k, v)
     return reference.attention(q, k, v, None, starts, sinks, storage.format.window, scale, softcap, mask)
-
-
-def _pays_to_widen(storage: Storage, q: torch.Tensor) -> bool:
-    """Whether to dequantize a copy first. Otherwise each tile of queries dequantizes the keys again."""
-    k, v = storage.format.codecs
-    if not k.quantized or storage.mask is not None:
-        return False
-    return q.shape[1] * q.shape[2] >= WIDEN_PAIRS * k.heads and q.dtype == k.shown == v.shown
 
 
 def _seen(

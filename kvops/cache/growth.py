@@ -15,7 +15,7 @@ TIGHT_HEADROOM = 1 / 8  # of a copied buffer that may get no more tokens
 
 def with_headroom(format: Format, tokens: int, copied_headroom: float = TIGHT_HEADROOM) -> int:
     """`tokens`, and headroom that pays for the next growth."""
-    token_bytes = max(format.strides(codec)[2] * codec.stored.itemsize for codec in format.codecs)
+    token_bytes = format.token_bytes
     large = format.window is None and tokens * token_bytes > SMALL_BYTES
     if large and (granule := virtual_memory.granule(format.device)):
         spare = max(tokens * MAPPED_HEADROOM, granule // token_bytes)

@@ -12,8 +12,8 @@ from kvops.cache import growth, tokens
 from kvops.cache.positions import Positions
 from kvops.cache.storage import Storage
 from kvops.cache.user_graphs import UserGraphs
-from kvops.formats.codec import CENTER_RUN
-from kvops.formats.descriptor import MAX_LENGTH, ROLLBACK, SCALE_RUN, ring_slots
+from kvops.formats.codec import CENTER_RUN, SCALE_RUN, codec_class
+from kvops.formats.descriptor import MAX_LENGTH, ROLLBACK, ring_slots
 from kvops.formats.layout import VECTOR_BYTES, round_up, signature
 from kvops.graphs.replay import recording
 from kvops.interrupts import complete, finishing
@@ -38,6 +38,7 @@ class History:
 
     def __init__(self, first_capacity: int, window: int | None, dtype: torch.dtype | None) -> None:
         self.first_capacity, self.window, self.dtype = first_capacity, window, dtype
+        self.quantized = codec_class(dtype).quantized
         self.positions = Positions(window)
         self.storage: Storage | None = None
         self.user_graphs = UserGraphs()
@@ -61,7 +62,7 @@ class History:
         storage, start, stop = self.storage, self.positions.visible_from(queries), self.positions.length
         assert storage is not None
         slot = start % max(storage.capacity, 1)
-        if slot + stop - start <= storage.capacity and not storage.format.quantized:
+        if slot + stop - start <= storage.capacity and not self.quantized:
             return storage.views(slot, stop - start)
         return tokens.read(storage, 0, start, stop), tokens.read(storage, 1, start, stop)
 

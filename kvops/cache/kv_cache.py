@@ -11,7 +11,6 @@ from torch.compiler import is_dynamo_compiling
 from kvops.cache import operators, saving, tokens
 from kvops.cache.attend import attend
 from kvops.cache.history import History
-from kvops.formats.codec import LARGEST
 from kvops.formats.descriptor import LENGTHS, MAX_LENGTH
 from kvops.graphs.replay import Replayable, recorded_uses, recording
 from kvops.interrupts import complete, finishing
@@ -68,7 +67,7 @@ class KVCache:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Append, and return all that the new tokens may attend to, with each head `n_rep` times."""
         history = self._history
-        as_stored = type(n_rep) is int and n_rep == 1 and history.dtype not in LARGEST
+        as_stored = type(n_rep) is int and n_rep == 1 and not history.quantized
         if as_stored and not is_dynamo_compiling() and history.append_again(k, v):
             keys, values = history.storage.views(0, history.positions.length)  # type: ignore[union-attr]
         else:

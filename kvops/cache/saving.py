@@ -12,7 +12,7 @@ import torch
 
 from kvops.cache import growth, tokens
 from kvops.cache.storage import Storage
-from kvops.formats.codec import CENTER_DTYPE, CENTER_RUN, LARGEST, Codec, runs_of
+from kvops.formats.codec import CENTER_RUN, Codec, Encoded, runs_of
 from kvops.formats.descriptor import MAX_LENGTH, RING_GRANULE, Format, ring_slots
 from kvops.formats.layout import Layout, round_up, signature
 from kvops.ops import checks
@@ -65,7 +65,7 @@ def save_tokens(storage: Storage, first: int, length: int) -> list[dict[str, Any
     saved = []
     for side, codec in enumerate(storage.format.codecs):
         data, scales, centers = tokens.read_stored(storage, side, first, length)
-        data = data.view(torch.uint8) if codec.quantized else data  # pickle cannot load fp8 tensors
+        data = data.view(codec.saved_dtype)
         saved.append({"data": data, "scales": scales, "centers": centers, "dtype": codec.shown})
     return saved
 
@@ -79,15 +79,17 @@ def _check_part(name: str, x: Any, dtype: torch.dtype, shape: Sequence[int], dev
 
 def _centers(name: str, entry: dict[str, Any], codec: Codec, runs: range) -> torch.Tensor | None:
     """The saved centers, checked. Keys that were saved without any get zeros, which change no key."""
-    data, centers = entry["data"], entry["centers"]
-    shape = (*data.shape[:2], len(runs), codec.dim)
+    data, centers, array = entry["data"], entry["centers"], codec.centers
+    if centers is None and codec.scales and not data.is_meta and (entry["scales"] < 0).any():
+        raise ValueError(f"{name} has negative scales, but no centers")
+    if array is None:
+        if centers is not None:
+            raise ValueError(f"{name} has centers: expected none for its side and type")
+        return None
+    shape = (*data.shape[:2], len(runs), array.width)
     if centers is None:
-        if codec.quantized and not data.is_meta and (entry["scales"] < 0).any():
-            raise ValueError(f"{name} has negative scales, but no centers")
-        return data.new_zeros(shape, dtype=CENTER_DTYPE) if codec.centered else None
-    if not codec.centered:
-        raise ValueError(f"{name} has centers: expected none for its side and type")
-    _check_part(f"{name}'s centers", centers, CENTER_DTYPE, shape, data.device)
+        return data.new_zeros(shape, dtype=array.dtype)
+    _check_part(f"{name}'s centers", centers, array.dtype, shape, data.device)
     return centers
 
 
@@ -97,16 +99,18 @@ def _check_tokens(saved: Any, dtype: torch.dtype | None, window: int | None) -> 
         raise ValueError("tokens is not a list of the keys and the values")
     for name, entry in zip("kv", saved, strict=True):
         check_fields(name, entry, ["data", "scales", "centers", "dtype"])
-        data, scales, shown = entry["data"], entry["scales"], entry["dtype"]
-        checks.check_tensor(f"{name}'s data", data)
-        checks.check_dtype(name, shown, checks.FLOATS if dtype is None or dtype in LARGEST else [dtype])
-        checks.check_dtype(f"{name}'s data", data.dtype, [torch.uint8 if dtype in LARGEST else shown])
-        if dtype in LARGEST:
-            _check_part(f"{name}'s scales", scales, torch.float32, data.shape[:3], data.device)
-        elif scales is not None:
-            raise ValueError(f"{name} has scales, but the cache's dtype is {dtype}")
+        checks.check_tensor(f"{name}'s data", entry["data"])
+        checks.check_dtype(name, entry["dtype"], checks.FLOATS)
     k, v = (Layout(*signature(entry["data"]))._replace(dtype=entry["dtype"]) for entry in saved)
     format = tokens.format_of(k, v, dtype, window)
+    for name, entry, codec in zip("kv", saved, format.codecs, strict=True):
+        data, scales = entry["data"], entry["scales"]
+        checks.check_dtype(name, entry["dtype"], [codec.shown])
+        checks.check_dtype(f"{name}'s data", data.dtype, [codec.saved_dtype])
+        if codec.scales:
+            _check_part(f"{name}'s scales", scales, codec.scales.dtype, data.shape[:3], data.device)
+        elif scales is not None:
+            raise ValueError(f"{name} has scales, but the cache's dtype is {dtype}")
     return format, tokens.plan_append(format, k, v).tokens
 
 
@@ -128,7 +132,7 @@ def load_tokens(
     for side, (entry, codec) in enumerate(zip(saved, format.codecs, strict=True)):
         centers = _centers("kv"[side], entry, codec, runs_of(first, length))
         tokens.write_stored(
-            storage, side, first, tokens.Encoded(entry["data"].view(codec.stored), entry["scales"], centers)
+            storage, side, first, Encoded(entry["data"].view(codec.data.dtype), entry["scales"], centers)
         )
     storage.set_length(length)
     return storage, first

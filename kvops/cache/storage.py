@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from kvops.formats.codec import CENTER_DTYPE, CENTER_RUN, runs_of
-from kvops.formats.descriptor import CAPACITY, CENTERS, DROPPED, LENGTHS, MASK, MASK_WIDTH, SCALE_RUN, Format
+from kvops.formats.codec import CENTER_RUN, SCALE_RUN, arrays_of, runs_of
+from kvops.formats.descriptor import CAPACITY, CENTERS, DROPPED, KEY_SCALES, LENGTHS, MASK, MASK_WIDTH, Format
 from kvops.formats.layout import cdiv
 from kvops.interrupts import complete
 from kvops.memory.buffer import Buffer, pieces, resize_all
@@ -21,21 +21,16 @@ class Storage:
     def __init__(self, format: Format, capacity: int) -> None:
         self.format = format
         self.on_gpu = format.device.type == "cuda"
-        shapes = [(codec.heads, codec.dim, codec.stored, 1) for codec in format.codecs]
-        if format.quantized:
-            shapes += [(codec.heads, SCALE_RUN, torch.float32, SCALE_RUN) for codec in format.codecs]
-        k, v = format.codecs
-        if k.centered:
-            shapes += [(k.heads, k.dim, CENTER_DTYPE, CENTER_RUN)]
         with torch.inference_mode(False):
             self.descriptor = torch.zeros(LENGTHS + format.batch, dtype=torch.int64, device=format.device)
             self.buffers = [
                 Buffer(torch.empty((0, format.batch, heads, width), dtype=dtype, device=format.device), run)
-                for heads, width, dtype, run in shapes
+                for heads, width, dtype, run in filter(None, arrays_of(format.codecs))
             ]
         self.address = self.descriptor.data_ptr()
         self.mask: torch.Tensor | None = None
-        self._geometry = (format.batch, k.heads, k.dim, format.strides(k), v.heads, v.dim, format.strides(v))
+        k, v = format.codecs
+        self._geometry = (format.batch, k.heads, k.dim, format.strides(0), v.heads, v.dim, format.strides(1))
         self.resize(capacity, 0, 0)
 
     @property
@@ -110,11 +105,11 @@ class Storage:
 
     def scales(self, side: int, start: int, stop: int) -> torch.Tensor:
         """A copy of those positions' scales, as [batch, heads, tokens]."""
-        return self.buffers[2 + side].tensor[self._scale_index(start, stop)].permute(1, 2, 0)
+        return self.buffers[KEY_SCALES + side].tensor[self._scale_index(start, stop)].permute(1, 2, 0)
 
     def set_scales(self, side: int, start: int, scales: torch.Tensor) -> None:
         index = self._scale_index(start, start + scales.shape[2])
-        self.buffers[2 + side].tensor[index] = scales.permute(2, 0, 1)
+        self.buffers[KEY_SCALES + side].tensor[index] = scales.permute(2, 0, 1)
 
     def _scale_index(self, start: int, stop: int) -> tuple[torch.Tensor | slice, ...]:
         slot = torch.arange(start, stop, device=self.format.device) % max(self.capacity, 1)

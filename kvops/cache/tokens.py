@@ -10,11 +10,11 @@ import torch
 from kvops import kernels
 from kvops.cache.storage import Storage
 from kvops.devices import backend, hardware, refuse_capture
-from kvops.formats.codec import CENTER_RUN
+from kvops.formats.codec import Encoded
 from kvops.formats.descriptor import LENGTHS, Format, ring_slots
 from kvops.formats.layout import Layout, Signature, cdiv
 from kvops.ops import codec_reference
-from kvops.ops.codec import check_appended, choose_codecs, encode_with_torch, kernel_codec, vectors_per_tile
+from kvops.ops.codec import check_appended, choose_codecs, kernel_codec, vectors_per_tile
 from kvops.ops.copy.concat import concat
 from kvops.ops.copy.transfer import cached_plan, copy_into
 
@@ -82,14 +82,6 @@ def plan_append(format: Format, k_signature: Signature, v_signature: Signature) 
     return Append(tokens, write_then_advance)
 
 
-class Encoded(NamedTuple):
-    """Keys or values as they are stored."""
-
-    data: torch.Tensor
-    scales: torch.Tensor | None
-    centers: torch.Tensor | None  # [batch, heads, runs, head_dim], for each run that the tokens lie in
-
-
 def append_with_torch(storage: Storage, position: int, k: torch.Tensor, v: torch.Tensor) -> None:
     refuse_capture(storage.format.device, "KVCache")
     encoded = [encode(storage, side, position, x) for side, x in enumerate((k, v))]
@@ -100,15 +92,8 @@ def append_with_torch(storage: Storage, position: int, k: torch.Tensor, v: torch
 
 def encode(storage: Storage, side: int, position: int, x: torch.Tensor) -> Encoded:
     codec = storage.format.codecs[side]
-    if not codec.centered:
-        return Encoded(*encode_with_torch(x, codec, None), None)
-    firsts = x[:, :, -position % CENTER_RUN :: CENTER_RUN]
-    centers = torch.cat([storage.centers(position, position), codec_reference.as_center(firsts)], 2)
-    return Encoded(*encode_with_torch(x, codec, _for_each_token(centers, position, x.shape[2])), centers)
-
-
-def _for_each_token(centers: torch.Tensor, position: int, tokens: int) -> torch.Tensor:
-    return centers.repeat_interleave(CENTER_RUN, 2).narrow(2, position % CENTER_RUN, tokens)
+    open_center = storage.centers(position, position) if codec.centers else None
+    return codec_reference.encode(codec, x, position, open_center)
 
 
 def write_stored(storage: Storage, side: int, position: int, encoded: Encoded) -> None:
@@ -127,8 +112,8 @@ def read_stored(storage: Storage, side: int, start: int, stop: int) -> Encoded:
     codec = storage.format.codecs[side]
     return Encoded(
         concat(storage.slices(side, start, stop), 2),
-        storage.scales(side, start, stop).contiguous() if codec.quantized else None,
-        storage.centers(start, stop).contiguous() if codec.centered else None,
+        storage.scales(side, start, stop).contiguous() if codec.scales else None,
+        storage.centers(start, stop).contiguous() if codec.centers else None,
     )
 
 
@@ -149,11 +134,7 @@ def read(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
 
 
 def dequantize_with_torch(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
-    data, scales, centers = read_stored(storage, side, start, stop)
-    assert scales is not None
-    return codec_reference.dequantize(
-        data, scales, None if centers is None else _for_each_token(centers, start, stop - start)
-    )
+    return codec_reference.decode(read_stored(storage, side, start, stop), start)
 
 
 @cached_plan

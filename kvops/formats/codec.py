@@ -1,21 +1,26 @@
-"""How a cache stores a key or value vector: as a float type, or in 8 bits with an fp32 scale.
+"""The codecs: how a cache stores its keys or its values. No other host code tells stored dtypes apart.
 
-Some models' keys have a few huge channels that change little from token to token, and would take all of 8
-bits' precision. So each run of 32 positions has a center: its first key, in bf16. A key that is nearer to the
-center than to 0 is stored as `key - center`, and marked by a negative scale. Any other key is stored as it
-is, so a first key that is padding, huge or NaN harms no other.
+A codec says which arrays it stores (data, scales, centers) and what attention must know to read them.
+`descriptor.py` and `pages.py` lay those arrays out for the dense and the paged cache. A stored format is:
+
+- a subclass of `Codec` here, with an entry in `QUANTIZED`;
+- its encoding in plain torch, in `kvops/ops/codec_reference.py`;
+- its loading and storing of a tile, in `kvops/kernels/codec.py`.
 """
+
+from __future__ import annotations
 
 from typing import NamedTuple
 
 import torch
 
-from kvops.formats.layout import cdiv
+from kvops.formats.layout import Layout, cdiv
 
 FP8 = torch.float8_e4m3fn
-LARGEST = {FP8: 448.0, torch.int8: 127.0}  # of each 8-bit type
+LARGEST = {FP8: 448.0, torch.int8: 127.0}  # the largest magnitude of each 8-bit type
 MIN_SCALE = 2.0**-64  # keeps attention's weights, which carry 1 / scale, within fp32
 CENTER_RUN, CENTER_DTYPE = 32, torch.bfloat16
+SCALE_RUN = 64  # a dense cache stores the scales of this many consecutive tokens of a head together
 FP16_MAX = 65504.0
 FP16_OVERSHOOT = FP16_MAX * 9 / 8  # how far rounding to 8 bits can carry an fp16 number
 # Once this many (query, head) pairs read each 8-bit key, it pays to dequantize (widen) a copy first.
@@ -23,18 +28,152 @@ WIDEN_PAIRS = 192
 MAX_DIM = 8192  # an append holds a whole vector in one tile
 
 
-class Codec(NamedTuple):
-    """How one layer's keys, or its values, are stored."""
+class Array(NamedTuple):
+    """One array that a codec stores. Each head has `width` elements for every `run` consecutive tokens."""
+
+    heads: int
+    width: int
+    dtype: torch.dtype
+    run: int
+
+    def nbytes(self, tokens: int) -> int:
+        """Bytes for `tokens` tokens of one sequence, in all heads."""
+        return self.heads * self.width * self.dtype.itemsize * tokens // self.run
+
+
+class Encoded(NamedTuple):
+    """Keys or values as they are stored: a tensor for each of the codec's arrays, or None if it lacks one."""
+
+    data: torch.Tensor
+    scales: torch.Tensor | None
+    centers: torch.Tensor | None
+
+
+class _CodecFields(NamedTuple):
+    """A codec is a tuple because every call hashes one, as part of its plan's key."""
 
     heads: int
     dim: int
-    stored: torch.dtype
-    shown: torch.dtype  # the type that reading returns
-    centered: bool
+    stored: torch.dtype  # the cache's `dtype`
+    shown: torch.dtype  # the dtype that reading the cache returns
+    centered: bool  # whether vectors may be stored relative to a center
+
+
+class Codec(_CodecFields):
+    """How one layer's keys, or its values, are stored. This base class stores plain floats."""
+
+    __slots__ = ()
+    quantized = False  # whether reading must dequantize, so that no view of the storage can be returned
+
+    @classmethod
+    def for_input(cls, x: Layout, stored: torch.dtype, *, is_keys: bool) -> Codec:
+        """The codec that stores tensors like `x`, [batch, heads, tokens, head_dim], as `stored`."""
+        return cls(x.shape[1], x.shape[3], stored, stored, centered=False)
 
     @property
-    def quantized(self) -> bool:
-        return self.stored in LARGEST
+    def data(self) -> Array:
+        return Array(self.heads, self.dim, self.stored, 1)
+
+    @property
+    def scales(self) -> Array | None:
+        return None
+
+    @property
+    def centers(self) -> Array | None:
+        return None
+
+    @property
+    def bits(self) -> int:
+        """Bits in one stored element."""
+        return 8 * self.stored.itemsize
+
+    @property
+    def saved_dtype(self) -> torch.dtype:
+        """The dtype of `data` in a saved cache."""
+        return self.stored
+
+    @property
+    def loads_in_pairs(self) -> bool:
+        """Whether attention can load two values of a vector as one 16-bit word."""
+        return False
+
+    def dot_dtype(self, q_dtype: torch.dtype) -> torch.dtype:
+        """The dtype that attention converts a tile to, to multiply it by queries of `q_dtype`."""
+        return q_dtype if q_dtype == self.stored else torch.float32
+
+    def is_stored_as(self, dtype: torch.dtype) -> bool:
+        """Whether the stored bits are numbers of `dtype`, so that they need no conversion."""
+        return self.stored == dtype
+
+    def widened(self) -> Codec:
+        """The codec of a dequantized copy."""
+        return Codec(self.heads, self.dim, self.shown, self.shown, centered=False)
+
+
+class EightBitCodec(Codec):
+    """int8 or fp8, with an fp32 scale for each vector. Keys are also centered.
+
+    Some models' keys have a few huge channels that change little from token to token, and would take all of
+    8 bits' precision. So each run of 32 positions has a center: its first key, in bf16. A key that is nearer
+    to the center than to 0 is stored as `key - center`, and marked by a negative scale. Any other key is
+    stored as it is, so a first key that is padding, huge or NaN harms no other.
+    """
+
+    __slots__ = ()
+    quantized = True
+
+    @classmethod
+    def for_input(cls, x: Layout, stored: torch.dtype, *, is_keys: bool) -> Codec:
+        return cls(x.shape[1], x.shape[3], stored, x.dtype, centered=is_keys)
+
+    @property
+    def scales(self) -> Array:
+        return Array(self.heads, SCALE_RUN, torch.float32, SCALE_RUN)
+
+    @property
+    def centers(self) -> Array | None:
+        return Array(self.heads, self.dim, CENTER_DTYPE, CENTER_RUN) if self.centered else None
+
+    @property
+    def saved_dtype(self) -> torch.dtype:
+        return torch.uint8  # pickle cannot load fp8 tensors
+
+    @property
+    def loads_in_pairs(self) -> bool:
+        return self.dim % 2 == 0
+
+    def dot_dtype(self, q_dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if q_dtype == torch.float32 else torch.float16  # 8 bits widen fastest to fp16
+
+
+Codecs = tuple[Codec, Codec]  # the keys' and the values'. `side` indexes it: 0 for keys, 1 for values
+QUANTIZED: dict[torch.dtype, type[Codec]] = {FP8: EightBitCodec, torch.int8: EightBitCodec}
+
+
+def codec_class(dtype: torch.dtype | None) -> type[Codec]:
+    """The kind of codec that a cache's `dtype` argument asks for."""
+    return Codec if dtype is None else QUANTIZED.get(dtype, Codec)
+
+
+def codecs_for(k: Layout, v: Layout, dtype: torch.dtype | None = None) -> Codecs:
+    """The codecs that store `k` and `v` as `dtype`, or by default each in its own dtype."""
+    for_input = codec_class(dtype).for_input
+    return for_input(k, dtype or k.dtype, is_keys=True), for_input(v, dtype or v.dtype, is_keys=False)
+
+
+def arrays_of(codecs: Codecs) -> tuple[Array | None, ...]:
+    """One layer's arrays, in the order of a descriptor's addresses. Absent arrays are None, and come last."""
+    k, v = codecs
+    return k.data, v.data, k.scales, v.scales, k.centers
+
+
+def pays_to_widen(codecs: Codecs, q: torch.Tensor, readers: float) -> bool:
+    """Whether to attend over a dequantized copy, rather than dequantize again for each tile of queries.
+
+    `q` is [batch, heads, tokens, head_dim], and `readers` of its tokens read the average key.
+    """
+    k, v = codecs
+    return k.quantized and q.dtype == k.shown == v.shown and readers * q.shape[1] >= WIDEN_PAIRS * k.heads
 
 
 def runs_of(start: int, stop: int) -> range:

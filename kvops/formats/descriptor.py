@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import torch
 
-from kvops.formats.codec import Codec
-from kvops.formats.layout import round_up
+from kvops.formats.codec import SCALE_RUN, Codecs
+from kvops.formats.layout import Layout, round_up
 
 # The descriptor's fields. The first five are addresses. An append that did not fit sets DROPPED.
 # LENGTHS starts an array with each row's length.
 # MASK is the address of an optional dense bool [batch, MASK_WIDTH]: False for positions that no query sees.
 KEYS, VALUES, KEY_SCALES, VALUE_SCALES, CENTERS, CAPACITY, MASK, MASK_WIDTH, DROPPED, LENGTHS = range(10)
 
-SCALE_RUN = 64  # scales are fp32 [capacity / run, batch, heads, run]: a tile of keys reads one run
-# The keys' centers are [capacity / CENTER_RUN, batch, heads, head_dim].
+# Each of a codec's arrays is [capacity / run, batch, heads, width]. So the scales are
+# [capacity / SCALE_RUN, batch, heads, SCALE_RUN], and a tile of keys reads one run of them.
 
 ROLLBACK = 64  # tokens that a window can always be truncated by
 RING_GRANULE = 128  # the longest tile of keys, so that none wraps in its middle
@@ -27,7 +27,7 @@ MAX_LENGTH = 2**30  # positions are 32 bits in the kernels
 
 class Format(NamedTuple):
     batch: int
-    codecs: tuple[Codec, Codec]  # the keys' and the values'
+    codecs: Codecs
     device: torch.device
     window: int | None
 
@@ -35,9 +35,21 @@ class Format(NamedTuple):
     def quantized(self) -> bool:
         return self.codecs[0].quantized
 
-    def strides(self, codec: Codec) -> tuple[int, int, int, int]:
-        """Of the keys or the values, seen as [batch, heads, tokens, head_dim]."""
-        return codec.heads * codec.dim, codec.dim, self.batch * codec.heads * codec.dim, 1
+    @property
+    def token_bytes(self) -> int:
+        """Bytes that one position of all rows takes in the largest array, the keys or the values."""
+        return self.batch * max(codec.data.nbytes(1) for codec in self.codecs)
+
+    def strides(self, side: int) -> tuple[int, int, int, int]:
+        """The strides of the keys (side 0) or the values (1), seen as [batch, heads, tokens, head_dim]."""
+        heads, width, *_ = self.codecs[side].data
+        return heads * width, width, self.batch * heads * width, 1
+
+    def layout(self, side: int) -> Layout:
+        """The keys (side 0) or the values (1) at the greatest length, so that a plan serves every length."""
+        codec = self.codecs[side]
+        shape = self.batch, codec.heads, MAX_LENGTH, codec.dim
+        return Layout(shape, self.strides(side), codec.data.dtype, self.device)
 
 
 def ring_slots(window: int | None, tokens: int = 1) -> int:

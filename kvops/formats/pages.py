@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvops.formats.codec import CENTER_DTYPE, CENTER_RUN, Codec
-from kvops.formats.descriptor import CENTERS
+from kvops.formats.codec import CENTER_RUN, Codecs, Encoded, arrays_of
+from kvops.formats.descriptor import CENTERS, KEY_SCALES, KEYS
 from kvops.formats.layout import VECTOR_BYTES, Layout, round_up
 
 PAGE_SIZE = CENTER_RUN  # so that a page has its own center
@@ -53,21 +53,15 @@ SPAN_FIELDS = len(Span._fields)
 class PageFormat(NamedTuple):
     """What one layer's pages hold."""
 
-    codecs: tuple[Codec, Codec]  # the keys' and the values'
+    codecs: Codecs
     device: torch.device
-
-    @property
-    def quantized(self) -> bool:
-        return self.codecs[0].quantized
 
     @property
     def offsets(self) -> list[int]:
         """Where in a page the keys, values, their scales and the centers start, then its size. In bytes."""
-        sizes = [codec.heads * codec.dim * codec.stored.itemsize for codec in self.codecs]
-        sizes += [codec.heads * torch.float32.itemsize * codec.quantized for codec in self.codecs]
-        k = self.codecs[0]
-        centers = round_up(k.heads * k.dim * CENTER_DTYPE.itemsize * k.centered, 2 * VECTOR_BYTES)  # a sector
-        return list(accumulate([*(size * PAGE_SIZE for size in sizes), centers], initial=0))
+        sizes = [array.nbytes(PAGE_SIZE) if array else 0 for array in arrays_of(self.codecs)]
+        sizes[CENTERS] = round_up(sizes[CENTERS], 2 * VECTOR_BYTES)  # so that pages start on a memory sector
+        return list(accumulate(sizes, initial=0))
 
     @property
     def page_bytes(self) -> int:
@@ -75,6 +69,23 @@ class PageFormat(NamedTuple):
 
     def layout(self, side: int) -> Layout:
         """The keys (side 0) or the values (1), as [pages, heads, PAGE_SIZE, head_dim]."""
-        heads, dim, dtype, *_ = self.codecs[side]
-        strides = self.page_bytes // dtype.itemsize, PAGE_SIZE * dim, dim, 1
-        return Layout((MAX_PAGES, heads, PAGE_SIZE, dim), strides, dtype, self.device)
+        codec = self.codecs[side]
+        heads, width, dtype, _ = codec.data
+        strides = self.page_bytes // dtype.itemsize, PAGE_SIZE * width, width, 1
+        return Layout((MAX_PAGES, heads, PAGE_SIZE, codec.dim), strides, dtype, self.device)
+
+    def views(self, pages: torch.Tensor, side: int) -> Encoded:
+        """The keys' (side 0) or the values' (1) arrays, as views of `pages`, uint8 [pages, page_bytes].
+
+        Data and scales stay uint8, [pages, heads, PAGE_SIZE, bytes]. Centers are [pages, heads, head_dim].
+        """
+        codec, offsets = self.codecs[side], self.offsets
+
+        def by_slot(field: int) -> torch.Tensor:
+            return pages[:, offsets[field] : offsets[field + 1]].unflatten(1, (codec.heads, PAGE_SIZE, -1))
+
+        centers = None
+        if array := codec.centers:
+            centers = pages[:, offsets[CENTERS] :].narrow(1, 0, array.nbytes(PAGE_SIZE))
+            centers = centers.view(array.dtype).unflatten(1, (array.heads, array.width))
+        return Encoded(by_slot(KEYS + side), by_slot(KEY_SCALES + side) if codec.scales else None, centers)

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from kvops.formats import descriptor
+from kvops.formats import codec, descriptor
 from kvops.kernels.centers import CENTER_RUN
 from kvops.kernels.elements import pointer
 from kvops.kernels.interpreter import inline, int64
@@ -15,7 +15,7 @@ MASK = tl.constexpr(descriptor.MASK)
 MASK_WIDTH = tl.constexpr(descriptor.MASK_WIDTH)
 DROPPED = tl.constexpr(descriptor.DROPPED)
 LENGTHS = tl.constexpr(descriptor.LENGTHS)
-SCALE_RUN = tl.constexpr(descriptor.SCALE_RUN)
+SCALE_RUN = tl.constexpr(codec.SCALE_RUN)
 
 
 @inline

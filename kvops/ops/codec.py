@@ -9,9 +9,10 @@ import torch
 
 from kvops import kernels
 from kvops.devices import Hardware
-from kvops.formats.codec import LARGEST, MAX_DIM, Codec
+from kvops.formats.codec import MAX_DIM, QUANTIZED, Codec, Codecs, codecs_for
 from kvops.formats.layout import Layout, power_of_two
-from kvops.ops import checks, codec_reference
+from kvops.ops import checks
+from kvops.ops.attention.attention import DTYPES
 from kvops.ops.copy.tiling import WORDS
 
 TILE = 2048  # elements of the keys, and as many of the values
@@ -19,15 +20,23 @@ TILE = 2048  # elements of the keys, and as many of the values
 
 def check_stored_dtype(dtype: Any) -> None:
     if dtype is not None:
-        checks.check_dtype("dtype", dtype, (*checks.FLOATS, *LARGEST))
+        checks.check_dtype("dtype", dtype, (*checks.FLOATS, *QUANTIZED))
 
 
-def choose_codecs(k: Layout, v: Layout, dtype: torch.dtype | None) -> tuple[Codec, Codec]:
+def check_attention_reads(codecs: Codecs) -> None:
+    """Raise if the cache stores a dtype that attention cannot read, which is fp64."""
+    for codec in codecs:
+        checks.check_dtype("the cache", codec.stored, (*DTYPES, *QUANTIZED))
+
+
+def choose_codecs(k: Layout, v: Layout, dtype: torch.dtype | None) -> Codecs:
     """The keys' and the values' codecs, for a cache of that `dtype` whose first append is `k`, `v`."""
-    return _choose("k", k, dtype, centered=dtype in LARGEST), _choose("v", v, dtype, centered=False)
+    _check_storable("k", k)
+    _check_storable("v", v)
+    return codecs_for(k, v, dtype)
 
 
-def _choose(name: str, x: Layout, dtype: torch.dtype | None, *, centered: bool) -> Codec:
+def _check_storable(name: str, x: Layout) -> None:
     checks.check_four_axes(name, x)
     checks.check_dtype(name, x.dtype, checks.FLOATS)
     batch, heads, _, dim = x.shape
@@ -36,8 +45,6 @@ def _choose(name: str, x: Layout, dtype: torch.dtype | None, *, centered: bool) 
             f"{name} has shape {list(x.shape)}: expected at least one row and one head, "
             f"and a head_dim of 1 to {MAX_DIM}"
         )
-    stored = dtype or x.dtype
-    return Codec(heads, dim, stored, x.dtype if stored in LARGEST else stored, centered)
 
 
 def check_appended(k: Layout, v: Layout, codecs: Sequence[Codec], batch: int, device: torch.device) -> None:
@@ -50,7 +57,9 @@ def check_appended(k: Layout, v: Layout, codecs: Sequence[Codec], batch: int, de
 
 def kernel_codec(x: Layout, codec: Codec) -> kernels.codec.Codec:
     """The codec as a kernel takes it, with `x` as the tensor outside the cache."""
-    outside, stored = (WORDS[x.dtype.itemsize],) * 2 if x.dtype == codec.stored else (x.dtype, codec.stored)
+    outside, stored = (
+        (WORDS[x.dtype.itemsize],) * 2 if codec.is_stored_as(x.dtype) else (x.dtype, codec.stored)
+    )
     types = kernels.elements.TYPES
     return kernels.codec.Codec(
         codec.heads,
@@ -66,10 +75,3 @@ def kernel_codec(x: Layout, codec: Codec) -> kernels.codec.Codec:
 
 def vectors_per_tile(codecs: Sequence[Codec], count: int, gpu: Hardware) -> int:
     return gpu.clip(max(gpu.tile(TILE) // power_of_two(max(codec.dim for codec in codecs)), 1), count)
-
-
-def encode_with_torch(
-    x: torch.Tensor, codec: Codec, centers: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The data to copy into the cache, and its scales if it has any. `centers` has one for each vector."""
-    return codec_reference.quantize(x, codec.stored, centers) if codec.quantized else (x, None)

@@ -66,7 +66,7 @@ class EngineCache(PagedCache):
                     state.open_step("set_formats").appended.add(i)
                 else:
                     k, v = (
-                        torch.empty(1, x.heads, 0, x.dim, dtype=x.stored, device=format.device)
+                        torch.empty(1, x.heads, 0, x.dim, dtype=x.shown, device=format.device)
                         for x in format.codecs
                     )
                     self.append(i, k, v)

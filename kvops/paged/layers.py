@@ -8,16 +8,21 @@ import torch
 
 from kvops import kernels
 from kvops.devices import backend, hardware, refuse_capture
-from kvops.formats.codec import CENTER_DTYPE, LARGEST
-from kvops.formats.descriptor import CENTERS, MAX_LENGTH
+from kvops.formats.descriptor import MAX_LENGTH
 from kvops.formats.layout import Layout, Signature, cdiv, signature
 from kvops.formats.pages import PAGE_SIZE, PageFormat
 from kvops.formats.recurrent import Pieces
 from kvops.ops import checks, codec_reference
 from kvops.ops.attention import reference
-from kvops.ops.attention.attention import DTYPES, Maybe, check_operands, without_rest
+from kvops.ops.attention.attention import Maybe, check_operands, without_rest
 from kvops.ops.attention.paged_plan import Call, PagedLaunch
-from kvops.ops.codec import check_appended, choose_codecs, encode_with_torch, kernel_codec, vectors_per_tile
+from kvops.ops.codec import (
+    check_appended,
+    check_attention_reads,
+    choose_codecs,
+    kernel_codec,
+    vectors_per_tile,
+)
 from kvops.ops.copy.transfer import cached_plan
 from kvops.ops.recurrent.recurrent import Convolution, Scan
 from kvops.paged.metadata import Metadata
@@ -71,40 +76,12 @@ def plan_append(
     )
 
 
-def _vectors_and_scales(
-    pages: torch.Tensor, format: PageFormat, side: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Views of the keys (0) or the values (1) and of their scales, each [pages, heads, PAGE_SIZE, bytes]."""
-    edges, heads = format.offsets, format.codecs[side].heads
-    vectors, scales = (pages[:, edges[part] : edges[part + 1]] for part in (side, 2 + side))
-    return vectors.unflatten(1, (heads, PAGE_SIZE, -1)), scales.unflatten(1, (heads, PAGE_SIZE, -1))
-
-
-def _centers(pages: torch.Tensor, format: PageFormat) -> torch.Tensor:
-    """A view, [pages, heads, head_dim]."""
-    keys, words = format.codecs[0], pages[:, format.offsets[CENTERS] :].view(CENTER_DTYPE)
-    return words[:, : keys.heads * keys.dim].unflatten(1, (keys.heads, keys.dim))
-
-
-def _as_bytes(x: torch.Tensor) -> torch.Tensor:
-    return x.new_empty(x.shape).copy_(x).view(torch.uint8)
-
-
 def append_with_torch(layer: Layer, metadata: Metadata, k: torch.Tensor, v: torch.Tensor) -> None:
     assert layer.format is not None
     slots = torch.from_numpy(metadata.slots[metadata.slots >= 0]).to(k.device)
-    place = slots // PAGE_SIZE, slice(None), slots % PAGE_SIZE
     for side, (x, codec) in enumerate(zip((k, v), layer.format.codecs, strict=True)):
-        x, centers = x[0, :, : len(slots)].transpose(0, 1), None  # [tokens, heads, head_dim]
-        if codec.centered:
-            all_centers, first = _centers(layer.buffer.tensor, layer.format), slots % PAGE_SIZE == 0
-            all_centers[place[0][first]] = codec_reference.as_center(x[first])
-            centers = all_centers[place[0]]
-        stored, scales = encode_with_torch(x, codec, centers)
-        all_vectors, all_scales = _vectors_and_scales(layer.buffer.tensor, layer.format, side)
-        all_vectors[place] = _as_bytes(stored.to(codec.stored))
-        if scales is not None:
-            all_scales[place] = _as_bytes(scales[..., None])
+        pages = layer.format.views(layer.buffer.tensor, side)
+        codec_reference.write_slots(codec, pages, slots, x[0, :, : len(slots)].transpose(0, 1))
 
 
 def read(layer: Layer, row: Row, start: int, stop: int) -> list[torch.Tensor]:
@@ -115,14 +92,10 @@ def read(layer: Layer, row: Row, start: int, stop: int) -> list[torch.Tensor]:
     pages = torch.tensor(
         row.pages[first : cdiv(stop, PAGE_SIZE)].tolist(), dtype=torch.int64, device=format.device
     )
-    place = pages[position // PAGE_SIZE - first], slice(None), position % PAGE_SIZE
+    slots = pages[position // PAGE_SIZE - first] * PAGE_SIZE + position % PAGE_SIZE
     found = []
     for side, codec in enumerate(format.codecs):
-        vectors, scales = _vectors_and_scales(layer.buffer.tensor, format, side)
-        x = vectors[place].view(codec.stored)
-        if codec.quantized:
-            centers = _centers(layer.buffer.tensor, format)[place[0]] if codec.centered else None
-            x = codec_reference.dequantize(x, scales[place].view(torch.float32)[..., 0], centers)
+        x = codec_reference.read_slots(codec, format.views(layer.buffer.tensor, side), slots)
         found.append(x.transpose(0, 1)[None])
     return found
 
@@ -146,11 +119,10 @@ def plan_attend(
     check_operands(
         without_rest(q, k, v) if latent else q, k.narrow(0, 0, 1), v.narrow(0, 0, 1), None, None, sinks
     )
-    for x in (k, v):
-        checks.check_dtype("the cache", x.dtype, (*DTYPES, *LARGEST))
+    check_attention_reads(format.codecs)
     if backend(format.device) == "torch" or not q.numel:
         return None
-    return PagedLaunch(Call(q, k, v, sinks, scale, softcap, sequences, long_keys))
+    return PagedLaunch(Call(q, k, v, format.codecs, sinks, scale, softcap, sequences, long_keys))
 
 
 def attend_with_torch(

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from kvops.devices import refuse_capture
+from kvops.formats.codec import pays_to_widen
 from kvops.formats.layout import signature
 from kvops.graphs.replay import Uses, recorded_uses, recording, scratch
 from kvops.ops.attention.attention import Maybe
@@ -25,7 +26,7 @@ from kvops.paged.prefixes import PrefixIndex
 from kvops.paged.slots import SlotTable
 from kvops.paged.step import Step
 from kvops.paged.table import PageTable, Row
-from kvops.paged.widened import pays_to_widen, widen
+from kvops.paged.widened import widen
 from kvops.torch_internals import current_stream
 
 APPEND, ATTEND, POSITIONS = "append", "attend", "positions"
@@ -200,7 +201,7 @@ class State:
             return layers.attend_with_torch(layer, *step.segments[table], q, sinks, scale, softcap, latent)
         replayed = uses is not None or self.capturing()
         descriptor = layer.descriptor
-        if not (replayed or latent) and pays_to_widen(layer, metadata, q):
+        if not (replayed or latent) and pays_to_widen(layer.format.codecs, q, metadata.readers):
             with contextlib.suppress(torch.OutOfMemoryError):  # reading in place takes no memory
                 widened = widen(layer, metadata)
                 launch = layers.plan_attend(widened.format, *call, step.tokens, latent)

@@ -13,7 +13,6 @@ import torch
 
 from kvops import kernels
 from kvops.devices import hardware
-from kvops.formats.codec import WIDEN_PAIRS
 from kvops.formats.layout import Layout, cdiv
 from kvops.formats.pages import DESCRIPTOR_FIELDS, PAGE_SIZE, STEP, PageFormat
 from kvops.ops.codec import kernel_codec, vectors_per_tile
@@ -29,14 +28,6 @@ class Widened(NamedTuple):
     format: PageFormat
     descriptor: int
     memory: Sequence[torch.Tensor]
-
-
-def pays_to_widen(layer: Layer, metadata: Metadata, q: torch.Tensor) -> bool:
-    assert layer.format is not None
-    k, v = layer.format.codecs
-    if not k.quantized:
-        return False
-    return q.dtype == k.shown == v.shown and metadata.readers * q.shape[1] >= WIDEN_PAIRS * k.heads
 
 
 def widen(layer: Layer, metadata: Metadata) -> Widened:
@@ -57,7 +48,7 @@ def widen(layer: Layer, metadata: Metadata) -> Widened:
 
 @cached_plan
 def _plan(format: PageFormat, entries: int) -> tuple[PageFormat, kernels.launch.Launch]:
-    k, v = (codec._replace(stored=codec.shown, centered=False) for codec in format.codecs)
+    k, v = (codec.widened() for codec in format.codecs)
     wide, gpu = format._replace(codecs=(k, v)), hardware(format.device)
     count = PAGE_SIZE * max(k.heads, v.heads)
     vectors = vectors_per_tile(format.codecs, count, gpu)

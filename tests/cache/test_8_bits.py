@@ -91,7 +91,7 @@ def test_attention_has_the_range_of_bf16(on_kernels, dtype, q_size, v_size):
 @pytest.mark.slow
 def test_a_prefill_at_each_width(on_kernels, monkeypatch, dtype, k_dim, v_dim):
     """Tall tiles take other matrix instructions than decoding does."""
-    monkeypatch.setattr("kvops.cache.attend.WIDEN_PAIRS", math.inf)
+    monkeypatch.setattr("kvops.formats.codec.WIDEN_PAIRS", math.inf)
     sizes = (4, k_dim), (2, k_dim), (2, v_dim)
     q, k, v = (random_keys(1, heads, 290, dim, dtype=torch.bfloat16) for heads, dim in sizes)
     cache, exact = kvops.KVCache(dtype=dtype), kvops.KVCache(dtype=dtype)

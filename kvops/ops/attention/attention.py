@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from kvops.devices import backend
+from kvops.formats.codec import codecs_for
 from kvops.formats.descriptor import MAX_LENGTH
 from kvops.formats.layout import Layout, Signature, signature
 from kvops.ops import checks
 from kvops.ops.attention import reference
 from kvops.ops.attention.attention_plan import AttentionLaunch, Call, plan_attention
-from kvops.ops.attention.attention_tiles import result_dim
 from kvops.ops.checks import Shaped, integer
 from kvops.ops.copy.transfer import cached_plan
 from kvops.ops.forward_only import forward_only
@@ -124,7 +124,7 @@ def _check(q: Shaped, k: Shaped, v: Shaped, *vectors: Shaped | None) -> tuple[in
 
 def plan_checked(call: Call) -> tuple[Layout, AttentionLaunch | None]:
     """The result's layout, and its launch unless torch computes it or it is empty."""
-    shape = (*call.q.shape[:3], result_dim(call.q, call.k, call.v))
+    shape = (*call.q.shape[:3], call.operands.result_dim)
     result = Layout.dense(shape, call.q.dtype, call.q.device)
     return result, plan_attention(call) if result.numel and backend(result.device) != "torch" else None
 
@@ -135,7 +135,8 @@ def _plan(
 ) -> tuple[Layout, AttentionLaunch | None]:
     layouts: list[Any] = [each and Layout(*each) for each in signatures]
     _check(*layouts)
-    return plan_checked(Call(*layouts, window=window, scale=scale, softcap=softcap))  # type: ignore[misc]
+    q, k, v, seq_lens, seq_starts, sinks = layouts
+    return plan_checked(Call(q, k, v, codecs_for(k, v), seq_lens, seq_starts, sinks, window, scale, softcap))
 
 
 def _run(

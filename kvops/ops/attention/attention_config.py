@@ -9,9 +9,8 @@ import torch
 
 from kvops import kernels
 from kvops.devices import Hardware
-from kvops.formats.codec import LARGEST
 from kvops.formats.layout import Layout
-from kvops.ops.attention.attention_tiles import MIN_DOT, Shape, dot_dtype, is_latent, part_widths, tile_dim
+from kvops.ops.attention.attention_tiles import MIN_DOT, Operands, Shape, part_widths, tile_dim
 
 # From 64 rows on, an sm_90 uses wgmma. With it, Triton 3.6 gives wrong products for parts narrower than this
 # that were converted in registers. So fp32 parts are padded to this width, and `attention_tiles` gives 8-bit
@@ -26,13 +25,11 @@ def _operand(x: Layout, gpu: Hardware, least_part: int) -> kernels.attention.ope
 
 
 def softmax_fields(
-    q: Layout, k: Layout, v: Layout, sinks: Layout | None, softcap: float | None, shape: Shape, gpu: Hardware
+    operands: Operands, sinks: Layout | None, softcap: float | None, shape: Shape, gpu: Hardware
 ) -> dict[str, Any]:
-    """The fields of `kernels.attention.softmax.Config`, except `prefill`, `reciprocal` and `masked`.
-
-    The layouts are [batch or pages, heads, tokens, head_dim].
-    """
-    types, latent, dot_type = kernels.elements.TYPES, is_latent(q, k), dot_dtype(q, k, v)
+    """The fields of `kernels.attention.softmax.Config`, except `prefill`, `reciprocal` and `masked`."""
+    q, k, v, codecs = operands
+    types, latent, dot_type = kernels.elements.TYPES, operands.latent, operands.dot_dtype
     bf16x6 = dot_type == torch.float32 and gpu.capability == 90 and shape.rows >= 64
     operand = functools.partial(_operand, gpu=gpu, least_part=LEAST_CONVERTED_PART if bf16x6 else MIN_DOT)
     first = q.narrow(3, 0, k.shape[3])
@@ -43,14 +40,14 @@ def softmax_fields(
         "v": operand(v),
         "result": operand(k if latent else v),
         "latent": latent,
-        "quantized": k.dtype in LARGEST,
+        "quantized": operands.quantized,
         "kv_heads": k.shape[1],
         "group": q.shape[1] // k.shape[1],
         "rows": shape.rows,
         "keys": shape.keys,
         "dot_type": types[dot_type],
         "bf16x6": bf16x6,
-        "paired": not latent and v.dtype in LARGEST and v.shape[3] % 2 == 0 and v.shape[3] > MIN_DOT,
+        "paired": not latent and codecs[1].loads_in_pairs and v.shape[3] > MIN_DOT,
         "capped": softcap is not None,
         "sinks_type": types[sinks.dtype] if sinks else None,
         "native_fp8": gpu.native_fp8,

@@ -11,11 +11,11 @@ import torch
 
 from kvops import kernels
 from kvops.devices import Hardware, hardware
-from kvops.formats.codec import LARGEST
+from kvops.formats.codec import Codecs
 from kvops.formats.descriptor import MAX_LENGTH
 from kvops.formats.layout import Layout, cdiv, power_of_two
 from kvops.ops.attention.attention_config import softmax_fields
-from kvops.ops.attention.attention_tiles import Shape, choose_shape, is_decoding
+from kvops.ops.attention.attention_tiles import Operands, Shape, choose_shape, is_decoding
 
 MAX_SPLITS = 128
 LEAST_FILL, FULL = 0.72, 0.85  # of a wave of programs
@@ -30,6 +30,7 @@ class Call(NamedTuple):
     q: Layout
     k: Layout
     v: Layout
+    codecs: Codecs  # how k and v are stored
     seq_lens: Layout | None
     seq_starts: Layout | None
     sinks: Layout | None
@@ -39,6 +40,10 @@ class Call(NamedTuple):
     cached: bool = False  # whether k and v describe a cache, whose descriptor is then passed for k
     masked: bool = False  # whether that descriptor leads to a mask
 
+    @property
+    def operands(self) -> Operands:
+        return Operands(self.q, self.k, self.v, self.codecs)
+
 
 # Takes the addresses of the result, q, k, v, seq_lens, seq_starts and sinks.
 AttentionLaunch = Callable[[int, int, int, int, int, int, int], None]
@@ -47,13 +52,13 @@ AttentionLaunch = Callable[[int, int, int, int, int, int, int], None]
 def count_splits(call: Call, tiles: int, shape: Shape, gpu: Hardware) -> int:
     """How many splits to cut the keys of each of `tiles` into, so that the programs fill the GPU."""
     wave = gpu.processors * shape.per_processor
-    if call.k.dtype in LARGEST and call.q.shape[2] <= FEW_QUERIES:
+    if call.operands.quantized and call.q.shape[2] <= FEW_QUERIES:
         # Dequantizing makes the kernel compute-bound too, so a partly empty wave takes as long as a full one.
         for size in (wave, 2 * wave, 4 * wave, 8 * wave):
             if size // tiles * tiles >= max(LEAST_FILL * size, FULL * wave):
                 splits = size // tiles  # one past a power of two would double the merge's tile
                 return splits - (splits > 16 and power_of_two(splits - 1) == splits - 1)
-    elif is_decoding(call.q, call.k, call.v, shape.rows, gpu):
+    elif is_decoding(call.operands, shape.rows, gpu):
         # Memory is the bound, and LEAST_FILL of a wave is enough to keep it busy.
         return max(wave // tiles, math.ceil(LEAST_FILL * wave / tiles))
     return max(wave // tiles, 1)
@@ -68,7 +73,7 @@ def plan_attention(call: Call) -> AttentionLaunch:
     # On a GPU a prefill takes the tallest tile at any length, so that it compiles once.
     # The interpreter compiles nothing, and would pay for the unused rows.
     pairs = MAX_LENGTH if prefill and gpu.tile_scale == 1 else queries * group
-    shape = choose_shape(call.q, call.k, call.v, pairs, gpu, heads=batch * kv_heads)
+    shape = choose_shape(call.operands, pairs, gpu, heads=batch * kv_heads)
     query_tiles = cdiv(queries * group, shape.rows)
     tiles = batch * kv_heads * query_tiles
     most_splits = min(count_splits(call, tiles, shape, gpu), MAX_SPLITS)
@@ -94,7 +99,7 @@ def plan_attention(call: Call) -> AttentionLaunch:
         sinks_stride=sinks_stride,
     )
     config = kernels.attention.attention.Config(
-        **softmax_fields(call.q, call.k, call.v, call.sinks, call.softcap, shape, gpu),
+        **softmax_fields(call.operands, call.sinks, call.softcap, shape, gpu),
         prefill=prefill or query_tiles > 1,
         reciprocal=False,
         masked=call.masked,

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from kvops.devices import Hardware
-from kvops.formats.codec import LARGEST
-from kvops.formats.descriptor import RING_GRANULE, SCALE_RUN
-from kvops.formats.layout import Layout, power_of_two
+from kvops.formats.codec import SCALE_RUN, Codecs
+from kvops.formats.descriptor import RING_GRANULE
+from kvops.formats.layout import Layout, cdiv, power_of_two
 
 MIN_DOT = 16  # a matrix instruction's rows, and its depth
 LEAST_PART = 32  # elements in a vector's second part: read as pairs, they still fill a matrix instruction
@@ -33,13 +33,32 @@ CROWDED = 1.2  # from this many such tiles a processor, the heads alone fill the
 LATENT_SHAPES = {16: Shape(16, 32, 4, 3, 1), 32: Shape(32, 64, 8, 3, 1), 64: Shape(64, 64, 8, 2, 1)}
 
 
-def is_latent(q: Layout, k: Layout) -> bool:
-    """In checked calls, only latent attention has queries wider than `k`."""
-    return q.shape[3] != k.shape[3]
+class Operands(NamedTuple):
+    """A checked call's queries, keys and values, each [batch or pages, heads, tokens, head_dim]."""
 
+    q: Layout
+    k: Layout
+    v: Layout
+    codecs: Codecs  # how `k` and `v` are stored
 
-def result_dim(q: Layout, k: Layout, v: Layout) -> int:
-    return (k if is_latent(q, k) else v).shape[3]
+    @property
+    def latent(self) -> bool:
+        """In checked calls, only latent attention has queries wider than `k`."""
+        return self.q.shape[3] != self.k.shape[3]
+
+    @property
+    def quantized(self) -> bool:
+        return self.codecs[0].quantized
+
+    @property
+    def result_dim(self) -> int:
+        return (self.k if self.latent else self.v).shape[3]
+
+    @property
+    def dot_dtype(self) -> torch.dtype:
+        """The dtype of the operands of both products, `q @ k.T` and `weights @ v`."""
+        for_keys, for_values = (codec.dot_dtype(self.q.dtype) for codec in self.codecs)
+        return for_keys if for_keys == for_values else torch.float32
 
 
 def tile_dim(x: Layout) -> int:
@@ -58,21 +77,15 @@ def part_widths(x: Layout, gpu: Hardware, least: int = MIN_DOT) -> tuple[int, ..
     return (half, rest) if (rest < half or half == 128) and gpu.capability < 100 else (2 * half,)
 
 
-def dot_dtype(q: Layout, k: Layout, v: Layout) -> torch.dtype:
-    if k.dtype in LARGEST:
-        return torch.float32 if q.dtype == torch.float32 else torch.float16
-    return q.dtype if q.dtype == k.dtype == v.dtype else torch.float32
-
-
-def _width(q: Layout, k: Layout, v: Layout, gpu: Hardware) -> int:
+def _width(operands: Operands, gpu: Hardware) -> int:
     """Bytes in an operand of a product."""
-    return dot_dtype(q, k, v).itemsize if gpu.matrix_units else 4
+    return operands.dot_dtype.itemsize if gpu.matrix_units else 4
 
 
-def is_decoding(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware) -> bool:
+def is_decoding(operands: Operands, pairs: int, gpu: Hardware) -> bool:
     """Whether so few (query, head) pairs share each key that reading the keys is the bound."""
-    narrow = max(tile_dim(k), tile_dim(v)) <= 256 and not is_latent(q, k)
-    return pairs <= DECODE_ROWS and narrow and _width(q, k, v, gpu) == 2
+    narrow = max(tile_dim(operands.k), tile_dim(operands.v)) <= 256 and not operands.latent
+    return pairs <= DECODE_ROWS and narrow and _width(operands, gpu) == 2
 
 
 def _decode_shape(loaded: int, quantized: bool, pairs: int, heads: int, gpu: Hardware) -> Shape:
@@ -108,18 +121,19 @@ def _general_shape(widest: int, pairs: int, width: int, quantized: bool, gpu: Ha
     return Shape(rows, 32 if width == 4 else 64, 8 if rows * widest >= 16384 else 4, 3, 2)
 
 
-def choose_shape(q: Layout, k: Layout, v: Layout, pairs: int, gpu: Hardware, *, heads: int = 1) -> Shape:
+def choose_shape(operands: Operands, pairs: int, gpu: Hardware, *, heads: int = 1) -> Shape:
     """For `pairs` (query, head) pairs that read the same keys, in each of so many KV `heads`."""
-    width, quantized, latent = _width(q, k, v, gpu), k.dtype in LARGEST, is_latent(q, k)
+    q, k, v, codecs = operands
+    width, quantized, latent = _width(operands, gpu), operands.quantized, operands.latent
     k_dim, v_dim = sum(part_widths(k, gpu)), sum(part_widths(v, gpu))
-    if gpu.capability == 90 and q.dtype == k.dtype == v.dtype:
+    if gpu.capability == 90 and all(codec.is_stored_as(q.dtype) for codec in codecs):
         if latent and width == 2 and k_dim + v_dim <= 512 + 64:
             return LATENT_SHAPES[min(max(power_of_two(pairs), 16), 64)]
         if not latent and pairs > 32 and max(k_dim, v_dim) <= 256:
             return _hopper_shape(k_dim, v_dim, pairs, width)
-    if is_decoding(q, k, v, pairs, gpu):
+    if is_decoding(operands, pairs, gpu):
         shape = _decode_shape(k_dim + v_dim, quantized, pairs, heads, gpu)
-        width = k.dtype.itemsize  # tiles are queued as they are stored
+        width = cdiv(codecs[0].bits, 8)  # tiles are queued as they are stored
     else:
         shape = _general_shape(max(tile_dim(k), tile_dim(v)), pairs, width, quantized, gpu)
     keys = max(min(gpu.tile(shape.keys), SCALE_RUN if quantized else RING_GRANULE), MIN_DOT)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from kvops.devices import backend
+from kvops.formats.codec import codecs_for
 from kvops.formats.descriptor import MAX_LENGTH
 from kvops.formats.layout import Layout, Signature, power_of_two, signature
 from kvops.ops import checks
@@ -118,9 +119,8 @@ def _plan(
     q = q._replace(shape=(1, *q.shape), strides=(0, *q.strides))
     long_keys = page_table.shape[1] * k.shape[1] >= LONG_KEYS
     table = Table(page_table, seq_lens, cu_seqlens_q, window)
-    call = Call(
-        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), sinks, scale, softcap, rows, long_keys, table
-    )
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    call = Call(q, k, v, codecs_for(k, v), sinks, scale, softcap, rows, long_keys, table)
     return PagedLaunch(call), Bounds(spans=rows + 2, queries=tokens if cu_seqlens_q else 1, linked=0)
 
 

@@ -9,12 +9,12 @@ import torch
 
 from kvops import kernels
 from kvops.devices import Hardware, hardware
-from kvops.formats.codec import LARGEST
+from kvops.formats.codec import Codecs
 from kvops.formats.descriptor import MAX_LENGTH
 from kvops.formats.layout import Layout, cdiv, power_of_two, round_up
 from kvops.formats.pages import NO_WINDOW
 from kvops.ops.attention.attention_config import softmax_fields
-from kvops.ops.attention.attention_tiles import MIN_DOT, Shape, choose_shape, is_decoding, result_dim
+from kvops.ops.attention.attention_tiles import MIN_DOT, Operands, Shape, choose_shape, is_decoding
 
 NARROW_ROWS, WIDE_ROWS, PREFILL_ROWS = 8, 64, 128
 # Tiles of PREFILL_ROWS pay once the mean sequence has this many (query, head) pairs and keys.
@@ -45,12 +45,17 @@ class Call(NamedTuple):
     q: Layout  # as [1, heads, tokens, head_dim]
     k: Layout  # as [pages, heads, page_size, head_dim]
     v: Layout
+    codecs: Codecs  # how k and v are stored
     sinks: Layout | None
     scale: float | None
     softcap: float | None
     sequences: int  # this and `long_keys` only choose tiles and grids; results do not depend on them
     long_keys: bool
     table: Table | None = None  # None for a cache, whose descriptor is then passed for k
+
+    @property
+    def operands(self) -> Operands:
+        return Operands(self.q, self.k, self.v, self.codecs)
 
     @property
     def tokens(self) -> int:
@@ -85,7 +90,7 @@ class PagedLaunch:
             raise ValueError(f"q has {call.tokens * group} vectors a KV head: expected at most {MAX_LENGTH}")
         tall = (call.long_keys or call.v.shape[3] > 128) and call.mean_pairs >= PREFILL_PAIRS
         narrow = _narrow_shape(call, gpu)
-        wide = choose_shape(call.q, call.k, call.v, PREFILL_ROWS if tall else WIDE_ROWS, gpu)
+        wide = choose_shape(call.operands, PREFILL_ROWS if tall else WIDE_ROWS, gpu)
         narrow_workers, wide_workers = (_workers(call, shape.per_processor, gpu) for shape in (narrow, wide))
         # A prefill gets a program for each piece, and the GPU balances them. A decode step gets one wave
         # of wide programs, which may find nothing to do.
@@ -98,7 +103,7 @@ class PagedLaunch:
         self._merge = _plan_merge(call, narrow, gpu)
 
         self._result = Layout.dense(
-            (call.tokens, heads, result_dim(call.q, call.k, call.v)), call.q.dtype, call.q.device
+            (call.tokens, heads, call.operands.result_dim), call.q.dtype, call.q.device
         )
         self._narrow_queries = narrow.rows // group
         # What cutting can add to the partial results: two at the end of a stretch, and one for each piece.
@@ -160,10 +165,10 @@ def _workers(call: Call, per_processor: float, gpu: Hardware) -> int:
 def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
     """Dense decoding's tile, but with more programs a processor, to hide the latency of starting spans."""
     pairs = max(call.group, NARROW_ROWS)
-    shape, loaded = choose_shape(call.q, call.k, call.v, pairs, gpu), call.k.shape[3] + call.v.shape[3]
-    if not is_decoding(call.q, call.k, call.v, pairs, gpu):
+    shape, loaded = choose_shape(call.operands, pairs, gpu), call.k.shape[3] + call.v.shape[3]
+    if not is_decoding(call.operands, pairs, gpu):
         return shape
-    if call.k.dtype in LARGEST:
+    if call.operands.quantized:
         return shape._replace(stages=2, per_processor=4) if 128 < loaded <= 256 else shape
     if 128 < loaded < 256:
         return Shape(shape.rows, max(_at_most(32, gpu), MIN_DOT), warps=2, stages=3, per_processor=4)
@@ -232,7 +237,7 @@ def _problem(call: Call) -> kernels.attention.paged_attention.Problem:
 def _config(
     call: Call, shape: Shape, gpu: Hardware, *, wide: bool = False
 ) -> kernels.attention.paged_attention.Config:
-    fields = softmax_fields(call.q, call.k, call.v, call.sinks, call.softcap, shape, gpu)
+    fields = softmax_fields(call.operands, call.sinks, call.softcap, shape, gpu)
     for name, x in (("k", call.k), ("v", call.v)):
         fields[name] = kernels.attention.paged_attention.Pages(
             **vars(fields[name]), page_stride=x.strides[0], slot_stride=x.strides[2]
