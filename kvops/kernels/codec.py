@@ -1,14 +1,25 @@
 """Encoding vectors for either cache, and decoding 8-bit ones. kvops/formats/codec.py has the format."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
 from kvops.formats import codec
-from kvops.kernels.elements import convert, from_rounded, multiple, pointer, to_fp8, to_int8
+from kvops.kernels.elements import (
+    convert,
+    from_fp8,
+    from_fp8_pairs,
+    from_int8,
+    from_int8_pairs,
+    from_rounded,
+    multiple,
+    to_fp8,
+    to_int8,
+)
 from kvops.kernels.interpreter import inline, int64
+from kvops.kernels.vectors import dims_of, element_mask, load_vectors
 
 FP8_MAX, INT8_MAX = (tl.constexpr(codec.LARGEST[dtype]) for dtype in (codec.FP8, torch.int8))
 MIN_SCALE = tl.constexpr(codec.MIN_SCALE)
@@ -26,26 +37,6 @@ class Codec:
     centered: bool
     unit: bool  # whether head_dim has stride 1 outside
     grain: int
-
-
-@inline
-def vectors_of(address, strides, row, vector, tokens, CODEC: tl.constexpr):
-    """Pointers [vectors, tile_dim] into one batch row, and which vectors exist.
-
-    `vector` is `token * heads + head`.
-    """
-    dim = tl.arange(0, CODEC.tile_dim)
-    start = pointer(address, CODEC.outside, CODEC.grain) + int64(row) * multiple(strides[0], CODEC.grain)
-    offset = vector % CODEC.heads * multiple(strides[1], CODEC.grain)
-    offset += vector // CODEC.heads * multiple(strides[2], CODEC.grain)
-    element = dim if CODEC.unit else int64(dim) * strides[3]
-    return start + offset[:, None] + element[None, :], vector // CODEC.heads < tokens
-
-
-@inline
-def element_mask(live, CODEC: tl.constexpr):
-    """Widens a mask [vectors] to [vectors, tile_dim], leaving out the padding past head_dim."""
-    return live[:, None] & (tl.arange(0, CODEC.tile_dim) < CODEC.dim)[None, :]
 
 
 @inline
@@ -106,3 +97,59 @@ def get(vectors, scales, centers, live, CODEC: tl.constexpr, NATIVE_FP8: tl.cons
         # A centered key has a negative scale, so `x` is minus its difference from the center.
         x = tl.where(scale < 0, convert(center, tl.bfloat16, tl.float32) - x, x)
     return from_rounded(x, CODEC.outside)
+
+
+class Stored(NamedTuple):
+    """Pointers to keys or to values. Only 8-bit ones have scales, and only such keys have centers."""
+
+    vectors: Any
+    scales: Any
+    centers: Any
+
+
+@inline
+def load_operands(starts, live, strides, X: tl.constexpr, C: tl.constexpr):
+    """Keys or values in the type of a product: [keys, width] for each part. Scales are not applied."""
+    parts, operands = load_vectors(starts, live, strides, X), ()
+    for i in tl.static_range(len(parts)):
+        if X.dtype.is_fp8():
+            operands += (from_fp8(parts[i], X.dtype, C.native_fp8).to(C.dot_type),)
+        elif C.quantized:
+            operands += (from_int8(parts[i], C.ptx).to(C.dot_type),)
+        else:
+            operands += (convert(parts[i], X.dtype, C.dot_type),)
+    return operands
+
+
+@inline
+def load_pairs(starts, live, X: tl.constexpr, C: tl.constexpr):
+    """`load_operands` for 8-bit values, as two tiles [keys, width / 2] a part: even and odd elements.
+
+    A GPU transposes 16-bit words on their way out of shared memory; bytes it would fetch one by one.
+    """
+    ALIGNMENT: tl.constexpr = X.grain
+    words, operands = tl.multiple_of(starts.to(tl.pointer_type(tl.uint16)), ALIGNMENT), ()
+    for i in tl.static_range(len(X.parts)):
+        pair = dims_of(X, i, 2)
+        x = tl.load(words[:, None] + pair[None, :], live[:, None] & (pair < X.dim // 2)[None, :], other=0)
+        if X.dtype.is_fp8():
+            even, odd = from_fp8_pairs(x, C.native_fp8)
+        else:
+            even, odd = from_int8_pairs(x, C.ptx)
+        operands += (even.to(C.dot_type), odd.to(C.dot_type))
+    return operands
+
+
+@inline
+def value_scales(scales, live, C: tl.constexpr):
+    """The values' scales, [keys].
+
+    A key that is not live has weight 0, but its scale may be unwritten memory, and 0 * NaN is NaN. So those
+    scales are made finite. In fp8 a clamp of the bits does that. In int8 a live scale may be NaN and must
+    stay so.
+    """
+    scale = tl.abs(tl.load(scales)) if C.latent else tl.load(scales)
+    if C.v.dtype.is_fp8():
+        return tl.minimum(scale.to(tl.uint32, bitcast=True), 0x7F000000).to(tl.float32, bitcast=True)
+    else:
+        return tl.where(live, scale, 1.0)

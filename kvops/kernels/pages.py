@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 
 from kvops.formats import pages
-from kvops.kernels.codec import element_mask, get, put, settle_centers, vectors_of
+from kvops.kernels.codec import get, put, settle_centers
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64, loop
 from kvops.kernels.launch import chain
 from kvops.kernels.slots import centers, data, field, scales
+from kvops.kernels.vectors import element_mask, vectors_of
 
 PAGE_SIZE = tl.constexpr(pages.PAGE_SIZE)
 STEP = tl.constexpr(pages.STEP)

@@ -4,7 +4,6 @@
 from kvops.kernels.attention import (
     attention,
     key_ranges,
-    operands,
     paged_attention,
     results,
     schedule,

@@ -8,10 +8,10 @@ import triton.language as tl
 
 from kvops.kernels.attention import softmax
 from kvops.kernels.attention.key_ranges import causal_range, rows_of, split_range
-from kvops.kernels.attention.operands import Stored, load_queries, offset
 from kvops.kernels.attention.results import normalize, partial_at, result_at, store_partials, store_results
-from kvops.kernels.attention.softmax import NOTHING, online_softmax
+from kvops.kernels.attention.softmax import NOTHING, load_queries, online_softmax
 from kvops.kernels.centers import center_keys
+from kvops.kernels.codec import Stored
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64
 from kvops.kernels.launch import chain
@@ -26,6 +26,7 @@ from kvops.kernels.slots import (
     scale_offset,
     scales,
 )
+from kvops.kernels.vectors import offset
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ import triton.language as tl
 
 from kvops.kernels.attention import softmax
 from kvops.kernels.attention.key_ranges import KeyRange, causal_range, count_tiles, rows_of, split_range
-from kvops.kernels.attention.operands import Operand, Stored, load_queries, offset
 from kvops.kernels.attention.results import partial_at, store_partials, store_results
 from kvops.kernels.attention.schedule import (
     MERGE_END,
@@ -28,13 +27,15 @@ from kvops.kernels.attention.schedule import (
     read_header,
     read_span,
 )
-from kvops.kernels.attention.softmax import NOTHING, online_softmax
+from kvops.kernels.attention.softmax import NOTHING, load_queries, online_softmax
 from kvops.kernels.centers import center_keys
+from kvops.kernels.codec import Stored
 from kvops.kernels.elements import pointer
 from kvops.kernels.interpreter import condition, inline, int64, loop
 from kvops.kernels.launch import chain, let_next_launch, see_earlier_writes, wait_for_previous
 from kvops.kernels.pages import ORDER, section, step_of
 from kvops.kernels.slots import centers, data, scales
+from kvops.kernels.vectors import Operand, offset
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 import triton.language as tl
 
-from kvops.kernels.attention.operands import dims_of
 from kvops.kernels.attention.softmax import LOG2_E
 from kvops.kernels.elements import convert, from_rounded, pointer
 from kvops.kernels.interpreter import inline, int64
+from kvops.kernels.vectors import dims_of
 
 
 @inline

@@ -14,10 +14,11 @@ from typing import Any
 
 import triton.language as tl
 
-from kvops.kernels.attention.operands import Operand, load_operands, load_pairs, load_vectors, value_scales
 from kvops.kernels.centers import add_weighted_centers, center_scores, query_terms, seen_centers
+from kvops.kernels.codec import load_operands, load_pairs, value_scales
 from kvops.kernels.elements import convert
 from kvops.kernels.interpreter import dot, from_bf16, inline, loop, tanh
+from kvops.kernels.vectors import Operand, load_vectors
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NOTHING = tl.constexpr(-1e38)  # the maximum of no scores; finite, so that differences are never NaN
@@ -76,6 +77,18 @@ def in_chains(q, k, CHAINS: tl.constexpr, C: tl.constexpr):
 def exponent(x):
     """floor(log2(x)), as an integer."""
     return (x.to(tl.int32, bitcast=True) >> 23) - 127
+
+
+@inline
+def load_queries(starts, live, strides, C: tl.constexpr):
+    """The queries for `k`, and those for `v`. Only latent attention uses the second."""
+    Q: tl.constexpr = C.q
+    REST: tl.constexpr = C.q_rest
+    q = load_vectors(starts, live, strides, Q)
+    if C.latent:
+        return q, load_vectors(starts + Q.dim, live, strides, REST)
+    else:
+        return q, q
 
 
 @inline

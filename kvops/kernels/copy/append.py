@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from kvops.kernels.centers import CENTER_RUN
-from kvops.kernels.codec import element_mask, get, put, settle_centers, vectors_of
+from kvops.kernels.codec import get, put, settle_centers
 from kvops.kernels.interpreter import inline, int64, loop, only_if
 from kvops.kernels.launch import chain
 from kvops.kernels.slots import (
@@ -18,6 +18,7 @@ from kvops.kernels.slots import (
     scale_offset,
     scales,
 )
+from kvops.kernels.vectors import element_mask, vectors_of
 
 
 @inline

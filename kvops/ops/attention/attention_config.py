@@ -18,10 +18,10 @@ from kvops.ops.attention.attention_tiles import MIN_DOT, Operands, Shape, part_w
 LEAST_CONVERTED_PART = 64
 
 
-def _operand(x: Layout, gpu: Hardware, least_part: int) -> kernels.attention.operands.Operand:
+def _operand(x: Layout, gpu: Hardware, least_part: int) -> kernels.vectors.Operand:
     element, parts = kernels.elements.TYPES[x.dtype], part_widths(x, gpu, least_part)
     unit = x.strides[3] == 1
-    return kernels.attention.operands.Operand(element, x.shape[3], tile_dim(x), parts, unit, x.vector_grain)
+    return kernels.vectors.Operand(element, x.shape[3], tile_dim(x), parts, unit, x.vector_grain)
 
 
 def softmax_fields(
