@@ -1,4 +1,14 @@
-"""Encoding vectors for either cache, and decoding 8-bit ones. kvops/formats/codec.py has the format."""
+"""How kernels store and load a tile of keys or values in each format.
+
+`kvops/formats/codec.py` describes the formats. The callers find a tile's addresses, in a dense cache or in
+pages, and the functions here do the rest:
+
+Appends call `settle_centers` and `store_encoded`, and dequantized copies call `load_dequantized`. These take
+a `Codec`.
+
+Attention multiplies quantized tiles as they are, and applies scales and centers to the much smaller products.
+Its functions, from `load_operands` on, take the softmax's config `C` and an `Operand` `X`.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,6 +17,7 @@ import torch
 import triton.language as tl
 
 from kvops.formats import codec
+from kvops.kernels.centers import add_weighted_centers, center_scores, query_terms, seen_centers
 from kvops.kernels.elements import (
     convert,
     from_fp8,
@@ -34,6 +45,7 @@ class Codec:
     tile_dim: int
     outside: Any  # the element type of the tensor that is appended, or read into
     stored: Any
+    quantized: bool
     centered: bool
     unit: bool  # whether head_dim has stride 1 outside
     grain: int
@@ -71,9 +83,11 @@ def settle_centers(source, strides, into_run, fresh, live, held, CODEC: tl.const
 
 
 @inline
-def put(x, center, live, target, target_scales, place, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr):
+def store_encoded(
+    x, center, live, target, target_scales, place, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr
+):
     """Encodes `x` [vectors, tile_dim] and stores it. `place` has the offsets of elements, then of scales."""
-    if CODEC.stored.primitive_bitwidth == 8:
+    if CODEC.quantized:
         x = convert(x, CODEC.outside, tl.float32)
         if CODEC.centered:
             rest = x - center
@@ -87,7 +101,7 @@ def put(x, center, live, target, target_scales, place, CODEC: tl.constexpr, NATI
 
 
 @inline
-def get(vectors, scales, centers, live, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr):
+def load_dequantized(vectors, scales, centers, live, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr):
     """Loads and dequantizes `vectors` [vectors, tile_dim]. `scales` and `centers` are [vectors]."""
     x = convert(tl.load(vectors, element_mask(live, CODEC)), CODEC.stored, tl.float32, NATIVE_FP8)
     scale = tl.load(scales, live)[:, None]
@@ -107,10 +121,18 @@ class Stored(NamedTuple):
     centers: Any
 
 
+class Scaling(NamedTuple):
+    """What `dequantize_scores` loaded for a tile, and the product with the values needs again."""
+
+    value_scale: Any  # [1, keys]
+    centers: Any  # [CENTER_ROWS, width] for each part
+    key_scale: Any  # [keys]; negative for a centered key
+
+
 @inline
-def load_operands(starts, live, strides, X: tl.constexpr, C: tl.constexpr):
+def load_operands(stored, live, strides, X: tl.constexpr, C: tl.constexpr):
     """Keys or values in the type of a product: [keys, width] for each part. Scales are not applied."""
-    parts, operands = load_vectors(starts, live, strides, X), ()
+    parts, operands = load_vectors(stored.vectors, live, strides, X), ()
     for i in tl.static_range(len(parts)):
         if X.dtype.is_fp8():
             operands += (from_fp8(parts[i], X.dtype, C.native_fp8).to(C.dot_type),)
@@ -122,13 +144,13 @@ def load_operands(starts, live, strides, X: tl.constexpr, C: tl.constexpr):
 
 
 @inline
-def load_pairs(starts, live, X: tl.constexpr, C: tl.constexpr):
+def load_pairs(stored, live, X: tl.constexpr, C: tl.constexpr):
     """`load_operands` for 8-bit values, as two tiles [keys, width / 2] a part: even and odd elements.
 
     A GPU transposes 16-bit words on their way out of shared memory; bytes it would fetch one by one.
     """
     ALIGNMENT: tl.constexpr = X.grain
-    words, operands = tl.multiple_of(starts.to(tl.pointer_type(tl.uint16)), ALIGNMENT), ()
+    words, operands = tl.multiple_of(stored.vectors.to(tl.pointer_type(tl.uint16)), ALIGNMENT), ()
     for i in tl.static_range(len(X.parts)):
         pair = dims_of(X, i, 2)
         x = tl.load(words[:, None] + pair[None, :], live[:, None] & (pair < X.dim // 2)[None, :], other=0)
@@ -153,3 +175,53 @@ def value_scales(scales, live, C: tl.constexpr):
         return tl.minimum(scale.to(tl.uint32, bitcast=True), 0x7F000000).to(tl.float32, bitcast=True)
     else:
         return tl.where(live, scale, 1.0)
+
+
+@inline
+def prepare_center_queries(q, C: tl.constexpr):
+    """The queries in the form that `dequantize_scores` multiplies by centers. Done once, before the loop."""
+    return query_terms(q, C.q.dtype) if C.quantized else q
+
+
+@inline
+def dequantize_scores(score, center_queries, k, v, first_key, key_range, live, strides, C: tl.constexpr):
+    """Turns `q @ k.T` over quantized keys, [rows, keys], into the product with the real keys.
+
+    `k` and `v` are the tile's `Stored` pointers. Returns the product, and the tile's `Scaling`.
+    """
+    K: tl.constexpr = C.k
+    key_scale = tl.load(k.scales)  # [keys]; if one is unwritten, the softmax masks its score
+    score *= tl.abs(key_scale)[None, :]
+    value_scale = value_scales(k.scales if C.latent else v.scales, live, C)[None, :]
+    centers = load_vectors(k.centers, seen_centers(first_key, key_range, C.keys), strides, K)
+    score += center_scores(center_queries, centers, key_scale < 0)
+    return score, Scaling(value_scale, centers, key_scale)
+
+
+@inline
+def dequantize_rest_scores(score, v):
+    """`dequantize_scores` for the end of a latent key, which is stored as `v` and so has no center."""
+    return score * tl.load(v.scales)[None, :]
+
+
+@inline
+def add_value_offsets(totals, weights, scaling, C: tl.constexpr):
+    """Adds to `totals` the share of `weights @ values` that the scaled tile of quantized values lacks.
+
+    That is the centers' share, if the values are centered: in latent attention, where they are the keys.
+    """
+    if C.latent:
+        totals = add_weighted_centers(totals, weights, scaling.centers, scaling.key_scale < 0)
+    return totals
+
+
+@inline
+def load_values(v, keys, live, strides, C: tl.constexpr):
+    """The right operand of `weights @ values`, as a tuple of tiles. Latent attention reuses `keys`."""
+    V: tl.constexpr = C.v
+    if C.latent:
+        return keys
+    elif C.paired:
+        return load_pairs(v, live, V, C)
+    else:
+        return load_operands(v, live, strides, V, C)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from kvops.formats import pages
-from kvops.kernels.codec import get, put, settle_centers
+from kvops.kernels.codec import load_dequantized, settle_centers, store_encoded
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64, loop
 from kvops.kernels.launch import chain
@@ -68,7 +68,7 @@ def write(
         held = centers(descriptor) + multiple(page_start // 2, 8) + head * CODEC.dim
         fresh = first_slot == slot - into_page  # whether the page's first token is in this step too
         center = settle_centers(source, strides, into_page, fresh, slot >= 0, held, CODEC)
-    put(x, center, slot >= 0, target, scales(descriptor, SIDE), place, CODEC, NATIVE_FP8)
+    store_encoded(x, center, slot >= 0, target, scales(descriptor, SIDE), place, CODEC, NATIVE_FP8)
 
 
 @triton.jit
@@ -113,7 +113,7 @@ def widen(
     scale = scales(source, SIDE) + page_at(source, page, tl.float32) + vector
     center = centers(source) + page_at(source, page, tl.bfloat16) + vector // PAGE_SIZE * CODEC.dim
     out = data(target, SIDE, CODEC.outside) + page_at(target, entry, CODEC.outside) + element
-    tl.store(out, get(stored, scale, center, live, CODEC, NATIVE_FP8), element_mask(live, CODEC))
+    tl.store(out, load_dequantized(stored, scale, center, live, CODEC, NATIVE_FP8), element_mask(live, CODEC))
 
 
 @triton.jit

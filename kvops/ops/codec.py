@@ -67,6 +67,7 @@ def kernel_codec(x: Layout, codec: Codec) -> kernels.codec.Codec:
         power_of_two(codec.dim),
         types[outside],
         types[stored],
+        codec.quantized,
         codec.centered,
         x.strides[3] == 1,
         x.vector_grain,

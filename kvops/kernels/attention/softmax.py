@@ -14,8 +14,14 @@ from typing import Any
 
 import triton.language as tl
 
-from kvops.kernels.centers import add_weighted_centers, center_scores, query_terms, seen_centers
-from kvops.kernels.codec import load_operands, load_pairs, value_scales
+from kvops.kernels.codec import (
+    add_value_offsets,
+    dequantize_rest_scores,
+    dequantize_scores,
+    load_operands,
+    load_values,
+    prepare_center_queries,
+)
 from kvops.kernels.elements import convert
 from kvops.kernels.interpreter import dot, from_bf16, inline, loop, tanh
 from kvops.kernels.vectors import Operand, load_vectors
@@ -169,7 +175,7 @@ def online_softmax(
     if C.latent:
         q_rest, rest_factor = prepare_queries(queries[1], p.scale, C)
         first_factor, factor = factor, tl.full([C.rows], 1, tl.float32)
-    q_terms = query_terms(q, C.q.dtype) if C.quantized else q
+    center_queries = prepare_center_queries(q, C)
     key = tl.arange(0, C.keys)
     common_low, common_high = (
         tl.max(key_range.oldest, 0),
@@ -188,18 +194,16 @@ def online_softmax(
         )
         k = LOCATE(source, source.k, first_key, here, p.k_strides, K, C)
         v = LOCATE(source, source.v, first_key, here, p.v_strides, V, C)
-        keys = load_operands(k.vectors, live, p.k_strides, K, C)
+        keys = load_operands(k, live, p.k_strides, K, C)
         score = products(q, keys, C)  # [rows, keys]
         if C.quantized:
-            key_scale = tl.load(k.scales)  # [keys]; if one is unwritten, its score is masked below
-            score *= tl.abs(key_scale)[None, :]
-            value_scale = value_scales(k.scales if C.latent else v.scales, live, C)[None, :]  # [1, keys]
-            centers = load_vectors(k.centers, seen_centers(first_key, key_range, C.keys), p.k_strides, K)
-            score += center_scores(q_terms, centers, key_scale < 0)
+            score, scaling = dequantize_scores(
+                score, center_queries, k, v, first_key, key_range, live, p.k_strides, C
+            )
         if C.latent:
-            rest = products(q_rest, load_operands(v.vectors, live, p.v_strides, V, C), C)
+            rest = products(q_rest, load_operands(v, live, p.v_strides, V, C), C)
             if C.quantized:
-                rest *= tl.load(v.scales)[None, :]
+                rest = dequantize_rest_scores(rest, v)
             score = score * first_factor[:, None] + rest * rest_factor[:, None]
         if C.capped:
             score = tanh(score * (factor / p.softcap)[:, None]) * p.softcap * LOG2_E
@@ -213,18 +217,14 @@ def online_softmax(
 
         # The weights are multiplied by the values' scales and then rounded to fp16. Adding each scale's
         # exponent to the peak keeps that product in range.
-        reach = score + exponent(value_scale).to(tl.float32) if SCALED_FP16 else score
+        reach = score + exponent(scaling.value_scale).to(tl.float32) if SCALED_FP16 else score
         new_peak = tl.maximum(peak, tl.max(reach, 1))  # [rows]
         decay, weights = tl.exp2(peak - new_peak), tl.exp2(score - new_peak[:, None])  # [rows], [rows, keys]
         peak, weight = new_peak, weight * decay + tl.sum(weights, 1)
         totals = decayed(totals, decay)
-        if C.latent:
-            values = keys
-            if C.quantized:
-                totals = add_weighted_centers(totals, weights, centers, key_scale < 0)
-        elif C.paired:
-            values = load_pairs(v.vectors, live, V, C)
-        else:
-            values = load_operands(v.vectors, live, p.v_strides, V, C)
-        totals = add_weighted(totals, weights * value_scale if C.quantized else weights, values, C)
+        values = load_values(v, keys, live, p.v_strides, C)
+        if C.quantized:
+            totals = add_value_offsets(totals, weights, scaling, C)
+            weights *= scaling.value_scale
+        totals = add_weighted(totals, weights, values, C)
     return unpaired(totals) if C.paired else totals, weight, peak

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from kvops.kernels.centers import CENTER_RUN
-from kvops.kernels.codec import get, put, settle_centers
+from kvops.kernels.codec import load_dequantized, settle_centers, store_encoded
 from kvops.kernels.interpreter import inline, int64, loop, only_if
 from kvops.kernels.launch import chain
 from kvops.kernels.slots import (
@@ -95,8 +95,8 @@ def append(
             token = vector // K.heads
             into_run, held = (length + token) % CENTER_RUN, centers(cache) + k_place[2]
             center = settle_centers(k_source, k_strides, into_run, into_run <= token, k_live, held, K)
-        put(new_keys, center, k_live, keys, key_scales, k_place, K, NATIVE_FP8)
-        put(new_values, None, only_if(v_live, fits), values, value_scales, v_place, V, NATIVE_FP8)
+        store_encoded(new_keys, center, k_live, keys, key_scales, k_place, K, NATIVE_FP8)
+        store_encoded(new_values, None, only_if(v_live, fits), values, value_scales, v_place, V, NATIVE_FP8)
     if row_programs == 1:
         tl.debug_barrier()  # every warp has read the old length
         commit(cache, row, length + tokens, fits)
@@ -130,5 +130,7 @@ def dequantize(
     capacity = tl.load(field(cache, CAPACITY))
     offset, scale_at, center_at = places(vector, first, capacity, row, batch, CODEC, True)
     stored = data(cache, SIDE, CODEC.stored) + offset
-    x = get(stored, scales(cache, SIDE) + scale_at, centers(cache) + center_at, live, CODEC, NATIVE_FP8)
+    x = load_dequantized(
+        stored, scales(cache, SIDE) + scale_at, centers(cache) + center_at, live, CODEC, NATIVE_FP8
+    )
     tl.store(target, x, element_mask(live, CODEC))
