@@ -11,7 +11,7 @@ from kvops.formats.codec import pays_to_widen
 from kvops.formats.descriptor import LENGTHS, Format
 from kvops.formats.layout import Layout, Signature, signature
 from kvops.ops.attention import reference
-from kvops.ops.attention.attention import Maybe, attention, check_operands, plan_checked, without_rest
+from kvops.ops.attention.attention import Maybe, attention, check_operands, latent_query_part, plan_checked
 from kvops.ops.attention.attention_plan import AttentionLaunch, Call
 from kvops.ops.codec import check_attention_reads
 from kvops.ops.copy.transfer import cached_plan
@@ -33,7 +33,7 @@ def _plan(
     seq_starts = None if starts_signature is None else Layout(*starts_signature)
     sinks = None if sinks_signature is None else Layout(*sinks_signature)
     k, v = format.layout(0), format.layout(1)
-    check_operands(without_rest(q, k, v) if latent else q, k, v, None, seq_starts, sinks)
+    check_operands(latent_query_part(q, k, v) if latent else q, k, v, None, seq_starts, sinks)
     check_attention_reads(format.codecs)
     seq_lens = Layout.dense((format.batch,), torch.int64, format.device)
     call = Call(q, k, v, format.codecs, seq_lens, seq_starts, sinks, format.window, scale, softcap)
@@ -73,7 +73,7 @@ def attend(
         may_widen = not (replayed or latent) and storage.format.quantized and storage.mask is None
         if may_widen and pays_to_widen(storage.format.codecs, q, q.shape[2]):
             with contextlib.suppress(torch.OutOfMemoryError):  # reading in place takes no memory
-                k, v, starts, _ = _seen(storage, length, q, seq_starts, tokens.read)
+                k, v, starts, _ = _visible_tokens(storage, length, q, seq_starts, tokens.read)
                 return attention(
                     q,
                     k,
@@ -102,13 +102,13 @@ def attend_with_torch(
     latent: bool,
 ) -> torch.Tensor:
     read = tokens.dequantize_with_torch if storage.format.quantized else tokens.read
-    k, v, starts, mask = _seen(storage, length, q, seq_starts, read)
+    k, v, starts, mask = _visible_tokens(storage, length, q, seq_starts, read)
     if latent:
         k, v = reference.as_latent(k, v)
     return reference.attention(q, k, v, None, starts, sinks, storage.format.window, scale, softcap, mask)
 
 
-def _seen(
+def _visible_tokens(
     storage: Storage, length: int, q: torch.Tensor, seq_starts: Maybe, read: Callable[..., torch.Tensor]
 ) -> tuple[torch.Tensor, torch.Tensor, Maybe, Maybe]:
     """The keys and values from the first that `q` sees, with the rows' starts and the mask to match."""

@@ -30,7 +30,9 @@ class _LastAppend(NamedTuple):
     storage: Storage
 
 
-Checkpoint = tuple[int, int, bool, bool]  # the length, the last append's, `fresh`, and whether it had storage
+Checkpoint = tuple[
+    int, int, bool, bool
+]  # the length, the last append's, `awaits_format`, and whether it had storage
 
 
 class History:
@@ -42,7 +44,7 @@ class History:
         self.positions = Positions(window)
         self.storage: Storage | None = None
         self.user_graphs = UserGraphs()
-        self.fresh = True  # whether the next append sets the format
+        self.awaits_format = True  # whether the next append sets the format
         self.expected_length = 0  # a hint for growth: the length that the caller may decode to
         self._captured_tokens = 0  # of the last append under capture
         self._last_append: _LastAppend | None = None
@@ -79,7 +81,7 @@ class History:
         return self.storage is not None and self.storage.mask is not None
 
     def can_replay(self, uses: Sequence[int]) -> bool:
-        return not self.fresh
+        return not self.awaits_format
 
     def prepare_replay(self, uses: Sequence[int]) -> None:
         self.make_room(uses)
@@ -89,14 +91,14 @@ class History:
 
     def checkpoint(self) -> Checkpoint:
         if self.user_graphs.append and not self.capturing():
-            self.catch_up()
-        return self.positions.length, self.positions.last_tokens, self.fresh, self.storage is not None
+            self.sync_length()
+        return self.positions.length, self.positions.last_tokens, self.awaits_format, self.storage is not None
 
     def roll_back(self, checkpoint: Checkpoint) -> None:
         """Take back the appends since, however much of them has run on the host and on the device."""
         if self.capturing():
             return
-        self.positions.length, self.positions.last_tokens, self.fresh, stored = checkpoint
+        self.positions.length, self.positions.last_tokens, self.awaits_format, stored = checkpoint
         self.storage, self._last_append = self.storage if stored else None, None
         self._set_device_length()
 
@@ -107,7 +109,7 @@ class History:
     def capturing(self) -> bool:
         return self.storage is not None and self.storage.on_gpu and is_current_stream_capturing()
 
-    def append_again(self, k: Any, v: Any) -> bool:
+    def try_fast_append(self, k: Any, v: Any) -> bool:
         """Append, if nothing but the launch is needed: the tensors are like the last ones, and they fit."""
         last, positions = self._last_append, self.positions
         if last is None or not last.matches(k, v) or recording.get() is not None or forward_ad_active():
@@ -133,7 +135,7 @@ class History:
     def append(self, k: torch.Tensor, v: torch.Tensor, *, in_graphed: bool) -> None:
         """`in_graphed` says that this runs inside `graphed`, which tells the host of each replay."""
         self._last_append = None
-        if self.fresh:
+        if self.awaits_format:
             self._start(k, v)
         storage = self.storage
         assert storage is not None
@@ -186,10 +188,10 @@ class History:
             self._move_to(Storage(format, capacity))
         elif not self.capturing():
             self.make_room([count])
-        self.fresh = False
+        self.awaits_format = False
 
     def adopt(self, storage: Storage, oldest: int, length: int) -> None:
-        self.storage, self.fresh = storage, False
+        self.storage, self.awaits_format = storage, False
         self.positions.evicted, self.positions.length = oldest, length
         self.positions.last_tokens = length - oldest
 
@@ -206,7 +208,7 @@ class History:
         The ring is not shrunk if a user's own graph uses the storage.
         """
         if self.user_graphs.append:
-            self.catch_up()
+            self.sync_length()
         storage, length, pinned = self.storage, self.positions.length, self.positions.pinned
         assert storage is not None
         end = length + sum(appends)
@@ -243,17 +245,17 @@ class History:
         fitted = growth.fitted(capacity, self.window)
         if self.storage is not None and fitted > self.storage.capacity:
             self._resize(fitted, self.positions.length)
-        if self.fresh:
+        if self.awaits_format:
             self.first_capacity = max(self.first_capacity, capacity)
 
-    def catch_up(self) -> None:
+    def sync_length(self) -> None:
         assert self.storage is not None
         try:
-            self.user_graphs.catch_up(self.positions, self.storage, self._captured_tokens)
+            self.user_graphs.sync_length(self.positions, self.storage, self._captured_tokens)
         finally:
-            self.fresh = self.fresh and not self.positions.length
+            self.awaits_format = self.awaits_format and not self.positions.length
 
-    def ready_for(self, queries: int) -> Storage:
+    def storage_for_attention(self, queries: int) -> Storage:
         """The storage, once it is known to hold all that the last `queries` tokens see."""
         if self.storage is None:
             raise RuntimeError("this KVCache is empty, so it has no shape yet: append before you attend")
@@ -264,7 +266,7 @@ class History:
             expected = f"{ROLLBACK} in a graph, or as many as the graph itself appends"
         else:
             if self.user_graphs.append:
-                self.catch_up()
+                self.sync_length()
             evicted = self.window is not None and self.positions.visible_from(queries) < self.oldest
             expected = "as many as the last append had"
         if evicted:
@@ -290,7 +292,7 @@ class History:
 
     def reset(self) -> None:
         self.truncate(0)
-        self.fresh, self._last_append = True, None
+        self.awaits_format, self._last_append = True, None
 
     def reorder(self, rows: Sequence[int]) -> None:
         if self.storage is None:

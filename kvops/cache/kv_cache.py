@@ -15,7 +15,7 @@ from kvops.formats.descriptor import LENGTHS, MAX_LENGTH
 from kvops.graphs.replay import Replayable, recorded_uses, recording
 from kvops.interrupts import complete, finishing
 from kvops.ops import checks
-from kvops.ops.attention.attention import Maybe, check_factors, given
+from kvops.ops.attention.attention import Maybe, check_scale_and_softcap, given
 from kvops.ops.checks import integer
 from kvops.ops.codec import check_stored_dtype
 from kvops.ops.copy.repeat_kv import repeat_kv
@@ -45,22 +45,22 @@ class KVCache:
         self._history = History(0 if capacity is None else _check_capacity(capacity), window, dtype)
         self._handle = new_handle(self)
         # Batch, V's head_dim and device. torch.compile needs them, and cannot trace into the storage.
-        self._outline: tuple[int, int, torch.device] | None = None
+        self._traced_shape: tuple[int, int, torch.device] | None = None
         # Stands in the autograd graph for every appended tensor that wanted a gradient.
-        self._tracked: torch.Tensor | None = None
+        self._grad_marker: torch.Tensor | None = None
 
     def append(self, k: torch.Tensor, v: torch.Tensor) -> None:
         """Add tokens at the end, in place."""
-        if not is_dynamo_compiling() and self._history.append_again(k, v):
+        if not is_dynamo_compiling() and self._history.try_fast_append(k, v):
             return
         if direct(k, v):
             return self._append(k, v)
         check_inputs(k=k, v=v)
         checks.check_four_axes("v", v)
         operators.append(k.detach(), v.detach(), self._handle)
-        self._outline = (v.shape[0], v.shape[3], v.device)
+        self._traced_shape = (v.shape[0], v.shape[3], v.device)
         if wants_gradient((k, v)):
-            self._tracked = forward_only(k.detach().new_empty(0), k, v, self._tracked)
+            self._grad_marker = forward_only(k.detach().new_empty(0), k, v, self._grad_marker)
 
     def update(
         self, k: torch.Tensor, v: torch.Tensor, *, n_rep: int = 1
@@ -68,11 +68,11 @@ class KVCache:
         """Append, and return all that the new tokens may attend to, with each head `n_rep` times."""
         history = self._history
         as_stored = type(n_rep) is int and n_rep == 1 and not history.quantized
-        if as_stored and not is_dynamo_compiling() and history.append_again(k, v):
+        if as_stored and not is_dynamo_compiling() and history.try_fast_append(k, v):
             keys, values = history.storage.views(0, history.positions.length)  # type: ignore[union-attr]
         else:
             n_rep = integer("n_rep", n_rep, 1)
-            checkpoint = self._host("update").checkpoint()
+            checkpoint = self._synced_history("update").checkpoint()
             try:
                 self.append(k, v)
                 keys, values = history.read(k.shape[2])
@@ -81,9 +81,9 @@ class KVCache:
             except BaseException:
                 history.roll_back(checkpoint)
                 raise
-        if self._tracked is None:
+        if self._grad_marker is None:
             return keys, values
-        return forward_only(keys, self._tracked), forward_only(values, self._tracked)
+        return forward_only(keys, self._grad_marker), forward_only(values, self._grad_marker)
 
     def attend(
         self,
@@ -95,17 +95,17 @@ class KVCache:
         sinks: Maybe = None,
     ) -> torch.Tensor:
         """`kvops.attention` of `q`, the last tokens' queries, over the cache where it lies."""
-        scale, softcap = check_factors(scale, softcap)
+        scale, softcap = check_scale_and_softcap(scale, softcap)
         vectors = given(seq_starts=seq_starts, sinks=sinks)
         if direct(q, *vectors.values()):
             result = self._attend(q, seq_starts, sinks, scale, softcap)
-            return result if self._tracked is None else forward_only(result, self._tracked)
+            return result if self._grad_marker is None else forward_only(result, self._grad_marker)
         check_inputs(q=q, **vectors)
         checks.check_four_axes("q", q)
-        v_dim = 0 if self._outline is None else self._outline[1]
+        v_dim = 0 if self._traced_shape is None else self._traced_shape[1]
         detached = None if sinks is None else sinks.detach()
         result = operators.attend(q.detach(), seq_starts, detached, scale, softcap, v_dim, self._handle)
-        return forward_only(result, q, sinks, self._tracked)
+        return forward_only(result, q, sinks, self._grad_marker)
 
     @property
     def keys(self) -> torch.Tensor | None:
@@ -120,46 +120,46 @@ class KVCache:
     @property
     def length(self) -> int:
         """Tokens in a row, counted from the first even when a window has evicted it."""
-        return self._host("length").positions.length
+        return self._synced_history("length").positions.length
 
     @property
     def seq_lens(self) -> torch.Tensor | None:
         """Each row's length as it is now, int32 on the device, or None before the first append."""
-        if self._outline is None or (not is_dynamo_compiling() and self._history.storage is None):
+        if self._traced_shape is None or (not is_dynamo_compiling() and self._history.storage is None):
             return None
         if direct():
             return self._seq_lens()
-        return operators.seq_lens(self._handle, self._outline[0], self._outline[2])
+        return operators.seq_lens(self._handle, self._traced_shape[0], self._traced_shape[2])
 
     @property
     def capacity(self) -> int:
         """Tokens that a row can hold before the cache grows."""
-        return self._host("capacity").capacity
+        return self._synced_history("capacity").capacity
 
     @property
     def nbytes(self) -> int:
         """Bytes held, with any scales and centers."""
-        storage = self._host("nbytes").storage
+        storage = self._synced_history("nbytes").storage
         return 0 if storage is None else storage.nbytes
 
     def reserve(self, capacity: int) -> None:
         """Make room for `capacity` tokens now. It never shrinks, and a window takes no more than it needs."""
-        self._host("reserve").reserve(_check_capacity(capacity))
+        self._synced_history("reserve").reserve(_check_capacity(capacity))
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` tokens. A window can go back 64 from its greatest length, or to 0."""
-        self._host("truncate").truncate(integer("length", length, 0))
+        self._synced_history("truncate").truncate(integer("length", length, 0))
 
     def reorder(self, rows: torch.Tensor | Sequence[int]) -> None:
         """Make row `i` the old row `rows[i]`. In place, unless the batch changes size."""
-        history, listed = self._host("reorder"), _check_rows(rows)
-        with finishing(self._take_outline):
+        history, listed = self._synced_history("reorder"), _check_rows(rows)
+        with finishing(self._update_traced_shape):
             history.reorder(listed)
 
     def reset(self) -> None:
         """Forget every token and keep the memory. The next append may have another shape."""
-        complete(self._host("reset").reset)
-        self._tracked = None
+        complete(self._synced_history("reset").reset)
+        self._grad_marker = None
 
     def __repr__(self) -> str:
         history = self._history
@@ -169,8 +169,8 @@ class KVCache:
         return self._history
 
     def __getstate__(self) -> dict[str, Any]:
-        history = self._host("__getstate__")
-        storage = None if history.fresh else history.storage
+        history = self._synced_history("__getstate__")
+        storage = None if history.awaits_format else history.storage
         return {
             "format": saving.FORMAT,
             "capacity": history.first_capacity,
@@ -191,15 +191,15 @@ class KVCache:
                     saved, length, history.first_capacity, history.dtype, history.window
                 )
                 history.adopt(*loaded, length)
-                self._take_outline()
+                self._update_traced_shape()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> KVCache:
         twin = type(self).__new__(type(self))
         twin.__setstate__(self.__getstate__())  # the state is a copy already
-        twin._tracked = self._tracked
+        twin._grad_marker = self._grad_marker
         return twin
 
-    def _host(self, what: str) -> History:
+    def _synced_history(self, what: str) -> History:
         """The history, with its length up to date. It raises inside a graph, where the host has none."""
         if is_dynamo_compiling():
             operators.refuse(self._handle, what)
@@ -207,32 +207,32 @@ class KVCache:
         if recording.get() is not None or history.capturing():
             raise operators.needs_host_length(what)
         if history.user_graphs.append:
-            history.catch_up()
+            history.sync_length()
         return history
 
     def _live(self, what: str, side: int) -> torch.Tensor | None:
-        history = self._host(what)
+        history = self._synced_history(what)
         if history.storage is None:
             return None
         start, stop = history.positions.visible_from(1), history.positions.length
-        return forward_only(tokens.read(history.storage, side, start, stop), self._tracked)
+        return forward_only(tokens.read(history.storage, side, start, stop), self._grad_marker)
 
-    def _take_outline(self) -> None:
+    def _update_traced_shape(self) -> None:
         if self._history.storage is not None:
             format = self._history.storage.format
-            self._outline = (format.batch, format.codecs[1].dim, format.device)
+            self._traced_shape = (format.batch, format.codecs[1].dim, format.device)
 
     def _append(self, k: torch.Tensor, v: torch.Tensor) -> None:
         history = self._history
         uses = recorded_uses(history, "KVCache")
-        checkpoint, fresh = history.checkpoint(), history.fresh
+        checkpoint, awaits_format = history.checkpoint(), history.awaits_format
         try:
             history.append(k, v, in_graphed=uses is not None)
-            if fresh:
-                self._take_outline()
+            if awaits_format:
+                self._update_traced_shape()
         except BaseException:
             history.roll_back(checkpoint)
-            self._take_outline()
+            self._update_traced_shape()
             raise
         if uses is not None:
             uses.append(k.shape[2])
@@ -253,14 +253,14 @@ class KVCache:
     ) -> torch.Tensor:
         history = self._checked_history()
         checks.check_four_axes("q", q)
-        storage = history.ready_for(q.shape[2])
+        storage = history.storage_for_attention(q.shape[2])
         replayed = recording.get() is not None or history.capturing()
         return attend(
             storage, history.positions.length, q, seq_starts, sinks, scale, softcap, latent, replayed
         )
 
     def _seq_lens(self) -> torch.Tensor:
-        return self._checked_history().ready_for(0).descriptor[LENGTHS:].to(torch.int32)
+        return self._checked_history().storage_for_attention(0).descriptor[LENGTHS:].to(torch.int32)
 
 
 def _check_capacity(capacity: int) -> int:

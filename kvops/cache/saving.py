@@ -66,7 +66,7 @@ def save_tokens(storage: Storage, first: int, length: int) -> list[dict[str, Any
     for side, codec in enumerate(storage.format.codecs):
         data, scales, centers = tokens.read_stored(storage, side, first, length)
         data = data.view(codec.saved_dtype)
-        saved.append({"data": data, "scales": scales, "centers": centers, "dtype": codec.shown})
+        saved.append({"data": data, "scales": scales, "centers": centers, "dtype": codec.read_dtype})
     return saved
 
 
@@ -105,7 +105,7 @@ def _check_tokens(saved: Any, dtype: torch.dtype | None, window: int | None) -> 
     format = tokens.format_of(k, v, dtype, window)
     for name, entry, codec in zip("kv", saved, format.codecs, strict=True):
         data, scales = entry["data"], entry["scales"]
-        checks.check_dtype(name, entry["dtype"], [codec.shown])
+        checks.check_dtype(name, entry["dtype"], [codec.read_dtype])
         checks.check_dtype(f"{name}'s data", data.dtype, [codec.saved_dtype])
         if codec.scales:
             _check_part(f"{name}'s scales", scales, codec.scales.dtype, data.shape[:3], data.device)

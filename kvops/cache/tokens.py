@@ -125,7 +125,7 @@ def read(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
         return slices[0] if len(slices) == 1 else concat(slices, 2)
     if backend(format.device) == "torch" or start == stop:
         return codec_reference.from_rounded(
-            dequantize_with_torch(storage, side, start, stop), format.codecs[side].shown
+            dequantize_with_torch(storage, side, start, stop), format.codecs[side].read_dtype
         )
     result, launch = _plan_dequantize(format, side, stop - start)
     out = result.empty()
@@ -140,7 +140,7 @@ def dequantize_with_torch(storage: Storage, side: int, start: int, stop: int) ->
 @cached_plan
 def _plan_dequantize(format: Format, side: int, tokens: int) -> tuple[Layout, kernels.launch.Launch]:
     gpu, codec = hardware(format.device), format.codecs[side]
-    result = Layout.dense((format.batch, codec.heads, tokens, codec.dim), codec.shown, format.device)
+    result = Layout.dense((format.batch, codec.heads, tokens, codec.dim), codec.read_dtype, format.device)
     vectors = vectors_per_tile([codec], tokens * codec.heads, gpu)
     row_programs = cdiv(tokens * codec.heads, vectors)
     return result, kernels.launch.Launch(

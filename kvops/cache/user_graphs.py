@@ -18,7 +18,7 @@ class UserGraphs:
             self._retired.append(storage.retire())
         self.use_storage = self.append = False
 
-    def catch_up(self, positions: Positions, storage: Storage, tokens_per_append: int) -> None:
+    def sync_length(self, positions: Positions, storage: Storage, tokens_per_append: int) -> None:
         """Take the device's length. It waits for the device."""
         length, dropped = storage.fetch_length()
         if length != positions.length:

@@ -55,7 +55,7 @@ class _CodecFields(NamedTuple):
     heads: int
     dim: int
     stored: torch.dtype  # the cache's `dtype`
-    shown: torch.dtype  # the dtype that reading the cache returns
+    read_dtype: torch.dtype  # the dtype that reading the cache returns
     centered: bool  # whether vectors may be stored relative to a center
 
 
@@ -107,7 +107,7 @@ class Codec(_CodecFields):
 
     def widened(self) -> Codec:
         """The codec of a dequantized copy."""
-        return Codec(self.heads, self.dim, self.shown, self.shown, centered=False)
+        return Codec(self.heads, self.dim, self.read_dtype, self.read_dtype, centered=False)
 
 
 class EightBitCodec(Codec):
@@ -173,7 +173,11 @@ def pays_to_widen(codecs: Codecs, q: torch.Tensor, readers: float) -> bool:
     `q` is [batch, heads, tokens, head_dim], and `readers` of its tokens read the average key.
     """
     k, v = codecs
-    return k.quantized and q.dtype == k.shown == v.shown and readers * q.shape[1] >= WIDEN_PAIRS * k.heads
+    return (
+        k.quantized
+        and q.dtype == k.read_dtype == v.read_dtype
+        and readers * q.shape[1] >= WIDEN_PAIRS * k.heads
+    )
 
 
 def runs_of(start: int, stop: int) -> range:

@@ -3,8 +3,8 @@
 `kvops/formats/codec.py` describes the formats. The callers find a tile's addresses, in a dense cache or in
 pages, and the functions here do the rest:
 
-Appends call `settle_centers` and `store_encoded`, and dequantized copies call `load_dequantized`. These take
-a `Codec`.
+Appends call `load_or_make_centers` and `store_encoded`, and dequantized copies call `load_dequantized`.
+These take a `Codec`.
 
 Attention multiplies quantized tiles as they are, and applies scales and centers to the much smaller products.
 Its functions, from `load_operands` on, take the softmax's config `C` and an `Operand` `X`.
@@ -66,7 +66,7 @@ def quantize(x, TYPE: tl.constexpr, NATIVE_FP8: tl.constexpr):
 
 
 @inline
-def settle_centers(source, strides, into_run, fresh, live, held, CODEC: tl.constexpr):
+def load_or_make_centers(source, strides, into_run, fresh, live, held, CODEC: tl.constexpr):
     """Returns each key's center, [vectors, tile_dim], and stores the centers of new runs at `held`.
 
     A run is `fresh` if it starts in this append. Another program may not have stored its center yet, so the

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 
 from kvops.formats import pages
-from kvops.kernels.codec import load_dequantized, settle_centers, store_encoded
+from kvops.kernels.codec import load_dequantized, load_or_make_centers, store_encoded
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64, loop
 from kvops.kernels.launch import chain
 from kvops.kernels.slots import centers, data, field, scales
-from kvops.kernels.vectors import element_mask, vectors_of
+from kvops.kernels.vectors import element_mask, vector_pointers
 
 PAGE_SIZE = tl.constexpr(pages.PAGE_SIZE)
 STEP = tl.constexpr(pages.STEP)
@@ -37,7 +37,7 @@ def section(step, SECTION: tl.constexpr, tokens):
 
 
 @inline
-def write(
+def write_to_slots(
     x,
     source,
     strides,
@@ -67,7 +67,7 @@ def write(
         first_slot = tl.load(slots + token - into_page, (slot >= 0) & (token >= into_page), other=-1)
         held = centers(descriptor) + multiple(page_start // 2, 8) + head * CODEC.dim
         fresh = first_slot == slot - into_page  # whether the page's first token is in this step too
-        center = settle_centers(source, strides, into_page, fresh, slot >= 0, held, CODEC)
+        center = load_or_make_centers(source, strides, into_page, fresh, slot >= 0, held, CODEC)
     store_encoded(x, center, slot >= 0, target, scales(descriptor, SIDE), place, CODEC, NATIVE_FP8)
 
 
@@ -87,32 +87,32 @@ def append_to_pages(
 ):
     """A program writes one tile of the step's keys and one of its values."""
     vector = int64(tl.program_id(0)) * VECTORS + tl.arange(0, VECTORS)
-    k_source, k_live = vectors_of(k, k_strides, 0, vector, tokens, K)
-    v_source, v_live = vectors_of(v, v_strides, 0, vector, tokens, V)
+    k_source, k_live = vector_pointers(k, k_strides, 0, vector, tokens, K)
+    v_source, v_live = vector_pointers(v, v_strides, 0, vector, tokens, V)
     chain(CHAINED)
     keys = tl.load(k_source, element_mask(k_live, K), other=0.0)
     values = tl.load(v_source, element_mask(v_live, V), other=0.0)
-    write(keys, k_source, k_strides, vector, k_live, descriptor, tokens, 0, K, NATIVE_FP8)
-    write(values, v_source, v_strides, vector, v_live, descriptor, tokens, 1, V, NATIVE_FP8)
+    write_to_slots(keys, k_source, k_strides, vector, k_live, descriptor, tokens, 0, K, NATIVE_FP8)
+    write_to_slots(values, v_source, v_strides, vector, v_live, descriptor, tokens, 1, V, NATIVE_FP8)
 
 
 @inline
-def page_at(descriptor, page, TYPE: tl.constexpr):
+def page_offset(descriptor, page, TYPE: tl.constexpr):
     """A page's offset from page 0, in elements of TYPE."""
     BYTES: tl.constexpr = TYPE.primitive_bitwidth // 8
     return int64(page) * multiple(tl.load(field(descriptor, PAGE_BYTES)) // BYTES, 16 // BYTES)
 
 
 @inline
-def widen(
+def widen_tile(
     target, source, entry, page, vector, SIDE: tl.constexpr, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr
 ):
     live = vector < CODEC.heads * PAGE_SIZE
     element = (vector * CODEC.dim)[:, None] + tl.arange(0, CODEC.tile_dim)[None, :]
-    stored = data(source, SIDE, CODEC.stored) + page_at(source, page, tl.int8) + element
-    scale = scales(source, SIDE) + page_at(source, page, tl.float32) + vector
-    center = centers(source) + page_at(source, page, tl.bfloat16) + vector // PAGE_SIZE * CODEC.dim
-    out = data(target, SIDE, CODEC.outside) + page_at(target, entry, CODEC.outside) + element
+    stored = data(source, SIDE, CODEC.stored) + page_offset(source, page, tl.int8) + element
+    scale = scales(source, SIDE) + page_offset(source, page, tl.float32) + vector
+    center = centers(source) + page_offset(source, page, tl.bfloat16) + vector // PAGE_SIZE * CODEC.dim
+    out = data(target, SIDE, CODEC.outside) + page_offset(target, entry, CODEC.outside) + element
     tl.store(out, load_dequantized(stored, scale, center, live, CODEC, NATIVE_FP8), element_mask(live, CODEC))
 
 
@@ -133,8 +133,8 @@ def widen_pages(
     """
     entry, tile = tl.program_id(0) // page_tiles, tl.program_id(0) % page_tiles
     page, vector = tl.load(step_of(source) + table + entry), tile * VECTORS + tl.arange(0, VECTORS)
-    widen(target, source, entry, page, vector, 0, K, NATIVE_FP8)
-    widen(target, source, entry, page, vector, 1, V, NATIVE_FP8)
+    widen_tile(target, source, entry, page, vector, 0, K, NATIVE_FP8)
+    widen_tile(target, source, entry, page, vector, 1, V, NATIVE_FP8)
 
 
 @triton.jit

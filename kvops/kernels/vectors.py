@@ -49,7 +49,7 @@ def load_vectors(starts, live, strides, X: tl.constexpr):
 
 
 @inline
-def vectors_of(address, strides, row, vector, tokens, CODEC: tl.constexpr):
+def vector_pointers(address, strides, row, vector, tokens, CODEC: tl.constexpr):
     """Pointers [vectors, tile_dim] into one batch row, and which vectors exist.
 
     `vector` is `token * heads + head`.

@@ -27,7 +27,7 @@ class Budget:
 
     def admit(self, pool: Pool, layer: Layer, format: Format) -> None:
         """Give a layer its format, in the first step."""
-        self._refuse_beyond_limit(self._capacity_bytes() + pool.table.capacity * format.page_bytes)
+        self._check_max_bytes(self._capacity_bytes() + pool.table.capacity * format.page_bytes)
         pool.set_format(layer, format)
 
     def make_room(self, demands: Sequence[Demand], sequences: int) -> None:
@@ -35,9 +35,9 @@ class Budget:
 
         Forgetting a prefix can make a page's copy needless, so the caller must work out the demands again.
         """
-        needs, least = [each.pages for each in demands], [each.pages_if_forgotten for each in demands]
+        needs, least = [each.pages for each in demands], [each.pages_without_prefixes for each in demands]
         live = [(pool, pool.table.used + need) for pool, need in zip(self._pools, least, strict=True)]
-        self._refuse_beyond_limit(sum(pages * pool.page_bytes for pool, pages in live))
+        self._check_max_bytes(sum(pages * pool.page_bytes for pool, pages in live))
         if (most := max(pages for _, pages in live)) > MAX_PAGES:
             raise torch.OutOfMemoryError(
                 f"this step needs {most} pages: a PagedCache has at most {MAX_PAGES}"
@@ -45,12 +45,12 @@ class Budget:
 
         spare = [pool.table.spare(sequences) for pool in self._pools]
         if self._capacity_bytes() >= self.prefix_bytes:
-            self._prefixes.evict_unused(lambda: not self._short(list(map(operator.add, needs, spare))))
+            self._prefixes.evict_unused(lambda: not self._lacks_pages(list(map(operator.add, needs, spare))))
         self._try_to_grow(needs, spare)
-        if self._short(needs) and self._trim(needs, IDLE):
+        if self._lacks_pages(needs) and self._trim(needs, IDLE):
             self._try_to_grow(needs, spare)
-        self._prefixes.evict(lambda: not self._short(needs))
-        if self._short(needs):  # and nothing is remembered any more
+        self._prefixes.evict(lambda: not self._lacks_pages(needs))
+        if self._lacks_pages(needs):  # and nothing is remembered any more
             self._trim(least, 0)
             self._grow(least, None)
 
@@ -59,7 +59,7 @@ class Budget:
         for pool in self._pools:
             self._shrink(pool, pool.table.used)
 
-    def _refuse_beyond_limit(self, nbytes: int) -> None:
+    def _check_max_bytes(self, nbytes: int) -> None:
         if nbytes > self.max_bytes:
             raise torch.OutOfMemoryError(
                 f"with this step, a PagedCache's live sequences need at least {nbytes} bytes of pages, "
@@ -69,7 +69,7 @@ class Budget:
     def _capacity_bytes(self) -> int:
         return sum(pool.table.capacity * pool.page_bytes for pool in self._pools)
 
-    def _short(self, needs: Sequence[int]) -> bool:
+    def _lacks_pages(self, needs: Sequence[int]) -> bool:
         return any(pool.table.free < need for pool, need in zip(self._pools, needs, strict=True))
 
     def _try_to_grow(self, needs: Sequence[int], spare: Sequence[int]) -> None:
@@ -111,7 +111,7 @@ class Budget:
         moves = pool.table.compaction(capacity)
         pool.copy_pages(moves)
         complete(self._renumber, pool.table, moves, capacity)
-        pool.give_back()
+        pool.shrink_to_table()
 
     def _renumber(self, table: PageTable, moves: Moves, capacity: int) -> None:
         table.renumber(moves)

@@ -11,7 +11,7 @@ import torch
 from kvops.formats.layout import round_up
 from kvops.graphs.replay import Replayable
 from kvops.ops import checks
-from kvops.ops.attention.attention import Maybe, check_factors, given
+from kvops.ops.attention.attention import Maybe, check_scale_and_softcap, given
 from kvops.ops.checks import integer
 from kvops.ops.codec import check_stored_dtype
 from kvops.ops.forward_only import forward_only
@@ -50,7 +50,7 @@ class PagedCache:
     ) -> None:
         layers = integer("layers", layers, 1)
         check_stored_dtype(dtype)
-        windows = _one_each("window", window, layers, "layers")
+        windows = _broadcast_to_list("window", window, layers, "layers")
         self._state = State(
             [None if each is None else integer("window", each, 1) for each in windows],
             None if device is None else torch.empty(0, device=device).device,  # with its index
@@ -60,8 +60,8 @@ class PagedCache:
         self._v_dims = [0] * layers  # for torch.compile, which cannot trace into the layers
         # Stands in the autograd graph for appended tensors that wanted a gradient, without keeping them.
         with torch.inference_mode(False):
-            self._stand_in = torch.empty(0, device="cpu", requires_grad=True)
-        self._tracked = False
+            self._grad_marker = torch.empty(0, device="cpu", requires_grad=True)
+        self._wants_grad = False
 
     def sequence(self, tokens: Any = None) -> PagedSequence:
         """A new sequence: empty, or with the longest remembered prefix of `tokens`, short of them all."""
@@ -121,7 +121,7 @@ class PagedCache:
             check_inputs(k=k, v=v)
             checks.check_four_axes("v", v)
             operators.append(layer, k.detach(), v.detach(), self._state.handle)
-            self._tracked = self._tracked or wants_gradient((k, v))
+            self._wants_grad = self._wants_grad or wants_gradient((k, v))
         self._v_dims[layer] = v.shape[3]
 
     def attend(
@@ -134,7 +134,7 @@ class PagedCache:
         sinks: Maybe = None,
     ) -> torch.Tensor:
         """`kvops.attention` of the step's queries, [1, heads, tokens, head_dim], each over its sequence."""
-        state, (scale, softcap) = self._state, check_factors(scale, softcap)
+        state, (scale, softcap) = self._state, check_scale_and_softcap(scale, softcap)
         layer, vectors = state.check_layer(layer), given(sinks=sinks)
         if direct(q, *vectors.values()):
             result = state.attend(layer, q, sinks, scale, softcap)
@@ -146,8 +146,8 @@ class PagedCache:
                 layer, q.detach(), detached, scale, softcap, self._v_dims[layer], state.handle
             )
             result = forward_only(result, q, sinks)
-        if self._tracked:
-            result = forward_only(result, self._stand_in)
+        if self._wants_grad:
+            result = forward_only(result, self._grad_marker)
         return result.transpose(0, 1)[None]
 
     @property
@@ -164,14 +164,14 @@ class PagedCache:
     def forget(self) -> None:
         """Drop every remembered prefix. Live sequences keep their tokens."""
         state = self._state.on_host("PagedCache.forget")
-        state.carry_out(state.prefixes.forget)
+        state.run_idempotent(state.prefixes.forget)
 
     def release(self) -> None:
         """Forget, and give back all the memory that live sequences do not need. Graphs stay valid."""
         state = self._state.on_host("PagedCache.release")
         if state.step is not None:
             raise RuntimeError("a PagedCache cannot release its memory during a step")
-        state.carry_out(state.budget.release)
+        state.run_idempotent(state.budget.release)
 
     def __replayable__(self) -> Replayable:
         return self._state
@@ -180,7 +180,7 @@ class PagedCache:
         raise TypeError("a PagedCache cannot be pickled or copied: save what its sequences' `read` gives")
 
 
-def _one_each(name: str, value: Any, count: int, of: str) -> list[Any]:
+def _broadcast_to_list(name: str, value: Any, count: int, of: str) -> list[Any]:
     """A list of `count` values, from such a list or from one value for all."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, Sequence) or isinstance(value, str):
@@ -191,7 +191,7 @@ def _one_each(name: str, value: Any, count: int, of: str) -> list[Any]:
 
 
 def _check_counts(counts: Any, sequences: int) -> list[int]:
-    listed = _one_each("counts", counts, sequences, "sequences")
+    listed = _broadcast_to_list("counts", counts, sequences, "sequences")
     return [
         each if type(each) is int and each >= 0 else integer(f"counts[{i}]", each, 0)
         for i, each in enumerate(listed)

@@ -66,7 +66,7 @@ class EngineCache(PagedCache):
                     state.open_step("set_formats").appended.add(i)
                 else:
                     k, v = (
-                        torch.empty(1, x.heads, 0, x.dim, dtype=x.shown, device=format.device)
+                        torch.empty(1, x.heads, 0, x.dim, dtype=x.read_dtype, device=format.device)
                         for x in format.codecs
                     )
                     self.append(i, k, v)
@@ -112,19 +112,19 @@ class EngineCache(PagedCache):
         """As `sequence.remember`, but with a partial last page, and with a checkpoint of recurrent state."""
         state = self._state
         assert len(tokens) == sequence.length or (state.slots is None and len(tokens) < sequence.length)
-        state.carry_out(state.prefixes.remember, tokens, sequence._rows, True)
+        state.run_idempotent(state.prefixes.remember, tokens, sequence._rows, True)
 
     def remembered_length(self, tokens: array[int]) -> int:
         """How far whole pages of `tokens` are cached, even if no sequence could resume from there."""
-        return self._state.prefixes.known(tokens)
+        return self._state.prefixes.cached_length(tokens)
 
     def slide_windows(self, sequence: PagedSequence) -> None:
         """Free the pages that sliding windows keep only so that the sequence's last step can be undone."""
         for table, row in zip(self._state.tables, sequence._rows, strict=True):
             if table.window is not None:
-                self._state.carry_out(table.slide, row, row.length)
+                self._state.run_idempotent(table.slide, row, row.length)
 
     def empty_sequences(self) -> None:
         """Free the pages of every live sequence. Cached prefixes stay."""
         for table in self._state.tables:
-            self._state.carry_out(table.empty_rows)
+            self._state.run_idempotent(table.empty_rows)

@@ -14,7 +14,7 @@ from kvops.formats.pages import PAGE_SIZE, PageFormat
 from kvops.formats.recurrent import Pieces
 from kvops.ops import checks, codec_reference
 from kvops.ops.attention import reference
-from kvops.ops.attention.attention import Maybe, check_operands, without_rest
+from kvops.ops.attention.attention import Maybe, check_operands, latent_query_part
 from kvops.ops.attention.paged_plan import Call, PagedLaunch
 from kvops.ops.codec import (
     check_appended,
@@ -117,7 +117,7 @@ def plan_attend(
     k, v = format.layout(0), format.layout(1)
     _check_tokens("q", q, tokens)
     check_operands(
-        without_rest(q, k, v) if latent else q, k.narrow(0, 0, 1), v.narrow(0, 0, 1), None, None, sinks
+        latent_query_part(q, k, v) if latent else q, k.narrow(0, 0, 1), v.narrow(0, 0, 1), None, None, sinks
     )
     check_attention_reads(format.codecs)
     if backend(format.device) == "torch" or not q.numel:

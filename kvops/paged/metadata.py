@@ -46,7 +46,7 @@ class Metadata(NamedTuple):
         return self.data[HEADER_FIELDS + SLOTS * self.tokens :][: self.tokens]
 
 
-def any_bounds(tokens: int) -> Bounds:
+def worst_case_bounds(tokens: int) -> Bounds:
     """Bounds that hold for every step of so many tokens, as a graph needs.
 
     A query is in at most its own span, one for the start of its window, and MAX_DEPTH shared ones.
@@ -61,14 +61,14 @@ def describe_step(
     decodes = table.window is None and sum(counts) == len(rows)
     last_rows, last = table.last_decode
     if decodes and same_pages and rows == last_rows and tokens == last.tokens:
-        metadata = _a_token_later(last, len(rows))
+        metadata = _advanced_one_token(last, len(rows))
     else:
         metadata = build_metadata(table, rows, np.array(counts, np.int64), tokens)
     table.last_decode = (rows, metadata) if decodes else NO_STEP
     return metadata
 
 
-def _a_token_later(before: Metadata, rows: int) -> Metadata:
+def _advanced_one_token(before: Metadata, rows: int) -> Metadata:
     after = before._replace(data=before.data.copy())
     after.positions[:rows] += 1
     after.slots[:rows] += 1
@@ -112,8 +112,8 @@ def build_metadata(table: PageTable, rows: Sequence[Row], counts: Array, tokens:
 
     # Rows that may share keys come first, in the tree's order. The others follow from longest to shortest,
     # so that the longest start first.
-    holders = np.frombuffer(table.holders, np.int32)[pages[entry_0 + oldest // PAGE_SIZE]]
-    sharers = ((holders > 1) & (counts <= MAX_SHARING_QUERIES)).nonzero()[0]
+    refcounts = np.frombuffer(table.refcounts, np.int32)[pages[entry_0 + oldest // PAGE_SIZE]]
+    sharers = ((refcounts > 1) & (counts <= MAX_SHARING_QUERIES)).nonzero()[0]
     rank, tree = len(rows) + MAX_LENGTH - stops, None
     if len(sharers) > 1:
         sharing = [rows[i] for i in sharers.tolist()]

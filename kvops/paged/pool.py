@@ -74,7 +74,7 @@ class Pool:
         self.write_descriptors()
         self.table.grow(capacity)
 
-    def give_back(self) -> None:
+    def shrink_to_table(self) -> None:
         """Move to memory of the table's size, a layer at a time: a mapping cannot be cut short."""
         self._drop_step()
         capacity = self.table.capacity

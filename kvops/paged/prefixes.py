@@ -1,6 +1,6 @@
 """Remembered prefixes: a trie of pages, keyed by their tokens. Pure Python, with no tensor in it.
 
-Recurrent state is known only where a snapshot was taken, so a match backs off to the last node that has one.
+Recurrent state is known only where a checkpoint was taken, so a match backs off to the last node with one.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ class Node:
     """The tokens of one page, which follow its parent's. Only a leaf may have less than a whole page.
 
     `pages[t]` is its page in table `t`. `held[t]` is False if a window had already given that page back, or
-    if the table has slots and the node no snapshot.
+    if the table has slots and the node no checkpoint.
     """
 
     __slots__ = ("children", "has_short_child", "held", "pages", "parent", "tokens")
@@ -54,7 +54,7 @@ class PrefixIndex:
         self._nodes: OrderedDict[Node, None] = OrderedDict()
 
     def remember(self, tokens: array[int], rows: Sequence[Row], exactly: bool = False) -> None:
-        """Its whole pages; or `exactly` all of it, with a snapshot of any recurrent state."""
+        """Its whole pages; or `exactly` all of it, with a checkpoint of any recurrent state."""
         node = self._root
         for i, key in enumerate(_pages_of(tokens, with_rest=exactly)):
             if key not in node.children:
@@ -62,9 +62,9 @@ class PrefixIndex:
                 node.children[key] = Node(node, key, len(rows))
             node = node.children[key]
             for t, row in enumerate(rows[: self._paged]) if False in node.held else ():
-                self._hold(node, t, row.pages[i], i >= row.first)
+                self._attach_page(node, t, row.pages[i], i >= row.first)
         if exactly and tokens and self._paged < len(rows):
-            self._hold(node, self._paged, rows[-1].pages[0], True)
+            self._attach_page(node, self._paged, rows[-1].pages[0], True)
         self._touch(node)
 
     def match(self, tokens: array[int], may_end_at: Callable[[int], bool] = lambda length: True) -> list[Row]:
@@ -72,19 +72,19 @@ class PrefixIndex:
 
         The last token is always left out, so that the caller has a token to compute logits from.
         """
-        usable = (x for x in self._prefixes_of(tokens) if may_end_at(x[1]) and self._can_go_on(*x))
+        usable = (x for x in self._prefixes_of(tokens) if may_end_at(x[1]) and self._can_resume(*x))
         path, length = next(usable, ([], 0))
         self._touch(path[-1] if path else self._root)
         return [
             table.add_row(
                 [node.pages[t] for node in (path if t < self._paged else path[-1:])],
-                table.first_page(length - ROLLBACK),
+                table.first_needed_page(length - ROLLBACK),
                 length,
             )
             for t, table in enumerate(self._tables)
         ]
 
-    def known(self, tokens: array[int]) -> int:
+    def cached_length(self, tokens: array[int]) -> int:
         return len(self._whole_pages(tokens)) * PAGE_SIZE
 
     def evict(self, enough: Callable[[], bool]) -> None:
@@ -110,7 +110,7 @@ class PrefixIndex:
         for node in list(self._nodes):
             self._drop(node)
 
-    def mend(self) -> None:
+    def rebuild_eviction_order(self) -> None:
         """Work out the order of eviction again from the trie, whatever state it was in."""
         nodes = list(self._root.children.values())
         for node in nodes:
@@ -167,22 +167,22 @@ class PrefixIndex:
                 yield path, min(length, len(tokens) - 1)
             path.pop()
 
-    def _hold(self, node: Node, t: int, page: int, held: bool) -> None:
+    def _attach_page(self, node: Node, t: int, page: int, held: bool) -> None:
         if not node.held[t]:
             node.pages[t], node.held[t] = page, held
             if held:
                 self._tables[t].remember(page)
 
-    def _can_go_on(self, path: list[Node], length: int) -> bool:
-        """Whether the path has any snapshot, and the pages that each window needs from that length."""
+    def _can_resume(self, path: list[Node], length: int) -> bool:
+        """Whether the path has any checkpoint, and the pages that each window needs from that length."""
         return all(path[-1].held[self._paged :]) and all(
             node.held[t]
             for t, table in enumerate(self._tables)
             if table.window is not None
-            for node in reversed(path[table.first_page(length - ROLLBACK) :])
+            for node in reversed(path[table.first_needed_page(length - ROLLBACK) :])
         )
 
-    def _held(self, node: Node) -> Iterator[tuple[PageTable, int]]:
+    def _held_pages(self, node: Node) -> Iterator[tuple[PageTable, int]]:
         return (
             (table, page)
             for table, page, held in zip(self._tables, node.pages, node.held, strict=True)
@@ -190,7 +190,7 @@ class PrefixIndex:
         )
 
     def _in_use(self, node: Node) -> bool:
-        return any(table.holders[page] for table, page in self._held(node))
+        return any(table.refcounts[page] for table, page in self._held_pages(node))
 
     def _touch(self, node: Node) -> None:
         for each in _path_from(node):
@@ -200,5 +200,5 @@ class PrefixIndex:
     def _drop(self, leaf: Node) -> None:
         assert leaf.parent is not None
         del leaf.parent.children[leaf.tokens], self._nodes[leaf]
-        for table, page in self._held(leaf):
+        for table, page in self._held_pages(leaf):
             table.forget(page)

@@ -27,7 +27,7 @@ class PagedSequence:
             self._rows = add_rows()  # one for each table; none once it is freed
             state.add_sequence(self, self._rows)
         except BaseException:
-            state.mend()
+            state.rebuild_refcounts()
             raise
 
     @property
@@ -57,7 +57,7 @@ class PagedSequence:
                 f"truncating to {length} needs tokens that the window has evicted: "
                 f"expected 0, or at least {least}"
             )
-        self._state.carry_out(lambda: [table.truncate(row, length) for table, row in rows])  # type: ignore[func-returns-value]
+        self._state.run_idempotent(lambda: [table.truncate(row, length) for table, row in rows])  # type: ignore[func-returns-value]
 
     def remember(self, tokens: Any) -> None:
         """These were its first tokens: later sequences may start from them, even after this one is freed."""
@@ -65,7 +65,7 @@ class PagedSequence:
         ids = token_ids(tokens)
         if len(ids) > self.length:
             raise ValueError(f"tokens has {len(ids)} ids: expected at most the sequence's {self.length}")
-        self._state.carry_out(self._state.prefixes.remember, ids, self._rows)
+        self._state.run_idempotent(self._state.prefixes.remember, ids, self._rows)
 
     def read(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Copies of its keys and values, [1, heads, tokens, head_dim]; with a window, only those in it."""
@@ -76,13 +76,13 @@ class PagedSequence:
             raise RuntimeError(f"layer {index} has no shape yet: it takes one from its first append")
         start = max(row.length - (table.window or row.length), 0)
         k, v = layers.read(state.layers[index], row, start, row.length)
-        return from_rounded(k, format.codecs[0].shown), from_rounded(v, format.codecs[1].shown)
+        return from_rounded(k, format.codecs[0].read_dtype), from_rounded(v, format.codecs[1].read_dtype)
 
     def free(self) -> None:
         """Give its pages back now, rather than when it is collected. Freeing it again does nothing."""
         if self._rows:
             self._rows_between_steps("free")
-            self._state.carry_out(self._state.free, self._rows)
+            self._state.run_idempotent(self._state.free, self._rows)
 
     def __repr__(self) -> str:
         return f"<PagedSequence of {self.length} tokens>" if self._rows else "<freed PagedSequence>"

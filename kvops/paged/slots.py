@@ -1,6 +1,6 @@
 """The table of recurrent state: a row's one page is its slot. Pure Python, with no tensor in it.
 
-A step overwrites a slot in place, unless another row or a snapshot holds it too. Then the step reads that
+A step overwrites a slot in place, unless another row or a checkpoint holds it too. Then the step reads that
 slot and writes a new one, so nothing is ever copied.
 """
 
@@ -25,14 +25,14 @@ class SlotTable(PageTable):
         return 0
 
     def is_shared(self, row: Row) -> bool:
-        return self.holders[row.pages[0]] + self._prefix_counts[row.pages[0]] > 1
+        return self.refcounts[row.pages[0]] + self._prefix_refcounts[row.pages[0]] > 1
 
     def demand(self, rows: Sequence[Row], counts: Sequence[int]) -> Demand:
         """No holder of a shared slot may keep it: the others read it in the same launch."""
         new = [(row, 1) for row in rows if not row.pages]
         moving = [row for row in rows if row.pages and self.is_shared(row)]
-        for_snapshots = sum(self.holders[row.pages[0]] == 1 for row in moving)
-        return Demand(moving, new, len(moving) + len(new), len(moving) + len(new) - for_snapshots)
+        for_checkpoints = sum(self.refcounts[row.pages[0]] == 1 for row in moving)
+        return Demand(moving, new, len(moving) + len(new), len(moving) + len(new) - for_checkpoints)
 
 
 def describe_pieces(rows: Sequence[Row], counts: list[int], tokens: int, left: dict[Row, int]) -> Pieces:

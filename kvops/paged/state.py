@@ -20,7 +20,7 @@ from kvops.ops.handles import new_handle
 from kvops.ops.recurrent.recurrent import Convolution, Scan
 from kvops.paged import layers, operators
 from kvops.paged.budget import Budget
-from kvops.paged.metadata import any_bounds
+from kvops.paged.metadata import worst_case_bounds
 from kvops.paged.pool import Layer, Pool
 from kvops.paged.prefixes import PrefixIndex
 from kvops.paged.slots import SlotTable
@@ -81,7 +81,7 @@ class State:
         if recording.get() is not None or self.capturing():
             raise operators.outside_graphs_only(what)
         if self._collected:
-            self.carry_out(self._free_collected)
+            self.run_idempotent(self._free_collected)
         return self
 
     def check_layer(self, layer: int) -> int:
@@ -104,18 +104,18 @@ class State:
             self.free(self._rows_of.pop(self._collected[0], []))
             self._collected.popleft()
 
-    def carry_out(self, change: Callable[..., Any], *args: Any) -> None:
+    def run_idempotent(self, change: Callable[..., Any], *args: Any) -> None:
         """Once `change(*args)` has begun, it is carried out to its end. It must be able to run twice."""
         try:
             change(*args)
         except BaseException:
-            self.mend()
+            self.rebuild_refcounts()
             change(*args)
             raise
 
-    def mend(self) -> None:
+    def rebuild_refcounts(self) -> None:
         """After a change was cut short: work out all else from the sequences' rows and the prefixes' trie."""
-        self.prefixes.mend()
+        self.prefixes.rebuild_eviction_order()
         for t, table in enumerate(self.tables):
             rows = [rows[t] for rows in self._rows_of.values() if rows]
             held = [] if self.step is None else [page for _, page in self.step.copied[t]]
@@ -127,7 +127,7 @@ class State:
     def stepping(self, step: Step, sequences: Sequence[object]) -> Iterator[None]:
         try:
             if self.device is None:
-                self._set_pools(self._given_device or _likely_device())
+                self._set_pools(self._given_device or _default_device())
             step.begin(self.pools, self.budget)
             self.step, self.stepping_sequences = step, set(sequences)
             yield
@@ -143,7 +143,7 @@ class State:
             self.step, self.stepping_sequences = None, set()
             if not self._formatted:
                 self._set_pools(None)
-            self.mend()
+            self.rebuild_refcounts()
             raise
 
     def positions(self) -> torch.Tensor:
@@ -207,7 +207,7 @@ class State:
                 launch = layers.plan_attend(widened.format, *call, step.tokens, latent)
                 descriptor = widened.descriptor
         assert launch is not None
-        bounds = any_bounds(step.tokens) if replayed else metadata.bounds
+        bounds = worst_case_bounds(step.tokens) if replayed else metadata.bounds
         # A graph is replayed whole, so in one the layers of a table can share a schedule.
         stream = current_stream(q.device.index) if q.is_cuda else None
         schedules = None if uses is None else scratch().setdefault((self, table, stream), {})
@@ -290,7 +290,7 @@ class State:
         self.open_step("graphed").appended.update(index for what, index in uses if what == APPEND)
 
 
-def _likely_device() -> torch.device:
+def _default_device() -> torch.device:
     """For `positions`, until the first append shows the real one."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())

@@ -40,7 +40,7 @@ class Demand(NamedTuple):
     copying: list[Row]  # rows that write into a shared last page, and so need a copy of it
     growing: list[tuple[Row, int]]  # rows that need new pages, and how many
     pages: int
-    pages_if_forgotten: int  # if no prefix were remembered
+    pages_without_prefixes: int  # if no prefix were remembered
 
 
 class PageTable:
@@ -49,19 +49,19 @@ class PageTable:
         self.chunk = window if chunked else None  # a token then sees only those of its own chunk
         # Pages that a row keeps: the window and ROLLBACK, counted back from the start of its last page,
         # so that a prefix which ends there can roll back too.
-        self.reach = MAX_PAGES if window is None else cdiv(window + ROLLBACK, PAGE_SIZE) + 1
-        self.holders = array("i")  # for each page, how many rows hold it
+        self.window_pages = MAX_PAGES if window is None else cdiv(window + ROLLBACK, PAGE_SIZE) + 1
+        self.refcounts = array("i")  # for each page, how many rows hold it
         self.used = 0  # pages that some row holds
         # The last step's (rows, order, tree) from `find_shared`. It holds while the same rows only grow.
         self.last_sharing: Any = None
         self.last_decode: Any = NO_STEP  # the last step's (rows, metadata), if it added a token to each
-        self._prefix_counts: list[int] = []  # for each page, how many remembered prefixes hold it
+        self._prefix_refcounts: list[int] = []  # for each page, how many remembered prefixes hold it
         self._free: list[int] = []  # a heap: the lowest go first, so that the pool can shrink
         self.rows: set[Row] = set()
 
     @property
     def capacity(self) -> int:
-        return len(self.holders)
+        return len(self.refcounts)
 
     @property
     def free(self) -> int:
@@ -69,7 +69,7 @@ class PageTable:
 
     def pages_for(self, length: int) -> int:
         """The most that a row holds on its way to that length, a token at a time."""
-        return min(cdiv(length, PAGE_SIZE), self.reach + 1)
+        return min(cdiv(length, PAGE_SIZE), self.window_pages + 1)
 
     def spare(self, sequences: int) -> int:
         """Pages for about eight decode steps."""
@@ -78,8 +78,8 @@ class PageTable:
     def add_row(self, pages: Iterable[int], first: int, length: int) -> Row:
         row = Row(pages, first, length)
         for page in row.pages[first:]:
-            self.used += not self.holders[page]
-            self.holders[page] += 1
+            self.used += not self.refcounts[page]
+            self.refcounts[page] += 1
         self.rows.add(row)
         return row
 
@@ -87,30 +87,30 @@ class PageTable:
         self.rows.remove(row)
         self.truncate(row, 0)
 
-    def first_page(self, length: int) -> int:
+    def first_needed_page(self, length: int) -> int:
         """The index of the first page that a row needs in order to go on from `length`."""
         return 0 if self.window is None else max(length - self.window, 0) // PAGE_SIZE
 
     def truncate(self, row: Row, length: int) -> None:
-        """`length` must be 0, or a length whose `first_page` the row still holds."""
+        """`length` must be 0, or a length whose `first_needed_page` the row still holds."""
         kept, self.last_sharing, self.last_decode = cdiv(length, PAGE_SIZE), None, NO_STEP
         self._let_go(row.pages[max(kept, row.first) :])
         del row.pages[kept:]
         row.first, row.length = min(row.first, kept), length
 
     def remember(self, page: int) -> None:
-        self._prefix_counts[page] += 1
+        self._prefix_refcounts[page] += 1
 
     def forget(self, page: int) -> None:
-        self._prefix_counts[page] -= 1
+        self._prefix_refcounts[page] -= 1
         self._free_if_unused(page)
 
     def demand(self, rows: Sequence[Row], counts: Sequence[int]) -> Demand:
-        holders, prefix_counts = self.holders, self._prefix_counts
+        refcounts, prefix_refcounts = self.refcounts, self._prefix_refcounts
         sharing, growing = [], []
         for row, count in zip(rows, counts, strict=True):
             room = -row.length % PAGE_SIZE
-            if room and holders[last := row.pages[-1]] + prefix_counts[last] > 1:
+            if room and refcounts[last := row.pages[-1]] + prefix_refcounts[last] > 1:
                 sharing.append(row)
             if count > room:
                 growing.append((row, cdiv(count - room, PAGE_SIZE)))
@@ -121,9 +121,9 @@ class PageTable:
         for row in sorted(sharing, key=lambda row: row.length):
             page = row.pages[-1]
             left[page] += 1
-            if left[page] < holders[page] or prefix_counts[page]:
+            if left[page] < refcounts[page] or prefix_refcounts[page]:
                 copying.append(row)
-                for_prefixes += left[page] == holders[page]
+                for_prefixes += left[page] == refcounts[page]
         needed = len(copying) + sum(count for _, count in growing)
         return Demand(copying, growing, needed, needed - for_prefixes)
 
@@ -147,8 +147,8 @@ class PageTable:
 
     def slide(self, row: Row, length: int) -> None:
         """Give back the pages beyond the window's reach, but for those needed to go back to `length`."""
-        if len(row.pages) - self.reach > row.first:
-            first = min(len(row.pages) - self.reach, self.first_page(length))
+        if len(row.pages) - self.window_pages > row.first:
+            first = min(len(row.pages) - self.window_pages, self.first_needed_page(length))
             self._let_go(row.pages[row.first : first])
             row.first = first
 
@@ -161,24 +161,30 @@ class PageTable:
     ) -> None:
         """Work out all else from the rows, what a step has `held` besides, and what the prefixes hold."""
         self.rows, self.last_sharing, self.last_decode = set(rows), None, NO_STEP
-        holders, prefix_counts = array("i", [0]) * capacity, [0] * capacity
+        refcounts, prefix_refcounts = array("i", [0]) * capacity, [0] * capacity
         for page in chain(held, *(row.pages[row.first :] for row in self.rows)):
-            holders[page] += 1
+            refcounts[page] += 1
         for page in remembered:
-            prefix_counts[page] += 1
-        self.holders, self._prefix_counts, self.used = holders, prefix_counts, capacity - holders.count(0)
-        self._free = [page for page in range(capacity) if not (holders[page] or prefix_counts[page])]
+            prefix_refcounts[page] += 1
+        self.refcounts, self._prefix_refcounts, self.used = (
+            refcounts,
+            prefix_refcounts,
+            capacity - refcounts.count(0),
+        )
+        self._free = [page for page in range(capacity) if not (refcounts[page] or prefix_refcounts[page])]
 
     def grow(self, capacity: int) -> None:
         added = range(self.capacity, capacity)
         self._free += added  # above every page in the heap, so it stays one
-        self.holders.extend([0] * len(added))
-        self._prefix_counts += [0] * len(added)
+        self.refcounts.extend([0] * len(added))
+        self._prefix_refcounts += [0] * len(added)
 
     def compaction(self, capacity: int) -> Moves:
         """The moves that empty the pages from `capacity` on."""
         taken = [
-            page for page in range(capacity, self.capacity) if self.holders[page] or self._prefix_counts[page]
+            page
+            for page in range(capacity, self.capacity)
+            if self.refcounts[page] or self._prefix_refcounts[page]
         ]
         return list(zip(taken, heapq.nsmallest(len(taken), self._free), strict=True))
 
@@ -192,29 +198,29 @@ class PageTable:
         for row in self.rows:
             expected = cdiv(row.length, PAGE_SIZE) if self.window else self.pages_for(row.length)
             assert len(row.pages) == expected, "a row's pages do not fit its length"
-            assert row.first <= self.first_page(row.length), "a row gave back a page that it needs"
+            assert row.first <= self.first_needed_page(row.length), "a row gave back a page that it needs"
         places = {(page, i) for row in self.rows for i, page in enumerate(row.pages) if i >= row.first}
         held = Counter(page for row in self.rows for page in row.pages[row.first :])
-        prefix_counts = Counter(remembered)
+        prefix_refcounts = Counter(remembered)
         assert len(places) == len(held) == self.used, "a page is at two positions, or miscounted"
-        assert held == Counter(dict(enumerate(self.holders))), "holders are miscounted"
-        assert prefix_counts == Counter(dict(enumerate(self._prefix_counts))), "prefixes are miscounted"
-        assert sorted([*self._free, *(held | prefix_counts)]) == list(range(self.capacity)), (
+        assert held == Counter(dict(enumerate(self.refcounts))), "refcounts are miscounted"
+        assert prefix_refcounts == Counter(dict(enumerate(self._prefix_refcounts))), "prefixes are miscounted"
+        assert sorted([*self._free, *(held | prefix_refcounts)]) == list(range(self.capacity)), (
             "a page is lost, or free and taken"
         )
 
     def _take(self) -> int:
         page = heapq.heappop(self._free)
-        self.holders[page] = 1
+        self.refcounts[page] = 1
         self.used += 1
         return page
 
     def _let_go(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self.holders[page] -= 1
-            self.used -= not self.holders[page]
+            self.refcounts[page] -= 1
+            self.used -= not self.refcounts[page]
             self._free_if_unused(page)
 
     def _free_if_unused(self, page: int) -> None:
-        if not (self.holders[page] or self._prefix_counts[page]):
+        if not (self.refcounts[page] or self._prefix_refcounts[page]):
             heapq.heappush(self._free, page)

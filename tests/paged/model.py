@@ -142,7 +142,7 @@ class Model:
             assert sequence.length == len(tokens)
             for layer, (window, *_) in enumerate(self.layers if tokens else ()):
                 for actual, whole in zip(sequence.read(layer), self.stored(tokens, layer), strict=True):
-                    shown = whole.to(self.given) if self.dtype in EIGHT_BITS else whole
-                    assert_same_bits(actual, shown[:, :, -(window or 2**30) :])
+                    read_dtype = whole.to(self.given) if self.dtype in EIGHT_BITS else whole
+                    assert_same_bits(actual, read_dtype[:, :, -(window or 2**30) :])
         if self.errors.ours:
             self.errors.check()

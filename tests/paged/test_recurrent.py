@@ -94,7 +94,7 @@ class Layer:
         self.tokens[fork := sequence.fork()] = self.tokens[sequence][:]
         return fork
 
-    def snapshot(self, sequence):
+    def checkpoint(self, sequence):
         self.cache.remember_exactly(sequence, array("q", self.tokens[sequence]))
 
     def step(self, new, pad_to=None, fail=False):
@@ -185,13 +185,13 @@ def test_a_graph_follows_its_slots_as_they_grow_and_move(on_kernels, launches):
     assert "scan_token" not in launches
 
 
-def test_a_match_backs_off_to_a_snapshot(use_backend):
+def test_a_match_backs_off_to_a_checkpoint(use_backend):
     use_backend("torch")
     layer, text = Layer(), ids(120)
     first = layer.sequence()
     for start, stop in ((0, 32), (32, 75)):
         layer.step({first: text[start:stop]})
-        layer.snapshot(first)
+        layer.checkpoint(first)
     layer.step({first: text[75:]})
     first.remember(text)
     first.free()
@@ -213,7 +213,7 @@ def test_a_step_that_fails_empties_only_the_sequences_that_it_overwrote(use_back
     layer = Layer()
     own, shared, idle = (layer.sequence() for _ in range(3))
     layer.step({own: ids(40), shared: ids(5), idle: ids(6)})
-    layer.snapshot(shared)
+    layer.checkpoint(shared)
     with pytest.raises(KeyboardInterrupt):
         layer.step({own: [1], shared: [2]}, fail=True)
     assert [each.length for each in (own, shared, idle)] == [0, 5, 6]
@@ -224,7 +224,7 @@ def test_a_step_that_fails_empties_only_the_sequences_that_it_overwrote(use_back
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_forks_snapshots_and_frees_in_little_memory(use_backend, seed):
+def test_random_forks_checkpoints_and_frees_in_little_memory(use_backend, seed):
     use_backend("torch")
     layer, draw, refused = Layer(dims=(1, 2, 16, 64)), random.Random(seed), 0
     layer.step({layer.sequence(): ids(3)})
@@ -233,7 +233,9 @@ def test_random_forks_snapshots_and_frees_in_little_memory(use_backend, seed):
     for _ in range(80):
         live = list(layer.tokens)
         match (
-            draw.choice(["step", "step", "fork", "snapshot", "free", "match", "release"]) if live else "match"
+            draw.choice(["step", "step", "fork", "checkpoint", "free", "match", "release"])
+            if live
+            else "match"
         ):
             case "step":
                 chosen = draw.sample(live, draw.randint(1, len(live)))
@@ -245,8 +247,8 @@ def test_random_forks_snapshots_and_frees_in_little_memory(use_backend, seed):
                     del layer.tokens[chosen[0]]
             case "fork":
                 layer.fork(draw.choice(live))
-            case "snapshot":
-                layer.snapshot(each := draw.choice(live))
+            case "checkpoint":
+                layer.checkpoint(each := draw.choice(live))
                 texts.append(layer.tokens[each][:])
             case "free":
                 (each := draw.choice(live)).free()

@@ -8,7 +8,7 @@ import torch
 
 import kvops
 from kvops.formats.pages import HEADER_FIELDS, SPAN_FIELDS, SPANS, Span
-from kvops.paged.metadata import any_bounds, build_metadata
+from kvops.paged.metadata import build_metadata, worst_case_bounds
 from kvops.paged.sharing import MAX_DEPTH
 from tests.helpers import FP8, mostly_slow, probe, randn
 from tests.paged.model import PAGE, Model, check_integrity, probe_step
@@ -30,7 +30,7 @@ def spans_of(cache, sequences, counts=1):
     """Of a step that is taken back."""
     with pytest.raises(RuntimeError, match="no append"), cache.step(sequences, counts):
         data, tokens, bounds, *_ = cache._state.step.metadata[0]
-    assert all(exact <= most for exact, most in zip(bounds, any_bounds(tokens), strict=True))
+    assert all(exact <= most for exact, most in zip(bounds, worst_case_bounds(tokens), strict=True))
     listed = data[HEADER_FIELDS + SPANS * tokens :][: bounds.spans * SPAN_FIELDS].reshape(-1, SPAN_FIELDS)
     return [Span(*fields) for fields in listed.tolist()]
 

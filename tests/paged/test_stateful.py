@@ -78,12 +78,12 @@ class History:
             else:
                 del self.model.tokens[sequence]  # and it is collected
 
-    def give_back(self):
+    def shrink_to_table(self):
         self.random.choice([self.model.cache.forget, self.model.cache.release])()
 
     def run(self, operations, max_bytes):
         weights = {self.step: 10, self.begin: 3, self.fork: 3, self.remember: 3, self.truncate: 2}
-        weights |= {self.failed_step: 1.5, self.give_back: 0.5}
+        weights |= {self.failed_step: 1.5, self.shrink_to_table: 0.5}
         for _ in range(operations):
             weights[self.free] = len(self.model.tokens) ** 2 / 12
             self.random.choices(list(weights), list(weights.values()))[

@@ -9,7 +9,7 @@ import triton.language as tl
 from kvops.kernels.attention import softmax
 from kvops.kernels.attention.key_ranges import causal_range, rows_of, split_range
 from kvops.kernels.attention.results import normalize, partial_at, result_at, store_partials, store_results
-from kvops.kernels.attention.softmax import NOTHING, load_queries, online_softmax
+from kvops.kernels.attention.softmax import NO_SCORE, load_queries, online_softmax
 from kvops.kernels.centers import center_keys
 from kvops.kernels.codec import Stored
 from kvops.kernels.elements import multiple, pointer
@@ -183,7 +183,7 @@ def merge(
     totals = tl.load(
         partial[:, None] + dim[None, :], live[:, None] & (dim < C.result.dim)[None, :], other=0.0
     )
-    peaks = tl.load(partial + C.result.tile_dim, live, other=NOTHING)
+    peaks = tl.load(partial + C.result.tile_dim, live, other=NO_SCORE)
     weights = tl.load(partial + C.result.tile_dim + 1, live, other=0.0)
     peak = tl.max(peaks, 0)
     decay = tl.exp2(peaks - peak)

@@ -27,7 +27,7 @@ from kvops.kernels.attention.schedule import (
     read_header,
     read_span,
 )
-from kvops.kernels.attention.softmax import NOTHING, load_queries, online_softmax
+from kvops.kernels.attention.softmax import NO_SCORE, load_queries, online_softmax
 from kvops.kernels.centers import center_keys
 from kvops.kernels.codec import Stored
 from kvops.kernels.elements import pointer
@@ -283,7 +283,7 @@ def fold(state, partial, live, C: tl.constexpr):
     total, weight, peak = state
     dim = tl.arange(0, C.result.tile_dim)[None, None, :]
     totals = tl.load(partial[:, :, None] + dim, live[:, :, None] & (dim < C.result.dim), other=0.0)
-    peaks = tl.load(partial + C.result.tile_dim, live, other=NOTHING)
+    peaks = tl.load(partial + C.result.tile_dim, live, other=NO_SCORE)
     weights = tl.load(partial + C.result.tile_dim + 1, live, other=0.0)
     new_peak = tl.maximum(peak, tl.max(peaks, 0))
     decay, decays = tl.exp2(peak - new_peak), tl.exp2(peaks - new_peak[None, :])
@@ -334,7 +334,7 @@ def merge_spans(
         head < ALL_HEADS,
     )
     total, weight = tl.full([HEADS, C.result.tile_dim], 0, tl.float32), tl.full([HEADS], 0, tl.float32)
-    peak = tl.full([HEADS], NOTHING, tl.float32)
+    peak = tl.full([HEADS], NO_SCORE, tl.float32)
     header = early_header(at, after_plan, CHAINED)
     for job in loop(first_job, header.merged_queries, workers):
         token, state = merge_query(at, header.spans, job, head, (total, weight, peak), p, C, CHAINED, AT_ONCE)

@@ -27,7 +27,7 @@ from kvops.kernels.interpreter import dot, from_bf16, inline, loop, tanh
 from kvops.kernels.vectors import Operand, load_vectors
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-NOTHING = tl.constexpr(-1e38)  # the maximum of no scores; finite, so that differences are never NaN
+NO_SCORE = tl.constexpr(-1e38)  # the maximum of no scores; finite, so that differences are never NaN
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ def online_softmax(
         tl.min(key_range.newest, 0) + 1,
     )  # what every row sees
 
-    peak = tl.full([C.rows], NOTHING, tl.float32)
+    peak = tl.full([C.rows], NO_SCORE, tl.float32)
     weight = tl.full([C.rows], 0, tl.float32)
     totals = no_totals(C)
     for tile in loop(first_tile, last_tile):
@@ -210,8 +210,11 @@ def online_softmax(
         else:
             score *= (factor * LOG2_E)[:, None]
         if not C.prefill or (first_key < common_low) | (first_key > common_high - C.keys):
-            since, until = (key_range.oldest - first_key)[:, None], (key_range.newest - first_key)[:, None]
-            score = tl.where((key[None, :] >= since) & (key[None, :] <= until), score, float("-inf"))
+            first_seen, last_seen = (
+                (key_range.oldest - first_key)[:, None],
+                (key_range.newest - first_key)[:, None],
+            )
+            score = tl.where((key[None, :] >= first_seen) & (key[None, :] <= last_seen), score, float("-inf"))
         if C.masked:
             score = tl.where(here[None, :] != 0, score, float("-inf"))
 

@@ -46,7 +46,7 @@ def attention(
     `seq_starts[b] <= j <= p` and `j > p - window`. A query that sees nothing gives 0.
     """
     window = None if window is None else integer("window", window, 1)
-    scale, softcap = check_factors(scale, softcap)
+    scale, softcap = check_scale_and_softcap(scale, softcap)
     vectors = given(seq_lens=seq_lens, seq_starts=seq_starts, sinks=sinks)
     if direct(q, k, v, *vectors.values()):
         return _run(q, k, v, seq_lens, seq_starts, sinks, window, scale, softcap)
@@ -63,7 +63,7 @@ def given(**tensors: Maybe) -> dict[str, torch.Tensor]:
     return {name: x for name, x in tensors.items() if x is not None}
 
 
-def check_factors(scale: Any, softcap: Any) -> tuple[float | None, float | None]:
+def check_scale_and_softcap(scale: Any, softcap: Any) -> tuple[float | None, float | None]:
     for name, value in (("scale", scale), ("softcap", softcap)):
         if value is not None and (isinstance(value, bool) or not isinstance(value, float | numbers.Real)):
             raise TypeError(f"{name} is {value!r}: expected a number or None")
@@ -107,7 +107,7 @@ def check_operands(
     return batch, heads, queries, v.shape[3]
 
 
-def without_rest(q: Layout, k: Layout, v: Layout) -> Layout:
+def latent_query_part(q: Layout, k: Layout, v: Layout) -> Layout:
     """Checks that latent attention's `q` is as wide as `k` and `v` together. Returns its part for `k`."""
     checks.check_shape("q", q, (*q.shape[:3], k.shape[3] + v.shape[3]))
     if q.strides[3] != 1:

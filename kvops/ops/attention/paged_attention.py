@@ -15,7 +15,7 @@ from kvops.ops.attention.attention import (
     INDICES,
     MAX_HEAD_DIM,
     Maybe,
-    check_factors,
+    check_scale_and_softcap,
     check_vector,
     given,
 )
@@ -47,7 +47,7 @@ def paged_attention(
     `q[cu_seqlens_q[b]:cu_seqlens_q[b + 1]]`, by default one a row. Forward only.
     """
     window = None if window is None else integer("window", window, 1)
-    scale, softcap = check_factors(scale, softcap)
+    scale, softcap = check_scale_and_softcap(scale, softcap)
     tensors = {"q": q, "k_pages": k_pages, "v_pages": v_pages, "page_table": page_table, "seq_lens": seq_lens}
     tensors |= given(cu_seqlens_q=cu_seqlens_q, sinks=sinks)
     indices = page_table, seq_lens, cu_seqlens_q
