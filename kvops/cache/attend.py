@@ -1,4 +1,4 @@
-"""Attention over a storage, through its descriptor."""
+"""`KVCache.attend` below its checks: planning and launching attention over a dense cache's storage."""
 
 import contextlib
 from collections.abc import Callable
@@ -28,7 +28,10 @@ def _plan(
     softcap: float | None,
     latent: bool,
 ) -> tuple[Layout, AttentionLaunch | None]:
-    """The plan depends on neither length nor capacity, so a captured launch serves all of them."""
+    """Check a call. Returns the result's layout, and a launch: None on the torch back end, or for no `q`.
+
+    The plan depends on neither length nor capacity, so a captured launch serves the cache as it grows.
+    """
     q = Layout(*q_signature)
     seq_starts = None if starts_signature is None else Layout(*starts_signature)
     sinks = None if sinks_signature is None else Layout(*sinks_signature)
@@ -51,10 +54,11 @@ def attend(
     latent: bool,
     replayed: bool,
 ) -> torch.Tensor:
-    """Attention of `q` over the storage.
+    """Attention of `q`, [batch, heads, queries, head_dim], over the storage.
 
-    `length` is the host's copy, which a replay does not update. So a call that will be `replayed` always
-    takes the kernel that reads the length from the descriptor.
+    `length` is the host's copy of the length, which a graph replay does not update. So a call that will be
+    `replayed` always takes the kernel that reads the length from the descriptor. Otherwise a long prefill
+    over a quantized cache attends over a dequantized copy.
     """
     starts_signature = None if seq_starts is None else signature(seq_starts)
     starts_address = 0 if seq_starts is None else seq_starts.data_ptr()
@@ -101,6 +105,7 @@ def attend_with_torch(
     softcap: float | None,
     latent: bool,
 ) -> torch.Tensor:
+    """`attend` on the torch back end. A quantized cache is read in fp32, which avoids a second rounding."""
     read = tokens.dequantize_with_torch if storage.format.quantized else tokens.read
     k, v, starts, mask = _visible_tokens(storage, length, q, seq_starts, read)
     if latent:
@@ -111,7 +116,10 @@ def attend_with_torch(
 def _visible_tokens(
     storage: Storage, length: int, q: torch.Tensor, seq_starts: Maybe, read: Callable[..., torch.Tensor]
 ) -> tuple[torch.Tensor, torch.Tensor, Maybe, Maybe]:
-    """The keys and values from the first that `q` sees, with the rows' starts and the mask to match."""
+    """The keys and values from the first position in the window of `q`, fetched by `read`.
+
+    Also returns `seq_starts` and the cache's mask, both shifted to count from that position.
+    """
     window = storage.format.window
     first = 0 if window is None else max(length - q.shape[2] - window + 1, 0)
     k, v = (read(storage, side, min(first, length), length) for side in (0, 1))

@@ -1,7 +1,7 @@
-"""What capacity a KVCache takes.
+"""The growth policy of a KVCache: which capacity to allocate for a given length.
 
-`longest` is the most tokens that a ring must hold on top of its window: those of one append, or all since a
-pin.
+With a sliding window the storage is a ring. `longest` is the most tokens that the ring must hold on top of
+its window: the tokens of one append, or all the tokens since the length that `access.pin` pinned.
 """
 
 from kvops.formats.descriptor import MAX_LENGTH, RING_GRANULE, Format, ring_slots
@@ -14,7 +14,11 @@ TIGHT_HEADROOM = 1 / 8  # of a copied buffer that may get no more tokens
 
 
 def with_headroom(format: Format, tokens: int, copied_headroom: float = TIGHT_HEADROOM) -> int:
-    """`tokens`, and headroom that pays for the next growth."""
+    """A capacity for `tokens`, with enough spare to amortize the next growth.
+
+    A large buffer grows in place by mapping memory, which is cheap, so it gets little spare. Any other buffer
+    grows by copying, and gets the fraction `copied_headroom`.
+    """
     token_bytes = format.token_bytes
     large = format.window is None and tokens * token_bytes > SMALL_BYTES
     if large and (granule := virtual_memory.granule(format.device)):
@@ -25,7 +29,7 @@ def with_headroom(format: Format, tokens: int, copied_headroom: float = TIGHT_HE
 
 
 def fitted(capacity: int, window: int | None, longest: int = 1) -> int:
-    """`capacity`, or with a window, that rounded up to whole granules and capped at the full ring."""
+    """`capacity` adjusted for a sliding window: rounded up to whole granules, and capped at the full ring."""
     if window is None:
         return capacity
     return min(round_up(capacity, RING_GRANULE), ring_slots(window, longest))

@@ -1,4 +1,7 @@
-"""A KVCache's operations on the host: it keeps the positions and the storage in step."""
+"""The host's logic behind a KVCache: appending, growing, truncating and rolling back.
+
+`History` keeps `Positions` (which tokens are live) and `Storage` (the memory) consistent.
+"""
 
 from __future__ import annotations
 
@@ -23,20 +26,23 @@ from kvops.torch_internals import forward_ad_active, matcher
 
 
 class _LastAppend(NamedTuple):
-    """What it takes to repeat an append with no planning."""
+    """The last append's launch, cached so that an append of like tensors can skip checks and planning."""
 
     matches: Callable[[Any, Any], bool]
     launch: Callable[[int, int, int], None]
     storage: Storage
 
 
-Checkpoint = tuple[
-    int, int, bool, bool
-]  # the length, the last append's, `awaits_format`, and whether it had storage
+# What `roll_back` restores: the length, the last append's tokens, `awaits_format`, and if storage existed.
+Checkpoint = tuple[int, int, bool, bool]
 
 
 class History:
-    """The state behind a KVCache. As a `Replayable`, its uses are the token counts of its appends."""
+    """The state behind a KVCache.
+
+    It implements `Replayable`, so that `kvops.graphed` can keep the host's length right across graph replays.
+    The `uses` of that protocol are the token counts of the appends in the graph.
+    """
 
     def __init__(self, first_capacity: int, window: int | None, dtype: torch.dtype | None) -> None:
         self.first_capacity, self.window, self.dtype = first_capacity, window, dtype
@@ -57,10 +63,11 @@ class History:
 
     @property
     def oldest(self) -> int:
+        """The first position that a sliding window has not evicted."""
         return self.positions.oldest(self.capacity)
 
     def read(self, queries: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The keys and the values that the last `queries` tokens see."""
+        """The keys and values that the last `queries` tokens attend to: views if possible, else copies."""
         storage, start, stop = self.storage, self.positions.visible_from(queries), self.positions.length
         assert storage is not None
         slot = start % max(storage.capacity, 1)
@@ -74,10 +81,15 @@ class History:
 
     @property
     def anchor(self) -> torch.Tensor | None:
+        """The tensor whose address a captured graph holds. If it is replaced, the graph is stale."""
         return None if self.storage is None else self.storage.descriptor
 
     def variant(self) -> bool:
-        """Whether it is masked. Kernels read lengths, capacities and the mask itself from the descriptor."""
+        """The part of a graph's key that this cache decides: whether it has a mask.
+
+        Lengths, the capacity and the mask's contents need no new graph, since kernels read them from the
+        descriptor.
+        """
         return self.storage is not None and self.storage.mask is not None
 
     def can_replay(self, uses: Sequence[int]) -> bool:
@@ -90,12 +102,13 @@ class History:
         self.appended(uses)
 
     def checkpoint(self) -> Checkpoint:
+        """The state for `roll_back` to return to if a call fails."""
         if self.user_graphs.append and not self.capturing():
             self.sync_length()
         return self.positions.length, self.positions.last_tokens, self.awaits_format, self.storage is not None
 
     def roll_back(self, checkpoint: Checkpoint) -> None:
-        """Take back the appends since, however much of them has run on the host and on the device."""
+        """Undo the appends since `checkpoint`, however far they got on the host and on the device."""
         if self.capturing():
             return
         self.positions.length, self.positions.last_tokens, self.awaits_format, stored = checkpoint
@@ -107,10 +120,15 @@ class History:
             self.storage.set_length(self.positions.length)
 
     def capturing(self) -> bool:
+        """Whether the current stream is capturing a CUDA graph, so that launches are recorded and not run."""
         return self.storage is not None and self.storage.on_gpu and is_current_stream_capturing()
 
     def try_fast_append(self, k: Any, v: Any) -> bool:
-        """Append, if nothing but the launch is needed: the tensors are like the last ones, and they fit."""
+        """The decode fast path: repeat the last append's launch on `k` and `v`. Returns whether it did.
+
+        It applies if the tensors have the last append's shapes, strides and dtypes, the tokens fit, and no
+        graph is being captured. Otherwise nothing has changed, and the caller must use `append`.
+        """
         last, positions = self._last_append, self.positions
         if last is None or not last.matches(k, v) or recording.get() is not None or forward_ad_active():
             return False
@@ -133,7 +151,10 @@ class History:
         return True
 
     def append(self, k: torch.Tensor, v: torch.Tensor, *, in_graphed: bool) -> None:
-        """`in_graphed` says that this runs inside `graphed`, which tells the host of each replay."""
+        """The general append: check `k` and `v`, grow if needed, write, and arm `try_fast_append`.
+
+        `in_graphed` says that the call runs inside `kvops.graphed`, which tells the host of each replay.
+        """
         self._last_append = None
         if self.awaits_format:
             self._start(k, v)
@@ -160,6 +181,7 @@ class History:
         self.positions.advance(appends, self.capacity)
 
     def _write(self, plan: tokens.Append, k: torch.Tensor, v: torch.Tensor) -> None:
+        """Queue the append on the device. The caller has made room, and advances the host's length."""
         assert self.storage is not None
         if plan.launch is not None:
             plan.launch(self.storage.address, k.data_ptr(), v.data_ptr())
@@ -169,12 +191,14 @@ class History:
     def _capture_append(
         self, plan: tokens.Append, k: torch.Tensor, v: torch.Tensor, in_graphed: bool
     ) -> None:
+        """Record an append into a CUDA graph. Nothing runs yet, so the host's length does not advance."""
         self._write(plan, k, v)
         self._captured_tokens = plan.tokens
         if not in_graphed:
             self.user_graphs.append = self.user_graphs.use_storage = True
 
     def _start(self, k: torch.Tensor, v: torch.Tensor) -> None:
+        """Take the format from the first append. Storage left by `reset` is reused if it has that format."""
         format = tokens.format_of(signature(k), signature(v), self.dtype, self.window)
         count = tokens.plan_append(format, signature(k), signature(v)).tokens
         if self.storage is None or self.storage.format != format:
@@ -191,11 +215,14 @@ class History:
         self.awaits_format = False
 
     def adopt(self, storage: Storage, oldest: int, length: int) -> None:
+        """Start from a loaded `storage` that holds the positions `oldest <= p < length`."""
         self.storage, self.awaits_format = storage, False
         self.positions.evicted, self.positions.length = oldest, length
         self.positions.last_tokens = length - oldest
 
     def _move_to(self, storage: Storage) -> None:
+        """Replace the storage, and detach any user's CUDA graph from the old one."""
+
         def leave(old: Storage | None) -> None:
             self.user_graphs.detach(old)
             self.storage, self._last_append = storage, None
@@ -203,9 +230,10 @@ class History:
         complete(leave, self.storage)
 
     def make_room(self, appends: Sequence[int]) -> None:
-        """Grow for these appends, or shrink a ring that an earlier long append enlarged.
+        """Resize the storage for `appends`, a list of token counts, and note the tokens that they will evict.
 
-        The ring is not shrunk if a user's own graph uses the storage.
+        The storage grows if they do not fit. A ring that an earlier long append enlarged shrinks back, unless
+        a user's own CUDA graph uses the storage.
         """
         if self.user_graphs.append:
             self.sync_length()
@@ -229,6 +257,7 @@ class History:
             storage.invalidate_views()
 
     def _resize(self, capacity: int, end: int) -> None:
+        """Change the capacity. A ring that shrinks evicts the tokens that would not fit at length `end`."""
         storage, first = self.storage, self.oldest
         assert storage is not None
         if capacity < storage.capacity:
@@ -242,6 +271,7 @@ class History:
             storage.resize(capacity, first, self.positions.length)
 
     def reserve(self, capacity: int) -> None:
+        """Grow to `capacity` now, or before the first append, remember to allocate that much."""
         fitted = growth.fitted(capacity, self.window)
         if self.storage is not None and fitted > self.storage.capacity:
             self._resize(fitted, self.positions.length)
@@ -249,6 +279,7 @@ class History:
             self.first_capacity = max(self.first_capacity, capacity)
 
     def sync_length(self) -> None:
+        """Read the length back from the device, where replays of a user's CUDA graph may have appended."""
         assert self.storage is not None
         try:
             self.user_graphs.sync_length(self.positions, self.storage, self._captured_tokens)
@@ -256,7 +287,7 @@ class History:
             self.awaits_format = self.awaits_format and not self.positions.length
 
     def storage_for_attention(self, queries: int) -> Storage:
-        """The storage, once it is known to hold all that the last `queries` tokens see."""
+        """The storage, after checking that it holds every key that the last `queries` tokens attend to."""
         if self.storage is None:
             raise RuntimeError("this KVCache is empty, so it has no shape yet: append before you attend")
         if self.capturing():
@@ -286,15 +317,18 @@ class History:
             raise
 
     def _follow_truncation(self, before: int) -> None:
+        """Bring the device's length in line with the host's, if that has changed from `before`."""
         if self.storage is not None and self.positions.length != before:
             self._set_device_length()
             self.storage.invalidate_views()
 
     def reset(self) -> None:
+        """Drop all tokens but keep the memory. The next append chooses the format again."""
         self.truncate(0)
         self.awaits_format, self._last_append = True, None
 
     def reorder(self, rows: Sequence[int]) -> None:
+        """Make row `i` the old row `rows[i]`, as beam search does."""
         if self.storage is None:
             raise RuntimeError("this KVCache is empty, so it has no rows to reorder: append first")
         batch = self.storage.format.batch

@@ -46,11 +46,17 @@ class KVCache:
         self._handle = new_handle(self)
         # Batch, V's head_dim and device. torch.compile needs them, and cannot trace into the storage.
         self._traced_shape: tuple[int, int, torch.device] | None = None
-        # Stands in the autograd graph for every appended tensor that wanted a gradient.
+        # An empty tensor that depends on each appended tensor that requires grad. Results depend on this
+        # marker, so a backward pass through the cache raises rather than silently giving no gradient.
         self._grad_marker: torch.Tensor | None = None
 
     def append(self, k: torch.Tensor, v: torch.Tensor) -> None:
-        """Add tokens at the end, in place."""
+        """Add tokens at the end, in place.
+
+        Args:
+            k: `[batch, heads, tokens, head_dim]`, of any float dtype.
+            v: `[batch, heads, tokens, v_head_dim]`, of any float dtype.
+        """
         if not is_dynamo_compiling() and self._history.try_fast_append(k, v):
             return
         if direct(k, v):
@@ -65,7 +71,17 @@ class KVCache:
     def update(
         self, k: torch.Tensor, v: torch.Tensor, *, n_rep: int = 1
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Append, and return all that the new tokens may attend to, with each head `n_rep` times."""
+        """Append, and return the keys and values that the new tokens may attend to.
+
+        Args:
+            k: `[batch, heads, tokens, head_dim]`.
+            v: `[batch, heads, tokens, v_head_dim]`.
+            n_rep: how many times to repeat each head in the result, as `repeat_kv` does.
+
+        Returns:
+            Keys `[batch, heads * n_rep, keys, head_dim]` and values `[batch, heads * n_rep, keys,
+            v_head_dim]`. They may alias the storage.
+        """
         history = self._history
         as_stored = type(n_rep) is int and n_rep == 1 and not history.quantized
         if as_stored and not is_dynamo_compiling() and history.try_fast_append(k, v):
@@ -94,7 +110,18 @@ class KVCache:
         softcap: float | None = None,
         sinks: Maybe = None,
     ) -> torch.Tensor:
-        """`kvops.attention` of `q`, the last tokens' queries, over the cache where it lies."""
+        """`kvops.attention` over the cache, read in place. Append the queries' own tokens first.
+
+        Args:
+            q: `[batch, q_heads, queries, head_dim]`, the queries of the cache's last tokens.
+            seq_starts: integer `[batch]`, each row's first position to attend to, as for left padding.
+            scale: the factor on scores, by default `head_dim ** -0.5`.
+            softcap: maps a scaled score `s` to `softcap * tanh(s / softcap)`.
+            sinks: `[q_heads]`, an extra logit for each head, which joins the softmax and has no value.
+
+        Returns:
+            `[batch, q_heads, queries, v_head_dim]`, in the dtype of `q`.
+        """
         scale, softcap = check_scale_and_softcap(scale, softcap)
         vectors = given(seq_starts=seq_starts, sinks=sinks)
         if direct(q, *vectors.values()):
@@ -109,22 +136,25 @@ class KVCache:
 
     @property
     def keys(self) -> torch.Tensor | None:
-        """The live keys, oldest first, or None before the first append. They may alias the storage."""
+        """The live keys, `[batch, heads, tokens, head_dim]`, oldest first; None before the first append.
+
+        They may alias the storage.
+        """
         return self._live("keys", 0)
 
     @property
     def values(self) -> torch.Tensor | None:
-        """The live values, as `keys`."""
+        """The live values, `[batch, heads, tokens, v_head_dim]`, as `keys`."""
         return self._live("values", 1)
 
     @property
     def length(self) -> int:
-        """Tokens in a row, counted from the first even when a window has evicted it."""
+        """The number of tokens in each row, counting any that a window has evicted."""
         return self._synced_history("length").positions.length
 
     @property
     def seq_lens(self) -> torch.Tensor | None:
-        """Each row's length as it is now, int32 on the device, or None before the first append."""
+        """A copy of each row's length, int32 `[batch]` on the device; None before the first append."""
         if self._traced_shape is None or (not is_dynamo_compiling() and self._history.storage is None):
             return None
         if direct():
@@ -151,7 +181,11 @@ class KVCache:
         self._synced_history("truncate").truncate(integer("length", length, 0))
 
     def reorder(self, rows: torch.Tensor | Sequence[int]) -> None:
-        """Make row `i` the old row `rows[i]`. In place, unless the batch changes size."""
+        """Make row `i` the old row `rows[i]`. In place, unless the batch changes size.
+
+        Args:
+            rows: `[new_batch]` row indices, as a tensor or a sequence. They may repeat.
+        """
         history, listed = self._synced_history("reorder"), _check_rows(rows)
         with finishing(self._update_traced_shape):
             history.reorder(listed)
@@ -200,7 +234,10 @@ class KVCache:
         return twin
 
     def _synced_history(self, what: str) -> History:
-        """The history, with its length up to date. It raises inside a graph, where the host has none."""
+        """The history, with its length up to date, for the method named `what` that works on the host.
+
+        Raises in a captured or compiled function, where the host does not know the length.
+        """
         if is_dynamo_compiling():
             operators.refuse(self._handle, what)
         history = self._history
@@ -211,6 +248,7 @@ class KVCache:
         return history
 
     def _live(self, what: str, side: int) -> torch.Tensor | None:
+        """The keys (side 0) or the values (1) that the last token attends to, for the property `what`."""
         history = self._synced_history(what)
         if history.storage is None:
             return None
@@ -218,11 +256,13 @@ class KVCache:
         return forward_only(tokens.read(history.storage, side, start, stop), self._grad_marker)
 
     def _update_traced_shape(self) -> None:
+        """Copy the storage's shape to the plain attribute that torch.compile can read."""
         if self._history.storage is not None:
             format = self._history.storage.format
             self._traced_shape = (format.batch, format.codecs[1].dim, format.device)
 
     def _append(self, k: torch.Tensor, v: torch.Tensor) -> None:
+        """The eager append, which the compiled operator also calls. A failure leaves the cache as it was."""
         history = self._history
         uses = recorded_uses(history, "KVCache")
         checkpoint, awaits_format = history.checkpoint(), history.awaits_format
@@ -238,7 +278,7 @@ class KVCache:
             uses.append(k.shape[2])
 
     def _checked_history(self) -> History:
-        """The history. It raises inside a graphed function that did not list this cache."""
+        """The history. Raises inside a `kvops.graphed` function that was not given this cache."""
         recorded_uses(self._history, "KVCache")
         return self._history
 
@@ -251,6 +291,7 @@ class KVCache:
         softcap: float | None,
         latent: bool = False,
     ) -> torch.Tensor:
+        """The eager `attend`, which the compiled operator also calls."""
         history = self._checked_history()
         checks.check_four_axes("q", q)
         storage = history.storage_for_attention(q.shape[2])
@@ -271,6 +312,7 @@ def _check_capacity(capacity: int) -> int:
 
 
 def _check_rows(rows: Any) -> list[int]:
+    """The `rows` argument of `reorder` as a list of ints. Their range is checked later."""
     if isinstance(rows, torch.Tensor):
         checks.check_dtype("rows", rows.dtype, checks.INTEGERS)
     listed = rows.tolist() if hasattr(rows, "tolist") else rows

@@ -1,4 +1,7 @@
-"""A KVCache inside torch.compile: operators that call its ordinary methods when the graph runs."""
+"""Custom operators that stand for a KVCache's methods under torch.compile.
+
+Each takes the cache's handle, a tensor, and calls the eager method when the compiled graph runs.
+"""
 
 import torch
 
@@ -7,10 +10,11 @@ from kvops.ops.library import define
 
 
 class NeedsHostLength(RuntimeError):
-    """A captured or compiled step used the cache in a way that it could not repeat."""
+    """A captured or compiled function used a KVCache method that needs the length on the host."""
 
 
 def needs_host_length(what: str) -> NeedsHostLength:
+    """The error to raise for the KVCache method named `what`."""
     return NeedsHostLength(
         f"KVCache.{what} depends on the length as the host knows it, which a captured or compiled step "
         "cannot follow: use append, attend and seq_lens there"

@@ -8,7 +8,10 @@ from kvops.formats.layout import round_up
 
 
 class Positions:
-    """Mirrors the length in the descriptor, so that the host never waits for it."""
+    """The host's copy of a KVCache's length, and which positions its sliding window has evicted.
+
+    It mirrors the length in the descriptor, so that the host never waits for the device.
+    """
 
     def __init__(self, window: int | None) -> None:
         self.window = window
@@ -18,9 +21,10 @@ class Positions:
         self.evicted = 0  # a floor for `oldest`, so that truncating or growing brings no evicted token back
 
     def oldest(self, capacity: int) -> int:
-        """The first position that is still held.
+        """The first position that the cache still holds, in a ring of `capacity` slots.
 
-        Rounding leaves a few older ones in a ring. They do not count, so that no caller relies on them.
+        A ring is rounded up in size, so it may have a few older tokens. Those are reported as evicted too, so
+        that no caller comes to rely on them.
         """
         if self.window is None:
             return 0
@@ -29,7 +33,7 @@ class Positions:
         return max(self.evicted, back_to - self.window, self.overwritten(capacity))
 
     def overwritten(self, capacity: int) -> int:
-        """The positions before this have lost their slot, or their center."""
+        """The position before which the ring has overwritten each token, or the center of the token's run."""
         return round_up(self.length - capacity, CENTER_RUN)
 
     def visible_from(self, queries: int) -> int:
@@ -37,11 +41,13 @@ class Positions:
         return 0 if self.window is None else min(max(self.length - queries - self.window + 1, 0), self.length)
 
     def advance(self, appends: Sequence[int], capacity: int) -> None:
+        """Count `appends`, a list of token counts, as done."""
         self.evicted = self.oldest(capacity)
         self.length += sum(appends)
         self.last_tokens = appends[-1]
 
     def truncate(self, length: int, capacity: int) -> None:
+        """Go back to `length`. Raises if the window at that length needs evicted tokens."""
         if length > self.length:
             raise ValueError(f"length is {length}: expected at most the cache's {self.length}")
         oldest = self.oldest(capacity)

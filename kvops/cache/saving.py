@@ -22,7 +22,7 @@ FORMAT = 2
 
 @contextlib.contextmanager
 def loading(what: str) -> Iterator[None]:
-    """Report a failed check as damage to the saved `what`."""
+    """Turn a TypeError or ValueError in the block into a ValueError that says the saved `what` is damaged."""
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -30,6 +30,7 @@ def loading(what: str) -> Iterator[None]:
 
 
 def check_fields(name: str, state: Any, fields: Sequence[str]) -> None:
+    """Raise unless `state` is a dict with all of `fields`."""
     if not isinstance(state, dict):
         raise TypeError(f"{name} is a {type(state).__name__}: expected a dict")
     if missing := [field for field in fields if field not in state]:
@@ -37,6 +38,7 @@ def check_fields(name: str, state: Any, fields: Sequence[str]) -> None:
 
 
 def check_state(state: Any) -> None:
+    """Check a saved KVCache's format number and top-level fields. `load_tokens` checks its tensors."""
     with loading("KVCache"):
         check_fields("its state", state, ["format"])
         format = checks.integer("format", state["format"], 1)
@@ -54,14 +56,14 @@ def check_state(state: Any) -> None:
 
 
 def upgraded(saved: Any, format: int) -> Any:
-    """The tokens of an earlier format as today's."""
+    """Convert the saved tokens from the file format numbered `format` to the current one."""
     if format == 1 and isinstance(saved, list):  # it has no centers
         return [entry | {"centers": None} if isinstance(entry, dict) else entry for entry in saved]
     return saved
 
 
 def save_tokens(storage: Storage, first: int, length: int) -> list[dict[str, Any]]:
-    """The keys' and the values' positions `first` to `length`, as they are stored."""
+    """Encoded copies of the positions `first <= p < length`: a dict for the keys, one for the values."""
     saved = []
     for side, codec in enumerate(storage.format.codecs):
         data, scales, centers = tokens.read_stored(storage, side, first, length)
@@ -71,6 +73,7 @@ def save_tokens(storage: Storage, first: int, length: int) -> list[dict[str, Any
 
 
 def _check_part(name: str, x: Any, dtype: torch.dtype, shape: Sequence[int], device: torch.device) -> None:
+    """Raise unless `x` is a tensor of exactly this dtype, shape and device."""
     checks.check_tensor(name, x)
     checks.check_dtype(name, x.dtype, [dtype])
     checks.check_shape(name, x, shape)
@@ -94,7 +97,7 @@ def _centers(name: str, entry: dict[str, Any], codec: Codec, runs: range) -> tor
 
 
 def _check_tokens(saved: Any, dtype: torch.dtype | None, window: int | None) -> tuple[Format, int]:
-    """The format of the saved tokens, and how many they are."""
+    """Check what `save_tokens` wrote. Returns the cache's format, and the number of saved tokens."""
     if not isinstance(saved, list) or len(saved) != 2:
         raise ValueError("tokens is not a list of the keys and the values")
     for name, entry in zip("kv", saved, strict=True):
@@ -117,7 +120,7 @@ def _check_tokens(saved: Any, dtype: torch.dtype | None, window: int | None) -> 
 def load_tokens(
     saved: Any, length: int, capacity: int, dtype: torch.dtype | None, window: int | None
 ) -> tuple[Storage, int]:
-    """The storage, and the first position that it holds."""
+    """Build a storage from what `save_tokens` wrote. Returns it, and the first position that it holds."""
     format, held = _check_tokens(saved, dtype, window)
     if held > length or held < min(length, window or length):
         raise ValueError(f"it has {held} tokens for a length of {length}")

@@ -16,7 +16,10 @@ from kvops.torch_internals import bump_versions
 
 
 class Storage:
-    """`buffers` are in the descriptor's order: the keys, the values, and any scales and centers."""
+    """The arrays of one KVCache, and the descriptor through which kernels find them.
+
+    `buffers` are in the descriptor's order: the keys, the values, and any scales and centers.
+    """
 
     def __init__(self, format: Format, capacity: int) -> None:
         self.format = format
@@ -45,6 +48,7 @@ class Storage:
         complete(self._move_to, buffers, capacity)
 
     def _move_to(self, buffers: list[Buffer], capacity: int) -> None:
+        """Switch to `buffers`, and write their addresses and the capacity into the descriptor."""
         addresses = [buffer.tensor.data_ptr() for buffer in buffers]
         header = addresses + [0] * (CAPACITY - len(buffers)) + [capacity]
         self.descriptor[: len(header)].copy_(torch.tensor(header, device="cpu"), non_blocking=self.on_gpu)
@@ -60,6 +64,7 @@ class Storage:
         return a <= k_address < b or c <= v_address < d or c <= k_address < d or a <= v_address < b
 
     def set_length(self, length: int) -> None:
+        """Set every row's length on the device, and clear the flag of a dropped append."""
         self.descriptor[DROPPED] = 0
         self.descriptor[LENGTHS:] = length
 
@@ -69,7 +74,7 @@ class Storage:
         return length, bool(dropped)
 
     def use_descriptor(self, descriptor: torch.Tensor) -> None:
-        """From now on a graph that has its address serves this storage."""
+        """Move the descriptor into the given tensor, so that graphs captured on it use this storage."""
         self.descriptor, self.address = descriptor.copy_(self.descriptor), descriptor.data_ptr()
 
     def set_mask(self, mask: torch.Tensor | None) -> None:
@@ -82,15 +87,15 @@ class Storage:
             self.mask = mask
 
     def retire(self) -> torch.Tensor:
-        """The descriptor, emptied: a graph that still has its address then reads and writes nothing."""
+        """Zero the descriptor and return it. A graph that still has its address then touches no memory."""
         return self.descriptor.zero_()
 
     def invalidate_views(self) -> None:
-        """Make autograd refuse a view that it saved, whose slots may now be overwritten."""
+        """Make autograd's backward pass refuse any view that it saved, since the slots may be overwritten."""
         bump_versions((self._keys, self._values))
 
     def views(self, slot: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Slots of the keys and the values, as [batch, heads, tokens, head_dim]."""
+        """Views of `count` slots from `slot` on, of the keys and values: [batch, heads, count, dim]."""
         batch, k_heads, k_dim, k_strides, v_heads, v_dim, v_strides = self._geometry
         return (
             self._keys.as_strided((batch, k_heads, count, k_dim), k_strides, slot * k_strides[2]),
@@ -98,20 +103,25 @@ class Storage:
         )
 
     def slices(self, side: int, start: int, stop: int) -> list[torch.Tensor]:
-        """Views that hold the positions `start` to `stop` of the keys (0) or the values (1), in order."""
+        """Views of the positions `start <= p < stop` of the keys (side 0) or the values (1), in order.
+
+        There is one view, or two where a ring wraps.
+        """
         found = pieces(start, stop, self.capacity)
         views = [self.views(first % self.capacity, count)[side] for first, count in found]
         return views or [self.views(0, 0)[side]]
 
     def scales(self, side: int, start: int, stop: int) -> torch.Tensor:
-        """A copy of those positions' scales, as [batch, heads, tokens]."""
+        """A copy of the scales of the positions `start <= p < stop`, as [batch, heads, tokens]."""
         return self.buffers[KEY_SCALES + side].tensor[self._scale_index(start, stop)].permute(1, 2, 0)
 
     def set_scales(self, side: int, start: int, scales: torch.Tensor) -> None:
+        """Write `scales`, [batch, heads, tokens], from position `start` on."""
         index = self._scale_index(start, start + scales.shape[2])
         self.buffers[KEY_SCALES + side].tensor[index] = scales.permute(2, 0, 1)
 
     def _scale_index(self, start: int, stop: int) -> tuple[torch.Tensor | slice, ...]:
+        """The index of the positions `start <= p < stop` in scales [runs, batch, heads, SCALE_RUN]."""
         slot = torch.arange(start, stop, device=self.format.device) % max(self.capacity, 1)
         return slot // SCALE_RUN, slice(None), slice(None), slot % SCALE_RUN
 
@@ -121,15 +131,20 @@ class Storage:
         return self.buffers[CENTERS].tensor[self._center_index(runs.start, len(runs))].permute(1, 2, 0, 3)
 
     def set_centers(self, start: int, centers: torch.Tensor) -> None:
+        """Write `centers`, [batch, heads, runs, head_dim], from the run of position `start` on."""
         index = self._center_index(start // CENTER_RUN, centers.shape[2])
         self.buffers[CENTERS].tensor[index] = centers.permute(2, 0, 1, 3)
 
     def _center_index(self, first_run: int, runs: int) -> torch.Tensor:
+        """The entries of the centers' array that hold these runs, wrapping around in a ring."""
         held = self.buffers[CENTERS].tensor
         return torch.arange(first_run, first_run + runs, device=held.device) % max(len(held), 1)
 
     def reordered(self, rows: Sequence[int], length: int) -> Storage:
-        """Row `i` as the old row `rows[i]`: this storage if the batch keeps its size, else a new one."""
+        """Gather the first `length` tokens of `rows`, so that row `i` is the old row `rows[i]`.
+
+        Returns this storage, changed in place, if the batch keeps its size, and otherwise a new one.
+        """
         if len(rows) == self.format.batch:
             target, moves = self, [(to, source) for to, source in enumerate(rows) if to != source]
         else:

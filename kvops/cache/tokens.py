@@ -1,4 +1,4 @@
-"""Tokens into and out of a storage, on whichever back end its device has."""
+"""Appending tokens to a dense cache's storage and reading them back, by a kernel or in plain torch."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ MAX_TILES_IN_ONE_LAUNCH = 4  # a longer append of several tokens takes a program
 
 
 class Append(NamedTuple):
+    """The plan of an append. `launch` is None on the torch back end, and for 0 tokens."""
+
     tokens: int
     launch: Callable[[int, int, int], None] | None  # takes the descriptor's address, k's and v's
 
@@ -38,6 +40,7 @@ def format_of(
 
 @cached_plan
 def plan_append(format: Format, k_signature: Signature, v_signature: Signature) -> Append:
+    """Check an append of tensors with these signatures against the format, and plan its launches."""
     k, v = Layout(*k_signature), Layout(*v_signature)
     check_appended(k, v, format.codecs, format.batch, format.device)
     tokens = k.shape[2]
@@ -83,6 +86,7 @@ def plan_append(format: Format, k_signature: Signature, v_signature: Signature) 
 
 
 def append_with_torch(storage: Storage, position: int, k: torch.Tensor, v: torch.Tensor) -> None:
+    """The torch back end's append of `k` and `v`, [batch, heads, tokens, head_dim], at `position`."""
     refuse_capture(storage.format.device, "KVCache")
     encoded = [encode(storage, side, position, x) for side, x in enumerate((k, v))]
     for side, each in enumerate(encoded):
@@ -91,13 +95,14 @@ def append_with_torch(storage: Storage, position: int, k: torch.Tensor, v: torch
 
 
 def encode(storage: Storage, side: int, position: int, x: torch.Tensor) -> Encoded:
+    """Encode keys (side 0) or values (1), [batch, heads, tokens, head_dim], for writing at `position`."""
     codec = storage.format.codecs[side]
     open_center = storage.centers(position, position) if codec.centers else None
     return codec_reference.encode(codec, x, position, open_center)
 
 
 def write_stored(storage: Storage, side: int, position: int, encoded: Encoded) -> None:
-    """Write keys (0) or values (1)."""
+    """Write encoded keys (side 0) or values (1) from `position` on. The length does not change."""
     slices = storage.slices(side, position, position + encoded.data.shape[2])
     for view, piece in zip(slices, encoded.data.split([view.shape[2] for view in slices], 2), strict=True):
         copy_into(view, piece)
@@ -118,7 +123,11 @@ def read_stored(storage: Storage, side: int, start: int, stop: int) -> Encoded:
 
 
 def read(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
-    """Positions `start` to `stop` of the keys (0) or the values (1): a view, where one will do."""
+    """The positions `start <= p < stop` of the keys (side 0) or the values (1), dequantized if need be.
+
+    The result is [batch, heads, tokens, head_dim]. It is a view, unless the cache is quantized or a ring
+    wraps.
+    """
     format = storage.format
     if not format.quantized:
         slices = storage.slices(side, start, stop)
@@ -134,11 +143,13 @@ def read(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
 
 
 def dequantize_with_torch(storage: Storage, side: int, start: int, stop: int) -> torch.Tensor:
+    """`read` for a quantized cache in plain torch, but with the result left in fp32."""
     return codec_reference.decode(read_stored(storage, side, start, stop), start)
 
 
 @cached_plan
 def _plan_dequantize(format: Format, side: int, tokens: int) -> tuple[Layout, kernels.launch.Launch]:
+    """The result's layout and the launch with which `read` dequantizes `tokens` keys or values."""
     gpu, codec = hardware(format.device), format.codecs[side]
     result = Layout.dense((format.batch, codec.heads, tokens, codec.dim), codec.read_dtype, format.device)
     vectors = vectors_per_tile([codec], tokens * codec.heads, gpu)

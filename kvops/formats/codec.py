@@ -181,5 +181,8 @@ def pays_to_widen(codecs: Codecs, q: torch.Tensor, readers: float) -> bool:
 
 
 def runs_of(start: int, stop: int) -> range:
-    """The runs that positions `start <= p < stop` lie in. If `start == stop`, the run under way, if any."""
+    """The numbers of the center runs that hold the positions `start <= p < stop`.
+
+    If `start == stop`, the result is the run that `start` continues, or is empty if a run begins there.
+    """
     return range(start // CENTER_RUN, cdiv(stop, CENTER_RUN))

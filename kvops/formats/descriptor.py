@@ -1,8 +1,10 @@
-"""How a cache lies in memory: what its storage and its kernels agree on.
+"""The memory layout of a dense `KVCache`, which its storage on the host and its kernels both follow.
 
-Keys and values are each `[capacity, batch, heads, head_dim]`, so growing only extends the end.
-Position `p` is in slot `p % capacity`; only a window ever wraps. Kernels find all of it through
-the descriptor, one int64 tensor on the device, so a captured step outlives any move.
+Keys and values are each `[capacity, batch, heads, head_dim]`, so growing only extends the end. Position `p`
+is in slot `p % capacity`; only a sliding window ever wraps, and is then called a ring.
+
+Kernels find the arrays and the lengths through the descriptor, one int64 tensor on the device. A CUDA graph
+captures only the descriptor's address, so the graph stays valid when the arrays move.
 """
 
 from typing import NamedTuple
@@ -26,6 +28,8 @@ MAX_LENGTH = 2**30  # positions are 32 bits in the kernels
 
 
 class Format(NamedTuple):
+    """The shapes and dtypes of one dense cache. Launch plans are cached on it, so it has no length."""
+
     batch: int
     codecs: Codecs
     device: torch.device
@@ -53,7 +57,10 @@ class Format(NamedTuple):
 
 
 def ring_slots(window: int | None, tokens: int = 1) -> int:
-    """The capacity from which a window's append of `tokens` wraps around rather than grows."""
+    """The full size of a sliding window's ring: from this capacity on, an append of `tokens` wraps around.
+
+    Below this capacity the cache grows instead. Without a window, the cache always grows.
+    """
     if window is None:
         return MAX_LENGTH
     # A ring moves in whole runs of scales, and overwrites a run's center with its first token.

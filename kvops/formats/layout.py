@@ -17,10 +17,12 @@ Signature = tuple[Any, ...]
 
 
 def signature(x: torch.Tensor) -> Signature:
+    """The cache key for a plan that takes `x`: all that the plan may depend on. `Layout(*key)` expands it."""
     return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES
 
 
 def cdiv(a: int, b: int) -> int:
+    """`a / b`, rounded up."""
     return -(-a // b)
 
 
@@ -65,6 +67,7 @@ class Layout(NamedTuple):
 
     @property
     def alignment(self) -> int:
+        """The largest power of two, up to VECTOR_BYTES, that divides the view's address."""
         return math.gcd(self.misalignment + self.offset, VECTOR_BYTES)
 
     @property
@@ -76,6 +79,7 @@ class Layout(NamedTuple):
         return grain(self.dtype, self.alignment, self.shape[-1], *strides)
 
     def shift(self, elements: int) -> Layout:
+        """The same view, starting `elements` later in memory."""
         return self._replace(offset=self.offset + elements * self.dtype.itemsize)
 
     def narrow(self, dim: int, start: int, length: int) -> Layout:
@@ -114,7 +118,10 @@ class Axis(NamedTuple):
 
 
 def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[Axis]:
-    """The fewest axes that visit the same elements, fastest first in the first tensor."""
+    """Coalesce the axes of tensors that have one `shape`, and one set of `strides` each.
+
+    Returns the fewest axes that visit the same elements, ordered from the first tensor's smallest stride up.
+    """
     axes = [Axis(size, tuple(steps)) for size, *steps in zip(shape, *strides, strict=True) if size != 1]
     merged: list[Axis] = []
     for axis in sorted(axes, key=lambda axis: (axis.strides[0] == 0, axis.strides)):
@@ -126,5 +133,9 @@ def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[Axis]:
 
 
 def grain(dtype: torch.dtype, alignment: int, *multiples: int) -> int:
-    """Elements in the widest load that the address, and these sizes and strides, keep aligned."""
+    """Elements in the widest vector load that stays aligned.
+
+    `alignment` is the address's, in bytes. `multiples` are sizes and strides in elements, which the result
+    must divide.
+    """
     return math.gcd(max(alignment // dtype.itemsize, 1), *multiples)

@@ -36,29 +36,29 @@ class Span(NamedTuple):
     which puts those that share keys next to each other.
     """
 
-    first: Any  # the first query
-    queries: Any  # how many
-    table: Any  # where the page table has the page of key 0
+    first: Any  # the first query, as an index into ORDER
+    queries: Any  # the number of queries
+    table: Any  # the index in the page table of the page that holds key 0
     start: Any  # the keys are at positions start <= key < stop
     stop: Any
-    position: Any  # of the first query; the others follow it
+    position: Any  # of the first query; later queries have consecutive positions
     window: Any
     parent: Any  # a span with earlier keys that all these queries also attend to, or -1
-    own: Any  # 1 if it is its queries' own span, where their merge starts
+    own: Any  # 1 for a sequence's own span, where the merge starts; 0 for a span of earlier keys
 
 
 SPAN_FIELDS = len(Span._fields)
 
 
 class PageFormat(NamedTuple):
-    """What one layer's pages hold."""
+    """The layout of one layer's pages. Launch plans are cached on it."""
 
     codecs: Codecs
     device: torch.device
 
     @property
     def offsets(self) -> list[int]:
-        """Where in a page the keys, values, their scales and the centers start, then its size. In bytes."""
+        """Byte offsets in a page of the keys, the values, their scales and the centers; then its size."""
         sizes = [array.nbytes(PAGE_SIZE) if array else 0 for array in arrays_of(self.codecs)]
         sizes[CENTERS] = round_up(sizes[CENTERS], 2 * VECTOR_BYTES)  # so that pages start on a memory sector
         return list(accumulate(sizes, initial=0))

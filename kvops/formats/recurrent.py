@@ -23,13 +23,15 @@ class Piece(NamedTuple):
     first: Any  # in the step's packed tokens
     left: Any  # the sequence's tokens in this step from `first` on, later pieces' included
     source: Any  # the slot to start from. NO_SLOT is a state of zeros, and a later piece FOLLOWS
-    target: Any  # the slot that gets the state after all that are `left`, or NO_SLOT
+    target: Any  # the slot that gets the state after the sequence's last token, or NO_SLOT
 
 
 class Pieces(NamedTuple):
-    """A step: the sequences with one token, then the others' first pieces, then their later ones.
+    """A step's metadata for recurrent layers: its `Piece`s, and how many there are of each kind.
 
-    A token of padding is a sequence of its own, with no slots.
+    `data` lists the sequences with one token (`decodes`), then the first piece of each longer sequence
+    (`prompts`), then those sequences' remaining pieces (`later`). A padding token is a sequence of its own,
+    with no slots.
     """
 
     data: np.ndarray[Any, Any]  # int32
@@ -38,12 +40,13 @@ class Pieces(NamedTuple):
     later: int
 
     def sequences(self) -> list[Piece]:
+        """The first piece of every sequence. Its `left` is all of the sequence's tokens in this step."""
         rows = self.data.reshape(-1, len(Piece._fields))
         return [Piece(*fields) for fields in rows[: self.decodes + self.prompts].tolist()]
 
 
 class StateFormat(NamedTuple):
-    """What one layer's slots hold. A pool takes a slot for a page."""
+    """The layout of one recurrent layer's slots. It mirrors `PageFormat`: to a pool, a slot is a page."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -55,8 +58,9 @@ class StateFormat(NamedTuple):
 
     @property
     def offsets(self) -> list[int]:
+        """As `PageFormat.offsets`: where the slot's one array starts, then the slot's size, in bytes."""
         return [0, self.page_bytes]
 
     def view(self, slots: torch.Tensor) -> torch.Tensor:
-        """Of uint8 [slots, page_bytes], as [slots, *shape]."""
+        """A typed view, [slots, *shape], of a layer's raw memory, uint8 [slots, page_bytes]."""
         return slots.view(self.dtype)[:, : math.prod(self.shape)].unflatten(1, self.shape)

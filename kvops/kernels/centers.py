@@ -24,14 +24,14 @@ def center_keys(KEYS: tl.constexpr):
 
 @inline
 def seen_centers(first_key, key_range, KEYS: tl.constexpr):
-    """[CENTER_ROWS]: which centers to load. If no row sees a run, its center may be unwritten."""
+    """The mask [CENTER_ROWS] for loading a tile's centers: a run that no query sees may have none written."""
     start = first_key // CENTER_RUN * CENTER_RUN + center_keys(KEYS)
     return (start + CENTER_RUN > key_range.low) & (start < key_range.high)
 
 
 @inline
 def bf16_terms(x, TYPE: tl.constexpr):
-    """bf16 tiles that add up to `x` exactly, given that `x` has the precision of TYPE.
+    """Splits `x`, which has the precision of TYPE, into a tuple of bf16 tiles that add up to it exactly.
 
     Centers are bf16, so multiplying them by each term in turn rounds neither operand.
     """
@@ -54,6 +54,7 @@ def query_terms(q, TYPE: tl.constexpr):
 
 @inline
 def add_product(total, terms, centers):
+    """`total + sum(terms) @ centers`, as one bf16 product for each of the `bf16_terms`."""
     for i in tl.static_range(len(terms)):
         total = dot(terms[len(terms) - 1 - i], centers, total)  # the smallest first
     return total

@@ -38,22 +38,25 @@ MIN_SCALE = tl.constexpr(codec.MIN_SCALE)
 
 @dataclass(frozen=True)
 class Codec:
-    """The keys or the values: their shape, and how the tensor outside the cache may be accessed."""
+    """The constexprs for moving keys or values between a cache and a tensor outside it, either way."""
 
     heads: int
     dim: int
-    tile_dim: int
+    tile_dim: int  # `dim` rounded up to a power of two
     outside: Any  # the element type of the tensor that is appended, or read into
     stored: Any
     quantized: bool
     centered: bool
     unit: bool  # whether head_dim has stride 1 outside
-    grain: int
+    grain: int  # elements in the widest aligned load outside
 
 
 @inline
 def quantize(x, TYPE: tl.constexpr, NATIVE_FP8: tl.constexpr):
-    """Bytes, and a scale for each vector that puts its largest finite element at the type's largest."""
+    """Quantizes fp32 `x` [vectors, tile_dim] to the 8-bit TYPE. Returns the bytes, and scales [vectors].
+
+    A vector's scale maps its largest finite element to the type's largest.
+    """
     LIMIT: tl.constexpr = FP8_MAX if TYPE.is_fp8() else INT8_MAX
     magnitude = tl.abs(x)
     largest = tl.max(tl.where(magnitude < float("inf"), magnitude, 0.0), 1)
@@ -67,9 +70,10 @@ def quantize(x, TYPE: tl.constexpr, NATIVE_FP8: tl.constexpr):
 
 @inline
 def load_or_make_centers(source, strides, into_run, fresh, live, held, CODEC: tl.constexpr):
-    """Returns each key's center, [vectors, tile_dim], and stores the centers of new runs at `held`.
+    """Returns each appended key's center, [vectors, tile_dim], and stores the centers of new runs.
 
-    A run is `fresh` if it starts in this append. Another program may not have stored its center yet, so the
+    `source` points to the appended keys, and `held` [vectors] to their runs' centers in the cache. A run is
+    `fresh` if it starts in this append. Another program may not have stored a fresh run's center yet, so that
     center is made from the run's first key, which is `into_run` tokens before `source`.
     """
     first = source - (int64(into_run) * multiple(strides[2], CODEC.grain))[:, None]
@@ -86,7 +90,11 @@ def load_or_make_centers(source, strides, into_run, fresh, live, held, CODEC: tl
 def store_encoded(
     x, center, live, target, target_scales, place, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr
 ):
-    """Encodes `x` [vectors, tile_dim] and stores it. `place` has the offsets of elements, then of scales."""
+    """Converts or quantizes `x` [vectors, tile_dim], and stores the `live` vectors and their scales.
+
+    `place` has the elements' offsets from `target`, then the scales' offsets from `target_scales`. `center`
+    is from `load_or_make_centers`, or None for a codec without centers.
+    """
     if CODEC.quantized:
         x = convert(x, CODEC.outside, tl.float32)
         if CODEC.centered:
@@ -102,7 +110,10 @@ def store_encoded(
 
 @inline
 def load_dequantized(vectors, scales, centers, live, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr):
-    """Loads and dequantizes `vectors` [vectors, tile_dim]. `scales` and `centers` are [vectors]."""
+    """Loads a quantized tile, and returns it in the dtype of the tensor outside the cache.
+
+    `vectors` [vectors, tile_dim], `scales` [vectors] and `centers` [vectors] are pointers.
+    """
     x = convert(tl.load(vectors, element_mask(live, CODEC)), CODEC.stored, tl.float32, NATIVE_FP8)
     scale = tl.load(scales, live)[:, None]
     x *= scale
@@ -114,7 +125,7 @@ def load_dequantized(vectors, scales, centers, live, CODEC: tl.constexpr, NATIVE
 
 
 class Stored(NamedTuple):
-    """Pointers to keys or to values. Only 8-bit ones have scales, and only such keys have centers."""
+    """Pointers to keys or to values. `scales` and `centers` are placeholders where the format has none."""
 
     vectors: Any
     scales: Any
@@ -131,7 +142,10 @@ class Scaling(NamedTuple):
 
 @inline
 def load_operands(stored, live, strides, X: tl.constexpr, C: tl.constexpr):
-    """Keys or values in the type of a product: [keys, width] for each part. Scales are not applied."""
+    """Loads a tile of `stored` keys or values as a product's operand: [keys, width] for each part.
+
+    The elements are converted to `C.dot_type`. Scales and centers are not applied.
+    """
     parts, operands = load_vectors(stored.vectors, live, strides, X), ()
     for i in tl.static_range(len(parts)):
         if X.dtype.is_fp8():

@@ -96,7 +96,10 @@ def to_fp8(x, TYPE: tl.constexpr, NATIVE: tl.constexpr):
 # A GPU's own conversion of integers is too slow for a cache's bandwidth. With its sign bit flipped, a byte
 # is the low half of the fp16 number 1152 (0x6480) plus that integer.
 def _widen_int8(*selectors: int) -> tl.constexpr:
-    """PTX that takes four bytes, and fills a register with the two that each `prmt` selector picks."""
+    """Builds inline PTX that converts int8 to fp16.
+
+    The PTX takes four bytes. Each `prmt` selector picks two of them, and fills one output register.
+    """
     start = f"{{.reg .b32 t, base; xor.b32 t, ${len(selectors)}, 0x80808080; mov.b32 base, 0x64806480;"
     widen = " prmt.b32 ${0}, t, base, {1:#x}; sub.f16x2 ${0}, ${0}, base;"
     return tl.constexpr(start + "".join(widen.format(*each) for each in enumerate(selectors)) + "}")
@@ -107,7 +110,7 @@ _INT8_ALL, _INT8_LOW, _INT8_HIGH = _widen_int8(0x5150, 0x5352), _widen_int8(0x52
 
 @inline
 def from_int8(x, PTX: tl.constexpr):
-    """int8 as fp16."""
+    """int8 as fp16: by inline PTX on NVIDIA GPUs, and otherwise by the same trick in Triton."""
     if PTX:
         return tl.inline_asm_elementwise(_INT8_ALL, "=r,=r,r", [x], tl.float16, is_pure=True, pack=4)
     else:
@@ -116,7 +119,7 @@ def from_int8(x, PTX: tl.constexpr):
 
 @inline
 def from_int8_pairs(words, PTX: tl.constexpr):
-    """The low and the high bytes of 16-bit words, as fp16."""
+    """Splits 16-bit words into their low and their high int8 bytes, each converted to fp16."""
     if PTX:
         low = tl.inline_asm_elementwise(_INT8_LOW, "=r,r", [words], tl.float16, is_pure=True, pack=2)
         return low, tl.inline_asm_elementwise(_INT8_HIGH, "=r,r", [words], tl.float16, is_pure=True, pack=2)
@@ -133,7 +136,11 @@ def to_int8(x):
 
 @inline
 def convert(x, FROM: tl.constexpr, TO: tl.constexpr, NATIVE_FP8: tl.constexpr = False):
-    """What was loaded through a pointer to FROM, ready to store through a pointer to TO."""
+    """Converts `x` from the element type FROM to TO, rounding as torch does.
+
+    `x` is as loaded through `pointer(..., FROM)`, and the result is ready to store through `pointer(...,
+    TO)`. So bool and fp8 come and go as bytes.
+    """
     if FROM != TO:
         if tl.int1 == FROM:
             x = (x != 0).to(tl.uint8)
@@ -157,7 +164,7 @@ def convert(x, FROM: tl.constexpr, TO: tl.constexpr, NATIVE_FP8: tl.constexpr = 
 
 @inline
 def load_float(at, mask):
-    """As fp32, with 0 outside the mask."""
+    """Loads from the pointers `at` and converts to fp32, with 0 outside the mask."""
     return convert(tl.load(at, mask, other=0.0), at.dtype.element_ty, tl.float32)
 
 

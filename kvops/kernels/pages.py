@@ -49,9 +49,10 @@ def write_to_slots(
     CODEC: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
 ):
-    """Stores keys (SIDE 0) or values (1), `x` [VECTORS, tile_dim], in their tokens' slots.
+    """Encodes keys (SIDE 0) or values (1), `x` [VECTORS, tile_dim], and stores them in their tokens' slots.
 
-    A token of padding has the slot -1, and is not stored.
+    `x` was loaded from the pointers `source`, and `vector` [VECTORS] is `token * heads + head`. A padding
+    token has the slot -1, and is not stored.
     """
     token, head = vector // CODEC.heads, vector % CODEC.heads
     slots = section(step_of(descriptor), SLOTS, tokens)
@@ -107,6 +108,10 @@ def page_offset(descriptor, page, TYPE: tl.constexpr):
 def widen_tile(
     target, source, entry, page, vector, SIDE: tl.constexpr, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr
 ):
+    """Dequantizes some keys (SIDE 0) or values (1) from `page` of `source` into page `entry` of `target`.
+
+    `source` and `target` are layers' descriptors, and `vector` [VECTORS] is `head * PAGE_SIZE + offset`.
+    """
     live = vector < CODEC.heads * PAGE_SIZE
     element = (vector * CODEC.dim)[:, None] + tl.arange(0, CODEC.tile_dim)[None, :]
     stored = data(source, SIDE, CODEC.stored) + page_offset(source, page, tl.int8) + element
@@ -148,7 +153,10 @@ def read_positions(out, descriptor, tokens, BLOCK: tl.constexpr):
 
 @triton.jit
 def copy_pages(descriptors, moves, count, layers, WORDS: tl.constexpr):
-    """A program copies whole pages. `moves` is int32 [count, 2]: from and to, in every layer."""
+    """Copies whole pages within each of `layers` layers, for copy-on-write and for compaction.
+
+    `moves` is int32 [count, 2]: the page numbers from and to. A program takes a (move, layer) at a time.
+    """
     for job in loop(int64(tl.program_id(0)), int64(count) * layers, tl.num_programs(0)):
         descriptor, move = int64(descriptors) + job % layers * DESCRIPTOR_FIELDS * 8, job // layers
         first, size = data(descriptor, 0, tl.int32), multiple(tl.load(field(descriptor, PAGE_BYTES)) // 4, 4)

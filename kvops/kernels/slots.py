@@ -1,4 +1,8 @@
-"""Finding a token in a cache through its descriptor."""
+"""Reading a cache's descriptor in a kernel, and finding a slot's scale and center in a dense cache.
+
+The descriptor is an int64 array of addresses and sizes: see `kvops/formats/descriptor.py`. A paged layer's
+begins with the same five addresses.
+"""
 
 import triton.language as tl
 
@@ -20,22 +24,25 @@ SCALE_RUN = tl.constexpr(codec.SCALE_RUN)
 
 @inline
 def field(cache, index):
+    """A pointer to one field of the descriptor at the address `cache`."""
     return pointer(cache, tl.int64) + index
 
 
 @inline
 def data(cache, SIDE: tl.constexpr, TYPE: tl.constexpr):
-    """The keys (SIDE 0) or the values (SIDE 1)."""
+    """A pointer to the cache's keys (SIDE 0) or values (SIDE 1), as elements of TYPE."""
     return pointer(tl.load(field(cache, KEYS + SIDE)), TYPE, 128 // TYPE.primitive_bitwidth)
 
 
 @inline
 def scales(cache, SIDE: tl.constexpr):
+    """A pointer to a quantized cache's scales for the keys (SIDE 0) or the values (SIDE 1)."""
     return pointer(tl.load(field(cache, KEY_SCALES + SIDE)), tl.float32, 4)
 
 
 @inline
 def centers(cache):
+    """A pointer to the centers of a quantized cache's keys."""
     return pointer(tl.load(field(cache, CENTERS)), tl.bfloat16, 8)
 
 

@@ -21,6 +21,8 @@ class Access:
 
 @dataclass(frozen=True)
 class Tile:
+    """The constexprs of an elementwise kernel's tile, [rows, cols], and of each tensor that it accesses."""
+
     rows: int
     cols: int
     row_grain: int  # divides the size of axis 1
@@ -63,6 +65,7 @@ def locate(program, walk, TILE: tl.constexpr):
 
 @inline
 def row_pointers(address, row, walk, TILE: tl.constexpr, TENSOR: tl.constexpr):
+    """Pointers [rows] to the first element of each `row` in the tensor numbered TENSOR."""
     ACCESS: tl.constexpr = TILE.tensors[TENSOR]
     start = pointer(address, ACCESS.dtype, ACCESS.grain)
     if ACCESS.unit_axis != 1:
@@ -79,7 +82,7 @@ def row_pointers(address, row, walk, TILE: tl.constexpr, TENSOR: tl.constexpr):
 
 @inline
 def pointers(address, row, col, walk, TILE: tl.constexpr, TENSOR: tl.constexpr):
-    """Pointers to one tensor's part of a tile."""
+    """Pointers [rows, cols] to a tile of the tensor numbered TENSOR, whose first element is at `address`."""
     ACCESS: tl.constexpr = TILE.tensors[TENSOR]
     if ACCESS.unit_axis != 0:
         col = col * multiple(walk.col_axis.strides[TENSOR], ACCESS.grain)

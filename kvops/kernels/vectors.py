@@ -21,11 +21,12 @@ class Operand:
     tile_dim: int  # `dim` rounded up to a power of two, at least 16
     parts: tuple[int, ...]  # the width of each part
     unit: bool  # whether head_dim has stride 1
-    grain: int
+    grain: int  # elements in the widest aligned load
 
 
 @inline
 def offset(index, stride, X: tl.constexpr):
+    """`index * stride` in 64 bits, written so that the compiler knows the result is aligned to X's grain."""
     return int64(index) * multiple(stride, X.grain)
 
 
@@ -50,9 +51,9 @@ def load_vectors(starts, live, strides, X: tl.constexpr):
 
 @inline
 def vector_pointers(address, strides, row, vector, tokens, CODEC: tl.constexpr):
-    """Pointers [vectors, tile_dim] into one batch row, and which vectors exist.
+    """Pointers [vectors, tile_dim] into one batch `row` of a [batch, heads, tokens, head_dim] tensor.
 
-    `vector` is `token * heads + head`.
+    `vector` [vectors] is `token * heads + head`. Also returns the mask [vectors] of the vectors that exist.
     """
     dim = tl.arange(0, CODEC.tile_dim)
     start = pointer(address, CODEC.outside, CODEC.grain) + int64(row) * multiple(strides[0], CODEC.grain)

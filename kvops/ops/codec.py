@@ -1,4 +1,7 @@
-"""Choosing a codec for appended tensors, and applying it: what both caches' appends share."""
+"""Checking appended tensors against a cache's codecs, and describing a codec to a kernel.
+
+The dense and the paged cache share these. `kvops/formats/codec.py` has the codecs themselves.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,7 @@ TILE = 2048  # elements of the keys, and as many of the values
 
 
 def check_stored_dtype(dtype: Any) -> None:
+    """Raise unless `dtype`, a cache's argument, is None or names a format that has a codec."""
     if dtype is not None:
         checks.check_dtype("dtype", dtype, (*checks.FLOATS, *QUANTIZED))
 
@@ -37,6 +41,7 @@ def choose_codecs(k: Layout, v: Layout, dtype: torch.dtype | None) -> Codecs:
 
 
 def _check_storable(name: str, x: Layout) -> None:
+    """Raise unless `x` is a float [batch, heads, tokens, head_dim] that a cache can take its shape from."""
     checks.check_four_axes(name, x)
     checks.check_dtype(name, x.dtype, checks.FLOATS)
     batch, heads, _, dim = x.shape
@@ -48,6 +53,7 @@ def _check_storable(name: str, x: Layout) -> None:
 
 
 def check_appended(k: Layout, v: Layout, codecs: Sequence[Codec], batch: int, device: torch.device) -> None:
+    """Raise unless `k` and `v`, [batch, heads, tokens, head_dim], match the cache's shape and device."""
     for name, x, codec in zip("kv", (k, v), codecs, strict=True):
         checks.check_four_axes(name, x)
         checks.check_dtype(name, x.dtype, checks.FLOATS)
@@ -56,7 +62,11 @@ def check_appended(k: Layout, v: Layout, codecs: Sequence[Codec], batch: int, de
 
 
 def kernel_codec(x: Layout, codec: Codec) -> kernels.codec.Codec:
-    """The codec as a kernel takes it, with `x` as the tensor outside the cache."""
+    """The constexpr that tells a kernel how to move vectors between the cache and the tensor `x`.
+
+    `x` is [batch, heads, tokens, head_dim]: the tensor that is appended, or that is read into. If no
+    conversion is needed, the elements are copied as integer words.
+    """
     outside, stored = (
         (WORDS[x.dtype.itemsize],) * 2 if codec.is_stored_as(x.dtype) else (x.dtype, codec.stored)
     )
@@ -75,4 +85,5 @@ def kernel_codec(x: Layout, codec: Codec) -> kernels.codec.Codec:
 
 
 def vectors_per_tile(codecs: Sequence[Codec], count: int, gpu: Hardware) -> int:
+    """How many key or value vectors a program handles at once, of `count` in all."""
     return gpu.clip(max(gpu.tile(TILE) // power_of_two(max(codec.dim for codec in codecs)), 1), count)

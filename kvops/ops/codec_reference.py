@@ -17,13 +17,18 @@ from kvops.formats.pages import PAGE_SIZE
 
 
 def as_center(key: torch.Tensor) -> torch.Tensor:
+    """The center of a run whose first key is `key`, [..., head_dim]: bf16, with 0 for NaN and infinity."""
     return key.float().to(CENTER_DTYPE).nan_to_num(0, 0, 0)
 
 
 def quantize(
     x: torch.Tensor, dtype: torch.dtype, centers: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """8-bit vectors, and a scale for each that puts its largest finite element at the type's largest."""
+    """Quantize `x`, [..., head_dim], to the 8-bit `dtype`. Returns the data, and fp32 scales [...].
+
+    A vector's scale maps its largest finite element to the type's largest. With `centers`, [..., head_dim], a
+    vector that is nearer to its center than to 0 is stored less the center, and its scale is negated.
+    """
     x, limit = x.float(), LARGEST[dtype]
     if centers is not None:
         nearer = (x - centers).square().sum(-1) < x.square().sum(-1)
@@ -37,12 +42,17 @@ def quantize(
 
 
 def dequantize(data: torch.Tensor, scales: torch.Tensor, centers: torch.Tensor | None) -> torch.Tensor:
+    """The inverse of `quantize`, in fp32. `data` and `centers` are [..., head_dim], and `scales` is [...]."""
     x = data.float() * scales[..., None]
     return x if centers is None else torch.where(scales[..., None] < 0, centers - x, x)
 
 
 def from_rounded(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`x.to(dtype)`, but what quantizing carried just past fp16's largest is clamped, not infinite."""
+    """`x.to(dtype)` for dequantized numbers.
+
+    Quantization can round a finite fp16 number to just above fp16's largest. Such a number is clamped, where
+    a plain conversion would make it infinite.
+    """
     if dtype == torch.float16 != x.dtype:
         x = torch.where(x.abs() < FP16_OVERSHOOT, x.clamp(-FP16_MAX, FP16_MAX), x)
     return x.to(dtype)

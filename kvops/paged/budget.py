@@ -1,4 +1,4 @@
-"""Sharing `max_bytes` and the device among a cache's pools and its remembered prefixes."""
+"""The memory policy of a PagedCache: when pools grow or shrink, and when cached prefixes are evicted."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ from kvops.paged.pool import Format, Layer, Pool
 from kvops.paged.prefixes import PrefixIndex
 from kvops.paged.table import Demand, Moves, PageTable
 
-IDLE = 1 / 4  # a pool with more than this share free gives it up before any prefix is forgotten
+IDLE = 1 / 4  # a pool with more than this share free shrinks before any prefix is evicted
 
 
 class Budget:
-    """Decides when pools grow or shrink, and when prefixes are forgotten. `needs` count pages by pool."""
+    """Keeps a cache's pools within `max_bytes` and the device's memory.
+
+    Throughout, `needs[i]` is the number of free pages that the step needs in pool `i`.
+    """
 
     def __init__(self, pools: Sequence[Pool], prefixes: PrefixIndex, max_bytes: int | None) -> None:
         self._pools, self._prefixes = pools, prefixes
@@ -26,14 +29,16 @@ class Budget:
         self.prefix_bytes = 2**63  # from this size on, unused prefixes are evicted before a pool grows
 
     def admit(self, pool: Pool, layer: Layer, format: Format) -> None:
-        """Give a layer its format, in the first step."""
+        """Allocate a layer's pages once its first append has shown their format, if `max_bytes` allows."""
         self._check_max_bytes(self._capacity_bytes() + pool.table.capacity * format.page_bytes)
         pool.set_format(layer, format)
 
     def make_room(self, demands: Sequence[Demand], sequences: int) -> None:
         """Get each table the free pages that its demand needs, or raise OutOfMemoryError.
 
-        Forgetting a prefix can make a page's copy needless, so the caller must work out the demands again.
+        In order, it grows the pools, takes idle pages from other pools, evicts prefixes, and shrinks the
+        other pools to the minimum. Evicting a prefix can make a copy-on-write needless, so the caller must
+        work out the demands again afterwards. `sequences` is the step's batch size.
         """
         needs, least = [each.pages for each in demands], [each.pages_without_prefixes for each in demands]
         live = [(pool, pool.table.used + need) for pool, need in zip(self._pools, least, strict=True)]
@@ -50,11 +55,12 @@ class Budget:
         if self._lacks_pages(needs) and self._trim(needs, IDLE):
             self._try_to_grow(needs, spare)
         self._prefixes.evict(lambda: not self._lacks_pages(needs))
-        if self._lacks_pages(needs):  # and nothing is remembered any more
+        if self._lacks_pages(needs):  # even with every prefix evicted
             self._trim(least, 0)
             self._grow(least, None)
 
     def release(self) -> None:
+        """Evict every prefix, and shrink each pool to the pages of live sequences."""
         self._prefixes.forget()
         for pool in self._pools:
             self._shrink(pool, pool.table.used)
@@ -70,9 +76,11 @@ class Budget:
         return sum(pool.table.capacity * pool.page_bytes for pool in self._pools)
 
     def _lacks_pages(self, needs: Sequence[int]) -> bool:
+        """Whether any pool has fewer free pages than it needs."""
         return any(pool.table.free < need for pool, need in zip(self._pools, needs, strict=True))
 
     def _try_to_grow(self, needs: Sequence[int], spare: Sequence[int]) -> None:
+        """Grow with headroom, or if the device lacks the memory, without. If that fails too, do not raise."""
         for headroom in (spare, None):
             with contextlib.suppress(torch.OutOfMemoryError):
                 return self._grow(needs, headroom)
@@ -100,7 +108,10 @@ class Budget:
                 pool.grow(capacity + pages)
 
     def _trim(self, needs: Sequence[int], idle: float) -> bool:
-        """Shrink each pool whose free pages beyond its need exceed the share `idle`. Returns whether any."""
+        """Shrink each pool whose free pages beyond its need exceed the fraction `idle` of its capacity.
+
+        Returns whether any pool shrank.
+        """
         spare = [(pool, pool.table.free - need) for pool, need in zip(self._pools, needs, strict=True)]
         spare = [(pool, pages) for pool, pages in spare if pages > idle * pool.table.capacity]
         for pool, pages in spare:
@@ -108,12 +119,14 @@ class Budget:
         return bool(spare)
 
     def _shrink(self, pool: Pool, capacity: int) -> None:
+        """Compact a pool's pages into its first `capacity`, and free the rest of its memory."""
         moves = pool.table.compaction(capacity)
         pool.copy_pages(moves)
         complete(self._renumber, pool.table, moves, capacity)
         pool.shrink_to_table()
 
     def _renumber(self, table: PageTable, moves: Moves, capacity: int) -> None:
+        """Point the rows and the prefixes at the pages' new places after a compaction. It can run twice."""
         table.renumber(moves)
         self._prefixes.renumber(table, moves)
         table.recount(table.rows, (), self._prefixes.pages_in(table), capacity)

@@ -32,7 +32,7 @@ class PagedCache:
     each layer's first append. Memory is never cleared, and grows with use.
 
     Args:
-        layers: how many there are.
+        layers: the number of attention layers.
         device: by default, that of the first append.
         window: one for all layers, or a list. A token sees itself and the `window - 1` before it.
         dtype: the stored type. `torch.int8` and `torch.float8_e4m3fn` keep a scale for each vector.
@@ -58,13 +58,21 @@ class PagedCache:
             None if max_bytes is None else integer("max_bytes", max_bytes, 0),
         )
         self._v_dims = [0] * layers  # for torch.compile, which cannot trace into the layers
-        # Stands in the autograd graph for appended tensors that wanted a gradient, without keeping them.
+        # Once an appended tensor has required grad, results depend on this marker, so a backward pass
+        # through the cache raises rather than silently giving no gradient.
         with torch.inference_mode(False):
             self._grad_marker = torch.empty(0, device="cpu", requires_grad=True)
         self._wants_grad = False
 
     def sequence(self, tokens: Any = None) -> PagedSequence:
-        """A new sequence: empty, or with the longest remembered prefix of `tokens`, short of them all."""
+        """A new sequence: empty, or starting from the longest remembered prefix of `tokens`.
+
+        The last token is never matched, so the caller always has one to compute logits from. The sequence's
+        `length` says how many were matched.
+
+        Args:
+            tokens: `[tokens]` token ids, as a list or a 1-D tensor.
+        """
         state = self._state.on_host("PagedCache.sequence")
         ids = token_ids(() if tokens is None else tokens)
         return PagedSequence(state, lambda: state.prefixes.match(ids))
@@ -76,15 +84,22 @@ class PagedCache:
         *,
         pad_to: int | None = None,
     ) -> contextlib.AbstractContextManager[None]:
-        """Add `counts` tokens to the sequences: append once to each layer inside the block.
+        """A context manager that adds tokens to `sequences`. Inside it, append once to each layer.
 
-        The step counts when the block ends. After an exception, every sequence is as before.
-        `pad_to` rounds the tokens up to a multiple of it; the extra ones write nothing, and give 0.
+        The step is committed when the block ends. After an exception, every sequence is as before.
+
+        Args:
+            sequences: the batch, as distinct live sequences of this cache.
+            counts: the new tokens of each sequence: one number for all, or `[len(sequences)]`. The step's
+                `tokens` are their sum, packed sequence after sequence.
+            pad_to: rounds `tokens` up to a multiple of this. Padding tokens write nothing, and attention
+                gives 0 for them.
         """
         return self._step(sequences, counts, pad_to, None)
 
     @contextlib.contextmanager
     def _step(self, sequences: Any, counts: Any, pad_to: int | None, blocks: Blocks | None) -> Iterator[None]:
+        """Check the arguments of `step`, and open the step for the sequences that get at least one token."""
         state = self._state.on_host("PagedCache.step")
         if state.step is not None:
             raise RuntimeError("this PagedCache is in a step already: steps cannot be nested")
@@ -106,14 +121,20 @@ class PagedCache:
 
     @property
     def positions(self) -> torch.Tensor:
-        """Where each of the step's tokens stands in its sequence: int64 [tokens], on the device."""
+        """Each of the step's tokens' position in its sequence: int64 `[tokens]`, on the device."""
         state = self._state
         if direct():
             return state.positions()
         return operators.positions(state.handle, state.open_step("positions").tokens, state.device)
 
     def append(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
-        """Write the step's keys and values: [1, heads, tokens, head_dim], sequence after sequence."""
+        """Write the step's keys and values, packed sequence after sequence, into one layer's pages.
+
+        Args:
+            layer: the layer's index.
+            k: `[1, heads, tokens, head_dim]`, of any float dtype.
+            v: `[1, heads, tokens, v_head_dim]`, of any float dtype.
+        """
         layer = self._state.check_layer(layer)
         if direct(k, v):
             self._state.append(layer, k, v)
@@ -133,7 +154,18 @@ class PagedCache:
         softcap: float | None = None,
         sinks: Maybe = None,
     ) -> torch.Tensor:
-        """`kvops.attention` of the step's queries, [1, heads, tokens, head_dim], each over its sequence."""
+        """`kvops.attention` of the step's queries, each over its own sequence. Append to the layer first.
+
+        Args:
+            layer: the layer's index.
+            q: `[1, q_heads, tokens, head_dim]`, packed as the keys are.
+            scale: the factor on scores, by default `head_dim ** -0.5`.
+            softcap: maps a scaled score `s` to `softcap * tanh(s / softcap)`.
+            sinks: `[q_heads]`, an extra logit for each head, which joins the softmax and has no value.
+
+        Returns:
+            `[1, q_heads, tokens, v_head_dim]`, in the dtype of `q`.
+        """
         state, (scale, softcap) = self._state, check_scale_and_softcap(scale, softcap)
         layer, vectors = state.check_layer(layer), given(sinks=sinks)
         if direct(q, *vectors.values()):
@@ -167,7 +199,7 @@ class PagedCache:
         state.run_idempotent(state.prefixes.forget)
 
     def release(self) -> None:
-        """Forget, and give back all the memory that live sequences do not need. Graphs stay valid."""
+        """Forget all prefixes, and free the memory that live sequences do not need. Graphs stay valid."""
         state = self._state.on_host("PagedCache.release")
         if state.step is not None:
             raise RuntimeError("a PagedCache cannot release its memory during a step")
@@ -191,6 +223,7 @@ def _broadcast_to_list(name: str, value: Any, count: int, of: str) -> list[Any]:
 
 
 def _check_counts(counts: Any, sequences: int) -> list[int]:
+    """The `counts` argument of `step` as a list with a non-negative int for each sequence."""
     listed = _broadcast_to_list("counts", counts, sequences, "sequences")
     return [
         each if type(each) is int and each >= 0 else integer(f"counts[{i}]", each, 0)

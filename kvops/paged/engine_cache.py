@@ -54,6 +54,7 @@ class EngineCache(PagedCache):
         return self._step(sequences, counts, pad_to, blocks)
 
     def formats(self) -> Formats:
+        """Each layer's format, for `set_formats` on another cache."""
         return tuple(layer.format for layer in self._state.layers)
 
     def set_formats(self, formats: Formats) -> None:
@@ -89,7 +90,11 @@ class EngineCache(PagedCache):
         return operators.attend_latent(layer, q, scale, rank, self._state.handle).transpose(0, 1)[None]
 
     def set_budget(self, max_bytes: int, *, prefix_bytes: int) -> None:
-        """Call this after `set_formats`: a cache takes a new budget when it chooses its device."""
+        """Limit the pages to `max_bytes`.
+
+        From `prefix_bytes` on, unused prefixes are evicted before a pool grows. Call this after
+        `set_formats`: a cache takes a new budget when it chooses its device.
+        """
         self._state.budget.max_bytes, self._state.budget.prefix_bytes = max_bytes, prefix_bytes
 
     def bytes_for(self, length: int) -> int:
@@ -97,14 +102,17 @@ class EngineCache(PagedCache):
         return sum(pool.table.pages_for(length) * pool.page_bytes for pool in self._state.pools)
 
     def bytes_to_grow(self, sequence: PagedSequence | None, tokens: int) -> int:
-        """`bytes_for` so many more tokens, less the state slot that `sequence` may already own."""
+        """The most bytes that `sequence` needs for `tokens` more tokens.
+
+        A slot of recurrent state that the sequence alone holds is updated in place, and so is not counted.
+        """
         slots, nbytes = self._state.slots, self.bytes_for(tokens)
         if tokens and slots and sequence and sequence.length and not slots.is_shared(sequence._rows[-1]):
             return nbytes - self._state.pools[-1].page_bytes
         return nbytes
 
     def sequence_from(self, tokens: array[int], may_end_at: Callable[[int], bool]) -> PagedSequence:
-        """As `sequence(tokens)`, for a caller that can resume only from the lengths that `may_end_at`."""
+        """As `sequence(tokens)`, but it matches only a prefix whose length `may_end_at` accepts."""
         state = self._state.on_host("PagedCache.sequence")
         return PagedSequence(state, lambda: state.prefixes.match(tokens, may_end_at))
 

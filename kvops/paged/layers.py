@@ -1,4 +1,4 @@
-"""Tokens into and out of one layer's pages, on whichever back end its device has."""
+"""One paged layer's append, read and attention: the plans of their kernels, and the torch back end."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ def format_of(
 
 
 def _check_tokens(name: str, x: Layout, tokens: int) -> None:
+    """Raise unless `x` is [1, heads, tokens, head_dim], with the step's number of tokens."""
     checks.check_four_axes(name, x)
     if (x.shape[0], x.shape[2]) != (1, tokens):
         raise ValueError(
@@ -53,7 +54,10 @@ def _check_tokens(name: str, x: Layout, tokens: int) -> None:
 def plan_append(
     format: PageFormat, k_signature: Signature, v_signature: Signature, tokens: int
 ) -> kernels.launch.Launch | None:
-    """A launch that takes the addresses of the descriptor, k and v. None if there is no kernel to run."""
+    """Check an append to pages, and return a launch that takes the addresses of the descriptor, k and v.
+
+    Returns None on the torch back end, and for 0 tokens.
+    """
     k, v = Layout(*k_signature), Layout(*v_signature)
     _check_tokens("k", k, tokens)
     check_appended(k, v, format.codecs, 1, format.device)
@@ -77,6 +81,7 @@ def plan_append(
 
 
 def append_with_torch(layer: Layer, metadata: Metadata, k: torch.Tensor, v: torch.Tensor) -> None:
+    """The torch back end's append: write `k` and `v`, [1, heads, tokens, head_dim], to the step's slots."""
     assert layer.format is not None
     slots = torch.from_numpy(metadata.slots[metadata.slots >= 0]).to(k.device)
     for side, (x, codec) in enumerate(zip((k, v), layer.format.codecs, strict=True)):
@@ -85,7 +90,10 @@ def append_with_torch(layer: Layer, metadata: Metadata, k: torch.Tensor, v: torc
 
 
 def read(layer: Layer, row: Row, start: int, stop: int) -> list[torch.Tensor]:
-    """Copies of those positions' keys and values, [1, heads, tokens, head_dim]. 8-bit ones come as fp32."""
+    """Copies of a row's keys and values at `start <= position < stop`, each [1, heads, tokens, head_dim].
+
+    Quantized pages are dequantized to fp32.
+    """
     format = layer.format
     assert format is not None
     first, position = start // PAGE_SIZE, torch.arange(start, stop, device=format.device)
@@ -112,7 +120,10 @@ def plan_attend(
     tokens: int,
     latent: bool,
 ) -> PagedLaunch | None:
-    """The plan depends on no length and no sharing, so a captured launch serves every step of its size."""
+    """Check attention over a layer's pages, and plan its launches. None on the torch back end, or for no `q`.
+
+    The plan depends on no length and no sharing, so a captured launch serves every step of its size.
+    """
     q, sinks = Layout(*q_signature), None if sinks_signature is None else Layout(*sinks_signature)
     k, v = format.layout(0), format.layout(1)
     _check_tokens("q", q, tokens)
@@ -135,7 +146,11 @@ def attend_with_torch(
     softcap: float | None,
     latent: bool,
 ) -> torch.Tensor:
-    """[tokens, heads, v_head_dim], as a `PagedLaunch` gives it."""
+    """The torch back end's attention, a sequence at a time. Row `i` has the next `counts[i]` queries of `q`.
+
+    `q` is [1, heads, tokens, head_dim]. The result is [tokens, heads, v_head_dim], as a `PagedLaunch` gives
+    it.
+    """
     assert layer.format is not None
     out, first = q.new_zeros(q.shape[2], q.shape[1], layer.format.codecs[0 if latent else 1].dim), 0
     for row, count in zip(rows, counts, strict=True):
@@ -157,6 +172,7 @@ def attend_with_torch(
 
 
 def advance(layer: Layer, pieces: Pieces, operation: Convolution | Scan) -> torch.Tensor:
+    """Run a recurrent layer's `operation` on the step's tokens, updating each sequence's state slot."""
     out = operation.result().empty()
     if backend(out.device) != "torch":
         operation.launch(out, layer.descriptor, pieces)
@@ -173,6 +189,10 @@ def advance(layer: Layer, pieces: Pieces, operation: Convolution | Scan) -> torc
 
 
 def positions(layer: Layer, metadata: Metadata, device: torch.device) -> torch.Tensor:
+    """Each of the step's tokens' position, int64 [tokens].
+
+    A kernel copies them from the metadata on the device, so that a replayed graph gets the current step's.
+    """
     if backend(device) == "torch" or not metadata.tokens:
         return torch.from_numpy(metadata.positions).to(device, torch.int64)
     result, launch = _plan_positions(device, metadata.tokens)

@@ -1,6 +1,6 @@
-"""Describing a step to the device, once for all the layers of a table.
+"""Building a step's attention metadata on the host: positions, slot mapping, spans and page table.
 
-`kvops/formats/pages.py` has the format.
+It is built once for all the layers of a table. `kvops/formats/pages.py` has its layout.
 """
 
 from collections.abc import Sequence
@@ -29,6 +29,8 @@ _MOVING = slice(Span._fields.index("stop"), Span._fields.index("position") + 1)
 
 
 class Metadata(NamedTuple):
+    """A step's metadata for one page table: `data` is uploaded, and the other fields choose launches."""
+
     data: Array  # int32
     tokens: int
     bounds: Bounds
@@ -43,11 +45,12 @@ class Metadata(NamedTuple):
 
     @property
     def slots(self) -> Array:
+        """A view of each token's slot, `page * PAGE_SIZE + offset`, or -1 for padding."""
         return self.data[HEADER_FIELDS + SLOTS * self.tokens :][: self.tokens]
 
 
 def worst_case_bounds(tokens: int) -> Bounds:
-    """Bounds that hold for every step of so many tokens, as a graph needs.
+    """Bounds that hold for every step of `tokens` tokens, so that a captured graph can serve them all.
 
     A query is in at most its own span, one for the start of its window, and MAX_DEPTH shared ones.
     """
@@ -57,7 +60,11 @@ def worst_case_bounds(tokens: int) -> Bounds:
 def describe_step(
     table: PageTable, rows: Sequence[Row], counts: list[int], tokens: int, same_pages: bool
 ) -> Metadata:
-    """`build_metadata`, which most decode steps can skip: the same rows go on in the `same_pages`."""
+    """The step's metadata, reusing the last step's where possible.
+
+    If the same rows decode one more token and none took a page (`same_pages`), the last metadata is advanced
+    by a token. Otherwise `build_metadata` starts from nothing.
+    """
     decodes = table.window is None and sum(counts) == len(rows)
     last_rows, last = table.last_decode
     if decodes and same_pages and rows == last_rows and tokens == last.tokens:
@@ -69,6 +76,7 @@ def describe_step(
 
 
 def _advanced_one_token(before: Metadata, rows: int) -> Metadata:
+    """A copy of a decode step's metadata, with each of its `rows` sequences one position and one slot on."""
     after = before._replace(data=before.data.copy())
     after.positions[:rows] += 1
     after.slots[:rows] += 1
@@ -167,11 +175,12 @@ def build_metadata(table: PageTable, rows: Sequence[Row], counts: Array, tokens:
 
 
 def _starts(sizes: Array) -> Array:
+    """The exclusive prefix sum of `sizes`."""
     return sizes.cumsum() - sizes
 
 
 def _table_of(span: Span, count: int) -> Array:
-    """[count, SPAN_FIELDS], from fields that are arrays or numbers."""
+    """`count` spans as an array [count, SPAN_FIELDS]. A field of `span` is an array [count] or a number."""
     spans = np.empty((SPAN_FIELDS, count), np.int64)
     for column, field in zip(spans, span, strict=True):
         column[:] = field

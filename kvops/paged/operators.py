@@ -1,4 +1,7 @@
-"""A PagedCache inside torch.compile: operators that call its ordinary methods when the graph runs."""
+"""Custom operators that stand for a PagedCache's methods under torch.compile.
+
+Each takes the cache's handle, a tensor, and calls the eager method when the compiled graph runs.
+"""
 
 import torch
 
@@ -7,6 +10,7 @@ from kvops.ops.library import define
 
 
 def outside_graphs_only(what: str) -> RuntimeError:
+    """The error to raise when `what`, a method that works on the host, is called in a graph."""
     return RuntimeError(
         f"{what} works on the host, which a captured or compiled function cannot follow: "
         "use a PagedCache's positions, append and attend there, and the rest around it"

@@ -35,6 +35,8 @@ class Layer:
 
 
 class Pool:
+    """The device memory of the layers that share a page table. The table says which pages are in use."""
+
     def __init__(self, table: PageTable, layers: int, device: torch.device) -> None:
         self.table, self.device = table, device
         with torch.inference_mode(False):
@@ -49,12 +51,13 @@ class Pool:
         return sum(layer.buffer.nbytes for layer in self._formatted)
 
     def headroom(self, capacity: int) -> int:
-        """Pages beyond `capacity` that pay for the next growth."""
+        """Pages to add beyond `capacity`, to amortize the next growth. Growing by mapping needs fewer."""
         large = capacity * self.page_bytes > SMALL_BYTES * len(self.layers)
         mapped = large and virtual_memory.granule(self.device)
         return int(capacity * (MAPPED_HEADROOM if mapped else COPIED_HEADROOM))
 
     def set_format(self, layer: Layer, format: Format) -> None:
+        """Give a layer its format, and allocate as many pages for it as the table has."""
         # Addresses for four times an equal share of the device, since layers may differ in size.
         no_pages = torch.empty(0, format.page_bytes, dtype=torch.uint8, device=self.device)
         empty = Buffer(no_pages, 1, share=4 / len(self.layers))
@@ -65,7 +68,7 @@ class Pool:
         self.write_descriptors()
 
     def grow(self, capacity: int) -> None:
-        """If it fails, nothing has changed."""
+        """Grow every layer, and the table, to `capacity` pages. If it fails, nothing has changed."""
         held, buffers = self.table.capacity, [layer.buffer for layer in self._formatted]
         may_map = held > 0 or capacity * self.page_bytes > FIRST_BYTES
         buffers = resize_all(buffers, capacity, 0, held, may_map=may_map)
@@ -75,7 +78,10 @@ class Pool:
         self.table.grow(capacity)
 
     def shrink_to_table(self) -> None:
-        """Move to memory of the table's size, a layer at a time: a mapping cannot be cut short."""
+        """Free the memory beyond the table's capacity.
+
+        A mapping cannot be cut short, so each layer in turn is copied to a smaller allocation.
+        """
         self._drop_step()
         capacity = self.table.capacity
         for layer in self._formatted:
@@ -87,6 +93,7 @@ class Pool:
         self.write_descriptors()
 
     def upload_step(self, metadata: np.ndarray[Any, Any]) -> None:
+        """Copy a step's int32 metadata to the device buffer that the descriptors point to."""
         if self._step is None or len(self._step.tensor) < len(metadata):
             with torch.inference_mode(False):
                 larger = torch.empty(2 * len(metadata), dtype=torch.int32, device=self.device)
@@ -96,6 +103,7 @@ class Pool:
         upload_into(self._step.tensor[: len(metadata)], metadata)
 
     def copy_pages(self, moves: Moves) -> None:
+        """Copy each (from, to) pair of pages in every layer, in one launch."""
         if not moves:
             return
         pairs = upload(moves, self.device, torch.int32)
@@ -107,11 +115,13 @@ class Pool:
             launch(self.descriptors.data_ptr(), pairs.data_ptr(), len(moves))
 
     def _drop_step(self) -> None:
+        """Free the metadata's buffer, once the kernels that are queued on this stream have read it."""
         if self._step is not None:
             self._step.hold_for_stream()
         self._step = None
 
     def write_descriptors(self) -> None:
+        """Upload each layer's descriptor: the current addresses of its pages and of the step's metadata."""
         descriptors = np.zeros((len(self.layers), DESCRIPTOR_FIELDS), np.int64)
         for fields, layer in zip(descriptors, self.layers, strict=True):
             no_step = layer.descriptor + ZERO * fields.itemsize
@@ -122,6 +132,7 @@ class Pool:
 
 
 def fill_addresses(descriptor: np.ndarray[Any, Any], format: Format, pages: torch.Tensor) -> None:
+    """Write the page size, and the address of each array in page 0 of `pages`, into a host descriptor."""
     *offsets, descriptor[PAGE_BYTES] = format.offsets
     descriptor[: len(offsets)] = np.add(offsets, pages.data_ptr())
 

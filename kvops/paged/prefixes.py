@@ -1,4 +1,4 @@
-"""Remembered prefixes: a trie of pages, keyed by their tokens. Pure Python, with no tensor in it.
+"""The prefix cache: a trie of pages, keyed by their tokens, with LRU eviction. It holds no tensor.
 
 Recurrent state is known only where a checkpoint was taken, so a match backs off to the last node with one.
 """
@@ -18,8 +18,8 @@ from kvops.paged.table import Moves, PageTable, Row
 class Node:
     """The tokens of one page, which follow its parent's. Only a leaf may have less than a whole page.
 
-    `pages[t]` is its page in table `t`. `held[t]` is False if a window had already given that page back, or
-    if the table has slots and the node no checkpoint.
+    `pages[t]` is the node's page in table `t`, and is valid only if `held[t]`. That is False if a sliding
+    window had already freed the page, or if table `t` holds recurrent state and the node has no checkpoint.
     """
 
     __slots__ = ("children", "has_short_child", "held", "pages", "parent", "tokens")
@@ -32,13 +32,14 @@ class Node:
 
 
 def _path_from(node: Node) -> Iterator[Node]:
-    """The node and its ancestors, but for the root."""
+    """The node and its ancestors, excluding the root."""
     while node.parent is not None:
         yield node
         node = node.parent
 
 
 def _pages_of(tokens: array[int], *, with_rest: bool = False) -> Iterator[bytes]:
+    """The trie's keys for `tokens`: the bytes of each whole page, and `with_rest`, of a partial last page."""
     data, size = tokens.tobytes(), PAGE_SIZE * tokens.itemsize
     return (
         data[start : start + size] for start in range(0, len(data) - (0 if with_rest else size - 1), size)
@@ -46,6 +47,8 @@ def _pages_of(tokens: array[int], *, with_rest: bool = False) -> Iterator[bytes]
 
 
 class PrefixIndex:
+    """The remembered prefixes of one cache. Each node holds a reference to a page in each of `tables`."""
+
     def __init__(self, tables: Sequence[PageTable]) -> None:
         self._tables = tables
         self._paged = sum(not isinstance(table, SlotTable) for table in tables)  # any slots come after these
@@ -54,7 +57,10 @@ class PrefixIndex:
         self._nodes: OrderedDict[Node, None] = OrderedDict()
 
     def remember(self, tokens: array[int], rows: Sequence[Row], exactly: bool = False) -> None:
-        """Its whole pages; or `exactly` all of it, with a checkpoint of any recurrent state."""
+        """Add the whole pages of `tokens` to the trie. `rows` are the sequence's, one for each table.
+
+        With `exactly`, also add a partial last page, and a checkpoint of any recurrent state.
+        """
         node = self._root
         for i, key in enumerate(_pages_of(tokens, with_rest=exactly)):
             if key not in node.children:
@@ -85,6 +91,7 @@ class PrefixIndex:
         ]
 
     def cached_length(self, tokens: array[int]) -> int:
+        """How many leading `tokens` lie in cached whole pages, even if no sequence can resume there."""
         return len(self._whole_pages(tokens)) * PAGE_SIZE
 
     def evict(self, enough: Callable[[], bool]) -> None:
@@ -107,11 +114,12 @@ class PrefixIndex:
                 self._drop(node)
 
     def forget(self) -> None:
+        """Evict every prefix."""
         for node in list(self._nodes):
             self._drop(node)
 
     def rebuild_eviction_order(self) -> None:
-        """Work out the order of eviction again from the trie, whatever state it was in."""
+        """Rebuild the LRU list from the trie after an interrupted change, children before parents."""
         nodes = list(self._root.children.values())
         for node in nodes:
             nodes += node.children.values()
@@ -123,10 +131,12 @@ class PrefixIndex:
         self._nodes = OrderedDict.fromkeys(sorted(reversed(nodes), key=last_use.__getitem__))
 
     def pages_in(self, table: PageTable) -> list[int]:
+        """The pages of `table` that prefixes hold, once for each reference."""
         t = self._tables.index(table)
         return [node.pages[t] for node in self._nodes if node.held[t]]
 
     def renumber(self, table: PageTable, moves: Moves) -> None:
+        """Follow a compaction of `table`, which moved each (from, to) pair of pages."""
         t, moved = self._tables.index(table), dict(moves)
         for node in self._nodes:
             node.pages[t] = moved.get(node.pages[t], node.pages[t])
@@ -145,6 +155,7 @@ class PrefixIndex:
             table.check(self.pages_in(table))
 
     def _whole_pages(self, tokens: array[int]) -> list[Node]:
+        """The nodes that match the leading whole pages of `tokens`, from the root down."""
         node, path = self._root, []
         for key in _pages_of(tokens):
             if key not in node.children:
@@ -153,7 +164,7 @@ class PrefixIndex:
         return path
 
     def _prefixes_of(self, tokens: array[int]) -> Iterator[tuple[list[Node], int]]:
-        """Each remembered one that leaves a token out, as its nodes and its length. The longest is first."""
+        """Each cached prefix of `tokens` that leaves a token out, as (nodes, length), longest first."""
         path = self._whole_pages(tokens)
         while True:
             node, length = path[-1] if path else self._root, len(path) * PAGE_SIZE
@@ -168,13 +179,17 @@ class PrefixIndex:
             path.pop()
 
     def _attach_page(self, node: Node, t: int, page: int, held: bool) -> None:
+        """Give `node` its `page` in table `t`, unless it has one. Only a `held` page takes a reference."""
         if not node.held[t]:
             node.pages[t], node.held[t] = page, held
             if held:
                 self._tables[t].remember(page)
 
     def _can_resume(self, path: list[Node], length: int) -> bool:
-        """Whether the path has any checkpoint, and the pages that each window needs from that length."""
+        """Whether a sequence can continue from this prefix.
+
+        It needs a checkpoint of any recurrent state, and every page within each sliding window at `length`.
+        """
         return all(path[-1].held[self._paged :]) and all(
             node.held[t]
             for t, table in enumerate(self._tables)
@@ -183,6 +198,7 @@ class PrefixIndex:
         )
 
     def _held_pages(self, node: Node) -> Iterator[tuple[PageTable, int]]:
+        """The (table, page) pairs that `node` holds a reference to."""
         return (
             (table, page)
             for table, page, held in zip(self._tables, node.pages, node.held, strict=True)
@@ -190,14 +206,17 @@ class PrefixIndex:
         )
 
     def _in_use(self, node: Node) -> bool:
+        """Whether a live sequence shares one of the node's pages, which eviction would then not free."""
         return any(table.refcounts[page] for table, page in self._held_pages(node))
 
     def _touch(self, node: Node) -> None:
+        """Mark `node` and its ancestors as the most recently used."""
         for each in _path_from(node):
             self._nodes[each] = None
             self._nodes.move_to_end(each)
 
     def _drop(self, leaf: Node) -> None:
+        """Remove a leaf from the trie, and release its pages."""
         assert leaf.parent is not None
         del leaf.parent.children[leaf.tokens], self._nodes[leaf]
         for table, page in self._held_pages(leaf):

@@ -1,4 +1,7 @@
-"""Cutting a sequence's queries where they do not simply see all earlier keys in their window."""
+"""Splitting a sequence's queries into segments, for masks other than causal with a sliding window.
+
+There are two: chunked attention (Llama 4), and blocks that attend both ways (Gemma's images).
+"""
 
 from __future__ import annotations
 
@@ -12,14 +15,18 @@ from kvops.paged.table import PageTable, Row
 
 
 class Blocks(NamedTuple):
-    """Runs of a step's tokens, such as images, in which each also sees those after it."""
+    """Runs of a step's tokens, such as images, within which attention is bidirectional."""
 
-    ranges: Sequence[Sequence[tuple[int, int]]]  # for each sequence, their positions
+    ranges: Sequence[Sequence[tuple[int, int]]]  # for each sequence, each block's (start, stop) positions
     windows_only: bool  # layers with no window stay causal
 
 
 class Segment(Row):
-    """Stands for a row in some of its queries, which begin at `length` and see no key before `floor`."""
+    """A run of one sequence's queries, which attention treats as a row of its own.
+
+    The queries start at position `length`, and see no key before `floor`. If `is_block`, they also see each
+    other both ways.
+    """
 
     __slots__ = ("floor", "is_block")
 
@@ -31,7 +38,7 @@ class Segment(Row):
 def segments_of(
     table: PageTable, rows: Sequence[Row], counts: list[int], blocks: Blocks | None
 ) -> tuple[Sequence[Row], list[int]]:
-    """The rows and counts that attention takes. They are the step's own, but for chunks and blocks."""
+    """The rows and query counts to attend with: the step's own, split at the edges of chunks and blocks."""
     if blocks is not None and blocks.windows_only and table.window is None:
         blocks = None
     if blocks is None and table.chunk is None:

@@ -32,11 +32,11 @@ class PagedSequence:
 
     @property
     def length(self) -> int:
-        """Its tokens, counting any that a window has evicted. A step's tokens count once it ends."""
+        """The number of tokens, with any that a window has evicted. A step's tokens count once it ends."""
         return self._rows[0].length if self._rows else 0
 
     def fork(self) -> PagedSequence:
-        """A new sequence with the same tokens. They share their pages until one writes into the last."""
+        """A new sequence with the same tokens. The two share their pages, with copy-on-write."""
         rows = self._rows_between_steps("fork")
         return PagedSequence(
             self._state, lambda: [table.add_row(row.pages, row.first, row.length) for table, row in rows]
@@ -60,7 +60,14 @@ class PagedSequence:
         self._state.run_idempotent(lambda: [table.truncate(row, length) for table, row in rows])  # type: ignore[func-returns-value]
 
     def remember(self, tokens: Any) -> None:
-        """These were its first tokens: later sequences may start from them, even after this one is freed."""
+        """Add the sequence's whole pages to the prefix cache, for later sequences to start from.
+
+        The prefix outlives this sequence.
+
+        Args:
+            tokens: `[tokens]` ids of the sequence's first tokens, as a list or a 1-D tensor; at most
+                `length`.
+        """
         self._rows_between_steps("remember")
         ids = token_ids(tokens)
         if len(ids) > self.length:
@@ -68,7 +75,15 @@ class PagedSequence:
         self._state.run_idempotent(self._state.prefixes.remember, ids, self._rows)
 
     def read(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Copies of its keys and values, [1, heads, tokens, head_dim]; with a window, only those in it."""
+        """Copies of the sequence's keys and values in one layer, dequantized if need be.
+
+        Args:
+            layer: the layer's index.
+
+        Returns:
+            Keys `[1, heads, tokens, head_dim]` and values `[1, heads, tokens, v_head_dim]`. With a window,
+            `tokens` is at most the window.
+        """
         state, index = self._state, self._state.check_layer(layer)
         table, row = self._live_rows("read")[state.table_of[index]]
         format = state.layers[index].format if state.layers else None
@@ -79,7 +94,7 @@ class PagedSequence:
         return from_rounded(k, format.codecs[0].read_dtype), from_rounded(v, format.codecs[1].read_dtype)
 
     def free(self) -> None:
-        """Give its pages back now, rather than when it is collected. Freeing it again does nothing."""
+        """Release the pages now, rather than at garbage collection. Freeing again does nothing."""
         if self._rows:
             self._rows_between_steps("free")
             self._state.run_idempotent(self._state.free, self._rows)
@@ -93,12 +108,14 @@ class PagedSequence:
         )
 
     def _live_rows(self, what: str) -> list[tuple[PageTable, Row]]:
+        """The sequence's (table, row) pairs, for the method `what`. Raises once freed, or in a graph."""
         self._state.on_host(f"a sequence's {what}")
         if not self._rows:
             raise ValueError(f"cannot {what} a sequence that has been freed")
         return list(zip(self._state.tables, self._rows, strict=True))
 
     def _rows_between_steps(self, what: str) -> list[tuple[PageTable, Row]]:
+        """`_live_rows`, which also raises if the sequence is in the open step."""
         rows = self._live_rows(what)
         if self in self._state.stepping_sequences:
             raise RuntimeError(f"cannot {what} a sequence during its step: do it after the `with` block")
@@ -122,6 +139,7 @@ def rows_of(sequences: list[Any], state: State) -> list[list[Row]]:
 
 
 def token_ids(tokens: Any) -> array[int]:
+    """`tokens`, a flat iterable or 1-D tensor of ids, as an int64 array. Anything else is a TypeError."""
     if isinstance(tokens, array) and tokens.typecode == "q":
         return tokens
     listed = tokens.tolist() if hasattr(tokens, "tolist") else tokens

@@ -18,7 +18,10 @@ Array = np.ndarray[Any, Any]
 
 
 class Tree(NamedTuple):
-    """The sorted rows from `first` up to `last` all see the keys from `start` up to `stop`."""
+    """The shared prefixes of a step, as a tree for cascade attention.
+
+    For prefix `i`, the sorted rows `first[i] <= row < last[i]` all see the keys `start[i] <= key < stop[i]`.
+    """
 
     first: Array  # `first` to `parent` are [prefixes]
     last: Array
@@ -30,9 +33,10 @@ class Tree(NamedTuple):
 
 
 def find_shared(tables: list[bytes], lengths: Array, oldest: Array) -> tuple[Array, Tree]:
-    """The sorted order of two or more rows, and what they share.
+    """Sort two or more rows by their page numbers. Returns that order, and the tree of prefixes they share.
 
-    `tables` has their int32 page numbers. All of a row's queries see its keys from `oldest` up to its length.
+    `tables` has each row's int32 page numbers. `lengths` and `oldest` are [rows]: all of a row's queries see
+    its keys from `oldest` up to its length.
     """
     padded = np.array(tables)
     order = padded.argsort()

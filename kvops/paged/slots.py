@@ -15,6 +15,8 @@ from kvops.paged.table import Demand, PageTable, Row
 
 
 class SlotTable(PageTable):
+    """A page table in which a row with any tokens holds exactly one page: its slot of recurrent state."""
+
     def __init__(self) -> None:
         super().__init__(None)
 
@@ -25,10 +27,15 @@ class SlotTable(PageTable):
         return 0
 
     def is_shared(self, row: Row) -> bool:
+        """Whether a fork or a checkpoint also holds the row's slot, so that it must not be overwritten."""
         return self.refcounts[row.pages[0]] + self._prefix_refcounts[row.pages[0]] > 1
 
     def demand(self, rows: Sequence[Row], counts: Sequence[int]) -> Demand:
-        """No holder of a shared slot may keep it: the others read it in the same launch."""
+        """The slots that a step needs: one for each new row, and one for each row whose slot is shared.
+
+        Unlike a shared page, a shared slot is kept by none of its writers, since the other rows read it in
+        the same launch.
+        """
         new = [(row, 1) for row in rows if not row.pages]
         moving = [row for row in rows if row.pages and self.is_shared(row)]
         for_checkpoints = sum(self.refcounts[row.pages[0]] == 1 for row in moving)
@@ -36,7 +43,11 @@ class SlotTable(PageTable):
 
 
 def describe_pieces(rows: Sequence[Row], counts: list[int], tokens: int, left: dict[Row, int]) -> Pieces:
-    """The rows already have the slots that they write. `left` has those that some only read."""
+    """A step's metadata for recurrent layers. Row `i` adds `counts[i]` tokens, and padding fills to `tokens`.
+
+    Each row already holds the slot that it writes. `left` maps a row that moved off a shared slot to that old
+    slot, which the row reads.
+    """
     real = sum(counts)
     lengths = np.array(counts + [1] * (tokens - real), np.int64)
     padding = [NO_SLOT] * (tokens - real)

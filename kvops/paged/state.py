@@ -37,7 +37,11 @@ class AppendCountError(RuntimeError):
 
 
 class State:
-    """The state behind a PagedCache. As a `Replayable`, its uses are (operation, layer) pairs."""
+    """The state behind a PagedCache.
+
+    It implements `Replayable`, so that `kvops.graphed` can track a step's appends across graph replays. The
+    `uses` of that protocol are the (operation, layer) pairs in the graph.
+    """
 
     def __init__(
         self,
@@ -48,7 +52,10 @@ class State:
         recurrent: int = 0,
         chunked: bool = False,
     ) -> None:
-        """The `recurrent` layers follow those that attend, and have the last table."""
+        """`windows` has an entry for each attention layer. Layers with the same window share a page table.
+
+        The `recurrent` layers are numbered after the attention layers, and share the last table.
+        """
         distinct, self.attending = list(dict.fromkeys(windows)), len(windows)
         self.slots = SlotTable() if recurrent else None
         self.tables = [PageTable(window, chunked=chunked) for window in distinct] + (
@@ -60,7 +67,7 @@ class State:
         self.step: Step | None = None
         self.stepping_sequences: set[object] = set()  # holding them also keeps them from being collected
         self._rows_of: dict[weakref.ref[Any], list[Row]] = {}  # by sequence, one for each table
-        # The garbage collector may run in the middle of any change, so it only leaves a note here.
+        # The garbage collector may run in the middle of any change, so it only queues sequences here.
         self._collected: deque[weakref.ref[Any]] = deque()
         self._given_device, self._dtype, self._max_bytes = device, dtype, max_bytes
         self._formatted = False  # whether a step has been committed, so that every layer has its format
@@ -75,7 +82,10 @@ class State:
         self.anchor = [pool.descriptors for pool in pools]
 
     def on_host(self, what: str) -> State:
-        """Frees collected sequences, and returns `self`. It raises in a graph, which skips host work."""
+        """Begin the host-side method named `what`: free garbage-collected sequences, and return `self`.
+
+        Raises in a captured or compiled function, whose replays would skip the host's work.
+        """
         if torch.compiler.is_dynamo_compiling():
             operators.refuse(self.handle, what)
         if recording.get() is not None or self.capturing():
@@ -85,27 +95,34 @@ class State:
         return self
 
     def check_layer(self, layer: int) -> int:
+        """`layer` as an int, after checking that it is the index of an attention layer."""
         layer = integer("layer", layer)
         if not 0 <= layer < self.attending:
             raise IndexError(f"layer is {layer}: expected 0 to {self.attending - 1}")
         return layer
 
     def add_sequence(self, sequence: object, rows: list[Row]) -> None:
-        """The sequence owns `rows` until it is collected, or `free` empties that list."""
+        """Register `sequence` as the owner of `rows`, which are freed when it is garbage-collected."""
         self._rows_of[weakref.ref(sequence, self._collected.append)] = rows
 
     def free(self, rows: list[Row]) -> None:
+        """Release a sequence's pages in every table, and empty its list of `rows`."""
         freed, rows[:] = rows[:], []
         for table, row in zip(self.tables, freed, strict=False):
             table.remove_row(row)
 
     def _free_collected(self) -> None:
+        """Free the rows of the sequences that the garbage collector has queued."""
         while self._collected:
             self.free(self._rows_of.pop(self._collected[0], []))
             self._collected.popleft()
 
     def run_idempotent(self, change: Callable[..., Any], *args: Any) -> None:
-        """Once `change(*args)` has begun, it is carried out to its end. It must be able to run twice."""
+        """Run `change(*args)` to its end, even if Ctrl-C interrupts it.
+
+        After an exception the refcounts are rebuilt, the change runs again, and the exception is re-raised.
+        So the change must be safe to run twice.
+        """
         try:
             change(*args)
         except BaseException:
@@ -114,7 +131,11 @@ class State:
             raise
 
     def rebuild_refcounts(self) -> None:
-        """After a change was cut short: work out all else from the sequences' rows and the prefixes' trie."""
+        """Recover from an interrupted change.
+
+        The sequences' rows and the prefix trie are the truth. Refcounts, free lists, the LRU order and the
+        descriptors are derived from them again.
+        """
         self.prefixes.rebuild_eviction_order()
         for t, table in enumerate(self.tables):
             rows = [rows[t] for rows in self._rows_of.values() if rows]
@@ -125,6 +146,7 @@ class State:
 
     @contextlib.contextmanager
     def stepping(self, step: Step, sequences: Sequence[object]) -> Iterator[None]:
+        """Open `step` for the block: reserve its pages, then commit it, or after any exception undo it."""
         try:
             if self.device is None:
                 self._set_pools(self._given_device or _default_device())
@@ -147,6 +169,7 @@ class State:
             raise
 
     def positions(self) -> torch.Tensor:
+        """The open step's token positions, int64 [tokens]."""
         step, uses = self.open_step(POSITIONS), recorded_uses(self, "PagedCache")
         assert self.device is not None
         if uses is not None:
@@ -154,6 +177,7 @@ class State:
         return layers.positions(self.layers[0], step.metadata[0], self.device)
 
     def append(self, index: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        """Write `k` and `v`, [1, heads, tokens, head_dim], into the pages of layer `index`, once a step."""
         step, uses = self.open_step(APPEND), recorded_uses(self, "PagedCache")
         capturing = self.capturing()
         if capturing and uses is None:
@@ -184,7 +208,7 @@ class State:
         softcap: float | None,
         latent: bool = False,
     ) -> torch.Tensor:
-        """Returns [tokens, heads, v_head_dim]."""
+        """Attention of `q`, [1, heads, tokens, head_dim], over layer `index`: [tokens, heads, v_head_dim]."""
         step, uses = self.open_step(ATTEND), recorded_uses(self, "PagedCache")
         if not self._has_append(step, index, uses):
             raise RuntimeError(f"layer {index} has had no append in this step: append before you attend")
@@ -215,7 +239,7 @@ class State:
         return launch(bounds, *addresses, seq_lens=descriptor, schedules=schedules)
 
     def advance(self, index: int, operation: Convolution | Scan) -> torch.Tensor:
-        """Take the step's tokens through a recurrent layer. It counts as that layer's append."""
+        """Run the step's tokens through recurrent layer `index`. This counts as the layer's append."""
         step, uses, layer = self.open_step(APPEND), recorded_uses(self, "PagedCache"), self.layers[index]
         if self._has_append(step, index, uses) or index in step.advanced:
             raise AppendCountError(f"recurrent layer {index} has had its tokens in this step")
@@ -236,15 +260,23 @@ class State:
         return layers.advance(layer, pieces, operation)
 
     def open_step(self, what: str) -> Step:
+        """The step that is open. If there is none, raises an error that names the method `what`."""
         if self.step is None:
             raise RuntimeError(f"PagedCache.{what} needs a step: use it inside `with cache.step(...)`")
         return self.step
 
     def _has_append(self, step: Step, index: int, uses: Uses | None) -> bool:
-        """A captured append has not run, so only the recording knows of it."""
+        """Whether layer `index` has had its append in this step.
+
+        An append under graph capture has not run, so only the recorded `uses` know of it.
+        """
         return index in step.appended or (uses is not None and (APPEND, index) in uses)
 
     def _format_layer(self, step: Step, index: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        """Take a layer's format from its first append, and allocate its pages.
+
+        The cache's very first append also decides the device, unless the user gave one.
+        """
         assert self.device is not None
         device = self.device if self._given_device or step.appended else k.device
         format = layers.format_of(k, v, self._dtype, device)
@@ -255,6 +287,7 @@ class State:
         self.budget.admit(self.pools[self.table_of[index]], self.layers[index], format)
 
     def capturing(self) -> bool:
+        """Whether the current stream is capturing a CUDA graph."""
         return (
             self.device is not None
             and self.device.type == "cuda"
@@ -262,17 +295,20 @@ class State:
         )
 
     def variant(self) -> int | None:
+        """The part of a graph's key that this cache decides: the step's number of tokens."""
         return None if self.step is None else self.step.tokens
 
     def checkpoint(self) -> set[int]:
+        """The layers that have had their append, for `roll_back` to return to if a graphed call fails."""
         return set() if self.step is None else set(self.step.appended)
 
     def roll_back(self, checkpoint: set[int]) -> None:
-        """A step's tokens count only when it ends, and appending again overwrites them."""
+        """Forget the appends since `checkpoint`. No data is restored, since appending again overwrites it."""
         if self.step is not None:
             self.step.appended = checkpoint
 
     def can_replay(self, uses: Uses) -> bool:
+        """Whether a graph's `uses` are valid now: each layer appends once, and before it attends."""
         appended = set(self.open_step("graphed").appended)
         for what, index in uses:
             if what != POSITIONS and (index in appended) != (what == ATTEND):
@@ -282,16 +318,20 @@ class State:
         return True
 
     def prepare_replay(self, uses: Uses) -> None:
-        """Entering the step has reserved the pages and uploaded the metadata."""
+        """Note the recurrent layers that the replay will overwrite, in case the step is undone.
+
+        Nothing else is needed: opening the step has reserved the pages and uploaded the metadata.
+        """
         if self.slots is not None:
             self.open_step("graphed").advanced.update(index for _, index in uses if index >= self.attending)
 
     def commit_replay(self, uses: Uses) -> None:
+        """Count the replayed graph's appends as done."""
         self.open_step("graphed").appended.update(index for what, index in uses if what == APPEND)
 
 
 def _default_device() -> torch.device:
-    """For `positions`, until the first append shows the real one."""
+    """The device that `positions` uses in a first step, until the first append shows the real one."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")

@@ -17,7 +17,11 @@ from kvops.paged.table import Demand, Moves, PageTable, Row
 
 
 class Step:
-    """`rows[t][i]` is sequence `i`'s row in table `t`. It adds `counts[i]` tokens, at least one."""
+    """One step's changes to the page tables.
+
+    `rows[t][i]` is sequence `i`'s row in table `t`. The sequence adds `counts[i]` tokens, at least one.
+    `tokens` is their sum with any padding.
+    """
 
     def __init__(
         self,
@@ -29,8 +33,8 @@ class Step:
     ) -> None:
         self.rows, self.counts, self.tokens = rows, counts, tokens
         self.metadata: list[Any] = []  # by table: its `Metadata`, or for slots their `Pieces`
-        self.segments: list[tuple[Sequence[Row], list[int]]] = []  # by table, what attention takes for rows
-        self.appended: set[int] = set()  # layers
+        self.segments: list[tuple[Sequence[Row], list[int]]] = []  # by table: `segments_of` its rows
+        self.appended: set[int] = set()  # the layers that have had their append
         self.advanced: set[int] = set()  # recurrent layers whose launch may have run
         self._tables, self._blocks = tables, blocks
         self._moves: list[Moves] = []
@@ -39,7 +43,10 @@ class Step:
         self._before: list[tuple[Row, int, int]] = []
 
     def begin(self, pools: Sequence[Pool], budget: Budget) -> None:
-        """If this raises, `undo` still has to be called."""
+        """Reserve pages, copy the shared pages that will be written, and upload the step's metadata.
+
+        If this raises, the caller must still call `undo`.
+        """
         demands = self._demands()
         if any(demand.pages > table.free for demand, table in zip(demands, self._tables, strict=True)):
             budget.make_room(demands, len(self.counts))
@@ -60,14 +67,16 @@ class Step:
             pool.upload_step(metadata.data)
 
     def commit(self) -> None:
+        """Advance the rows' lengths. Release the originals of copied pages, and pages behind a window."""
         self._before = [(row, row.first, row.length) for rows in self.rows for row in rows]
         for table, rows, moves in zip(self._tables, self.rows, self._moves, strict=True):
             table.commit(rows, self.counts, moves)
 
     def undo(self) -> None:
-        """Put the rows back, from any point up to the end of `commit`. The tables then need a recount.
+        """Restore the rows, from any point up to the end of `commit`.
 
-        A recurrent state that was overwritten cannot be put back, so its sequence is left empty.
+        The caller must then rebuild the refcounts. A recurrent state that was overwritten cannot be restored,
+        so its sequence is left empty.
         """
         for row, first, length in self._before:
             row.first, row.length = first, length

@@ -22,10 +22,10 @@ NO_STEP = None, None
 
 
 class Row:
-    """One sequence. Position `p` is in `pages[p // PAGE_SIZE]`.
+    """One sequence's block table. Position `p` is in `pages[p // PAGE_SIZE]`.
 
-    A window has given back the pages before `first`. Their numbers stay in the list, so that forks still
-    have a common prefix when `find_shared` compares them.
+    A sliding window has released the pages before index `first`. Their numbers stay in the list, so that
+    forks still have a common prefix when `find_shared` compares them.
     """
 
     __slots__ = ("first", "length", "pages")
@@ -35,18 +35,20 @@ class Row:
 
 
 class Demand(NamedTuple):
-    """What a step needs of a table."""
+    """The pages that a step needs from a table."""
 
     copying: list[Row]  # rows that write into a shared last page, and so need a copy of it
     growing: list[tuple[Row, int]]  # rows that need new pages, and how many
-    pages: int
-    pages_without_prefixes: int  # if no prefix were remembered
+    pages: int  # free pages needed in all
+    pages_without_prefixes: int  # the same if every prefix were evicted, which spares some copies
 
 
 class PageTable:
+    """The page allocator of one pool: the sequences' rows, each page's refcounts, and the free list."""
+
     def __init__(self, window: int | None, *, chunked: bool = False) -> None:
         self.window = window
-        self.chunk = window if chunked else None  # a token then sees only those of its own chunk
+        self.chunk = window if chunked else None  # a token then sees only the keys of its own chunk
         # Pages that a row keeps: the window and ROLLBACK, counted back from the start of its last page,
         # so that a prefix which ends there can roll back too.
         self.window_pages = MAX_PAGES if window is None else cdiv(window + ROLLBACK, PAGE_SIZE) + 1
@@ -68,14 +70,15 @@ class PageTable:
         return len(self._free)
 
     def pages_for(self, length: int) -> int:
-        """The most that a row holds on its way to that length, a token at a time."""
+        """The most pages that a row holds while it grows to `length`, a token at a time."""
         return min(cdiv(length, PAGE_SIZE), self.window_pages + 1)
 
     def spare(self, sequences: int) -> int:
-        """Pages for about eight decode steps."""
+        """The least headroom to grow by: pages for about eight decode steps of `sequences` rows."""
         return sequences // 4
 
     def add_row(self, pages: Iterable[int], first: int, length: int) -> Row:
+        """A new row that shares existing `pages`, from index `first` on: for a fork, or a cached prefix."""
         row = Row(pages, first, length)
         for page in row.pages[first:]:
             self.used += not self.refcounts[page]
@@ -92,20 +95,26 @@ class PageTable:
         return 0 if self.window is None else max(length - self.window, 0) // PAGE_SIZE
 
     def truncate(self, row: Row, length: int) -> None:
-        """`length` must be 0, or a length whose `first_needed_page` the row still holds."""
+        """Cut a row to `length` tokens, and release the pages after them.
+
+        `length` must be 0, or a length whose `first_needed_page` the row still holds.
+        """
         kept, self.last_sharing, self.last_decode = cdiv(length, PAGE_SIZE), None, NO_STEP
         self._let_go(row.pages[max(kept, row.first) :])
         del row.pages[kept:]
         row.first, row.length = min(row.first, kept), length
 
     def remember(self, page: int) -> None:
+        """Add a cached prefix's reference to `page`."""
         self._prefix_refcounts[page] += 1
 
     def forget(self, page: int) -> None:
+        """Drop a cached prefix's reference to `page`, and free the page if that was the last reference."""
         self._prefix_refcounts[page] -= 1
         self._free_if_unused(page)
 
     def demand(self, rows: Sequence[Row], counts: Sequence[int]) -> Demand:
+        """The new pages and the copy-on-write pages needed for row `i` to add `counts[i]` tokens."""
         refcounts, prefix_refcounts = self.refcounts, self._prefix_refcounts
         sharing, growing = [], []
         for row, count in zip(rows, counts, strict=True):
@@ -128,7 +137,10 @@ class PageTable:
         return Demand(copying, growing, needed, needed - for_prefixes)
 
     def reserve(self, demand: Demand) -> Moves:
-        """Give the rows their pages. A copied page stays held until the step ends."""
+        """Allocate the pages of `demand` to its rows. Returns the copy-on-write moves for the pool to make.
+
+        The original of a copied page stays held until `commit`, so that the step can be undone.
+        """
         moves = []
         for row in demand.copying:
             moves.append((row.pages[-1], self._take()))
@@ -138,6 +150,7 @@ class PageTable:
         return moves
 
     def commit(self, rows: Sequence[Row], counts: Sequence[int], moves: Moves) -> None:
+        """End a step: release the originals of copied pages, advance the lengths, and slide the windows."""
         self._let_go([original for original, _ in moves])
         for row, count in zip(rows, counts, strict=True):
             row.length += count
@@ -146,7 +159,7 @@ class PageTable:
                 self.slide(row, row.length - count)
 
     def slide(self, row: Row, length: int) -> None:
-        """Give back the pages beyond the window's reach, but for those needed to go back to `length`."""
+        """Release the row's pages that have left the window, except those needed to go back to `length`."""
         if len(row.pages) - self.window_pages > row.first:
             first = min(len(row.pages) - self.window_pages, self.first_needed_page(length))
             self._let_go(row.pages[row.first : first])
@@ -159,7 +172,11 @@ class PageTable:
     def recount(
         self, rows: Iterable[Row], held: Iterable[int], remembered: Iterable[int], capacity: int
     ) -> None:
-        """Work out all else from the rows, what a step has `held` besides, and what the prefixes hold."""
+        """Rebuild the refcounts and the free list of `capacity` pages from all references to them.
+
+        The references are the `rows`, the pages `held` by an open step, and the pages `remembered` by
+        prefixes.
+        """
         self.rows, self.last_sharing, self.last_decode = set(rows), None, NO_STEP
         refcounts, prefix_refcounts = array("i", [0]) * capacity, [0] * capacity
         for page in chain(held, *(row.pages[row.first :] for row in self.rows)):
@@ -174,13 +191,14 @@ class PageTable:
         self._free = [page for page in range(capacity) if not (refcounts[page] or prefix_refcounts[page])]
 
     def grow(self, capacity: int) -> None:
+        """Add free pages up to `capacity`."""
         added = range(self.capacity, capacity)
         self._free += added  # above every page in the heap, so it stays one
         self.refcounts.extend([0] * len(added))
         self._prefix_refcounts += [0] * len(added)
 
     def compaction(self, capacity: int) -> Moves:
-        """The moves that empty the pages from `capacity` on."""
+        """The (from, to) moves that bring every used page below `capacity`, so that the pool can shrink."""
         taken = [
             page
             for page in range(capacity, self.capacity)
@@ -189,12 +207,16 @@ class PageTable:
         return list(zip(taken, heapq.nsmallest(len(taken), self._free), strict=True))
 
     def renumber(self, moves: Moves) -> None:
+        """Point the rows at their pages' new places after `moves`. The caller must then `recount`."""
         moved = dict(moves)
         for row in self.rows if moves else ():
             row.pages = array("i", [moved.get(page, page) for page in row.pages])
 
     def check(self, remembered: Iterable[int]) -> None:
-        """Count everything again, between steps. `remembered` is what the prefixes hold."""
+        """For tests, between steps: assert that the refcounts and the free list agree with all references.
+
+        `remembered` lists the pages that prefixes hold.
+        """
         for row in self.rows:
             expected = cdiv(row.length, PAGE_SIZE) if self.window else self.pages_for(row.length)
             assert len(row.pages) == expected, "a row's pages do not fit its length"
@@ -210,12 +232,14 @@ class PageTable:
         )
 
     def _take(self) -> int:
+        """Allocate the lowest free page to one row."""
         page = heapq.heappop(self._free)
         self.refcounts[page] = 1
         self.used += 1
         return page
 
     def _let_go(self, pages: Iterable[int]) -> None:
+        """Drop one row's reference to each of `pages`, and free those that have no reference left."""
         for page in pages:
             self.refcounts[page] -= 1
             self.used -= not self.refcounts[page]

@@ -23,7 +23,10 @@ from kvops.upload import upload
 
 
 class Widened(NamedTuple):
-    """A layer for one call. Its page `i` is the `i`th entry of the step's page table."""
+    """A temporary dequantized layer, for one attention call.
+
+    Its page `i` is a copy of the `i`th entry of the step's page table. `memory` keeps its tensors alive.
+    """
 
     format: PageFormat
     descriptor: int
@@ -31,6 +34,7 @@ class Widened(NamedTuple):
 
 
 def widen(layer: Layer, metadata: Metadata) -> Widened:
+    """Dequantize the pages that the step reads into a temporary layer, with its own page table."""
     assert layer.format is not None
     format, launch = _plan(layer.format, metadata.entries)
     device, table = format.device, len(metadata.data) - metadata.entries
@@ -48,6 +52,7 @@ def widen(layer: Layer, metadata: Metadata) -> Widened:
 
 @cached_plan
 def _plan(format: PageFormat, entries: int) -> tuple[PageFormat, kernels.launch.Launch]:
+    """The format of the dequantized copy, and the launch that fills `entries` pages of it."""
     k, v = (codec.widened() for codec in format.codecs)
     wide, gpu = format._replace(codecs=(k, v)), hardware(format.device)
     count = PAGE_SIZE * max(k.heads, v.heads)

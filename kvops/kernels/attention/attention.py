@@ -31,6 +31,8 @@ from kvops.kernels.vectors import offset
 
 @dataclass(frozen=True)
 class Config(softmax.Config):
+    """The constexprs of dense attention, on top of the online softmax's."""
+
     cached: bool  # whether `k` is a cache's descriptor
     ring: bool  # whether position `i` is in slot `i % capacity`
     split: bool  # whether `attend` writes partial results for `merge`
@@ -39,6 +41,8 @@ class Config(softmax.Config):
 
 
 class Problem(NamedTuple):
+    """The run-time sizes and strides of a call. A change in them compiles nothing."""
+
     batch: int
     queries: int
     query_tiles: int  # tiles of (query, head) pairs for each KV head of a batch row
@@ -69,6 +73,7 @@ class Head(NamedTuple):
 
 @inline
 def head_of(k, v, row, kv_head, p, C: tl.constexpr):
+    """The `Head` for one batch row and KV head. For a cache, `k` is the descriptor, and `v` is unused."""
     K: tl.constexpr = C.k
     V: tl.constexpr = C.v
     if C.cached:
@@ -98,7 +103,10 @@ def head_of(k, v, row, kv_head, p, C: tl.constexpr):
 
 @inline
 def look_up(head, first_key, key_range, C: tl.constexpr):
-    """The tile's mask [keys], if the cache has one. Keys past the mask's width are not hidden."""
+    """The online softmax's LOOK_UP for dense keys: the tile's mask [keys], or a dummy if there is no mask.
+
+    Keys past the mask's width are not hidden.
+    """
     if C.masked:
         key = first_key + tl.arange(0, C.keys)
         return tl.load(head.mask + key, key < head.mask_width, other=1)
@@ -108,7 +116,10 @@ def look_up(head, first_key, key_range, C: tl.constexpr):
 
 @inline
 def locate(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.constexpr):
-    """Pointers to the tile's vectors [keys], their scales [keys] and its centers [CENTER_ROWS]."""
+    """The online softmax's LOCATE for dense keys, for the tile that starts at `first_key`.
+
+    Returns pointers to the tile's vectors [keys], their scales [keys] and its centers [CENTER_ROWS].
+    """
     slot = first_key % head.capacity if C.ring else first_key
     # A tile lies within one run of scales.
     scale = multiple(scale_offset(slot, head.flat_head, head.flat_heads), C.keys) + tl.arange(0, C.keys)
@@ -171,7 +182,11 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINE
 def merge(
     out, partials, sinks, p, C: tl.constexpr, CHAINED: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr
 ):
-    """A program combines the splits for DIMS elements of one result."""
+    """The second launch of split-K attention: combines the partial results that `attend` wrote.
+
+    A program rescales the splits of one (batch, head, query) to a common maximum, and stores DIMS elements of
+    the normalized result.
+    """
     DIM_TILES: tl.constexpr = (C.result.dim + DIMS - 1) // DIMS
     result = int64(tl.program_id(0) // DIM_TILES)
     dim = tl.program_id(0) % DIM_TILES * DIMS + tl.arange(0, DIMS)

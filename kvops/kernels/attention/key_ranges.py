@@ -21,7 +21,10 @@ class KeyRange(NamedTuple):
 
 @inline
 def rows_of(row_tile, kv_head, queries, C: tl.constexpr):
-    """Each row's query, its query head, and whether it exists. All are [rows]."""
+    """For each row of a tile of (query, head) pairs: its query, its query head, and whether it exists.
+
+    All three are [rows].
+    """
     pair = int64(row_tile) * C.rows + tl.arange(0, C.rows)
     query, head = (pair // C.group).to(tl.int32), kv_head * C.group + (pair % C.group).to(tl.int32)
     return query, head, pair < int64(queries) * C.group
@@ -29,7 +32,10 @@ def rows_of(row_tile, kv_head, queries, C: tl.constexpr):
 
 @inline
 def causal_range(row_tile, query, position, window, start, stop, C: tl.constexpr):
-    """The rows' KeyRange of the keys `start <= key < stop`, where query `i` is at `position + i`."""
+    """The `KeyRange` of a tile of rows under a causal mask and a sliding window.
+
+    Query `i` is at `position + i`, and only the keys `start <= key < stop` exist.
+    """
     first_pair = int64(row_tile) * C.rows
     first, last = (first_pair // C.group).to(tl.int32), ((first_pair + C.rows - 1) // C.group).to(tl.int32)
     return KeyRange(

@@ -1,7 +1,8 @@
-"""Attention over pages: the programs that work through a schedule, and the merge of their results.
+"""Attention over pages: the kernels that work through a schedule, and the merge of their results.
 
-Finding its work takes a program several dependent loads. Those of `attend_wide` and `merge_spans` are early:
-they run while the previous kernel does. `attend_narrow` looks up many spans, and gains more from L1.
+`schedule.py` explains narrow and wide spans. A program needs several dependent loads to find its work.
+`attend_wide` and `merge_spans` make those loads EARLY: while the previous kernel is still running, and so
+past L1. `attend_narrow` looks up many spans, and gains more from L1.
 """
 
 from dataclasses import dataclass
@@ -51,6 +52,8 @@ class Pages(Operand):
 
 @dataclass(frozen=True)
 class Config(softmax.Config):
+    """The constexprs of paged attention, on top of the online softmax's."""
+
     page_size: int
     cached: bool  # whether `k` is a layer's descriptor, which also leads to the values and the page table
     table_type: Any
@@ -59,6 +62,8 @@ class Config(softmax.Config):
 
 
 class Problem(NamedTuple):
+    """The run-time sizes and strides of a call. A change in them compiles nothing."""
+
     tokens: int
     pages: int
     scale: float
@@ -71,6 +76,8 @@ class Problem(NamedTuple):
 
 
 class Addresses(NamedTuple):
+    """The kernels' argument `at`: the addresses of one call's tensors, as integers."""
+
     schedule: Any
     stride: Any  # of the schedule's columns
     partials: Any
@@ -101,6 +108,7 @@ class Head(NamedTuple):
 
 @inline
 def head_of(at, span, kv_head, p, C: tl.constexpr):
+    """The `Head` of one span and KV head: from a cache's descriptor, or the caller's pages and table."""
     K: tl.constexpr = C.k
     V: tl.constexpr = C.v
     if C.cached:
@@ -119,7 +127,10 @@ def head_of(at, span, kv_head, p, C: tl.constexpr):
 
 @inline
 def look_up(head, first_key, key_range, C: tl.constexpr):
-    """The numbers of the tile's pages, as a tuple of scalars. A page that no row sees reads as 0."""
+    """The online softmax's LOOK_UP for pages: the page numbers of a tile of keys, as a tuple of scalars.
+
+    A page that no row sees is not looked up, and reads as 0.
+    """
     low, first = key_range.low // C.page_size, first_key // C.page_size
     seen = tl.maximum(tl.cdiv(key_range.high, C.page_size) - low, 0).to(tl.uint32)
     entries, found = head.table + int64(first) * C.entry_stride, ()
@@ -157,7 +168,10 @@ def slots_of(
 
 @inline
 def locate(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.constexpr):
-    """Pointers to the tile's vectors [keys], their scales [keys] and its centers [CENTER_ROWS]."""
+    """The online softmax's LOCATE for pages, given the page numbers `found`.
+
+    Returns pointers to the tile's vectors [keys], their scales [keys] and its centers [CENTER_ROWS].
+    """
     runs = stored.centers
     if C.quantized:  # each page has one center. The stride of 8-bit pages is also their size in bytes.
         page = tl.where(center_keys(C.keys) == 0, found[0], found[len(found) - 1])
@@ -180,6 +194,7 @@ def token_of(at, rank, live, p, C: tl.constexpr):
 
 @inline
 def scheduled(at, index, EARLY: tl.constexpr):
+    """Reads span number `index` from the schedule, with its number of splits and its first partial result."""
     span = read_span(column(at.schedule, at.stride, SPAN) + index, int64(at.stride), index >= 0, EARLY)
     splits = read(column(at.schedule, at.stride, SPLITS) + index, True, EARLY)
     return Scheduled(span, splits, read(column(at.schedule, at.stride, PARTIALS) + index, True, EARLY))
@@ -187,7 +202,10 @@ def scheduled(at, index, EARLY: tl.constexpr):
 
 @inline
 def early_header(at, after_plan, CHAINED: tl.constexpr):
-    """Only the kernel right after `plan` waits for it: later ones start once that one has waited."""
+    """Reads the schedule's header, first waiting for `plan` if that is the previous kernel (`after_plan`).
+
+    A later kernel need not wait: it starts only once the kernel right after `plan` has waited.
+    """
     if after_plan != 0:
         chain(CHAINED)
     return read_header(at.schedule, EARLY=True)
@@ -195,10 +213,11 @@ def early_header(at, after_plan, CHAINED: tl.constexpr):
 
 @inline
 def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr, CHAINED: tl.constexpr):
-    """Attends with one tile of a span's rows, for one split of its keys.
+    """Runs the online softmax for one tile of a span's rows, over one split of the span's keys.
 
-    `tiles` is that split's range of key tiles. If it is None, the splits take equal shares.
-    If CHAINED, it waits for the previous kernel, as late as it can.
+    It stores the final result if that is all the queries' keys, and otherwise a partial result. `tiles` is
+    the split's range of key tiles; if it is None, the splits take equal shares. If CHAINED, it waits for the
+    previous kernel, as late as it can.
     """
     Q: tl.constexpr = C.q
     span, splits, first_partial = work
@@ -227,9 +246,10 @@ def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr, 
 
 @triton.jit
 def attend_narrow(at, after_wide, p, C: tl.constexpr, CHAINED: tl.constexpr):
-    """A program works through one stretch of the narrow spans, for one KV head.
+    """Attention for spans with few queries, as in decoding.
 
-    It runs beside `attend_wide`, which has waited for their inputs before it lets this one start.
+    A program takes one KV head and an equal stretch of all these spans' key tiles, laid end to end. The
+    kernel runs beside `attend_wide`, which has waited for the inputs of both before it lets this one start.
     """
     kv_head, worker = tl.program_id(0) % C.kv_heads, tl.program_id(0) // C.kv_heads
     if after_wide == 0:
@@ -257,7 +277,11 @@ def attend_narrow(at, after_wide, p, C: tl.constexpr, CHAINED: tl.constexpr):
 
 @triton.jit
 def attend_wide(at, after_plan, p, C: tl.constexpr, CHAINED: tl.constexpr):
-    """A program takes one piece of a wide span for one KV head, and more if they outnumber the grid."""
+    """Attention for spans with many queries, such as prompts and shared prefixes.
+
+    A program takes one KV head and one piece: a tile of rows against a split of the keys. It takes further
+    pieces if they outnumber the grid.
+    """
     kv_head, workers = tl.program_id(0) % C.kv_heads, tl.num_programs(0) // C.kv_heads
     header, ends = early_header(at, after_plan, CHAINED), column(at.schedule, at.stride, WIDE_END)
     piece = tl.program_id(0) // C.kv_heads

@@ -36,6 +36,7 @@ def partial_at(partials, index, C: tl.constexpr):
 
 @inline
 def store_results(out, index, state, sinks, head, live, p, C: tl.constexpr):
+    """Normalizes the softmax's `state` for a tile of rows, and stores it as the output's vectors `index`."""
     RESULT: tl.constexpr = C.result
     totals, weight, peak = state
     for i in tl.static_range(len(totals)):
@@ -46,6 +47,7 @@ def store_results(out, index, state, sinks, head, live, p, C: tl.constexpr):
 
 @inline
 def store_partials(partials, index, state, live, C: tl.constexpr):
+    """Stores the softmax's `state` for a tile of rows, unnormalized, as the partial results `index`."""
     RESULT: tl.constexpr = C.result
     totals, weight, peak = state
     partial = partial_at(partials, index, C)

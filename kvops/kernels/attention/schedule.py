@@ -35,6 +35,8 @@ COLUMNS = 6 + pages.SPAN_FIELDS
 
 
 class Header(NamedTuple):
+    """The totals at the start of a schedule."""
+
     spans: Any  # -1 if the cache is not in a step of these tokens
     stretch: Any  # the cost that a narrow worker takes
     narrow_cost: Any
@@ -47,6 +49,8 @@ HEADER_FIELDS = tl.constexpr(len(Header._fields))
 
 @dataclass(frozen=True)
 class Config:
+    """The constexprs of `plan`: the attention kernels' tile sizes, and how finely to cut the work."""
+
     group: int
     narrow_rows: int  # the tiles of `attend_narrow` and of `attend_wide`
     narrow_keys: int
@@ -78,12 +82,16 @@ class Problem(NamedTuple):
 
 @inline
 def column(schedule, stride, COLUMN: tl.constexpr):
+    """A pointer to one column of the schedule."""
     return pointer(schedule, tl.int32) + COLUMN * int64(stride)
 
 
 @inline
 def read(at, live, EARLY: tl.constexpr):
-    """An EARLY read precedes the wait for the previous kernel. L1 may be stale then, so it goes to L2."""
+    """Loads from the schedule, with 0 where not `live`.
+
+    An EARLY read precedes the wait for the previous kernel. L1 may be stale then, so the read goes to L2.
+    """
     return tl.load(at, live, other=0, cache_modifier=".cg" if EARLY else "")
 
 
@@ -97,7 +105,7 @@ def read_header(schedule, EARLY: tl.constexpr):
 
 @inline
 def read_span(at, stride, live, EARLY: tl.constexpr):
-    """The span whose fields lie `stride` apart. One that is not live has no queries."""
+    """Loads the `Span` at `at`, whose fields lie `stride` apart. A span that is not `live` has no queries."""
     fields = ()
     for i in tl.static_range(SPAN_FIELDS):
         fields += (read(at + i * stride, live, EARLY),)
@@ -178,7 +186,11 @@ def running_total(x, before):
 
 @inline
 def choose_sizes(count, source, cu_seqlens_q, p, C: tl.constexpr):
-    """Returns a narrow worker's stretch, the least cost of a narrow span, and a wide piece's key tiles."""
+    """A first pass over the spans, which chooses how large a share of the work each program gets.
+
+    Returns three counts of key tiles: a narrow worker's stretch, the least cost to count for a narrow span,
+    and the size of a wide piece.
+    """
     zero = tl.full([], 0, tl.int32)
     narrow_spans, narrow_cost, max_cost = zero, zero, zero
     wide_cost = tl.full([], 0, tl.float32)  # a long prefill's would overflow an integer
@@ -208,7 +220,11 @@ def choose_sizes(count, source, cu_seqlens_q, p, C: tl.constexpr):
 
 @triton.jit
 def plan(schedule, stride, source, cu_seqlens_q, p, C: tl.constexpr, CHAINED: tl.constexpr):
-    """The one program writes the schedule. `source` is a layer's descriptor, or `seq_lens`."""
+    """Writes the schedule, in a single program. `source` is a layer's descriptor, or `seq_lens`.
+
+    For each span it records how many splits its keys get, where its partial results go, and the running
+    totals by which the attention and merge kernels find their work.
+    """
     let_next_launch(CHAINED)
     # No kernel writes a step's metadata, so for a cache only the stores wait for the previous kernel.
     wait_for_previous(CHAINED and not C.cached)

@@ -32,6 +32,8 @@ NO_SCORE = tl.constexpr(-1e38)  # the maximum of no scores; finite, so that diff
 
 @dataclass(frozen=True)
 class Config:
+    """The constexprs of the online softmax, which the dense and the paged kernels extend."""
+
     q: Operand
     q_rest: Operand  # in latent attention, the end of a query, which multiplies `v`
     k: Operand
@@ -87,7 +89,10 @@ def exponent(x):
 
 @inline
 def load_queries(starts, live, strides, C: tl.constexpr):
-    """The queries for `k`, and those for `v`. Only latent attention uses the second."""
+    """Loads the queries at `starts` [rows]. Returns the parts that multiply `k`, then those for `v`.
+
+    Only latent attention has the second; otherwise the first is returned twice.
+    """
     Q: tl.constexpr = C.q
     REST: tl.constexpr = C.q_rest
     q = load_vectors(starts, live, strides, Q)
@@ -99,7 +104,7 @@ def load_queries(starts, live, strides, C: tl.constexpr):
 
 @inline
 def prepare_queries(q, scale, C: tl.constexpr):
-    """The queries in the type of a product, and the factor [rows] that turns a product into a score."""
+    """Converts the queries to `C.dot_type`. Also returns the factor [rows] that makes a product a score."""
     operands, factor = (), tl.full([C.rows], 1, tl.float32) * scale
     if C.q.dtype == tl.bfloat16 and C.dot_type == tl.float16:
         # 8-bit keys widen fastest to fp16. So scale each bf16 row into fp16's range, by a power of two.
@@ -129,6 +134,7 @@ def no_totals(C: tl.constexpr):
 
 @inline
 def decayed(totals, decay):
+    """Rescales each accumulator [rows, width] by `decay` [rows], after the running maximum has risen."""
     result = ()
     for i in tl.static_range(len(totals)):
         result += (totals[i] * decay[:, None],)
@@ -177,10 +183,8 @@ def online_softmax(
         first_factor, factor = factor, tl.full([C.rows], 1, tl.float32)
     center_queries = prepare_center_queries(q, C)
     key = tl.arange(0, C.keys)
-    common_low, common_high = (
-        tl.max(key_range.oldest, 0),
-        tl.min(key_range.newest, 0) + 1,
-    )  # what every row sees
+    # Every row sees the keys in this range, so a tile inside it needs no causal mask.
+    common_low, common_high = tl.max(key_range.oldest, 0), tl.min(key_range.newest, 0) + 1
 
     peak = tl.full([C.rows], NO_SCORE, tl.float32)
     weight = tl.full([C.rows], 0, tl.float32)

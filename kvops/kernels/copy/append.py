@@ -1,4 +1,4 @@
-"""Writing tokens into a KVCache, and reading 8-bit ones back."""
+"""The dense KVCache's kernels: appending tokens, and dequantizing them. `cache` is the descriptor."""
 
 import triton
 import triton.language as tl
@@ -40,7 +40,7 @@ def cache_offsets(vector, first, capacity, row, batch, CODEC: tl.constexpr, RING
 
 @inline
 def check_room(cache, row, tokens, ring_slots):
-    """A row's length, the capacity, and whether `tokens` more fit. A full-sized ring always has room."""
+    """Returns a row's length, the capacity, and whether `tokens` more fit. In a full ring they always do."""
     length, capacity = tl.load(field(cache, LENGTHS + row)), tl.load(field(cache, CAPACITY))
     return length, capacity, tl.minimum(length + tokens, int64(ring_slots)) <= capacity
 

@@ -1,4 +1,4 @@
-"""Moving batch rows of a cache, in place or into another."""
+"""The kernel of `KVCache.reorder`: gathering batch rows, in place or into another cache."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,9 +22,11 @@ class Array(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile:
+    """The constexprs of one array: a program copies [slots, moves, words] integers of type `word`."""
+
     word: Any
     grain: int
-    row: int  # words
+    row: int  # words in one batch row of one slot
     slots: int
     moves: int
     words: int
@@ -32,7 +34,10 @@ class Tile:
 
 @inline
 def move_tile(program, dst, src, moves, count, move_tiles, p, TILES: tl.constexpr, WHICH: tl.constexpr):
-    """It reads all before it writes any, so when one tile holds every move, `dst` may be `src`."""
+    """Copies one tile of array number WHICH from the `src` rows to the `dst` rows that `moves` lists.
+
+    The whole tile is read before any of it is written. So when one tile holds every move, `dst` may be `src`.
+    """
     T: tl.constexpr = TILES[WHICH]
     WORD_TILES: tl.constexpr = (T.row + T.words - 1) // T.words
     word = (program % WORD_TILES * T.words + tl.arange(0, T.words))[None, None, :]

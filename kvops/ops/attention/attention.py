@@ -1,4 +1,4 @@
-"""attention, and the checks that it shares with `KVCache.attend`."""
+"""`kvops.attention` over dense tensors, and the argument checks that the caches' `attend` share with it."""
 
 import math
 import numbers
@@ -22,7 +22,7 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = checks.INTEGERS[:5]  # the signed ones, and uint8
 MAX_HEAD_DIM = 512
 MAX_SCALE = 2.0**127  # scores are fp32, and in base 2
-# A smaller cap acts like the least, which levels all scores. A larger one is taken as no cap.
+# A softcap below MIN_SOFTCAP is raised to it: either levels all scores. From MAX_SOFTCAP on, no cap applies.
 MIN_SOFTCAP, MAX_SOFTCAP = 2.0**-32, 2.0**64
 
 Maybe = torch.Tensor | None
@@ -42,8 +42,23 @@ def attention(
 ) -> torch.Tensor:
     """Causal attention with the queries as the last tokens. Forward only.
 
-    In row `b`, query `i` of `Q` stands at `p = seq_lens[b] - Q + i` and sees the keys `j` with
-    `seq_starts[b] <= j <= p` and `j > p - window`. A query that sees nothing gives 0.
+    In row `b`, query `i` of `Q` stands at `p = seq_lens[b] - Q + i` and sees the keys `j` with `seq_starts[b]
+    <= j <= p` and `j > p - window`. A query that sees nothing gives 0.
+
+    Args:
+        q: `[batch, q_heads, queries, head_dim]`, in fp16, bf16 or fp32. `q_heads` is a multiple of
+            `kv_heads`.
+        k: `[batch, kv_heads, keys, head_dim]`, in the dtype of `q`.
+        v: `[batch, kv_heads, keys, v_head_dim]`, in the dtype of `q`.
+        seq_lens: integer `[batch]`, each row's number of keys. By default all of them.
+        seq_starts: integer `[batch]`, each row's first key, as for left padding. By default 0.
+        window: the size of the sliding window, which includes the query's own position.
+        scale: the factor on scores, by default `head_dim ** -0.5`.
+        softcap: maps a scaled score `s` to `softcap * tanh(s / softcap)`.
+        sinks: `[q_heads]`, an extra logit for each head, which joins the softmax and has no value.
+
+    Returns:
+        `[batch, q_heads, queries, v_head_dim]`, in the dtype of `q`.
     """
     window = None if window is None else integer("window", window, 1)
     scale, softcap = check_scale_and_softcap(scale, softcap)
@@ -60,10 +75,12 @@ def attention(
 
 
 def given(**tensors: Maybe) -> dict[str, torch.Tensor]:
+    """The optional tensor arguments that are not None, by name."""
     return {name: x for name, x in tensors.items() if x is not None}
 
 
 def check_scale_and_softcap(scale: Any, softcap: Any) -> tuple[float | None, float | None]:
+    """Check both arguments, and return each as a float or None. `softcap` is brought into range."""
     for name, value in (("scale", scale), ("softcap", softcap)):
         if value is not None and (isinstance(value, bool) or not isinstance(value, float | numbers.Real)):
             raise TypeError(f"{name} is {value!r}: expected a number or None")
@@ -78,6 +95,7 @@ def check_scale_and_softcap(scale: Any, softcap: Any) -> tuple[float | None, flo
 def check_vector(
     name: str, vector: Shaped | None, size: int, dtypes: tuple[torch.dtype, ...], device: torch.device
 ) -> None:
+    """Raise unless the optional argument `vector` is None, or is [size] with one of `dtypes` on `device`."""
     if vector is not None:
         checks.check_device(name, vector, device)
         checks.check_dtype(name, vector.dtype, dtypes)
@@ -87,7 +105,10 @@ def check_vector(
 def check_operands(
     q: Shaped, k: Shaped, v: Shaped, seq_lens: Shaped | None, seq_starts: Shaped | None, sinks: Shaped | None
 ) -> tuple[int, ...]:
-    """The result's shape. The dtypes of `k` and `v` are the caller's to check."""
+    """Check the shapes and devices of attention's arguments, and return the result's shape.
+
+    The dtypes of `k` and `v` are the caller's to check, since a cache may store them in another.
+    """
     for name, x in (("q", q), ("k", k), ("v", v)):
         checks.check_four_axes(name, x)
         checks.check_device(name, x, k.device)
@@ -108,7 +129,7 @@ def check_operands(
 
 
 def latent_query_part(q: Layout, k: Layout, v: Layout) -> Layout:
-    """Checks that latent attention's `q` is as wide as `k` and `v` together. Returns its part for `k`."""
+    """The part of latent attention's `q` that multiplies `k`. Raises unless `q` is as wide as `k` and `v`."""
     checks.check_shape("q", q, (*q.shape[:3], k.shape[3] + v.shape[3]))
     if q.strides[3] != 1:
         raise ValueError("q's last axis is strided: latent attention expects it dense")
@@ -116,6 +137,7 @@ def latent_query_part(q: Layout, k: Layout, v: Layout) -> Layout:
 
 
 def _check(q: Shaped, k: Shaped, v: Shaped, *vectors: Shaped | None) -> tuple[int, ...]:
+    """`check_operands` for `kvops.attention`, where `k` and `v` must also have the dtype of `q`."""
     shape = check_operands(q, k, v, *vectors)
     checks.check_dtype("k", k.dtype, [q.dtype])
     checks.check_dtype("v", v.dtype, [q.dtype])
@@ -123,7 +145,7 @@ def _check(q: Shaped, k: Shaped, v: Shaped, *vectors: Shaped | None) -> tuple[in
 
 
 def plan_checked(call: Call) -> tuple[Layout, AttentionLaunch | None]:
-    """The result's layout, and its launch unless torch computes it or it is empty."""
+    """Plan a checked call: the result's layout, and a launch unless torch computes it or it is empty."""
     shape = (*call.q.shape[:3], call.operands.result_dim)
     result = Layout.dense(shape, call.q.dtype, call.q.device)
     return result, plan_attention(call) if result.numel and backend(result.device) != "torch" else None
@@ -133,6 +155,7 @@ def plan_checked(call: Call) -> tuple[Layout, AttentionLaunch | None]:
 def _plan(
     signatures: tuple[Signature | None, ...], window: int | None, scale: float | None, softcap: float | None
 ) -> tuple[Layout, AttentionLaunch | None]:
+    """Check and plan a call, once for each set of `signatures`: q, k, v, seq_lens, seq_starts, sinks."""
     layouts: list[Any] = [each and Layout(*each) for each in signatures]
     _check(*layouts)
     q, k, v, seq_lens, seq_starts, sinks = layouts
@@ -150,6 +173,7 @@ def _run(
     scale: float | None,
     softcap: float | None,
 ) -> torch.Tensor:
+    """The eager `attention`, which is also the body of its torch.compile operator."""
     tensors = (q, k, v, seq_lens, seq_starts, sinks)
     signatures = tuple([None if x is None else signature(x) for x in tensors])
     result, launch = _plan(signatures, window, scale, softcap)

@@ -19,6 +19,7 @@ LEAST_CONVERTED_PART = 64
 
 
 def _operand(x: Layout, gpu: Hardware, least_part: int) -> kernels.vectors.Operand:
+    """The constexpr that describes `x` to a kernel. No part of its tiles is narrower than `least_part`."""
     element, parts = kernels.elements.TYPES[x.dtype], part_widths(x, gpu, least_part)
     unit = x.strides[3] == 1
     return kernels.vectors.Operand(element, x.shape[3], tile_dim(x), parts, unit, x.vector_grain)

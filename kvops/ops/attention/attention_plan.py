@@ -1,4 +1,4 @@
-"""The planner for dense attention: splits that fill the GPU."""
+"""Planning dense attention: the tile shape, and a split of the keys (split-K) that fills the GPU."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from kvops.ops.attention.attention_config import softmax_fields
 from kvops.ops.attention.attention_tiles import Operands, Shape, choose_shape, is_decoding
 
 MAX_SPLITS = 128
-LEAST_FILL, FULL = 0.72, 0.85  # of a wave of programs
+LEAST_FILL, FULL = 0.72, 0.85  # fractions of a wave, the programs that the GPU runs at once
 MERGE_TILE = 512  # partial results for one warp
 FEW_QUERIES = 16  # More make a prefill, whose kernels are the same for every length.
 PREFILL_SPLITS, PREFILL_DIMS = 32, 64  # the tile of a prefill's merge
@@ -50,7 +50,7 @@ AttentionLaunch = Callable[[int, int, int, int, int, int, int], None]
 
 
 def count_splits(call: Call, tiles: int, shape: Shape, gpu: Hardware) -> int:
-    """How many splits to cut the keys of each of `tiles` into, so that the programs fill the GPU."""
+    """How many programs should share the keys of each of `tiles` query tiles, so as to fill the GPU."""
     wave = gpu.processors * shape.per_processor
     if call.operands.quantized and call.q.shape[2] <= FEW_QUERIES:
         # Dequantizing makes the kernel compute-bound too, so a partly empty wave takes as long as a full one.
@@ -65,6 +65,7 @@ def count_splits(call: Call, tiles: int, shape: Shape, gpu: Hardware) -> int:
 
 
 def plan_attention(call: Call) -> AttentionLaunch:
+    """Bind the launches of a checked call: `attend`, and if the keys are split, a `merge` of the splits."""
     gpu = hardware(call.q.device)
     batch, q_heads, queries, dim = call.q.shape
     _, kv_heads, keys, _ = call.v.shape

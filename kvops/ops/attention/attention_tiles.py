@@ -16,6 +16,11 @@ LEAST_PART = 32  # elements in a vector's second part: read as pairs, they still
 
 
 class Shape(NamedTuple):
+    """The launch configuration of an attention kernel. A tile of scores is [rows, keys].
+
+    A row is one (query, head) pair. `warps` and `stages` are Triton's `num_warps` and `num_stages`.
+    """
+
     rows: int
     keys: int
     warps: int
@@ -62,6 +67,7 @@ class Operands(NamedTuple):
 
 
 def tile_dim(x: Layout) -> int:
+    """The head_dim of `x`, padded to a power of two that a matrix instruction takes."""
     return max(power_of_two(x.shape[3]), MIN_DOT)
 
 
@@ -78,18 +84,18 @@ def part_widths(x: Layout, gpu: Hardware, least: int = MIN_DOT) -> tuple[int, ..
 
 
 def _width(operands: Operands, gpu: Hardware) -> int:
-    """Bytes in an operand of a product."""
+    """Bytes in one element of a product's operand. Without matrix units, products are in fp32."""
     return operands.dot_dtype.itemsize if gpu.matrix_units else 4
 
 
 def is_decoding(operands: Operands, pairs: int, gpu: Hardware) -> bool:
-    """Whether so few (query, head) pairs share each key that reading the keys is the bound."""
+    """Whether the call is memory-bound, as in decoding: only a few (query, head) `pairs` share each key."""
     narrow = max(tile_dim(operands.k), tile_dim(operands.v)) <= 256 and not operands.latent
     return pairs <= DECODE_ROWS and narrow and _width(operands, gpu) == 2
 
 
 def _decode_shape(loaded: int, quantized: bool, pairs: int, heads: int, gpu: Hardware) -> Shape:
-    """`loaded` is the width of a key's tiles and a value's together."""
+    """The tile shape for memory-bound decoding. `loaded` is a key's padded width plus a value's."""
     rows = max(power_of_two(pairs), 8)
     if quantized:  # widening takes instructions, so more programs share a processor
         return Shape(rows, SCALE_RUN, 2 if loaded <= 256 else 4, 3, 4 if loaded <= 128 else 2)
@@ -103,7 +109,10 @@ def _decode_shape(loaded: int, quantized: bool, pairs: int, heads: int, gpu: Har
 
 
 def _hopper_shape(k_dim: int, v_dim: int, pairs: int, width: int) -> Shape:
-    """For 64 rows or more, which an sm_90 multiplies straight from shared memory."""
+    """The tile shape on sm_90 for 64 rows or more, which wgmma multiplies straight from shared memory.
+
+    `width` is the bytes in an element.
+    """
     widest = max(k_dim, v_dim)
     if width == 4:
         return Shape(64, 32, 4, 2, 2) if widest <= 128 else Shape(64, 32, 8, 1, 1)
@@ -114,7 +123,11 @@ def _hopper_shape(k_dim: int, v_dim: int, pairs: int, width: int) -> Shape:
 
 
 def _general_shape(widest: int, pairs: int, width: int, quantized: bool, gpu: Hardware) -> Shape:
-    """The accumulator bounds the rows. Without matrix units, fp32 unrolls every product."""
+    """The tile shape where no tuned rule applies.
+
+    `widest` is the padded head_dim, and `width` an element's bytes. The accumulator's registers bound the
+    rows. fp32 gets few rows, since without matrix units every product is unrolled.
+    """
     most_rows = MIN_DOT if width == 4 else min(32 if quantized else 64, 16384 // widest)
     least_rows = 4 if width == 4 and gpu.capability else MIN_DOT  # only matrix units need 16
     rows = max(min(power_of_two(pairs), gpu.tile(most_rows), 256), least_rows)
@@ -122,7 +135,10 @@ def _general_shape(widest: int, pairs: int, width: int, quantized: bool, gpu: Ha
 
 
 def choose_shape(operands: Operands, pairs: int, gpu: Hardware, *, heads: int = 1) -> Shape:
-    """For `pairs` (query, head) pairs that read the same keys, in each of so many KV `heads`."""
+    """The tile shape for a call in which `pairs` (query, head) pairs read the same keys.
+
+    `heads` is the number of KV heads in the whole batch, each of which has that many pairs.
+    """
     q, k, v, codecs = operands
     width, quantized, latent = _width(operands, gpu), operands.quantized, operands.latent
     k_dim, v_dim = sum(part_widths(k, gpu)), sum(part_widths(v, gpu))
@@ -152,9 +168,9 @@ def choose_shape(operands: Operands, pairs: int, gpu: Hardware, *, heads: int = 
 
 
 def _fitted(shape: Shape, k_dim: int, v_dim: int, q_dim: int, width: int, gpu: Hardware) -> Shape:
-    """Shrinks the tiles until they take about half of shared memory, to leave room for a second program.
+    """Shrink `shape` until its tiles take about half of shared memory, to leave room for a second program.
 
-    The widest heads take more even with the smallest tiles.
+    `width` is the bytes in an element. The widest heads take more than half even with the smallest tiles.
     """
     rows, keys, _, stages, _ = shape
     while (stages * keys * (k_dim + v_dim) + rows * k_dim) * width > gpu.shared_bytes * 0.6:

@@ -41,10 +41,26 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Maybe = None,
 ) -> torch.Tensor:
-    """`attention` of `q`, [tokens, heads, head_dim], over pages [pages, page_size, kv_heads, head_dim].
+    """`attention` over pages that the caller manages, in vLLM's convention. Forward only.
 
     Row `b` has `seq_lens[b]` keys, in the pages `page_table[b]`. Its last tokens are the queries
-    `q[cu_seqlens_q[b]:cu_seqlens_q[b + 1]]`, by default one a row. Forward only.
+    `q[cu_seqlens_q[b]:cu_seqlens_q[b + 1]]`.
+
+    Args:
+        q: `[tokens, q_heads, head_dim]`, in fp16, bf16 or fp32. `q_heads` is a multiple of `kv_heads`.
+        k_pages: `[pages, page_size, kv_heads, head_dim]`, in the dtype of `q`. `page_size` is a power of two
+            from 16.
+        v_pages: `[pages, page_size, kv_heads, v_head_dim]`, in the dtype of `q`.
+        page_table: integer `[rows, pages of a row]`.
+        seq_lens: integer `[rows]`, each row's number of keys, its queries' included.
+        cu_seqlens_q: integer `[rows + 1]`, never decreasing. By default each row has one query.
+        window: the size of the sliding window, which includes the query's own position.
+        scale: the factor on scores, by default `head_dim ** -0.5`.
+        softcap: maps a scaled score `s` to `softcap * tanh(s / softcap)`.
+        sinks: `[q_heads]`, an extra logit for each head, which joins the softmax and has no value.
+
+    Returns:
+        `[tokens, q_heads, v_head_dim]`, in the dtype of `q`.
     """
     window = None if window is None else integer("window", window, 1)
     scale, softcap = check_scale_and_softcap(scale, softcap)
@@ -71,6 +87,7 @@ def _check(
     cu_seqlens_q: Shaped | None,
     sinks: Shaped | None,
 ) -> None:
+    """Raise unless the arguments of `paged_attention` have valid shapes, dtypes and devices."""
     pages = ("pages", "page_size", "kv_heads", "head_dim")
     for name, x, axes, dtypes in (
         ("q", q, ("tokens", "heads", "head_dim"), DTYPES),
@@ -109,7 +126,7 @@ def _check(
 def _plan(
     signatures: tuple[Signature | None, ...], window: int | None, scale: float | None, softcap: float | None
 ) -> tuple[PagedLaunch, Bounds] | None:
-    """None if torch computes the result, or it is empty."""
+    """Check a call, and plan its launches and bounds. None if torch computes the result, or it is empty."""
     layouts: list[Any] = [each and Layout(*each) for each in signatures]
     _check(*layouts)
     q, k, v, page_table, seq_lens, cu_seqlens_q, sinks = layouts
@@ -136,6 +153,7 @@ def _run(
     scale: float | None,
     softcap: float | None,
 ) -> torch.Tensor:
+    """The eager `paged_attention`, which is also the body of its torch.compile operator."""
     tensors = (q, k, v, page_table, seq_lens, cu_seqlens_q, sinks)
     plan = _plan(tuple([None if x is None else signature(x) for x in tensors]), window, scale, softcap)
     if plan is None:

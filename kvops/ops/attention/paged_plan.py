@@ -1,4 +1,9 @@
-"""The planner for attention over pages: the launches that make a schedule and work through it."""
+"""Planning attention over pages, as up to four launches.
+
+`plan` writes a schedule on the device. `attend_wide` takes the spans with many queries, such as prompts and
+shared prefixes, and `attend_narrow` the spans with few, as in decoding. `merge_spans` combines their partial
+results. A span is a range of queries with a range of keys: see `kvops/formats/pages.py`.
+"""
 
 from __future__ import annotations
 
@@ -84,6 +89,8 @@ class Bounds(NamedTuple):
 
 
 class PagedLaunch:
+    """The bound launches of one checked call. Calling it allocates scratch and the result, and runs them."""
+
     def __init__(self, call: Call) -> None:
         gpu, heads, group = hardware(call.q.device), call.q.shape[1], call.group
         if call.tokens * group > MAX_LENGTH:  # the schedule counts in 32 bits
@@ -124,9 +131,10 @@ class PagedLaunch:
         *,
         schedules: dict[PagedLaunch, torch.Tensor] | None = None,
     ) -> torch.Tensor:
-        """The result, [tokens, heads, v_head_dim]. For a cache, `k` and `seq_lens` are its descriptor.
+        """Run attention on these addresses, and return [tokens, heads, v_head_dim].
 
-        Calls with the same spans and bounds, on one stream, may share `schedules`. Only the first then plans.
+        For a cache, `k` and `seq_lens` are both the layer's descriptor. Calls with the same spans and bounds,
+        on one stream, may share a dict of `schedules`. Only the first of them then launches `plan`.
         """
         schedules = {} if schedules is None else schedules
         stride, device = round_up(bounds.spans + 1, 32), self._result.device
@@ -153,17 +161,20 @@ class PagedLaunch:
 
 
 def _at_most(size: int, gpu: Hardware) -> int:
-    """A size that tests may scale down, and that the interpreter would gain nothing from scaling up."""
+    """`size`, or less where tests force small tiles. Unlike `gpu.tile`, the interpreter never enlarges it."""
     return min(gpu.tile(size), size)
 
 
 def _workers(call: Call, per_processor: float, gpu: Hardware) -> int:
-    """Programs for each KV head that run at once."""
+    """How many programs run at once for each KV head, if a multiprocessor holds `per_processor`."""
     return max(int(gpu.processors * per_processor) // call.kv_heads, 1)
 
 
 def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
-    """Dense decoding's tile, but with more programs a processor, to hide the latency of starting spans."""
+    """The tile shape of `attend_narrow`.
+
+    It is dense decoding's, but with more programs on a multiprocessor, to hide the latency of starting spans.
+    """
     pairs = max(call.group, NARROW_ROWS)
     shape, loaded = choose_shape(call.operands, pairs, gpu), call.k.shape[3] + call.v.shape[3]
     if not is_decoding(call.operands, pairs, gpu):
@@ -177,6 +188,7 @@ def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
 
 
 def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> kernels.launch.Launch:
+    """The launch of `plan`, which cuts the spans into work for the `narrow` and the `wide` tiles."""
     table, types = call.table, kernels.elements.TYPES
     cu_seqlens_q = table.cu_seqlens_q if table else None
     block = _at_most(FEW_SPANS if call.sequences < FEW_SPANS * 3 // 4 else MANY_SPANS, gpu)
@@ -221,6 +233,7 @@ def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> ker
 
 
 def _problem(call: Call) -> kernels.attention.paged_attention.Problem:
+    """The run-time sizes and strides that the attention and merge kernels take."""
     return kernels.attention.paged_attention.Problem(
         tokens=call.tokens,
         pages=call.k.shape[0],
@@ -237,6 +250,7 @@ def _problem(call: Call) -> kernels.attention.paged_attention.Problem:
 def _config(
     call: Call, shape: Shape, gpu: Hardware, *, wide: bool = False
 ) -> kernels.attention.paged_attention.Config:
+    """The constexprs of the attention and merge kernels, for tiles of `shape`."""
     fields = softmax_fields(call.operands, call.sinks, call.softcap, shape, gpu)
     for name, x in (("k", call.k), ("v", call.v)):
         fields[name] = kernels.attention.paged_attention.Pages(
@@ -258,6 +272,7 @@ def _config(
 def _plan_attend(
     kernel: object, call: Call, shape: Shape, workers: int, gpu: Hardware
 ) -> kernels.launch.Launch:
+    """The launch of `kernel`, `attend_narrow` or `attend_wide`, with `workers` programs for each KV head."""
     return kernels.launch.Launch(
         kernel,
         call.q.device,
@@ -271,9 +286,10 @@ def _plan_attend(
 
 
 def _plan_merge(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Launch:
-    """A merge is bound by latency, so in a decode step each (query, head) gets a program of its own.
+    """The launch of `merge_spans`, which combines each query's partial results.
 
-    Where a few sequences have all the workers, each has many splits, and more warps load them.
+    A merge is bound by latency, so in a decode step each (query, head) gets a program of its own. Where a few
+    sequences have all the workers, each has many splits, and more warps load them.
     """
     all_heads, programs = call.q.shape[1], gpu.processors * MERGE_PER_PROCESSOR
     heads = 1 if call.tokens * all_heads <= programs else min(gpu.tile(MERGE_HEADS), power_of_two(all_heads))

@@ -32,6 +32,7 @@ def attention(
     softcap: float | None,
     mask: torch.Tensor | None = None,  # [batch, width]: False hides a key, and keys past the width are seen
 ) -> torch.Tensor:
+    """`kvops.attention` in plain torch, with the same shapes. It computes in fp32, in chunks of queries."""
     batch, heads, queries, dim = q.shape
     kv_heads, keys = k.shape[1:3]
     out = q.new_zeros(batch, heads, queries, v.shape[3])
@@ -79,7 +80,10 @@ def paged_attention(
     scale: float | None,
     softcap: float | None,
 ) -> torch.Tensor:
-    """Row by row, so it reads the lengths on the host."""
+    """`kvops.paged_attention` in plain torch, with the same shapes.
+
+    It gathers one row's keys at a time, so it reads the lengths on the host.
+    """
     out = q.new_zeros(*q.shape[:2], v_pages.shape[3])
     pages, page_size = k_pages.shape[:2]
     if q.is_meta or not (pages and out.numel()):

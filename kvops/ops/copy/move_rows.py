@@ -1,4 +1,7 @@
-"""Moving batch rows of contiguous [slots, batch, heads, width] tensors. Nothing here checks."""
+"""Gathering batch rows of contiguous [slots, batch, heads, width] tensors, for `KVCache.reorder`.
+
+Nothing here checks an argument.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,11 @@ Array = tuple[torch.Tensor, torch.Tensor, int]
 
 
 def move_rows(arrays: Sequence[Array], moves: tuple[tuple[int, int], ...], device: torch.device) -> None:
-    """`target[:slots, to] = source[:slots, from]` for all (to, from) in `moves`: in all arrays, or none."""
+    """`target[:slots, to] = source[:slots, from]` for each array and each (to, from) in `moves`.
+
+    Every row is read before any is overwritten, so a target may be its source. After Ctrl-C either all arrays
+    have moved or none has.
+    """
     count = len(moves)
     pairs = _on_device(moves, device, current_stream(device.index) if device.type == "cuda" else 0)
     if backend(device) == "torch":
@@ -48,15 +55,20 @@ def _scatter_with_torch(arrays: Sequence[Array], rows: torch.Tensor, moved: list
 
 @functools.lru_cache(maxsize=4)
 def _on_device(moves: tuple[tuple[int, int], ...], device: torch.device, stream: int) -> torch.Tensor:
-    """A beam step gives every layer the same moves, so they are sent once."""
+    """`moves` as int32 [count, 2] on the device. A beam step reorders every layer alike, so this is cached.
+
+    `stream` is only part of the cache's key: the upload is ordered on the stream that made it.
+    """
     return torch.tensor(moves, dtype=torch.int32, device="cpu").to(device, non_blocking=device.type == "cuda")
 
 
 def _moves_in_tile(device: torch.device) -> int:
+    """The most moves that one program holds, and so the most that can be done in place without scratch."""
     return min(hardware(device).tile(MAX_MOVES_IN_TILE), MAX_MOVES_IN_TILE)
 
 
 def _move(arrays: Sequence[Array], pairs: torch.Tensor, device: torch.device) -> None:
+    """Launch the kernel once for all `arrays`. `pairs` is int32 [count, 2]: (to, from) rows."""
     sizes = tuple(
         (slots, dst.shape[1], src.shape[1], dst.shape[2] * dst.shape[3] * dst.itemsize)
         for dst, src, slots in arrays
@@ -69,7 +81,10 @@ def _move(arrays: Sequence[Array], pairs: torch.Tensor, device: torch.device) ->
 def _plan(
     device: torch.device, sizes: tuple[tuple[int, int, int, int], ...], count: int
 ) -> kernels.launch.Launch:
-    """`sizes` has each array's slots, its target's batch and its source's, and the bytes in a row."""
+    """The launch that makes `count` moves in each array.
+
+    `sizes` has for each array its live slots, the target's batch size, the source's, and the bytes in a row.
+    """
     gpu, arrays, tiles, programs = hardware(device), [], [], 0
     # Sized by the batch, not by how many of its rows move, so that one kernel serves a whole search.
     moves = min(power_of_two(max(sizes[0][1], count)), _moves_in_tile(device))
