@@ -10,7 +10,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from harness import DEVICE, GPU, Row, bars, chosen, device_time, parser, randn, report, rotation, token_bytes
+from lib.harness import (
+    DEVICE,
+    GPU,
+    Row,
+    bars,
+    chosen,
+    device_time,
+    parser,
+    randn,
+    report,
+    rotation,
+    token_bytes,
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 

@@ -15,9 +15,9 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from batch_workloads import WORKLOADS, Workload, token_bytes
-from harness import DEVICE, GPU, Row, bars, chosen, parser, report, synchronize
-from models import QWEN_06B, QWEN_8B, make_model
+from lib.harness import DEVICE, GPU, Row, bars, chosen, parser, report, synchronize
+from lib.models import QWEN_06B, QWEN_8B, make_model
+from lib.workloads import WORKLOADS, Workload, token_bytes
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import kvops.hf

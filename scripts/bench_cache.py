@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from harness import DEVICE, GPU, Row, bars, chosen, parser, randn, report, wall_times
+from lib.harness import DEVICE, GPU, Row, bars, chosen, parser, randn, report, wall_times
 from transformers.cache_utils import DynamicLayer, StaticLayer
 
 import kvops

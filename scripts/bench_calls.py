@@ -13,8 +13,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from harness import DEVICE, GPU, Row, bars, chosen, parser, report, synchronize
-from models import DRAFT, EXPERTS, HYBRID, LATENT, LLAMA_1B, make_model
+from lib.harness import DEVICE, GPU, Row, bars, chosen, parser, report, synchronize
+from lib.models import DRAFT, EXPERTS, HYBRID, LATENT, LLAMA_1B, make_model
 from transformers import DynamicCache
 
 import kvops.hf

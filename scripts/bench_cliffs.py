@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from bench_sweep import KINDS, Shape
-from harness import GPU, Row, bars, chosen, copy_ceiling, parser, randn, report, wall_times
+from lib.harness import GPU, Row, bars, chosen, copy_ceiling, parser, randn, report, wall_times
 
 import kvops
 

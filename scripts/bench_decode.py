@@ -12,8 +12,8 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from harness import DEVICE, GPU, Row, bars, chosen, parser, report, synchronize
-from models import LLAMA_8B, LORA_1B, QWEN_06B, make_model
+from lib.harness import DEVICE, GPU, Row, bars, chosen, parser, report, synchronize
+from lib.models import LLAMA_8B, LORA_1B, QWEN_06B, make_model
 from torch.nn.functional import pad
 
 import kvops.hf

@@ -11,12 +11,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from batch_workloads import rollouts
 from bench_batch import SAMPLING, left_padded, timed, warm_up
-from harness import GPU, Row, bars, chosen, parser, report
-from models import QWEN_06B, make_config, make_model
+from lib.harness import GPU, Row, bars, chosen, parser, report
+from lib.models import QWEN_06B, make_config, make_model
+from lib.vllm_peer import FLAG_HELP, Answer, Tokens, by_vllm
+from lib.workloads import rollouts
 from transformers import GenerationConfig
-from vllm_peer import FLAG_HELP, Answer, Tokens, by_vllm
 
 import kvops.hf
 

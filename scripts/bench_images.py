@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from bench_batch import SAMPLING, timed
-from harness import DEVICE, GPU, bars, chosen, parser, randn, report
-from models import FIELDS, TINY
+from lib.harness import DEVICE, GPU, bars, chosen, parser, randn, report
+from lib.models import FIELDS, TINY
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import kvops.hf

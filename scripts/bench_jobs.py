@@ -15,13 +15,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from batch_workloads import WORKLOADS, Workload, even, group
 from bench_batch import SAMPLING, SHORT_SECONDS, stock_generate, timed, warm_up
 from bench_engine import by_steps, in_a_batch, turns
-from harness import DEVICE, GPU, Row, bars, chosen, parser, report
-from models import EXPERTS_30B, HYBRID_4B, QWEN_06B, QWEN_8B, in_nf4, make_config, make_model, with_lora
+from lib.harness import DEVICE, GPU, Row, bars, chosen, parser, report
+from lib.models import EXPERTS_30B, HYBRID_4B, QWEN_06B, QWEN_8B, in_nf4, make_config, make_model, with_lora
+from lib.vllm_peer import FLAG_HELP, Answer, Tokens, by_vllm
+from lib.workloads import WORKLOADS, Workload, even, group
 from transformers import ContinuousBatchingConfig, GenerationConfig
-from vllm_peer import FLAG_HELP, Answer, Tokens, by_vllm
 
 import kvops.hf
 

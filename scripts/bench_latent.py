@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from harness import DEVICE, GPU, Row, bars, chosen, device_time, parser, randn, report, rotation
+from lib.harness import DEVICE, GPU, Row, bars, chosen, device_time, parser, randn, report, rotation
 
 import kvops
 from kvops.cache.access import attend_latent

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from batch_workloads import BYTES_PER_SECOND, FLOPS
-from harness import GPU, Row, bars, chosen, device_time, parser, randn, report, rotation
+from lib.harness import GPU, Row, bars, chosen, device_time, parser, randn, report, rotation
+from lib.workloads import BYTES_PER_SECOND, FLOPS
 from torch.nn import functional
 
 from kvops.ops import linear

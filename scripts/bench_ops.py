@@ -5,7 +5,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from harness import DEVICE, GPU, Row, bars, chosen, copy_ceiling, device_time, parser, randn, report, rotation
+from lib.harness import (
+    DEVICE,
+    GPU,
+    Row,
+    bars,
+    chosen,
+    copy_ceiling,
+    device_time,
+    parser,
+    randn,
+    report,
+    rotation,
+)
 
 import kvops
 

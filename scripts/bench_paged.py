@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from harness import GPU, Row, bars, chosen, parser, randn, report, synchronize
-from paged_peers import DECODE_PEERS, FLASHINFER_PEERS, PREFILL_PEERS, Request, Work, time_peers
+from lib.harness import GPU, Row, bars, chosen, parser, randn, report, synchronize
+from lib.paged_peers import DECODE_PEERS, FLASHINFER_PEERS, PREFILL_PEERS, Request, Work, time_peers
 
 import kvops
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from harness import (
+from lib.harness import (
     COLD_BYTES,
     DEVICE,
     GPU,

@@ -8,12 +8,12 @@ from typing import Any
 
 import tokenizers
 import torch
-from batch_workloads import FLOPS
 from bench_batch import SAMPLING, timed
-from harness import DEVICE, GPU, Row, bars, chosen, parser, report
-from models import HYBRID_4B, QWEN_8B, make_config, make_model
+from lib.harness import DEVICE, GPU, Row, bars, chosen, parser, report
+from lib.models import HYBRID_4B, QWEN_8B, make_config, make_model
+from lib.vllm_peer import FLAG_HELP, Pairs, Scorer, scored_by_vllm
+from lib.workloads import FLOPS
 from transformers import PreTrainedTokenizerFast
-from vllm_peer import FLAG_HELP, Pairs, Scorer, scored_by_vllm
 
 import kvops.hf
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import bench_ops
 import torch
-from harness import GPU, Row, chosen, device_time, parser, randn, report, rotation
-from paged_peers import Batch, Call, Regrouped, Request, Work, paged_attention, paged_cache, time_peers
+from lib.harness import GPU, Row, chosen, device_time, parser, randn, report, rotation
+from lib.paged_peers import Batch, Call, Regrouped, Request, Work, paged_attention, paged_cache, time_peers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 

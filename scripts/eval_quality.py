@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import DEVICE, Row, bars, parser, report
+from lib.harness import DEVICE, Row, bars, parser, report
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvops.hf

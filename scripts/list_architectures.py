@@ -18,11 +18,11 @@ from typing import Any
 
 import torch
 import transformers
-from harness import DEVICE, Row, console, parser
+from lib.harness import DEVICE, Row, console, parser
+from lib.tiny_models import VOCAB, tiny_config, tiny_model
 from rich import box
 from rich.progress import track
 from rich.table import Table
-from tiny_models import VOCAB, tiny_config, tiny_model
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,

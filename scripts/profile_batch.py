@@ -9,11 +9,11 @@ from itertools import product
 from typing import Any
 
 import torch
-from batch_workloads import WORKLOADS
 from bench_batch import batch_call, padded_call, typical, warm_up
-from harness import GPU, Row, bars, chosen, parser, report
-from models import QWEN_06B, QWEN_8B, make_model
-from profiling import FUSED_LAYERS, MATRIX_PRODUCTS, Kernel, divide, first_match, kernels_of
+from lib.harness import GPU, Row, bars, chosen, parser, report
+from lib.models import QWEN_06B, QWEN_8B, make_model
+from lib.profiling import FUSED_LAYERS, MATRIX_PRODUCTS, Kernel, divide, first_match, kernels_of
+from lib.workloads import WORKLOADS
 
 REPLAYED = {
     "matrix products": MATRIX_PRODUCTS,

@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from bench_decode import Case, all_cases, make_call
-from harness import GPU, Row, bars, chosen, parser, report
-from profiling import FUSED_LAYERS, MATRIX_PRODUCTS, Kernel, divide, first_match, kernels_of
+from lib.harness import GPU, Row, bars, chosen, parser, report
+from lib.profiling import FUSED_LAYERS, MATRIX_PRODUCTS, Kernel, divide, first_match, kernels_of
 
 PARTS = {
     "matrix products": MATRIX_PRODUCTS,

@@ -14,10 +14,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from harness import DEVICE, GPU, chosen, console, parser
-from stress_engine import a_long_life, through_a_manager, through_an_engine
-from stress_graphs import paged_replays, replays, two_threads
-from stress_kernels import (
+from lib.harness import DEVICE, GPU, chosen, console, parser
+from lib.stress_engine import a_long_life, through_a_manager, through_an_engine
+from lib.stress_graphs import paged_replays, replays, two_threads
+from lib.stress_kernels import (
     FP8,
     a_million_tokens,
     attention_tiles,
@@ -30,7 +30,7 @@ from stress_kernels import (
     recurrent_state,
     small_layers,
 )
-from stress_requests import faults, many_requests, ten_times_the_work, two_models
+from lib.stress_requests import faults, many_requests, ten_times_the_work, two_models
 
 import kvops
 

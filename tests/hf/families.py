@@ -5,7 +5,7 @@ import functools
 import pytest
 from transformers import CONFIG_MAPPING
 
-from scripts.tiny_models import tiny_config, tiny_model
+from scripts.lib.tiny_models import tiny_config, tiny_model
 from tests.helpers import DEVICE
 
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 import kvops.hf
 from kvops.hf.runner.runner import Runner
-from scripts.tiny_models import tiny_config, tiny_model
+from scripts.lib.tiny_models import tiny_config, tiny_model
 from tests.helpers import DEVICE
 from tests.hf.checks import no_fallback
 from tests.hf.test_vision import MODELS

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, CLIPImageProcessorPil, LlavaProcessor
 
-from scripts.tiny_models import tiny_config, tiny_model
+from scripts.lib.tiny_models import tiny_config, tiny_model
 from tests.helpers import DEVICE
 from tests.hf.batch.checks import alone
 from tests.hf.batch.test_schemas import PET, by_byte

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import kvops.hf
-from scripts.tiny_models import tiny_config, tiny_model
+from scripts.lib.tiny_models import tiny_config, tiny_model
 from tests.helpers import DEVICE, mostly_slow, randn
 from tests.hf.batch.checks import tokens_of
 from tests.hf.checks import check_as_stock, check_second_turn, no_fallback

@@ -10,14 +10,14 @@ from itertools import islice
 from typing import Any
 
 import torch
-from harness import DEVICE, GPU
-from models import with_lora
-from stress_requests import NEAR_TIE, watched
-from tiny_models import VOCAB, tiny_config, tiny_model
 from transformers import AutoModelForImageTextToText, GenerationConfig
 
 import kvops.hf
 from kvops.paged.state import State
+from lib.harness import DEVICE, GPU
+from lib.models import with_lora
+from lib.stress_requests import NEAR_TIE, watched
+from lib.tiny_models import VOCAB, tiny_config, tiny_model
 
 IMAGE, IMAGE_TOKENS = VOCAB - 1, 4
 OPTIONS: dict[str, Any] = {"do_sample": False, "suppress_tokens": [IMAGE]}

@@ -14,11 +14,11 @@ from unittest import mock
 
 import torch
 from bench_batch import timed
-from harness import DEVICE, GPU
-from tiny_models import VOCAB, tiny_config, tiny_model
 
 import kvops.hf
 from kvops.hf.engine.scheduler import Scheduler
+from lib.harness import DEVICE, GPU
+from lib.tiny_models import VOCAB, tiny_config, tiny_model
 
 T = TypeVar("T")
 Tokens = list[list[int]]

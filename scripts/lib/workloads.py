@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from harness import GPU
+
+from lib.harness import GPU
 
 FLOPS, BYTES_PER_SECOND = 750e12, 3.0e12
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import DEVICE, GPU, randn
 from torch.nn.functional import scaled_dot_product_attention
 
 import kvops
@@ -23,6 +22,7 @@ from kvops.ops.recurrent import Convolution, Rule, Scan
 from kvops.ops.sample import Edit, Sampling, sample
 from kvops.ops.score import score
 from kvops.paged import access
+from lib.harness import DEVICE, GPU, randn
 
 FP8 = torch.float8_e4m3fn
 ERRORS = {None: 0.005, FP8: 0.06, torch.int8: 0.02}  # of attention in bf16, by the stored type

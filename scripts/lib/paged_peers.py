@@ -12,10 +12,10 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-from harness import DEVICE, GPU, Row, device_time, eager_device_time, randn, rotation, token_bytes
 from torch.nn.functional import pad
 
 import kvops
+from lib.harness import DEVICE, GPU, Row, device_time, eager_device_time, randn, rotation, token_bytes
 
 PAGE = 16  # for paged_attention and FlashInfer. Prefixes are whole pages.
 TURN = 128  # tokens that a PagedCache's sequences take at a time, so that their pages interleave

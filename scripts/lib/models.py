@@ -6,8 +6,9 @@ import tempfile
 from typing import Any
 
 import torch
-from harness import DEVICE, GPU
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+
+from lib.harness import DEVICE, GPU
 
 LLAMA_8B, QWEN_06B, LORA_1B = "Llama-3.1-8B", "Qwen3-0.6B", "Llama-3.2-1B with LoRA"
 QWEN_8B, LLAMA_1B, DRAFT = "Qwen3-8B", "Llama-3.2-1B", "a 4-layer Llama"

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from harness import DEVICE, GPU
-from stress_kernels import probe, same
 
 import kvops
 from kvops.pages import PAGE_SIZE
+from lib.harness import DEVICE, GPU
+from lib.stress_kernels import probe, same
 
 
 def replays(steps: int, seed: int, window: int | None) -> str:
