@@ -3,33 +3,20 @@
 32 query heads, 8 KV heads, head_dim 128, bf16. Each peer reads the layout that it is made for.
 """
 
-import importlib.util
 import statistics
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from lib.harness import (
-    DEVICE,
-    GPU,
-    Row,
-    bars,
-    chosen,
-    device_time,
-    parser,
-    randn,
-    report,
-    rotation,
-    token_bytes,
-)
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from lib import dense_peers
+from lib.cli import BarChart, Row, make_parser, report, select_cases
+from lib.dense_peers import HAS_FLASHINFER, Peer, attention_tolerance, filled_cache, sdpa
+from lib.harness import DEVICE, FP8, GPU, randn, token_bytes
+from torch.nn.attention import SDPBackend
 
 import kvops
 
-Q_HEADS, KV_HEADS, DIM, PAGE = 32, 8, 128, 16
-FP8 = torch.float8_e4m3fn
+Q_HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 16
 PEERS = ["flash", "cuDNN", "FlashInfer"]
 DECODE = [(1, 1024), (1, 8192), (1, 32768), (1, 131072), (8, 8192), (64, 2048)]
 
@@ -38,7 +25,7 @@ class Case(NamedTuple):
     batch: int
     tokens: int
     queries: int = 1
-    dtype: torch.dtype = torch.bfloat16
+    dtype: torch.dtype = torch.bfloat16  # of the stored keys and values
     capacity: int | None = None
 
 
@@ -48,104 +35,64 @@ CASES = {
     **{f"int8 decode {batch} x {tokens}": Case(batch, tokens, dtype=torch.int8) for batch, tokens in DECODE},
     "4 queries, 8 x 8192": Case(8, 8192, queries=4),
     "prefill 4 x 4096": Case(4, 4096, queries=4096),
-    # Last: it frees tens of GiB, and that slows whatever is timed next.
+    # This case is last because it frees tens of GiB, which slows whatever is timed next.
     "1 x 1024 in a capacity of 131072": Case(1, 1024, capacity=131072),
 }
 
-# A peer is its call, and how its arguments are made from q, k and v.
-Peer = tuple[Callable[..., torch.Tensor], Callable[..., tuple[Any, ...]]]
+
+def flashinfer_peer(case: Case, q: torch.Tensor, *kv: torch.Tensor) -> Peer:
+    """FlashInfer's decode, on pages in order. q, k and v are [batch, heads, tokens, head_dim]."""
+    from flashinfer import BatchDecodeWithPagedKVCacheWrapper as Wrapper
+
+    wrapper = Wrapper(dense_peers.flashinfer_workspace(128), "NHD", use_tensor_cores=True, backend="fa2")
+    pages_a_row = case.tokens // PAGE_SIZE
+    rows, pages = (torch.arange(n, device=DEVICE).int() for n in (case.batch + 1, case.batch * pages_a_row))
+    table = rows * pages_a_row, pages, torch.full_like(rows[1:], PAGE_SIZE)
+    wrapper.plan(*table, Q_HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE, q_data_type=q.dtype, kv_data_type=case.dtype)
+
+    def make_arguments() -> tuple[Any, ...]:
+        paged = (x.transpose(1, 2).reshape(-1, PAGE_SIZE, KV_HEADS, HEAD_DIM).to(case.dtype) for x in kv)
+        return q[:, :, 0], tuple(paged)
+
+    return lambda q, kv: wrapper.run(q, kv)[:, :, None], make_arguments
 
 
-def kvops_peer(case: Case) -> Peer:
-    def prepare(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[Any, ...]:
-        cache = kvops.KVCache(capacity=case.capacity or case.tokens, dtype=case.dtype)
-        cache.append(k, v)
-        return cache, q
-
-    return kvops.KVCache.attend, prepare
-
-
-def sdpa_peer(backend: SDPBackend) -> Peer:
-    def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        with sdpa_kernel(backend):
-            return scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
-
-    return call, lambda q, k, v: (q, k.clone(), v.clone())
-
-
-def flashinfer_peer(case: Case) -> Peer:
-    import flashinfer
-
-    pages, ints = case.tokens // PAGE, {"dtype": torch.int32, "device": DEVICE}
-    workspace = torch.zeros(128 << 20, dtype=torch.uint8, device=DEVICE)
-    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-        workspace, "NHD", use_tensor_cores=True, backend="fa2"
-    )
-    table = torch.arange(case.batch + 1, **ints) * pages, torch.arange(case.batch * pages, **ints)  # type: ignore[call-overload]
-    last_page = torch.full((case.batch,), PAGE, **ints)  # type: ignore[call-overload]
-    wrapper.plan(
-        *table, last_page, Q_HEADS, KV_HEADS, DIM, PAGE, q_data_type=torch.bfloat16, kv_data_type=case.dtype
-    )
-
-    def prepare(q: torch.Tensor, *kv: torch.Tensor) -> tuple[Any, ...]:
-        return q[:, :, 0], tuple(
-            x.transpose(1, 2).reshape(-1, PAGE, KV_HEADS, DIM).to(case.dtype) for x in kv
-        )
-
-    return lambda q, kv: wrapper.run(q, kv)[:, :, None], prepare
-
-
-def last_queries(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    """The last query's result in fp32."""
-    grouped = q[:, :, -1].float().unflatten(1, (KV_HEADS, -1))
-    return ((grouped @ k.float().mT / DIM**0.5).softmax(-1) @ v.float()).flatten(1, 2)
-
-
-def measure(name: str, case: Case) -> Row:
+def measure(case: Case) -> Row:
+    """Checks and times kvops, and each peer that supports the case."""
     if not GPU:
         case = Case(min(case.batch, 2), 64, min(case.queries, 64), case.dtype)
-    peers = {"kvops": kvops_peer(case)}
-    quantized = case.dtype.itemsize == 1
-    if not quantized and case.queries in (1, case.tokens) and not case.capacity:
-        peers["flash"] = sdpa_peer(SDPBackend.FLASH_ATTENTION)
+    q = randn(case.batch, Q_HEADS, case.queries, HEAD_DIM)
+    k, v = (randn(case.batch, KV_HEADS, case.tokens, HEAD_DIM) for _ in range(2))
+    make_cache = partial(filled_cache, k, v, capacity=case.capacity or case.tokens, dtype=case.dtype)
+    peers: dict[str, Peer] = {"kvops": (kvops.KVCache.attend, lambda: (make_cache(), q))}
+    if case.dtype.itemsize > 1 and case.queries in (1, case.tokens) and not case.capacity:
+        peers["flash"] = partial(sdpa, SDPBackend.FLASH_ATTENTION), lambda: (q, k.clone(), v.clone())
         if GPU:
-            peers["cuDNN"] = sdpa_peer(SDPBackend.CUDNN_ATTENTION)
-    plain_decode = case.queries == 1 and not case.capacity and case.dtype != torch.int8
-    if GPU and plain_decode and importlib.util.find_spec("flashinfer"):
-        peers["FlashInfer"] = flashinfer_peer(case)
+            peers["cuDNN"] = partial(sdpa, SDPBackend.CUDNN_ATTENTION), lambda: (q, k.clone(), v.clone())
+    if HAS_FLASHINFER and case.queries == 1 and not case.capacity and case.dtype != torch.int8:
+        peers["FlashInfer"] = flashinfer_peer(case, q, k, v)
 
-    q = randn(case.batch, Q_HEADS, case.queries, DIM)
-    k, v = (randn(case.batch, KV_HEADS, case.tokens, DIM) for _ in range(2))
-    expected = last_queries(q, k, v)
-    nbytes = int(case.batch * case.tokens * token_bytes(KV_HEADS, DIM, case.dtype))
-    row: Row = {"case": name, "MiB": nbytes / 2**20}
-    for peer, (call, prepare) in peers.items():
-        sets = rotation(partial(prepare, q, k, v), nbytes)
-        error = (call(*sets[-1])[:, :, -1] - expected).norm() / expected.norm()
-        assert error < (0.06 if quantized else 0.01), f"{peer} is wrong on {name}: {error}"
-        row[peer] = device_time(call, sets)
-        del sets
+    expected = dense_peers.attend_in_fp32(q[:, :, -1], k, v)
+    nbytes = int(case.batch * case.tokens * token_bytes(KV_HEADS, HEAD_DIM, case.dtype))
+    row = {"MiB": nbytes / 2**20}
+    row |= dense_peers.time_dense_peers(peers, expected, attention_tolerance(case.dtype), nbytes)
     if case.queries < case.tokens:
         row["TB/s"] = nbytes / row["kvops"] / 1e6
-    if others := [row[peer] for peer in PEERS if peer in row]:
-        row["x fastest peer"] = min(others) / row["kvops"]
+    if peer_times := [row[peer] for peer in PEERS if peer in row]:
+        row["x fastest peer"] = min(peer_times) / row["kvops"]
     return row
 
 
 def main() -> None:
-    args = parser(__doc__).parse_args()
-    rows = []
-    for name, case in chosen(CASES, args.filter):
-        rows.append(measure(name, case))
-        if GPU:
-            torch.cuda.empty_cache()
+    args = make_parser(__doc__).parse_args()
+    rows: list[Row] = []
+    for name, case in select_cases(CASES, args.filter):
+        rows.append({"case": name} | measure(case))
+        torch.cuda.empty_cache()
     decode = [row["x fastest peer"] for row in rows if row["case"].startswith("decode")]
     mean = {"decode, geometric mean x fastest peer": statistics.geometric_mean(decode)} if decode else {}
-
-    def plot(figure: Any) -> None:
-        bars(figure, rows, ["kvops", *PEERS], "microseconds", lambda row, peer: row[peer]).set_xscale("log")
-
-    report(args, {"attention, microseconds": rows}, plot, mean)
+    chart = BarChart(rows, ["kvops", *PEERS], "microseconds", log_scale=True)
+    report(args, {"attention, microseconds": rows}, chart, mean)
 
 
 if __name__ == "__main__":

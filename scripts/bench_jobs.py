@@ -1,157 +1,160 @@
-"""Whole jobs on kvops and, with --vllm, on vLLM, on real models' shapes with random weights.
+"""Whole calls on kvops, stock transformers and, with --vllm, vLLM, on real shapes with random weights.
 
-Each engine has a process of its own for each model. "single" is milliseconds a token, and the rest seconds.
-A model as it is trained runs on kvops alone. Stock `generate`'s times are projected, as in bench_batch.py.
-A case's name is like "Qwen3-8B, group: LoRA".
+Useful values of --filter:
+  Qwen      jobs with many requests, on each engine. A case's name is like "Qwen3-8B, group: LoRA"
+  ^entry    turns and rollouts on Qwen3-0.6B, through each of kvops' entry points
+  ^scoring  a five-shot task, and the memory to score a long text
+  ^schema   a decode step with a JSON schema on every request
+  ^calls    64 new tokens from generate with beams, drafts, a cached prefix, or another architecture
+  ^images   rollouts from prompts with an image
+  ^decode   generate's time for a token, beside its floor, DynamicCache and the compiled StaticCache
+
+For --vllm, set VLLM_ENABLE_V1_MULTIPROCESSING=0.
+Stock generate runs a job with many requests for a few seconds, and its time is projected from those.
 """
 
 import multiprocessing
-import random
-import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from typing import Any
+from itertools import product
+from typing import NamedTuple
 
 import torch
-from bench_batch import SAMPLING, SHORT_SECONDS, stock_generate, timed, warm_up
-from bench_engine import by_steps, in_a_batch, turns
-from lib.harness import DEVICE, GPU, Row, bars, chosen, parser, report
-from lib.models import EXPERTS_30B, HYBRID_4B, QWEN_06B, QWEN_8B, in_nf4, make_config, make_model, with_lora
-from lib.vllm_peer import FLAG_HELP, Answer, Tokens, by_vllm
-from lib.workloads import WORKLOADS, Workload, even, group
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from lib import batch_jobs, engines, generate_calls, models, scoring
+from lib.batch_jobs import AUTOCAST, FIRST_CALL, TURNS
+from lib.cli import BarChart, Row, make_parser, report, select_cases
+from lib.decode_latency import METHODS, Shape, measure_decode
+from lib.engines import STOCK, Generate, Results
+from lib.generate_calls import PROMPT_TOKENS, Call, questions_after_prefix, random_prompts, repeating_prompt
+from lib.harness import GPU
+from lib.models import EXPERTS_30B, HYBRID_4B, QWEN_06B, QWEN_8B, Model
+from lib.workloads import WORKLOADS
 
-import kvops.hf
-
-MODELS = (QWEN_06B, QWEN_8B, EXPERTS_30B, HYBRID_4B)
-FIRST_CALL = "group, first call"
-JOBS: dict[str, Callable[[random.Random, int], Workload]] = {
-    FIRST_CALL: group,
-    "single": partial(even, 1, 1024, 257),
-    "group": group,
-    **WORKLOADS,
-    "short": partial(even, 16, 200, 8),
-    "long": partial(even, 64, 3900, 16),
+DENSE, TRAINING_JOBS = [QWEN_06B, QWEN_8B], ["single", "group", "rollouts"]
+# Every combination of a line's models, jobs and engines is a case.
+JOBS = [
+    ([*DENSE, EXPERTS_30B, HYBRID_4B], [FIRST_CALL, *WORKLOADS, TURNS], ["kvops", "vLLM"]),
+    (DENSE, TRAINING_JOBS, ["LoRA"]),
+    ([QWEN_06B], TRAINING_JOBS, [AUTOCAST]),
+    ([QWEN_8B], TRAINING_JOBS, ["NF4", "NF4 and LoRA"]),
+    (DENSE, ["group", "rollouts", "fewshot"], [STOCK]),
+    ([QWEN_06B], ["group"], ["transformers"]),
+]
+ENTRY_POINTS: dict[tuple[str, str], Callable[[Model], Generate]] = {
+    ("generate_batch", "rollouts"): engines.via_generate_batch,
+    ("generate_batch with cache=", TURNS): engines.via_cached_generate_batch,
+    ("generate, enabled with cache=", TURNS): engines.via_enabled_generate,
+    ("options by request", "rollouts"): engines.via_varied_requests,
+    ("Engine.step", TURNS): engines.via_engine_steps,
+    ("Engine.step", "rollouts"): engines.via_engine_steps,
+    ("manager", "rollouts"): engines.via_manager,
+    ("top-k and top-p", "rollouts"): partial(engines.via_generate_batch, top_k=50, top_p=0.9),
+    ("padded generate", "rollouts"): engines.via_ragged_generate,
 }
-TURNS, AUTOCAST = "turns", "fp32 under autocast"
-TRAINED: dict[str, tuple[Callable[[Any], Any], list[str]]] = {
-    "LoRA": (with_lora, [QWEN_06B, QWEN_8B]),
-    AUTOCAST: (torch.nn.Module.float, [QWEN_06B]),
-    "NF4": (in_nf4, [QWEN_8B]),
-    "NF4 and LoRA": (lambda model: with_lora(in_nf4(model)), [QWEN_8B]),
+LOOKUP, RETURN_DICT = {"prompt_lookup_num_tokens": 10}, {"return_dict_in_generate": True}
+CALLS = {
+    "greedy": Call(),
+    "4 beams": Call(make_options=lambda: {"num_beams": 4}),
+    "4 beams, with their scores": Call(make_options=lambda: {"num_beams": 4} | RETURN_DICT),
+    "prompt lookup": Call(make_options=LOOKUP.copy),
+    "an assistant": Call(make_options=lambda: {"assistant_model": models.make_model(models.DRAFT)}),
+    "32 questions after a prefix": Call(make_inputs=questions_after_prefix, prefix_is_cached=True),
+    # The last case on this model, whose weights it edits.
+    "prompt lookup, on a text that repeats": Call(make_inputs=repeating_prompt, make_options=LOOKUP.copy),
+    "latent attention": Call(models.LATENT),
 }
-TRAINED_JOBS = ("single", "group", "rollouts")
-STOCK, STOCK_JOBS = "stock generate", ("group", "rollouts", "fewshot")
-VLLM_CACHE_BYTES = 30 << 30
+for dtype, batch in product(("bfloat16", "float16", "float32"), (1, 32)):
+    prompts = partial(random_prompts, rows=batch, tokens=PROMPT_TOKENS // 8)
+    experts = Call(models.EXPERTS, prompts, RETURN_DICT.copy, getattr(torch, dtype))
+    CALLS[f"experts, {batch} x 128, {dtype}"] = experts
+SIZES = [(1, 1024), (1, 32768), (8, 8192), (32, 4096)]  # batch and context
+# Each shape, and the variants of METHODS that run on it.
+DECODE = {
+    **{Shape(*size, padded): ["plain"] for size in SIZES for padded in (False, True)},
+    **{Shape(*size): ["plain", "not fused", "compiled"] for size in [(1, 1024), (8, 8192)] if GPU},
+    Shape(1, 1024, model=QWEN_06B): ["plain", "not fused", "a marked hook"],
+    Shape(8, 256, padded=True, model=models.LORA_1B): ["plain", "not fused"],
+}
 
 
-def by_kvops(model: Any) -> Answer:
-    """One prompt goes through `generate`, and more through `generate_batch`."""
-
-    def answer(prompts: Tokens, lengths: list[int]) -> Tokens:
-        if len(prompts) > 1:
-            return in_a_batch(model)(prompts, lengths)
-        ids = torch.tensor(prompts, device=DEVICE)
-        options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": lengths[0], **SAMPLING}
-        return kvops.hf.generate(model, ids, **options)[:, ids.shape[1] :].tolist()
-
-    return answer
+class Case(NamedTuple):
+    row: str  # the label of its rows in the table
+    engine: str
+    process: str  # cases with the same value run in one process, in order, and share its model and warm-ups
+    measure: Callable[[], Results]
 
 
-def seconds_for(answer: Answer, work: Workload, vocab: int, draw: random.Random) -> float:
-    """The ids move, so that no prefix is left from a run before."""
-    shift = draw.randrange(vocab)
-    prompts = [[(token + shift) % vocab for token in prompt] for prompt in work.prompts]
-    seconds, answers = timed(partial(answer, prompts, work.new_tokens))
-    assert [len(each) for each in answers] == work.new_tokens
-    return seconds
+def all_cases() -> Iterator[Case]:
+    """Every case of the tables above, and those that stand alone."""
+    for line in JOBS:
+        for model, job, engine in product(*line):
+            measure = partial(batch_jobs.measure_job, model, job, engine)
+            yield Case(f"{model}, {job}", engine, f"{engine} on {model}", measure)
+    for (name, job), entry_point in ENTRY_POINTS.items():
+        measure = partial(batch_jobs.measure_entry_point, job, entry_point)
+        yield Case(f"entry, {name} ({job})", "kvops", "entry", measure)
+    yield Case("entry, end tokens (rollouts)", "kvops", "entry", batch_jobs.measure_end_tokens)
+    yield Case("entry, as completed (rollouts)", "kvops", "entry", batch_jobs.measure_page_memory)
+    for engine in ("kvops", "transformers", "vLLM"):
+        measure = partial(scoring.measure_scoring, engine)
+        yield Case("scoring, five shots", engine, f"scoring on {engine}", measure)
+    yield Case("scoring, a long text", "kvops", "long text", scoring.measure_scoring_memory)
+    yield Case("schema on every request", "kvops", "schema", scoring.measure_schema)
+    for name, call in CALLS.items():
+        yield Case(f"calls, {name}", "kvops and stock", "calls", partial(generate_calls.measure_call, call))
+    yield Case("images in 8 prompts", "kvops and stock", "images", generate_calls.measure_images)
+    for shape, (variant, engine) in product(DECODE, METHODS):
+        if variant in DECODE[shape]:
+            measure = partial(measure_decode, shape, variant, engine)
+            yield Case(f"decode, {shape}, {variant}", engine, "decode", measure)
 
 
-def by_transformers(model: Any) -> Answer:
-    """Its own `generate_batch`, which takes one length for all."""
-
-    def answer(prompts: Tokens, lengths: list[int]) -> Tokens:
-        config = GenerationConfig(**SAMPLING, eos_token_id=-1, max_new_tokens=lengths[0])
-        sizes = ContinuousBatchingConfig(**{} if GPU else {"num_blocks": 64, "max_batch_tokens": 256})
-        outputs = model.generate_batch(prompts, config, continuous_batching_config=sizes, progress_bar=False)
-        return [output.generated_tokens for output in outputs.values()]
-
-    return answer
+CASES = {f"{case.row}: {case.engine}": case for case in all_cases()}
 
 
-def figure_of(job: str, answer: Answer, model: Any, vocab: int, draw: random.Random) -> float:
-    """`model` is the one that kvops runs, or None for a peer."""
-    if job == TURNS:
-        answer = by_steps(model) if model else answer
-        return [turns(answer, vocab, draw) for _ in range(2)][-1]
-    work, measure = JOBS[job](random.Random(0), vocab), partial(seconds_for, answer, vocab=vocab, draw=draw)
-    if job == FIRST_CALL:
-        return measure(work)
-    if model and len(work.prompts) > 1:
-        warm_up(model, work)  # and checks the answers
-    else:
-        measure(work._replace(new_tokens=[4] * len(work.prompts)))
-
-    def figure() -> float:
-        if job != "single":
-            return measure(work)
-        return 1000 * (measure(work) - measure(work._replace(new_tokens=[1]))) / (work.new_tokens[0] - 1)
-
-    first = figure()
-    return statistics.median([first, figure(), figure()]) if GPU and first < SHORT_SECONDS else first
+def run_cases(names: list[str]) -> list[Results]:
+    """What a worker process runs. It is sent the cases' names, since a case cannot be pickled."""
+    return [CASES[name].measure() for name in names]
 
 
-def run(engine: str, name: str, jobs: list[str]) -> dict[str, float]:
-    make_model.cache_clear()  # a trained one is changed in place
-    config, draw, model = make_config(name), random.Random(1), None
-    if engine == STOCK:
-        works = {job: JOBS[job](random.Random(0), config.vocab_size) for job in jobs}
-        return {job: stock_generate(make_model(name), work, name)["s"] for job, work in works.items()}
-    if engine == "vLLM":
-        answer = by_vllm(config, VLLM_CACHE_BYTES)
-    elif engine == "transformers":
-        answer = by_transformers(make_model(name))
-    else:
-        model = TRAINED[engine][0](make_model(name)) if engine in TRAINED else make_model(name)
-        answer = by_kvops(model)
-    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=engine == AUTOCAST):
-        return {job: figure_of(job, answer, model, config.vocab_size, draw) for job in jobs}
-
-
-def plot(rows: list[Row], figure: Any) -> None:
-    """Each job beside vLLM, or where that did not run, beside kvops."""
+def make_chart(rows: list[Row]) -> BarChart:
+    """Each time as a multiple of vLLM's, or of kvops' if vLLM did not run."""
     base = "vLLM" if any("vLLM" in row for row in rows) else "kvops"
-    rows = [row for row in rows if base in row and FIRST_CALL not in row["case"]]
-    label = f"time, as a multiple of {base}'s (stock's is projected)"
-    axes = bars(figure, rows, ["kvops", STOCK], label, lambda row, engine: row[engine] / row[base])
-    axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
-    axes.set_xscale("log")
-    axes.xaxis.set_major_formatter("{x:g}")
+    times = [row for row in rows if row["unit"] in ("s", "ms", "ms a token")]
+    shown = [row for row in times if base in row and FIRST_CALL not in row["case"]]
+    label = f"time, as a multiple of {base}'s (stock's is projected for a job)"
+    return BarChart(
+        shown, ["kvops", STOCK], label, lambda row, peer: row[peer] / row[base], log_scale=True, dashed_line=1
+    )
 
 
 def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("--vllm", action="store_true", help=FLAG_HELP)
-    args, jobs_of, rows = options.parse_args(), defaultdict(list), defaultdict[str, Row](dict)
-    plain = ["kvops", *["vLLM"] * args.vllm]
-    cases = [(x, name, job) for name in MODELS for job in [*JOBS, TURNS] for x in plain]
-    cases += [(x, name, job) for x, (_, names) in TRAINED.items() for name in names for job in TRAINED_JOBS]
-    cases += [(STOCK, name, job) for name in (QWEN_06B, QWEN_8B) for job in STOCK_JOBS]
-    cases += [("transformers", QWEN_06B, "group")]
-    named = {f"{name}, {job}: {engine}": (engine, name, job) for engine, name, job in cases}
-    for _, (engine, name, job) in chosen(named, args.filter):
-        jobs_of[engine, name].append(job)
+    parser = make_parser(__doc__)
+    parser.add_argument("--vllm", action="store_true", help="also run vLLM")
+    args = parser.parse_args()
+    available = {name: case for name, case in CASES.items() if case.engine != "vLLM" or args.vllm}
+    by_process = defaultdict(list)
+    for name, case in select_cases(available, args.filter):
+        by_process[case.process].append(name)
+
+    table: dict[tuple[str, str], Row] = {}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for (engine, name), jobs in jobs_of.items():
-            figures = pool.submit(run, engine, name, jobs).result() if GPU else run(engine, name, jobs)
-            for job, figure in figures.items():
-                rows[f"{name}, {job}"] |= {"case": f"{name}, {job}", engine: figure}
-    for row in rows.values():
-        if {"kvops", "vLLM"} <= row.keys():
+        for names in by_process.values():
+            measured = pool.submit(run_cases, names).result() if GPU else run_cases(names)
+            for name, results in zip(names, measured, strict=True):
+                label = CASES[name].row
+                for unit, figures in results.items():
+                    table.setdefault((label, unit), {"case": label, "unit": unit}).update(figures)
+
+    rows = list(table.values())
+    for row in rows:
+        if "kvops" in row and "vLLM" in row:
             row["x vLLM"] = row["kvops"] / row["vLLM"]
-    report(args, {"whole jobs": (table := list(rows.values()))}, partial(plot, table))
+        if row.get("kvops") and STOCK in row:
+            row["stock / kvops"] = row[STOCK] / row["kvops"]
+    report(args, {"whole jobs": rows}, make_chart(rows))
 
 
 if __name__ == "__main__":

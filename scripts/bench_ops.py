@@ -1,31 +1,19 @@
 """Copies and sums beside eager torch, torch.compile and a measured copy ceiling."""
 
 import statistics
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from lib.harness import (
-    DEVICE,
-    GPU,
-    Row,
-    bars,
-    chosen,
-    copy_ceiling,
-    device_time,
-    parser,
-    randn,
-    report,
-    rotation,
-)
+from lib.cli import BarChart, Row, make_parser, report, select_cases
+from lib.harness import DEVICE, FP8, GPU, copy_ceiling, randn
+from lib.op_cases import OpCase, concat_case, copy_case, repeat_case, sum_case, terabytes_a_second
 
 import kvops
 
-FP8 = torch.float8_e4m3fn
-# X's size, and its tokens.
+# The cases' input X is [8, 8, tokens, 128] in bf16. These are its sizes, largest first, and its tokens.
 SIZES = {"128 MiB": 8192, "16 MiB": 1024, "1 MiB": 64, "64 KiB": 4} if GPU else {"64 KiB": 4}
 
-# (shape, dims, dtype): odd sizes, and from 2 to 10**7 outputs.
+# More sums, as (shape, dims, dtype): odd sizes, and from 2 to 10**7 outputs.
 SUM_SWEEP = [
     ((2, 50000001), 1, "bfloat16"),
     ((33554432, 2), 0, "bfloat16"),
@@ -65,31 +53,9 @@ SUM_SWEEP = [
 ]
 
 
-class Case(NamedTuple):
-    make: Callable[[], tuple[torch.Tensor, ...]]
-    ours: Callable[..., torch.Tensor]
-    theirs: Callable[..., torch.Tensor]
-    table: str
-    writes_first: bool = False  # whether the first input is the destination
+def cases_at(tokens: int) -> dict[str, OpCase]:
+    """The copies and sums of an X with `tokens` tokens. BTHD is [batch, tokens, heads, head_dim]."""
 
-
-def copy_case(make_src: Callable[[], torch.Tensor], dtype: torch.dtype = torch.bfloat16) -> Case:
-    def make() -> tuple[torch.Tensor, ...]:
-        src = make_src()
-        return src.new_empty(src.shape, dtype=dtype), src
-
-    return Case(make, kvops.copy, lambda dst, src: dst.copy_(src), "copies", writes_first=True)
-
-
-def concat_case(make: Callable[[], tuple[torch.Tensor, ...]], dim: int) -> Case:
-    return Case(make, lambda *xs: kvops.concat(xs, dim), lambda *xs: torch.cat(xs, dim), "copies")
-
-
-def sum_case(make: Callable[[], torch.Tensor], dim: Any, table: str = "sums") -> Case:
-    return Case(lambda: (make(),), lambda x: kvops.sum(x, dim), lambda x: x.sum(dim), table)
-
-
-def cases_at(tokens: int) -> dict[str, Case]:
     def x(tokens: int = tokens, dim: int = 128) -> torch.Tensor:
         return randn(8, 8, tokens, dim)
 
@@ -97,12 +63,11 @@ def cases_at(tokens: int) -> dict[str, Case]:
         return randn(8, tokens, 8, 128).transpose(1, 2)
 
     return {
-        "X into a cache twice as long": Case(
+        "X into a cache twice as long": OpCase(
             lambda: (x(2 * tokens), x()),
             lambda cache, new: kvops.slice_set(cache, new, 2, 0)[:, :, :tokens],
             lambda cache, new: cache[:, :, :tokens].copy_(new),
-            "copies",
-            writes_first=True,
+            in_place=True,
         ),
         "BTHD to BHTD": copy_case(token_major),
         "transpose the last two axes": copy_case(lambda: x().mT),
@@ -110,12 +75,8 @@ def cases_at(tokens: int) -> dict[str, Case]:
         "concat: X and one token": concat_case(lambda: (x(), x(1)), 2),
         "concat: two strided halves": concat_case(lambda: x().chunk(2, 2)[::-1], 2),
         "concat: last axis, 128 + 64": concat_case(lambda: (x(), x(dim=64)), 3),
-        "interleave": Case(
-            lambda: (x(), x()), kvops.interleave, lambda a, b: torch.stack((a, b), -1), "copies"
-        ),
-        "repeat_kv, 4 times": Case(
-            lambda: (x(),), lambda x: kvops.repeat_kv(x, 4), lambda x: x.repeat_interleave(4, 1), "copies"
-        ),
+        "interleave": OpCase(lambda: (x(), x()), kvops.interleave, lambda a, b: torch.stack((a, b), -1)),
+        "repeat_kv, 4 times": repeat_case(x, 4),
         "sum: all": sum_case(x, None),
         "sum: head_dim": sum_case(x, 3),
         "sum: tokens": sum_case(x, 2),
@@ -124,97 +85,58 @@ def cases_at(tokens: int) -> dict[str, Case]:
     }
 
 
-def sweep_case(shape: tuple[int, ...], dims: Any, dtype: torch.dtype) -> Case:
+def sweep_case(shape: tuple[int, ...], dims: Any, dtype: torch.dtype) -> OpCase:
+    """The sum for a line of SUM_SWEEP."""
     shape = shape if GPU else tuple(min(size, 9) for size in shape)
     if dtype.is_floating_point:
-        return sum_case(lambda: randn(*shape, dtype=dtype), dims, "sweep")
-    return sum_case(
-        lambda: torch.randint(2 if dtype == torch.bool else 100, shape, dtype=dtype, device=DEVICE),
-        dims,
-        "sweep",
-    )
+        return sum_case(lambda: randn(*shape, dtype=dtype), dims)
+    high = 2 if dtype == torch.bool else 100
+    return sum_case(lambda: torch.randint(high, shape, dtype=dtype, device=DEVICE), dims)
 
 
-def all_cases() -> dict[str, Case]:
-    cases = {
-        f"{name}, {size}": case for size, tokens in SIZES.items() for name, case in cases_at(tokens).items()
-    }
+def all_cases() -> dict[str, tuple[str, OpCase]]:
+    """Each case by name, with the table that it is reported in."""
+    cases = {}
+    for size, tokens in SIZES.items():
+        for name, case in cases_at(tokens).items():
+            cases[f"{name}, {size}"] = "sums" if case.is_sum else "copies", case
     for shape, dims, dtype in SUM_SWEEP:
-        cases[f"sweep: {dtype} {list(shape)} over {dims}"] = sweep_case(shape, dims, getattr(torch, dtype))
+        case = sweep_case(shape, dims, getattr(torch, dtype))
+        cases[f"sweep: {dtype} {list(shape)} over {dims}"] = "sweep", case
     return cases
 
 
-def check(case: Case, call: Callable[..., torch.Tensor], inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    exact = case.theirs(inputs[0].double()) if case.table != "copies" else case.theirs(*inputs).float()
-    if case.writes_first:
-        inputs[0].view(torch.uint8).fill_(0xFF)
-    result = call(*inputs)
-    rounding = torch.finfo(result.dtype).eps if result.is_floating_point() and case.table != "copies" else 0
-    # A peer's fp32 accumulator errs by more than the result's last rounding.
-    torch.testing.assert_close(
-        result.to(exact.dtype), exact, rtol=0, atol=(rounding and rounding + 1e-5) * exact.abs().max().item()
-    )
-    return result
-
-
-def measure(name: str, case: Case, ceiling: float) -> Row:
-    peers = {"kvops": case.ours, "torch": case.theirs}
-    if GPU and case.table != "sweep":
-        torch.compiler.reset()
-        peers["torch.compile"] = torch.compile(case.theirs, dynamic=False)
-    inputs = case.make()
-    results = [check(case, call, inputs) for call in peers.values()]
-    nbytes = results[0].nbytes + sum(x.nbytes for x in inputs[case.writes_first :])
-    row: Row = {"case": name, "MiB": nbytes / 2**20}
-    sets = rotation(case.make, nbytes)
-    row |= {peer: device_time(call, sets) for peer, call in peers.items()}
-    row["% of ceiling"] = 100 * nbytes / row["kvops"] / 1e6 / ceiling
-    row["x torch"] = row["torch"] / row["kvops"]
-    if GPU and case.table != "copies":
-        torch.cuda.reset_peak_memory_stats()
-        results.append(case.ours(*inputs))
-        row["scratch %"] = (
-            100 * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / inputs[0].nbytes
-        )
-    return row
+def scratch_percent(case: OpCase) -> float:
+    """The temporary device memory that kvops takes for a sum, as a percentage of the input's size."""
+    (x,) = case.make_inputs()
+    torch.cuda.reset_peak_memory_stats()
+    _result = case.with_kvops(x)  # still allocated below, so that it does not count as scratch
+    return 100 * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / x.nbytes
 
 
 def main() -> None:
-    args = parser(__doc__).parse_args()
+    args = make_parser(__doc__).parse_args()
     ceiling = copy_ceiling()
-    rows: dict[str, list[Row]] = {"copies": [], "sums": [], "sweep": []}
-    for name, case in chosen(all_cases(), args.filter):
-        rows[case.table].append(measure(name, case, ceiling))
-        if GPU:
-            torch.cuda.empty_cache()
+    tables: dict[str, list[Row]] = {"copies": [], "sums": [], "sweep": []}
+    for name, (table, case) in select_cases(all_cases(), args.filter):
+        row: Row = {"case": name} | case.measure(with_compile=GPU and table != "sweep")
+        row["% of ceiling"] = 100 * terabytes_a_second(row) / ceiling
+        row["x torch"] = row["torch"] / row["kvops"]
+        if GPU and case.is_sum:
+            row["scratch %"] = scratch_percent(case)
+        tables[table].append(row)
+        torch.cuda.empty_cache()
 
-    largest = {
-        kind: [row for row in rows[kind] if row["case"].endswith(next(iter(SIZES)))]
-        for kind in ("copies", "sums")
-    }
-    means = {
-        f"{kind}, geometric mean x torch": statistics.geometric_mean(row["x torch"] for row in each)
-        for kind, each in largest.items()
-        if each
-    }
-
-    def plot(figure: Any) -> None:
-        shown = largest["copies"] + largest["sums"] or [row for each in rows.values() for row in each]
-        axes = bars(
-            figure,
-            shown,
-            ["kvops", "torch.compile", "torch"],
-            "TB/s, reads plus writes (dashed: a plain copy)",
-            lambda row, peer: row["MiB"] * 2**20 / row[peer] / 1e6,
-        )
-        axes.axvline(ceiling, color="black", linestyle="--", linewidth=0.8)
-
-    report(
-        args,
-        {f"{kind}, microseconds": each for kind, each in rows.items()},
-        plot,
-        {"copy ceiling, TB/s": ceiling, **means},
-    )
+    footer, charted = {"copy ceiling, TB/s": ceiling}, []
+    for table, rows in tables.items():
+        if largest := [row for row in rows if row["case"].endswith(next(iter(SIZES)))]:
+            speedups = [row["x torch"] for row in largest]
+            footer[f"{table}, geometric mean x torch"] = statistics.geometric_mean(speedups)
+            charted += largest
+    charted = charted or [row for rows in tables.values() for row in rows]
+    peers, label = ["kvops", "torch.compile", "torch"], "TB/s, reads plus writes (dashed: a plain copy)"
+    chart = BarChart(charted, peers, label, terabytes_a_second, dashed_line=ceiling)
+    report(args, {f"{table}, microseconds": rows for table, rows in tables.items()}, chart, footer)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lib.harness import DEVICE, Row, bars, parser, report
+from lib.cli import BarChart, Row, make_parser, report
+from lib.harness import DEVICE
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvops.hf
@@ -71,7 +72,7 @@ def outlier_row(bias: float) -> Row:
 
 
 def main() -> None:
-    options = parser(__doc__)
+    options = make_parser(__doc__)
     options.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder"
     )
@@ -84,13 +85,8 @@ def main() -> None:
     with torch.no_grad():
         on_model = model_rows(args) if args.filter.search("model") else []
         outliers = [outlier_row(bias) for bias in (0, 10, 30, 100, 300) if args.filter.search("outliers")]
-
-    def plot(figure: Any) -> None:
-        bars(figure, outliers, list(TYPES), "error of the attention result, %", lambda row, name: row[name])
-
-    report(
-        args, {"model": on_model, "outliers: error of the attention result, %": outliers}, plot, timed=False
-    )
+    tables = {"model": on_model, "outliers: error of the attention result, %": outliers}
+    report(args, tables, BarChart(outliers, list(TYPES), "error of the attention result, %"), timed=False)
 
 
 if __name__ == "__main__":

@@ -15,9 +15,8 @@ QUESTIONS = ["What is the capital of Peru?", "Name a large animal.", "What is 2 
 def answer_a_batch(model: Any, tokenizer: Any, max_new_tokens: int) -> None:
     prompts = [encode(tokenizer, question)["input_ids"][0] for question in QUESTIONS]
     print(f"\n{len(prompts)} requests at once, as they finish:")
-    for output in kvops.hf.generate_as_completed(
-        model, prompts, max_new_tokens=max_new_tokens, do_sample=False
-    ):
+    answers = kvops.hf.generate_as_completed(model, prompts, max_new_tokens=max_new_tokens, do_sample=False)
+    for output in answers:
         question = QUESTIONS[int(output.request_id.removeprefix("req_"))]
         print(f"> {question}\n{tokenizer.decode(output.generated_tokens, skip_special_tokens=True)}")
 

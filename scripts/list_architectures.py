@@ -18,20 +18,24 @@ from typing import Any
 
 import torch
 import transformers
-from lib.harness import DEVICE, Row, console, parser
+from lib.cli import Row, console, make_parser
+from lib.harness import DEVICE
 from lib.tiny_models import VOCAB, tiny_config, tiny_model
 from rich import box
 from rich.progress import track
 from rich.table import Table
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-)
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto import modeling_auto
 
 import kvops.hf
 from kvops.hf.model import vision
 from kvops.hf.model.internals import CACHE_KEY
 
+# Each model type, and the class that builds it. A type that has both kinds of model is built multimodal.
+ARCHITECTURES = {
+    **dict.fromkeys(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, AutoModelForCausalLM),
+    **dict.fromkeys(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, AutoModelForImageTextToText),
+}
 GRAPH, FALLBACK, NOT_BUILT = "graph", "fallback", "not built"
 OPTIONS: dict[str, Any] = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
 
@@ -47,9 +51,8 @@ def conversations(generate: Callable[..., Any], *, second_turn: bool) -> list[li
     if second_turn:
         mask = torch.cat([torch.ones_like(first.sequences), mask[:, 8:]], 1)
         cache = {CACHE_KEY: first[CACHE_KEY]}
-        results.append(
-            generate(torch.cat([first.sequences, turn], 1), attention_mask=mask, **cache, **OPTIONS)
-        )
+        ids = torch.cat([first.sequences, turn], 1)
+        results.append(generate(ids, attention_mask=mask, **cache, **OPTIONS))
     return [result.tolist() for result in results]
 
 
@@ -64,13 +67,9 @@ def stock_conversations(model: Any) -> list[list[list[int]]]:
 def examine(name: str) -> Row:
     transformers.logging.set_verbosity_error()
     row = {"architecture": name, "path": NOT_BUILT, "pages": "", "tokens": "", "reason": ""}
-    multimodal = name in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     with warnings.catch_warnings(action="ignore"):
         try:
-            auto = (
-                transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-            )
-            model = tiny_model(tiny_config(name), auto).to(DEVICE)
+            model = tiny_model(tiny_config(name), ARCHITECTURES[name]).to(DEVICE)
             expected = stock_conversations(model)
             prompts = [tokens[:length] for tokens, length in zip(expected[0], (8, 5), strict=True)]
             answers = [alone(copy.deepcopy(model), prompt) for prompt in prompts]
@@ -82,13 +81,12 @@ def examine(name: str) -> Row:
             single, batch = kvops.hf.explain(model).values()
         except Exception as error:
             return row | {"path": FALLBACK, "tokens": "none", "reason": repr(error)[:100]}
+    is_stock = found == expected and [x.generated_tokens for x in outputs] == answers
     pages = "text and images" if vision.family_of(model) else "text"
     return row | {
         "path": FALLBACK if single.why else GRAPH,
         "pages": "no" if batch.why else pages,
-        "tokens": "stock's"
-        if (found, [x.generated_tokens for x in outputs]) == (expected, answers)
-        else "other",
+        "tokens": "stock's" if is_stock else "other",
         "reason": (single.why or batch.why or "").partition(":")[0],
     }
 
@@ -100,15 +98,11 @@ def alone(model: Any, prompt: list[int]) -> list[int]:
 
 
 def main() -> None:
-    options = parser(__doc__, reports=False)
+    options = make_parser(__doc__, reports=False)
     options.add_argument("--json", type=Path, metavar="FILE", help="also write a row for each there")
     options.add_argument("--jobs", type=int, default=2, metavar="N", help="processes")
     args = options.parse_args()
-    names = [
-        name
-        for name in sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
-        if args.filter.search(name)
-    ]
+    names = sorted(filter(args.filter.search, ARCHITECTURES))
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(args.jobs, spawn, torch.set_num_threads, (1,)) as pool:
         rows = list(track(pool.map(examine, names), "Running", len(names), transient=True))

@@ -1,12 +1,12 @@
-"""One batch of requests, laid out as each peer wants it, checked and timed.
+"""Attention on one ragged batch with shared prefixes: each peer lays it out as it needs, and is timed.
 
-A peer takes a `Batch` and returns a call that gives [queries, heads, head_dim] or a `Regrouped`.
-It returns None for a batch that it has no part in.
+A peer takes a `Batch` and returns the call to time, which gives [queries, heads, head_dim] or a `Regrouped`.
+A peer returns None for a batch that it does not support.
 """
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -15,38 +15,50 @@ import torch
 from torch.nn.functional import pad
 
 import kvops
-from lib.harness import DEVICE, GPU, Row, device_time, eager_device_time, randn, rotation, token_bytes
+from lib import harness
+from lib.dense_peers import attend_in_fp32, attention_tolerance, flashinfer_workspace
+from lib.harness import DEVICE, GPU, check_close, cold_inputs, randn, token_bytes
 
-PAGE = 16  # for paged_attention and FlashInfer. Prefixes are whole pages.
-TURN = 128  # tokens that a PagedCache's sequences take at a time, so that their pages interleave
+PAGE = 16  # for paged_attention and FlashInfer. Shared prefixes are whole pages.
+FILL_CHUNK = 128  # a PagedCache's sequences are filled this many tokens at a time, so their pages interleave
 
 Call = Callable[[], Any]
 
 
 class Request(NamedTuple):
-    prefixes: tuple[int, ...]
-    own: int  # tokens after those
-    queries: int = 1  # the last of its own
+    prefixes: tuple[int, ...]  # the shared prefixes that it begins with, as indices into the batch's
+    own: int  # how many unshared tokens follow the prefixes
+    queries: int = 1  # how many of the last tokens are queries
 
 
-class Work(NamedTuple):
-    prefixes: list[int]  # their lengths
+class BatchSpec(NamedTuple):
+    """The sizes of a batch, with no data."""
+
+    prefixes: list[int]  # the shared prefixes' lengths
     requests: list[Request]
-    heads: tuple[int, int] = (32, 8)
-    dim: int = 128
+    heads: tuple[int, int] = (32, 8)  # query heads and KV heads
+    head_dim: int = 128
     dtype: torch.dtype = torch.bfloat16
 
     @property
     def nbytes(self) -> int:
-        """Of the distinct tokens."""
+        """Bytes of the keys and values, with each shared token counted once."""
         tokens = sum(self.prefixes) + sum(each.own for each in self.requests)
-        return int(tokens * token_bytes(self.heads[1], self.dim, self.dtype))
+        return int(tokens * token_bytes(self.heads[1], self.head_dim, self.dtype))
 
-    def small(self) -> "Work":
+    def shrunk(self) -> "BatchSpec":
+        """A tiny batch of the same structure, for a machine with no GPU."""
         requests = [
             Request(each.prefixes, min(each.own, 20), min(each.queries, 9)) for each in self.requests[:3]
         ]
         return self._replace(prefixes=[64] * len(self.prefixes), requests=requests)
+
+
+class Regrouped(NamedTuple):
+    """The result of a peer that reorders the requests. Restoring the order is not timed."""
+
+    parts: list[torch.Tensor]  # each [requests, heads, queries, head_dim]
+    order: list[int]  # the request that each row of the concatenated parts belongs to
 
 
 def ints(values: Any) -> torch.Tensor:
@@ -54,150 +66,150 @@ def ints(values: Any) -> torch.Tensor:
 
 
 def offsets(sizes: Any) -> torch.Tensor:
+    """The cumulative sums of `sizes`, from 0, as in `cu_seqlens`: [len(sizes) + 1], in int32."""
     return ints(accumulate(sizes, initial=0))
 
 
 class Batch:
-    """Segments are the prefixes, then each request's own tokens: [2 (K, V), tokens, heads, head_dim]."""
+    """Random queries, keys and values for a `BatchSpec`, with the expected result of attention.
 
-    def __init__(self, work: Work) -> None:
-        self.work, self.counts = work, [each.queries for each in work.requests]
-        lengths = work.prefixes + [each.own for each in work.requests]
-        dtype = torch.bfloat16 if work.dtype.itemsize == 1 else work.dtype
-        self.segments = [randn(2, length, work.heads[1], work.dim, dtype=dtype) for length in lengths]
-        self.paths = [(*each.prefixes, len(work.prefixes) + i) for i, each in enumerate(work.requests)]
+    `q` is [queries, q_heads, head_dim], packed. `segments` are the shared prefixes and then each request's
+    own tokens, each [2 (K, V), tokens, kv_heads, head_dim].
+    """
+
+    def __init__(self, spec: BatchSpec) -> None:
+        self.spec, self.query_counts = spec, [each.queries for each in spec.requests]
+        lengths = spec.prefixes + [each.own for each in spec.requests]
+        dtype = torch.bfloat16 if spec.dtype.itemsize == 1 else spec.dtype
+        self.segments = [randn(2, length, spec.heads[1], spec.head_dim, dtype=dtype) for length in lengths]
+        # For each request, the indices of its segments, in order.
+        self.paths = [(*each.prefixes, len(spec.prefixes) + i) for i, each in enumerate(spec.requests)]
         self.lengths = [sum(lengths[i] for i in path) for path in self.paths]
-        self.q = randn(sum(self.counts), work.heads[0], work.dim, dtype=dtype)
-        self.last_queries = offsets(self.counts)[1:] - 1
-        self.expected = torch.stack([self._in_fp32(i, q) for i, q in enumerate(self.q[self.last_queries])])
-        self.steps = contextlib.ExitStack()
+        self.q = randn(sum(self.query_counts), spec.heads[0], spec.head_dim, dtype=dtype)
+        self.last_queries = offsets(self.query_counts)[1:] - 1  # each request's last row of q
+        last = enumerate(self.q[self.last_queries])
+        self.expected = torch.stack([attend_in_fp32(q, *self.kv_of(i).transpose(1, 2)) for i, q in last])
+        self.open_steps = contextlib.ExitStack()
 
-    def tokens_of(self, request: int) -> torch.Tensor:
+    def kv_of(self, request: int) -> torch.Tensor:
+        """All of a request's keys and values: [2, tokens, kv_heads, head_dim]."""
         return torch.cat([self.segments[i] for i in self.paths[request]], 1)
 
-    def error(self, result: "torch.Tensor | Regrouped") -> float:
-        """Of each request's last query, against fp32."""
+    def check(self, result: torch.Tensor | Regrouped, peer: str) -> None:
+        """Compares a peer's result for each request's last query with attention in fp32."""
         if isinstance(result, Regrouped):
             last = torch.cat([x[:, :, -1] for x in result.parts])[ints(result.order).argsort()]
         else:
             last = result[self.last_queries]
-        return float((last - self.expected).norm() / self.expected.norm())
+        check_close(last, self.expected, attention_tolerance(self.spec.dtype), peer)
 
     def shuffled_pages(self) -> tuple[torch.Tensor, list[list[int]]]:
-        """[2, pages, PAGE, heads, head_dim], and each segment's pages."""
+        """A pool [2, pages, PAGE, kv_heads, head_dim] in random order, and each segment's page numbers."""
         whole = [pad(x, (0, 0, 0, 0, 0, -x.shape[1] % PAGE)).unflatten(1, (-1, PAGE)) for x in self.segments]
         pages = torch.cat(whole, 1)
         order = torch.randperm(pages.shape[1])
         numbers = order.argsort().split([x.shape[1] for x in whole])
-        return pages[:, order].contiguous().to(self.work.dtype), [each.tolist() for each in numbers]
+        return pages[:, order].contiguous().to(self.spec.dtype), [each.tolist() for each in numbers]
 
-    def _in_fp32(self, request: int, q: torch.Tensor) -> torch.Tensor:
-        k, v = self.tokens_of(request).float().transpose(1, 2)
-        scores = q.float().unflatten(0, (len(k), -1)) @ k.mT / self.work.dim**0.5
-        return (scores.softmax(-1) @ v).flatten(0, 1)
+    def page_table(self, segment_pages: list[list[int]]) -> list[list[int]]:
+        """Each request's page numbers, from each segment's."""
+        return [[page for i in path for page in segment_pages[i]] for path in self.paths]
 
 
 def paged_cache(batch: Batch) -> Call:
-    """It is told nothing of the sharing but forks. Its last step stays open in `batch.steps`."""
-    cache = kvops.PagedCache(1, dtype=batch.work.dtype)
+    """`PagedCache.attend`. Forks share the prefixes. The last step stays open in `batch.open_steps`."""
+    cache = kvops.PagedCache(1, dtype=batch.spec.dtype)
 
-    def enter(steps: contextlib.ExitStack, sequences: Sequence[Any], tokens: Sequence[torch.Tensor]) -> None:
-        steps.enter_context(cache.step(sequences, [x.shape[1] for x in tokens]))
-        cache.append(0, *torch.cat(list(tokens), 1).transpose(1, 2)[:, None])
+    def open_step(steps: contextlib.ExitStack, sequences: list[Any], kv: list[torch.Tensor]) -> None:
+        """Opens a step that `steps` will close, and appends each sequence's keys and values."""
+        steps.enter_context(cache.step(sequences, [x.shape[1] for x in kv]))
+        cache.append(0, *torch.cat(kv, 1).transpose(1, 2)[:, None])
 
-    def fill(sequences: Sequence[Any], tokens: Sequence[torch.Tensor]) -> None:
-        for start in range(0, max(x.shape[1] for x in tokens), TURN):
+    def fill(sequences: list[Any], kv: list[torch.Tensor]) -> None:
+        """Appends each sequence's keys and values, in steps of FILL_CHUNK tokens."""
+        for start in range(0, max(x.shape[1] for x in kv), FILL_CHUNK):
             with contextlib.ExitStack() as step:
-                enter(step, sequences, [x[:, start : start + TURN] for x in tokens])
+                open_step(step, sequences, [x[:, start : start + FILL_CHUNK] for x in kv])
 
     parents: dict[tuple[int, ...], Any] = {(): cache.sequence()}
     for prefix in sorted({path[:depth] for path in batch.paths for depth in range(1, len(path))}):
         parents[prefix] = parents[prefix[:-1]].fork()
         fill([parents[prefix]], [batch.segments[prefix[-1]]])
     sequences = [parents[path[:-1]].fork() for path in batch.paths]
-    own = [(batch.segments[path[-1]], count) for path, count in zip(batch.paths, batch.counts, strict=True)]
+    own = list(zip(batch.segments[len(batch.spec.prefixes) :], batch.query_counts, strict=True))
     fill(sequences, [x[:, :-count] for x, count in own])
-    enter(batch.steps, sequences, [x[:, -count:] for x, count in own])
+    open_step(batch.open_steps, sequences, [x[:, -count:] for x, count in own])
     return lambda: cache.attend(0, batch.q.transpose(0, 1)[None])[0].transpose(0, 1)
 
 
 def paged_attention(batch: Batch) -> Call | None:
-    if batch.work.dtype != batch.q.dtype:
+    """`kvops.paged_attention` on shuffled pages. It does not support 8 bits."""
+    if batch.spec.dtype != batch.q.dtype:
         return None
     (k, v), numbers = batch.shuffled_pages()
-    rows = [[page for i in path for page in numbers[i]] for path in batch.paths]
+    rows = batch.page_table(numbers)
     table = ints(row + [-1] * (max(map(len, rows)) - len(row)) for row in rows)
-    firsts = offsets(batch.counts) if max(batch.counts) > 1 else None
-    return partial(kvops.paged_attention, batch.q, k, v, table, ints(batch.lengths), cu_seqlens_q=firsts)
-
-
-class Regrouped:
-    """Results [requests, heads, queries, head_dim] in another order, which is not timed to undo."""
-
-    def __init__(self, parts: list[torch.Tensor], order: list[int]) -> None:
-        self.parts, self.order = parts, order
+    cu_seqlens_q = offsets(batch.query_counts) if max(batch.query_counts) > 1 else None
+    lengths = ints(batch.lengths)
+    return partial(kvops.paged_attention, batch.q, k, v, table, lengths, cu_seqlens_q=cu_seqlens_q)
 
 
 def attention(batch: Batch, padded: bool) -> Call:
-    """One call for each shape of request, or one for them all, padded on the left."""
+    """Dense `kvops.attention`: a call for each shape of request or, if `padded`, one left-padded call."""
     calls: dict[Any, list[int]] = defaultdict(list)
-    for i, shape in enumerate(zip(batch.counts, batch.lengths, strict=True)):
+    for i, shape in enumerate(zip(batch.query_counts, batch.lengths, strict=True)):
         calls[padded or shape].append(i)
 
     def stack(rows: list[torch.Tensor]) -> torch.Tensor:
+        """Left-pads tensors [..., tokens, heads, head_dim] into one [rows, ..., heads, tokens, head_dim]."""
         longest = max(x.shape[-3] for x in rows)
-        return (
-            torch.stack([pad(x, (0, 0, 0, 0, longest - x.shape[-3], 0)) for x in rows])
-            .transpose(-3, -2)
-            .contiguous()
-        )
+        left_padded = [pad(x, (0, 0, 0, 0, longest - x.shape[-3], 0)) for x in rows]
+        return torch.stack(left_padded).transpose(-3, -2).contiguous()
 
-    queries, bound = batch.q.split(batch.counts), []
+    queries, bound = batch.q.split(batch.query_counts), []
     for members in calls.values():
         q = stack([queries[i] for i in members])
-        k, v = stack([batch.tokens_of(i) for i in members]).unbind(1)
+        k, v = stack([batch.kv_of(i) for i in members]).unbind(1)
         starts = ints(k.shape[2] - batch.lengths[i] for i in members) if padded else None
         bound.append(partial(kvops.attention, q, k, v, seq_starts=starts))
     return lambda: Regrouped([call() for call in bound], [i for members in calls.values() for i in members])
 
 
 def _flashinfer_table(rows: list[list[int]], lengths: list[int]) -> tuple[torch.Tensor, ...]:
+    """FlashInfer's (indptr, indices, last_page_len), from each row's page numbers and length."""
     last_page = ints((length - 1) % PAGE + 1 for length in lengths)
     return offsets(map(len, rows)), ints(page for row in rows for page in row), last_page
 
 
 def _flashinfer_plan(batch: Batch, wrapper: Any, backend: str, *table: torch.Tensor, **options: Any) -> Any:
-    planned = wrapper(
-        torch.zeros(256 << 20, dtype=torch.uint8, device=DEVICE), "NHD", backend=backend, **options
-    )
-    work = batch.work
-    planned.plan(*table, *work.heads, work.dim, PAGE, q_data_type=batch.q.dtype, kv_data_type=work.dtype)
+    """An instance of FlashInfer's class `wrapper`, planned for a page table and ready to `run`."""
+    planned = wrapper(flashinfer_workspace(256), "NHD", backend=backend, **options)
+    spec = batch.spec
+    planned.plan(*table, *spec.heads, spec.head_dim, PAGE, q_data_type=batch.q.dtype, kv_data_type=spec.dtype)
     return planned
 
 
 def flashinfer_decode(batch: Batch) -> Call | None:
+    """FlashInfer's decode on shuffled pages. It does not support int8."""
     from flashinfer import BatchDecodeWithPagedKVCacheWrapper as Wrapper
 
-    if batch.work.dtype == torch.int8:
+    if batch.spec.dtype == torch.int8:
         return None
     pages, numbers = batch.shuffled_pages()
-    table = _flashinfer_table(
-        [[page for i in path for page in numbers[i]] for path in batch.paths], batch.lengths
-    )
-    return partial(
-        _flashinfer_plan(batch, Wrapper, "fa2", *table, use_tensor_cores=True).run, batch.q, tuple(pages)
-    )
+    table = _flashinfer_table(batch.page_table(numbers), batch.lengths)
+    planned = _flashinfer_plan(batch, Wrapper, "fa2", *table, use_tensor_cores=True)
+    return partial(planned.run, batch.q, tuple(pages))
 
 
 def flashinfer_cascade(batch: Batch, shared_backend: str) -> Call | None:
     """What `MultiLevelCascadeAttentionWrapper` runs, but with a choice of back end for the shared levels.
 
-    It needs each group's queries next to each other. Sorting them, and back, is not timed.
+    The cascade needs each group's queries next to each other. Sorting them, and back, is not timed.
     """
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper as Wrapper
     from flashinfer import merge_state_in_place
 
-    if not batch.work.prefixes:
+    if not batch.spec.prefixes:
         return None
     pages, numbers = batch.shuffled_pages()
     order = sorted(range(len(batch.paths)), key=batch.paths.__getitem__)
@@ -220,22 +232,26 @@ def flashinfer_cascade(batch: Batch, shared_backend: str) -> Call | None:
     return call
 
 
-def time_peers(name: str, work: Work, peers: dict[str, Any]) -> Row:
-    batch = Batch(work if GPU else work.small())
-    row: Row = {"case": name}
+def time_peers(spec: BatchSpec, peers: dict[str, Any]) -> dict[str, float]:
+    """Checks each peer on a random batch, and returns its microseconds with a cold L2.
+
+    Peers named like "cascade: fa2" and "cascade: fa3" share the entry "cascade", which has the better time.
+    """
+    batch = Batch(spec if GPU else spec.shrunk())
+    row: dict[str, float] = {}
     for peer, prepare in peers.items():
         if (first := prepare(batch)) is None:
             continue
-        error = batch.error(first())
-        assert error < (0.06 if work.dtype.itemsize == 1 else 0.01), f"{peer} is wrong on {name}: {error}"
-        calls = [first, *rotation(partial(prepare, batch), work.nbytes)[1:]]
-        # Only outside a graph does a prefill widen its 8-bit keys first.
-        timer = eager_device_time if work.dtype.itemsize == 1 and max(batch.counts) > 1 else device_time
+        batch.check(first(), peer)
+        calls = [first, *cold_inputs(partial(prepare, batch), spec.nbytes)[1:]]
+        # A prefill on 8 bits dequantizes the keys first, but only outside a CUDA graph.
+        is_eager = spec.dtype.itemsize == 1 and max(batch.query_counts) > 1
+        timer = harness.eager_device_time if is_eager else harness.device_time
         microseconds = timer(lambda call: call(), [[call] for call in calls])
-        column = peer.partition(":")[0]  # a peer's variants share one, which shows the best
+        column = peer.partition(":")[0]
         row[column] = min(microseconds, row.get(column, microseconds))
         del first, calls
-        batch.steps.close()
+        batch.open_steps.close()
     return row
 
 

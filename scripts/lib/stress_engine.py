@@ -15,7 +15,7 @@ from transformers import AutoModelForImageTextToText, GenerationConfig
 import kvops.hf
 from kvops.paged.state import State
 from lib.harness import DEVICE, GPU
-from lib.models import with_lora
+from lib.models import stock_logits, with_lora
 from lib.stress_requests import NEAR_TIE, watched
 from lib.tiny_models import VOCAB, tiny_config, tiny_model
 
@@ -79,12 +79,9 @@ class Traffic:
             assert (torch.tensor(found.logprobs) - self._stock(*pair)[0]).abs().max() < NEAR_TIE
         self.count["scored"] += len(pairs)
 
-    @torch.no_grad()
     def _stock(self, prompt: dict[str, Any], answer: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
         """The log-probabilities of the answer's tokens, and of the likeliest that are not suppressed."""
-        ids = torch.tensor([prompt["input_ids"] + answer[:-1]], device=DEVICE)
-        logits = self.model(**prompt | {"input_ids": ids}, use_cache=False).logits[0, -len(answer) :]
-        logprobs = logits.log_softmax(1).cpu()
+        logprobs = stock_logits(self.model, answer=answer, **prompt).log_softmax(1).cpu()
         return logprobs[range(len(answer)), answer], logprobs[:, :IMAGE].amax(1)
 
 
@@ -184,15 +181,14 @@ def footprint() -> tuple[int, int]:
     return len(gc.get_objects()), torch.cuda.memory_allocated() if GPU else 0
 
 
-def a_long_life(drive: Any, kind: str, args: Any) -> str:
+def a_long_life(drive: Any, requests: int, kind: str) -> str:
     traffic = Traffic(make_model(kind))
-    with contextlib.closing(drive(traffic, max(args.requests // 2, 1))) as halves:
-        (objects, nbytes), (objects_at_end, nbytes_at_end) = sizes = [footprint() for _ in islice(halves, 2)]
+    with contextlib.closing(drive(traffic, max(requests // 2, 1))) as halves:
+        middle, end = [footprint() for _ in islice(halves, 2)]
+    objects, nbytes = end[0] - middle[0], end[1] - middle[1]
     assert not traffic.open, "a request was lost"
     # Graphs for rare numbers of rows still come late, but nothing may be left of each request.
-    assert objects_at_end - objects < 5000, f"the host's memory grows: {sizes}"
-    assert nbytes_at_end - nbytes < 16 << 20, f"the device's memory grows: {sizes}"
+    assert objects < 5000, f"the host's memory grows: {middle, end}"
+    assert nbytes < 16 << 20, f"the device's memory grows: {middle, end}"
     counts = ", ".join(f"{name}: {count}" for name, count in traffic.count.items())
-    return (
-        f"{counts}; its second half left {objects_at_end - objects} objects, {nbytes_at_end - nbytes} bytes"
-    )
+    return f"{counts}; its second half left {objects} objects, {nbytes} bytes"

@@ -126,7 +126,7 @@ class PagedRun:
             self.disturb()
 
 
-def paged_replays(args: Any) -> str:
+def paged_replays() -> str:
     """Among forks, frees, prefixes, eviction and growth."""
     run = PagedRun(0, pages=120 if GPU else 30)
     while run.happened["replays" if GPU else "passes in Python"] < (20_000 if GPU else 600):
@@ -134,7 +134,7 @@ def paged_replays(args: Any) -> str:
     return ", ".join(f"{count} {what}" for what, count in sorted(run.happened.items()))
 
 
-def two_threads(args: Any) -> None:
+def two_threads() -> None:
     def work(seed: int) -> None:
         with torch.cuda.stream(torch.cuda.Stream() if GPU else None):
             for round_ in range(4):

@@ -22,20 +22,12 @@ from kvops.ops.recurrent import Convolution, Rule, Scan
 from kvops.ops.sample import Edit, Sampling, sample
 from kvops.ops.score import score
 from kvops.paged import access
-from lib.harness import DEVICE, GPU, randn
+from lib.harness import DEVICE, FP8, GPU, check_close, randn
 
-FP8 = torch.float8_e4m3fn
-ERRORS = {None: 0.005, FP8: 0.06, torch.int8: 0.02}  # of attention in bf16, by the stored type
-DTYPES = [
-    torch.bool,
-    torch.int8,
-    torch.int32,
-    torch.int64,
-    torch.float16,
-    torch.bfloat16,
-    torch.float32,
-    torch.float64,
-]
+# The relative error that attention may have, by the stored type. None stores the bf16 inputs as they are.
+ERRORS = {torch.float32: 1e-5, torch.bfloat16: 0.005, None: 0.005, FP8: 0.06, torch.int8: 0.02}
+INTEGER_TYPES = [torch.bool, torch.int8, torch.int32, torch.int64]
+FLOAT_TYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 def same(actual: Any, expected: torch.Tensor) -> None:
@@ -43,9 +35,7 @@ def same(actual: Any, expected: torch.Tensor) -> None:
         raise AssertionError(f"{actual.dtype} {list(actual.shape)} differs from torch's result")
 
 
-def near(actual: torch.Tensor, expected: torch.Tensor) -> None:
-    if not (actual - expected).norm() < 0.02 * expected.norm():
-        raise AssertionError(f"{actual.dtype} {list(actual.shape)} is far from torch's result")
+near = functools.partial(check_close, tolerance=0.02)
 
 
 def scattered(rng: random.Random, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -64,7 +54,7 @@ def scattered(rng: random.Random, shape: Sequence[int], dtype: torch.dtype) -> t
 
 def random_case(seed: int) -> None:
     rng = random.Random(seed)
-    dtype = rng.choice(DTYPES)
+    dtype = rng.choice(INTEGER_TYPES + FLOAT_TYPES)
     operation = rng.choice(["copy", "copy", "concat", "repeat_kv", "interleave", "sum", "sum"])
     shape = [
         rng.choice([1, 2, 3, 7, 16, 33, 64, 128, 1000])
@@ -93,10 +83,10 @@ def random_case(seed: int) -> None:
         raise AssertionError(f"random case {seed} ({operation}, {dtype}, {shape}) differs from torch")
 
 
-def random_layouts(args: Any) -> None:
+def random_layouts(cases: int, processes: int) -> None:
     """Most of the time goes to compiling, hence the processes."""
-    with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(random_case, range(args.cases), chunksize=10))
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(random_case, range(cases), chunksize=10))
 
 
 def probe(positions: torch.Tensor, heads: int = 1, dim: int = 16) -> tuple[torch.Tensor, torch.Tensor]:
@@ -121,8 +111,7 @@ def check_attention(
     if starts is not None:
         seen = seen & (key >= starts.view(-1, 1, 1, 1))
     exact = scaled_dot_product_attention(q.double(), k.double(), v.double(), seen, enable_gqa=True)
-    if not (result - exact).norm() < error * exact.norm():
-        raise AssertionError(f"attention of {list(q.shape)} over {list(k.shape)} differs from torch's")
+    check_close(result, exact, error, f"attention over keys of {list(k.shape)}")
 
 
 def pages_and_forks(window: int | None, dtype: torch.dtype | None) -> None:
@@ -146,7 +135,7 @@ def pages_and_forks(window: int | None, dtype: torch.dtype | None) -> None:
     torch.testing.assert_close(result[:, 0, 0], (ints([319, *range(59, 99)]) / 2).half())
 
 
-def small_layers(args: Any) -> None:
+def small_layers() -> None:
     """Widths that fill no tile."""
     x, heads, norm = randn(3, 7, 1000), randn(3, 7, 5, 72).transpose(1, 2), fused.Norm(randn(72), 1e-6, 1.0)
     cos, sin = randn(2, 3, 7, 72)
@@ -160,15 +149,13 @@ def small_layers(args: Any) -> None:
     close(fused.rope(heads, heads[:, :2], cos, sin)[1], reference.rope(heads[:, :2], cos, sin))
 
 
-def attention_tiles(args: Any) -> None:
+def attention_tiles() -> None:
     """Decoding's and the tallest, for heads of one tile and of two, and latent attention's."""
     for dim, dtype in itertools.product((96, 128, 256), (torch.bfloat16, torch.float32)):
         k, v = randn(2, 1, 1, 300, dim, dtype=dtype)
         for queries in (1, 150):
             q = randn(1, 4, queries, dim, dtype=dtype)
-            check_attention(
-                kvops.attention(q, k, v), q, k, v, 1e-5 if dtype == torch.float32 else ERRORS[None]
-            )
+            check_attention(kvops.attention(q, k, v), q, k, v, ERRORS[dtype])
     q, latents, rotated = randn(2, 16, 1, 576), randn(2, 1, 300, 512), randn(2, 1, 300, 64)
     for stored in (None, FP8):
         cache = kvops.KVCache(dtype=stored)
@@ -177,7 +164,7 @@ def attention_tiles(args: Any) -> None:
         check_attention(result, q, torch.cat([latents, rotated], 3), latents, ERRORS[stored])
 
 
-def experts_and_draws(args: Any) -> None:
+def experts_and_draws() -> None:
     for tokens in (1, 70, 330):
         x = randn(tokens, 136)
         weight = randn(5, 72, 136)
@@ -198,7 +185,7 @@ def experts_and_draws(args: Any) -> None:
     same(sample(logits, range(3), keys, samplings, edits)[0], second)
 
 
-def products(args: Any) -> None:
+def products() -> None:
     """Each kind of weight under LoRA, with rows and tokens that fill no tile."""
     inputs, outputs, types = 1088, 72, linear.Types(torch.bfloat16, torch.bfloat16)
     packed, scales = (torch.randint(256, (inputs * outputs // n,), device=DEVICE).byte() for n in (2, 64))
@@ -215,7 +202,7 @@ def products(args: Any) -> None:
         near(fused.rms_norm(y, norm, linear.project_in_parts(x, layer, types))[0], 2 * y)
 
 
-def recurrent_state(args: Any) -> None:
+def recurrent_state() -> None:
     """A prompt of several pieces, and then a token."""
     heads = randn(3)
     cache = access.new_cache([None], 3, heads.device, None)
@@ -229,13 +216,11 @@ def recurrent_state(args: Any) -> None:
             for i, each in enumerate(operations):
                 state = states.setdefault(i, v.new_zeros(each.format().shape, dtype=each.format().dtype))
                 near(access.advance(cache, i, each), each.with_torch(slice(None), state))
-        near(
-            fused.gated_norm(q, k, v[0, 0], 1e-6, 40, False),
-            reference.gated_norm(q, k, v[0, 0], 1e-6, 40, False),
-        )
+        arguments = q, k, v[0, 0], 1e-6, 40, False
+        near(fused.gated_norm(*arguments), reference.gated_norm(*arguments))
 
 
-def copies_and_sums(args: Any) -> None:
+def copies_and_sums() -> None:
     for seed in range(40 if GPU else 4):
         random_case(seed)
     for summed in (randn(2, 40001), randn(9000, 48), randn(999, 17)):  # ragged runs, and two launches
@@ -264,7 +249,7 @@ def caches(dtype: torch.dtype | None) -> None:
             same(cache.keys, expected)
 
 
-def past_32_bits(args: Any) -> None:
+def past_32_bits() -> None:
     """More than 2**31 elements, all of them touched."""
     tokens = 2**20 + 3 if GPU else 67
     x = torch.randint(-8, 8, (2, 8, tokens, 128), dtype=torch.int8, device=DEVICE)
@@ -285,7 +270,7 @@ def past_32_bits(args: Any) -> None:
     same(kvops.attention(v, v, v, window=1), v)
 
 
-def a_million_tokens(args: Any) -> None:
+def a_million_tokens() -> None:
     length, step = (2**20, 2**16) if GPU else (64, 32)
     for dtype in (torch.float32, FP8):
         cache = kvops.KVCache(dtype=dtype)
@@ -295,6 +280,5 @@ def a_million_tokens(args: Any) -> None:
         cache.reorder([1, 2, 0])
         starts = torch.tensor([0, length // 2, length - 1], device=DEVICE)
         means = cache.attend(k[:, :, :1], seq_starts=starts)
-        torch.testing.assert_close(
-            means, ((starts + length - 1) / 2).view(3, 1, 1, 1).expand_as(means), rtol=1e-4, atol=0
-        )
+        expected = ((starts + length - 1) / 2).view(3, 1, 1, 1).expand_as(means)
+        torch.testing.assert_close(means, expected, rtol=1e-4, atol=0)

@@ -1,5 +1,6 @@
 """The checks of `stress.py` on a tiny transformers model: many requests, faults, threads and scale."""
 
+import contextlib
 import itertools
 import random
 import sys
@@ -13,15 +14,15 @@ from typing import Any, TypeVar
 from unittest import mock
 
 import torch
-from bench_batch import timed
 
 import kvops.hf
 from kvops.hf.engine.scheduler import Scheduler
-from lib.harness import DEVICE, GPU
+from lib.engines import Tokens, generate_batch, generate_padded
+from lib.harness import DEVICE, GPU, timed
+from lib.models import stock_logits
 from lib.tiny_models import VOCAB, tiny_config, tiny_model
 
 T = TypeVar("T")
-Tokens = list[list[int]]
 PACKAGE = str(Path(kvops.__file__).parent)
 NEAR_TIE = 1e-3  # between two logits in fp32
 # The stages of a step that take memory, by their functions' names.
@@ -60,28 +61,19 @@ def random_prompts(rng: random.Random, count: int, longest: int = 100) -> Tokens
     return [rng.choice(prefixes) + text(rng.randint(1, longest)) for _ in range(count)]
 
 
-def in_a_batch(model: Any, prompts: Tokens, lengths: Any, **options: Any) -> Tokens:
-    outputs = kvops.hf.generate_batch(model, prompts, max_new_tokens=lengths, **options)
-    return [output.generated_tokens for output in outputs.values()]
-
-
 def padded(model: Any, prompts: Tokens, length: int, **options: Any) -> Tokens:
-    width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=DEVICE)
-    result = kvops.hf.generate(model, ids, attention_mask=(ids != 0).long(), max_new_tokens=length, **options)
-    return getattr(result, "sequences", result)[:, width:].tolist()
+    return generate_padded(partial(kvops.hf.generate, model), prompts, [length] * len(prompts), **options)
 
 
 def check_answers(model: Any, prompts: Tokens, answers: Tokens) -> None:
     """Each token is the one that the stock model finds likeliest after those before it."""
     for prompt, answer in zip(prompts, answers, strict=True):
-        ids = torch.tensor([prompt + answer], device=DEVICE)
-        logits = model(ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
-        if not (logits.amax(1) - logits.gather(1, ids[0, len(prompt) :, None])[:, 0]).max() < NEAR_TIE:
+        logits = stock_logits(model, prompt, answer)
+        if not (logits.amax(1) - logits[range(len(answer)), answer]).max() < NEAR_TIE:
             raise AssertionError(f"the answer to {prompt} is not stock's: {answer}")
 
 
-def many_requests(args: Any) -> str:
+def many_requests() -> str:
     rng, model = random.Random(0), make_model()
     prompts = random_prompts(rng, 10_000 if GPU else 12)
     lengths = [rng.choice([1, 40, 300, 600]) for _ in prompts]
@@ -90,7 +82,7 @@ def many_requests(args: Any) -> str:
         mock.patch("kvops.hf.engine.scheduler.GROWTH", 0),
         mock.patch.object(Scheduler, "_preempt", autospec=True, side_effect=Scheduler._preempt) as preempt,
     ):
-        answers = in_a_batch(model, prompts, lengths, max_bytes=(24 << 20) if GPU else (3 << 17))
+        answers = generate_batch(model, prompts, lengths, max_bytes=(24 << 20) if GPU else (3 << 17))
     assert list(map(len, answers)) == lengths
     assert preempt.called, "the pool was too large to force a preemption"
     sample = rng.sample(range(len(prompts)), min(len(prompts), 500))
@@ -130,22 +122,20 @@ def survives(
             raise error
 
     try:
-        try:
+        with contextlib.suppress(type(error)):
             assert watched(call, fail) == expected
-        except type(error):
-            pass
         assert call() == expected
     except Exception as fault:
         fault.add_note(f"after {error!r} at entry {nth} to {code.co_qualname} in {code.co_filename}")
         raise
 
 
-def faults(args: Any) -> str:
+def faults(max_faults: int) -> str:
     """Ctrl-C in each of kvops' functions that a call enters, and no memory in each that takes some."""
     rng, model, count = random.Random(0), make_model(), Counter[str]()
     prompts = random_prompts(rng, 3, 40)
     calls = [
-        partial(in_a_batch, model, prompts, 4),
+        partial(generate_batch, model, prompts, 4),
         partial(padded, model, prompts, 4),
         partial(padded, model, prompts, 4, return_dict_in_generate=True),  # which keeps the dense cache
     ]
@@ -154,18 +144,18 @@ def faults(args: Any) -> str:
         entries = entries_of(call)
         cases: list[tuple[CodeType, BaseException]] = [(code, KeyboardInterrupt()) for code in entries]
         cases += [(code, torch.OutOfMemoryError()) for code in entries if code.co_name in ALLOCATING] * 4
-        for code, error in rng.sample(cases, min(len(cases), args.cases)):
+        for code, error in rng.sample(cases, min(len(cases), max_faults)):
             survives(call, expected, code, rng.randint(1, entries[code]), error)
             count[type(error).__name__] += 1
     return ", ".join(f"{n} times {name}" for name, n in count.items())
 
 
-def two_models(args: Any) -> None:
+def two_models() -> None:
     def work(model: Any, seed: int) -> None:
         rng = random.Random(seed)
         for _ in range(20 if GPU else 2):
             prompts = random_prompts(rng, rng.randint(1, 40 if GPU else 4))
-            generate = in_a_batch if rng.random() < 0.5 else padded
+            generate = generate_batch if rng.random() < 0.5 else padded
             check_answers(model, prompts, generate(model, prompts, 12))
 
     models = make_model(), make_model(windowed=False)
@@ -173,14 +163,14 @@ def two_models(args: Any) -> None:
         list(pool.map(work, models, (1, 2)))
 
 
-def ten_times_the_work(args: Any) -> str:
+def ten_times_the_work() -> str:
     """The host's work is counted in calls of kvops' functions, which no other process can disturb."""
     rng, model = random.Random(0), make_model()
     # Several times the scheduler's rows: the first to fill them are cheaper, since they evict nothing.
     count, length = (2500, 300) if GPU else (4, 40)
 
     def cost(count: int, length: int) -> dict[str, float]:
-        call = partial(in_a_batch, model, random_prompts(rng, count, length), 16)
+        call = partial(generate_batch, model, random_prompts(rng, count, length), 16)
         calls, before, most = itertools.count(), sys.getallocatedblocks(), [0]
 
         def note(code: CodeType) -> None:

@@ -1,7 +1,5 @@
 """Any architecture of transformers, shrunk from its default config, with random weights."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from typing import Any
