@@ -6,12 +6,11 @@ The default text is chapter 1 of Mark Twain's "The Adventures of Tom Sawyer" (18
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import torch
 from lib.cli import BarChart, Row, make_parser, report
 from lib.harness import DEVICE
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import kvops.hf
 from kvops.hf.model.internals import CACHE_KEY
@@ -19,13 +18,17 @@ from kvops.hf.model.internals import CACHE_KEY
 TYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn, "int8": torch.int8}
 
 
-def log_probabilities(model: Any, ids: torch.Tensor, kv_dtype: torch.dtype | None) -> torch.Tensor:
-    """Every query reads every key through the cache, its own included, as in decoding."""
+def log_probs(model: PreTrainedModel, ids: torch.Tensor, kv_dtype: torch.dtype | None) -> torch.Tensor:
+    """Next-token log-probabilities [tokens - 1, vocab] for `ids` [1, tokens], with a cache of `kv_dtype`.
+
+    Every query reads every key through the cache, its own included, as in decoding.
+    """
     cache = kvops.hf.Cache(model.config, kv_dtype=kv_dtype)
     return model(ids, **{CACHE_KEY: cache}).logits[0, :-1].float().log_softmax(-1)
 
 
 def model_rows(args: argparse.Namespace) -> list[Row]:
+    """A row for each type of cache: its perplexity on the text, and its distance from the model's own type."""
     try:
         text = args.text.read_text(encoding="utf-8-sig")
         tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -48,18 +51,21 @@ def model_rows(args: argparse.Namespace) -> list[Row]:
             "case": name,
             "tokens": ids.shape[1],
             "perplexity": perplexity(x),
-            "change, %": 100 * (perplexity(x) / perplexity(own) - 1),
-            "KL, millinats": 1000 * (own.exp() * (own - x)).sum(-1).mean().item(),
-            "top-1 agreement, %": 100 * (own.argmax(-1) == x.argmax(-1)).float().mean().item(),
+            "change, %": 100 * (perplexity(x) / perplexity(baseline) - 1),
+            "KL, millinats": 1000 * (baseline.exp() * (baseline - x)).sum(-1).mean().item(),
+            "top-1 agreement, %": 100 * (baseline.argmax(-1) == x.argmax(-1)).float().mean().item(),
         }
 
-    own = log_probabilities(model, ids, None)
-    others = [row(name, log_probabilities(model, ids, x)) for name, x in TYPES.items() if x != model.dtype]
-    return [row(str(model.dtype).removeprefix("torch."), own), *others]
+    baseline = log_probs(model, ids, None)
+    others = [row(name, log_probs(model, ids, x)) for name, x in TYPES.items() if x != model.dtype]
+    return [row(str(model.dtype).removeprefix("torch."), baseline), *others]
 
 
 def outlier_row(bias: float) -> Row:
-    """Unit normal queries, keys and values, with `bias` added to 4 of the keys' 128 channels."""
+    """Attention's relative error with each type of cache, when 4 of the keys' 128 channels are near `bias`.
+
+    Queries, keys and values are otherwise unit normal.
+    """
     generator = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(1, 8, tokens, 128, generator=generator).to(DEVICE) for tokens in (16, 1024, 1024))
     k[..., :4] += bias * torch.tensor([1, -0.8, 0.6, -0.4], device=DEVICE)
@@ -72,16 +78,16 @@ def outlier_row(bias: float) -> Row:
 
 
 def main() -> None:
-    options = make_parser(__doc__)
-    options.add_argument(
+    parser = make_parser(__doc__)
+    parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder"
     )
-    options.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"])
-    options.add_argument(
+    parser.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"])
+    parser.add_argument(
         "--text", type=Path, default=Path(__file__).with_name("tom_sawyer.txt"), help="UTF-8 text"
     )
-    options.add_argument("--tokens", type=int, default=2048, help="use at most this many")
-    args = options.parse_args()
+    parser.add_argument("--tokens", type=int, default=2048, help="use at most this many")
+    args = parser.parse_args()
     with torch.no_grad():
         on_model = model_rows(args) if args.filter.search("model") else []
         outliers = [outlier_row(bias) for bias in (0, 10, 30, 100, 300) if args.filter.search("outliers")]

@@ -5,14 +5,15 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, TextStreamer
 
 import kvops.hf
 
 QUESTIONS = ["What is the capital of Peru?", "Name a large animal.", "What is 2 + 3?", "Who wrote Hamlet?"]
 
 
-def answer_a_batch(model: Any, tokenizer: Any, max_new_tokens: int) -> None:
+def answer_a_batch(model: PreTrainedModel, tokenizer: Any, max_new_tokens: int) -> None:
+    """Answers all QUESTIONS with continuous batching, and prints each answer as it finishes."""
     prompts = [encode(tokenizer, question)["input_ids"][0] for question in QUESTIONS]
     print(f"\n{len(prompts)} requests at once, as they finish:")
     answers = kvops.hf.generate_as_completed(model, prompts, max_new_tokens=max_new_tokens, do_sample=False)
@@ -22,6 +23,7 @@ def answer_a_batch(model: Any, tokenizer: Any, max_new_tokens: int) -> None:
 
 
 def encode(tokenizer: Any, prompt: str) -> Any:
+    """A prompt's input_ids and attention_mask, [1, tokens], as a user's message if there is a chat template."""
     if not tokenizer.chat_template:
         return tokenizer(prompt, return_tensors="pt")
     chat = [{"role": "user", "content": prompt}]
@@ -29,19 +31,19 @@ def encode(tokenizer: Any, prompt: str) -> Any:
 
 
 def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument(
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder"
     )
-    options.add_argument("--prompt", default="In two sentences, why is the sky blue?")
-    options.add_argument("--max-new-tokens", type=int, default=100, metavar="N")
-    options.add_argument("--batch", action="store_true", help="then answer several questions at once")
-    options.add_argument(
+    parser.add_argument("--prompt", default="In two sentences, why is the sky blue?")
+    parser.add_argument("--max-new-tokens", type=int, default=100, metavar="N")
+    parser.add_argument("--batch", action="store_true", help="then answer several questions at once")
+    parser.add_argument(
         "--check", action="store_true", help="run in fp32 and compare with DynamicCache's tokens"
     )
-    args = options.parse_args()
+    args = parser.parse_args()
     if args.max_new_tokens < 1 or not args.prompt:
-        options.error("expected a prompt, and --max-new-tokens of at least 1")
+        parser.error("expected a prompt, and --max-new-tokens of at least 1")
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     try:

@@ -24,7 +24,7 @@ from lib.tiny_models import VOCAB, tiny_config, tiny_model
 from rich import box
 from rich.progress import track
 from rich.table import Table
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 import kvops.hf
@@ -41,7 +41,7 @@ OPTIONS: dict[str, Any] = {"max_new_tokens": 5, "do_sample": False, "eos_token_i
 
 
 def conversations(generate: Callable[..., Any], *, second_turn: bool) -> list[list[list[int]]]:
-    """The tokens of a padded call, of a plain one that returns its cache, and of a padded turn on that."""
+    """The sequences from a padded call, an unpadded call, and a padded second turn on the latter's cache."""
     ids = torch.randint(3, VOCAB // 2, (2, 12), generator=torch.Generator().manual_seed(0)).to(DEVICE)
     prompt, turn, mask = ids[:, :8], ids[:, 8:], torch.ones_like(ids)
     mask[1, :3] = mask[0, 8:10] = 0
@@ -56,8 +56,8 @@ def conversations(generate: Callable[..., Any], *, second_turn: bool) -> list[li
     return [result.tolist() for result in results]
 
 
-def stock_conversations(model: Any) -> list[list[list[int]]]:
-    """Some models cannot go on from a cache."""
+def stock_conversations(model: PreTrainedModel) -> list[list[list[int]]]:
+    """`conversations` by stock `generate`, without the second turn if the model cannot continue a cache."""
     try:
         return conversations(copy.deepcopy(model).generate, second_turn=True)
     except Exception:
@@ -65,6 +65,7 @@ def stock_conversations(model: Any) -> list[list[list[int]]]:
 
 
 def examine(name: str) -> Row:
+    """Builds a model type tiny. Its row says which paths kvops takes, and whether the tokens are stock's."""
     transformers.logging.set_verbosity_error()
     row = {"architecture": name, "path": NOT_BUILT, "pages": "", "tokens": "", "reason": ""}
     with warnings.catch_warnings(action="ignore"):
@@ -72,7 +73,7 @@ def examine(name: str) -> Row:
             model = tiny_model(tiny_config(name), ARCHITECTURES[name]).to(DEVICE)
             expected = stock_conversations(model)
             prompts = [tokens[:length] for tokens, length in zip(expected[0], (8, 5), strict=True)]
-            answers = [alone(copy.deepcopy(model), prompt) for prompt in prompts]
+            answers = [stock_answer(copy.deepcopy(model), prompt) for prompt in prompts]
         except Exception as error:
             return row | {"reason": repr(error)[:100]}
         try:
@@ -91,17 +92,18 @@ def examine(name: str) -> Row:
     }
 
 
-def alone(model: Any, prompt: list[int]) -> list[int]:
+def stock_answer(model: PreTrainedModel, prompt: list[int]) -> list[int]:
+    """Stock `generate`'s new tokens for one unpadded prompt."""
     ids = torch.tensor([prompt], device=DEVICE)
     (text,) = model.generate(ids, attention_mask=torch.ones_like(ids), **OPTIONS)
     return text[-OPTIONS["max_new_tokens"] :].tolist()
 
 
 def main() -> None:
-    options = make_parser(__doc__, reports=False)
-    options.add_argument("--json", type=Path, metavar="FILE", help="also write a row for each there")
-    options.add_argument("--jobs", type=int, default=2, metavar="N", help="processes")
-    args = options.parse_args()
+    parser = make_parser(__doc__, reports=False)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write a row for each there")
+    parser.add_argument("--jobs", type=int, default=2, metavar="N", help="processes")
+    args = parser.parse_args()
     names = sorted(filter(args.filter.search, ARCHITECTURES))
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(args.jobs, spawn, torch.set_num_threads, (1,)) as pool:

@@ -19,14 +19,14 @@ import kvops.hf
 from kvops.hf.engine.scheduler import Scheduler
 from lib.engines import Tokens, generate_batch, generate_padded
 from lib.harness import DEVICE, GPU, timed
-from lib.models import stock_logits
+from lib.models import Model, stock_logits
 from lib.tiny_models import VOCAB, tiny_config, tiny_model
 
 T = TypeVar("T")
 PACKAGE = str(Path(kvops.__file__).parent)
-NEAR_TIE = 1e-3  # between two logits in fp32
-# The stages of a step that take memory, by their functions' names.
-ALLOCATING = {
+NEAR_TIE = 1e-3  # two fp32 logits this close may rank either way
+# The names of kvops' functions that allocate device memory during a step.
+ALLOCATING_FUNCTIONS = {
     "begin",
     "grow",
     "upload_step",
@@ -39,8 +39,8 @@ ALLOCATING = {
 }
 
 
-def make_model(windowed: bool = True) -> Any:
-    """Two layers, of which the first may have a window."""
+def make_model(windowed: bool = True) -> Model:
+    """A tiny model of two layers. If `windowed`, the first layer has a sliding window."""
     sizes = {"num_hidden_layers": 2, "max_position_embeddings": 2**17}
     if windowed:
         config = tiny_config("gemma3_text", layer_types=["sliding_attention", "full_attention"], **sizes)
@@ -52,7 +52,7 @@ def make_model(windowed: bool = True) -> Any:
 
 
 def random_prompts(rng: random.Random, count: int, longest: int = 100) -> Tokens:
-    """Many begin alike."""
+    """`count` prompts, each of which begins with one of 20 shared prefixes."""
 
     def text(length: int) -> list[int]:
         return rng.choices(range(3, VOCAB), k=length)
@@ -61,12 +61,13 @@ def random_prompts(rng: random.Random, count: int, longest: int = 100) -> Tokens
     return [rng.choice(prefixes) + text(rng.randint(1, longest)) for _ in range(count)]
 
 
-def padded(model: Any, prompts: Tokens, length: int, **options: Any) -> Tokens:
+def generate_in_one_call(model: Model, prompts: Tokens, length: int, **options: Any) -> Tokens:
+    """`length` new tokens for each prompt, from `kvops.hf.generate` on one padded batch."""
     return generate_padded(partial(kvops.hf.generate, model), prompts, [length] * len(prompts), **options)
 
 
-def check_answers(model: Any, prompts: Tokens, answers: Tokens) -> None:
-    """Each token is the one that the stock model finds likeliest after those before it."""
+def check_answers(model: Model, prompts: Tokens, answers: Tokens) -> None:
+    """Fails unless each answer is the stock model's greedy one, up to near ties."""
     for prompt, answer in zip(prompts, answers, strict=True):
         logits = stock_logits(model, prompt, answer)
         if not (logits.amax(1) - logits[range(len(answer)), answer]).max() < NEAR_TIE:
@@ -74,10 +75,11 @@ def check_answers(model: Any, prompts: Tokens, answers: Tokens) -> None:
 
 
 def many_requests() -> str:
+    """Runs many requests in a page pool small enough to force preemptions, and checks a sample of answers."""
     rng, model = random.Random(0), make_model()
     prompts = random_prompts(rng, 10_000 if GPU else 12)
     lengths = [rng.choice([1, 40, 300, 600]) for _ in prompts]
-    # The room that the scheduler keeps for running samples to grow would spare this mix every preemption.
+    # The scheduler reserves pages for running requests to grow into. With that reserve, none is preempted.
     with (
         mock.patch("kvops.hf.engine.scheduler.GROWTH", 0),
         mock.patch.object(Scheduler, "_preempt", autospec=True, side_effect=Scheduler._preempt) as preempt,
@@ -90,8 +92,8 @@ def many_requests() -> str:
     return f"{len(prompts)} requests, {preempt.call_count} preemptions, {len(sample)} checked"
 
 
-def watched(call: Callable[[], T], on_entry: Callable[[CodeType], None]) -> T:
-    """Runs `on_entry` as each of kvops' functions begins. What that raises, the function raises."""
+def run_traced(call: Callable[[], T], on_entry: Callable[[CodeType], None]) -> T:
+    """Runs `call`, and `on_entry` as each kvops function begins. If `on_entry` raises, so does the function."""
 
     def trace(frame: Any, event: str, argument: Any) -> None:
         if frame.f_code.co_filename.startswith(PACKAGE):
@@ -104,16 +106,20 @@ def watched(call: Callable[[], T], on_entry: Callable[[CodeType], None]) -> T:
         sys.settrace(None)
 
 
-def entries_of(call: Callable[[], Tokens]) -> Counter[CodeType]:
+def count_entries(call: Callable[[], Tokens]) -> Counter[CodeType]:
+    """How many times `call` enters each of kvops' functions."""
     entries = Counter[CodeType]()
-    watched(call, lambda code: entries.update([code]))
+    run_traced(call, lambda code: entries.update([code]))
     return entries
 
 
-def survives(
+def check_recovery(
     call: Callable[[], Tokens], expected: Tokens, code: CodeType, nth: int, error: BaseException
 ) -> None:
-    """With `error` at the `nth` entry to `code`, a call raises it or is right. The next call is right."""
+    """Injects `error` at the `nth` entry to the function `code`.
+
+    The call must raise that error or give the expected tokens, and the next call must give them.
+    """
     entries = Counter[CodeType]()
 
     def fail(entered: CodeType) -> None:
@@ -123,7 +129,7 @@ def survives(
 
     try:
         with contextlib.suppress(type(error)):
-            assert watched(call, fail) == expected
+            assert run_traced(call, fail) == expected
         assert call() == expected
     except Exception as fault:
         fault.add_note(f"after {error!r} at entry {nth} to {code.co_qualname} in {code.co_filename}")
@@ -131,31 +137,37 @@ def survives(
 
 
 def faults(max_faults: int) -> str:
-    """Ctrl-C in each of kvops' functions that a call enters, and no memory in each that takes some."""
+    """Injects Ctrl-C into kvops' functions, and out-of-memory into those that allocate, one fault a call."""
     rng, model, count = random.Random(0), make_model(), Counter[str]()
     prompts = random_prompts(rng, 3, 40)
     calls = [
         partial(generate_batch, model, prompts, 4),
-        partial(padded, model, prompts, 4),
-        partial(padded, model, prompts, 4, return_dict_in_generate=True),  # which keeps the dense cache
+        partial(generate_in_one_call, model, prompts, 4),
+        partial(
+            generate_in_one_call, model, prompts, 4, return_dict_in_generate=True
+        ),  # which keeps the dense cache
     ]
     for call in calls:
         check_answers(model, prompts, expected := call())
-        entries = entries_of(call)
+        entries = count_entries(call)
         cases: list[tuple[CodeType, BaseException]] = [(code, KeyboardInterrupt()) for code in entries]
-        cases += [(code, torch.OutOfMemoryError()) for code in entries if code.co_name in ALLOCATING] * 4
+        cases += [
+            (code, torch.OutOfMemoryError()) for code in entries if code.co_name in ALLOCATING_FUNCTIONS
+        ] * 4
         for code, error in rng.sample(cases, min(len(cases), max_faults)):
-            survives(call, expected, code, rng.randint(1, entries[code]), error)
+            check_recovery(call, expected, code, rng.randint(1, entries[code]), error)
             count[type(error).__name__] += 1
     return ", ".join(f"{n} times {name}" for name, n in count.items())
 
 
 def two_models() -> None:
-    def work(model: Any, seed: int) -> None:
+    """Generates in two threads at once, each on its own model, and checks the answers."""
+
+    def work(model: Model, seed: int) -> None:
         rng = random.Random(seed)
         for _ in range(20 if GPU else 2):
             prompts = random_prompts(rng, rng.randint(1, 40 if GPU else 4))
-            generate = generate_batch if rng.random() < 0.5 else padded
+            generate = generate_batch if rng.random() < 0.5 else generate_in_one_call
             check_answers(model, prompts, generate(model, prompts, 12))
 
     models = make_model(), make_model(windowed=False)
@@ -164,23 +176,31 @@ def two_models() -> None:
 
 
 def ten_times_the_work() -> str:
-    """The host's work is counted in calls of kvops' functions, which no other process can disturb."""
+    """Checks that ten times the requests, or their length, cost under 12 times the host's work and memory.
+
+    The host's work is counted in calls of kvops' functions, which no other process can disturb.
+    """
     rng, model = random.Random(0), make_model()
-    # Several times the scheduler's rows: the first to fill them are cheaper, since they evict nothing.
+    # Several times the largest batch, since the first requests are cheaper: they evict nothing.
     count, length = (2500, 300) if GPU else (4, 40)
 
     def cost(count: int, length: int) -> dict[str, float]:
+        """The function calls, peak memory and seconds for `count` prompts with parts of up to `length`."""
         call = partial(generate_batch, model, random_prompts(rng, count, length), 16)
-        calls, before, most = itertools.count(), sys.getallocatedblocks(), [0]
+        calls, before, peak_blocks = itertools.count(), sys.getallocatedblocks(), [0]
 
-        def note(code: CodeType) -> None:
+        def count_call(code: CodeType) -> None:
             if next(calls) % 10_000 == 0:
-                most[0] = max(most[0], sys.getallocatedblocks() - before)
+                peak_blocks[0] = max(peak_blocks[0], sys.getallocatedblocks() - before)
 
         if GPU:
             torch.cuda.reset_peak_memory_stats()
-        watched(call, note)
-        memory = {"host memory": most[0], "torch's memory": torch.cuda.max_memory_allocated()} if GPU else {}
+        run_traced(call, count_call)
+        memory = (
+            {"host memory": peak_blocks[0], "torch's memory": torch.cuda.max_memory_allocated()}
+            if GPU
+            else {}
+        )
         return {"calls": next(calls), **memory, "time": timed(call)[0]}
 
     cost(count, length)  # compiles and captures

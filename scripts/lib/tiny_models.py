@@ -5,9 +5,10 @@ import dataclasses
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 VOCAB, MAX_PARAMETERS = 128, 20_000_000
+# The tiny value for each config field that sets a size, whatever an architecture calls the field.
 _NAMES_BY_SIZE = {
     1: "n_group topk_group num_expert_group n_groups mamba_n_groups mamba_ngroups first_k_dense_replace "
     "n_shared_experts",
@@ -41,8 +42,8 @@ TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _SHARED_KEYS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
-# Where shrinking alone would be inconsistent, or leave no attention.
-OWN: dict[str, dict[str, Any]] = {
+# More fields for the model types whose shrunk config would be inconsistent, or have no attention layer.
+OVERRIDES: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "granitemoehybrid": _HYBRID | {"position_embedding_type": "rope"},
     "jamba": {"attn_layer_offset": 1, "use_mamba_kernels": False},
@@ -63,14 +64,16 @@ OWN: dict[str, dict[str, Any]] = {
 }
 
 
-def tiny_config(name: str, **changes: Any) -> Any:
-    vision: dict[str, Any] = {"vision_config": {}} if name == "gemma4" else {}  # it has none by default
+def tiny_config(name: str, **changes: Any) -> PreTrainedConfig:
+    """A tiny config for the model type `name`. In `changes`, a sub-config's fields go in a dict."""
+    vision: dict[str, Any] = {"vision_config": {}} if name == "gemma4" else {}  # no tower by default
     return _shrunk(CONFIG_MAPPING[name](**vision), changes)
 
 
-def _shrunk(default: Any, changes: dict[str, Any]) -> Any:
-    kind = type(default)
-    fields = {field.name for field in dataclasses.fields(kind)}
+def _shrunk(default: PreTrainedConfig, changes: dict[str, Any]) -> PreTrainedConfig:
+    """A config like `default` with every size field made tiny, in sub-configs too, and then `changes` set."""
+    config_class = type(default)
+    fields = {field.name for field in dataclasses.fields(config_class)}
     values: dict[str, Any] = {
         name: SIZES[name] for name in fields & SIZES.keys() if vars(default).get(name) != 0
     }
@@ -83,12 +86,18 @@ def _shrunk(default: Any, changes: dict[str, Any]) -> Any:
     for name, inner in vars(default).items():
         if isinstance(inner, PreTrainedConfig):
             values[name] = _shrunk(inner, changes.get(name, {}))
-    own = {name: x for name, x in changes.items() if not isinstance(values.get(name), PreTrainedConfig)}
-    return kind(**values | copy.deepcopy(OWN.get(default.model_type, {})) | own)
+    top_level = {name: x for name, x in changes.items() if not isinstance(values.get(name), PreTrainedConfig)}
+    return config_class(**values | copy.deepcopy(OVERRIDES.get(default.model_type, {})) | top_level)
 
 
-def tiny_model(config: Any, auto: Any = AutoModelForCausalLM, attention: str | None = "eager") -> Any:
-    """Its matrices are drawn wide: with the stock initialisers a wrong cache would go unnoticed."""
+def tiny_model(
+    config: PreTrainedConfig, auto: Any = AutoModelForCausalLM, attention: str | None = "eager"
+) -> PreTrainedModel:
+    """A frozen fp32 model with seeded random weights, built by the Auto class `auto`.
+
+    The matrices are drawn wide: with the stock initialisers attention is so uniform that a wrong cache would
+    go unnoticed.
+    """
     with torch.device("meta"):
         count = auto.from_config(config, attn_implementation=attention).num_parameters()
     if count > MAX_PARAMETERS:
