@@ -25,10 +25,10 @@ from lib.op_cases import terabytes_a_second
 from torch.nn import functional
 
 from kvops.cache.access import attend_latent
-from kvops.ops import linear
-from kvops.ops.linear import Linear, Types
-from kvops.ops.linear_tiles import beats_cublas
-from kvops.ops.recurrent import Convolution, Rule, Scan
+from kvops.ops.layers import linear
+from kvops.ops.layers.linear import Linear, Types
+from kvops.ops.layers.linear_tiles import beats_cublas
+from kvops.ops.recurrent.recurrent import Convolution, Rule, Scan
 from kvops.paged import access, layers
 
 # The widths of the hidden state, the queries, the keys and the MLP.

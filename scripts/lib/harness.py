@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from kvops import codec
+from kvops.formats import codec
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import kvops
-from kvops.pages import PAGE_SIZE
+from kvops.formats.pages import PAGE_SIZE
 from lib.harness import DEVICE, GPU
 from lib.stress_kernels import assert_equal, position_kv
 

@@ -15,12 +15,11 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import kvops
-from kvops import reference
 from kvops.cache.access import attend_latent
-from kvops.ops import experts, fused, linear
-from kvops.ops.recurrent import Convolution, Rule, Scan
-from kvops.ops.sample import Edit, Sampling, sample
-from kvops.ops.score import score
+from kvops.ops.layers import experts, fused, linear, reference
+from kvops.ops.recurrent.recurrent import Convolution, Rule, Scan
+from kvops.ops.sampling.sample import Edit, Sampling, sample
+from kvops.ops.sampling.score import score
 from kvops.paged import access
 from lib.harness import DEVICE, FP8, GPU, check_close, randn
 
