@@ -28,7 +28,7 @@ def log_probs(model: PreTrainedModel, ids: torch.Tensor, kv_dtype: torch.dtype |
 
 
 def model_rows(args: argparse.Namespace) -> list[Row]:
-    """A row for each type of cache: its perplexity on the text, and its distance from the model's own type."""
+    """A row for each type of cache: the text's perplexity, and the distance from the model's own type."""
     try:
         text = args.text.read_text(encoding="utf-8-sig")
         tokenizer = AutoTokenizer.from_pretrained(args.model)

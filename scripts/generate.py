@@ -23,7 +23,7 @@ def answer_a_batch(model: PreTrainedModel, tokenizer: Any, max_new_tokens: int) 
 
 
 def encode(tokenizer: Any, prompt: str) -> Any:
-    """A prompt's input_ids and attention_mask, [1, tokens], as a user's message if there is a chat template."""
+    """A prompt's input_ids and attention_mask, [1, tokens], through the chat template if there is one."""
     if not tokenizer.chat_template:
         return tokenizer(prompt, return_tensors="pt")
     chat = [{"role": "user", "content": prompt}]

@@ -47,11 +47,8 @@ class Traffic:
     def new_prompt(self) -> dict[str, Any]:
         """Random tokens, which may continue a finished conversation or follow one of four images."""
         rng, before = self.rng, {"input_ids": list[int]()}
-        if (
-            self._conversations
-            and rng.random() < 0.7
-            and len((text := rng.choice(self._conversations))["input_ids"]) < 120
-        ):
+        text = rng.choice(self._conversations) if self._conversations and rng.random() < 0.7 else None
+        if text and len(text["input_ids"]) < 120:
             before = text
         elif hasattr(self.model.config, "vision_config") and rng.random() < 0.5:
             pixels: Any = torch.full((1, 3, 8, 8), rng.randrange(4) - 1.5, device=DEVICE)

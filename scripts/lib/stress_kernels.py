@@ -30,7 +30,7 @@ FLOAT_TYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 def assert_equal(actual: Any, expected: torch.Tensor) -> None:
-    """Fails unless the types and values are equal. It takes less memory than `assert_close` on huge tensors."""
+    """Fails unless the types and values are equal. Unlike `assert_close`, it suits huge tensors."""
     if actual.dtype != expected.dtype or not torch.equal(actual, expected):
         raise AssertionError(f"{actual.dtype} {list(actual.shape)} differs from torch's result")
 
@@ -66,11 +66,8 @@ def check_random_layout(seed: int) -> None:
     ]
     while math.prod(shape) > (2**20 if GPU else 2**10):
         shape[shape.index(max(shape))] //= 3
-    x, y, dim = (
-        random_strided(rng, shape, dtype),
-        random_strided(rng, shape, dtype),
-        rng.randrange(len(shape)),
-    )
+    x, y = random_strided(rng, shape, dtype), random_strided(rng, shape, dtype)
+    dim = rng.randrange(len(shape))
     dims = rng.sample(range(len(shape)), dim + 1)
     target = rng.choice([dtype, dtype, torch.float32])
     calls: dict[str, tuple[Callable[[torch.Tensor], Any], Callable[[], torch.Tensor]]] = {

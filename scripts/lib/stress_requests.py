@@ -93,7 +93,7 @@ def many_requests() -> str:
 
 
 def run_traced(call: Callable[[], T], on_entry: Callable[[CodeType], None]) -> T:
-    """Runs `call`, and `on_entry` as each kvops function begins. If `on_entry` raises, so does the function."""
+    """Runs `call`, and `on_entry` as each kvops function begins. The function raises what `on_entry` does."""
 
     def trace(frame: Any, event: str, argument: Any) -> None:
         if frame.f_code.co_filename.startswith(PACKAGE):
@@ -143,17 +143,14 @@ def faults(max_faults: int) -> str:
     calls = [
         partial(generate_batch, model, prompts, 4),
         partial(generate_in_one_call, model, prompts, 4),
-        partial(
-            generate_in_one_call, model, prompts, 4, return_dict_in_generate=True
-        ),  # which keeps the dense cache
+        partial(generate_in_one_call, model, prompts, 4, return_dict_in_generate=True),  # on the dense cache
     ]
     for call in calls:
         check_answers(model, prompts, expected := call())
         entries = count_entries(call)
         cases: list[tuple[CodeType, BaseException]] = [(code, KeyboardInterrupt()) for code in entries]
-        cases += [
-            (code, torch.OutOfMemoryError()) for code in entries if code.co_name in ALLOCATING_FUNCTIONS
-        ] * 4
+        allocating = [code for code in entries if code.co_name in ALLOCATING_FUNCTIONS]
+        cases += [(code, torch.OutOfMemoryError()) for code in allocating] * 4
         for code, error in rng.sample(cases, min(len(cases), max_faults)):
             check_recovery(call, expected, code, rng.randint(1, entries[code]), error)
             count[type(error).__name__] += 1
@@ -196,12 +193,8 @@ def ten_times_the_work() -> str:
         if GPU:
             torch.cuda.reset_peak_memory_stats()
         run_traced(call, count_call)
-        memory = (
-            {"host memory": peak_blocks[0], "torch's memory": torch.cuda.max_memory_allocated()}
-            if GPU
-            else {}
-        )
-        return {"calls": next(calls), **memory, "time": timed(call)[0]}
+        memory = {"host memory": peak_blocks[0], "torch's memory": torch.cuda.max_memory_allocated()}
+        return {"calls": next(calls), **(memory if GPU else {}), "time": timed(call)[0]}
 
     cost(count, length)  # compiles and captures
     usual, report = cost(count, length), []
