@@ -29,7 +29,8 @@ from kvops.ops.layers import linear
 from kvops.ops.layers.linear import Linear, Types
 from kvops.ops.layers.linear_tiles import beats_cublas
 from kvops.ops.recurrent.recurrent import Convolution, Rule, Scan
-from kvops.paged import access, layers
+from kvops.paged import layers
+from kvops.paged.engine_cache import EngineCache
 
 # The widths of the hidden state, the queries, the keys and the MLP.
 WIDTHS = {"0.6B": (1024, 2048, 1024, 3072), "8B": (4096, 4096, 1024, 12288)}
@@ -126,7 +127,7 @@ def time_recurrent(kind: str, rows: int, tokens: int, fla: bool) -> Row:
     nbytes = rows * format.page_bytes
     # The cache gets many layers, each with states of its own, so that L2 is cold.
     layer_count = min(max(COLD_BYTES // (nbytes + operation.result().nbytes), 2), 128) if GPU else 1
-    cache = access.new_cache([None], layer_count, keys.device, None)
+    cache = EngineCache([None], keys.device, recurrent=layer_count)
     sequences, state = [cache.sequence() for _ in range(rows)], cache._state
     expected = operation.with_torch(slice(tokens), keys.new_zeros(format.shape, dtype=format.dtype))
 
@@ -136,7 +137,7 @@ def time_recurrent(kind: str, rows: int, tokens: int, fla: bool) -> Row:
     for is_timed in (False, True):  # the timed step starts from the states that the checked step left
         with cache.step(sequences, tokens):
             cache.append(0, keys, keys)
-            results = [access.advance(cache, i, operation) for i in range(layer_count)]
+            results = [cache.advance(i, operation) for i in range(layer_count)]
             if is_timed:
                 pieces = state.open_step("the benchmark").metadata[-1]
                 sets = [(layer, pieces, operation) for layer in state.layers[1:]]

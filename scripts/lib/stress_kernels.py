@@ -20,7 +20,7 @@ from kvops.ops.layers import experts, fused, linear, reference
 from kvops.ops.recurrent.recurrent import Convolution, Rule, Scan
 from kvops.ops.sampling.sample import Edit, Sampling, sample
 from kvops.ops.sampling.score import score
-from kvops.paged import access
+from kvops.paged.engine_cache import EngineCache
 from lib.harness import DEVICE, FP8, GPU, check_close, randn
 
 # The relative error that attention may have, by the stored type. None stores the bf16 inputs as they are.
@@ -218,7 +218,7 @@ def products() -> None:
 def recurrent_state() -> None:
     """Checks the convolution, delta rule and Mamba 2 kernels on a prefill of several chunks, then a token."""
     heads = randn(3)
-    cache = access.new_cache([None], 3, heads.device, None)
+    cache = EngineCache([None], heads.device, recurrent=3)
     sequence, states = cache.sequence(), dict[int, torch.Tensor]()
     for tokens in (150, 1):
         (q, k, v), dt = randn(3, tokens, 3, 40) / 4, randn(tokens, 3)
@@ -228,7 +228,7 @@ def recurrent_state() -> None:
             cache.append(0, *[k.transpose(0, 1)[None]] * 2)
             for i, each in enumerate(operations):
                 state = states.setdefault(i, v.new_zeros(each.format().shape, dtype=each.format().dtype))
-                assert_near(access.advance(cache, i, each), each.with_torch(slice(None), state))
+                assert_near(cache.advance(i, each), each.with_torch(slice(None), state))
         arguments = q, k, v[0, 0], 1e-6, 40, False
         assert_near(fused.gated_norm(*arguments), reference.gated_norm(*arguments))
 
