@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import operator
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -21,7 +22,8 @@ from lib.harness import DEVICE, GPU
 
 Row = dict[str, Any]  # one line of a table: its label under "case", then a value for each column
 T = TypeVar("T")
-console = Console(markup=False, highlight=False)
+# In a pipe rich assumes 80 columns, and would cut the figures of a wide table short.
+console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
 
 
 def make_parser(description: str | None, *, reports: bool = True) -> argparse.ArgumentParser:

@@ -136,7 +136,8 @@ def forced_logits(generate: Callable[..., Any], new_tokens: int = FORCED_TOKENS 
     logits = []
 
     def force(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        logits.append(scores.clone())
+        if len(logits) <= FORCED_TOKENS:  # keeping later steps' would add to the measured memory
+            logits.append(scores.clone())
         return torch.zeros_like(scores).index_fill_(1, ids.new_zeros(1), 1)
 
     generate(**GREEDY, max_new_tokens=new_tokens, logits_processor=[force])
