@@ -213,7 +213,8 @@ def main() -> None:
     parser.add_argument("--shapes", type=int, default=240, help="how many the sweep draws")
     args = parser.parse_args()
     ceiling = harness.copy_ceiling()
-    rows = [{"case": name} | measure() for name, measure in select_cases(all_cases(args), args.filter)]
+    selected = select_cases(all_cases(args), args.filter)
+    rows: list[Row] = [{"case": name} | measure() for name, measure in selected]
     for row in rows:
         if "torch" in row:
             row[RATIO] = row["kvops"] / row["torch"]

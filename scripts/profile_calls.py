@@ -9,7 +9,7 @@ from itertools import product
 
 from bench_jobs import DECODE, DENSE
 from lib.batch_jobs import warm_up_and_check
-from lib.cli import BarChart, make_parser, report, select_cases
+from lib.cli import BarChart, Row, make_parser, report, select_cases
 from lib.decode_latency import METHODS, Shape
 from lib.engines import Generate, via_generate_batch, via_ragged_generate
 from lib.generate_calls import GREEDY
@@ -77,7 +77,7 @@ def main() -> None:
     cases = {"{}, {}: {}".format(*job): partial(profile_job, *job) for job in jobs}
     steps = [(shape, variant) for shape in DECODE if not shape.padded for variant in DECODE[shape]]
     cases |= {"decode, {}, {}".format(*step): partial(profile_decode_step, *step) for step in steps}
-    rows = []
+    rows: list[Row] = []
     for name, profile in select_cases(cases, args.filter):
         rows.append({"case": name} | {part: 1000 * seconds for part, seconds in profile().items()})
         free_memory()

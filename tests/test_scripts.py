@@ -19,7 +19,7 @@ from tests.processes import Python, output_of
         ("bench_jobs", "3.5.*(single|group:)|6B, (turns|group:)|group: NF4 and"),
         ("bench_jobs", "^entry.*(cache|manager|top-k|padded|end tokens|completed)"),
         ("bench_jobs", "^calls.*(beams:|assistant|prefix|repeats|latent|1 x 128, bfloat16)"),
-        ("bench_jobs", "^decode.*(8 x 8192|LoRA|0.6B)"),
+        ("bench_jobs", "^decode.*(8 x 8192, padded|LoRA.*fused|hook)"),
         ("bench_jobs", "^(scoring|schema|images)"),
         ("bench_kernels", "^linear.* x 1|^recurrent.* 16 x|^latent"),
         ("bench_kernels", r"^cliff|^sweep \d\d?: "),

@@ -81,7 +81,8 @@ class BarChart(NamedTuple):
         for i, column in enumerate(columns):
             present = [y for y, row in enumerate(self.rows) if column in row]
             lengths = [self.bar_length(self.rows[y], column) for y in present]
-            bars = axes.barh([y + (i + 0.5) * thickness - 0.4 for y in present], lengths, thickness)
+            centers = [y + (i + 0.5) * thickness - 0.4 for y in present]
+            bars = axes.barh(centers, lengths, thickness, label=column)
             axes.bar_label(bars, [_format(length) for length in lengths], padding=2, fontsize=7)
         axes.set_yticks(range(len(self.rows)), [row["case"] for row in self.rows])
         axes.set(xlabel=self.label, ylim=(max(len(self.rows), 1) - 0.5, -0.5))
@@ -91,7 +92,7 @@ class BarChart(NamedTuple):
         if self.dashed_line is not None:
             axes.axvline(self.dashed_line, color="black", linestyle="--", linewidth=0.8)
         axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(axes.containers, columns, loc="outside upper center", ncols=4, frameon=False)
+        figure.legend(loc="outside upper center", ncols=4, frameon=False)
         figure.savefig(path)
 
 

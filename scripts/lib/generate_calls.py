@@ -133,7 +133,7 @@ def forced_logits(generate: Callable[..., Any], new_tokens: int = FORCED_TOKENS 
 
     Random weights leave near ties, so two functions that chose their own tokens could rightly diverge.
     """
-    logits = []
+    logits: list[torch.Tensor] = []
 
     def force(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if len(logits) <= FORCED_TOKENS:  # keeping later steps' would add to the measured memory
