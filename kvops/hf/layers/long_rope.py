@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from kvops.hf.layers import probes
 from kvops.hf.layers.forwards import Forward
+from kvops.hf.layers.tracing import in_full_precision
 from kvops.hf.model import facts
 from kvops.hf.model.unsupported import Unsupported
 
@@ -24,7 +25,7 @@ def long_rope_forwards(model: Any) -> dict[Module, Forward]:
     return {rotary: _forward_for(rotary, limit) for rotary in rotaries}
 
 
-@probes.in_full_precision
+@in_full_precision
 def _forward_for(rotary: Any, limit: int) -> Forward:
     """Its own code gives both sets of frequencies, on a copy, and has to agree on the angles."""
     x, short = torch.zeros(1, device="cpu"), torch.arange(limit, device="cpu")[None, -4:]

@@ -8,108 +8,23 @@ also traces the module's torch calls, and refuses a branch on values that the ke
 import copy
 import functools
 import inspect
-import math
-import re
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
-from torch.overrides import TorchFunctionMode
 
 from kvops.hf.layers import weights
 from kvops.hf.layers.forwards import in_plain_torch
+from kvops.hf.layers.tracing import in_full_precision, traced, traced_in_fp16
 from kvops.hf.model import internals
 from kvops.hf.model.eval_mode import is_training
-from kvops.interrupts import holding
 from kvops.ops.layers import reference
 from kvops.torch_internals import map_instances
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 ROWS = 8
-_MKLDNN: Any = torch.backends.mkldnn
 _REFUSALS = (TypeError, RuntimeError, ValueError, IndexError, AttributeError)  # other arguments, or shapes
-# Patterns for the names of torch functions, less their outer underscores.
-_PRODUCTS = re.compile(r"linear|r?matmul|(add|b|badd|addb)?mm|(add)?mv|einsum|tensordot")
-_DRAWS = re.compile(r"rand.*|uniform|normal|bernoulli|multinomial|exponential|gumbel_softmax")
-_PIECEWISE = re.compile(
-    r"clamp.*|clip|[af]?(min|max)(imum)?|aminmax|msort|(nan)?(median|quantile)|.*relu6?|[cs]?elu|hard.*|.*shrink"
-    r"|threshold|heaviside|abs(olute)?|sign|sgn|copysign|round|floor.*|ceil|trunc|frac|f?mod|remainder"
-    r"|nan_to_num|normalize|renorm|tolist|numpy|bool|int|equal|allclose|is_nonzero"
-)
-
-
-def _tensors(values: Any) -> list[torch.Tensor]:
-    values = values if isinstance(values, tuple | list) else [values]
-    return [x for x in values if isinstance(x, torch.Tensor)]
-
-
-class _FullPrecision(TorchFunctionMode):
-    """Undoes torch's default dtype and matmul precision for this thread alone. The settings are global."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        # No setting rounds fp64. A convolution in fp64 is slow, so fp32 stays where it is exact.
-        conv_rounds = func is torch.conv1d and _MKLDNN.conv.fp32_precision in ("tf32", "bf16")
-        if conv_rounds or _PRODUCTS.fullmatch(func.__name__.strip("_")):
-            dtype = next(x for arg in (*args, *kwargs.values()) for x in _tensors(arg)).dtype
-            args, kwargs = map_instances(torch.Tensor, torch.Tensor.double, (args, kwargs))
-            return func(*args, **kwargs).to(dtype)
-        result = func(*args, **kwargs)
-        is_factory = func in (torch.zeros, torch.ones, torch.full, torch.eye, torch.arange, torch.tensor)
-        if is_factory and result.is_floating_point() and kwargs.get("dtype") is None:
-            return func(*args, **kwargs | {"dtype": torch.float32})
-        return result
-
-
-def in_full_precision(probe: Callable[P, T]) -> Callable[P, T]:
-    """Makes a probe's verdict independent of autocast and of torch's process-wide settings."""
-
-    @functools.wraps(probe)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        with torch.autocast("cpu", enabled=False), torch.no_grad():
-            return holding(_FullPrecision(), functools.partial(probe, *args, **kwargs))
-
-    return wrapper
-
-
-class _Trace(TorchFunctionMode):
-    """Records what random inputs might not show about the code that runs under it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.branches: list[str] = []  # calls that compare, select, round or read floats
-        self.limits: set[float] = set()  # the constants in those calls, other than 0 and infinity
-        self.leaves_autocast = False  # whether a call ran with autocast off
-        self.product_dtypes: set[torch.dtype] = set()  # of the operands of matrix products
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, values = func.__name__.strip("_"), [*args, *(kwargs or {}).values()]
-        if _DRAWS.fullmatch(name) or ("dropout" in name and all(values[1:3])):  # `p` and `training`
-            raise ValueError("the module is random")  # before it advances the user's generator
-        result = func(*args, **kwargs or {})
-        floats = [x for x in _tensors(values) if x.is_floating_point()]
-        discrete = any(not x.is_floating_point() for x in _tensors(result))  # a mask, or indices
-        if floats and (discrete or isinstance(result, float) or _PIECEWISE.fullmatch(name)):
-            self.branches.append(name)
-            self.limits |= {x for x in values if isinstance(x, int | float) and 0 < abs(x) < math.inf}
-        if _PRODUCTS.fullmatch(name):
-            self.product_dtypes |= {x.dtype for x in floats}
-        self.leaves_autocast |= not torch.is_autocast_enabled("cpu")
-        return result
-
-
-def _traced(function: Callable[..., Any], *args: Any) -> tuple[Any, _Trace]:
-    return holding(trace := _Trace(), function, *args), trace
-
-
-def _traced_in_fp16(function: Callable[..., Any], inputs: list[torch.Tensor]) -> tuple[Any, _Trace]:
-    """Under autocast. Some modules clamp only in fp16, and some keep to fp32 whatever their input."""
-    with torch.autocast("cpu", torch.float16):
-        return _traced(function, *(x.half() for x in inputs))
 
 
 @functools.cache
@@ -129,13 +44,13 @@ def _gives(
     """Whether `function(*inputs)` returns `expected`, keeps its inputs, and has just those `branches`."""
     copies = [x.clone() for x in inputs]
     try:
-        result, trace = _traced(function, *copies)
+        result, trace = traced(function, *copies)
         results = result if isinstance(result, tuple) else (result,)
         return (
             all(map(torch.equal, copies, inputs))
             and len(results) == len(expected)
             and all(map(_close, results, expected))
-            and trace.branches == _traced_in_fp16(function, inputs)[1].branches == list(branches)
+            and trace.branches == traced_in_fp16(function, inputs)[1].branches == list(branches)
         )
     except _REFUSALS:
         return False
@@ -212,8 +127,8 @@ def mixes_alike(mixer: Module, forward: Callable[..., torch.Tensor]) -> bool:
 
     small, x = _with_stand_ins(mixer), _random(1, ROWS, ROWS)
     try:
-        expected, own = _traced(in_plain_torch(type(mixer).forward), small, x)
-        actual, ours = _traced(forward, small, x, from_zeros)
+        expected, own = traced(in_plain_torch(type(mixer).forward), small, x)
+        actual, ours = traced(forward, small, x, from_zeros)
     except _REFUSALS:
         return False
     # The kernel's only branch is the clamp of Mamba's time step.
@@ -266,7 +181,7 @@ def mlp_is_gelu(mlp: Module) -> bool | None:
     small = probe_copy(mlp, _modules=mlp._modules | stand_ins)
     gelu = _which(lambda gelu: _gives(small.forward, [x], down * reference.gated(x * gate, x * up, gelu)))
     # The kernel would round to autocast's type the weights of an MLP that turns autocast off.
-    return None if gelu is None or _traced_in_fp16(small.forward, [x])[1].leaves_autocast else gelu
+    return None if gelu is None or traced_in_fp16(small.forward, [x])[1].leaves_autocast else gelu
 
 
 @in_full_precision
@@ -302,7 +217,7 @@ def routing_of(router: Any) -> Routing | None:
     if (normalized := _which(gives_top_k)) is None:
         return None
     in_fp16 = probe_copy(router, _parameters=map_instances(torch.Tensor, torch.Tensor.half, parameters))
-    (logits, shares, _), trace = _traced_in_fp16(in_fp16.forward, [x])
+    (logits, shares, _), trace = traced_in_fp16(in_fp16.forward, [x])
     follows_autocast = trace.product_dtypes == {torch.float16} and not trace.leaves_autocast
     return Routing(normalized, follows_autocast, logits.dtype == torch.float32, shares.dtype == torch.float32)
 
