@@ -1,7 +1,5 @@
 """An lm-eval back end, registered as "kvops". `python -m kvops.hf.lm_eval` is lm-eval's command with it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

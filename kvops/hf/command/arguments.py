@@ -1,7 +1,5 @@
 """The command's flags, and the options that they and a record give a request."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from pathlib import Path

@@ -1,11 +1,9 @@
 """From a chat as it is stored, in OpenAI's form or a table's, to the form that its template takes."""
 
-from __future__ import annotations
-
 import json
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from kvops.hf.command import images
 from kvops.hf.command.records import image_path
@@ -27,7 +25,7 @@ class ChatFormat(NamedTuple):
     string_arguments: bool  # whether a tool call's arguments have to be a JSON string, as for DeepSeek-V3
 
     @classmethod
-    def of(cls, owner: Any) -> ChatFormat:
+    def of(cls, owner: Any) -> Self:
         """Found by rendering samples with `owner`, a tokenizer or a processor."""
 
         question, answer = SAMPLE_CHAT

@@ -1,7 +1,5 @@
 """Loading what a trainer saves, and telling it from any other model."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from typing import Any, NamedTuple

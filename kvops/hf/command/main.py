@@ -1,7 +1,5 @@
 """kvops-generate: from the records that are not done yet to requests, and from those to output lines."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """The output file, which a job can be resumed from. A second file beside it says which job that is."""
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os

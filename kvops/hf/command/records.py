@@ -1,7 +1,5 @@
 """The input file, and what an output line is."""
 
-from __future__ import annotations
-
 import copy
 import json
 import re

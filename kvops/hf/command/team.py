@@ -1,14 +1,12 @@
 """The ranks of a job under torchrun, or its one process. Rank 0 alone touches the output."""
 
-from __future__ import annotations
-
 import datetime
 import os
 import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import distributed
@@ -52,7 +50,7 @@ class Team:
         self._receivers: list[Future[None]] = []
         self.failures: list[Failed] = []  # rank 0 collects every rank's
 
-    def __enter__(self) -> Team:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: Any, *_: Any) -> None:

@@ -1,7 +1,5 @@
 """From a record to a prompt's tokens, and from an answer's tokens back to text."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -4,8 +4,6 @@ The model's own forward still runs, and decides what is computed. An operation t
 the ordinary tensor first.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

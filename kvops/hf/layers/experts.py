@@ -4,8 +4,6 @@ transformers' own back ends do not suit: `eager` syncs with the device, `batched
 weights for each token, and `grouped_mm` syncs too, except for bf16 on some GPUs.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

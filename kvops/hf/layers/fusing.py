@@ -4,8 +4,6 @@ A module gets one only if its code is a library's, nothing hooks or patches it, 
 computes what the kernel does. Inputs that a kernel does not take still go to the module's own code.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable

@@ -3,8 +3,6 @@
 The forward is called once for each chunk. Its decoder runs the first time, and then gives that result again.
 """
 
-from __future__ import annotations
-
 import contextvars
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any

@@ -3,8 +3,6 @@
 A token of a long text is given the position `~p`, which is negative.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The mask function for kvops attention: `Bounds` where they can express the mask, else a dense mask."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ Each is known by its children's names, and calls its projections and its norm as
 hooks on those still act. A layer gets one only if a probe shows that its own code computes the same.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple

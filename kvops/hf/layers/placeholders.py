@@ -3,12 +3,10 @@
 A model that only passes them on to attention works as usual. Any other use raises `Unsupported`.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 
@@ -56,7 +54,7 @@ class CachedKV(Placeholder):
     last_values: torch.Tensor
     reason = "the model works on its cached keys and values before attention"
 
-    def to(self, *args: Any, **kwargs: Any) -> CachedKV:  # layers that share keys pass them on through this
+    def to(self, *args: Any, **kwargs: Any) -> Self:  # layers that share keys pass them on through this
         return self
 
 
@@ -83,7 +81,7 @@ class Bounds(Placeholder):
     ndim = 4
     reason = "the model works on its causal mask before attention"
 
-    def __getitem__(self, index: Any) -> Bounds:
+    def __getitem__(self, index: Any) -> Self:
         """Allows only a slice of the last queries, which Gemma 4 takes for the layers that share keys."""
         match index:
             case (rows, heads, slice(start=int(start), stop=None, step=None), keys) if start <= 0:

@@ -3,8 +3,6 @@
 Each reads its weights at every call. What the kernel does not take goes to the module's own code.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

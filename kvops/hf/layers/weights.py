@@ -1,7 +1,5 @@
 """What a linear module multiplies by now: torch's, bitsandbytes' in 4 bits, or PEFT's LoRA on either."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from typing import Any
