@@ -63,7 +63,12 @@ def _is_plain(mask_function: Callable[..., Any], window: int | None, chunked: bo
     return _definition(mask_function) == _definition(expected)
 
 
-def make_mask(
+def make_mask(**arguments: Any) -> Bounds | torch.Tensor | None:
+    bounds = _as_bounds(**arguments)
+    return masking_utils.eager_mask(**arguments) if bounds is None else bounds
+
+
+def _as_bounds(
     *,
     batch_size: int,
     q_length: int,
@@ -74,7 +79,7 @@ def make_mask(
     attention_mask: torch.Tensor | Bounds | None = None,
     local_size: int | None = None,
     **kwargs: Any,
-) -> Bounds | torch.Tensor | None:
+) -> Bounds | None:
     if isinstance(attention_mask, Bounds):
         return attention_mask
     if isinstance(kv_length, KeyCount):
@@ -83,26 +88,15 @@ def make_mask(
             raise Unsupported("its mask is not a plain causal or sliding one")
         return Bounds(local_size, seq_starts=None if attention_mask is None else kv_length.seq_starts)
 
-    if _is_plain(mask_function, local_size):
-        end = q_offset + q_length
-        known = isinstance(end, int) and end - kv_offset == kv_length
-        lengths = (
-            None if known else torch.as_tensor(end - kv_offset, device=kwargs["device"]).expand(batch_size)
-        )
-        if attention_mask is None:
-            return Bounds(local_size, kv_length, lengths)
-        if not torch.compiler.is_dynamo_compiling() and attention_mask.shape == (batch_size, int(end)):
-            starts, holes = padding_of(attention_mask)
-            if holes is None:
-                return Bounds(local_size, kv_length, lengths, None if starts is None else starts - kv_offset)
-    return masking_utils.eager_mask(
-        batch_size=batch_size,
-        q_length=q_length,
-        kv_length=kv_length,
-        q_offset=q_offset,
-        kv_offset=kv_offset,
-        mask_function=mask_function,
-        attention_mask=attention_mask,
-        local_size=local_size,
-        **kwargs,
-    )
+    if not _is_plain(mask_function, local_size):
+        return None
+    end = q_offset + q_length
+    known = isinstance(end, int) and end - kv_offset == kv_length
+    lengths = None if known else torch.as_tensor(end - kv_offset, device=kwargs["device"]).expand(batch_size)
+    if attention_mask is None:
+        return Bounds(local_size, kv_length, lengths)
+    if not torch.compiler.is_dynamo_compiling() and attention_mask.shape == (batch_size, int(end)):
+        starts, holes = padding_of(attention_mask)
+        if holes is None:
+            return Bounds(local_size, kv_length, lengths, None if starts is None else starts - kv_offset)
+    return None
