@@ -17,11 +17,11 @@ from torch.nn import Module
 from kvops.hf.layers import probes
 from kvops.hf.layers.forwards import Forward
 from kvops.hf.layers.placeholders import CachedKV
+from kvops.hf.layers.survey import is_unpatched
 from kvops.hf.model.eval_mode import is_training
-from kvops.hf.model.internals import is_inert
 from kvops.hf.model.snapshot import is_stock
 from kvops.hf.model.unsupported import Unsupported
-from kvops.torch_internals import ambient_hooks, hooks_of
+from kvops.torch_internals import ambient_hooks
 
 EXPAND = "expand_kv"
 
@@ -45,8 +45,7 @@ def _is_linear(layer: Any) -> bool:
     if type(layer) not in (torch.nn.Linear, lora) or any(ambient_hooks()) or not is_stock(type(layer)):
         return False
     return not any(
-        "forward" in vars(x)
-        or not all(map(is_inert, hooks_of(x)))
+        not is_unpatched(x)
         or x._parameters.get("bias") is not None
         or (isinstance(x, torch.nn.Dropout) and is_training(x))
         or any(

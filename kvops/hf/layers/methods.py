@@ -46,7 +46,7 @@ def _survey(model: Module, seen: Snapshot, fuse: bool, for_steps: bool, on_pages
         fuse_small_layers(model, survey)
         fuse_products(model, survey, for_steps=for_steps)
         fuse_experts(model, survey, for_steps=for_steps)
-    packed = mixer_forwards(model, seen.stock) | long_rope_forwards(model) if on_pages else {}
+    packed = mixer_forwards(model, survey) | long_rope_forwards(model) if on_pages else {}
     return _as_methods(survey.forwards | packed) | folded_expansions(model)
 
 

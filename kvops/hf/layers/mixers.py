@@ -15,6 +15,7 @@ from transformers.cache_utils import Cache
 from kvops.hf.layers import probes
 from kvops.hf.layers.deferred import computed
 from kvops.hf.layers.forwards import Forward
+from kvops.hf.layers.survey import Survey
 from kvops.hf.model.snapshot import is_stock
 from kvops.hf.model.unsupported import Unsupported
 from kvops.ops.attention.attention import DTYPES
@@ -134,16 +135,14 @@ def reads_padding(model: Module) -> bool:
     return any(getattr(x, "bias", None) is not None for x in children)
 
 
-def mixer_forwards(model: Module, all_stock: bool) -> dict[Module, Forward]:
-    forwards, probed = dict[Module, Forward](), dict[Any, bool]()
+def mixer_forwards(model: Module, survey: Survey) -> dict[Module, Forward]:
+    forwards: dict[Module, Forward] = {}
     for module, kind, place in mixers_of(model):
         conv = module._modules[kind.children.split()[0]]
         plain = all(type(x) is Parameter for x in (conv.weight, *module.parameters(recurse=False)))
-        if plain and "forward" not in vars(module) and (all_stock or is_stock(type(module))):
-            if (key := probes.settings_of(module)) not in probed:
-                probed[key] = probes.mixes_alike(module, kind.forward)
-            if probed[key]:
-                forwards[module] = functools.partial(_forward, kind, place)
+        stock = "forward" not in vars(module) and (survey.all_stock or is_stock(type(module)))
+        if plain and stock and survey.cached(probes.mixes_alike, module, kind.forward):
+            forwards[module] = functools.partial(_forward, kind, place)
     return forwards
 
 
