@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kvops.hf.command.records import OPTIONS
+from kvops.hf.command.records import OPTIONS, without_nulls
 from kvops.hf.engine.media import comes_with_media
 
 DESCRIPTION = """Complete each record of a JSONL file. The same command resumes it. torchrun's ranks share it.
@@ -56,14 +56,12 @@ def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
     parser.add_argument("--kv-dtype", choices=["int8", "float8_e4m3fn"])
     parser.add_argument("--max-bytes", type=int, metavar="N", help="for keys and values")
     args = parser.parse_args(argv)
-    return args, _with_sampling(
-        {name: getattr(args, name) for name in FLAGS if getattr(args, name) is not None}
-    )
+    return args, _with_sampling(without_nulls({name: getattr(args, name) for name in FLAGS}))
 
 
 def options_of(fields: dict[str, Any]) -> dict[str, Any]:
     """A record's own. A null is as good as none, since tables fill their gaps with it."""
-    options = {name: x for name, x in (fields.get(OPTIONS) or {}).items() if x is not None}
+    options = without_nulls(fields.get(OPTIONS) or {})
     if unknown := [name for name in options if name in _NOT_IN_A_RECORD or comes_with_media(name)]:
         raise ValueError(f"a record has no option called {', '.join(unknown)}")
     return _with_sampling(options)

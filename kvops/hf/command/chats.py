@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from kvops.hf.command import images
-from kvops.hf.command.records import image_path
+from kvops.hf.command.records import image_path, without_nulls
 
 Message = dict[str, Any]
 
@@ -56,7 +56,7 @@ class ChatFormat(NamedTuple):
 
     def adapted(self, message: Message, folder: Path) -> Message:
         """Images are loaded, from `folder`."""
-        message = _without_nulls(message)
+        message = without_nulls(message)
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = [self._tool_call(call) for call in calls]
             if self.null_content and "content" not in message:
@@ -108,9 +108,4 @@ def rendered(owner: Any, chat: list[Any]) -> str:
 def _loaded(part: Any, folder: Path) -> Any:
     if (path := image_path(part)) is not None:
         return {"type": "image", "image": images.load(folder / path)}
-    return _without_nulls(part) if isinstance(part, dict) else part
-
-
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """Tables fill their gaps with nulls, and templates ask whether a key is present."""
-    return {name: x for name, x in fields.items() if x is not None}
+    return without_nulls(part) if isinstance(part, dict) else part

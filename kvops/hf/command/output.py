@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from kvops.hf.command.records import LOGPROBS, BadFile, added_fields, read_records
+from kvops.hf.command.records import LOGPROBS, BadFile, added_fields, read_records, without_nulls
 
 FORMAT = 3  # of the job's file. Format 1 has no number, and formats 1 and 2 have no digest of the buffers
 FORMAT_1_NEW_TOKENS = 20  # its length, where neither a flag nor the checkpoint gave one
@@ -28,7 +28,7 @@ class Output:
 
     def resume(self, source: Path, job: dict[str, Any], images: dict[str, str]) -> set[int]:
         """The lines of `source` that are done. `job` and the `images`' digests decide the output."""
-        job, done = {name: x for name, x in job.items() if x is not None}, dict[int, int]()
+        job, done = without_nulls(job), dict[int, int]()
         if os.fstat(self._file.fileno()).st_size:
             format, before = self._check_job(json.loads(json.dumps(job)))
             done, whole_bytes = self._read(added_fields(LOGPROBS in job))

@@ -56,6 +56,11 @@ def read_records(path: Path, added: tuple[str, ...] = ()) -> Iterator[Record]:
                 raise BadRecord(path, line, str(error)) from None
 
 
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """Tables fill their gaps with nulls, and templates ask whether a key is present."""
+    return {name: x for name, x in fields.items() if x is not None}
+
+
 def parts_of(message: dict[str, Any]) -> list[Any]:
     return content if isinstance(content := message.get("content"), list) else []
 

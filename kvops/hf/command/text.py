@@ -5,7 +5,7 @@ from typing import Any
 
 from kvops.hf.command.chats import SAMPLE_CHAT, SAMPLE_IN_PARTS, parsed, rendered
 from kvops.hf.command.checkpoint import Checkpoint
-from kvops.hf.command.records import TEMPLATE_ARGUMENTS, Record
+from kvops.hf.command.records import TEMPLATE_ARGUMENTS, Record, without_nulls
 
 
 def encode(checkpoint: Checkpoint, record: Record, folder: Path, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -17,7 +17,7 @@ def encode(checkpoint: Checkpoint, record: Record, folder: Path, defaults: dict[
         return {"input_ids": ids[starts_twice:]}
     if continues(fields) and messages[-1].get("tool_calls"):
         raise ValueError("its last message has a tool call: add the tool's result, or remove that message")
-    own = {name: x for name, x in (fields.get(TEMPLATE_ARGUMENTS) or {}).items() if x is not None}
+    own = without_nulls(fields.get(TEMPLATE_ARGUMENTS) or {})
     arguments = {"tools": parsed(fields.get("tools"), '"tools"'), **defaults, **own}
     turn = {"add_generation_prompt": not continues(fields), "continue_final_message": continues(fields)}
     if not record.images() and (tokenizer.chat_template is not None or checkpoint.processor is None):
