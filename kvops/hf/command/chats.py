@@ -23,6 +23,7 @@ class ChatFormat(NamedTuple):
     roles_with_parts: set[str]  # the roles whose content may also be a list of parts
     null_content: bool  # beside tool calls. Some templates render the calls only then
     string_arguments: bool  # whether a tool call's arguments have to be a JSON string, as for DeepSeek-V3
+    after_answer: str  # what the template writes after an assistant's message, such as "<|im_end|>"
 
     @classmethod
     def of(cls, owner: Any) -> Self:
@@ -36,6 +37,7 @@ class ChatFormat(NamedTuple):
 
         in_strings, in_parts = (rendered(owner, chat) for chat in (SAMPLE_CHAT, SAMPLE_IN_PARTS))
         strings = question["content"] in in_strings or question["content"] not in in_parts
+        _, found, after = (in_strings if strings else in_parts).rpartition(answer["content"])
 
         parts = {"content": [{"type": "text", "text": "Sample"}]}
         by_role: dict[str, list[Any]] = {
@@ -52,7 +54,7 @@ class ChatFormat(NamedTuple):
         string_arguments = by_objects.count("") > by_strings.count("")  # "" is a refusal
         with_null, with_empty = by_strings if string_arguments else by_objects
         null_content = bool(with_null) and with_null.count("None") <= with_empty.count("None")
-        return cls(strings, roles, null_content, string_arguments)
+        return cls(strings, roles, null_content, string_arguments, after.lstrip() if found else "")
 
     def adapted(self, message: Message, folder: Path) -> Message:
         """Images are loaded, from `folder`."""

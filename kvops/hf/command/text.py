@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from kvops.hf.command.chats import SAMPLE_CHAT, SAMPLE_IN_PARTS, parsed, rendered
+from kvops.hf.command.chats import parsed
 from kvops.hf.command.checkpoint import Checkpoint
 from kvops.hf.command.records import TEMPLATE_ARGUMENTS, Record, without_nulls
 
@@ -62,11 +62,8 @@ def end_tokens(checkpoint: Checkpoint) -> list[int]:
     """The checkpoint's, the tokenizer's, and the special token with which its template ends an answer."""
     tokenizer, ends = checkpoint.tokenizer, checkpoint.model.generation_config.eos_token_id
     ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
-    owner = (tokenizer.chat_template is None and checkpoint.processor) or tokenizer
-    chat = SAMPLE_CHAT if checkpoint.chat_format.strings else SAMPLE_IN_PARTS
-    _, answer, after = rendered(owner, chat).rpartition(SAMPLE_CHAT[-1]["content"])
     special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-    ends |= {i for i, text in special.items() if answer and after.lstrip().startswith(text)}
+    ends |= {i for i, text in special.items() if checkpoint.chat_format.after_answer.startswith(text)}
     return sorted(ends - {None})
 
 
