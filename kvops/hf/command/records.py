@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-ADDED_FIELDS = ("line", "completions", "finish_reasons")
 LOGPROBS = "logprobs"  # is added too, if it was asked for
 OPTIONS, TEMPLATE_ARGUMENTS = "generation_options", "chat_template_kwargs"
 MEDIA = ("image", "images", "image_url", "audio", "video")  # keys of a message, or of a part of one
@@ -42,7 +41,7 @@ class Record(NamedTuple):
 
 
 def added_fields(logprobs: bool) -> tuple[str, ...]:
-    return (*ADDED_FIELDS, *[LOGPROBS] * logprobs)
+    return ("line", "completions", "finish_reasons", *[LOGPROBS] * logprobs)
 
 
 def read_records(path: Path, added: tuple[str, ...] = ()) -> Iterator[Record]:

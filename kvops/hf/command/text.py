@@ -13,7 +13,8 @@ def encode(checkpoint: Checkpoint, record: Record, folder: Path, defaults: dict[
     fields, tokenizer = record.fields, checkpoint.tokenizer
     if not (messages := record.messages()):
         ids = tokenizer(fields["prompt"])["input_ids"]
-        starts_twice = ids[:2] == [tokenizer.bos_token_id] * 2 and _adds_start(tokenizer)
+        bos = [tokenizer.bos_token_id]
+        starts_twice = ids[:2] == bos * 2 and tokenizer("")["input_ids"][:1] == bos
         return {"input_ids": ids[starts_twice:]}
     if continues(fields) and messages[-1].get("tool_calls"):
         raise ValueError("its last message has a tool call: add the tool's result, or remove that message")
@@ -65,7 +66,3 @@ def end_tokens(checkpoint: Checkpoint) -> list[int]:
     special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
     ends |= {i for i, text in special.items() if checkpoint.chat_format.after_answer.startswith(text)}
     return sorted(ends - {None})
-
-
-def _adds_start(tokenizer: Any) -> bool:
-    return tokenizer("")["input_ids"][:1] == [tokenizer.bos_token_id]

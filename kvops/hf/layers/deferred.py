@@ -65,10 +65,6 @@ def waiting(x: Any, kind: type[Deferred]) -> bool:
     return isinstance(x, kind) and x.result is None
 
 
-def _alike(x: torch.Tensor, y: Any) -> bool:
-    return fused.can_fuse(x, y) and x.shape == y.shape
-
-
 class Summed(Deferred):
     """The sum of `parts` along their first axis, left for the next norm's kernel."""
 
@@ -132,9 +128,10 @@ class Activated(Deferred):
         return self.activation(self.x)
 
     def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
-        if operation == "mul" and self.result is None and len(args) == 1 and _alike(self.x, args[0]):
-            return fused.gated(self.x, args[0], self.gelu)
-        return None
+        if operation != "mul" or self.result is not None or len(args) != 1:
+            return None
+        alike = fused.can_fuse(self.x, up := args[0]) and self.x.shape == up.shape
+        return fused.gated(self.x, up, self.gelu) if alike else None
 
 
 class Normed(Deferred):

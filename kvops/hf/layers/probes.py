@@ -58,9 +58,7 @@ def _gives(
 
 def _close(actual: Any, expected: torch.Tensor, tolerance: float = 2e-6) -> bool:
     """Whether they agree to fp32's precision, relative to each row's largest element."""
-    if not isinstance(actual, torch.Tensor):
-        return False
-    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+    if not torch.is_tensor(actual) or actual.shape != expected.shape or actual.dtype != expected.dtype:
         return False
     return bool(((actual - expected).abs() <= tolerance * expected.abs().amax(-1, keepdim=True)).all())
 

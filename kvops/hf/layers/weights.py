@@ -11,22 +11,22 @@ from kvops.hf.model import facts
 from kvops.hf.model.eval_mode import is_training
 from kvops.ops.layers.linear import Adapter, FourBits, Linear, Types
 
-_FOUR_BITS = ("bitsandbytes.nn.modules", "Linear4bit LinearNF4 LinearFP4")
-_LORA = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")
+# Classes go by module and name, since their packages may not be installed.
+_FOUR_BITS = {("bitsandbytes.nn.modules", name) for name in ("Linear4bit", "LinearNF4", "LinearFP4")}
+_LORA = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
 
 
-def _is(module: Module, home: str, names: str) -> bool:
-    """Exactly that class. It goes by name, since the package may not be installed."""
-    return type(module).__module__ == home and type(module).__name__ in names.split()
+def _class_of(module: object) -> tuple[str, str]:
+    return type(module).__module__, type(module).__name__
 
 
 def is_lora(module: Module) -> bool:
-    return any(_is(module, *each) for each in _LORA)
+    return _class_of(module) in _LORA
 
 
 def is_linear(module: Module) -> bool:
     base: Any = module.base_layer if is_lora(module) else module
-    return type(base) is torch.nn.Linear or _is(base, *_FOUR_BITS)
+    return type(base) is torch.nn.Linear or _class_of(base) in _FOUR_BITS
 
 
 def read(module: Any, x: torch.Tensor) -> tuple[Linear, Types] | None:
@@ -42,7 +42,7 @@ def read(module: Any, x: torch.Tensor) -> tuple[Linear, Types] | None:
             if autocast or module.weight.dtype == dtype
             else None
         )
-    if not _is(module, *_FOUR_BITS):  # it has been parametrized since the survey, for this pass
+    if _class_of(module) not in _FOUR_BITS:  # it has been parametrized since the survey, for this pass
         return None
     state, dtype = module.weight.quant_state, module.compute_dtype or x.dtype
     if (
