@@ -25,12 +25,8 @@ class Checkpoint(NamedTuple):
         """Of its contents, not of its path. A job's file holds it, so it never changes."""
         config = sorted((self.model.config.to_diff_dict() | {"transformers_version": None}).items())
         vocabulary = sorted(self.tokenizer.get_vocab().items())
-        contents: tuple[Any, ...] = (
-            checksum(self.model.parameters()),
-            config,
-            vocabulary,
-            self.tokenizer.chat_template,
-        )
+        weights = checksum(self.model.parameters())
+        contents: tuple[Any, ...] = (weights, config, vocabulary, self.tokenizer.chat_template)
         if scales := [x.scaling for x in self.model.modules() if hasattr(x, "lora_A")]:
             contents += (scales,)
         return _digest(repr(contents))
@@ -80,10 +76,8 @@ def _model(name: str, dtype: str, with_images: bool) -> tuple[Any, str]:
         if key.replace(".base_layer", "").endswith(embedding):
             model.resize_token_embeddings(len(x), mean_resizing=False)
     model = peft.PeftModel.from_pretrained(model, name, torch_device="cpu")
-    if unused := sorted(
-        weights.keys() - peft.get_peft_model_state_dict(model, save_embedding_layers=True).keys()
-    ):
-        raise ValueError(f"{base} has no place for the adapter's {unused[0]}")
+    if unused := weights.keys() - peft.get_peft_model_state_dict(model, save_embedding_layers=True).keys():
+        raise ValueError(f"{base} has no place for the adapter's {min(unused)}")
     return model, base
 
 
@@ -92,9 +86,9 @@ def _auto_class(name: str, with_vision: bool) -> Any:
     sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if sees and (with_vision or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         return transformers.AutoModelForImageTextToText
-    return (
-        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    )
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM
 
 
 def _has(name: str, file: str) -> bool:

@@ -184,6 +184,5 @@ def _result(tokenizer: Any, record: Record, requests: list[Request]) -> Finished
     }
     if first.options.return_logprobs:
         results[LOGPROBS] = [x.logprobs[: len(answer)] for x, answer in zip(requests, answers, strict=True)]
-    return Finished(
-        record.completed(results), results["finish_reasons"], sum(len(x.output_ids) for x in requests)
-    )
+    new_tokens = sum(len(x.answer) for x in requests)
+    return Finished(record.completed(results), results["finish_reasons"], new_tokens)

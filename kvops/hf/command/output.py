@@ -56,9 +56,8 @@ class Output:
     def _check_input(self, source: Path, done: dict[int, int], new_images: set[str]) -> None:
         unmatched = dict(done)
         for record in read_records(source):
-            if unmatched.get(record.line) == _digest(record.fields) and new_images.isdisjoint(
-                record.images()
-            ):
+            same_fields = unmatched.get(record.line) == _digest(record.fields)
+            if same_fields and new_images.isdisjoint(record.images()):
                 del unmatched[record.line]
         if unmatched:
             raise self._refusal(
@@ -83,9 +82,7 @@ class Output:
             if not {"max_new_tokens", "max_length"} & before.keys():
                 before["max_new_tokens"] = FORMAT_1_NEW_TOKENS
         if differing := sorted(name for name in job | before if job.get(name) != before.get(name)):
-            listed = ", ".join(
-                f"{name} was {before.get(name)!r} and is {job.get(name)!r}" for name in differing
-            )
+            listed = ", ".join(f"{x} was {before.get(x)!r} and is {job.get(x)!r}" for x in differing)
             if "max_new_tokens" in differing and "max_new_tokens" in before:
                 listed += f". To resume it, pass --max-new-tokens {before['max_new_tokens']}"
             raise self._refusal(f"is of another model or other options: {listed}")

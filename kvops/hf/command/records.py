@@ -106,9 +106,8 @@ def _with_listed_images(fields: dict[str, Any]) -> list[dict[str, Any]]:
             placeholder.update(image)
     elif not parts and len(users) == 1:
         content = users[0].get("content") or []
-        users[0]["content"] = given + (
-            [{"type": "text", "text": content}] if isinstance(content, str) else content
-        )
+        own_parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        users[0]["content"] = given + own_parts
     elif placeholders or _image_paths(messages) != list(map(image_path, given)):
         raise ValueError(
             f'its "images" or "image" has {len(given)}, and its "messages" have {len(placeholders)} parts '

@@ -42,9 +42,8 @@ class Team:
             self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self.device = torch.device("cpu")
         if torch.cuda.is_available():
-            self.device = torch.device(
-                "cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
-            )
+            local_rank = int(os.environ.get("LOCAL_RANK", 0))
+            self.device = torch.device("cuda", local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         self._output = Output(path) if self.rank == 0 else None
         self._receivers: list[Future[None]] = []
@@ -89,9 +88,8 @@ class Team:
         else:
             self._output.write(result.text, result.reasons)
             self._tokens += result.new_tokens
-            self._progress.set_postfix_str(
-                f"{self._tokens / (time.perf_counter() - self._began):.0f} tokens/s", False
-            )
+            rate = self._tokens / (time.perf_counter() - self._began)
+            self._progress.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
             self._progress.update()
 
     def _receive(self, rank: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvops.hf.command.chats import parsed
 from kvops.hf.command.checkpoint import Checkpoint
-from kvops.hf.command.records import TEMPLATE_ARGUMENTS, Record, without_nulls
+from kvops.hf.command.records import TEMPLATE_ARGUMENTS, Record, parts_of, without_nulls
 
 
 def encode(checkpoint: Checkpoint, record: Record, folder: Path, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -38,9 +38,7 @@ def encode(checkpoint: Checkpoint, record: Record, folder: Path, defaults: dict[
 
 def _chat_ids(tokenizer: Any, messages: list[Any], /, **arguments: Any) -> list[int]:
     text = tokenizer.apply_chat_template(messages, **arguments, tokenize=False)
-    if any(
-        isinstance(parts := each.get("content"), list) and parts and str(parts) in text for each in messages
-    ):
+    if any(parts and str(parts) in text for parts in map(parts_of, messages)):
         raise ValueError('the chat template takes a "content" of text, and no list of parts')
     return tokenizer(text, add_special_tokens=False)["input_ids"]
 

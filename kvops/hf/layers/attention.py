@@ -91,13 +91,8 @@ def kvops_attention(
 
 
 def _kernel_takes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
-    small = max(key.shape[3], value.shape[3]) <= MAX_HEAD_DIM
-    return (
-        small
-        and query.dtype in DTYPES
-        and key.shape[1] == value.shape[1]
-        and not wants_gradient((query, key, value))
-    )
+    heads_fit = max(key.shape[3], value.shape[3]) <= MAX_HEAD_DIM and key.shape[1] == value.shape[1]
+    return heads_fit and query.dtype in DTYPES and not wants_gradient((query, key, value))
 
 
 def _is_whole_prompt(bounds: Bounds, query: torch.Tensor, key: torch.Tensor) -> bool:

@@ -80,12 +80,8 @@ class Summed(Deferred):
         return strided_sum(self.parts, 0, out=torch.empty_like(self.x, dtype=self.result_dtype))
 
     def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
-        if (
-            self.result is None
-            and operation in ("view", "reshape")
-            and args
-            and all(type(x) is int for x in args)
-        ):
+        reshapes = operation in ("view", "reshape") and args and all(type(x) is int for x in args)
+        if reshapes and self.result is None:
             return Summed(self.parts.view(len(self.parts), *args), self.result_dtype)
         if operation == "add" and len(args) == 1 and isinstance(args[0], Residual):
             return args[0].fuse(operation, self)

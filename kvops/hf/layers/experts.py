@@ -37,9 +37,9 @@ def routed_forwards(model: Any) -> dict[Module, Forward]:
 def fuse_experts(model: Module, survey: Survey, *, for_steps: bool) -> None:
     """A block of experts in five launches, with its weighted sum left to the next norm."""
     for block in model.modules():
-        module = block._modules.get("experts")
+        module: Any = block._modules.get("experts")
         function = None if module is None else internals.experts_function(module)
-        if not (module is not None and function and is_stock(function) and survey.untouched_within(block)):
+        if not (function and is_stock(function) and survey.untouched_within(block)):
             continue
         if not (for_steps or all(map(experts.pays, module.parameters()))):
             continue
@@ -85,7 +85,8 @@ def _forward(twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.T
     """`x` and the result are [tokens, hidden]. `choices` (expert ids) and `weights` are [tokens, top_k]."""
     if (both := _weights(twin)) is None:
         return type(twin).forward(twin, x, choices, weights)
-    (up, down), routes = both, experts.route(choices, len(both[0][0]))
+    up, down = both
+    routes = experts.route(choices, len(up[0]))
     y = experts.multiply(x.to(up[0].dtype), *up, routes, twin.is_transposed)
     y = internals.activate_experts(twin, y)  # [tokens * top_k, intermediate]
     y = experts.multiply(y.to(down[0].dtype), *down, routes, twin.is_transposed)
@@ -99,17 +100,13 @@ def _gated(
     """As `_forward`."""
     if backend(x.device) == "torch" or (both := _weights(twin)) is None:
         return type(twin).forward(twin, x, choices, weights)
-    if not (
-        fused.can_fuse(x, both[0][0], both[1][0])
-        and fused.can_mix(weights)
-        and weights.shape == choices.shape
-    ):
+    up, down = both
+    if not (fused.can_fuse(x, up[0], down[0]) and fused.can_mix(weights) and weights.shape == choices.shape):
         return _forward(twin, x, choices, weights)
-    (up, down), routes = both, experts.route(choices, len(both[0][0]))
+    routes = experts.route(choices, len(up[0]))
     y = experts.multiply_fused(x, *up, routes, twin.is_transposed, gelu)
-    y = summed(
-        experts.multiply_fused(y, *down, routes, twin.is_transposed, None, weights.contiguous()), x.dtype
-    )
+    parts = experts.multiply_fused(y, *down, routes, twin.is_transposed, None, weights.contiguous())
+    y = summed(parts, x.dtype)
     return y if before_norm else computed(y)
 
 

@@ -132,16 +132,16 @@ def _with_fused_rope(forward: Any) -> Forward | None:
 def _rope(own: Callable[..., Any], partly: bool, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 4 and not kwargs:
         q, k, cos, sin = args
-        normed = (
-            waiting(q, Normed)
-            and waiting(k, Normed)
-            and len({(x.head_norm.offset, x.head_norm.weight.dtype) for x in (q, k)}) == 1
-        )
+        normed = waiting(q, Normed) and waiting(k, Normed) and _one_kind(q.head_norm, k.head_norm)
         if normed and _rotatable(q.x, k.x, cos, sin, partly=False):
             return fused.rope(q.x, k.x, cos, sin, (q.head_norm, k.head_norm))
         if _rotatable(q := computed(q), k := computed(k), cos, sin, partly=partly):
             return fused.rope(q, k, cos, sin)
     return own(*args, **kwargs)
+
+
+def _one_kind(a: fused.Norm, b: fused.Norm) -> bool:
+    return a.offset == b.offset and a.weight.dtype == b.weight.dtype
 
 
 def _rotatable(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, partly: bool) -> bool:

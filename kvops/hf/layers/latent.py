@@ -44,15 +44,14 @@ def _is_linear(layer: Any) -> bool:
     lora = getattr(sys.modules.get("peft.tuners.lora"), "Linear", None)
     if type(layer) not in (torch.nn.Linear, lora) or any(ambient_hooks()) or not is_stock(type(layer)):
         return False
-    return not any(
-        not is_unpatched(x)
-        or x._parameters.get("bias") is not None
-        or (isinstance(x, torch.nn.Dropout) and is_training(x))
-        or any(
-            type(each).__name__ != "DoraLinearVariant" for each in vars(x).get("lora_variant", {}).values()
-        )
-        for x in layer.modules()
-    )
+    return all(map(_keeps_linear, layer.modules()))
+
+
+def _keeps_linear(part: Module) -> bool:
+    biased = part._parameters.get("bias") is not None
+    drops = isinstance(part, torch.nn.Dropout) and is_training(part)
+    variants = {type(x).__name__ for x in vars(part).get("lora_variant", {}).values()}
+    return is_unpatched(part) and not (biased or drops) and variants <= {"DoraLinearVariant"}
 
 
 def _matrix(layer: Any, latent: torch.Tensor) -> torch.Tensor:

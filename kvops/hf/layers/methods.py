@@ -17,11 +17,10 @@ from kvops.hf.layers.survey import Survey
 from kvops.hf.model.snapshot import Snapshot
 from kvops.torch_internals import ambient_hooks
 
-# A model's facts at its latest surveys, and for each kind of twin the methods by their modules' places. None
-# of them holds a module, so the model can still be collected.
-_surveys: weakref.WeakKeyDictionary[Module, tuple[Any, dict[Any, dict[tuple[int, str], Forward]]]] = (
-    weakref.WeakKeyDictionary()
-)
+_ByIndex = dict[tuple[int, str], Forward]  # as `Methods`, with a module's index in `model.modules()`
+# For each model: its snapshot's facts when it was last surveyed, and the methods for each kind of twin. No
+# value refers to a module, so the model can still be garbage collected.
+_surveys = weakref.WeakKeyDictionary[Module, tuple[Any, dict[Any, _ByIndex]]]()
 
 
 def adapted_methods(model: Module, seen: Snapshot, *, fuse: bool, for_steps: bool, on_pages: bool) -> Methods:
@@ -31,9 +30,8 @@ def adapted_methods(model: Module, seen: Snapshot, *, fuse: bool, for_steps: boo
         _surveys[model] = seen.facts if seen.complete else None, (by_kind := {})
     if kind not in by_kind:
         places = {module: i for i, module in enumerate(modules)}
-        by_kind[kind] = {
-            (places[module], name): x for (module, name), x in _survey(model, seen, *kind).items()
-        }
+        found = _survey(model, seen, *kind)
+        by_kind[kind] = {(places[module], name): x for (module, name), x in found.items()}
     methods = {(modules[place], name): x for (place, name), x in by_kind[kind].items()}
     if for_steps:
         return _as_methods(routed_forwards(model)) | methods

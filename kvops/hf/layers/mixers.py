@@ -129,10 +129,8 @@ def mixers_of(model: Module) -> Iterator[Mixer]:
 
 def reads_padding(model: Module) -> bool:
     """Whether a projection's bias carries a padded batch's padding into a state, as pages would not."""
-    children = (
-        x for mixer in mixers_of(model) for name, x in mixer.module.named_children() if "proj" in name
-    )
-    return any(getattr(x, "bias", None) is not None for x in children)
+    children = (child for mixer in mixers_of(model) for child in mixer.module.named_children())
+    return any("proj" in name and getattr(x, "bias", None) is not None for name, x in children)
 
 
 def mixer_forwards(model: Module, survey: Survey) -> dict[Module, Forward]:
@@ -152,6 +150,4 @@ def _forward(
     cache: Any = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
     if cache is None or kwargs.get("attention_mask") is not None or len(x := computed(hidden_states)) != 1:
         raise Unsupported("the model gives its recurrent layers other inputs than its packed tokens")
-    return kind.forward(
-        twin, x, lambda operation: cache.advance(place + isinstance(operation, Scan), operation)
-    )
+    return kind.forward(twin, x, lambda op: cache.advance(place + isinstance(op, Scan), op))

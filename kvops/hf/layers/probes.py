@@ -65,10 +65,8 @@ def _close(actual: Any, expected: torch.Tensor, tolerance: float = 2e-6) -> bool
 
 def settings_of(module: Module) -> Any:
     """Modules that are equal in this need only one probe."""
-    skipped = ("layer_idx", "config")
-    settings = {
-        name: x for name, x in vars(module).items() if not name.startswith("_") and name not in skipped
-    }
+    public = {name: x for name, x in vars(module).items() if not name.startswith("_")}
+    settings = {name: x for name, x in public.items() if name not in ("layer_idx", "config")}
     shapes = (x.shape for x in module._parameters.values() if x is not None)
     # A child with no weights, such as an activation or a dropout, runs in its parent's probe.
     children = (type(x) if x._parameters or x._modules else settings_of(x) for x in module.children())
@@ -148,15 +146,14 @@ def _with_stand_ins(mixer: Module) -> Any:
             return functools.partial(torch.matmul, other=_random(ROWS, child.out_features, seed=seed))
         return probe_copy(child).forward if not child._modules and not child._parameters else None
 
+    parameters = mixer.named_parameters(recurse=False)
     return probe_copy(
         mixer,
         training=False,
         layer_idx=mixer.layer_idx,  # its place in a cache
         chunk_size=ROWS // 2,
         _modules={name: stand_in(i, name, child) for i, (name, child) in enumerate(mixer._modules.items())},
-        _parameters={
-            name: _random(*x.shape, seed=len(name)) for name, x in mixer.named_parameters(recurse=False)
-        },
+        _parameters={name: _random(*x.shape, seed=len(name)) for name, x in parameters},
         _buffers={name: x.to("cpu", torch.float32) for name, x in mixer.named_buffers(recurse=False)},
     )
 

@@ -20,6 +20,7 @@ from kvops.torch_internals import version
 # Layers that take the same input. A model calls the first of them first.
 _SIBLINGS = ("q_proj k_proj v_proj", "in_proj_qkv in_proj_z in_proj_b in_proj_a", "in_proj_qkvz in_proj_ba")
 _LAST = ("o_proj", "out_proj", "down_proj")  # of a branch
+_MLP = {"gate_proj", "up_proj", "down_proj"}
 _READY = "_kvops_products"  # on an input: the results that wait for their layers to be called
 
 
@@ -36,9 +37,7 @@ def fuse_products(parent: Module, survey: Survey, *, for_steps: bool) -> None:
     for names in map(str.split, _SIBLINGS):
         if names[0] in own and survey.untouched(parent):
             survey.forwards[own[names[0]]] = functools.partial(_with_siblings, [x for x in names if x in own])
-    is_mlp = own.keys() == {"gate_proj", "up_proj", "down_proj"} and all(
-        map(survey.untouched, parent.children())
-    )
+    is_mlp = own.keys() == _MLP and all(map(survey.untouched, parent.children()))
     if is_mlp and (gelu := survey.probe(probes.mlp_is_gelu, parent)) is not None:
         survey.forwards[parent] = functools.partial(_mlp, gelu)
 
@@ -67,12 +66,10 @@ def _moment(x: torch.Tensor) -> int:
 
 
 def _apart(twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    x = args[0] if len(args) == 1 and not kwargs else None
-    if (
-        type(x) is torch.Tensor
-        and (ready := vars(x).get(_READY, {}).pop((twin, _moment(x)), None)) is not None
-    ):
-        return ready
+    if len(args) == 1 and not kwargs and type(x := args[0]) is torch.Tensor:
+        ready = vars(x).get(_READY, {}).pop((twin, _moment(x)), None)
+        if ready is not None:
+            return ready
     operands = _operands([twin], *args, **kwargs)
     return linear.project(*operands)[0] if operands else type(twin).forward(twin, *args, **kwargs)
 

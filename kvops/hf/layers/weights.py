@@ -37,21 +37,14 @@ def read(module: Any, x: torch.Tensor) -> tuple[Linear, Types] | None:
     autocast = facts.autocast(x.device)
     if type(module) is torch.nn.Linear:
         dtype = autocast or x.dtype
-        return (
-            (Linear(module.weight, module.bias), Types(dtype, dtype))
-            if autocast or module.weight.dtype == dtype
-            else None
-        )
+        if not autocast and module.weight.dtype != dtype:
+            return None
+        return Linear(module.weight, module.bias), Types(dtype, dtype)
     if _class_of(module) not in _FOUR_BITS:  # it has been parametrized since the survey, for this pass
         return None
     state, dtype = module.weight.quant_state, module.compute_dtype or x.dtype
-    if (
-        not module.compute_type_is_set
-        or state is None
-        or (weight := four_bits_of(module.weight, state)) is None
-    ):
-        return None
-    return Linear(weight, module.bias), Types(dtype, x.dtype)
+    weight = four_bits_of(module.weight, state) if module.compute_type_is_set and state is not None else None
+    return None if weight is None else (Linear(weight, module.bias), Types(dtype, x.dtype))
 
 
 def adapters_of(module: Any) -> tuple[Adapter, ...] | None:
@@ -62,14 +55,12 @@ def adapters_of(module: Any) -> tuple[Adapter, ...] | None:
     for name in filter(module.lora_A.__contains__, module.active_adapters):
         a, b, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
         plain = all(type(half) is torch.nn.Linear and half.bias is None for half in (a, b))
-        keeps = type(dropout) is torch.nn.Identity or (
-            type(dropout) is torch.nn.Dropout and not is_training(dropout) * dropout.p
-        )
-        if name in module.lora_variant or not (
-            plain and keeps and isinstance(module.scaling[name], int | float)
-        ):
+        idle_dropout = type(dropout) is torch.nn.Dropout and not (is_training(dropout) and dropout.p)
+        keeps_all = idle_dropout or type(dropout) is torch.nn.Identity
+        scaling = module.scaling[name]
+        if name in module.lora_variant or not (plain and keeps_all and isinstance(scaling, int | float)):
             return None
-        adapters.append(Adapter(a.weight, b.weight, module.scaling[name]))
+        adapters.append(Adapter(a.weight, b.weight, scaling))
     return tuple(adapters)
 
 
@@ -78,15 +69,11 @@ def four_bits_of(packed: torch.Tensor, state: Any) -> FourBits | None:
     nested = (state.state2.code, state.state2.absmax, state.offset) if state.nested else ()
     floats = nested or (state.absmax,)
     usual = all(x.dtype == torch.float32 for x in floats) and (not nested or state.state2.blocksize == 256)
-    if (
-        not usual
-        or getattr(state, "packing_format_for_cpu", False)
-        or 2 * packed.nbytes != state.shape[0] * state.shape[1]
-    ):
+    repacked = getattr(state, "packing_format_for_cpu", False)
+    if not usual or repacked or 2 * packed.nbytes != state.shape[0] * state.shape[1]:
         return None
-    return FourBits(
-        packed.data, tuple(state.shape), _table(state.quant_type), state.blocksize, state.absmax, nested
-    )
+    table = _table(state.quant_type)
+    return FourBits(packed.data, tuple(state.shape), table, state.blocksize, state.absmax, nested)
 
 
 @functools.cache
