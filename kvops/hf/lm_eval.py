@@ -47,12 +47,12 @@ class KvopsLM(HFLM):
             return super()._loglikelihood_tokens(requests, disable_tqdm, **options)
         results: list[Any] = [None] * len(requests)
 
-        def keep(index: int, score: Score) -> None:
+        def save(index: int, score: Score) -> None:
             results[index] = sum(score.logprobs), score.is_greedy
             if (texts := requests[index][0]) is not None:
                 self.cache_hook.add_partial("loglikelihood", texts, results[index])
 
-        self._score([(context, rest) for _, context, rest in requests], keep, disable_tqdm)
+        self._score([(context, rest) for _, context, rest in requests], save, disable_tqdm)
         return results
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
@@ -66,13 +66,13 @@ class KvopsLM(HFLM):
                 owners.append(owner)
         counts, sums = Counter(owners), [list[float]() for _ in requests]
 
-        def keep(index: int, score: Score) -> None:
+        def save(index: int, score: Score) -> None:
             sums[owner := owners[index]].append(sum(score.logprobs))
             if len(sums[owner]) == counts[owner]:
                 total = math.fsum(sums[owner])  # the same in whatever order the windows finish
                 self.cache_hook.add_partial("loglikelihood_rolling", requests[owner].args, total)
 
-        self._score(windows, keep, disable_tqdm)
+        self._score(windows, save, disable_tqdm)
         return list(map(math.fsum, sums))
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
@@ -84,28 +84,28 @@ class KvopsLM(HFLM):
             by_options[repr(request.args[1])][index] = request.args[0]
         with tqdm(total=len(requests), unit="answer", disable=bool(disable_tqdm or self.rank)) as progress:
 
-            def keep(index: int, text: str) -> None:
+            def save(index: int, text: str) -> None:
                 texts[index] = text
                 self.cache_hook.add_partial("generate_until", requests[index].args, text)
                 progress.update()
 
             for contexts in by_options.values():
-                self._generate(contexts, requests[min(contexts)].args[1], keep)
+                self._generate(contexts, requests[min(contexts)].args[1], save)
                 for index in sorted(contexts.keys() - texts.keys()):
-                    keep(index, *super().generate_until([requests[index]], disable_tqdm=True))
+                    save(index, *super().generate_until([requests[index]], disable_tqdm=True))
         return [texts[index] for index in range(len(requests))]
 
-    def _score(self, pairs: list[Pair], keep: Callable[[int, Score], None], disable_tqdm: bool) -> None:
-        """Calls `keep` as each pair finishes. As in `HFLM`, a RoPE model runs past its stated positions."""
+    def _score(self, pairs: list[Pair], save: Callable[[int, Score], None], disable_tqdm: bool) -> None:
+        """Calls `save` as each pair finishes. As in `HFLM`, a RoPE model runs past its stated positions."""
         room = self.max_length + 1  # the last token is never an input
         pairs = [(context[max(len(context) + len(rest) - room, 0) :], rest) for context, rest in pairs]
         scores = scores_as_completed(self.model, pairs, {}, position_limit, not (disable_tqdm or self.rank))
         with self._autocast(), finishing(scores.close):
             for index, score in scores:
-                keep(index, score)
+                save(index, score)
 
-    def _generate(self, contexts: dict[int, str], gen_kwargs: Any, keep: Callable[[int, str], None]) -> None:
-        """Calls `keep` as each answer finishes. It skips what the engine refuses, such as beam search."""
+    def _generate(self, contexts: dict[int, str], gen_kwargs: Any, save: Callable[[int, str], None]) -> None:
+        """Calls `save` as each answer finishes. It skips what the engine refuses, such as beam search."""
         options = normalize_gen_kwargs(gen_kwargs, self.max_gen_toks)
         eos = self.tok_decode(self.eot_token_id, skip_special_tokens=False)
         stop = handle_stop_sequences(options.pop("until"), eos=eos)
@@ -132,7 +132,7 @@ class KvopsLM(HFLM):
                     if output.error is not None:
                         raise RuntimeError(output.error)
                     if output.finish_reason:
-                        keep(indices[output.request_id], self._answer_text(output.generated_tokens, stop))
+                        save(indices[output.request_id], self._answer_text(output.generated_tokens, stop))
                     elif has_stopped(output.generated_tokens):
                         engine.cancel(output.request_id)
 

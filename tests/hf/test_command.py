@@ -11,7 +11,7 @@ import tokenizers
 import torch
 from transformers import PreTrainedTokenizerFast
 
-from kvops.hf.command import checkpoint
+from kvops.hf.command import loading
 from kvops.hf.command import main as command
 from kvops.hf.command.output import Output
 from kvops.hf.engine import sampler
@@ -157,7 +157,7 @@ def test_a_checkpoint_whose_buffers_changed_is_refused(job, capsys, tmp_path, to
 
 
 def test_a_buffer_that_no_checkpoint_stores_does_not_count(folder):
-    loaded = checkpoint.load(str(folder), None, torch.device("cpu"), with_images=False)
+    loaded = loading.load(str(folder), None, torch.device("cpu"), with_images=False)
     before = loaded.digest(), loaded.buffers_digest()
     loaded.model.model.rotary_emb.inv_freq += 1
     assert (loaded.digest(), loaded.buffers_digest()) == before

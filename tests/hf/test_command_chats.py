@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from kvops.hf.command import checkpoint, images, text
+from kvops.hf.command import images, loading, text
 from kvops.hf.command.chats import ChatFormat
 from kvops.hf.command.records import Record
 from tests.hf.test_command import folder, job, refused, tokenizer  # noqa: F401
@@ -32,7 +32,7 @@ def template(content="m.content + ''", arguments="x.function.arguments | tojson"
 def encoded(source, messages, **fields):
     """The text of the prompt that the command makes, with this template."""
     (tokenizer := by_character()).chat_template = source
-    loaded = checkpoint.Checkpoint(None, tokenizer, None, ChatFormat.of(tokenizer), [])
+    loaded = loading.LoadedModel(None, tokenizer, None, ChatFormat.of(tokenizer), [])
     ids = text.encode(loaded, Record(1, "", {"messages": messages, **fields}), Path(), {})["input_ids"]
     return tokenizer.decode(ids)
 

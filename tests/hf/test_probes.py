@@ -168,14 +168,16 @@ def test_a_rule_that_seldom_acts_is_not_fused(rule):
 @pytest.mark.parametrize("limit", [1e30, 1e-30])
 def test_a_mixer_has_the_kernels_limits_and_no_others(limit):
     mixer = next(mixers.mixers_of(member("bamba", time_step_limit=(0.0, limit))))
-    assert probes.mixes_alike(mixer.module, mixer.kind.forward)
-    assert not probes.mixes_alike(mixer.module, lambda y, x, *z: mixer.kind.forward(y, x.clamp(max=1e9), *z))
+    assert probes.mixer_matches(mixer.module, mixer.kind.forward)
+    assert not probes.mixer_matches(
+        mixer.module, lambda y, x, *z: mixer.kind.forward(y, x.clamp(max=1e9), *z)
+    )
 
     def unlimited(layer, *args):
         layer.time_step_limit = (0.0, torch.inf)
         return mixer.kind.forward(layer, *args)
 
-    assert not probes.mixes_alike(mixer.module, unlimited)
+    assert not probes.mixer_matches(mixer.module, unlimited)
 
 
 def test_layers_that_differ_do_not_share_a_verdict():
@@ -254,11 +256,11 @@ MODELS = {
 def test_no_global_setting_changes_a_verdict(monkeypatch, name):
     def survey():
         probes._random.cache_clear()
-        return methods._survey(inner, seen, fuse=True, for_steps=True, on_pages=True).keys()
+        return methods._survey(inner, model_snapshot, fuse=True, for_steps=True, on_pages=True).keys()
 
     model = MODELS[name]()
     inner = model.get_base_model() if name == "lora" else model
-    seen = snapshot.of_model(inner, DEVICE)
+    model_snapshot = snapshot.of_model(inner, DEVICE)
     expected = survey()
     for setting in SETTINGS:
         with global_setting(setting), monkeypatch.context() as patch:

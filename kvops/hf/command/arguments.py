@@ -14,18 +14,18 @@ A record has "prompt" (text) or "messages" (a chat), and any "generation_options
 of its own. Its output keeps its fields, and gains "line", "completions" and "finish_reasons". Options that
 are not given come from the model's generation config.
 """
-NUMBERS = {
+NUMERIC_FLAGS = {
     int: ("max_new_tokens", "min_new_tokens", "num_return_sequences", "top_k"),
     float: ("temperature", "top_p", "min_p", "repetition_penalty"),
 }
-FILTERS = {"temperature", "top_k", "top_p", "min_p"}
-FLAGS = (*NUMBERS[int], *NUMBERS[float], "do_sample", "stop_strings", "json_schema")
+SAMPLING_OPTIONS = {"temperature", "top_k", "top_p", "min_p"}
+FLAGS = (*NUMERIC_FLAGS[int], *NUMERIC_FLAGS[float], "do_sample", "stop_strings", "json_schema")
 # Fields of a record that its writer may have meant as options, in our names or OpenAI's.
 _OTHER_NAMES = """
     seed max_tokens max_completion_tokens max_length n stop presence_penalty frequency_penalty logprobs
     top_logprobs response_format logit_bias sampling_params generation_config generation_kwargs
 """
-LIKE_OPTIONS = {*FLAGS, *_OTHER_NAMES.split()}
+OPTION_LIKE_FIELDS = {*FLAGS, *_OTHER_NAMES.split()}
 _NOT_IN_A_RECORD = {"input_ids", "attention_mask", "return_logprobs", "top_logprobs", "record_timestamps"}
 
 
@@ -35,7 +35,7 @@ def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder, of a model or a PEFT adapter")
     parser.add_argument("input", metavar="INPUT.jsonl", type=Path)
     parser.add_argument("output", metavar="OUTPUT.jsonl", type=Path)
-    for kind, names in NUMBERS.items():
+    for kind, names in NUMERIC_FLAGS.items():
         for name in names:
             parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X")
     parser.add_argument(
@@ -44,8 +44,8 @@ def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
         help="a temperature or a filter turns it on, and a temperature of 0 off",
     )
     parser.add_argument("--stop-strings", action="extend", nargs="+", metavar="TEXT")
-    parser.add_argument("--json-schema", type=_object_in_file, metavar="FILE", help="hold every answer to it")
-    parser.add_argument("--chat-template-kwargs", type=_object, default={}, metavar="JSON")
+    parser.add_argument("--json-schema", type=_json_file, metavar="FILE", help="hold every answer to it")
+    parser.add_argument("--chat-template-kwargs", type=_json_object, default={}, metavar="JSON")
     parser.add_argument("--logprobs", action="store_true", help="add the model's own, for each token")
     parser.add_argument("--seed", type=int, metavar="N", help="a line's draws then depend on nothing else")
     parser.add_argument(
@@ -56,7 +56,7 @@ def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
     parser.add_argument("--kv-dtype", choices=["int8", "float8_e4m3fn"])
     parser.add_argument("--max-bytes", type=int, metavar="N", help="for keys and values")
     args = parser.parse_args(argv)
-    return args, _with_sampling(without_nulls({name: getattr(args, name) for name in FLAGS}))
+    return args, _infer_do_sample(without_nulls({name: getattr(args, name) for name in FLAGS}))
 
 
 def options_of(fields: dict[str, Any]) -> dict[str, Any]:
@@ -64,16 +64,16 @@ def options_of(fields: dict[str, Any]) -> dict[str, Any]:
     options = without_nulls(fields.get(OPTIONS) or {})
     if unknown := [name for name in options if name in _NOT_IN_A_RECORD or comes_with_media(name)]:
         raise ValueError(f"a record has no option called {', '.join(unknown)}")
-    return _with_sampling(options)
+    return _infer_do_sample(options)
 
 
-def _with_sampling(options: dict[str, Any]) -> dict[str, Any]:
+def _infer_do_sample(options: dict[str, Any]) -> dict[str, Any]:
     if options.get("temperature") == 0 and not options.get("do_sample"):
         return {name: x for name, x in options.items() if name != "temperature"} | {"do_sample": False}
-    return {"do_sample": True} | options if FILTERS & options.keys() else options
+    return {"do_sample": True} | options if SAMPLING_OPTIONS & options.keys() else options
 
 
-def _object(text: str | bytes) -> dict[str, Any]:
+def _json_object(text: str | bytes) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except ValueError as error:
@@ -83,8 +83,8 @@ def _object(text: str | bytes) -> dict[str, Any]:
     return value
 
 
-def _object_in_file(path: str) -> dict[str, Any]:
+def _json_file(path: str) -> dict[str, Any]:
     try:
-        return _object(Path(path).read_bytes())
+        return _json_object(Path(path).read_bytes())
     except OSError as error:
         raise argparse.ArgumentTypeError(str(error)) from None

@@ -26,8 +26,8 @@ class ChatFormat(NamedTuple):
     after_answer: str  # what the template writes after an assistant's message, such as "<|im_end|>"
 
     @classmethod
-    def of(cls, owner: Any) -> Self:
-        """Found by rendering samples with `owner`, a tokenizer or a processor."""
+    def of(cls, renderer: Any) -> Self:
+        """Found by rendering samples with `renderer`, a tokenizer or a processor."""
 
         question, answer = SAMPLE_CHAT
 
@@ -35,7 +35,7 @@ class ChatFormat(NamedTuple):
             call = {"id": CALL_ID, "type": "function", "function": {"name": "search", "arguments": arguments}}
             return [question, answer | {"content": content, "tool_calls": [call]}]
 
-        in_strings, in_parts = (rendered(owner, chat) for chat in (SAMPLE_CHAT, SAMPLE_IN_PARTS))
+        in_strings, in_parts = (_try_render(renderer, chat) for chat in (SAMPLE_CHAT, SAMPLE_IN_PARTS))
         strings = question["content"] in in_strings or question["content"] not in in_parts
         _, found, after = (in_strings if strings else in_parts).rpartition(answer["content"])
 
@@ -46,11 +46,11 @@ class ChatFormat(NamedTuple):
             "assistant": [question, answer | parts],
             "tool": [*with_call("", {}), parts | {"role": "tool", "tool_call_id": CALL_ID}],
         }
-        texts = {role: rendered(owner, chat) for role, chat in by_role.items()}
+        texts = {role: _try_render(renderer, chat) for role, chat in by_role.items()}
         roles = {role for role, text in texts.items() if "Sample" in text and not _PRINTED_PART.search(text)}
 
-        by_objects = [rendered(owner, with_call(content, {})) for content in (None, "")]
-        by_strings = [rendered(owner, with_call(content, "{}")) for content in (None, "")]
+        by_objects = [_try_render(renderer, with_call(content, {})) for content in (None, "")]
+        by_strings = [_try_render(renderer, with_call(content, "{}")) for content in (None, "")]
         string_arguments = by_objects.count("") > by_strings.count("")  # "" is a refusal
         with_null, with_empty = by_strings if string_arguments else by_objects
         null_content = bool(with_null) and with_null.count("None") <= with_empty.count("None")
@@ -70,7 +70,7 @@ class ChatFormat(NamedTuple):
         if not isinstance(content, list):
             return content if self.strings else [{"type": "text", "text": content}]
         if not self.strings or message["role"] in self.roles_with_parts:
-            return [_loaded(part, folder) for part in content]
+            return [_adapted_part(part, folder) for part in content]
         if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             return "".join(part["text"] for part in content)
         if message["role"] == "tool":  # a result may be a list of any values
@@ -85,13 +85,13 @@ class ChatFormat(NamedTuple):
         if "arguments" not in call:
             return call
         stored = call["arguments"] or "{}"  # a call with no arguments may have "" or null
-        arguments = parsed(stored, 'a tool call\'s "arguments"')
+        arguments = parse_if_json(stored, 'a tool call\'s "arguments"')
         if self.string_arguments:
             arguments = stored if isinstance(stored, str) else json.dumps(stored, ensure_ascii=False)
         return call | {"arguments": arguments}
 
 
-def parsed(value: Any, name: str) -> Any:
+def parse_if_json(value: Any, name: str) -> Any:
     """A value that may be stored as a JSON string."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -99,15 +99,15 @@ def parsed(value: Any, name: str) -> Any:
         raise ValueError(f"expected JSON in {name}: {error}") from None
 
 
-def rendered(owner: Any, chat: list[Any]) -> str:
+def _try_render(renderer: Any, chat: list[Any]) -> str:
     """Empty if the tokenizer or processor has no template that takes this chat."""
     try:
-        return owner.apply_chat_template(chat, tokenize=False)
+        return renderer.apply_chat_template(chat, tokenize=False)
     except Exception:  # a template is a program, and may raise anything
         return ""
 
 
-def _loaded(part: Any, folder: Path) -> Any:
+def _adapted_part(part: Any, folder: Path) -> Any:
     if (path := image_path(part)) is not None:
         return {"type": "image", "image": images.load(folder / path)}
     return without_nulls(part) if isinstance(part, dict) else part

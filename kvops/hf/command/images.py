@@ -31,7 +31,7 @@ def load(path: Path) -> Image:
         if file.mode in ("I", "F") and not has_16_bits:
             raise ValueError(f"{path} has samples of no fixed range: save it with 8 or 16 unsigned bits")
         if file.format == "PNG" and "transparency" in file.info:
-            file.info["transparency"] = _scaled_key(file.info["transparency"], str(file.tile[0][3]))
+            file.info["transparency"] = _scaled_color_key(file.info["transparency"], str(file.tile[0][3]))
         image = ImageOps.exif_transpose(file)
     if has_16_bits:  # gray, which `convert` would clip. Pillow keeps the high byte of 16-bit colour itself
         samples = np.asarray(image)
@@ -42,7 +42,7 @@ def load(path: Path) -> Image:
     return image.convert("RGB")
 
 
-def _scaled_key(key: Any, raw_mode: str) -> Any:
+def _scaled_color_key(key: Any, raw_mode: str) -> Any:
     """Pillow scales these PNGs' samples to 8 bits, but not the value that marks a transparent pixel."""
     if raw_mode == "RGB;16B":
         return tuple(x >> 8 for x in key)

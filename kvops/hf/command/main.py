@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 
-from kvops.hf.api import loop
-from kvops.hf.api.engine import Engine, Mode
-from kvops.hf.command import checkpoint, text
-from kvops.hf.command.arguments import LIKE_OPTIONS, options_of, parse
-from kvops.hf.command.checkpoint import Checkpoint
+from kvops.hf.api.job import Job
+from kvops.hf.command import loading, text
+from kvops.hf.command.arguments import OPTION_LIKE_FIELDS, options_of, parse
 from kvops.hf.command.images import checked_digest
+from kvops.hf.command.loading import LoadedModel
+from kvops.hf.command.rank_group import Failed, Finished, RankGroup, log_once
 from kvops.hf.command.records import LOGPROBS, OPTIONS, BadFile, BadRecord, Record, added_fields, read_records
-from kvops.hf.command.team import Failed, Finished, Team, say
 from kvops.hf.engine.request import Request
 
 INTERRUPTED = 130  # as a shell reports it
@@ -32,12 +31,12 @@ def main(argv: list[str] | None = None) -> None:
     try:
         complete_file(args, options)
     except KeyboardInterrupt:
-        _fail("interrupted. Run the same command to go on", INTERRUPTED)
+        _exit_with("interrupted. Run the same command to go on", INTERRUPTED)
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
-        _fail(str(error), 1)
+        _exit_with(str(error), 1)
 
 
-def _fail(message: str, status: int) -> None:
+def _exit_with(message: str, status: int) -> None:
     print(f"\nkvops-generate: {message}", file=sys.stderr, flush=True)
     if torch.distributed.is_initialized():
         os._exit(status)  # threads are waiting for other ranks, and would abort an orderly exit
@@ -49,14 +48,14 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
         raise BadFile(f"{args.input} is not a file")
     if args.output.exists() and (args.output.samefile(args.input) or not args.output.is_file()):
         raise BadFile(f"{args.output} has to be a file, and another than the input")
-    total, images = _survey(args)  # a bad record is found before the model is loaded
+    total, images = _scan_input(args)  # a bad record is found before the model is loaded
 
-    with Team(args.output) as team:
-        loaded = checkpoint.load(args.model, args.dtype, team.device, with_images=bool(images))
+    with RankGroup(args.output) as ranks:
+        loaded = loading.load(args.model, args.dtype, ranks.device, with_images=bool(images))
         if loaded.dropped:
-            say(f"running without {', '.join(loaded.dropped)}, which the model's generation config has")
-        engine = _engine(loaded, args, options)
-        done = team.start(args.input, _identity(loaded, engine, args), images, total)
+            log_once(f"running without {', '.join(loaded.dropped)}, which the model's generation config has")
+        job = _job(loaded, args, options)
+        done = ranks.start(args.input, _job_identity(loaded, job, args), images, total)
 
         def remaining() -> Iterator[Record]:
             return (record for record in read_records(args.input) if record.line not in done)
@@ -65,27 +64,27 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
             loop.check(engine, (_numbered(loaded, record, args) for record in remaining()))
         except (TypeError, ValueError) as error:  # an option's error has a subject of its own
             raise BadFile(str(error).replace(": it: ", ": ", 1)) from None
-        _complete(engine, loaded, islice(remaining(), team.rank, None, team.size), args, team)
-    if team.failures:
-        raise BadFile(_summary(args.input, team.failures))
+        _complete(job, loaded, islice(remaining(), ranks.rank, None, ranks.size), args, ranks)
+    if ranks.failures:
+        raise BadFile(_failure_summary(args.input, ranks.failures))
 
 
-def _survey(args: argparse.Namespace) -> tuple[int, dict[str, str]]:
+def _scan_input(args: argparse.Namespace) -> tuple[int, dict[str, str]]:
     """The number of records, and a digest of each image by its path."""
     total, images, stray = 0, dict[str, str](), set[str]()
     for record in read_records(args.input, added_fields(args.logprobs)):
-        total, stray = total + 1, stray | (record.fields.keys() & LIKE_OPTIONS)
+        total, stray = total + 1, stray | (record.fields.keys() & OPTION_LIKE_FIELDS)
         for path in set(record.images()) - images.keys():
             try:
                 images[path] = checked_digest(args.input.parent / path)
             except (OSError, ValueError) as error:
                 raise BadRecord(args.input, record.line, f"its image cannot be read: {error}") from None
     if stray:
-        say(f'warning: the fields {", ".join(sorted(stray))} are only copied. Options go in "{OPTIONS}"')
+        log_once(f'warning: the fields {", ".join(sorted(stray))} are only copied. Options go in "{OPTIONS}"')
     return total, images
 
 
-def _engine(loaded: Checkpoint, args: argparse.Namespace, options: dict[str, Any]) -> Engine:
+def _job(loaded: LoadedModel, args: argparse.Namespace, options: dict[str, Any]) -> Job:
     own = {
         "seed": args.seed,
         "tokenizer": loaded.tokenizer,
@@ -98,7 +97,7 @@ def _engine(loaded: Checkpoint, args: argparse.Namespace, options: dict[str, Any
     return Engine(loaded.model, _mode=mode, **options | own)
 
 
-def _identity(loaded: Checkpoint, engine: Engine, args: argparse.Namespace) -> dict[str, Any]:
+def _job_identity(loaded: LoadedModel, job: Job, args: argparse.Namespace) -> dict[str, Any]:
     """All that decides the output, beside the records and their images."""
     return {
         "model": loaded.digest(),
@@ -117,37 +116,37 @@ def _identity(loaded: Checkpoint, engine: Engine, args: argparse.Namespace) -> d
 
 
 def _complete(
-    engine: Engine, loaded: Checkpoint, records: Iterator[Record], args: argparse.Namespace, team: Team
+    job: Job, loaded: LoadedModel, records: Iterator[Record], args: argparse.Namespace, ranks: RankGroup
 ) -> None:
-    """Reports each record to `team` as it finishes or fails.
+    """Reports each record to `ranks` as it finishes or fails.
 
     A prompt's place is its line, so resuming does not change its draws.
     """
-    open_records, finished = dict[int, Record](), defaultdict[int, list[Request]](list)
+    in_flight, finished = dict[int, Record](), defaultdict[int, list[Request]](list)
 
     def prompts() -> Iterator[loop.Numbered]:
         for record in records:
             try:
                 prompt = _numbered(loaded, record, args)
             except BadRecord as error:  # its image has changed since the check
-                team.report(Failed(record.line, error.cause))
+                ranks.report(Failed(record.line, error.cause))
             else:
-                open_records[record.line - 1] = record
-                yield prompt
+                in_flight[record.line - 1] = record
+                yield record.line - 1, prompt
 
     with contextlib.closing(loop.run(engine, loop.read(engine, prompts()), lazy=True)) as requests:
         for request in requests:
             finished[place := request.prompt_index].append(request)
             if len(finished[place]) == request.options.num_sequences:
                 in_order = sorted(finished.pop(place), key=lambda x: x.index)
-                team.report(_result(loaded.tokenizer, open_records.pop(place), in_order))
+                ranks.report(_result(loaded.tokenizer, in_flight.pop(place), in_order))
 
 
 def _numbered(loaded: Checkpoint, record: Record, args: argparse.Namespace) -> loop.Numbered:
     return record.line - 1, _prompt(loaded, record, args), f"{args.input}, line {record.line}: it", {}
 
 
-def _prompt(loaded: Checkpoint, record: Record, args: argparse.Namespace) -> dict[str, Any]:
+def _prompt(loaded: LoadedModel, record: Record, args: argparse.Namespace) -> dict[str, Any]:
     try:
         inputs = text.encode(loaded, record, args.input.parent, args.chat_template_kwargs)
         return inputs | options_of(record.fields)
@@ -156,7 +155,7 @@ def _prompt(loaded: Checkpoint, record: Record, args: argparse.Namespace) -> dic
         raise BadRecord(args.input, record.line, cause) from None
 
 
-def _summary(source: Path, failures: list[Failed]) -> str:
+def _failure_summary(source: Path, failures: list[Failed]) -> str:
     """One line, which names the failed records by their causes."""
     by_cause = defaultdict[str, list[str]](list)
     for line, cause in sorted(failures)[:MAX_FAILURES_NAMED]:
@@ -173,13 +172,11 @@ def _result(tokenizer: Any, record: Record, requests: list[Request]) -> Finished
             cause = str(request.error).replace(request.name, "its answer")  # the user never sees request ids
             return Failed(record.line, cause or repr(request.error))
     first = requests[0]
-    context = first.tokens[: first.prompt_len].tolist()
-    goes_on = text.continues(record.fields) and context == first.prompt.tolist()  # not after an encoder
-    answers = [
-        x.output_ids[: len(x.output_ids) - (x.output_ids[-1] in x.options.end_tokens)] for x in requests
-    ]
+    context = first.tokens[: first.start].tolist()
+    continues = text.continues(record.fields) and context == first.prompt_ids  # not after an encoder
+    answers = [x.answer[: len(x.answer) - (x.answer[-1] in x.options.end_tokens)] for x in requests]
     results: dict[str, Any] = {
-        "completions": [text.decode(tokenizer, context if goes_on else [], answer) for answer in answers],
+        "completions": [text.decode(tokenizer, context if continues else [], answer) for answer in answers],
         "finish_reasons": [request.finish_reason for request in requests],
     }
     if first.options.return_logprobs:

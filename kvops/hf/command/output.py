@@ -31,17 +31,17 @@ class Output:
         job, done = without_nulls(job), dict[int, int]()
         if os.fstat(self._file.fileno()).st_size:
             format, before = self._check_job(json.loads(json.dumps(job)))
-            done, whole_bytes = self._read(added_fields(LOGPROBS in job))
+            done, valid_bytes = self._read_finished(added_fields(LOGPROBS in job))
             self._check_input(source, done, {x for x in images if images[x] != before.get(x)})
-            self._file.truncate(whole_bytes)
+            self._file.truncate(valid_bytes)
             if images == before and format == FORMAT:
                 return set(done)
-        draft = self._job_path.with_name(f"{self._job_path.name}.new")
-        with draft.open("w") as file:
+        temporary = self._job_path.with_name(f"{self._job_path.name}.new")
+        with temporary.open("w") as file:
             json.dump(job | {"images": images, "format": FORMAT}, file, indent=1)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(self._job_path)
+        temporary.replace(self._job_path)
         return set(done)
 
     def write(self, line: bytes, reasons: list[str]) -> None:
@@ -53,11 +53,11 @@ class Output:
     def close(self) -> None:
         self._file.close()
 
-    def _check_input(self, source: Path, done: dict[int, int], new_images: set[str]) -> None:
+    def _check_input(self, source: Path, done: dict[int, int], changed_images: set[str]) -> None:
         unmatched = dict(done)
         for record in read_records(source):
-            same_fields = unmatched.get(record.line) == _digest(record.fields)
-            if same_fields and new_images.isdisjoint(record.images()):
+            same_fields = unmatched.get(record.line) == _record_hash(record.fields)
+            if same_fields and changed_images.isdisjoint(record.images()):
                 del unmatched[record.line]
         if unmatched:
             raise self._refusal(
@@ -88,14 +88,14 @@ class Output:
             raise self._refusal(f"is of another model or other options: {listed}")
         return format, images
 
-    def _read(self, added: tuple[str, ...]) -> tuple[dict[int, int], int]:
+    def _read_finished(self, added: tuple[str, ...]) -> tuple[dict[int, int], int]:
         """A digest of each finished line's record, and the bytes before any half-written last line."""
-        done, whole_bytes = dict[int, int](), 0
+        done, valid_bytes = dict[int, int](), 0
         self._file.seek(0)
         for number, text in enumerate(self._file, 1):
             if not text.endswith(b"\n"):
                 break
-            whole_bytes += len(text)
+            valid_bytes += len(text)
             if not text.strip():
                 continue
             try:
@@ -106,12 +106,12 @@ class Output:
                 self.reasons.update(reasons or ())  # format 1 has none
             except (ValueError, TypeError, KeyError):
                 raise self._refusal(f"is damaged at its line {number}") from None
-            done[line] = _digest(fields)
-        return done, whole_bytes
+            done[line] = _record_hash(fields)
+        return done, valid_bytes
 
     def _refusal(self, cause: str) -> BadFile:
         return BadFile(f"{self._path} {cause}. Name another output, or delete this one to start over")
 
 
-def _digest(fields: dict[str, Any]) -> int:
+def _record_hash(fields: dict[str, Any]) -> int:
     return hash(json.dumps(fields, sort_keys=True))

@@ -68,8 +68,8 @@ def image_path(part: Any) -> str | None:
     """Of a part that is an image, in transformers' forms or OpenAI's."""
     if not _is_image(part):
         return None
-    path = _source(part)
-    path = _source(path) if isinstance(path, dict) else path
+    path = _image_source(part)
+    path = _image_source(path) if isinstance(path, dict) else path
     if not isinstance(path, str):
         raise ValueError('an image has no "path"')
     if re.match(r"data:|\w+://", path):
@@ -81,7 +81,7 @@ def _is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in ("image", "image_url")
 
 
-def _source(image: dict[str, Any]) -> Any:
+def _image_source(image: dict[str, Any]) -> Any:
     return next(filter(None, map(image.get, ("path", "image", "url", "image_url"))), None)
 
 
@@ -99,7 +99,7 @@ def _with_listed_images(fields: dict[str, Any]) -> list[dict[str, Any]]:
     given = [{"type": "image", "image": x} for x in (listed if isinstance(listed, list) else [listed])]
     messages = copy.deepcopy(messages)
     parts = [part for message in messages for part in parts_of(message) if _is_image(part)]
-    placeholders = [part for part in parts if _source(part) is None]
+    placeholders = [part for part in parts if _image_source(part) is None]
     users = [message for message in messages if message["role"] == "user"]
     if len(placeholders) == len(given):
         for placeholder, image in zip(placeholders, given, strict=True):
@@ -147,7 +147,7 @@ def _check_prompt(fields: dict[str, Any]) -> None:
         raise ValueError(f'"{TEMPLATE_ARGUMENTS}" needs "messages": a "prompt" has no template')
     if prompt is None and not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         raise ValueError('expected "messages" to be a list of objects, each with a "role" and a "content"')
-    if kind := next(filter(None, map(_other_media, _with_listed_images(fields))), None):
+    if kind := next(filter(None, map(_unsupported_media, _with_listed_images(fields))), None):
         raise ValueError(f'a message holds "{kind}": expected only text, and parts of the type "image"')
     if not _is_unicode(json.dumps([prompt, messages], ensure_ascii=False)):
         raise ValueError("its text has half of a surrogate pair")
@@ -158,7 +158,7 @@ def _is_message(x: Any) -> bool:
     return has_content and isinstance(x.get("role"), str)
 
 
-def _other_media(message: dict[str, Any]) -> str | None:
+def _unsupported_media(message: dict[str, Any]) -> str | None:
     parts = [x for x in parts_of(message) if isinstance(x, dict) and image_path(x) is None]
     kinds = [name for x in (message, *parts) for name in MEDIA if x.get(name)]
     types = [str(x.get("type")) for x in parts]

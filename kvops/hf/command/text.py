@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from kvops.hf.command.chats import parsed
-from kvops.hf.command.checkpoint import Checkpoint
+from kvops.hf.command.chats import parse_if_json
+from kvops.hf.command.loading import LoadedModel
 from kvops.hf.command.records import TEMPLATE_ARGUMENTS, Record, parts_of, without_nulls
 
 
-def encode(checkpoint: Checkpoint, record: Record, folder: Path, defaults: dict[str, Any]) -> dict[str, Any]:
+def encode(loaded: LoadedModel, record: Record, folder: Path, defaults: dict[str, Any]) -> dict[str, Any]:
     """The model's inputs. Images are found from `folder`, and `defaults` are the template's arguments."""
-    fields, tokenizer = record.fields, checkpoint.tokenizer
+    fields, tokenizer = record.fields, loaded.tokenizer
     if not (messages := record.messages()):
         ids = tokenizer(fields["prompt"])["input_ids"]
         bos = [tokenizer.bos_token_id]
@@ -19,21 +19,21 @@ def encode(checkpoint: Checkpoint, record: Record, folder: Path, defaults: dict[
     if continues(fields) and messages[-1].get("tool_calls"):
         raise ValueError("its last message has a tool call: add the tool's result, or remove that message")
     own = without_nulls(fields.get(TEMPLATE_ARGUMENTS) or {})
-    arguments = {"tools": parsed(fields.get("tools"), '"tools"'), **defaults, **own}
+    arguments = {"tools": parse_if_json(fields.get("tools"), '"tools"'), **defaults, **own}
     turn = {"add_generation_prompt": not continues(fields), "continue_final_message": continues(fields)}
-    if not record.images() and (tokenizer.chat_template is not None or checkpoint.processor is None):
-        chat = [checkpoint.chat_format.adapted(message, folder) for message in messages]
+    if not record.images() and (tokenizer.chat_template is not None or loaded.processor is None):
+        chat = [loaded.chat_format.adapted(message, folder) for message in messages]
         return {"input_ids": _chat_ids(tokenizer, chat, **arguments, **turn)}
-    if checkpoint.processor is None:
+    if loaded.processor is None:
         raise ValueError("it has an image, and the model takes only text")
     # A processor looks for media in each message's list of parts.
-    in_parts = checkpoint.chat_format._replace(strings=False, null_content=False)
+    in_parts = loaded.chat_format._replace(strings=False, null_content=False)
     chat = [in_parts.adapted(message, folder) for message in messages]
     arguments |= {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
     try:
-        return dict(checkpoint.processor.apply_chat_template(chat, **arguments, **turn))
+        return dict(loaded.processor.apply_chat_template(chat, **arguments, **turn))
     except StopIteration:  # from transformers 5.17, with no message
-        raise ValueError(f"it has more of {checkpoint.processor.image_token} than it has images") from None
+        raise ValueError(f"it has more of {loaded.processor.image_token} than it has images") from None
 
 
 def _chat_ids(tokenizer: Any, messages: list[Any], /, **arguments: Any) -> list[int]:
@@ -57,10 +57,10 @@ def decode(tokenizer: Any, context: list[int], answer: list[int]) -> str:
     return whole[len(before) :] if whole.startswith(before) else alone
 
 
-def end_tokens(checkpoint: Checkpoint) -> list[int]:
+def end_tokens(loaded: LoadedModel) -> list[int]:
     """The checkpoint's, the tokenizer's, and the special token with which its template ends an answer."""
-    tokenizer, ends = checkpoint.tokenizer, checkpoint.model.generation_config.eos_token_id
+    tokenizer, ends = loaded.tokenizer, loaded.model.generation_config.eos_token_id
     ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
     special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-    ends |= {i for i, text in special.items() if checkpoint.chat_format.after_answer.startswith(text)}
+    ends |= {i for i, text in special.items() if loaded.chat_format.after_answer.startswith(text)}
     return sorted(ends - {None})

@@ -17,7 +17,7 @@ from kvops.ops.library import wants_gradient
 NAME = "kvops"
 
 # Tensor arguments that are known to be safe. Any other might change what attention computes.
-_UNDERSTOOD = {
+_SAFE_KWARGS = {
     "s_aux",
     "position_ids",
     "cache_position",
@@ -50,7 +50,7 @@ def kvops_attention(
     query, key = computed(query), computed(key)  # in a layer with no RoPE, their norms are still deferred
     kwargs |= {"dropout": dropout, "scaling": scaling}
     options: Any = {"scale": scaling, "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
-    extras = [name for name, x in kwargs.items() if isinstance(x, torch.Tensor) and name not in _UNDERSTOOD]
+    extras = [name for name, x in kwargs.items() if isinstance(x, torch.Tensor) and name not in _SAFE_KWARGS]
     bounds = attention_mask if isinstance(attention_mask, Bounds) else None
     expressible = not (extras or dropout or kwargs.get("output_attentions"))
     if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
@@ -70,7 +70,7 @@ def kvops_attention(
         )
     plain = options["softcap"] is None and options["sinks"] is None
     if bounds is not None and expressible and _kernel_takes(query, key, value):
-        if plain and _is_whole_prompt(bounds, query, key):
+        if plain and _is_unpadded_prefill(bounds, query, key):
             return sdpa_attention_forward(module, query, key, value, None, **{**kwargs, "is_causal": True})
         lens, starts = (x if x is None else x.to(query.device) for x in (bounds.seq_lens, bounds.seq_starts))
         key, value = key.to(query.dtype), value.to(query.dtype)
@@ -95,7 +95,7 @@ def _kernel_takes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -
     return heads_fit and query.dtype in DTYPES and not wants_gradient((query, key, value))
 
 
-def _is_whole_prompt(bounds: Bounds, query: torch.Tensor, key: torch.Tensor) -> bool:
+def _is_unpadded_prefill(bounds: Bounds, query: torch.Tensor, key: torch.Tensor) -> bool:
     """Whether this is an unpadded prefill with no history, at which SDPA is hard to beat."""
     unbounded = bounds.seq_lens is None and bounds.seq_starts is None
     return unbounded and 1 < query.shape[2] == key.shape[2] <= (bounds.window or key.shape[2])

@@ -32,7 +32,7 @@ class Deferred(torch.Tensor):
         """The result of `self.operation(*args)` if it can be fused or deferred further, else None."""
         raise NotImplementedError
 
-    def settle(self, result: torch.Tensor) -> None:
+    def set_result(self, result: torch.Tensor) -> None:
         vars(self).clear()  # free the operands, which are large in a prefill
         self.result = result
 
@@ -57,11 +57,11 @@ def computed(x: Any) -> Any:
     if not isinstance(x, Deferred):
         return x
     if x.result is None:
-        x.settle(x.compute())
+        x.set_result(x.compute())
     return x.result
 
 
-def waiting(x: Any, kind: type[Deferred]) -> bool:
+def is_pending(x: Any, kind: type[Deferred]) -> bool:
     return isinstance(x, kind) and x.result is None
 
 
@@ -88,7 +88,7 @@ class Summed(Deferred):
         return None
 
 
-def summed(parts: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def deferred_sum(parts: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return parts[0] if len(parts) == 1 and parts.dtype == dtype else Summed(parts, dtype)
 
 
@@ -98,7 +98,7 @@ class Residual(Deferred):
     def __init__(self, x: torch.Tensor, branch: torch.Tensor | None = None) -> None:
         self.branch = branch
         if branch is None:
-            self.settle(x)
+            self.set_result(x)
 
     def compute(self) -> torch.Tensor:
         return self.x.add(computed(self.branch))
@@ -107,7 +107,7 @@ class Residual(Deferred):
         if operation != "add" or len(args) != 1:
             return None
         x, (branch,) = computed(self), args
-        like = branch.x if waiting(branch, Summed) else (branch := computed(branch))
+        like = branch.x if is_pending(branch, Summed) else (branch := computed(branch))
         if not (fused.can_mix(x, like) and x.shape == like.shape):
             return None
         dtype = like.dtype if like is branch else branch.result_dtype

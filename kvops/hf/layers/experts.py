@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from kvops.devices import backend
 from kvops.hf.layers import probes
-from kvops.hf.layers.deferred import computed, summed
+from kvops.hf.layers.deferred import computed, deferred_sum
 from kvops.hf.layers.forwards import Forward
 from kvops.hf.layers.survey import Survey
 from kvops.hf.model import facts, internals
@@ -28,9 +28,9 @@ def routed_forwards(model: Any) -> dict[Module, Forward]:
     forwards, stock = dict[Module, Forward](), functools.cache(is_stock)
     for module in model.modules():
         if function := internals.experts_function(module):
-            forwards |= {module: _forward} if stock(function) else {}
+            forwards |= {module: _routed_experts} if stock(function) else {}
         elif type(module).__name__ == "LongcatFlashExperts" and "has_gate" not in vars(module):
-            forwards[module] = _with_identity_experts
+            forwards[module] = _longcat_experts
     return {x: f for x, f in forwards.items() if "forward" not in vars(x) and stock(type(x).forward)}
 
 
@@ -45,10 +45,10 @@ def fuse_experts(model: Module, survey: Survey, *, for_steps: bool) -> None:
             continue
         plain = not internals.norms_experts(module) and all(not x.state_dict() for x in module.children())
         if plain and module.has_gate and (gelu := survey.probe(probes.experts_are_gelu, module)) is not None:
-            survey.forwards[module] = functools.partial(_gated, gelu, block in survey.before_norms)
+            survey.forwards[module] = functools.partial(_fused_experts, gelu, block in survey.before_norms)
         for router in filter(_is_router, block.children()):
             if (routing := survey.probe(probes.routing_of, router)) is not None:
-                survey.forwards[router] = functools.partial(_router, routing)
+                survey.forwards[router] = functools.partial(_fused_router, routing)
 
 
 def _is_router(module: Any) -> bool:
@@ -57,7 +57,7 @@ def _is_router(module: Any) -> bool:
     return plain and module.weight.ndim == 2 and type(getattr(module, "top_k", None)) is int
 
 
-def _router(routing: probes.Routing, twin: Any, *args: Any, **kwargs: Any) -> Any:
+def _fused_router(routing: probes.Routing, twin: Any, *args: Any, **kwargs: Any) -> Any:
     """Returns the logits [tokens, experts], and the shares and the choices [tokens, top_k]."""
     if len(args) == 1 and not kwargs and fused.can_mix(x := args[0]) and x.ndim == 2:
         layer = linear.Linear(twin.weight, twin._parameters.get("bias"))
@@ -68,22 +68,22 @@ def _router(routing: probes.Routing, twin: Any, *args: Any, **kwargs: Any) -> An
         types = linear.Types(dtype, torch.float32)
         if rounds_alike and linear.takes(x, [layer], types) and linear.pays(x, [layer], types):
             parts = linear.project_in_parts(x, layer, types)
-            logits = summed(parts, torch.float32 if routing.fp32_logits else dtype)
+            logits = deferred_sum(parts, torch.float32 if routing.fp32_logits else dtype)
             share_dtype = torch.float32 if routing.fp32_shares else dtype
             return logits, *experts.top_k(parts, twin.top_k, routing.normalized, share_dtype)
     return type(twin).forward(twin, *args, **kwargs)
 
 
-def _weights(twin: Any) -> list[tuple[torch.Tensor, torch.Tensor | None]] | None:
+def _expert_weights(twin: Any) -> list[tuple[torch.Tensor, torch.Tensor | None]] | None:
     """The weight and the bias of its two products, if the kernel takes them."""
     names = "gate_up_proj" if twin.has_gate else "up_proj", "down_proj"
     both = [(getattr(twin, name), getattr(twin, f"{name}_bias") if twin.has_bias else None) for name in names]
     return both if all(experts.takes(*x) and not wants_gradient(x[:1]) for x in both) else None
 
 
-def _forward(twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def _routed_experts(twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """`x` and the result are [tokens, hidden]. `choices` (expert ids) and `weights` are [tokens, top_k]."""
-    if (both := _weights(twin)) is None:
+    if (both := _expert_weights(twin)) is None:
         return type(twin).forward(twin, x, choices, weights)
     up, down = both
     routes = experts.route(choices, len(up[0]))
@@ -91,26 +91,26 @@ def _forward(twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.T
     y = internals.activate_experts(twin, y)  # [tokens * top_k, intermediate]
     y = experts.multiply(y.to(down[0].dtype), *down, routes, twin.is_transposed)
     y = internals.norm_experts(twin, y, choices)
-    return _weighted(y.view(len(x), -1, y.shape[1]), weights).to(x.dtype)
+    return _weighted_sum(y.view(len(x), -1, y.shape[1]), weights).to(x.dtype)
 
 
-def _gated(
+def _fused_experts(
     gelu: bool, before_norm: bool, twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
-    """As `_forward`."""
-    if backend(x.device) == "torch" or (both := _weights(twin)) is None:
+    """As `_routed_experts`."""
+    if backend(x.device) == "torch" or (both := _expert_weights(twin)) is None:
         return type(twin).forward(twin, x, choices, weights)
     up, down = both
     if not (fused.can_fuse(x, up[0], down[0]) and fused.can_mix(weights) and weights.shape == choices.shape):
-        return _forward(twin, x, choices, weights)
+        return _routed_experts(twin, x, choices, weights)
     routes = experts.route(choices, len(up[0]))
     y = experts.multiply_fused(x, *up, routes, twin.is_transposed, gelu)
     parts = experts.multiply_fused(y, *down, routes, twin.is_transposed, None, weights.contiguous())
-    y = summed(parts, x.dtype)
+    y = deferred_sum(parts, x.dtype)
     return y if before_norm else computed(y)
 
 
-def _with_identity_experts(
+def _longcat_experts(
     twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
     """LongCat's forward, which has no back ends in transformers 5.17. Experts with no weights return `x`."""
@@ -120,9 +120,9 @@ def _with_identity_experts(
     routes = experts.route(choices, len(down))
     gate, y = experts.multiply(x, up[: len(down)], None, routes, False).chunk(2, 1)
     y = experts.multiply(twin.act_fn(gate) * y, down, None, routes, False).view(*choices.shape, -1)
-    return _weighted(torch.where(choices[..., None] < len(down), y, x[:, None]), weights).to(x.dtype)
+    return _weighted_sum(torch.where(choices[..., None] < len(down), y, x[:, None]), weights).to(x.dtype)
 
 
-def _weighted(y: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def _weighted_sum(y: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Sum `y`, [tokens, top_k, hidden], over each token's experts."""
     return (y * weights.reshape(len(y), -1, 1)).sum(1)

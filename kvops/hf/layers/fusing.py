@@ -13,7 +13,7 @@ import torch
 from torch.nn import Module
 
 from kvops.hf.layers import probes
-from kvops.hf.layers.deferred import Activated, Normed, Residual, Summed, computed, waiting
+from kvops.hf.layers.deferred import Activated, Normed, Residual, Summed, computed, is_pending
 from kvops.hf.layers.forwards import Forward, rebuilt
 from kvops.hf.layers.survey import Survey
 from kvops.hf.model import facts
@@ -39,13 +39,13 @@ def _fuse_children(parent: Module, survey: Survey) -> None:
     for name, child in parent._modules.items():
         if child is None or child._modules or child._buffers:
             continue
-        if _has_only_a_gain(child) and (settings := survey.probe(probes.norm_settings, child)):
+        if _may_be_norm(child) and (settings := survey.probe(probes.norm_settings, child)):
             before_rope = parent in survey.forwards and name in ("q_norm", "k_norm")
-            survey.forwards[child] = functools.partial(_norm, *settings, before_rope)
-        elif _has_only_a_gain(child) and (settings := survey.probe(probes.gated_norm_settings, child)):
-            survey.forwards[child] = functools.partial(_gated_norm, *settings)
+            survey.forwards[child] = functools.partial(_fused_norm, *settings, before_rope)
+        elif _may_be_norm(child) and (settings := survey.probe(probes.gated_norm_settings, child)):
+            survey.forwards[child] = functools.partial(_fused_gated_norm, *settings)
         if gated and not child._parameters and (gelu := survey.probe(probes.is_gelu, child)) is not None:
-            survey.forwards[child] = functools.partial(_activation, gelu)
+            survey.forwards[child] = functools.partial(_deferred_activation, gelu)
 
 
 def _fuse_residuals(decoder: Module, layers: torch.nn.ModuleList, survey: Survey) -> None:
@@ -58,7 +58,7 @@ def _fuse_residuals(decoder: Module, layers: torch.nn.ModuleList, survey: Survey
         survey.before_norms.update(x for x in branches if all(map(survey.untouched, x.children())))
 
 
-def _has_only_a_gain(module: Module) -> bool:
+def _may_be_norm(module: Module) -> bool:
     weight = module._parameters.get("weight")
     return len(module._parameters) == 1 and weight is not None and weight.ndim == 1
 
@@ -69,23 +69,24 @@ def _first_layer(twin: Module, hidden_states: Any, *args: Any, **kwargs: Any) ->
     return type(twin).forward(twin, hidden_states, *args, **kwargs)
 
 
-def _norm(eps: float, offset: float, before_rope: bool, twin: Any, *args: Any, **kwargs: Any) -> Any:
+def _fused_norm(eps: float, offset: float, before_rope: bool, twin: Any, *args: Any, **kwargs: Any) -> Any:
     module = twin.kvops_original
     norm, (x,) = fused.Norm(module.weight, eps, offset), (*args, *kwargs.values())
-    if waiting(x, Residual) and _fits(x.x, norm):
-        branch = x.branch.parts if waiting(x.branch, Summed) else computed(x.branch)
+    dtype = norm.weight.dtype
+    if is_pending(x, Residual) and _norm_fits(x.x, norm):
+        branch = x.branch.parts if is_pending(x.branch, Summed) else computed(x.branch)
         total, result = fused.rms_norm(x.x, norm, branch)
-        x.settle(total)
+        x.set_result(total)
         return result
-    if waiting(x, Summed) and x.result_dtype == norm.weight.dtype and _fits(x.x, norm, x.result_dtype):
+    if is_pending(x, Summed) and x.result_dtype == dtype and _norm_fits(x.x, norm, dtype):
         return fused.rms_norm(x.x.float(), norm, x.parts[1:] if len(x.parts) > 1 else None)[1]
     x = computed(x)
-    if before_rope and _fits(x, norm, norm.weight.dtype if _is_autocast(x) else None) and x.ndim == 4:
+    if before_rope and _norm_fits(x, norm, dtype if _has_autocast_dtype(x) else None) and x.ndim == 4:
         return Normed(x, norm)
-    return fused.rms_norm(x, norm)[1] if _fits(x, norm) else module.forward(x)
+    return fused.rms_norm(x, norm)[1] if _norm_fits(x, norm) else module.forward(x)
 
 
-def _gated_norm(eps: float, group: int, gate_first: bool, twin: Any, *args: Any, **kwargs: Any) -> Any:
+def _fused_gated_norm(eps: float, group: int, gate_first: bool, twin: Any, *args: Any, **kwargs: Any) -> Any:
     module, weight = twin.kvops_original, twin.kvops_original.weight
     if len(args) == 2 and args[1] is not None and fused.can_fuse(*args) and fused.can_fuse(weight):
         x, gate = args
@@ -94,18 +95,18 @@ def _gated_norm(eps: float, group: int, gate_first: bool, twin: Any, *args: Any,
     return module.forward(*args, **kwargs)
 
 
-def _fits(x: torch.Tensor, norm: fused.Norm, dtype: torch.dtype | None = None) -> bool:
+def _norm_fits(x: torch.Tensor, norm: fused.Norm, dtype: torch.dtype | None = None) -> bool:
     """The weight must have `dtype`, by default that of `x`: norms differ in which type they would return."""
     alike = fused.can_mix(x, norm.weight) and norm.weight.dtype == (dtype or x.dtype)
     return alike and x.shape[-1] == len(norm.weight) <= fused.MAX_WIDTH
 
 
-def _is_autocast(x: torch.Tensor) -> bool:
+def _has_autocast_dtype(x: torch.Tensor) -> bool:
     """Whether it has autocast's type, to which attention would round a wider RoPE's results anyway."""
     return x.dtype == facts.autocast(x.device)
 
 
-def _activation(gelu: bool, twin: Any, x: torch.Tensor) -> torch.Tensor:
+def _deferred_activation(gelu: bool, twin: Any, x: torch.Tensor) -> torch.Tensor:
     return Activated(x, twin.kvops_original, gelu) if fused.can_fuse(x) else twin.kvops_original.forward(x)
 
 
@@ -114,10 +115,10 @@ def _with_fused_rope(forward: Any) -> Forward | None:
     inner = inspect.unwrap(forward)
     if not inspect.isfunction(inner) or ROPE not in inner.__code__.co_names:
         return None
-    own = inner.__globals__.get(ROPE)
-    if own is None or not is_stock(forward) or not probes.rotates_halves(own, partly=False):
+    stock_rope = inner.__globals__.get(ROPE)
+    if stock_rope is None or not is_stock(forward) or not probes.rotates_halves(stock_rope, partly=False):
         return None
-    rope = functools.partial(_rope, own, probes.rotates_halves(own, partly=True))
+    rope = functools.partial(_fused_rope, stock_rope, probes.rotates_halves(stock_rope, partly=True))
 
     def swap(function: Any) -> Any:
         if function is inner:
@@ -129,29 +130,29 @@ def _with_fused_rope(forward: Any) -> Forward | None:
     return swap(forward)
 
 
-def _rope(own: Callable[..., Any], partly: bool, *args: Any, **kwargs: Any) -> Any:
+def _fused_rope(stock_rope: Callable[..., Any], partly: bool, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 4 and not kwargs:
         q, k, cos, sin = args
-        normed = waiting(q, Normed) and waiting(k, Normed) and _one_kind(q.head_norm, k.head_norm)
-        if normed and _rotatable(q.x, k.x, cos, sin, partly=False):
+        normed = is_pending(q, Normed) and is_pending(k, Normed) and _norms_alike(q.head_norm, k.head_norm)
+        if normed and _rope_fits(q.x, k.x, cos, sin, partly=False):
             return fused.rope(q.x, k.x, cos, sin, (q.head_norm, k.head_norm))
-        if _rotatable(q := computed(q), k := computed(k), cos, sin, partly=partly):
+        if _rope_fits(q := computed(q), k := computed(k), cos, sin, partly=partly):
             return fused.rope(q, k, cos, sin)
-    return own(*args, **kwargs)
+    return stock_rope(*args, **kwargs)
 
 
-def _one_kind(a: fused.Norm, b: fused.Norm) -> bool:
+def _norms_alike(a: fused.Norm, b: fused.Norm) -> bool:
     return a.offset == b.offset and a.weight.dtype == b.weight.dtype
 
 
-def _rotatable(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, partly: bool) -> bool:
+def _rope_fits(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, partly: bool) -> bool:
     """Whether the kernel takes `q` and `k`, [batch, heads, tokens, dim], and [batch or 1, tokens, rotary]."""
     if not (fused.can_mix(q, k, cos, sin) and (q.ndim, k.ndim, cos.ndim) == (4, 4, 3)):
         return False
     (batch, _, tokens, dim), rotary = q.shape, cos.shape[2]
     return (
         (k.shape, k.dtype) == ((batch, k.shape[1], tokens, dim), q.dtype)
-        and (cos.dtype == q.dtype or _is_autocast(q))
+        and (cos.dtype == q.dtype or _has_autocast_dtype(q))
         and (cos.shape, cos.stride(), cos.dtype) == (sin.shape, sin.stride(), sin.dtype)
         and cos.shape[:2] in ((batch, tokens), (1, tokens))
         and rotary % 2 == 0

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.nn import Module
 
 from kvops.hf.layers.forwards import Methods
 from kvops.hf.model import facts, internals
@@ -15,7 +16,8 @@ from kvops.torch_internals import CALL_WITH_HOOKS
 
 CHUNK_LOGITS = 2**26  # a softcap in fp32 holds three times as many at once
 
-_results: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar("results", default=None)
+# The output of each decoder twin that has run within the current `in_chunks`. None outside of one.
+_decoder_outputs = contextvars.ContextVar[dict[Module, Any] | None]("decoder_outputs", default=None)
 
 
 def rows_in_a_chunk(model: Any) -> int:
@@ -27,18 +29,18 @@ def decoder_calls(model: Any) -> Methods:
     decoder = model.get_decoder() if internals.keeps_some_logits(model) else model
     name = next((name for name, module in model.named_modules() if module is decoder), "")
     path = [name.rsplit(".", depth)[0] for depth in range(name.count(".") + 1)] if name else []
-    return {(model.get_submodule(each), CALL_WITH_HOOKS): _once for each in path}
+    return {(model.get_submodule(each), CALL_WITH_HOOKS): _call_once for each in path}
 
 
 def in_chunks(forward: Callable[..., Any], chunks: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     """The logits at each of those chunks of positions, from a twin that has the `decoder_calls`."""
     context = contextvars.copy_context()
-    context.run(_results.set, {})
+    context.run(_decoder_outputs.set, {})
     return (context.run(forward, logits_to_keep=positions).logits for positions in chunks)
 
 
-def _once(twin: Any, *args: Any, **kwargs: Any) -> Any:
-    if (results := _results.get()) is not None and twin in results:
+def _call_once(twin: Any, *args: Any, **kwargs: Any) -> Any:
+    if (results := _decoder_outputs.get()) is not None and twin in results:
         return results[twin]
     result = getattr(type(twin), CALL_WITH_HOOKS)(twin, *args, **kwargs)
     return result if results is None else results.setdefault(twin, result)

@@ -26,11 +26,11 @@ from kvops.torch_internals import ambient_hooks
 EXPAND = "expand_kv"
 
 
-def folded_expansions(model: Module) -> dict[tuple[Module, str], Forward]:
+def absorbed_expansions(model: Module) -> dict[tuple[Module, str], Forward]:
     """An `expand_kv` for each module that can be folded. In other latent modules, the call falls back."""
-    known = functools.cache(lambda expand: is_stock(expand) and probes.widens_latents(expand))
+    known = functools.cache(lambda expand: is_stock(expand) and probes.expands_latents(expand))
     return {
-        (module, EXPAND): _expand
+        (module, EXPAND): _absorbed_expand_kv
         for module in model.modules()
         if "kv_b_proj" in module._modules
         and EXPAND not in vars(module)
@@ -54,19 +54,19 @@ def _keeps_linear(part: Module) -> bool:
     return is_unpatched(part) and not (biased or drops) and variants <= {"DoraLinearVariant"}
 
 
-def _matrix(layer: Any, latent: torch.Tensor) -> torch.Tensor:
+def _effective_weight(layer: Any, latent: torch.Tensor) -> torch.Tensor:
     """The layer's matrix, [outputs, rank]. With adapters, it comes from running the layer on an identity."""
     if isinstance(layer, torch.nn.Linear) and type(layer.weight) is torch.nn.Parameter:
         return layer.weight
     return layer(torch.eye(latent.shape[3], dtype=latent.dtype, device=latent.device)).T
 
 
-def _expand(twin: Any, latent: Any, k_rope: Any) -> tuple[Any, Any]:
+def _absorbed_expand_kv(twin: Any, latent: Any, k_rope: Any) -> tuple[Any, Any]:
     if not isinstance(latent, CachedKV) or k_rope is not latent:
         return getattr(type(twin), EXPAND)(twin, latent, k_rope)
     cached, rank = latent, latent.last_keys.shape[3]
     nope, v_dim = twin.qk_nope_head_dim, twin.v_head_dim
-    matrix = _matrix(twin.kv_b_proj, cached.last_keys).unflatten(0, (-1, nope + v_dim))
+    matrix = _effective_weight(twin.kv_b_proj, cached.last_keys).unflatten(0, (-1, nope + v_dim))
     to_keys, to_values = matrix.split([nope, v_dim], 1)  # [heads, nope or v_dim, rank]
 
     def attend(

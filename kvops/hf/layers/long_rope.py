@@ -20,11 +20,11 @@ def long_rope_forwards(model: Any) -> dict[Module, Forward]:
     if (limit := facts.long_rope_from(model)) is None:
         return {}
     rotaries = [x for x in model.modules() if vars(x).get("rope_type") == "longrope"]
-    return {rotary: _forward_for(rotary, limit) for rotary in rotaries}
+    return {rotary: _checked_forward(rotary, limit) for rotary in rotaries}
 
 
 @in_full_precision
-def _forward_for(rotary: Any, limit: int) -> Forward:
+def _checked_forward(rotary: Any, limit: int) -> Forward:
     """Its own code gives both sets of frequencies, on a copy, and has to agree on the angles."""
     x, short = torch.zeros(1, device="cpu"), torch.arange(limit, device="cpu")[None, -4:]
     frequencies, expected = [], []
@@ -34,24 +34,24 @@ def _forward_for(rotary: Any, limit: int) -> Forward:
         vars(on_cpu).pop("long_inv_freq", None)
         expected.append(torch.cat(type(rotary).forward(on_cpu, x, positions)))
         frequencies.append(tuple(on_cpu.inv_freq.tolist()))
-    forward = functools.partial(_angles, tuple(frequencies))
+    forward = functools.partial(_per_token_cos_sin, tuple(frequencies))
     found = [torch.cat(forward(rotary, x, positions)) for positions in (short, ~(short + 1))]
     if "forward" in vars(rotary) or not torch.allclose(torch.cat(found), torch.cat(expected), atol=1e-3):
         raise Unsupported("the model's RoPE follows the longest row")
-    _on_device(tuple(frequencies), rotary.inv_freq.device)  # before any capture
+    _frequency_table(tuple(frequencies), rotary.inv_freq.device)  # before any capture
     return forward
 
 
 @functools.cache
-def _on_device(frequencies: tuple[tuple[float, ...], ...], device: torch.device) -> torch.Tensor:
+def _frequency_table(frequencies: tuple[tuple[float, ...], ...], device: torch.device) -> torch.Tensor:
     """It is never freed, since graphs point to it."""
     with torch.inference_mode(False):
         return torch.tensor(frequencies, dtype=torch.float32, device=device)
 
 
-def _angles(
+def _per_token_cos_sin(
     frequencies: Any, rotary: Any, x: torch.Tensor, position_ids: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
-    (short, long), position = _on_device(frequencies, x.device), position_ids[..., None]
+    (short, long), position = _frequency_table(frequencies, x.device), position_ids[..., None]
     angles = torch.where(position < 0, ~position * long, position * short).repeat(1, 1, 2)
     return tuple((y * rotary.attention_scaling).to(x.dtype) for y in (angles.cos(), angles.sin()))

@@ -11,7 +11,7 @@ from kvops.hf.layers.placeholders import Bounds, KeyCount, PaddingMask
 from kvops.hf.model.origins import from_library
 from kvops.hf.model.unsupported import Unsupported
 
-_DEFINITIONS = (
+_MASK_FUNCTIONS = (
     "causal_mask_function",
     "sliding_window_causal_mask_function",
     "sliding_window_overlay",
@@ -46,7 +46,7 @@ def _definition(function: Any) -> Any:
 
 def are_defined_as_usual() -> bool:
     """Whether the functions that `_is_plain` knows by their names are still transformers' of those names."""
-    found = [(name, getattr(masking_utils, name)) for name in _DEFINITIONS]
+    found = [(name, getattr(masking_utils, name)) for name in _MASK_FUNCTIONS]
     return all(inspect.isfunction(x) and from_library(x) and x.__code__.co_name == name for name, x in found)
 
 

@@ -1,4 +1,4 @@
-"""All the methods that a twin has in place of its modules' own."""
+"""All the methods that a twin has in i of its modules' own."""
 
 import weakref
 from typing import Any
@@ -9,7 +9,7 @@ from kvops.hf.layers.experts import fuse_experts, routed_forwards
 from kvops.hf.layers.forwards import Forward, Methods
 from kvops.hf.layers.fusing import fuse_small_layers
 from kvops.hf.layers.head import decoder_calls
-from kvops.hf.layers.latent import folded_expansions
+from kvops.hf.layers.latent import absorbed_expansions
 from kvops.hf.layers.long_rope import long_rope_forwards
 from kvops.hf.layers.mixers import mixer_forwards
 from kvops.hf.layers.products import fuse_products
@@ -23,29 +23,31 @@ _ByIndex = dict[tuple[int, str], Forward]  # as `Methods`, with a module's index
 _surveys = weakref.WeakKeyDictionary[Module, tuple[Any, dict[Any, _ByIndex]]]()
 
 
-def adapted_methods(model: Module, seen: Snapshot, *, fuse: bool, for_steps: bool, on_pages: bool) -> Methods:
+def adapted_methods(
+    model: Module, model_snapshot: Snapshot, *, fuse: bool, for_steps: bool, on_pages: bool
+) -> Methods:
     modules, kind = list(model.modules()), (fuse, for_steps, on_pages)
     facts, by_kind = _surveys.get(model, (None, {}))
-    if facts != seen.facts or not seen.complete:
-        _surveys[model] = seen.facts if seen.complete else None, (by_kind := {})
+    if facts != model_snapshot.facts or not model_snapshot.complete:
+        _surveys[model] = model_snapshot.facts if model_snapshot.complete else None, (by_kind := {})
     if kind not in by_kind:
-        places = {module: i for i, module in enumerate(modules)}
-        found = _survey(model, seen, *kind)
-        by_kind[kind] = {(places[module], name): x for (module, name), x in found.items()}
-    methods = {(modules[place], name): x for (place, name), x in by_kind[kind].items()}
+        indices = {module: i for i, module in enumerate(modules)}
+        found = _survey(model, model_snapshot, *kind)
+        by_kind[kind] = {(indices[module], name): x for (module, name), x in found.items()}
+    methods = {(modules[i], name): x for (i, name), x in by_kind[kind].items()}
     if for_steps:
         return _as_methods(routed_forwards(model)) | methods
     return {**methods, **decoder_calls(model)} if on_pages else methods
 
 
-def _survey(model: Module, seen: Snapshot, fuse: bool, for_steps: bool, on_pages: bool) -> Methods:
-    survey = Survey(seen.stock)
+def _survey(model: Module, model_snapshot: Snapshot, fuse: bool, for_steps: bool, on_pages: bool) -> Methods:
+    survey = Survey(model_snapshot.stock)
     if fuse and not any(ambient_hooks()):
         fuse_small_layers(model, survey)
         fuse_products(model, survey, for_steps=for_steps)
         fuse_experts(model, survey, for_steps=for_steps)
     packed = mixer_forwards(model, survey) | long_rope_forwards(model) if on_pages else {}
-    return _as_methods(survey.forwards | packed) | folded_expansions(model)
+    return _as_methods(survey.forwards | packed) | absorbed_expansions(model)
 
 
 def _as_methods(forwards: dict[Module, Forward]) -> dict[tuple[Module, str], Forward]:

@@ -114,17 +114,17 @@ _KINDS = (
 class Mixer(NamedTuple):
     module: Any
     kind: Kind
-    place: int  # of its first state, among the cache's recurrent layers
+    state_index: int  # of its first state, among the cache's recurrent layers
 
 
 def mixers_of(model: Module) -> Iterator[Mixer]:
     """By names alone. The paged cache refuses any that `mixer_forwards` then leaves as it is."""
-    place = 0
+    state_index = 0
     for module in model.modules():
         kinds = _KINDS if module._modules and "layer_idx" in vars(module) else ()
         if kind := next((x for x in kinds if module._modules.keys() >= {*x.children.split()}), None):
-            yield Mixer(module, kind, place)
-            place += kind.states
+            yield Mixer(module, kind, state_index)
+            state_index += kind.states
 
 
 def reads_padding(model: Module) -> bool:
@@ -135,19 +135,19 @@ def reads_padding(model: Module) -> bool:
 
 def mixer_forwards(model: Module, survey: Survey) -> dict[Module, Forward]:
     forwards: dict[Module, Forward] = {}
-    for module, kind, place in mixers_of(model):
+    for module, kind, state_index in mixers_of(model):
         conv = module._modules[kind.children.split()[0]]
         plain = all(type(x) is Parameter for x in (conv.weight, *module.parameters(recurse=False)))
         stock = "forward" not in vars(module) and (survey.all_stock or is_stock(type(module)))
-        if plain and stock and survey.cached(probes.mixes_alike, module, kind.forward):
-            forwards[module] = functools.partial(_forward, kind, place)
+        if plain and stock and survey.cached(probes.mixer_matches, module, kind.forward):
+            forwards[module] = functools.partial(_paged_forward, kind, state_index)
     return forwards
 
 
-def _forward(
-    kind: Kind, place: int, twin: Any, hidden_states: Any, *args: Any, **kwargs: Any
+def _paged_forward(
+    kind: Kind, state_index: int, twin: Any, hidden_states: Any, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
     cache: Any = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
     if cache is None or kwargs.get("attention_mask") is not None or len(x := computed(hidden_states)) != 1:
         raise Unsupported("the model gives its recurrent layers other inputs than its packed tokens")
-    return kind.forward(twin, x, lambda op: cache.advance(place + isinstance(op, Scan), op))
+    return kind.forward(twin, x, lambda op: cache.advance(state_index + isinstance(op, Scan), op))

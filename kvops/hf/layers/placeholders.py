@@ -94,10 +94,11 @@ class Bounds(Placeholder):
         key, queries = torch.arange(keys, device=q.device), q.shape[2]
         length = keys if self.seq_lens is None else self.seq_lens.to(q.device).view(-1, 1, 1, 1)
         position = length - queries + torch.arange(queries, device=q.device).view(1, 1, -1, 1)
-        seen = (key <= position) & (key > position - (self.window or keys))
+        visible = (key <= position) & (key > position - (self.window or keys))
         if self.seq_starts is not None:
-            seen = seen & (key >= self.seq_starts.to(q.device).view(-1, 1, 1, 1))
-        return q.new_zeros(seen.shape).masked_fill(~seen, torch.finfo(q.dtype).min).expand(len(q), -1, -1, -1)
+            visible = visible & (key >= self.seq_starts.to(q.device).view(-1, 1, 1, 1))
+        mask = q.new_zeros(visible.shape).masked_fill(~visible, torch.finfo(q.dtype).min)
+        return mask.expand(len(q), -1, -1, -1)
 
 
 class PaddingMask(torch.Tensor):

@@ -35,7 +35,7 @@ def _random(*shape: int, seed: int = 0, spread: bool = False) -> torch.Tensor:
     return x * torch.logspace(-4, 3, shape[0], **options).view(-1, *[1] * (len(shape) - 1)) if spread else x
 
 
-def _gives(
+def _matches(
     function: Callable[..., Any],
     inputs: list[torch.Tensor],
     *expected: torch.Tensor,
@@ -49,14 +49,14 @@ def _gives(
         return (
             all(map(torch.equal, copies, inputs))
             and len(results) == len(expected)
-            and all(map(_close, results, expected))
+            and all(map(_is_close, results, expected))
             and trace.branches == traced_in_fp16(function, inputs)[1].branches == list(branches)
         )
     except _REFUSALS:
         return False
 
 
-def _close(actual: Any, expected: torch.Tensor, tolerance: float = 2e-6) -> bool:
+def _is_close(actual: Any, expected: torch.Tensor, tolerance: float = 2e-6) -> bool:
     """Whether they agree to fp32's precision, relative to each row's largest element."""
     if not torch.is_tensor(actual) or actual.shape != expected.shape or actual.dtype != expected.dtype:
         return False
@@ -75,13 +75,13 @@ def settings_of(module: Module) -> Any:
 
 def probe_copy(module: Module, **attributes: Any) -> Any:
     """A shallow copy of the module and its children, with those attributes. Probes run only such copies."""
-    small = copy.copy(module)
-    vars(small).pop("layer_idx", None)  # one probe serves all layers, so code that reads this must fail it
-    vars(small).update({"training": is_training(module)} | attributes)
-    small._modules = {
-        name: probe_copy(x) if isinstance(x, Module) else x for name, x in small._modules.items()
+    clone = copy.copy(module)
+    vars(clone).pop("layer_idx", None)  # one probe serves all layers, so code that reads this must fail it
+    vars(clone).update({"training": is_training(module)} | attributes)
+    clone._modules = {
+        name: probe_copy(x) if isinstance(x, Module) else x for name, x in clone._modules.items()
     }
-    return small
+    return clone
 
 
 @in_full_precision
@@ -94,7 +94,7 @@ def norm_settings(module: Module) -> tuple[float, float] | None:
     x, weight = _random(ROWS, 1, width, spread=True), _random(width)
     on_cpu = probe_copy(module, _parameters={"weight": weight})
     for offset in (0.0, 1.0):
-        if _gives(on_cpu.forward, [x], reference.rms_norm(x, weight, eps, offset)):
+        if _matches(on_cpu.forward, [x], reference.rms_norm(x, weight, eps, offset)):
             return eps, offset
     return None
 
@@ -109,26 +109,26 @@ def gated_norm_settings(module: Module) -> tuple[float, int, bool] | None:
     on_cpu = probe_copy(module, _parameters={"weight": weight})
     group = getattr(module, "group_size", width // getattr(module, "n_groups", 1))
     for gate_first in (False, True) if isinstance(group, int) and group and not width % group else ():
-        if _gives(on_cpu.forward, [x, gate], reference.gated_norm(x, gate, weight, eps, group, gate_first)):
+        if _matches(on_cpu.forward, [x, gate], reference.gated_norm(x, gate, weight, eps, group, gate_first)):
             return eps, group, gate_first
     return None
 
 
 @in_full_precision
-def mixes_alike(mixer: Module, forward: Callable[..., torch.Tensor]) -> bool:
+def mixer_matches(mixer: Module, forward: Callable[..., torch.Tensor]) -> bool:
     """Whether `forward(mixer, x, advance)` gives what a recurrent layer's own code gives for a prompt."""
 
     def from_zeros(operation: Any) -> torch.Tensor:
         return operation.with_torch(slice(None), torch.zeros(operation.format().shape, device="cpu"))
 
-    small, x = _with_stand_ins(mixer), _random(1, ROWS, ROWS)
+    clone, x = _with_stand_ins(mixer), _random(1, ROWS, ROWS)
     try:
-        expected, own = traced(in_plain_torch(type(mixer).forward), small, x)
-        actual, ours = traced(forward, small, x, from_zeros)
+        expected, own = traced(in_plain_torch(type(mixer).forward), clone, x)
+        actual, ours = traced(forward, clone, x, from_zeros)
     except _REFUSALS:
         return False
     # The kernel's only branch is the clamp of Mamba's time step.
-    return _close(actual, expected, 1e-4) and {*own.branches} <= {"clamp"} and own.limits == ours.limits
+    return _is_close(actual, expected, 1e-4) and {*own.branches} <= {"clamp"} and own.limits == ours.limits
 
 
 def _with_stand_ins(mixer: Module) -> Any:
@@ -161,8 +161,8 @@ def _with_stand_ins(mixer: Module) -> Any:
 @in_full_precision
 def is_gelu(activation: Module) -> bool | None:
     """False for SiLU, True for GELU in its tanh form, and None for anything else."""
-    x, small = _random(ROWS, 64, spread=True), probe_copy(activation)
-    return _which(lambda gelu: _gives(small.forward, [x], reference.gated(x, torch.ones_like(x), gelu)))
+    x, clone = _random(ROWS, 64, spread=True), probe_copy(activation)
+    return _which(lambda gelu: _matches(clone.forward, [x], reference.gated(x, torch.ones_like(x), gelu)))
 
 
 @in_full_precision
@@ -173,10 +173,10 @@ def mlp_is_gelu(mlp: Module) -> bool | None:
     others = [child for name, child in mlp.named_children() if name not in stand_ins]
     if mlp._parameters or mlp._buffers or any(child.state_dict() for child in others):
         return None
-    small = probe_copy(mlp, _modules=mlp._modules | stand_ins)
-    gelu = _which(lambda gelu: _gives(small.forward, [x], down * reference.gated(x * gate, x * up, gelu)))
+    clone = probe_copy(mlp, _modules=mlp._modules | stand_ins)
+    gelu = _which(lambda gelu: _matches(clone.forward, [x], down * reference.gated(x * gate, x * up, gelu)))
     # The kernel would round to autocast's type the weights of an MLP that turns autocast off.
-    return None if gelu is None or traced_in_fp16(small.forward, [x])[1].leaves_autocast else gelu
+    return None if gelu is None or traced_in_fp16(clone.forward, [x])[1].leaves_autocast else gelu
 
 
 @in_full_precision
@@ -185,7 +185,7 @@ def experts_are_gelu(experts: Module) -> bool | None:
     x = _random(ROWS, 2 * getattr(experts, "intermediate_dim", 64), spread=True)
     activate = functools.partial(internals.activate_experts, probe_copy(experts))
     gate, up = x.chunk(2, 1)
-    return _which(lambda gelu: _gives(activate, [x], reference.gated(gate, up, gelu)))
+    return _which(lambda gelu: _matches(activate, [x], reference.gated(gate, up, gelu)))
 
 
 class Routing(NamedTuple):
@@ -201,13 +201,13 @@ class Routing(NamedTuple):
 def routing_of(router: Any) -> Routing | None:
     """None unless it returns its logits, and the shares and the choices of a softmax's top k."""
     parameters: Any = {name: x if x is None else _random(*x.shape) for name, x in router._parameters.items()}
-    weight, small = parameters["weight"], probe_copy(router, _parameters=parameters)
+    weight, clone = parameters["weight"], probe_copy(router, _parameters=parameters)
     x = _random(ROWS, weight.shape[1], seed=1) / weight.shape[1] ** 0.5
     logits = torch.nn.functional.linear(x, weight, parameters.get("bias"))
 
     def gives_top_k(normalized: bool) -> bool:
         shares, choices = reference.top_k(logits, router.top_k, normalized)
-        return _gives(small.forward, [x], logits, shares, choices, branches=("topk",))
+        return _matches(clone.forward, [x], logits, shares, choices, branches=("topk",))
 
     if (normalized := _which(gives_top_k)) is None:
         return None
@@ -229,11 +229,11 @@ def adds_adapters(lora: Any) -> bool:
         )
 
     stand_ins = {"base_layer": torch.nn.Identity(), "lora_A": halves(1), "lora_B": halves(100)}
-    small, x = probe_copy(lora, _modules=lora._modules | stand_ins), _random(ROWS, ROWS)
-    if weights.adapters_of(lora) is None or (adapters := weights.adapters_of(small)) is None:
+    clone, x = probe_copy(lora, _modules=lora._modules | stand_ins), _random(ROWS, ROWS)
+    if weights.adapters_of(lora) is None or (adapters := weights.adapters_of(clone)) is None:
         return False
     expected = reference.linear(x, torch.eye(ROWS, device="cpu"), None, adapters, x.dtype)
-    return _gives(small.forward, [x], expected)
+    return _matches(clone.forward, [x], expected)
 
 
 def _which(holds: Callable[[bool], bool]) -> bool | None:
@@ -245,11 +245,11 @@ def rotates_halves(apply_rope: Callable[..., Any], *, partly: bool) -> bool:
     """Whether it is RoPE of the `rotate_half` kind, on whole heads or, if `partly`, on their first part."""
     q, k = (_random(ROWS, heads, 3, 16, seed=heads, spread=True) for heads in (4, 2))
     cos, sin = _random(2, ROWS, 3, 8 if partly else 16)
-    return _gives(apply_rope, [q, k, cos, sin], reference.rope(q, cos, sin), reference.rope(k, cos, sin))
+    return _matches(apply_rope, [q, k, cos, sin], reference.rope(q, cos, sin), reference.rope(k, cos, sin))
 
 
 @in_full_precision
-def widens_latents(expand_kv: Callable[..., Any]) -> bool:
+def expands_latents(expand_kv: Callable[..., Any]) -> bool:
     """Whether `kv_b_proj` gives each head a key and then a value, and the shared RoPE part ends each key."""
     heads, rank, nope, rope, v_dim = 2, 8, 4, 2, 3
     latent, k_rope = _random(2, 1, 3, rank), _random(2, 1, 3, rope)
@@ -259,4 +259,4 @@ def widens_latents(expand_kv: Callable[..., Any]) -> bool:
     )
     k, v = (latent @ weight.view(heads, -1, rank).mT).split([nope, v_dim], 3)
     keys = torch.cat([k, k_rope.expand(-1, heads, -1, -1)], 3)
-    return _gives(functools.partial(expand_kv, module), [latent, k_rope], keys, v)
+    return _matches(functools.partial(expand_kv, module), [latent, k_rope], keys, v)

@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 
 from kvops.hf.layers import probes, weights
-from kvops.hf.layers.deferred import computed, summed
+from kvops.hf.layers.deferred import computed, deferred_sum
 from kvops.hf.layers.survey import Survey
 from kvops.ops.layers import linear
 from kvops.ops.layers.linear import Linear, Types
@@ -19,30 +19,32 @@ from kvops.torch_internals import version
 
 # Layers that take the same input. A model calls the first of them first.
 _SIBLINGS = ("q_proj k_proj v_proj", "in_proj_qkv in_proj_z in_proj_b in_proj_a", "in_proj_qkvz in_proj_ba")
-_LAST = ("o_proj", "out_proj", "down_proj")  # of a branch
+_LAST_IN_BRANCH = ("o_proj", "out_proj", "down_proj")  # of a branch
 _MLP = {"gate_proj", "up_proj", "down_proj"}
-_READY = "_kvops_products"  # on an input: the results that wait for their layers to be called
+_STASH = "_kvops_products"  # on an input: the results that wait for their layers to be called
 
 
 def fuse_products(parent: Module, survey: Survey, *, for_steps: bool) -> None:
     """A plain layer gains only in a step, and a twin of each would delay a prompt."""
-    own = {name: x for name, x in parent.named_children() if _is_known(x, survey)}
+    linears = {name: x for name, x in parent.named_children() if _is_fusable(x, survey)}
     for child in parent.children():
-        if child not in own.values():
+        if child not in linears.values():
             fuse_products(child, survey, for_steps=for_steps)
-    if not for_steps and all(type(x) is torch.nn.Linear for x in own.values()):
+    if not for_steps and all(type(x) is torch.nn.Linear for x in linears.values()):
         return
-    for name, child in own.items():
-        survey.forwards[child] = _in_parts if name in _LAST and parent in survey.before_norms else _apart
+    for name, child in linears.items():
+        split_k = name in _LAST_IN_BRANCH and parent in survey.before_norms
+        survey.forwards[child] = _split_k_linear if split_k else _single_linear
     for names in map(str.split, _SIBLINGS):
-        if names[0] in own and survey.untouched(parent):
-            survey.forwards[own[names[0]]] = functools.partial(_with_siblings, [x for x in names if x in own])
-    is_mlp = own.keys() == _MLP and all(map(survey.untouched, parent.children()))
+        if names[0] in linears and survey.untouched(parent):
+            siblings = [x for x in names if x in linears]
+            survey.forwards[linears[names[0]]] = functools.partial(_merged_linear, siblings)
+    is_mlp = linears.keys() == _MLP and all(map(survey.untouched, parent.children()))
     if is_mlp and (gelu := survey.probe(probes.mlp_is_gelu, parent)) is not None:
-        survey.forwards[parent] = functools.partial(_mlp, gelu)
+        survey.forwards[parent] = functools.partial(_fused_mlp, gelu)
 
 
-def _is_known(module: Module, survey: Survey) -> bool:
+def _is_fusable(module: Module, survey: Survey) -> bool:
     known = weights.is_linear(module) and survey.untouched_within(module)
     return known and (not weights.is_lora(module) or survey.probe(probes.adds_adapters, module))
 
@@ -53,7 +55,7 @@ def _operands(
     """For the kernel, if it takes these layers and that call, and is the quicker."""
     if len(args) != 1 or kwargs or not isinstance(x := computed(args[0]), torch.Tensor):
         return None
-    found = [each for twin in twins if (each := weights.read(twin.kvops_original, x))]
+    found = [each for twin in twins if (each := weights.operands_of(twin.kvops_original, x))]
     layers, types = [layer for layer, _ in found], {types for _, types in found}
     if len(found) < len(twins) or len(types) > 1:
         return None
@@ -61,36 +63,36 @@ def _operands(
     return operands if linear.takes(*operands) and linear.pays(*operands) else None
 
 
-def _moment(x: torch.Tensor) -> int:
+def _tensor_version(x: torch.Tensor) -> int:
     return 0 if x.is_inference() else version(x)
 
 
-def _apart(twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _single_linear(twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     if len(args) == 1 and not kwargs and type(x := args[0]) is torch.Tensor:
-        ready = vars(x).get(_READY, {}).pop((twin, _moment(x)), None)
+        ready = vars(x).get(_STASH, {}).pop((twin, _tensor_version(x)), None)
         if ready is not None:
             return ready
     operands = _operands([twin], *args, **kwargs)
     return linear.project(*operands)[0] if operands else type(twin).forward(twin, *args, **kwargs)
 
 
-def _with_siblings(names: list[str], twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _merged_linear(names: list[str], twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     twins = [twin.kvops_parent._modules.get(name) for name in names]
     if twins[0] is not twin or not (operands := _operands(twins, *args, **kwargs)):
-        return _apart(twin, *args, **kwargs)
+        return _single_linear(twin, *args, **kwargs)
     x, (first, *others) = operands[0], linear.project(*operands)
-    vars(x)[_READY] = {(each, _moment(x)): y for each, y in zip(twins[1:], others, strict=True)}
+    vars(x)[_STASH] = {(each, _tensor_version(x)): y for each, y in zip(twins[1:], others, strict=True)}
     return first
 
 
-def _in_parts(twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _split_k_linear(twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     if not (operands := _operands([twin], *args, **kwargs)):
         return type(twin).forward(twin, *args, **kwargs)
     x, (layer,), types = operands
-    return summed(linear.project_in_parts(x, layer, types), types.result)
+    return deferred_sum(linear.project_in_parts(x, layer, types), types.result)
 
 
-def _mlp(gelu: bool, twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _fused_mlp(gelu: bool, twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     if operands := _operands([twin.gate_proj, twin.up_proj], *args, **kwargs):
         x, (gate, up), types = operands
         if gate.weight.shape == up.weight.shape:

@@ -29,10 +29,10 @@ def is_linear(module: Module) -> bool:
     return type(base) is torch.nn.Linear or _class_of(base) in _FOUR_BITS
 
 
-def read(module: Any, x: torch.Tensor) -> tuple[Linear, Types] | None:
+def operands_of(module: Any, x: torch.Tensor) -> tuple[Linear, Types] | None:
     """Of a module that `is_linear`, for the input `x`. None where only its own code can say."""
     if is_lora(module):
-        base, adapters = read(module.base_layer, x), adapters_of(module)
+        base, adapters = operands_of(module.base_layer, x), adapters_of(module)
         return None if base is None or adapters is None else (base[0]._replace(adapters=adapters), base[1])
     autocast = facts.autocast(x.device)
     if type(module) is torch.nn.Linear:
@@ -72,10 +72,10 @@ def four_bits_of(packed: torch.Tensor, state: Any) -> FourBits | None:
     repacked = getattr(state, "packing_format_for_cpu", False)
     if not usual or repacked or 2 * packed.nbytes != state.shape[0] * state.shape[1]:
         return None
-    table = _table(state.quant_type)
+    table = _codebook(state.quant_type)
     return FourBits(packed.data, tuple(state.shape), table, state.blocksize, state.absmax, nested)
 
 
 @functools.cache
-def _table(kind: str) -> tuple[float, ...]:
+def _codebook(kind: str) -> tuple[float, ...]:
     return tuple(sys.modules["bitsandbytes.functional"].get_4bit_type(kind, device="cpu").tolist())

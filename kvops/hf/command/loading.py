@@ -14,7 +14,7 @@ from kvops.hf.engine.options import unsupported
 from kvops.hf.model.weights import checksum
 
 
-class Checkpoint(NamedTuple):
+class LoadedModel(NamedTuple):
     model: Any
     tokenizer: Any
     processor: Any  # None unless it is needed for images
@@ -42,14 +42,14 @@ class Checkpoint(NamedTuple):
         return _digest(json.dumps(settings, sort_keys=True, default=str))
 
 
-def load(name: str, dtype: str | None, device: torch.device, *, with_images: bool) -> Checkpoint:
+def load(name: str, dtype: str | None, device: torch.device, *, with_images: bool) -> LoadedModel:
     try:
-        model, base = _model(name, dtype or ("float32" if device.type == "cpu" else "auto"), with_images)
-        source = name if _has(name, "tokenizer_config.json") else base
+        model, base = _load_model(name, dtype or ("float32" if device.type == "cpu" else "auto"), with_images)
+        source = name if _has_file(name, "tokenizer_config.json") else base
         tokenizer, processor = AutoTokenizer.from_pretrained(source), None
-        sees = type(model.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        if sees and (with_images or tokenizer.chat_template is None):
-            own = _has(name, "processor_config.json") or _has(name, "preprocessor_config.json")
+        multimodal = type(model.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if multimodal and (with_images or tokenizer.chat_template is None):
+            own = _has_file(name, "processor_config.json") or _has_file(name, "preprocessor_config.json")
             processor = AutoProcessor.from_pretrained(name if own else base)
     except (OSError, ValueError, ImportError) as error:
         raise OSError(f"cannot load {name}: {str(error).strip()}") from None
@@ -57,22 +57,22 @@ def load(name: str, dtype: str | None, device: torch.device, *, with_images: boo
     dropped = sorted(unsupported(model, config) & vars(transformers.GenerationConfig()).keys())
     vars(config).update(dict.fromkeys(dropped + ["num_return_sequences"] * ("num_beams" in dropped)))
     chat_format = ChatFormat.of((tokenizer.chat_template is None and processor) or tokenizer)
-    return Checkpoint(model.to(device), tokenizer, processor, chat_format, dropped)
+    return LoadedModel(model.to(device), tokenizer, processor, chat_format, dropped)
 
 
-def _model(name: str, dtype: str, with_images: bool) -> tuple[Any, str]:
+def _load_model(name: str, dtype: str, with_images: bool) -> tuple[Any, str]:
     """With the name of its base model, which is its own unless it is an adapter."""
-    if find_adapter_config_file(name) is None or _has(name, CONFIG_NAME):
+    if find_adapter_config_file(name) is None or _has_file(name, CONFIG_NAME):
         return _auto_class(name, with_images).from_pretrained(name, dtype=dtype), name
     import peft
 
     base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
     weights = peft.load_peft_weights(name, "cpu")
     # An adapter names its layers as the class that it was trained on does.
-    whole = any(part in key for key in weights for part in ("language_model.", "visual.", "vision_"))
-    model = _auto_class(base, whole).from_pretrained(base, dtype=dtype)
+    has_vision = any(part in key for key in weights for part in ("language_model.", "visual.", "vision_"))
+    model = _auto_class(base, has_vision).from_pretrained(base, dtype=dtype)
     embedding = next(key for key, x in model.named_parameters() if x is model.get_input_embeddings().weight)
-    for key, x in weights.items():  # a trainer that adds tokens saves the whole embedding
+    for key, x in weights.items():  # a trainer that adds tokens saves the has_vision embedding
         if key.replace(".base_layer", "").endswith(embedding):
             model.resize_token_embeddings(len(x), mean_resizing=False)
     model = peft.PeftModel.from_pretrained(model, name, torch_device="cpu")
@@ -83,15 +83,15 @@ def _model(name: str, dtype: str, with_images: bool) -> tuple[Any, str]:
 
 def _auto_class(name: str, with_vision: bool) -> Any:
     config = AutoConfig.from_pretrained(name)
-    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if sees and (with_vision or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+    multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if multimodal and (with_vision or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         return transformers.AutoModelForImageTextToText
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     return transformers.AutoModelForCausalLM
 
 
-def _has(name: str, file: str) -> bool:
+def _has_file(name: str, file: str) -> bool:
     try:
         return cached_file(name, file) is not None
     except OSError:

@@ -14,7 +14,8 @@ from tqdm import tqdm
 
 from kvops.hf.command.output import Output
 
-PATIENCE = datetime.timedelta(days=30)  # torchrun ends the others if a rank dies, so a slow one is waited for
+# Long enough for any slow rank. A dead rank needs no timeout: torchrun then ends the other ranks.
+RANK_TIMEOUT = datetime.timedelta(days=30)
 
 
 class Finished(NamedTuple):
@@ -28,17 +29,17 @@ class Failed(NamedTuple):
     cause: str
 
 
-def say(message: str) -> None:
+def log_once(message: str) -> None:
     """Once for all ranks."""
     if os.environ.get("RANK", "0") == "0":
         print(f"kvops-generate: {message}", file=sys.stderr)
 
 
-class Team:
+class RankGroup:
     def __init__(self, path: Path) -> None:
         self.rank, self.size = 0, 1
         if distributed.is_torchelastic_launched():
-            distributed.init_process_group("gloo", timeout=PATIENCE)  # only finished text travels
+            distributed.init_process_group("gloo", timeout=RANK_TIMEOUT)  # only finished text travels
             self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self.device = torch.device("cpu")
         if torch.cuda.is_available():
@@ -64,7 +65,7 @@ class Team:
             if self._output is not None:
                 self._progress.close()
                 cut, answers = self._output.reasons["length"], self._output.reasons.total()
-                say(f"{cut} of {answers} answers were cut at their length limit")
+                log_once(f"{cut} of {answers} answers were cut at their length limit")
         if self._output is not None:
             self._output.close()
 
@@ -75,7 +76,7 @@ class Team:
             distributed.broadcast_object_list(done, 0)
         if self._output is not None:
             self._progress = tqdm(total=total, initial=len(done[0]), unit="record")
-            self._tokens, self._began = 0, time.perf_counter()
+            self._tokens, self._start_time = 0, time.perf_counter()
             threads = ThreadPoolExecutor(self.size)
             self._receivers = [threads.submit(self._receive, rank) for rank in range(1, self.size)]
         return done[0]
@@ -88,7 +89,7 @@ class Team:
         else:
             self._output.write(result.text, result.reasons)
             self._tokens += result.new_tokens
-            rate = self._tokens / (time.perf_counter() - self._began)
+            rate = self._tokens / (time.perf_counter() - self._start_time)
             self._progress.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
             self._progress.update()
 
