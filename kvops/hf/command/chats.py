@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
 from kvops.hf.command import images
 from kvops.hf.command.records import image_path, without_nulls
 
@@ -26,7 +28,7 @@ class ChatFormat(NamedTuple):
     after_answer: str  # what the template writes after an assistant's message, such as "<|im_end|>"
 
     @classmethod
-    def of(cls, renderer: Any) -> Self:
+    def of(cls, renderer: PreTrainedTokenizerBase | ProcessorMixin) -> Self:
         """Found by rendering samples with `renderer`, a tokenizer or a processor."""
 
         question, answer = SAMPLE_CHAT
@@ -99,7 +101,7 @@ def parse_if_json(value: Any, name: str) -> Any:
         raise ValueError(f"expected JSON in {name}: {error}") from None
 
 
-def _try_render(renderer: Any, chat: list[Any]) -> str:
+def _try_render(renderer: PreTrainedTokenizerBase | ProcessorMixin, chat: list[Any]) -> str:
     """Empty if the tokenizer or processor has no template that takes this chat."""
     try:
         return renderer.apply_chat_template(chat, tokenize=False)

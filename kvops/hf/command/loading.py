@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.utils import CONFIG_NAME, cached_file, find_adapter_config_file
 
 from kvops.hf.command.chats import ChatFormat
 from kvops.hf.engine.options import unsupported
+from kvops.hf.model.types import UserModel
 from kvops.hf.model.weights import checksum
 
 
 class LoadedModel(NamedTuple):
-    model: Any
-    tokenizer: Any
-    processor: Any  # None unless it is needed for images
+    model: UserModel
+    tokenizer: PreTrainedTokenizerBase
+    processor: ProcessorMixin | None  # None unless it is needed for images
     chat_format: ChatFormat
     dropped: list[str]  # the options of its generation config that no request can have
 
@@ -37,7 +38,9 @@ class LoadedModel(NamedTuple):
         buffers = [x for x in self.model.buffers() if id(x) in stored and x.numel()]
         return _digest(repr(checksum(buffers) if buffers else None))
 
-    def processor_digest(self) -> str:
+    def processor_digest(self) -> str | None:
+        if self.processor is None:
+            return None
         settings = self.processor.image_processor.to_dict(), self.processor.chat_template
         return _digest(json.dumps(settings, sort_keys=True, default=str))
 
@@ -60,7 +63,7 @@ def load(name: str, dtype: str | None, device: torch.device, *, with_images: boo
     return LoadedModel(model.to(device), tokenizer, processor, chat_format, dropped)
 
 
-def _load_model(name: str, dtype: str, with_images: bool) -> tuple[Any, str]:
+def _load_model(name: str, dtype: str, with_images: bool) -> tuple[UserModel, str]:
     """With the name of its base model, which is its own unless it is an adapter."""
     if find_adapter_config_file(name) is None or _has_file(name, CONFIG_NAME):
         return _auto_class(name, with_images).from_pretrained(name, dtype=dtype), name

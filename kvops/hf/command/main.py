@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from kvops.hf.api.job import Job
 from kvops.hf.command import loading, text
@@ -107,8 +108,8 @@ def _job_identity(loaded: LoadedModel, job: Job, args: argparse.Namespace) -> di
         "seed": args.seed,
         **loop.default_options(engine).in_effect(),
         "eos_token_id": loaded.model.generation_config.eos_token_id,
-        "end_tokens": sorted(loop.default_options(engine).end_tokens),
-        "processor": loaded.processor and loaded.processor_digest(),
+        "end_tokens": sorted(job.options.end_tokens),
+        "processor": loaded.processor_digest(),
         "chat_template_kwargs": args.chat_template_kwargs or None,
         "json_schema": None if args.json_schema is None else json.dumps(args.json_schema),  # its order counts
         LOGPROBS: args.logprobs or None,
@@ -166,7 +167,7 @@ def _failure_summary(source: Path, failures: list[Failed]) -> str:
     return f"{source}, {'; '.join(named)}. All other records are written. Run the same command to retry"
 
 
-def _result(tokenizer: Any, record: Record, requests: list[Request]) -> Finished | Failed:
+def _result(tokenizer: PreTrainedTokenizerBase, record: Record, requests: list[Request]) -> Finished | Failed:
     for request in requests:
         if request.error is not None:
             cause = str(request.error).replace(request.name, "its answer")  # the user never sees request ids

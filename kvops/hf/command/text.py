@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from kvops.hf.command.chats import parse_if_json
 from kvops.hf.command.loading import LoadedModel
 from kvops.hf.command.records import TEMPLATE_ARGUMENTS, Record, parts_of, without_nulls
@@ -36,7 +38,7 @@ def encode(loaded: LoadedModel, record: Record, folder: Path, defaults: dict[str
         raise ValueError(f"it has more of {loaded.processor.image_token} than it has images") from None
 
 
-def _chat_ids(tokenizer: Any, messages: list[Any], /, **arguments: Any) -> list[int]:
+def _chat_ids(tokenizer: PreTrainedTokenizerBase, messages: list[Any], /, **arguments: Any) -> list[int]:
     text = tokenizer.apply_chat_template(messages, **arguments, tokenize=False)
     if any(parts and str(parts) in text for parts in map(parts_of, messages)):
         raise ValueError('the chat template takes a "content" of text, and no list of parts')
@@ -48,7 +50,7 @@ def continues(fields: dict[str, Any]) -> bool:
     return fields.get("messages") is None or fields["messages"][-1]["role"] == "assistant"
 
 
-def decode(tokenizer: Any, context: list[int], answer: list[int]) -> str:
+def decode(tokenizer: PreTrainedTokenizerBase, context: list[int], answer: list[int]) -> str:
     """What `answer` adds to `context`. Decoded alone, it could lose its first space."""
     before, whole, alone = (
         tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from transformers import PreTrainedModel
 
 from kvops.devices import backend
 from kvops.hf.layers import probes
 from kvops.hf.layers.deferred import computed, deferred_sum
-from kvops.hf.layers.forwards import Forward
+from kvops.hf.layers.forwards import AnyModule, Forward
 from kvops.hf.layers.survey import Survey
 from kvops.hf.model import facts, internals
 from kvops.hf.model.snapshot import is_stock
@@ -21,7 +22,7 @@ from kvops.ops.layers import experts, fused, linear
 from kvops.ops.library import wants_gradient
 
 
-def routed_forwards(model: Any) -> dict[Module, Forward]:
+def routed_forwards(model: PreTrainedModel) -> dict[Module, Forward]:
     """Forwards for the experts modules whose config chooses their back end, unless it is the user's own."""
     if backend(model.device) == "torch":
         return {}
@@ -37,7 +38,7 @@ def routed_forwards(model: Any) -> dict[Module, Forward]:
 def fuse_experts(model: Module, survey: Survey, *, for_steps: bool) -> None:
     """A block of experts in five launches, with its weighted sum left to the next norm."""
     for block in model.modules():
-        module: Any = block._modules.get("experts")
+        module: AnyModule = block._modules.get("experts")
         function = None if module is None else internals.experts_function(module)
         if not (function and is_stock(function) and survey.untouched_within(block)):
             continue
@@ -51,13 +52,13 @@ def fuse_experts(model: Module, survey: Survey, *, for_steps: bool) -> None:
                 survey.forwards[router] = functools.partial(_fused_router, routing)
 
 
-def _is_router(module: Any) -> bool:
+def _is_router(module: AnyModule) -> bool:
     parameters = {name for name, x in module._parameters.items() if x is not None}
     plain = parameters - {"bias"} == {"weight"} and not (module._modules or module._buffers)
     return plain and module.weight.ndim == 2 and type(getattr(module, "top_k", None)) is int
 
 
-def _fused_router(routing: probes.Routing, twin: Any, *args: Any, **kwargs: Any) -> Any:
+def _fused_router(routing: probes.Routing, twin: AnyModule, *args: Any, **kwargs: Any) -> Any:
     """Returns the logits [tokens, experts], and the shares and the choices [tokens, top_k]."""
     if len(args) == 1 and not kwargs and fused.can_mix(x := args[0]) and x.ndim == 2:
         layer = linear.Linear(twin.weight, twin._parameters.get("bias"))
@@ -74,14 +75,16 @@ def _fused_router(routing: probes.Routing, twin: Any, *args: Any, **kwargs: Any)
     return type(twin).forward(twin, *args, **kwargs)
 
 
-def _expert_weights(twin: Any) -> list[tuple[torch.Tensor, torch.Tensor | None]] | None:
+def _expert_weights(twin: Module) -> list[tuple[torch.Tensor, torch.Tensor | None]] | None:
     """The weight and the bias of its two products, if the kernel takes them."""
     names = "gate_up_proj" if twin.has_gate else "up_proj", "down_proj"
     both = [(getattr(twin, name), getattr(twin, f"{name}_bias") if twin.has_bias else None) for name in names]
     return both if all(experts.takes(*x) and not wants_gradient(x[:1]) for x in both) else None
 
 
-def _routed_experts(twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def _routed_experts(
+    twin: Module, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
     """`x` and the result are [tokens, hidden]. `choices` (expert ids) and `weights` are [tokens, top_k]."""
     if (both := _expert_weights(twin)) is None:
         return type(twin).forward(twin, x, choices, weights)
@@ -95,7 +98,12 @@ def _routed_experts(twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: 
 
 
 def _fused_experts(
-    gelu: bool, before_norm: bool, twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
+    gelu: bool,
+    before_norm: bool,
+    twin: AnyModule,
+    x: torch.Tensor,
+    choices: torch.Tensor,
+    weights: torch.Tensor,
 ) -> torch.Tensor:
     """As `_routed_experts`."""
     if backend(x.device) == "torch" or (both := _expert_weights(twin)) is None:
@@ -111,7 +119,7 @@ def _fused_experts(
 
 
 def _longcat_experts(
-    twin: Any, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
+    twin: AnyModule, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
     """LongCat's forward, which has no back ends in transformers 5.17. Experts with no weights return `x`."""
     up, down = twin.gate_up_proj, twin.down_proj

@@ -7,6 +7,9 @@ from typing import Any
 
 from torch.nn import Module
 
+# A `torch.nn.Module`, or its twin, whose children and settings are read by name. torch annotates every such
+# attribute as `Tensor | Module`, so a type checker would reject most uses of one.
+AnyModule = Any
 Forward = Callable[..., Any]  # takes the twin first, as a method does
 Methods = Mapping[tuple[Module, str], Forward]  # by a module and a method's name
 

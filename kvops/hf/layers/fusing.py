@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from kvops.hf.layers import probes
 from kvops.hf.layers.deferred import Activated, Normed, Residual, Summed, computed, is_pending
-from kvops.hf.layers.forwards import Forward, rebuilt
+from kvops.hf.layers.forwards import AnyModule, Forward, rebuilt
 from kvops.hf.layers.survey import Survey
 from kvops.hf.model import facts
 from kvops.hf.model.snapshot import is_stock
@@ -69,7 +69,9 @@ def _first_layer(twin: Module, hidden_states: Any, *args: Any, **kwargs: Any) ->
     return type(twin).forward(twin, hidden_states, *args, **kwargs)
 
 
-def _fused_norm(eps: float, offset: float, before_rope: bool, twin: Any, *args: Any, **kwargs: Any) -> Any:
+def _fused_norm(
+    eps: float, offset: float, before_rope: bool, twin: AnyModule, *args: Any, **kwargs: Any
+) -> Any:
     module = twin.kvops_original
     norm, (x,) = fused.Norm(module.weight, eps, offset), (*args, *kwargs.values())
     dtype = norm.weight.dtype
@@ -86,7 +88,9 @@ def _fused_norm(eps: float, offset: float, before_rope: bool, twin: Any, *args: 
     return fused.rms_norm(x, norm)[1] if _norm_fits(x, norm) else module.forward(x)
 
 
-def _fused_gated_norm(eps: float, group: int, gate_first: bool, twin: Any, *args: Any, **kwargs: Any) -> Any:
+def _fused_gated_norm(
+    eps: float, group: int, gate_first: bool, twin: AnyModule, *args: Any, **kwargs: Any
+) -> Any:
     module, weight = twin.kvops_original, twin.kvops_original.weight
     if len(args) == 2 and args[1] is not None and fused.can_fuse(*args) and fused.can_fuse(weight):
         x, gate = args
@@ -106,7 +110,7 @@ def _has_autocast_dtype(x: torch.Tensor) -> bool:
     return x.dtype == facts.autocast(x.device)
 
 
-def _deferred_activation(gelu: bool, twin: Any, x: torch.Tensor) -> torch.Tensor:
+def _deferred_activation(gelu: bool, twin: AnyModule, x: torch.Tensor) -> torch.Tensor:
     return Activated(x, twin.kvops_original, gelu) if fused.can_fuse(x) else twin.kvops_original.forward(x)
 
 

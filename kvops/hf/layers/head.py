@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from transformers import PreTrainedModel
 
 from kvops.hf.layers.forwards import Methods
 from kvops.hf.model import facts, internals
@@ -20,11 +21,11 @@ CHUNK_LOGITS = 2**26  # a softcap in fp32 holds three times as many at once
 _decoder_outputs = contextvars.ContextVar[dict[Module, Any] | None]("decoder_outputs", default=None)
 
 
-def rows_in_a_chunk(model: Any) -> int:
+def rows_in_a_chunk(model: PreTrainedModel) -> int:
     return max(CHUNK_LOGITS // facts.vocabulary_size(model), 1)
 
 
-def decoder_calls(model: Any) -> Methods:
+def decoder_calls(model: PreTrainedModel) -> Methods:
     """For the twins of the decoder and of the modules around it. Empty if the head cannot run apart."""
     decoder = model.get_decoder() if internals.keeps_some_logits(model) else model
     name = next((name for name, module in model.named_modules() if module is decoder), "")
@@ -39,7 +40,7 @@ def in_chunks(forward: Callable[..., Any], chunks: Iterable[torch.Tensor]) -> It
     return (context.run(forward, logits_to_keep=positions).logits for positions in chunks)
 
 
-def _call_once(twin: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_once(twin: Module, *args: Any, **kwargs: Any) -> Any:
     if (results := _decoder_outputs.get()) is not None and twin in results:
         return results[twin]
     result = getattr(type(twin), CALL_WITH_HOOKS)(twin, *args, **kwargs)

@@ -15,7 +15,7 @@ import torch
 from torch.nn import Module
 
 from kvops.hf.layers import probes
-from kvops.hf.layers.forwards import Forward
+from kvops.hf.layers.forwards import AnyModule, Forward
 from kvops.hf.layers.placeholders import CachedKV
 from kvops.hf.layers.survey import is_unpatched
 from kvops.hf.model.eval_mode import is_training
@@ -39,7 +39,7 @@ def absorbed_expansions(model: Module) -> dict[tuple[Module, str], Forward]:
     }
 
 
-def _is_linear(layer: Any) -> bool:
+def _is_linear(layer: AnyModule) -> bool:
     """Whether it is a plain, LoRA or DoRA linear layer, with no bias, dropout or user code."""
     lora = getattr(sys.modules.get("peft.tuners.lora"), "Linear", None)
     if type(layer) not in (torch.nn.Linear, lora) or any(ambient_hooks()) or not is_stock(type(layer)):
@@ -54,14 +54,14 @@ def _keeps_linear(part: Module) -> bool:
     return is_unpatched(part) and not (biased or drops) and variants <= {"DoraLinearVariant"}
 
 
-def _effective_weight(layer: Any, latent: torch.Tensor) -> torch.Tensor:
+def _effective_weight(layer: Module, latent: torch.Tensor) -> torch.Tensor:
     """The layer's matrix, [outputs, rank]. With adapters, it comes from running the layer on an identity."""
     if isinstance(layer, torch.nn.Linear) and type(layer.weight) is torch.nn.Parameter:
         return layer.weight
     return layer(torch.eye(latent.shape[3], dtype=latent.dtype, device=latent.device)).T
 
 
-def _absorbed_expand_kv(twin: Any, latent: Any, k_rope: Any) -> tuple[Any, Any]:
+def _absorbed_expand_kv(twin: AnyModule, latent: Any, k_rope: Any) -> tuple[Any, Any]:
     if not isinstance(latent, CachedKV) or k_rope is not latent:
         return getattr(type(twin), EXPAND)(twin, latent, k_rope)
     cached, rank = latent, latent.last_keys.shape[3]

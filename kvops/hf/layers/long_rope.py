@@ -4,19 +4,21 @@ A token of a long text is given the position `~p`, which is negative.
 """
 
 import functools
-from typing import Any
 
 import torch
 from torch.nn import Module
+from transformers import PreTrainedModel
 
 from kvops.hf.layers import probes
-from kvops.hf.layers.forwards import Forward
+from kvops.hf.layers.forwards import AnyModule, Forward
 from kvops.hf.layers.tracing import in_full_precision
 from kvops.hf.model import facts
 from kvops.hf.model.unsupported import Unsupported
 
+Frequencies = tuple[tuple[float, ...], ...]  # the inverse frequencies for short sequences, and for long ones
 
-def long_rope_forwards(model: Any) -> dict[Module, Forward]:
+
+def long_rope_forwards(model: PreTrainedModel) -> dict[Module, Forward]:
     if (limit := facts.long_rope_from(model)) is None:
         return {}
     rotaries = [x for x in model.modules() if vars(x).get("rope_type") == "longrope"]
@@ -24,7 +26,7 @@ def long_rope_forwards(model: Any) -> dict[Module, Forward]:
 
 
 @in_full_precision
-def _checked_forward(rotary: Any, limit: int) -> Forward:
+def _checked_forward(rotary: AnyModule, limit: int) -> Forward:
     """Its own code gives both sets of frequencies, on a copy, and has to agree on the angles."""
     x, short = torch.zeros(1, device="cpu"), torch.arange(limit, device="cpu")[None, -4:]
     frequencies, expected = [], []
@@ -43,14 +45,14 @@ def _checked_forward(rotary: Any, limit: int) -> Forward:
 
 
 @functools.cache
-def _frequency_table(frequencies: tuple[tuple[float, ...], ...], device: torch.device) -> torch.Tensor:
+def _frequency_table(frequencies: Frequencies, device: torch.device) -> torch.Tensor:
     """It is never freed, since graphs point to it."""
     with torch.inference_mode(False):
         return torch.tensor(frequencies, dtype=torch.float32, device=device)
 
 
 def _per_token_cos_sin(
-    frequencies: Any, rotary: Any, x: torch.Tensor, position_ids: torch.Tensor
+    frequencies: Frequencies, rotary: AnyModule, x: torch.Tensor, position_ids: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
     (short, long), position = _frequency_table(frequencies, x.device), position_ids[..., None]
     angles = torch.where(position < 0, ~position * long, position * short).repeat(1, 1, 2)

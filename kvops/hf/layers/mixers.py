@@ -14,7 +14,7 @@ from transformers.cache_utils import Cache
 
 from kvops.hf.layers import probes
 from kvops.hf.layers.deferred import computed
-from kvops.hf.layers.forwards import Forward
+from kvops.hf.layers.forwards import AnyModule, Forward
 from kvops.hf.layers.survey import Survey
 from kvops.hf.model.snapshot import is_stock
 from kvops.hf.model.unsupported import Unsupported
@@ -24,7 +24,7 @@ from kvops.ops.recurrent.recurrent import MAX_KEY_DIM, MAX_WIDTH, Convolution, R
 Advance = Callable[[Convolution | Scan], torch.Tensor]  # through the layer's state of that kind
 
 
-def _convolve(conv: Any, x: torch.Tensor, advance: Advance, *, silu: bool) -> torch.Tensor:
+def _convolve(conv: AnyModule, x: torch.Tensor, advance: Advance, *, silu: bool) -> torch.Tensor:
     """From [1, tokens, channels] to [tokens, channels]."""
     weight = conv.weight[:, 0].contiguous()
     if x.dtype not in DTYPES or not 2 <= weight.shape[1] <= MAX_WIDTH:
@@ -39,7 +39,12 @@ def _scan(scan: Scan, advance: Advance) -> torch.Tensor:
 
 
 def _delta_rule(
-    layer: Any, qkv: torch.Tensor, a: torch.Tensor, b: torch.Tensor, advance: Advance, beta_scale: float = 1.0
+    layer: AnyModule,
+    qkv: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    advance: Advance,
+    beta_scale: float = 1.0,
 ) -> torch.Tensor:
     """Returns [tokens * heads, value_dim]."""
     widths = [layer.key_dim, layer.key_dim, layer.value_dim]
@@ -51,27 +56,27 @@ def _delta_rule(
     return _scan(Scan(q, k, v, a[0], b[0], *parameters, Rule(True, beta_scale)), advance).flatten(0, 1)
 
 
-def _qwen3_5(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
+def _qwen3_5(layer: AnyModule, x: torch.Tensor, advance: Advance) -> torch.Tensor:
     qkv, z, b, a = layer.in_proj_qkv(x), layer.in_proj_z(x), layer.in_proj_b(x), layer.in_proj_a(x)
     y = _delta_rule(layer, qkv, a, b, advance)
     return layer.out_proj(layer.norm(y, z.reshape(y.shape)).view(*x.shape[:2], -1))
 
 
-def _qwen3_next(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
+def _qwen3_next(layer: AnyModule, x: torch.Tensor, advance: Advance) -> torch.Tensor:
     *qkv, z, b, a = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(x), layer.in_proj_ba(x))
     joined = torch.cat([each.flatten(2) for each in qkv], 2)
     y = _delta_rule(layer, joined, a.contiguous(), b.contiguous(), advance)
     return layer.out_proj(layer.norm(y, z.reshape(y.shape)).view(*x.shape[:2], -1))
 
 
-def _olmo_hybrid(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
+def _olmo_hybrid(layer: AnyModule, x: torch.Tensor, advance: Advance) -> torch.Tensor:
     qkv = torch.cat([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], 2)
     b, a = layer.b_proj(x), layer.a_proj(x)
     y = _delta_rule(layer, qkv, a, b, advance, 2.0 if layer.allow_neg_eigval else 1.0)
     return layer.o_proj(layer.o_norm(y, layer.g_proj(x).reshape(y.shape)).view(*x.shape[:2], -1))
 
 
-def _mamba2(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
+def _mamba2(layer: AnyModule, x: torch.Tensor, advance: Advance) -> torch.Tensor:
     if hasattr(layer, "mup_vector"):  # Falcon-H1's multipliers
         projected = layer.in_proj(x * layer.ssm_in_multiplier)
         projected = (projected * layer.mup_vector).to(projected.dtype)
@@ -90,14 +95,14 @@ def _mamba2(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
     return layer.out_proj(y.to(x.dtype))
 
 
-def _short_convolution(layer: Any, x: torch.Tensor, advance: Advance) -> torch.Tensor:
+def _short_convolution(layer: AnyModule, x: torch.Tensor, advance: Advance) -> torch.Tensor:
     before, after, y = layer.in_proj(x).chunk(3, 2)
     return layer.out_proj(after * _convolve(layer.conv, before * y, advance, silu=False))
 
 
 class Kind(NamedTuple):
     children: str  # some of them, by which it is known
-    forward: Callable[[Any, torch.Tensor, Advance], torch.Tensor]
+    forward: Callable[[AnyModule, torch.Tensor, Advance], torch.Tensor]
     states: int = 2  # a convolution's, and then any scan's
     keys_first: bool = True  # whether transformers stores a scan's state as [key_dim, value_dim]
 
@@ -112,7 +117,7 @@ _KINDS = (
 
 
 class Mixer(NamedTuple):
-    module: Any
+    module: AnyModule
     kind: Kind
     state_index: int  # of its first state, among the cache's recurrent layers
 
@@ -145,7 +150,7 @@ def mixer_forwards(model: Module, survey: Survey) -> dict[Module, Forward]:
 
 
 def _paged_forward(
-    kind: Kind, state_index: int, twin: Any, hidden_states: Any, *args: Any, **kwargs: Any
+    kind: Kind, state_index: int, twin: Module, hidden_states: Any, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
     cache: Any = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
     if cache is None or kwargs.get("attention_mask") is not None or len(x := computed(hidden_states)) != 1:

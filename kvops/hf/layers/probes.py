@@ -16,7 +16,7 @@ import torch
 from torch.nn import Module
 
 from kvops.hf.layers import weights
-from kvops.hf.layers.forwards import in_plain_torch
+from kvops.hf.layers.forwards import AnyModule, in_plain_torch
 from kvops.hf.layers.tracing import in_full_precision, traced, traced_in_fp16
 from kvops.hf.model import internals
 from kvops.hf.model.eval_mode import is_training
@@ -73,7 +73,7 @@ def settings_of(module: Module) -> Any:
     return type(module), repr(settings), id(vars(module).get("config")), *shapes, *children
 
 
-def probe_copy(module: Module, **attributes: Any) -> Any:
+def probe_copy(module: Module, **attributes: Any) -> AnyModule:
     """A shallow copy of the module and its children, with those attributes. Probes run only such copies."""
     clone = copy.copy(module)
     vars(clone).pop("layer_idx", None)  # one probe serves all layers, so code that reads this must fail it
@@ -131,10 +131,10 @@ def mixer_matches(mixer: Module, forward: Callable[..., torch.Tensor]) -> bool:
     return _is_close(actual, expected, 1e-4) and {*own.branches} <= {"clamp"} and own.limits == ours.limits
 
 
-def _with_stand_ins(mixer: Module) -> Any:
+def _with_stand_ins(mixer: Module) -> AnyModule:
     """A copy on the CPU with random weights, whose inputs are ROWS wide. Its children are not its concern."""
 
-    def stand_in(seed: int, name: str, child: Any) -> Any:
+    def stand_in(seed: int, name: str, child: AnyModule) -> Any:
         if name.startswith("conv"):
             weight, bias = _random(*child.weight.shape), _random(len(child.weight), seed=seed)
             return types.SimpleNamespace(weight=weight, bias=child.bias if child.bias is None else bias)
@@ -198,7 +198,7 @@ class Routing(NamedTuple):
 
 
 @in_full_precision
-def routing_of(router: Any) -> Routing | None:
+def routing_of(router: AnyModule) -> Routing | None:
     """None unless it returns its logits, and the shares and the choices of a softmax's top k."""
     parameters: Any = {name: x if x is None else _random(*x.shape) for name, x in router._parameters.items()}
     weight, clone = parameters["weight"], probe_copy(router, _parameters=parameters)
@@ -218,7 +218,7 @@ def routing_of(router: Any) -> Routing | None:
 
 
 @in_full_precision
-def adds_adapters(lora: Any) -> bool:
+def adds_adapters(lora: AnyModule) -> bool:
     """Whether a LoRA layer's own code adds what `weights.adapters_of` says."""
 
     def halves(seed: int) -> torch.nn.ModuleDict:

@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from kvops.hf.layers import probes, weights
 from kvops.hf.layers.deferred import computed, deferred_sum
+from kvops.hf.layers.forwards import AnyModule
 from kvops.hf.layers.survey import Survey
 from kvops.ops.layers import linear
 from kvops.ops.layers.linear import Linear, Types
@@ -50,7 +51,7 @@ def _is_fusable(module: Module, survey: Survey) -> bool:
 
 
 def _operands(
-    twins: Sequence[Any], *args: Any, **kwargs: Any
+    twins: Sequence[AnyModule], *args: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, list[Linear], Types] | None:
     """For the kernel, if it takes these layers and that call, and is the quicker."""
     if len(args) != 1 or kwargs or not isinstance(x := computed(args[0]), torch.Tensor):
@@ -67,7 +68,7 @@ def _tensor_version(x: torch.Tensor) -> int:
     return 0 if x.is_inference() else version(x)
 
 
-def _single_linear(twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _single_linear(twin: Module, *args: Any, **kwargs: Any) -> torch.Tensor:
     if len(args) == 1 and not kwargs and type(x := args[0]) is torch.Tensor:
         ready = vars(x).get(_STASH, {}).pop((twin, _tensor_version(x)), None)
         if ready is not None:
@@ -76,7 +77,7 @@ def _single_linear(twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     return linear.project(*operands)[0] if operands else type(twin).forward(twin, *args, **kwargs)
 
 
-def _merged_linear(names: list[str], twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _merged_linear(names: list[str], twin: AnyModule, *args: Any, **kwargs: Any) -> torch.Tensor:
     twins = [twin.kvops_parent._modules.get(name) for name in names]
     if twins[0] is not twin or not (operands := _operands(twins, *args, **kwargs)):
         return _single_linear(twin, *args, **kwargs)
@@ -85,14 +86,14 @@ def _merged_linear(names: list[str], twin: Any, *args: Any, **kwargs: Any) -> to
     return first
 
 
-def _split_k_linear(twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _split_k_linear(twin: Module, *args: Any, **kwargs: Any) -> torch.Tensor:
     if not (operands := _operands([twin], *args, **kwargs)):
         return type(twin).forward(twin, *args, **kwargs)
     x, (layer,), types = operands
     return deferred_sum(linear.project_in_parts(x, layer, types), types.result)
 
 
-def _fused_mlp(gelu: bool, twin: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _fused_mlp(gelu: bool, twin: AnyModule, *args: Any, **kwargs: Any) -> torch.Tensor:
     if operands := _operands([twin.gate_proj, twin.up_proj], *args, **kwargs):
         x, (gate, up), types = operands
         if gate.weight.shape == up.weight.shape:

@@ -25,7 +25,7 @@ class Survey:
         self.all_stock = all_stock
         self._probed: dict[Any, Any] = {}
 
-    def untouched(self, module: Any) -> bool:
+    def untouched(self, module: Module) -> bool:
         """Whether its code is a library's, and nothing hooks or patches it."""
         if not is_unpatched(module):
             return False

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from kvops.hf.layers.forwards import AnyModule
 from kvops.hf.model import facts
 from kvops.hf.model.eval_mode import is_training
 from kvops.ops.layers.linear import Adapter, FourBits, Linear, Types
@@ -25,11 +26,11 @@ def is_lora(module: Module) -> bool:
 
 
 def is_linear(module: Module) -> bool:
-    base: Any = module.base_layer if is_lora(module) else module
+    base: AnyModule = module.base_layer if is_lora(module) else module
     return type(base) is torch.nn.Linear or _class_of(base) in _FOUR_BITS
 
 
-def operands_of(module: Any, x: torch.Tensor) -> tuple[Linear, Types] | None:
+def operands_of(module: AnyModule, x: torch.Tensor) -> tuple[Linear, Types] | None:
     """Of a module that `is_linear`, for the input `x`. None where only its own code can say."""
     if is_lora(module):
         base, adapters = operands_of(module.base_layer, x), adapters_of(module)
@@ -47,7 +48,7 @@ def operands_of(module: Any, x: torch.Tensor) -> tuple[Linear, Types] | None:
     return None if weight is None else (Linear(weight, module.bias), Types(dtype, x.dtype))
 
 
-def adapters_of(module: Any) -> tuple[Adapter, ...] | None:
+def adapters_of(module: AnyModule) -> tuple[Adapter, ...] | None:
     """Those that a LoRA layer adds. None for a variant such as DoRA, dropout, a bias, or a merge to undo."""
     if module.merged or module.disable_adapters:
         return None if module.merged and module.disable_adapters else ()
