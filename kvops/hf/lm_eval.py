@@ -28,14 +28,15 @@ from kvops.hf.model.facts import position_limit
 from kvops.interrupts import finishing
 
 Pair = tuple[list[int], list[int]]  # a context and its continuation
-LOOK_BACK = 2  # tokens beyond a stop string's own in which lm-eval looks for it
+LOOK_BACK = 2  # lm-eval looks for a stop string in its own number of tokens plus this many
 
 
 @register_model("kvops")
 class KvopsLM(HFLM):
-    """`HFLM` at batch size 1, whose requests all go to kvops' engine at once.
+    """lm-eval's `HFLM`, with the results of batch size 1, but with all requests batched by kvops' engine.
 
-    Each result enters lm-eval's request cache as it finishes. Only an encoder-decoder reads `batch_size`.
+    Each result enters lm-eval's request cache as it finishes. An encoder-decoder runs on `HFLM`'s own code,
+    and only then is `batch_size` used.
     """
 
     @property
@@ -43,11 +44,13 @@ class KvopsLM(HFLM):
         return 1 if self.backend == "causal" else super().batch_size
 
     def _loglikelihood_tokens(self, requests: Any, disable_tqdm: bool = False, **options: Any) -> list[Any]:
+        """For each (texts, context ids, continuation ids): its log-probability, and whether it is greedy."""
         if self.backend != "causal":
             return super()._loglikelihood_tokens(requests, disable_tqdm, **options)
         results: list[Any] = [None] * len(requests)
 
         def save(index: int, score: Score) -> None:
+            """Stores one request's result, and adds it to lm-eval's request cache."""
             results[index] = sum(score.logprobs), score.is_greedy
             if (texts := requests[index][0]) is not None:
                 self.cache_hook.add_partial("loglikelihood", texts, results[index])
@@ -56,6 +59,7 @@ class KvopsLM(HFLM):
         return results
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        """Each request's whole text's log-probability, summed over windows of at most `max_length` tokens."""
         if self.backend != "causal":
             return super().loglikelihood_rolling(requests, disable_tqdm)
         windows, owners = list[Pair](), list[int]()  # `owners` has each window's request
@@ -67,6 +71,7 @@ class KvopsLM(HFLM):
         counts, sums = Counter(owners), [list[float]() for _ in requests]
 
         def save(index: int, score: Score) -> None:
+            """Stores one window's score, and caches its request's total once all its windows are in."""
             sums[owner := owners[index]].append(sum(score.logprobs))
             if len(sums[owner]) == counts[owner]:
                 total = math.fsum(sums[owner])  # the same in whatever order the windows finish
@@ -76,7 +81,10 @@ class KvopsLM(HFLM):
         return list(map(math.fsum, sums))
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        """`HFLM`'s method would cache no answer until its whole batch had finished."""
+        """Each request's answer. Requests with equal options share an engine, and `HFLM` runs any it refuses.
+
+        Each answer is cached as it finishes, where `HFLM` would cache none until its whole batch had.
+        """
         if self.backend != "causal":
             return super().generate_until(requests, disable_tqdm)
         texts, by_options = dict[int, str](), defaultdict[str, dict[int, str]](dict)
@@ -96,7 +104,11 @@ class KvopsLM(HFLM):
         return [texts[index] for index in range(len(requests))]
 
     def _score(self, pairs: list[Pair], save: Callable[[int, Score], None], disable_tqdm: bool) -> None:
-        """Calls `save` as each pair finishes. As in `HFLM`, a RoPE model runs past its stated positions."""
+        """Scores the pairs, and calls `save(index, score)` as each finishes.
+
+        Contexts are cut on the left to fit `max_length`. As in `HFLM`, a RoPE model may run past the
+        positions that its config states.
+        """
         room = self.max_length + 1  # the last token is never an input
         pairs = [(context[max(len(context) + len(rest) - room, 0) :], rest) for context, rest in pairs]
         scores = scores_as_completed(self.model, pairs, {}, position_limit, not (disable_tqdm or self.rank))
@@ -105,7 +117,10 @@ class KvopsLM(HFLM):
                 save(index, score)
 
     def _generate(self, contexts: dict[int, str], gen_kwargs: Any, save: Callable[[int, str], None]) -> None:
-        """Calls `save` as each answer finishes. It skips what the engine refuses, such as beam search."""
+        """Generates for `contexts`, which are keyed by index, and calls `save(index, text)` as each finishes.
+
+        Requests that the engine refuses, such as beam search, are skipped: the caller runs them on `HFLM`.
+        """
         options = normalize_gen_kwargs(gen_kwargs, self.max_gen_toks)
         eos = self.tok_decode(self.eot_token_id, skip_special_tokens=False)
         stop = handle_stop_sequences(options.pop("until"), eos=eos)
@@ -137,7 +152,7 @@ class KvopsLM(HFLM):
                         engine.cancel(output.request_id)
 
     def _answer_text(self, tokens: list[int], stop: list[str]) -> str:
-        """As `HFLM` cuts an answer: after any reasoning, and before the first stop string."""
+        """Decodes an answer, and cuts it as `HFLM` does: after any reasoning, and before a stop string."""
         think_end = self.think_end_token
         if not isinstance(think_end, int):
             return postprocess_generated_text(self.tok_decode(tokens), stop, think_end)
@@ -145,12 +160,17 @@ class KvopsLM(HFLM):
         return postprocess_generated_text(self.tok_decode(tokens[start:]).lstrip(), stop, None)
 
     def _stop_test(self, stop: list[str]) -> Callable[[list[int]], bool]:
-        """As lm-eval's, which reads only the answer. The engine's `stop_strings` may begin in the prompt."""
+        """Returns a test of whether an answer's tokens have just completed one of the `stop` strings.
+
+        Like lm-eval's test, it reads only the answer. The engine's `stop_strings` would also match a string
+        that begins in the prompt.
+        """
         spans = {x: len(self.tokenizer.encode(x, add_special_tokens=False)) + LOOK_BACK for x in stop if x}
 
         @functools.cache
         def may_complete_one(token: int) -> bool:
-            # Alone, it may lose a first space or be part of a character.
+            """A cheap filter: whether this token could be the last of a stop string."""
+            # Decoded alone, a token may lose its leading space, or be only part of a character.
             text = self.tokenizer.decode([token])
             return "\ufffd" in text or any(x[-1] in f" {text}" for x in spans)
 
@@ -161,6 +181,7 @@ class KvopsLM(HFLM):
         return has_stopped
 
     def _autocast(self) -> torch.autocast:
+        """The autocast context for `HFLM`'s `mixed_precision_dtype`, disabled if that is None."""
         dtype = self.mixed_precision_dtype
         return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
 

@@ -1,4 +1,4 @@
-"""The command's flags, and the options that they and a record give a request."""
+"""kvops-generate's flags, and the generation options that come from the flags or from a record."""
 
 import argparse
 import json
@@ -20,7 +20,8 @@ NUMERIC_FLAGS = {
 }
 SAMPLING_OPTIONS = {"temperature", "top_k", "top_p", "min_p"}
 FLAGS = (*NUMERIC_FLAGS[int], *NUMERIC_FLAGS[float], "do_sample", "stop_strings", "json_schema")
-# Fields of a record that its writer may have meant as options, in our names or OpenAI's.
+# Top-level fields of a record that look like generation options, by our names or OpenAI's. They have no
+# effect there, so the command warns of them.
 _OTHER_NAMES = """
     seed max_tokens max_completion_tokens max_length n stop presence_penalty frequency_penalty logprobs
     top_logprobs response_format logit_bias sampling_params generation_config generation_kwargs
@@ -30,7 +31,7 @@ _NOT_IN_A_RECORD = {"input_ids", "attention_mask", "return_logprobs", "top_logpr
 
 
 def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
-    """The arguments, and the generation options among them."""
+    """Parses the command line. Returns all its arguments, and the generation options that it sets."""
     parser = argparse.ArgumentParser("kvops-generate", description=DESCRIPTION)
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder, of a model or a PEFT adapter")
     parser.add_argument("input", metavar="INPUT.jsonl", type=Path)
@@ -60,7 +61,7 @@ def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
 
 
 def options_of(fields: dict[str, Any]) -> dict[str, Any]:
-    """A record's own. A null is as good as none, since tables fill their gaps with it."""
+    """The generation options that a record's `fields` set for that record alone. Nulls count as unset."""
     options = without_nulls(fields.get(OPTIONS) or {})
     if unknown := [name for name in options if name in _NOT_IN_A_RECORD or comes_with_media(name)]:
         raise ValueError(f"a record has no option called {', '.join(unknown)}")
@@ -68,12 +69,18 @@ def options_of(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _infer_do_sample(options: dict[str, Any]) -> dict[str, Any]:
+    """Fills in `do_sample` as users of other servers expect, unless it is given.
+
+    A temperature of 0 means greedy decoding. Any other temperature, or a filter such as `top_p`, means
+    sampling.
+    """
     if options.get("temperature") == 0 and not options.get("do_sample"):
         return {name: x for name, x in options.items() if name != "temperature"} | {"do_sample": False}
     return {"do_sample": True} | options if SAMPLING_OPTIONS & options.keys() else options
 
 
 def _json_object(text: str | bytes) -> dict[str, Any]:
+    """An argparse type: a JSON object, given inline."""
     try:
         value = json.loads(text)
     except ValueError as error:
@@ -84,6 +91,7 @@ def _json_object(text: str | bytes) -> dict[str, Any]:
 
 
 def _json_file(path: str) -> dict[str, Any]:
+    """An argparse type: a JSON object, given as the path of its file."""
     try:
         return _json_object(Path(path).read_bytes())
     except OSError as error:

@@ -1,4 +1,4 @@
-"""From a chat as it is stored, in OpenAI's form or a table's, to the form that its template takes."""
+"""Converts a stored chat, in OpenAI's form or a dataset's, to the form that the chat template takes."""
 
 import json
 import re
@@ -15,25 +15,29 @@ Message = dict[str, Any]
 SAMPLE_CHAT = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
 SAMPLE_IN_PARTS = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in SAMPLE_CHAT]
 CALL_ID = "123456789"  # Mistral's templates insist on nine characters
-_PRINTED_PART = re.compile(r"""['"]text['"]:""")  # as a repr or as JSON
+_PRINTED_PART = re.compile(r"""['"]text['"]:""")  # a part that a template printed as a repr or as JSON
 
 
 class ChatFormat(NamedTuple):
-    """What a template takes. Given another form, many print its repr or drop it, and raise no error."""
+    """The forms of message that one chat template accepts.
 
-    strings: bool  # as a message's content
+    Given another form, many templates raise no error, but print the value's repr or drop it.
+    """
+
+    strings: bool  # whether a message's content may be a string
     roles_with_parts: set[str]  # the roles whose content may also be a list of parts
-    null_content: bool  # beside tool calls. Some templates render the calls only then
+    null_content: bool  # whether to pass None as the content beside tool calls, as some templates need
     string_arguments: bool  # whether a tool call's arguments have to be a JSON string, as for DeepSeek-V3
     after_answer: str  # what the template writes after an assistant's message, such as "<|im_end|>"
 
     @classmethod
     def of(cls, renderer: PreTrainedTokenizerBase | ProcessorMixin) -> Self:
-        """Found by rendering samples with `renderer`, a tokenizer or a processor."""
+        """Finds the format of a tokenizer's or a processor's template, by rendering sample chats with it."""
 
         question, answer = SAMPLE_CHAT
 
         def with_call(content: str | None, arguments: Any) -> list[Message]:
+            """A sample chat that ends in an assistant's tool call."""
             call = {"id": CALL_ID, "type": "function", "function": {"name": "search", "arguments": arguments}}
             return [question, answer | {"content": content, "tool_calls": [call]}]
 
@@ -59,7 +63,7 @@ class ChatFormat(NamedTuple):
         return cls(strings, roles, null_content, string_arguments, after.lstrip() if found else "")
 
     def adapted(self, message: Message, folder: Path) -> Message:
-        """Images are loaded, from `folder`."""
+        """A copy of `message` in this format. Its images are loaded, from paths relative to `folder`."""
         message = without_nulls(message)
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = [self._tool_call(call) for call in calls]
@@ -68,6 +72,7 @@ class ChatFormat(NamedTuple):
         return message | {"content": self._content(message, folder)}
 
     def _content(self, message: Message, folder: Path) -> str | list[Any]:
+        """The message's content as a string or as a list of parts, whichever the template takes."""
         content = message.get("content", "")
         if not isinstance(content, list):
             return content if self.strings else [{"type": "text", "text": content}]
@@ -80,6 +85,7 @@ class ChatFormat(NamedTuple):
         raise ValueError('the chat template takes a "content" of text, and a message has other parts')
 
     def _tool_call(self, call: Any) -> Any:
+        """The tool call with its arguments as an object or as a JSON string, whichever the template takes."""
         if not isinstance(call, dict):
             raise ValueError('expected "tool_calls" to be a list of objects')
         if isinstance(call.get("function"), dict):
@@ -94,7 +100,7 @@ class ChatFormat(NamedTuple):
 
 
 def parse_if_json(value: Any, name: str) -> Any:
-    """A value that may be stored as a JSON string."""
+    """Parses `value` if it is stored as a JSON string. `name` says what the value is, for an error."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except json.JSONDecodeError as error:
@@ -102,7 +108,7 @@ def parse_if_json(value: Any, name: str) -> Any:
 
 
 def _try_render(renderer: PreTrainedTokenizerBase | ProcessorMixin, chat: list[Any]) -> str:
-    """Empty if the tokenizer or processor has no template that takes this chat."""
+    """The chat as the template renders it, or "" if there is no template or it refuses this chat."""
     try:
         return renderer.apply_chat_template(chat, tokenize=False)
     except Exception:  # a template is a program, and may raise anything
@@ -110,6 +116,7 @@ def _try_render(renderer: PreTrainedTokenizerBase | ProcessorMixin, chat: list[A
 
 
 def _adapted_part(part: Any, folder: Path) -> Any:
+    """One part of a message's content, with its image loaded or its null fields dropped."""
     if (path := image_path(part)) is not None:
         return {"type": "image", "image": images.load(folder / path)}
     return without_nulls(part) if isinstance(part, dict) else part

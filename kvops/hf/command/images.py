@@ -1,4 +1,4 @@
-"""A record's image files. Pillow is optional, so it is imported only for a job that has images."""
+"""Reads the image files that records name. Pillow is optional, so it is imported only when needed."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 
 
 def checked_digest(path: Path) -> str:
-    """Of the file's bytes. An image with too many pixels is refused from its header."""
+    """A digest of the image file's bytes. Raises a ValueError if its header shows too many pixels."""
     with contextlib.suppress(OSError):  # `load` reports a damaged image
         _open(path).close()
     return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
 
 
 def load(path: Path) -> Image:
-    """As a viewer shows it: upright, on white, in 8-bit RGB."""
+    """Loads an image as a viewer would show it: upright, with transparency on white, in 8-bit RGB."""
     from PIL import Image, ImageOps
 
     with _open(path) as file:
@@ -33,7 +33,7 @@ def load(path: Path) -> Image:
         if file.format == "PNG" and "transparency" in file.info:
             file.info["transparency"] = _scaled_color_key(file.info["transparency"], str(file.tile[0][3]))
         image = ImageOps.exif_transpose(file)
-    if has_16_bits:  # gray, which `convert` would clip. Pillow keeps the high byte of 16-bit colour itself
+    if has_16_bits:  # 16-bit gray, which `convert` would clip. Pillow itself scales 16-bit color
         samples = np.asarray(image)
         gray = np.where(samples == image.info.get("transparency", -1), 255, samples >> 8)
         image = Image.fromarray(gray.astype(np.uint8))
@@ -43,14 +43,20 @@ def load(path: Path) -> Image:
 
 
 def _scaled_color_key(key: Any, raw_mode: str) -> Any:
-    """Pillow scales these PNGs' samples to 8 bits, but not the value that marks a transparent pixel."""
+    """A PNG's transparent color, scaled to 8 bits.
+
+    Pillow scales 2-, 4- and 16-bit samples to 8 bits, but not the color key that marks a transparent pixel.
+    """
     if raw_mode == "RGB;16B":
         return tuple(x >> 8 for x in key)
     return key * {"L;2": 85, "L;4": 17}.get(raw_mode, 1)
 
 
 def _open(path: Path) -> ImageFile:
-    """The limit on pixels is Pillow's own. Its warning, at half as many, would name no file."""
+    """Opens an image without decoding it. A missing Pillow or too many pixels is a ValueError.
+
+    The limit on pixels is Pillow's own. Its warning at half that limit is silenced, since it names no file.
+    """
     try:
         from PIL import Image
     except ImportError:

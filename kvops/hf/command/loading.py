@@ -1,4 +1,4 @@
-"""Loading what a trainer saves, and telling it from any other model."""
+"""Loads kvops-generate's model or PEFT adapter, and computes the digests that identify it on resuming."""
 
 import hashlib
 import json
@@ -16,14 +16,19 @@ from kvops.hf.model.weights import checksum
 
 
 class LoadedModel(NamedTuple):
+    """A model, with all that the command needs to turn records into prompts for it."""
+
     model: UserModel
     tokenizer: PreTrainedTokenizerBase
-    processor: ProcessorMixin | None  # None unless it is needed for images
+    processor: ProcessorMixin | None  # None unless images, or the chat template, need one
     chat_format: ChatFormat
-    dropped: list[str]  # the options of its generation config that no request can have
+    dropped: list[str]  # the unsupported options that were cleared from the model's generation config
 
     def digest(self) -> str:
-        """Of its contents, not of its path. A job's file holds it, so it never changes."""
+        """A digest of the weights, config, vocabulary, chat template and LoRA scales, but not of the path.
+
+        `.job` files store it, so the way in which it is computed must never change.
+        """
         config = sorted((self.model.config.to_diff_dict() | {"transformers_version": None}).items())
         vocabulary = sorted(self.tokenizer.get_vocab().items())
         weights = checksum(self.model.parameters())
@@ -33,12 +38,13 @@ class LoadedModel(NamedTuple):
         return _digest(repr(contents))
 
     def buffers_digest(self) -> str:
-        """Of the buffers that a checkpoint stores. The rest, such as `inv_freq`, may differ by device."""
+        """A digest of the persistent buffers. The other buffers, such as `inv_freq`, may differ by device."""
         stored = {id(x) for x in self.model.state_dict(keep_vars=True).values()}
         buffers = [x for x in self.model.buffers() if id(x) in stored and x.numel()]
         return _digest(repr(checksum(buffers) if buffers else None))
 
     def processor_digest(self) -> str | None:
+        """A digest of the image processor's settings and chat template. None if no processor was loaded."""
         if self.processor is None:
             return None
         settings = self.processor.image_processor.to_dict(), self.processor.chat_template
@@ -46,6 +52,11 @@ class LoadedModel(NamedTuple):
 
 
 def load(name: str, dtype: str | None, device: torch.device, *, with_images: bool) -> LoadedModel:
+    """Loads the model or adapter `name` onto `device`, with its tokenizer, and its processor if needed.
+
+    `with_images` is whether any record has an image. Options that the engine does not support, such as beams,
+    are cleared from the model's generation config. Raises an OSError if loading fails.
+    """
     try:
         model, base = _load_model(name, dtype or ("float32" if device.type == "cpu" else "auto"), with_images)
         source = name if _has_file(name, "tokenizer_config.json") else base
@@ -64,14 +75,14 @@ def load(name: str, dtype: str | None, device: torch.device, *, with_images: boo
 
 
 def _load_model(name: str, dtype: str, with_images: bool) -> tuple[UserModel, str]:
-    """With the name of its base model, which is its own unless it is an adapter."""
+    """Loads a model, or a PEFT adapter on its base model. Also returns the base model's name, or `name`."""
     if find_adapter_config_file(name) is None or _has_file(name, CONFIG_NAME):
         return _auto_class(name, with_images).from_pretrained(name, dtype=dtype), name
     import peft
 
     base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
     weights = peft.load_peft_weights(name, "cpu")
-    # An adapter names its layers as the class that it was trained on does.
+    # An adapter's keys follow the class that it was trained on, so they show whether that had a vision tower.
     has_vision = any(part in key for key in weights for part in ("language_model.", "visual.", "vision_"))
     model = _auto_class(base, has_vision).from_pretrained(base, dtype=dtype)
     embedding = next(key for key, x in model.named_parameters() if x is model.get_input_embeddings().weight)
@@ -85,6 +96,7 @@ def _load_model(name: str, dtype: str, with_images: bool) -> tuple[UserModel, st
 
 
 def _auto_class(name: str, with_vision: bool) -> Any:
+    """The `AutoModelFor...` class with which to load `name`. A vision tower is loaded only if needed."""
     config = AutoConfig.from_pretrained(name)
     multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if multimodal and (with_vision or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
@@ -95,6 +107,7 @@ def _auto_class(name: str, with_vision: bool) -> Any:
 
 
 def _has_file(name: str, file: str) -> bool:
+    """Whether the folder or hub repository `name` has this file."""
     try:
         return cached_file(name, file) is not None
     except OSError:

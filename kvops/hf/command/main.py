@@ -1,4 +1,4 @@
-"""kvops-generate: from the records that are not done yet to requests, and from those to output lines."""
+"""kvops-generate's entry point: turns the unfinished records into requests, and those into output lines."""
 
 import argparse
 import contextlib
@@ -23,11 +23,12 @@ from kvops.hf.command.rank_group import Failed, Finished, RankGroup, log_once
 from kvops.hf.command.records import LOGPROBS, OPTIONS, BadFile, BadRecord, Record, added_fields, read_records
 from kvops.hf.engine.request import Request
 
-INTERRUPTED = 130  # as a shell reports it
+INTERRUPTED = 130  # the exit status for Ctrl-C, as a shell reports it
 MAX_FAILURES_NAMED = 100
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Runs the command. An expected failure is reported as one message, with no traceback."""
     args, options = parse(argv)
     try:
         complete_file(args, options)
@@ -38,6 +39,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _exit_with(message: str, status: int) -> None:
+    """Prints an error message, and ends the process with this exit status."""
     print(f"\nkvops-generate: {message}", file=sys.stderr, flush=True)
     if torch.distributed.is_initialized():
         os._exit(status)  # threads are waiting for other ranks, and would abort an orderly exit
@@ -45,6 +47,10 @@ def _exit_with(message: str, status: int) -> None:
 
 
 def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
+    """Completes each input record that the output file lacks. `options` are the flags' generation options.
+
+    Every record is checked before any is generated. Records that fail later are raised together at the end.
+    """
     if not args.input.is_file():
         raise BadFile(f"{args.input} is not a file")
     if args.output.exists() and (args.output.samefile(args.input) or not args.output.is_file()):
@@ -62,8 +68,8 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
             return (record for record in read_records(args.input) if record.line not in done)
 
         try:
-            loop.check(engine, (_numbered(loaded, record, args) for record in remaining()))
-        except (TypeError, ValueError) as error:  # an option's error has a subject of its own
+            job.check((record.line - 1, _prompt(loaded, record, args)) for record in remaining())
+        except (TypeError, ValueError) as error:  # drop `_name`'s "it" where an option is the subject
             raise BadFile(str(error).replace(": it: ", ": ", 1)) from None
         _complete(job, loaded, islice(remaining(), ranks.rank, None, ranks.size), args, ranks)
     if ranks.failures:
@@ -71,7 +77,7 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
 
 
 def _scan_input(args: argparse.Namespace) -> tuple[int, dict[str, str]]:
-    """The number of records, and a digest of each image by its path."""
+    """Validates the input file. Returns the number of records, and each image's digest by its path."""
     total, images, stray = 0, dict[str, str](), set[str]()
     for record in read_records(args.input, added_fields(args.logprobs)):
         total, stray = total + 1, stray | (record.fields.keys() & OPTION_LIKE_FIELDS)
@@ -86,6 +92,7 @@ def _scan_input(args: argparse.Namespace) -> tuple[int, dict[str, str]]:
 
 
 def _job(loaded: LoadedModel, args: argparse.Namespace, options: dict[str, Any]) -> Job:
+    """Sets up the engine for the whole run, with the flags' options as every record's defaults."""
     own = {
         "seed": args.seed,
         "tokenizer": loaded.tokenizer,
@@ -99,7 +106,10 @@ def _job(loaded: LoadedModel, args: argparse.Namespace, options: dict[str, Any])
 
 
 def _job_identity(loaded: LoadedModel, job: Job, args: argparse.Namespace) -> dict[str, Any]:
-    """All that decides the output, beside the records and their images."""
+    """All that decides the output, beside the records and their images.
+
+    The `.job` file stores this, so that an output is resumed only with the same model and options.
+    """
     return {
         "model": loaded.digest(),
         "buffers": loaded.buffers_digest(),
@@ -119,13 +129,14 @@ def _job_identity(loaded: LoadedModel, job: Job, args: argparse.Namespace) -> di
 def _complete(
     job: Job, loaded: LoadedModel, records: Iterator[Record], args: argparse.Namespace, ranks: RankGroup
 ) -> None:
-    """Reports each record to `ranks` as it finishes or fails.
+    """Generates the answers to `records`, and reports each record to `ranks` as it finishes or fails.
 
-    A prompt's place is its line, so resuming does not change its draws.
+    A prompt's index, which seeds its draws, is its line in the input, so resuming does not change them.
     """
     in_flight, finished = dict[int, Record](), defaultdict[int, list[Request]](list)
 
-    def prompts() -> Iterator[loop.Numbered]:
+    def prompts() -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yields (index, prompt) as the engine asks for more, and keeps each record until it finishes."""
         for record in records:
             try:
                 prompt = _numbered(loaded, record, args)
@@ -143,11 +154,13 @@ def _complete(
                 ranks.report(_result(loaded.tokenizer, in_flight.pop(place), in_order))
 
 
-def _numbered(loaded: Checkpoint, record: Record, args: argparse.Namespace) -> loop.Numbered:
-    return record.line - 1, _prompt(loaded, record, args), f"{args.input}, line {record.line}: it", {}
+def _name(source: Path, place: int) -> str:
+    """How the engine's error messages refer to the prompt at this index."""
+    return f"{source}, line {place + 1}: it"
 
 
 def _prompt(loaded: LoadedModel, record: Record, args: argparse.Namespace) -> dict[str, Any]:
+    """The record as the engine takes a prompt: the model's inputs, and the record's own options."""
     try:
         inputs = text.encode(loaded, record, args.input.parent, args.chat_template_kwargs)
         return inputs | options_of(record.fields)
@@ -157,7 +170,7 @@ def _prompt(loaded: LoadedModel, record: Record, args: argparse.Namespace) -> di
 
 
 def _failure_summary(source: Path, failures: list[Failed]) -> str:
-    """One line, which names the failed records by their causes."""
+    """The closing error message: one line that lists the failed records, grouped by cause."""
     by_cause = defaultdict[str, list[str]](list)
     for line, cause in sorted(failures)[:MAX_FAILURES_NAMED]:
         by_cause[" ".join(cause.split())].append(f"line {line}")
@@ -168,13 +181,14 @@ def _failure_summary(source: Path, failures: list[Failed]) -> str:
 
 
 def _result(tokenizer: PreTrainedTokenizerBase, record: Record, requests: list[Request]) -> Finished | Failed:
+    """The output line for a record whose `requests` (one for each sample) have all ended, or its failure."""
     for request in requests:
         if request.error is not None:
             cause = str(request.error).replace(request.name, "its answer")  # the user never sees request ids
             return Failed(record.line, cause or repr(request.error))
     first = requests[0]
     context = first.tokens[: first.start].tolist()
-    continues = text.continues(record.fields) and context == first.prompt_ids  # not after an encoder
+    continues = text.continues(record.fields) and context == first.prompt_ids  # false for an encoder-decoder
     answers = [x.answer[: len(x.answer) - (x.answer[-1] in x.options.end_tokens)] for x in requests]
     results: dict[str, Any] = {
         "completions": [text.decode(tokenizer, context if continues else [], answer) for answer in answers],

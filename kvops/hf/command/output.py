@@ -1,4 +1,7 @@
-"""The output file, which a job can be resumed from. A second file beside it says which job that is."""
+"""kvops-generate's output file, from which an interrupted job can be resumed.
+
+A `.job` file beside the output records the model and the options that wrote it.
+"""
 
 import fcntl
 import json
@@ -10,16 +13,16 @@ from typing import Any
 
 from kvops.hf.command.records import LOGPROBS, BadFile, added_fields, read_records, without_nulls
 
-FORMAT = 3  # of the job's file. Format 1 has no number, and formats 1 and 2 have no digest of the buffers
-FORMAT_1_NEW_TOKENS = 20  # its length, where neither a flag nor the checkpoint gave one
+FORMAT = 3  # of the `.job` file. Format 1 has no number, and formats 1 and 2 have no digest of the buffers
+FORMAT_1_NEW_TOKENS = 20  # format 1's max_new_tokens, where neither a flag nor the model gave one
 
 
 class Output:
-    """The locked output file. Its contents are not changed until `resume` has checked them all."""
+    """The output file, locked against other jobs. Nothing in it changes until `resume` has checked it all."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._job_path = path, path.with_name(f"{path.name}.job")
-        self.reasons = Counter[str]()  # why the answers in it ended
+        self.reasons = Counter[str]()  # the finish reasons of all the answers in the file
         self._file, self._lock = path.open("a+b"), threading.Lock()
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -27,7 +30,12 @@ class Output:
             raise BadFile(f"another job is writing {path}") from None
 
     def resume(self, source: Path, job: dict[str, Any], images: dict[str, str]) -> set[int]:
-        """The lines of `source` that are done. `job` and the `images`' digests decide the output."""
+        """Prepares the output for appending, and returns the line numbers of `source` that are already done.
+
+        `job` has the model's digests and the options, and `images` each image's digest by its path. Raises
+        `BadFile` if existing output came from another job or other input. Otherwise it drops a half-written
+        last line, and brings the `.job` file up to date.
+        """
         job, done = without_nulls(job), dict[int, int]()
         if os.fstat(self._file.fileno()).st_size:
             format, before = self._check_job(json.loads(json.dumps(job)))
@@ -45,6 +53,7 @@ class Output:
         return set(done)
 
     def write(self, line: bytes, reasons: list[str]) -> None:
+        """Appends one record's line, and counts its answers' finish reasons. Any thread may call this."""
         with self._lock:
             self.reasons.update(reasons)
             self._file.write(line)
@@ -54,6 +63,7 @@ class Output:
         self._file.close()
 
     def _check_input(self, source: Path, done: dict[int, int], changed_images: set[str]) -> None:
+        """Raises `BadFile` unless each finished record, and each of its images, is unchanged in `source`."""
         unmatched = dict(done)
         for record in read_records(source):
             same_fields = unmatched.get(record.line) == _record_hash(record.fields)
@@ -65,7 +75,10 @@ class Output:
             )
 
     def _check_job(self, job: dict[str, Any]) -> tuple[int, dict[str, str]]:
-        """Returns the format of the job's file, and the digests of its images."""
+        """Raises `BadFile` unless the `.job` file describes `job`, allowing for what older formats lack.
+
+        Returns that file's format number, and its images' digests.
+        """
         try:
             before = dict(json.loads(self._job_path.read_bytes()))
         except (OSError, ValueError, TypeError):
@@ -89,7 +102,11 @@ class Output:
         return format, images
 
     def _read_finished(self, added: tuple[str, ...]) -> tuple[dict[int, int], int]:
-        """A digest of each finished line's record, and the bytes before any half-written last line."""
+        """Reads the existing output, whose lines have the `added` fields beside the record's own.
+
+        Returns each finished record's hash by its input line, and the bytes before any half-written last
+        line.
+        """
         done, valid_bytes = dict[int, int](), 0
         self._file.seek(0)
         for number, text in enumerate(self._file, 1):
@@ -110,8 +127,10 @@ class Output:
         return done, valid_bytes
 
     def _refusal(self, cause: str) -> BadFile:
+        """The error for an output file that cannot be resumed."""
         return BadFile(f"{self._path} {cause}. Name another output, or delete this one to start over")
 
 
 def _record_hash(fields: dict[str, Any]) -> int:
+    """A hash of a record that ignores the order of its fields. It is valid only within this process."""
     return hash(json.dumps(fields, sort_keys=True))

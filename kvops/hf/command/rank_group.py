@@ -1,4 +1,7 @@
-"""The ranks of a job under torchrun, or its one process. Rank 0 alone touches the output."""
+"""The processes that share one kvops-generate job: torchrun's ranks, or a single process.
+
+Each rank generates its share of the records with its own copy of the model. Rank 0 alone writes the output.
+"""
 
 import datetime
 import os
@@ -19,23 +22,29 @@ RANK_TIMEOUT = datetime.timedelta(days=30)
 
 
 class Finished(NamedTuple):
+    """A record whose answers are all complete."""
+
     text: bytes  # the output line
-    reasons: list[str]
+    reasons: list[str]  # each answer's finish reason
     new_tokens: int
 
 
 class Failed(NamedTuple):
+    """A record that could not be completed."""
+
     line: int  # of the input
     cause: str
 
 
 def log_once(message: str) -> None:
-    """Once for all ranks."""
+    """Prints a message to stderr, on rank 0 only."""
     if os.environ.get("RANK", "0") == "0":
         print(f"kvops-generate: {message}", file=sys.stderr)
 
 
 class RankGroup:
+    """This process's rank and device, and its way to the output file at `path`. Use it in a `with` block."""
+
     def __init__(self, path: Path) -> None:
         self.rank, self.size = 0, 1
         if distributed.is_torchelastic_launched():
@@ -54,6 +63,7 @@ class RankGroup:
         return self
 
     def __exit__(self, error: Any, *_: Any) -> None:
+        """Unless the block raised, waits for every rank's results and prints a summary. Closes the output."""
         if error is None:
             if self._output is None:
                 distributed.send_object_list([None], 0)
@@ -70,7 +80,11 @@ class RankGroup:
             self._output.close()
 
     def start(self, source: Path, job: dict[str, Any], images: dict[str, str], total: int) -> set[int]:
-        """The lines that are done already."""
+        """Resumes the output, and returns on every rank the input's line numbers that are already done.
+
+        Rank 0 also starts the progress bar for `total` records, and a thread to receive from each other rank.
+        The other arguments are those of `Output.resume`.
+        """
         done: list[Any] = [None if self._output is None else self._output.resume(source, job, images)]
         if self.size > 1:
             distributed.broadcast_object_list(done, 0)
@@ -82,6 +96,7 @@ class RankGroup:
         return done[0]
 
     def report(self, result: Finished | Failed) -> None:
+        """Writes a finished record or notes a failed one. Other ranks send the result to rank 0 for that."""
         if self._output is None:
             distributed.send_object_list([result], 0)
         elif isinstance(result, Failed):
@@ -94,7 +109,7 @@ class RankGroup:
             self._progress.update()
 
     def _receive(self, rank: int) -> None:
-        """Report the results that `rank` sends, until it sends None."""
+        """On rank 0, reports the results that `rank` sends, until it sends None."""
         while True:
             message: list[Any] = [None]
             distributed.recv_object_list(message, rank)

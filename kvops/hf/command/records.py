@@ -1,4 +1,4 @@
-"""The input file, and what an output line is."""
+"""Reads and validates kvops-generate's input records, and formats its output lines."""
 
 import copy
 import json
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-LOGPROBS = "logprobs"  # is added too, if it was asked for
+LOGPROBS = "logprobs"  # the output's field for --logprobs
 OPTIONS, TEMPLATE_ARGUMENTS = "generation_options", "chat_template_kwargs"
 MEDIA = ("image", "images", "image_url", "audio", "video")  # keys of a message, or of a part of one
 
@@ -17,12 +17,16 @@ class BadFile(ValueError):
 
 
 class BadRecord(BadFile):
+    """A problem with one line of the input file."""
+
     def __init__(self, source: Path, line: int, cause: str) -> None:
         super().__init__(f"{source}, line {line}: {cause}")
         self.cause = cause
 
 
 class Record(NamedTuple):
+    """One line of the input: its number (from 1), its JSON text, and that text parsed."""
+
     line: int
     text: str
     fields: dict[str, Any]
@@ -33,19 +37,24 @@ class Record(NamedTuple):
         return f"{self.text[:-1].rstrip()}, {added[1:]}\n".encode()
 
     def images(self) -> list[str]:
-        """Their paths, as they are written."""
+        """The paths of the record's images, as the record spells them."""
         return _image_paths(self.messages())
 
     def messages(self) -> list[dict[str, Any]]:
+        """The record's chat, with any top-level images placed in it. Empty if the record has a "prompt"."""
         return _with_listed_images(self.fields)
 
 
 def added_fields(logprobs: bool) -> tuple[str, ...]:
+    """The names of the fields that an output line adds to its record."""
     return ("line", "completions", "finish_reasons", *[LOGPROBS] * logprobs)
 
 
 def read_records(path: Path, added: tuple[str, ...] = ()) -> Iterator[Record]:
-    """A record may not have a field that will be `added`."""
+    """Yields the records of a JSONL file, and raises `BadRecord` at the first invalid one.
+
+    `added` names the fields that the output will add, which a record may therefore not have.
+    """
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for line, text in enumerate(map(str.strip, file), 1):
             try:
@@ -56,16 +65,17 @@ def read_records(path: Path, added: tuple[str, ...] = ()) -> Iterator[Record]:
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """Tables fill their gaps with nulls, and templates ask whether a key is present."""
+    """Drops the fields that are None. Datasets fill gaps with nulls, and templates test for a key."""
     return {name: x for name, x in fields.items() if x is not None}
 
 
 def parts_of(message: dict[str, Any]) -> list[Any]:
+    """The parts of a message's content. Empty if the content is not a list."""
     return content if isinstance(content := message.get("content"), list) else []
 
 
 def image_path(part: Any) -> str | None:
-    """Of a part that is an image, in transformers' forms or OpenAI's."""
+    """The file path in a message's image part, in transformers' or OpenAI's form. None for other parts."""
     if not _is_image(part):
         return None
     path = _image_source(part)
@@ -82,6 +92,7 @@ def _is_image(part: Any) -> bool:
 
 
 def _image_source(image: dict[str, Any]) -> Any:
+    """An image part's path or URL, under whichever key it is stored. None for a bare placeholder."""
     return next(filter(None, map(image.get, ("path", "image", "url", "image_url"))), None)
 
 
@@ -90,7 +101,10 @@ def _image_paths(messages: list[dict[str, Any]]) -> list[str]:
 
 
 def _with_listed_images(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """The messages, with the record's "images" or "image" placed in them as TRL places them."""
+    """The record's messages, with its top-level "images" or "image" placed in them as TRL places them.
+
+    The images fill the messages' image placeholders, or else go before the text of the only user message.
+    """
     messages = fields.get("messages") or []
     if fields.get("images") and fields.get("image"):
         raise ValueError('it has both "images" and "image": expected one of them')
@@ -117,6 +131,7 @@ def _with_listed_images(fields: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _parse(text: str, added: tuple[str, ...]) -> dict[str, Any]:
+    """Parses and validates one input line. The ValueError for a bad one says how to fix it."""
     if "\0" in text or not _is_unicode(text):
         raise ValueError("it is not UTF-8 text: save the file as UTF-8")
     try:
@@ -138,6 +153,7 @@ def _parse(text: str, added: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _check_prompt(fields: dict[str, Any]) -> None:
+    """Raises a ValueError unless the record has either a valid "prompt" or valid "messages"."""
     prompt, messages = fields.get("prompt"), fields.get("messages")
     if (prompt is None) == (messages is None):
         raise ValueError('expected either "prompt" or "messages"')
@@ -159,6 +175,7 @@ def _is_message(x: Any) -> bool:
 
 
 def _unsupported_media(message: dict[str, Any]) -> str | None:
+    """The first kind of media in the message that is not an image part, such as audio. Else None."""
     parts = [x for x in parts_of(message) if isinstance(x, dict) and image_path(x) is None]
     kinds = [name for x in (message, *parts) for name in MEDIA if x.get(name)]
     types = [str(x.get("type")) for x in parts]
@@ -166,4 +183,5 @@ def _unsupported_media(message: dict[str, Any]) -> str | None:
 
 
 def _is_unicode(text: str) -> bool:
+    """Whether `text` has no lone surrogate, which undecodable bytes and bad JSON escapes both leave."""
     return text.encode(errors="replace").decode() == text

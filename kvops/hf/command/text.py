@@ -1,4 +1,4 @@
-"""From a record to a prompt's tokens, and from an answer's tokens back to text."""
+"""Tokenizes a record into a prompt, and detokenizes an answer, for kvops-generate."""
 
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,15 @@ from kvops.hf.command.records import TEMPLATE_ARGUMENTS, Record, parts_of, witho
 
 
 def encode(loaded: LoadedModel, record: Record, folder: Path, defaults: dict[str, Any]) -> dict[str, Any]:
-    """The model's inputs. Images are found from `folder`, and `defaults` are the template's arguments."""
+    """The model's inputs for a record: `input_ids` as a list, or the processor's tensors for a batch of one.
+
+    Image paths are relative to `folder`. `defaults` are the chat template's arguments, which the record's own
+    override.
+    """
     fields, tokenizer = record.fields, loaded.tokenizer
     if not (messages := record.messages()):
         ids = tokenizer(fields["prompt"])["input_ids"]
+        # A prompt that spells out the BOS token gets a second one from some tokenizers.
         bos = [tokenizer.bos_token_id]
         starts_twice = ids[:2] == bos * 2 and tokenizer("")["input_ids"][:1] == bos
         return {"input_ids": ids[starts_twice:]}
@@ -39,6 +44,7 @@ def encode(loaded: LoadedModel, record: Record, folder: Path, defaults: dict[str
 
 
 def _chat_ids(tokenizer: PreTrainedTokenizerBase, messages: list[Any], /, **arguments: Any) -> list[int]:
+    """Renders a chat and tokenizes it. Raises a ValueError if the template printed a list of parts raw."""
     text = tokenizer.apply_chat_template(messages, **arguments, tokenize=False)
     if any(parts and str(parts) in text for parts in map(parts_of, messages)):
         raise ValueError('the chat template takes a "content" of text, and no list of parts')
@@ -46,12 +52,12 @@ def _chat_ids(tokenizer: PreTrainedTokenizerBase, messages: list[Any], /, **argu
 
 
 def continues(fields: dict[str, Any]) -> bool:
-    """Whether the answer goes on from the record's own text, rather than beginning a turn."""
+    """Whether the answer continues the record's own text, rather than beginning an assistant's turn."""
     return fields.get("messages") is None or fields["messages"][-1]["role"] == "assistant"
 
 
 def decode(tokenizer: PreTrainedTokenizerBase, context: list[int], answer: list[int]) -> str:
-    """What `answer` adds to `context`. Decoded alone, it could lose its first space."""
+    """The text that the `answer` tokens add to `context`. Decoded alone, they could lose a leading space."""
     before, whole, alone = (
         tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         for ids in (context, context + answer, answer)
@@ -60,7 +66,7 @@ def decode(tokenizer: PreTrainedTokenizerBase, context: list[int], answer: list[
 
 
 def end_tokens(loaded: LoadedModel) -> list[int]:
-    """The checkpoint's, the tokenizer's, and the special token with which its template ends an answer."""
+    """The stop token ids: the model's EOS, the tokenizer's, and the chat template's end of turn."""
     tokenizer, ends = loaded.tokenizer, loaded.model.generation_config.eos_token_id
     ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
     special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}

@@ -1,4 +1,8 @@
-"""`attn_implementation="kvops"`: the kernel where it can express the call, else stock attention."""
+"""The attention function that transformers calls for `attn_implementation="kvops"`.
+
+A call runs on kvops' kernel if the kernel can express it, and otherwise on SDPA or the model's eager
+attention.
+"""
 
 import sys
 from typing import Any
@@ -16,7 +20,7 @@ from kvops.ops.library import wants_gradient
 
 NAME = "kvops"
 
-# Tensor arguments that are known to be safe. Any other might change what attention computes.
+# Tensor keyword arguments that the kernel handles or may ignore. Any other tensor might change the result.
 _SAFE_KWARGS = {
     "s_aux",
     "position_ids",
@@ -29,6 +33,7 @@ _SAFE_KWARGS = {
 
 
 def register() -> None:
+    """Adds kvops' attention and mask functions to transformers' registries, under `NAME`."""
     AttentionInterface.register(NAME, kvops_attention)
     AttentionMaskInterface.register(NAME, make_mask)
 
@@ -43,11 +48,17 @@ def kvops_attention(
     scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """`query` is [batch, heads, queries, head_dim], and the result is [batch, queries, heads, v_dim].
+    """Attention with the signature of transformers' `AttentionInterface`. Returns (output, weights or None).
 
-    `key` and `value` are [batch, kv_heads, keys, head_dim or v_dim], or both the same `CachedKV`.
+    `query` is [batch, heads, queries, head_dim], and the output is [batch, queries, heads, v_dim]. `key` and
+    `value` are [batch, kv_heads, keys, head_dim or v_dim], or both the same `CachedKV`, which stands for keys
+    and values that stay in kvops' cache. `attention_mask` is what `make_mask` returned: `Bounds`, or an
+    additive [batch, 1, queries, keys] mask. Raises `Unsupported` if no back end can serve the call.
     """
-    query, key = computed(query), computed(key)  # in a layer with no RoPE, their norms are still deferred
+    query, key = (
+        computed(query),
+        computed(key),
+    )  # in a layer with no RoPE, the q and k norms are still pending
     kwargs |= {"dropout": dropout, "scaling": scaling}
     options: Any = {"scale": scaling, "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
     extras = [name for name, x in kwargs.items() if isinstance(x, torch.Tensor) and name not in _SAFE_KWARGS]
@@ -91,6 +102,7 @@ def kvops_attention(
 
 
 def _kernel_takes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether kvops' attention kernel supports these heads and this dtype. It has no backward pass."""
     heads_fit = max(key.shape[3], value.shape[3]) <= MAX_HEAD_DIM and key.shape[1] == value.shape[1]
     return heads_fit and query.dtype in DTYPES and not wants_gradient((query, key, value))
 

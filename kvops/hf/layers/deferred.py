@@ -1,7 +1,7 @@
-"""Tensors whose computation waits for the next operation, so that one kernel can do both.
+"""Lazy tensors, whose computation waits for the next operation so that one kernel can do both.
 
-The model's own forward still runs, and decides what is computed. An operation that cannot be fused computes
-the ordinary tensor first.
+The fused forwards in this folder return them. The model's own forward still runs, and decides what is
+computed: an operation that cannot be fused first turns the lazy tensor into an ordinary one.
 """
 
 from typing import Any
@@ -15,7 +15,10 @@ from kvops.torch_internals import map_instances, tensor_without_data
 
 
 class Deferred(torch.Tensor):
-    """An operation on `x` that keeps its shape and type."""
+    """A pending operation on `x`, whose result has the shape and the dtype of `x`.
+
+    The tensor has no storage. `result` is None until the operation has run.
+    """
 
     x: torch.Tensor
     result: torch.Tensor | None
@@ -26,6 +29,7 @@ class Deferred(torch.Tensor):
         return self
 
     def compute(self) -> torch.Tensor:
+        """Runs the pending operation by itself, with no fusion."""
         raise NotImplementedError
 
     def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
@@ -33,14 +37,16 @@ class Deferred(torch.Tensor):
         raise NotImplementedError
 
     def set_result(self, result: torch.Tensor) -> None:
+        """Records the operation's result, whether `compute` or a fused kernel produced it."""
         vars(self).clear()  # free the operands, which are large in a prefill
         self.result = result
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Offers each torch call to `fuse`, and runs it on ordinary tensors if it cannot be fused."""
         operands = args
         if func.__name__ in ("add", "mul") and len(args) == 2 and not isinstance(args[0], Deferred):
-            operands = args[::-1]
+            operands = args[::-1]  # both commute, so put the deferred operand first
         if operands and isinstance(operands[0], Deferred) and not kwargs:
             result = operands[0].fuse(func.__name__, *operands[1:])
             if result is not None:
@@ -49,11 +55,13 @@ class Deferred(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Calls `func` with each deferred argument replaced by its computed result."""
         args, kwargs = map_instances(Deferred, computed, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 def computed(x: Any) -> Any:
+    """The ordinary tensor that a `Deferred` stands for, computed now if need be. Else `x` itself."""
     if not isinstance(x, Deferred):
         return x
     if x.result is None:
@@ -62,11 +70,15 @@ def computed(x: Any) -> Any:
 
 
 def is_pending(x: Any, kind: type[Deferred]) -> bool:
+    """Whether `x` is a deferred tensor of this kind whose operation has not run yet."""
     return isinstance(x, kind) and x.result is None
 
 
 class Summed(Deferred):
-    """The sum of `parts` along their first axis, left for the next norm's kernel."""
+    """The sum of a split-K product's partial results, left for the next norm's kernel to add up.
+
+    `parts` is [splits, ..., hidden], and the sum is [..., hidden]. `x` is the first part, kept for its shape.
+    """
 
     parts: torch.Tensor
     result_dtype: torch.dtype
@@ -80,6 +92,7 @@ class Summed(Deferred):
         return strided_sum(self.parts, 0, out=torch.empty_like(self.x, dtype=self.result_dtype))
 
     def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
+        """A reshape stays deferred, and an addition to a `Residual` joins that residual."""
         reshapes = operation in ("view", "reshape") and args and all(type(x) is int for x in args)
         if reshapes and self.result is None:
             return Summed(self.parts.view(len(self.parts), *args), self.result_dtype)
@@ -89,11 +102,15 @@ class Summed(Deferred):
 
 
 def deferred_sum(parts: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The sum of `parts`, [splits, ..., hidden], as `dtype`. It is deferred unless there is nothing to do."""
     return parts[0] if len(parts) == 1 and parts.dtype == dtype else Summed(parts, dtype)
 
 
 class Residual(Deferred):
-    """`x + branch`, left for the next norm's kernel to add. Adding to a Residual gives another Residual."""
+    """`x + branch`, left for the next norm's kernel to add. Adding to a Residual gives another Residual.
+
+    With no `branch` it is just `x`, marked so that the model's next residual add is deferred.
+    """
 
     def __init__(self, x: torch.Tensor, branch: torch.Tensor | None = None) -> None:
         self.branch = branch
@@ -104,6 +121,7 @@ class Residual(Deferred):
         return self.x.add(computed(self.branch))
 
     def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
+        """Defers `self + branch`, if the norm's kernel can add the two and the sum has this dtype."""
         if operation != "add" or len(args) != 1:
             return None
         x, (branch,) = computed(self), args
@@ -124,6 +142,7 @@ class Activated(Deferred):
         return self.activation(self.x)
 
     def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
+        """Computes `activation(x) * up` in one kernel."""
         if operation != "mul" or self.result is not None or len(args) != 1:
             return None
         alike = fused.can_fuse(self.x, up := args[0]) and self.x.shape == up.shape
@@ -140,6 +159,7 @@ class Normed(Deferred):
         return fused.rms_norm(self.x, self.head_norm)[1]
 
     def fuse(self, operation: str, *args: Any) -> torch.Tensor | None:
+        """Stays deferred through the transpose to [batch, heads, tokens, head_dim] that comes before RoPE."""
         if operation == "transpose" and self.result is None and args == (1, 2):
             return Normed(self.x.transpose(1, 2), self.head_norm)
         return None

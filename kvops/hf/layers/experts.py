@@ -23,7 +23,10 @@ from kvops.ops.library import wants_gradient
 
 
 def routed_forwards(model: PreTrainedModel) -> dict[Module, Forward]:
-    """Forwards for the experts modules whose config chooses their back end, unless it is the user's own."""
+    """Graph-safe forwards for the model's experts modules, which decode steps need even with fusion off.
+
+    A module keeps its own forward if the user has patched it, or has registered its experts back end.
+    """
     if backend(model.device) == "torch":
         return {}
     forwards, stock = dict[Module, Forward](), functools.cache(is_stock)
@@ -36,7 +39,11 @@ def routed_forwards(model: PreTrainedModel) -> dict[Module, Forward]:
 
 
 def fuse_experts(model: Module, survey: Survey, *, for_steps: bool) -> None:
-    """A block of experts in five launches, with its weighted sum left to the next norm."""
+    """Adds fused forwards to `survey` for each MoE block's router and experts, where probes admit them.
+
+    A block then takes five launches, and its weighted sum is left to the next norm. `for_steps` is whether
+    the twin is for decode steps; a prefill's twin is fused only where the kernel beats cuBLAS.
+    """
     for block in model.modules():
         module: AnyModule = block._modules.get("experts")
         function = None if module is None else internals.experts_function(module)
@@ -53,13 +60,18 @@ def fuse_experts(model: Module, survey: Survey, *, for_steps: bool) -> None:
 
 
 def _is_router(module: AnyModule) -> bool:
+    """Whether the module looks like a top-k router: one weight matrix, an optional bias, and a `top_k`."""
     parameters = {name for name, x in module._parameters.items() if x is not None}
     plain = parameters - {"bias"} == {"weight"} and not (module._modules or module._buffers)
     return plain and module.weight.ndim == 2 and type(getattr(module, "top_k", None)) is int
 
 
 def _fused_router(routing: probes.Routing, twin: AnyModule, *args: Any, **kwargs: Any) -> Any:
-    """Returns the logits [tokens, experts], and the shares and the choices [tokens, top_k]."""
+    """A router's forward as one product and one top-k kernel, or its own code if the kernel does not suit.
+
+    Takes [tokens, hidden]. Returns the logits [tokens, experts], and the routing weights and the expert ids,
+    both [tokens, top_k].
+    """
     if len(args) == 1 and not kwargs and fused.can_mix(x := args[0]) and x.ndim == 2:
         layer = linear.Linear(twin.weight, twin._parameters.get("bias"))
         autocast = facts.autocast(x.device)
@@ -76,7 +88,7 @@ def _fused_router(routing: probes.Routing, twin: AnyModule, *args: Any, **kwargs
 
 
 def _expert_weights(twin: Module) -> list[tuple[torch.Tensor, torch.Tensor | None]] | None:
-    """The weight and the bias of its two products, if the kernel takes them."""
+    """(weight, bias) of the experts' up and down projections, or None if the kernel cannot take them."""
     names = "gate_up_proj" if twin.has_gate else "up_proj", "down_proj"
     both = [(getattr(twin, name), getattr(twin, f"{name}_bias") if twin.has_bias else None) for name in names]
     return both if all(experts.takes(*x) and not wants_gradient(x[:1]) for x in both) else None
@@ -85,7 +97,10 @@ def _expert_weights(twin: Module) -> list[tuple[torch.Tensor, torch.Tensor | Non
 def _routed_experts(
     twin: Module, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
-    """`x` and the result are [tokens, hidden]. `choices` (expert ids) and `weights` are [tokens, top_k]."""
+    """An experts module's forward as two grouped products with no host sync, around its own activation.
+
+    `x` and the result are [tokens, hidden]. `choices` (expert ids) and `weights` are [tokens, top_k].
+    """
     if (both := _expert_weights(twin)) is None:
         return type(twin).forward(twin, x, choices, weights)
     up, down = both
@@ -105,7 +120,11 @@ def _fused_experts(
     choices: torch.Tensor,
     weights: torch.Tensor,
 ) -> torch.Tensor:
-    """As `_routed_experts`."""
+    """As `_routed_experts`, but the products also apply the gated activation and the routing weights.
+
+    The activation is GELU if `gelu`, else SiLU. If `before_norm`, only a fused norm reads the result, so the
+    sum over each token's experts is deferred to that norm.
+    """
     if backend(x.device) == "torch" or (both := _expert_weights(twin)) is None:
         return type(twin).forward(twin, x, choices, weights)
     up, down = both
@@ -121,7 +140,10 @@ def _fused_experts(
 def _longcat_experts(
     twin: AnyModule, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
-    """LongCat's forward, which has no back ends in transformers 5.17. Experts with no weights return `x`."""
+    """`_routed_experts` for LongCat-Flash, whose experts have no back ends in transformers 5.17.
+
+    An expert id past the last weight is a zero-computation expert, which returns its input.
+    """
     up, down = twin.gate_up_proj, twin.down_proj
     if not (experts.takes(up, None) and experts.takes(down, None)) or x.dtype != up.dtype:
         return type(twin).forward(twin, x, choices, weights)
@@ -132,5 +154,5 @@ def _longcat_experts(
 
 
 def _weighted_sum(y: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """Sum `y`, [tokens, top_k, hidden], over each token's experts."""
+    """Sums `y`, [tokens, top_k, hidden], over each token's experts, with `weights` [tokens, top_k]."""
     return (y * weights.reshape(len(y), -1, 1)).sum(1)

@@ -1,4 +1,4 @@
-"""What a replacement forward is, and how one is made from a module's own."""
+"""The types of a twin's replacement forwards, and ways to derive one from a module's own function."""
 
 import inspect
 import types
@@ -11,13 +11,16 @@ from torch.nn import Module
 # attribute as `Tensor | Module`, so a type checker would reject most uses of one.
 AnyModule = Any
 Forward = Callable[..., Any]  # takes the twin first, as a method does
-Methods = Mapping[tuple[Module, str], Forward]  # by a module and a method's name
+Methods = Mapping[tuple[Module, str], Forward]  # replacements, keyed by (module, method name)
 
 
 def rebuilt(
     function: types.FunctionType, swap: Callable[[Any], Any], namespace: dict[str, Any] | None = None
 ) -> types.FunctionType:
-    """`function` with `swap` applied to its closure, and `namespace` as globals. Other cells stay shared."""
+    """A copy of `function` with `swap` applied to each value in its closure, and `namespace` as globals.
+
+    Cells that `swap` leaves alone stay shared. If nothing would differ, `function` itself is returned.
+    """
     cells = list(function.__closure__ or ())
     for i, cell in enumerate(cells):
         if cell != types.CellType() and (swapped := swap(cell.cell_contents)) is not cell.cell_contents:
@@ -32,7 +35,11 @@ def rebuilt(
 
 
 def in_plain_torch(forward: Any) -> Forward:
-    """`forward`, with its module's functions out of the decorators that would swap in a package's kernels."""
+    """A copy of `forward` that calls the plain torch versions of the functions in its source file.
+
+    transformers decorates those functions to swap in the GPU kernels of optional packages, which a probe on
+    the CPU cannot run. The copy's globals have the functions without their decorators.
+    """
     inner = inspect.unwrap(forward)
     namespace = dict(inner.__globals__)
     for name, x in inner.__globals__.items():

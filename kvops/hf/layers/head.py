@@ -1,6 +1,7 @@
-"""Logits a chunk at a time, by the model's own head and whatever its forward does around that.
+"""Computes logits a chunk of positions at a time, so that scoring never holds [tokens, vocab] at once.
 
-The forward is called once for each chunk. Its decoder runs the first time, and then gives that result again.
+The model's own forward is called for each chunk, so its LM head, softcap and logit scale all apply. The
+decoder runs only in the first call, and later calls reuse its output.
 """
 
 import contextvars
@@ -22,11 +23,15 @@ _decoder_outputs = contextvars.ContextVar[dict[Module, Any] | None]("decoder_out
 
 
 def rows_in_a_chunk(model: PreTrainedModel) -> int:
+    """How many positions' logits to compute at once."""
     return max(CHUNK_LOGITS // facts.vocabulary_size(model), 1)
 
 
 def decoder_calls(model: PreTrainedModel) -> Methods:
-    """For the twins of the decoder and of the modules around it. Empty if the head cannot run apart."""
+    """Twin methods that let `in_chunks` run the decoder, and the modules that wrap it, only once.
+
+    Empty if the model takes no `logits_to_keep`, or has no decoder that is separate from its head.
+    """
     decoder = model.get_decoder() if internals.keeps_some_logits(model) else model
     name = next((name for name, module in model.named_modules() if module is decoder), "")
     path = [name.rsplit(".", depth)[0] for depth in range(name.count(".") + 1)] if name else []
@@ -34,13 +39,17 @@ def decoder_calls(model: PreTrainedModel) -> Methods:
 
 
 def in_chunks(forward: Callable[..., Any], chunks: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """The logits at each of those chunks of positions, from a twin that has the `decoder_calls`."""
+    """Yields the logits, [batch, positions, vocab], for each 1-D tensor of positions in `chunks`.
+
+    `forward` is a twin that has the `decoder_calls`, with its inputs bound.
+    """
     context = contextvars.copy_context()
     context.run(_decoder_outputs.set, {})
     return (context.run(forward, logits_to_keep=positions).logits for positions in chunks)
 
 
 def _call_once(twin: Module, *args: Any, **kwargs: Any) -> Any:
+    """Calls a decoder's twin, hooks included. Within `in_chunks`, later calls return the first output."""
     if (results := _decoder_outputs.get()) is not None and twin in results:
         return results[twin]
     result = getattr(type(twin), CALL_WITH_HOOKS)(twin, *args, **kwargs)

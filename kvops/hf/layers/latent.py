@@ -1,7 +1,8 @@
-"""Multi-head latent attention (MLA) that reads the compressed cache in place.
+"""Multi-head latent attention (MLA) that reads the compressed cache in place, by weight absorption.
 
-The cache holds a latent and a RoPE key for each token, and `expand_kv` would widen all of them with
-`kv_b_proj`. That map is linear, so its key half can act on the query, and its value half on the result.
+The cache holds a latent and a RoPE key for each token, and the model's `expand_kv` would decompress all of
+them with `kv_b_proj`. That map is linear, so its key half can act on the query instead, and its value half on
+the attention's output.
 """
 
 from __future__ import annotations
@@ -27,7 +28,10 @@ EXPAND = "expand_kv"
 
 
 def absorbed_expansions(model: Module) -> dict[tuple[Module, str], Forward]:
-    """An `expand_kv` for each module that can be folded. In other latent modules, the call falls back."""
+    """A replacement `expand_kv` for each MLA module whose `kv_b_proj` can be absorbed.
+
+    Any other MLA module touches the cache's placeholder in its own `expand_kv`, and the call falls back.
+    """
     known = functools.cache(lambda expand: is_stock(expand) and probes.expands_latents(expand))
     return {
         (module, EXPAND): _absorbed_expand_kv
@@ -40,7 +44,7 @@ def absorbed_expansions(model: Module) -> dict[tuple[Module, str], Forward]:
 
 
 def _is_linear(layer: AnyModule) -> bool:
-    """Whether it is a plain, LoRA or DoRA linear layer, with no bias, dropout or user code."""
+    """Whether `layer` is a pure matrix product: a plain, LoRA or DoRA linear layer with no user code."""
     lora = getattr(sys.modules.get("peft.tuners.lora"), "Linear", None)
     if type(layer) not in (torch.nn.Linear, lora) or any(ambient_hooks()) or not is_stock(type(layer)):
         return False
@@ -48,6 +52,7 @@ def _is_linear(layer: AnyModule) -> bool:
 
 
 def _keeps_linear(part: Module) -> bool:
+    """Whether this submodule adds no bias, active dropout, hook, patch, or LoRA variant but DoRA."""
     biased = part._parameters.get("bias") is not None
     drops = isinstance(part, torch.nn.Dropout) and is_training(part)
     variants = {type(x).__name__ for x in vars(part).get("lora_variant", {}).values()}
@@ -55,13 +60,20 @@ def _keeps_linear(part: Module) -> bool:
 
 
 def _effective_weight(layer: Module, latent: torch.Tensor) -> torch.Tensor:
-    """The layer's matrix, [outputs, rank]. With adapters, it comes from running the layer on an identity."""
+    """The matrix by which `layer` multiplies, [outputs, rank].
+
+    With adapters or quantized weights, it is found by running the layer on an identity matrix.
+    """
     if isinstance(layer, torch.nn.Linear) and type(layer.weight) is torch.nn.Parameter:
         return layer.weight
     return layer(torch.eye(latent.shape[3], dtype=latent.dtype, device=latent.device)).T
 
 
 def _absorbed_expand_kv(twin: AnyModule, latent: Any, k_rope: Any) -> tuple[Any, Any]:
+    """Replaces `expand_kv`: returns key and value placeholders whose `attend` absorbs `kv_b_proj`.
+
+    If `latent` and `k_rope` are real tensors and not the cache's placeholder, the module's own code runs.
+    """
     if not isinstance(latent, CachedKV) or k_rope is not latent:
         return getattr(type(twin), EXPAND)(twin, latent, k_rope)
     cached, rank = latent, latent.last_keys.shape[3]
@@ -72,6 +84,7 @@ def _absorbed_expand_kv(twin: AnyModule, latent: Any, k_rope: Any) -> tuple[Any,
     def attend(
         q: torch.Tensor, *, scale: float | None, softcap: Any, sinks: Any, **padding: Any
     ) -> torch.Tensor:
+        """From `q`, [batch, heads, queries, nope + rope], to [batch, heads, queries, v_dim]."""
         if softcap is not None or sinks is not None:
             raise Unsupported("its latent attention has a softcap or sinks")
         folded = torch.cat([torch.einsum("bhqn,hnr->bhqr", q[..., :nope], to_keys), q[..., nope:]], 3)

@@ -1,6 +1,7 @@
-"""Long RoPE for packed tokens. Stock picks its frequencies by the longest row; here each token has its own.
+"""LongRoPE (Phi-3) for a packed batch, in which short and long sequences need different frequencies.
 
-A token of a long text is given the position `~p`, which is negative.
+transformers picks one set of frequencies for the whole batch, by its longest row. Here each token picks its
+own: a token of a sequence that is past the threshold is given the position `~p`, which is negative.
 """
 
 import functools
@@ -19,6 +20,7 @@ Frequencies = tuple[tuple[float, ...], ...]  # the inverse frequencies for short
 
 
 def long_rope_forwards(model: PreTrainedModel) -> dict[Module, Forward]:
+    """A per-token forward for each LongRoPE rotary embedding. Empty if the model has none."""
     if (limit := facts.long_rope_from(model)) is None:
         return {}
     rotaries = [x for x in model.modules() if vars(x).get("rope_type") == "longrope"]
@@ -27,7 +29,11 @@ def long_rope_forwards(model: PreTrainedModel) -> dict[Module, Forward]:
 
 @in_full_precision
 def _checked_forward(rotary: AnyModule, limit: int) -> Forward:
-    """Its own code gives both sets of frequencies, on a copy, and has to agree on the angles."""
+    """Builds the per-token forward for `rotary`, whose frequencies change past `limit` tokens.
+
+    A CPU copy of the module runs just below and just above the limit, which gives both sets of frequencies.
+    Raises `Unsupported` if the module is patched, or if the new forward does not give the same cos and sin.
+    """
     x, short = torch.zeros(1, device="cpu"), torch.arange(limit, device="cpu")[None, -4:]
     frequencies, expected = [], []
     for positions in (short, short + 1):
@@ -46,7 +52,7 @@ def _checked_forward(rotary: AnyModule, limit: int) -> Forward:
 
 @functools.cache
 def _frequency_table(frequencies: Frequencies, device: torch.device) -> torch.Tensor:
-    """It is never freed, since graphs point to it."""
+    """The frequencies as a [2, rotary / 2] tensor. It is cached for good, since CUDA graphs point to it."""
     with torch.inference_mode(False):
         return torch.tensor(frequencies, dtype=torch.float32, device=device)
 
@@ -54,6 +60,10 @@ def _frequency_table(frequencies: Frequencies, device: torch.device) -> torch.Te
 def _per_token_cos_sin(
     frequencies: Frequencies, rotary: AnyModule, x: torch.Tensor, position_ids: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
+    """The rotary embedding's forward: cos and sin, [batch, tokens, rotary], in the dtype of `x`.
+
+    `position_ids` is [batch, tokens]. A negative `~p` means position `p` with the long frequencies.
+    """
     (short, long), position = _frequency_table(frequencies, x.device), position_ids[..., None]
     angles = torch.where(position < 0, ~position * long, position * short).repeat(1, 1, 2)
     return tuple((y * rotary.attention_scaling).to(x.dtype) for y in (angles.cos(), angles.sin()))

@@ -1,4 +1,7 @@
-"""The mask function for kvops attention: `Bounds` where they can express the mask, else a dense mask."""
+"""The mask function that transformers calls for `attn_implementation="kvops"`.
+
+A causal or sliding-window mask becomes `Bounds`, which the kernel takes. Any other becomes a dense mask.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -22,18 +25,19 @@ _MASK_FUNCTIONS = (
 
 
 class Padding(NamedTuple):
-    seq_starts: torch.Tensor | None = None  # [batch]: each row's count of leading padding, if any has some
-    holes: torch.Tensor | None = None  # [batch, keys]: the mask as bools, if padding follows a token
+    seq_starts: torch.Tensor | None = None  # [batch]: each row's left padding. None if no row is padded
+    holes: torch.Tensor | None = None  # [batch, keys]: the mask as bools. None if all padding is on the left
 
 
 def padding_of(attention_mask: torch.Tensor) -> Padding:
+    """Describes the padding in `attention_mask`, [batch, keys]. It syncs with the device once."""
     real = attention_mask.bool()
     padded, has_holes = torch.stack([~real.all(), (real[:, :-1] & ~real[:, 1:]).any()]).tolist()
     return Padding((real.cumsum(1) == 0).sum(1) if padded else None, real if has_holes else None)
 
 
 def _definition(function: Any) -> Any:
-    """A function's code and all that it closes over, as a value to compare."""
+    """A mask function's code and closure, as a value that is equal for two closures that were built alike."""
     if isinstance(function, tuple):
         return tuple(map(_definition, function))
     if inspect.isfunction(function):
@@ -45,13 +49,16 @@ def _definition(function: Any) -> Any:
 
 
 def are_defined_as_usual() -> bool:
-    """Whether the functions that `_is_plain` knows by their names are still transformers' of those names."""
+    """Whether transformers' mask functions, with which `_is_plain` compares a mask, are all unpatched."""
     found = [(name, getattr(masking_utils, name)) for name in _MASK_FUNCTIONS]
     return all(inspect.isfunction(x) and from_library(x) and x.__code__.co_name == name for name, x in found)
 
 
 def _is_plain(mask_function: Callable[..., Any], window: int | None, chunked: bool = False) -> bool:
-    """Whether the mask is causal, or has a window of the expected kind. Its size cannot tell."""
+    """Whether `mask_function` is transformers' causal mask, or its sliding or chunked mask of `window`.
+
+    The window's size alone cannot tell, since a model may combine the mask with overlays of its own.
+    """
     if window is None:
         return mask_function is masking_utils.causal_mask_function
     if torch.compiler.is_dynamo_compiling():
@@ -64,6 +71,10 @@ def _is_plain(mask_function: Callable[..., Any], window: int | None, chunked: bo
 
 
 def make_mask(**arguments: Any) -> Bounds | torch.Tensor | None:
+    """The attention mask for one forward pass, from the arguments of transformers' `eager_mask`.
+
+    Returns `Bounds` if they can express the mask, and else the additive [batch, 1, queries, keys] mask.
+    """
     bounds = _as_bounds(**arguments)
     return masking_utils.eager_mask(**arguments) if bounds is None else bounds
 
@@ -80,6 +91,11 @@ def _as_bounds(
     local_size: int | None = None,
     **kwargs: Any,
 ) -> Bounds | None:
+    """The mask as `Bounds`, or None if it needs a dense mask. `attention_mask` is [batch, keys].
+
+    If `kv_length` is a `KeyCount`, the keys stay in kvops' cache and no dense mask can be built, so a mask
+    that `Bounds` cannot express raises `Unsupported`.
+    """
     if isinstance(attention_mask, Bounds):
         return attention_mask
     if isinstance(kv_length, KeyCount):

@@ -1,4 +1,4 @@
-"""All the methods that a twin has in i of its modules' own."""
+"""Collects the methods that a model's twin runs in place of its modules' own. The runner calls this."""
 
 import weakref
 from typing import Any
@@ -26,6 +26,12 @@ _surveys = weakref.WeakKeyDictionary[Module, tuple[Any, dict[Any, _ByIndex]]]()
 def adapted_methods(
     model: Module, model_snapshot: Snapshot, *, fuse: bool, for_steps: bool, on_pages: bool
 ) -> Methods:
+    """The replacement methods for one kind of twin, keyed by (module, method name).
+
+    `fuse` asks for the fused kernels, `for_steps` for a twin that runs decode steps rather than an eager
+    prefill, and `on_pages` for one that runs packed tokens on the paged cache. Probing is slow, so its
+    results are reused for as long as `model_snapshot` shows that the model has not changed.
+    """
     modules, kind = list(model.modules()), (fuse, for_steps, on_pages)
     facts, by_kind = _surveys.get(model, (None, {}))
     if facts != model_snapshot.facts or not model_snapshot.complete:
@@ -41,6 +47,7 @@ def adapted_methods(
 
 
 def _survey(model: Module, model_snapshot: Snapshot, fuse: bool, for_steps: bool, on_pages: bool) -> Methods:
+    """Probes the model's modules, and returns the replacements that they admit. Nothing here is cached."""
     survey = Survey(model_snapshot.stock)
     if fuse and not any(ambient_hooks()):
         fuse_small_layers(model, survey)
@@ -51,4 +58,5 @@ def _survey(model: Module, model_snapshot: Snapshot, fuse: bool, for_steps: bool
 
 
 def _as_methods(forwards: dict[Module, Forward]) -> dict[tuple[Module, str], Forward]:
+    """Keys each replacement as its module's `forward`."""
     return {(module, "forward"): forward for module, forward in forwards.items()}

@@ -1,6 +1,7 @@
-"""Placeholders for what a graph cannot give a model: its cached keys and values, its mask, and their length.
+"""Placeholders for what a CUDA graph cannot give a model: its cached keys and values, mask and key count.
 
-A model that only passes them on to attention works as usual. Any other use raises `Unsupported`.
+A model that only passes them on to attention works as usual. Any other use raises `Unsupported`, and the call
+falls back to transformers' own code.
 """
 
 import dataclasses
@@ -26,6 +27,8 @@ class _NoSuchAttribute(Unsupported, AttributeError):
 
 
 class Placeholder:
+    """An object whose attributes, operators and torch functions all raise `Unsupported(reason)`."""
+
     reason: str
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -36,6 +39,7 @@ class Placeholder:
         raise Unsupported(cls.reason)
 
     def refuse(self, *args: Any) -> NoReturn:
+        """Stands in for every operator in `_USES`."""
         raise Unsupported(self.reason)
 
 
@@ -50,30 +54,37 @@ class CachedKV(Placeholder):
     attend: Callable[..., torch.Tensor]
     attend_latent: Callable[..., torch.Tensor]
     window: int | None
-    last_keys: torch.Tensor  # this pass's, [batch, kv_heads, tokens, head_dim]
+    last_keys: torch.Tensor  # the keys that this pass appended, [batch, kv_heads, tokens, head_dim]
     last_values: torch.Tensor
     reason = "the model works on its cached keys and values before attention"
 
-    def to(self, *args: Any, **kwargs: Any) -> Self:  # layers that share keys pass them on through this
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Does nothing. Layers that share another layer's keys call `to` on them before attention."""
         return self
 
 
 @dataclasses.dataclass(eq=False)
 class KeyCount(Placeholder):
-    """The number of keys, which changes from replay to replay. It carries what the mask function needs."""
+    """Stands for the number of keys, which changes from replay to replay.
+
+    transformers hands it to the mask function as `kv_length`, so it also carries what that function needs.
+    """
 
     seq_starts: torch.Tensor | None = None
-    compiled: bool = False  # if so, an earlier eager pass has shown that the masks are plain
+    compiled: bool = False  # under torch.compile, where an earlier eager pass has checked the masks
     chunked: bool = False  # whether the cache's windows are chunks
     reason = "the model computes with the number of its keys"
 
 
 @dataclasses.dataclass(eq=False)
 class Bounds(Placeholder):
-    """A causal mask, as `kvops.attention` takes it."""
+    """Stands for a causal mask, in the terms that `kvops.attention` takes.
+
+    `seq_lens` and `seq_starts` are [batch]: each row attends to its keys from `seq_starts` up to `seq_lens`.
+    """
 
     window: int | None
-    keys: int | None = None  # the number of keys that it was made for; None if they stay in the cache
+    keys: int | None = None  # how many keys the mask was made for; None if the keys stay in the cache
     seq_lens: torch.Tensor | None = None
     seq_starts: torch.Tensor | None = None
     # With a StaticCache, transformers passes the mask through mask creation again, which leaves it alone
@@ -90,7 +101,7 @@ class Bounds(Placeholder):
         self.refuse()
 
     def dense(self, q: torch.Tensor, keys: int) -> torch.Tensor:
-        """The additive mask that eager attention takes, [batch, 1, queries, keys]."""
+        """The additive mask, [batch, 1, queries, keys], for `q` of [batch, heads, queries, head_dim]."""
         key, queries = torch.arange(keys, device=q.device), q.shape[2]
         length = keys if self.seq_lens is None else self.seq_lens.to(q.device).view(-1, 1, 1, 1)
         position = length - queries + torch.arange(queries, device=q.device).view(1, 1, -1, 1)
@@ -106,6 +117,7 @@ class PaddingMask(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Allows reading the mask's metadata, and casts and views that change nothing. Refuses all else."""
         mask = args[0] if args and isinstance(args[0], cls) else None
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if mask is not None:
@@ -120,6 +132,9 @@ class PaddingMask(torch.Tensor):
 
 
 def misused(error: BaseException) -> str | None:
-    """The placeholder's reason if `error` is a C function rejecting one, which calls none of its methods."""
+    """If `error` came from passing a placeholder to a C function, that placeholder's reason; else None.
+
+    A C function raises a TypeError that names the class, without calling any method that could refuse.
+    """
     kinds = (CachedKV, KeyCount, Bounds) if isinstance(error, TypeError) else ()
     return next((kind.reason for kind in kinds if re.search(rf"\b{kind.__name__}\b", str(error))), None)

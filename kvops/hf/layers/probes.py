@@ -1,8 +1,9 @@
-"""Whether a module computes what a fused kernel does, found by running its own code on small CPU tensors.
+"""Probes: whether a module computes what a fused kernel does, found by running it on small CPU tensors.
 
-Rows range from 1e-4 to 1e3 in size, so that another epsilon shows. Random inputs can tell smooth functions
-apart, but may miss a rule that seldom acts, such as a wide clamp or a limit on a router's groups. So a probe
-also traces the module's torch calls, and refuses a branch on values that the kernel lacks.
+Rows range from 1e-4 to 1e3 in magnitude, so that a different epsilon shows. Random inputs can tell smooth
+functions apart, but may miss a rule that seldom acts, such as a wide clamp or a limit on a router's groups.
+So a probe also traces the module's torch calls (tracing.py), and rejects a branch on values that the kernel
+lacks.
 """
 
 import copy
@@ -24,12 +25,15 @@ from kvops.ops.layers import reference
 from kvops.torch_internals import map_instances
 
 ROWS = 8
-_REFUSALS = (TypeError, RuntimeError, ValueError, IndexError, AttributeError)  # other arguments, or shapes
+_REFUSALS = (TypeError, RuntimeError, ValueError, IndexError, AttributeError)  # from unexpected inputs
 
 
 @functools.cache
 def _random(*shape: int, seed: int = 0, spread: bool = False) -> torch.Tensor:
-    """Random inputs from a private generator, so that the user's seeded draws do not change."""
+    """Normal random inputs from a private generator, so that the user's seeded draws do not change.
+
+    With `spread`, the magnitudes run from 1e-4 to 1e3 along the first axis.
+    """
     options: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
     x = torch.randn(shape, generator=torch.Generator().manual_seed(seed), **options)
     return x * torch.logspace(-4, 3, shape[0], **options).view(-1, *[1] * (len(shape) - 1)) if spread else x
@@ -41,7 +45,10 @@ def _matches(
     *expected: torch.Tensor,
     branches: tuple[str, ...] = (),
 ) -> bool:
-    """Whether `function(*inputs)` returns `expected`, keeps its inputs, and has just those `branches`."""
+    """Whether `function(*inputs)` returns `expected` and leaves its inputs unchanged.
+
+    Its value-dependent torch calls must also be exactly `branches`, both in fp32 and under fp16 autocast.
+    """
     copies = [x.clone() for x in inputs]
     try:
         result, trace = traced(function, *copies)
@@ -57,14 +64,14 @@ def _matches(
 
 
 def _is_close(actual: Any, expected: torch.Tensor, tolerance: float = 2e-6) -> bool:
-    """Whether they agree to fp32's precision, relative to each row's largest element."""
+    """Whether `actual` equals `expected` within `tolerance`, relative to each row's largest element."""
     if not torch.is_tensor(actual) or actual.shape != expected.shape or actual.dtype != expected.dtype:
         return False
     return bool(((actual - expected).abs() <= tolerance * expected.abs().amax(-1, keepdim=True)).all())
 
 
 def settings_of(module: Module) -> Any:
-    """Modules that are equal in this need only one probe."""
+    """A cache key of the module's class, settings and shapes. Modules with equal keys share one probe."""
     public = {name: x for name, x in vars(module).items() if not name.startswith("_")}
     settings = {name: x for name, x in public.items() if name not in ("layer_idx", "config")}
     shapes = (x.shape for x in module._parameters.values() if x is not None)
@@ -74,7 +81,10 @@ def settings_of(module: Module) -> Any:
 
 
 def probe_copy(module: Module, **attributes: Any) -> AnyModule:
-    """A shallow copy of the module and its children, with those attributes. Probes run only such copies."""
+    """A shallow copy of the module and its children, with `attributes` overridden.
+
+    Probes run only such copies, so the user's module is never written to.
+    """
     clone = copy.copy(module)
     vars(clone).pop("layer_idx", None)  # one probe serves all layers, so code that reads this must fail it
     vars(clone).update({"training": is_training(module)} | attributes)
@@ -101,7 +111,7 @@ def norm_settings(module: Module) -> tuple[float, float] | None:
 
 @in_full_precision
 def gated_norm_settings(module: Module) -> tuple[float, int, bool] | None:
-    """What `reference.gated_norm` takes after the weight, or None for any other module."""
+    """(eps, group size, whether the gate comes first) of a gated RMSNorm, or None for any other module."""
     eps, width = getattr(module, "variance_epsilon", None), len(module.get_parameter("weight"))
     if not isinstance(eps, float) or len(inspect.signature(module.forward).parameters) != 2:
         return None
@@ -116,9 +126,10 @@ def gated_norm_settings(module: Module) -> tuple[float, int, bool] | None:
 
 @in_full_precision
 def mixer_matches(mixer: Module, forward: Callable[..., torch.Tensor]) -> bool:
-    """Whether `forward(mixer, x, advance)` gives what a recurrent layer's own code gives for a prompt."""
+    """Whether `forward(mixer, x, advance)` gives what the recurrent layer's own code gives for a prompt."""
 
     def from_zeros(operation: Any) -> torch.Tensor:
+        """Runs a convolution or a scan in plain torch, from an empty state."""
         return operation.with_torch(slice(None), torch.zeros(operation.format().shape, device="cpu"))
 
     clone, x = _with_stand_ins(mixer), _random(1, ROWS, ROWS)
@@ -132,9 +143,14 @@ def mixer_matches(mixer: Module, forward: Callable[..., torch.Tensor]) -> bool:
 
 
 def _with_stand_ins(mixer: Module) -> AnyModule:
-    """A copy on the CPU with random weights, whose inputs are ROWS wide. Its children are not its concern."""
+    """A small CPU copy of a recurrent layer, with random weights and a hidden size of `ROWS`.
+
+    Cheap functions replace the projections and the norm: kvops' forward calls the same children as the
+    layer's own code does, so the probe need only check the code between them.
+    """
 
     def stand_in(seed: int, name: str, child: AnyModule) -> Any:
+        """The cheap replacement for one child, chosen by the child's name."""
         if name.startswith("conv"):
             weight, bias = _random(*child.weight.shape), _random(len(child.weight), seed=seed)
             return types.SimpleNamespace(weight=weight, bias=child.bias if child.bias is None else bias)
@@ -150,7 +166,7 @@ def _with_stand_ins(mixer: Module) -> AnyModule:
     return probe_copy(
         mixer,
         training=False,
-        layer_idx=mixer.layer_idx,  # its place in a cache
+        layer_idx=mixer.layer_idx,  # the layer's own code indexes its cache by this
         chunk_size=ROWS // 2,
         _modules={name: stand_in(i, name, child) for i, (name, child) in enumerate(mixer._modules.items())},
         _parameters={name: _random(*x.shape, seed=len(name)) for name, x in parameters},
@@ -160,14 +176,17 @@ def _with_stand_ins(mixer: Module) -> AnyModule:
 
 @in_full_precision
 def is_gelu(activation: Module) -> bool | None:
-    """False for SiLU, True for GELU in its tanh form, and None for anything else."""
+    """Which activation this is: False for SiLU, True for GELU in its tanh form, and None for any other."""
     x, clone = _random(ROWS, 64, spread=True), probe_copy(activation)
     return _which(lambda gelu: _matches(clone.forward, [x], reference.gated(x, torch.ones_like(x), gelu)))
 
 
 @in_full_precision
 def mlp_is_gelu(mlp: Module) -> bool | None:
-    """`is_gelu` of the activation in `down_proj(activation(gate_proj(x)) * up_proj(x))`, if that is all."""
+    """Which activation a gated MLP has: False for SiLU, and True for tanh GELU.
+
+    None unless the MLP computes exactly `down_proj(activation(gate_proj(x)) * up_proj(x))`.
+    """
     x, gate, up, down = _random(ROWS, 1, 64, spread=True), *_random(3, 64)
     stand_ins: Any = {"gate_proj": gate.mul, "up_proj": up.mul, "down_proj": down.mul}
     others = [child for name, child in mlp.named_children() if name not in stand_ins]
@@ -181,7 +200,10 @@ def mlp_is_gelu(mlp: Module) -> bool | None:
 
 @in_full_precision
 def experts_are_gelu(experts: Module) -> bool | None:
-    """`is_gelu` of their activation, if the first half of what it gets gates the second."""
+    """Which gated activation an experts module has: False for SiLU, and True for tanh GELU.
+
+    None for any other activation, or unless the first half of the up projection's output gates the second.
+    """
     x = _random(ROWS, 2 * getattr(experts, "intermediate_dim", 64), spread=True)
     activate = functools.partial(internals.activate_experts, probe_copy(experts))
     gate, up = x.chunk(2, 1)
@@ -199,7 +221,10 @@ class Routing(NamedTuple):
 
 @in_full_precision
 def routing_of(router: AnyModule) -> Routing | None:
-    """None unless it returns its logits, and the shares and the choices of a softmax's top k."""
+    """How an MoE router picks its experts, or None if the top-k kernel cannot replace it.
+
+    The router must return its logits, and then the weights (shares) and expert ids of a softmax's top k.
+    """
     parameters: Any = {name: x if x is None else _random(*x.shape) for name, x in router._parameters.items()}
     weight, clone = parameters["weight"], probe_copy(router, _parameters=parameters)
     x = _random(ROWS, weight.shape[1], seed=1) / weight.shape[1] ** 0.5
@@ -219,9 +244,10 @@ def routing_of(router: AnyModule) -> Routing | None:
 
 @in_full_precision
 def adds_adapters(lora: AnyModule) -> bool:
-    """Whether a LoRA layer's own code adds what `weights.adapters_of` says."""
+    """Whether a PEFT LoRA layer's own code adds exactly the adapters that `weights.adapters_of` lists."""
 
     def halves(seed: int) -> torch.nn.ModuleDict:
+        """Small random stand-ins for `lora_A` or `lora_B`, one for each adapter."""
         stand_in = torch.nn.Linear(ROWS, ROWS, bias=False, device="meta")
         drawn = {name: _random(ROWS, ROWS, seed=i) for i, name in enumerate(lora.lora_A, seed)}
         return torch.nn.ModuleDict(
@@ -237,12 +263,13 @@ def adds_adapters(lora: AnyModule) -> bool:
 
 
 def _which(holds: Callable[[bool], bool]) -> bool | None:
+    """The first of False and True for which `holds` is true, or None if it holds for neither."""
     return next(filter(holds, (False, True)), None)
 
 
 @in_full_precision
 def rotates_halves(apply_rope: Callable[..., Any], *, partly: bool) -> bool:
-    """Whether it is RoPE of the `rotate_half` kind, on whole heads or, if `partly`, on their first part."""
+    """Whether `apply_rope` is `rotate_half` RoPE, on whole heads or, if `partly`, on their first channels."""
     q, k = (_random(ROWS, heads, 3, 16, seed=heads, spread=True) for heads in (4, 2))
     cos, sin = _random(2, ROWS, 3, 8 if partly else 16)
     return _matches(apply_rope, [q, k, cos, sin], reference.rope(q, cos, sin), reference.rope(k, cos, sin))
@@ -250,7 +277,10 @@ def rotates_halves(apply_rope: Callable[..., Any], *, partly: bool) -> bool:
 
 @in_full_precision
 def expands_latents(expand_kv: Callable[..., Any]) -> bool:
-    """Whether `kv_b_proj` gives each head a key and then a value, and the shared RoPE part ends each key."""
+    """Whether an MLA module's `expand_kv` has the layout that weight absorption assumes.
+
+    `kv_b_proj` must give each head a key and then a value, and the shared RoPE key must end each head's key.
+    """
     heads, rank, nope, rope, v_dim = 2, 8, 4, 2, 3
     latent, k_rope = _random(2, 1, 3, rank), _random(2, 1, 3, rope)
     weight = _random(heads * (nope + v_dim), rank)

@@ -1,6 +1,7 @@
-"""Forwards that put linear layers on kvops' kernel: those of one input in one launch, and an MLP in two.
+"""Forwards that put linear layers on kvops' kernel: layers of one input in one launch, and an MLP in two.
 
-Each reads its weights at every call. What the kernel does not take goes to the module's own code.
+Each forward reads the module's weights at every call, so nothing goes stale in training. A call that the
+kernel does not take goes to the module's own code.
 """
 
 import functools
@@ -18,15 +19,19 @@ from kvops.ops.layers import linear
 from kvops.ops.layers.linear import Linear, Types
 from kvops.torch_internals import version
 
-# Layers that take the same input. A model calls the first of them first.
+# Layers that take the same input. A model calls each group's first layer before the others.
 _SIBLINGS = ("q_proj k_proj v_proj", "in_proj_qkv in_proj_z in_proj_b in_proj_a", "in_proj_qkvz in_proj_ba")
-_LAST_IN_BRANCH = ("o_proj", "out_proj", "down_proj")  # of a branch
+_LAST_IN_BRANCH = ("o_proj", "out_proj", "down_proj")  # of an attention, recurrent or MLP branch
 _MLP = {"gate_proj", "up_proj", "down_proj"}
-_STASH = "_kvops_products"  # on an input: the results that wait for their layers to be called
+_STASH = "_kvops_products"  # an attribute of an input tensor: outputs, by (twin, input's version)
 
 
 def fuse_products(parent: Module, survey: Survey, *, for_steps: bool) -> None:
-    """A plain layer gains only in a step, and a twin of each would delay a prompt."""
+    """Adds forwards to `survey` for the linear layers and gated MLPs under `parent`, recursively.
+
+    Unless the twin is `for_steps`, a module with only plain `nn.Linear`s is skipped: those gain only in a
+    decode step, and building their twins would delay a prefill.
+    """
     linears = {name: x for name, x in parent.named_children() if _is_fusable(x, survey)}
     for child in parent.children():
         if child not in linears.values():
@@ -46,6 +51,7 @@ def fuse_products(parent: Module, survey: Survey, *, for_steps: bool) -> None:
 
 
 def _is_fusable(module: Module, survey: Survey) -> bool:
+    """Whether the module is an unpatched linear layer (plain, 4-bit or LoRA) that the kernel can replace."""
     known = weights.is_linear(module) and survey.untouched_within(module)
     return known and (not weights.is_lora(module) or survey.probe(probes.adds_adapters, module))
 
@@ -53,7 +59,10 @@ def _is_fusable(module: Module, survey: Survey) -> bool:
 def _operands(
     twins: Sequence[AnyModule], *args: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, list[Linear], Types] | None:
-    """For the kernel, if it takes these layers and that call, and is the quicker."""
+    """The kernel's arguments for calling all these linear layers on `args[0]` in one launch.
+
+    None if the kernel cannot take them, or would be slower than cuBLAS.
+    """
     if len(args) != 1 or kwargs or not isinstance(x := computed(args[0]), torch.Tensor):
         return None
     found = [each for twin in twins if (each := weights.operands_of(twin.kvops_original, x))]
@@ -65,10 +74,12 @@ def _operands(
 
 
 def _tensor_version(x: torch.Tensor) -> int:
+    """A count of the in-place writes to `x`, to detect a stale stash. Inference tensors have no counter."""
     return 0 if x.is_inference() else version(x)
 
 
 def _single_linear(twin: Module, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A linear layer's forward. It returns the output that `_merged_linear` stashed, if there is one."""
     if len(args) == 1 and not kwargs and type(x := args[0]) is torch.Tensor:
         ready = vars(x).get(_STASH, {}).pop((twin, _tensor_version(x)), None)
         if ready is not None:
@@ -78,6 +89,11 @@ def _single_linear(twin: Module, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def _merged_linear(names: list[str], twin: AnyModule, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The forward of the first of several layers with one input, such as `q_proj`.
+
+    One launch computes all the layers in `names`. The other layers' outputs are stashed on the input tensor,
+    where `_single_linear` finds them when the model calls those layers.
+    """
     twins = [twin.kvops_parent._modules.get(name) for name in names]
     if twins[0] is not twin or not (operands := _operands(twins, *args, **kwargs)):
         return _single_linear(twin, *args, **kwargs)
@@ -87,6 +103,7 @@ def _merged_linear(names: list[str], twin: AnyModule, *args: Any, **kwargs: Any)
 
 
 def _split_k_linear(twin: Module, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The forward of a branch's last layer, as a split-K product whose sum is left to the next norm."""
     if not (operands := _operands([twin], *args, **kwargs)):
         return type(twin).forward(twin, *args, **kwargs)
     x, (layer,), types = operands
@@ -94,6 +111,7 @@ def _split_k_linear(twin: Module, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def _fused_mlp(gelu: bool, twin: AnyModule, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A gated MLP's forward, with `gate_proj`, `up_proj` and the activation (GELU or SiLU) in one launch."""
     if operands := _operands([twin.gate_proj, twin.up_proj], *args, **kwargs):
         x, (gate, up), types = operands
         if gate.weight.shape == up.weight.shape:

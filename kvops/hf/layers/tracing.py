@@ -1,4 +1,4 @@
-"""Runs code under torch function modes, for the probes: in full precision, and with its calls traced."""
+"""The torch function modes that probes.py runs under: one for full precision, and one that traces calls."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _MKLDNN: Any = torch.backends.mkldnn
-# Patterns for the names of torch functions, less their outer underscores.
+# Patterns for the names of torch functions, without leading and trailing underscores.
 _PRODUCTS = re.compile(r"linear|r?matmul|(add|b|badd|addb)?mm|(add)?mv|einsum|tensordot")
 _DRAWS = re.compile(r"rand.*|uniform|normal|bernoulli|multinomial|exponential|gumbel_softmax")
 _PIECEWISE = re.compile(
@@ -27,14 +27,19 @@ _PIECEWISE = re.compile(
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:
+    """The tensors in a list or a tuple, or in a single value."""
     values = values if isinstance(values, tuple | list) else [values]
     return [x for x in values if isinstance(x, torch.Tensor)]
 
 
 class _FullPrecision(TorchFunctionMode):
-    """Undoes torch's default dtype and matmul precision for this thread alone. The settings are global."""
+    """Keeps products and new tensors in full precision, whatever torch's default dtype and matmul precision.
+
+    Those settings are global, so changing them would affect other threads. A mode acts on this thread alone.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Runs matrix products in fp64, and makes factories return fp32 unless they are given a dtype."""
         kwargs = kwargs or {}
         # No setting rounds fp64. A convolution in fp64 is slow, so fp32 stays where it is exact.
         conv_rounds = func is torch.conv1d and _MKLDNN.conv.fp32_precision in ("tf32", "bf16")
@@ -50,7 +55,7 @@ class _FullPrecision(TorchFunctionMode):
 
 
 def in_full_precision(probe: Callable[P, T]) -> Callable[P, T]:
-    """Makes a probe's verdict independent of autocast and of torch's process-wide settings."""
+    """A decorator that makes a probe's verdict independent of autocast and of torch's global settings."""
 
     @functools.wraps(probe)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -61,7 +66,7 @@ def in_full_precision(probe: Callable[P, T]) -> Callable[P, T]:
 
 
 class Trace(TorchFunctionMode):
-    """Records what random inputs might not show about the code that runs under it."""
+    """Records what random inputs might miss in the code under it, such as a clamp that seldom acts."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -71,6 +76,7 @@ class Trace(TorchFunctionMode):
         self.product_dtypes: set[torch.dtype] = set()  # of the operands of matrix products
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Runs one torch call and records it. A call that draws random numbers raises a ValueError."""
         name, values = func.__name__.strip("_"), [*args, *(kwargs or {}).values()]
         if _DRAWS.fullmatch(name) or ("dropout" in name and all(values[1:3])):  # `p` and `training`
             raise ValueError("the module is random")  # before it advances the user's generator
@@ -87,10 +93,14 @@ class Trace(TorchFunctionMode):
 
 
 def traced(function: Callable[..., Any], *args: Any) -> tuple[Any, Trace]:
+    """Calls `function(*args)`, and returns its result with the trace of its torch calls."""
     return holding(trace := Trace(), function, *args), trace
 
 
 def traced_in_fp16(function: Callable[..., Any], inputs: list[torch.Tensor]) -> tuple[Any, Trace]:
-    """Under autocast. Some modules clamp only in fp16, and some keep to fp32 whatever their input."""
+    """As `traced`, on fp16 copies of `inputs` and under fp16 autocast.
+
+    Some modules clamp only in fp16, and some compute in fp32 whatever their input.
+    """
     with torch.autocast("cpu", torch.float16):
         return traced(function, *(x.half() for x in inputs))

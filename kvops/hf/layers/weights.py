@@ -1,4 +1,7 @@
-"""What a linear module multiplies by now: torch's, bitsandbytes' in 4 bits, or PEFT's LoRA on either."""
+"""Reads a linear module's current weights as operands for kvops' linear kernel.
+
+The module is torch's `Linear`, bitsandbytes' 4-bit layer, or PEFT's LoRA layer around either.
+"""
 
 import functools
 import sys
@@ -18,20 +21,26 @@ _LORA = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4
 
 
 def _class_of(module: object) -> tuple[str, str]:
+    """The (Python module, name) of the object's exact class. A subclass does not match its base."""
     return type(module).__module__, type(module).__name__
 
 
 def is_lora(module: Module) -> bool:
+    """Whether the module is PEFT's LoRA wrapper of a plain or 4-bit linear layer."""
     return _class_of(module) in _LORA
 
 
 def is_linear(module: Module) -> bool:
+    """Whether the module is a plain or 4-bit linear layer, with or without LoRA."""
     base: AnyModule = module.base_layer if is_lora(module) else module
     return type(base) is torch.nn.Linear or _class_of(base) in _FOUR_BITS
 
 
 def operands_of(module: AnyModule, x: torch.Tensor) -> tuple[Linear, Types] | None:
-    """Of a module that `is_linear`, for the input `x`. None where only its own code can say."""
+    """The weights and dtypes with which a module that `is_linear` would multiply `x`, [..., inputs].
+
+    None if the kernel could not reproduce the module's own result.
+    """
     if is_lora(module):
         base, adapters = operands_of(module.base_layer, x), adapters_of(module)
         return None if base is None or adapters is None else (base[0]._replace(adapters=adapters), base[1])
@@ -41,7 +50,7 @@ def operands_of(module: AnyModule, x: torch.Tensor) -> tuple[Linear, Types] | No
         if not autocast and module.weight.dtype != dtype:
             return None
         return Linear(module.weight, module.bias), Types(dtype, dtype)
-    if _class_of(module) not in _FOUR_BITS:  # it has been parametrized since the survey, for this pass
+    if _class_of(module) not in _FOUR_BITS:  # parametrized for this pass, after it was admitted
         return None
     state, dtype = module.weight.quant_state, module.compute_dtype or x.dtype
     weight = four_bits_of(module.weight, state) if module.compute_type_is_set and state is not None else None
@@ -49,7 +58,11 @@ def operands_of(module: AnyModule, x: torch.Tensor) -> tuple[Linear, Types] | No
 
 
 def adapters_of(module: AnyModule) -> tuple[Adapter, ...] | None:
-    """Those that a LoRA layer adds. None for a variant such as DoRA, dropout, a bias, or a merge to undo."""
+    """The adapters that a LoRA layer would add to its base layer's output now.
+
+    None if the layer does more than add them: a variant such as DoRA, active dropout, an adapter's bias, or
+    merged weights that it would first unmerge.
+    """
     if module.merged or module.disable_adapters:
         return None if module.merged and module.disable_adapters else ()
     adapters = []
@@ -66,7 +79,11 @@ def adapters_of(module: AnyModule) -> tuple[Adapter, ...] | None:
 
 
 def four_bits_of(packed: torch.Tensor, state: Any) -> FourBits | None:
-    """From bitsandbytes' `QuantState`. None if it has packed the bytes anew for a CPU."""
+    """The kernel's view of a bitsandbytes weight, from its `packed` bytes and its `QuantState`.
+
+    `packed` holds [outputs, inputs] values, two to a byte. None for a layout that the kernel does not read,
+    such as bitsandbytes' repacking for CPUs.
+    """
     nested = (state.state2.code, state.state2.absmax, state.offset) if state.nested else ()
     floats = nested or (state.absmax,)
     usual = all(x.dtype == torch.float32 for x in floats) and (not nested or state.state2.blocksize == 256)
@@ -79,4 +96,5 @@ def four_bits_of(packed: torch.Tensor, state: Any) -> FourBits | None:
 
 @functools.cache
 def _codebook(kind: str) -> tuple[float, ...]:
+    """The 16 values that bitsandbytes' 4-bit codes stand for, for "nf4" or "fp4"."""
     return tuple(sys.modules["bitsandbytes.functional"].get_4bit_type(kind, device="cpu").tolist())
