@@ -80,7 +80,7 @@ def settings_of(module: Module) -> Any:
     return type(module), repr(settings), id(vars(module).get("config")), *shapes, *children
 
 
-def probe_copy(module: Module, **attributes: Any) -> AnyModule:
+def probe_copy(module: Module, **attributes: Any) -> Any:
     """A shallow copy of the module and its children, with `attributes` overridden.
 
     Probes run only such copies, so the user's module is never written to.
