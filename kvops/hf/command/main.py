@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from kvops.hf.api.job import Job
+from kvops.hf.api import loop
+from kvops.hf.api.engine import Engine, Mode
 from kvops.hf.command import loading, text
 from kvops.hf.command.arguments import OPTION_LIKE_FIELDS, options_of, parse
 from kvops.hf.command.images import checked_digest
@@ -61,17 +62,17 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
         loaded = loading.load(args.model, args.dtype, ranks.device, with_images=bool(images))
         if loaded.dropped:
             log_once(f"running without {', '.join(loaded.dropped)}, which the model's generation config has")
-        job = _job(loaded, args, options)
-        done = ranks.start(args.input, _job_identity(loaded, job, args), images, total)
+        engine = _engine(loaded, args, options)
+        done = ranks.start(args.input, _job_identity(loaded, engine, args), images, total)
 
         def remaining() -> Iterator[Record]:
             return (record for record in read_records(args.input) if record.line not in done)
 
         try:
-            job.check((record.line - 1, _prompt(loaded, record, args)) for record in remaining())
-        except (TypeError, ValueError) as error:  # drop `_name`'s "it" where an option is the subject
+            loop.check(engine, (_numbered(loaded, record, args) for record in remaining()))
+        except (TypeError, ValueError) as error:  # drop `_numbered`'s "it" where an option is the subject
             raise BadFile(str(error).replace(": it: ", ": ", 1)) from None
-        _complete(job, loaded, islice(remaining(), ranks.rank, None, ranks.size), args, ranks)
+        _complete(engine, loaded, islice(remaining(), ranks.rank, None, ranks.size), args, ranks)
     if ranks.failures:
         raise BadFile(_failure_summary(args.input, ranks.failures))
 
@@ -91,7 +92,7 @@ def _scan_input(args: argparse.Namespace) -> tuple[int, dict[str, str]]:
     return total, images
 
 
-def _job(loaded: LoadedModel, args: argparse.Namespace, options: dict[str, Any]) -> Job:
+def _engine(loaded: LoadedModel, args: argparse.Namespace, options: dict[str, Any]) -> Engine:
     """Sets up the engine for the whole run, with the flags' options as every record's defaults."""
     own = {
         "seed": args.seed,
@@ -105,20 +106,21 @@ def _job(loaded: LoadedModel, args: argparse.Namespace, options: dict[str, Any])
     return Engine(loaded.model, _mode=mode, **options | own)
 
 
-def _job_identity(loaded: LoadedModel, job: Job, args: argparse.Namespace) -> dict[str, Any]:
+def _job_identity(loaded: LoadedModel, engine: Engine, args: argparse.Namespace) -> dict[str, Any]:
     """All that decides the output, beside the records and their images.
 
     The `.job` file stores this, so that an output is resumed only with the same model and options.
     """
+    options = loop.default_options(engine)
     return {
         "model": loaded.digest(),
         "buffers": loaded.buffers_digest(),
         "dtype": str(loaded.model.dtype),
         "kv_dtype": args.kv_dtype,
         "seed": args.seed,
-        **loop.default_options(engine).in_effect(),
+        **options.in_effect(),
         "eos_token_id": loaded.model.generation_config.eos_token_id,
-        "end_tokens": sorted(job.options.end_tokens),
+        "end_tokens": sorted(options.end_tokens),
         "processor": loaded.processor_digest(),
         "chat_template_kwargs": args.chat_template_kwargs or None,
         "json_schema": None if args.json_schema is None else json.dumps(args.json_schema),  # its order counts
@@ -127,7 +129,7 @@ def _job_identity(loaded: LoadedModel, job: Job, args: argparse.Namespace) -> di
 
 
 def _complete(
-    job: Job, loaded: LoadedModel, records: Iterator[Record], args: argparse.Namespace, ranks: RankGroup
+    engine: Engine, loaded: LoadedModel, records: Iterator[Record], args: argparse.Namespace, ranks: RankGroup
 ) -> None:
     """Generates the answers to `records`, and reports each record to `ranks` as it finishes or fails.
 
@@ -135,8 +137,8 @@ def _complete(
     """
     in_flight, finished = dict[int, Record](), defaultdict[int, list[Request]](list)
 
-    def prompts() -> Iterator[tuple[int, dict[str, Any]]]:
-        """Yields (index, prompt) as the engine asks for more, and keeps each record until it finishes."""
+    def prompts() -> Iterator[loop.Numbered]:
+        """Yields prompts as the engine asks for more, and keeps each record until it finishes."""
         for record in records:
             try:
                 prompt = _numbered(loaded, record, args)
@@ -144,19 +146,19 @@ def _complete(
                 ranks.report(Failed(record.line, error.cause))
             else:
                 in_flight[record.line - 1] = record
-                yield record.line - 1, prompt
+                yield prompt
 
     with contextlib.closing(loop.run(engine, loop.read(engine, prompts()), lazy=True)) as requests:
         for request in requests:
-            finished[place := request.prompt_index].append(request)
-            if len(finished[place]) == request.options.num_sequences:
-                in_order = sorted(finished.pop(place), key=lambda x: x.index)
-                ranks.report(_result(loaded.tokenizer, in_flight.pop(place), in_order))
+            finished[index := request.prompt_index].append(request)
+            if len(finished[index]) == request.options.num_sequences:
+                in_order = sorted(finished.pop(index), key=lambda x: x.index)
+                ranks.report(_result(loaded.tokenizer, in_flight.pop(index), in_order))
 
 
-def _name(source: Path, place: int) -> str:
-    """How the engine's error messages refer to the prompt at this index."""
-    return f"{source}, line {place + 1}: it"
+def _numbered(loaded: LoadedModel, record: Record, args: argparse.Namespace) -> loop.Numbered:
+    """The record's prompt, with its index and the name that the engine's error messages give it."""
+    return record.line - 1, _prompt(loaded, record, args), f"{args.input}, line {record.line}: it", {}
 
 
 def _prompt(loaded: LoadedModel, record: Record, args: argparse.Namespace) -> dict[str, Any]:
@@ -187,14 +189,16 @@ def _result(tokenizer: PreTrainedTokenizerBase, record: Record, requests: list[R
             cause = str(request.error).replace(request.name, "its answer")  # the user never sees request ids
             return Failed(record.line, cause or repr(request.error))
     first = requests[0]
-    context = first.tokens[: first.start].tolist()
-    continues = text.continues(record.fields) and context == first.prompt_ids  # false for an encoder-decoder
-    answers = [x.answer[: len(x.answer) - (x.answer[-1] in x.options.end_tokens)] for x in requests]
+    context = first.tokens[: first.prompt_len].tolist()
+    continues = text.continues(record.fields) and context == first.prompt.tolist()  # not after an encoder
+    answers = [
+        x.output_ids[: len(x.output_ids) - (x.output_ids[-1] in x.options.end_tokens)] for x in requests
+    ]
     results: dict[str, Any] = {
         "completions": [text.decode(tokenizer, context if continues else [], answer) for answer in answers],
         "finish_reasons": [request.finish_reason for request in requests],
     }
     if first.options.return_logprobs:
         results[LOGPROBS] = [x.logprobs[: len(answer)] for x, answer in zip(requests, answers, strict=True)]
-    new_tokens = sum(len(x.answer) for x in requests)
+    new_tokens = sum(len(x.output_ids) for x in requests)
     return Finished(record.completed(results), results["finish_reasons"], new_tokens)
