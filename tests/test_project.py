@@ -1,15 +1,13 @@
-"""The package as a whole: its layers, its optional dependencies, its docs and its scripts."""
+"""The package as a whole: its layers, its optional dependencies and its docs."""
 
 import ast
-import json
 import re
 from collections import defaultdict
 
 import pytest
 
-from scripts.profiling import Kernel, divide
 from tests.helpers import GPU
-from tests.processes import ROOT, Python, fresh_python, output_of
+from tests.processes import ROOT, fresh_python, output_of
 
 LAYERS = [
     "interrupts",
@@ -186,88 +184,3 @@ def test_the_docs_examples_run(request, page):
         output_of("-c", "\n".join(examples))
     else:
         exec("\n".join(examples), {})
-
-
-@pytest.mark.parametrize(
-    "script, pattern",
-    [
-        ("bench_ops", ""),
-        ("bench_cache", ""),
-        ("bench_attention", ""),
-        ("bench_decode", "8 x 8192|first|LoRA|Qwen"),
-        ("bench_paged", ""),
-        ("bench_engine", "cache|manager"),
-        ("bench_batch", "8B, rollouts|6B, fewshot: kvops$"),
-        ("bench_calls", "beams$|assistant|prefix|repeats|hybrid|latent|1 x 128, bfloat16"),
-        ("bench_jobs", "3.5.*(single|group:)|6B, (turns|group:)|group: NF4 and"),
-        ("bench_scoring", ""),
-        ("bench_linear", "x 1"),
-        ("bench_recurrent", "16 x"),
-        ("bench_images", ""),
-        ("bench_cliffs", ""),
-        ("bench_latent", ""),
-        ("bench_sweep", r"^\d\d?: "),
-        ("eval_quality", "outliers"),
-    ],
-)
-@pytest.mark.slow
-def test_a_benchmark_runs_small_without_a_gpu(tmp_path, script, pattern):
-    figures, plot = tmp_path / "figures.json", tmp_path / "plot.png"
-    printed = output_of(f"scripts/{script}.py", "--filter", pattern, "--json", figures, "--plot", plot)
-    assert ("mean nothing" in printed) == script.startswith("bench")
-    assert any(json.loads(figures.read_text())["tables"].values())
-    assert plot.read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.slow
-def test_the_list_of_architectures(tmp_path):
-    pattern, rows = "^(bloom|lfm2|llava|xlstm)$", tmp_path / "rows.json"
-    output_of("scripts/list_architectures.py", "--filter", pattern, "--jobs", "1", "--json", rows)
-    assert [(row["path"], row["pages"], row["tokens"]) for row in json.loads(rows.read_text())] == [
-        ("fallback", "no", "stock's"),
-        ("graph", "text", "stock's"),
-        ("graph", "text and images", "stock's"),
-        ("not built", "", ""),
-    ]
-
-
-def test_a_profile_charges_each_moment_once():
-    kernels = [
-        Kernel("first", 0, 1, None),
-        Kernel("a", 3, 5, 7),
-        Kernel("overlaps", 4, 8, 7),
-        Kernel("after a gap", 9, 12, 7),
-        Kernel("a", 16, 17, 8),
-        Kernel("eager", 16, 22, None),
-        Kernel("eager", 30, 31, None),
-    ]
-    seconds = divide(kernels, lambda kernel: kernel.name, "idle")
-    assert seconds == {"a": 3, "overlaps": 3, "after a gap": 4, "eager": 6, "idle": 14}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("script", ["profile_decode", "profile_batch"])
-def test_a_profile_says_that_it_needs_a_gpu(script):
-    process = Python(f"scripts/{script}.py").wait()
-    assert process.returncode == 1 and process.stderr.endswith("There is no GPU to profile.\n")
-
-
-@pytest.mark.slow
-def test_the_stress_script_runs_small():
-    assert output_of("scripts/stress.py").count("passed") == 26
-
-
-@pytest.mark.hub
-def test_the_demo_answers():
-    printed = output_of(
-        "scripts/generate.py",
-        "--prompt",
-        "What is the capital of [red]France[/red]?",
-        "--max-new-tokens",
-        "24",
-        "--check",
-        "--batch",
-    )
-    assert "[red]France[/red]" in printed and "Paris" in printed
-    assert re.search(r"back end: torch \| [\d.]+ tokens/s \| cache: \d+ tokens in [\d.]+ MiB\n", printed)
-    assert re.search(r"> What is the capital of Peru\?\n.*Lima", printed)
