@@ -58,7 +58,7 @@ def observed() -> bool:
     return bool(_dispatch_modes() or _functorch_active() or _jit_tracing() or forward_ad._current_level >= 0)
 
 
-def ambient_hooks() -> list[Any]:
+def global_hooks() -> list[Any]:
     """The global forward pre-hooks, the global forward hooks and the stack of torch function modes.
 
     These act on every module's forward pass, although no module lists them.

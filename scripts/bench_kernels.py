@@ -51,9 +51,9 @@ def layer_with_kvops(inputs: list[torch.Tensor], groups: list[list[Linear]]) -> 
     qkv, (o,), (gate, up), (down,) = groups
     return [
         linear.project(inputs[0], qkv, BF16_TYPES)[-1][None],
-        linear.project_in_parts(inputs[1], o, BF16_TYPES),
+        linear.project_split_k(inputs[1], o, BF16_TYPES),
         linear.project_gated(inputs[2], gate, up, BF16_TYPES, False)[None],
-        linear.project_in_parts(inputs[3], down, BF16_TYPES),
+        linear.project_split_k(inputs[3], down, BF16_TYPES),
     ]
 
 

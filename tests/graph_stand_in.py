@@ -105,7 +105,7 @@ def record(fn, device):
     graph = Graph()
     token = active.set(graph)
     try:
-        with torch.random.fork_rng([]), capture.no_cached_casts(device), graph:
+        with torch.random.fork_rng([]), capture.without_autocast_cache(device), graph:
             result = fn()
     finally:
         active.reset(token)

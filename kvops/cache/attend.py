@@ -11,7 +11,13 @@ from kvops.formats.codec import pays_to_widen
 from kvops.formats.descriptor import LENGTHS, Format
 from kvops.formats.layout import Layout, Signature, signature
 from kvops.ops.attention import reference
-from kvops.ops.attention.attention import Maybe, attention, check_operands, latent_query_part, plan_checked
+from kvops.ops.attention.attention import (
+    OptionalTensor,
+    attention,
+    check_operands,
+    latent_query_part,
+    plan_checked,
+)
 from kvops.ops.attention.attention_plan import AttentionLaunch, Call
 from kvops.ops.codec import check_attention_reads
 from kvops.ops.copy.transfer import cached_plan
@@ -47,8 +53,8 @@ def attend(
     storage: Storage,
     length: int,
     q: torch.Tensor,
-    seq_starts: Maybe,
-    sinks: Maybe,
+    seq_starts: OptionalTensor,
+    sinks: OptionalTensor,
     scale: float | None,
     softcap: float | None,
     latent: bool,
@@ -99,8 +105,8 @@ def attend_with_torch(
     storage: Storage,
     length: int,
     q: torch.Tensor,
-    seq_starts: Maybe,
-    sinks: Maybe,
+    seq_starts: OptionalTensor,
+    sinks: OptionalTensor,
     scale: float | None,
     softcap: float | None,
     latent: bool,
@@ -114,8 +120,12 @@ def attend_with_torch(
 
 
 def _visible_tokens(
-    storage: Storage, length: int, q: torch.Tensor, seq_starts: Maybe, read: Callable[..., torch.Tensor]
-) -> tuple[torch.Tensor, torch.Tensor, Maybe, Maybe]:
+    storage: Storage,
+    length: int,
+    q: torch.Tensor,
+    seq_starts: OptionalTensor,
+    read: Callable[..., torch.Tensor],
+) -> tuple[torch.Tensor, torch.Tensor, OptionalTensor, OptionalTensor]:
     """The keys and values from the first position in the window of `q`, fetched by `read`.
 
     Also returns `seq_starts` and the cache's mask, both shifted to count from that position.

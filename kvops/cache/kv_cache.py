@@ -15,7 +15,7 @@ from kvops.formats.descriptor import LENGTHS, MAX_LENGTH
 from kvops.graphs.replay import Replayable, recorded_uses, recording
 from kvops.interrupts import complete, finishing
 from kvops.ops import checks
-from kvops.ops.attention.attention import Maybe, check_scale_and_softcap, given
+from kvops.ops.attention.attention import OptionalTensor, check_scale_and_softcap, given
 from kvops.ops.checks import integer
 from kvops.ops.codec import check_stored_dtype
 from kvops.ops.copy.repeat_kv import repeat_kv
@@ -105,10 +105,10 @@ class KVCache:
         self,
         q: torch.Tensor,
         *,
-        seq_starts: Maybe = None,
+        seq_starts: OptionalTensor = None,
         scale: float | None = None,
         softcap: float | None = None,
-        sinks: Maybe = None,
+        sinks: OptionalTensor = None,
     ) -> torch.Tensor:
         """`kvops.attention` over the cache, read in place. Append the queries' own tokens first.
 
@@ -285,8 +285,8 @@ class KVCache:
     def _attend(
         self,
         q: torch.Tensor,
-        seq_starts: Maybe,
-        sinks: Maybe,
+        seq_starts: OptionalTensor,
+        sinks: OptionalTensor,
         scale: float | None,
         softcap: float | None,
         latent: bool = False,

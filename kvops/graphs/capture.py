@@ -90,7 +90,7 @@ class _Recorder:
             torch.cuda.set_stream(self._stream)
             try:
                 graph.capture_begin(pool, capture_error_mode="thread_local")
-                result = no_cached_casts(self._device)(fn)()
+                result = without_autocast_cache(self._device)(fn)()
                 graph.capture_end()
             except BaseException:
                 abandon_capture(graph, self._device.index, pool)
@@ -113,7 +113,7 @@ def _unshared_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.ExternalStream(int(stream), device)
 
 
-def no_cached_casts(device: torch.device) -> torch.autocast:
+def without_autocast_cache(device: torch.device) -> torch.autocast:
     """A context that leaves autocast as it is, but turns off its cache of converted weights.
 
     A graph would keep the addresses of the cached weights, which are freed when autocast exits.

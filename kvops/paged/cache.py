@@ -11,7 +11,7 @@ import torch
 from kvops.formats.layout import round_up
 from kvops.graphs.replay import Replayable
 from kvops.ops import checks
-from kvops.ops.attention.attention import Maybe, check_scale_and_softcap, given
+from kvops.ops.attention.attention import OptionalTensor, check_scale_and_softcap, given
 from kvops.ops.checks import integer
 from kvops.ops.codec import check_stored_dtype
 from kvops.ops.forward_only import forward_only
@@ -152,7 +152,7 @@ class PagedCache:
         *,
         scale: float | None = None,
         softcap: float | None = None,
-        sinks: Maybe = None,
+        sinks: OptionalTensor = None,
     ) -> torch.Tensor:
         """`kvops.attention` of the step's queries, each over its own sequence. Append to the layer first.
 

@@ -14,7 +14,7 @@ from kvops.formats.pages import PAGE_SIZE, PageFormat
 from kvops.formats.recurrent import Pieces
 from kvops.ops import checks, codec_reference
 from kvops.ops.attention import reference
-from kvops.ops.attention.attention import Maybe, check_operands, latent_query_part
+from kvops.ops.attention.attention import OptionalTensor, check_operands, latent_query_part
 from kvops.ops.attention.paged_plan import Call, PagedLaunch
 from kvops.ops.codec import (
     check_appended,
@@ -141,7 +141,7 @@ def attend_with_torch(
     rows: Sequence[Row],
     counts: Sequence[int],
     q: torch.Tensor,
-    sinks: Maybe,
+    sinks: OptionalTensor,
     scale: float | None,
     softcap: float | None,
     latent: bool,

@@ -14,7 +14,7 @@ from kvops.devices import refuse_capture
 from kvops.formats.codec import pays_to_widen
 from kvops.formats.layout import signature
 from kvops.graphs.replay import Uses, recorded_uses, recording, scratch
-from kvops.ops.attention.attention import Maybe
+from kvops.ops.attention.attention import OptionalTensor
 from kvops.ops.checks import integer
 from kvops.ops.handles import new_handle
 from kvops.ops.recurrent.recurrent import Convolution, Scan
@@ -203,7 +203,7 @@ class State:
         self,
         index: int,
         q: torch.Tensor,
-        sinks: Maybe,
+        sinks: OptionalTensor,
         scale: float | None,
         softcap: float | None,
         latent: bool = False,

@@ -208,11 +208,11 @@ def products() -> None:
     for weight, tokens in itertools.product(weights, (1, 70)):
         adapter = linear.Adapter(randn(5, inputs).float(), randn(outputs, 5).float(), 0.5)
         x, layer = randn(tokens, inputs), linear.Linear(weight, randn(outputs), (adapter,))
-        plain = reference.from_four_bits(*weight, x.dtype) if weight is four_bits else weight
+        plain = reference.dequantize_four_bits(*weight, x.dtype) if weight is four_bits else weight
         y, norm = reference.linear(x, plain, *layer[1:], x.dtype), fused.Norm(randn(outputs), 1e-6, 0.0)
         assert_near(linear.project(x, [layer, layer], types)[1], y)
         assert_near(linear.project_gated(x, layer, layer, types, False), reference.gated(y, y, False))
-        assert_near(fused.rms_norm(y, norm, linear.project_in_parts(x, layer, types))[0], 2 * y)
+        assert_near(fused.rms_norm(y, norm, linear.project_split_k(x, layer, types))[0], 2 * y)
 
 
 def recurrent_state() -> None:

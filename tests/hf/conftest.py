@@ -36,7 +36,7 @@ def operations(monkeypatch):
         (KVCache, "append"),
         (fused, "rms_norm rope gated"),
         (experts, "top_k route multiply multiply_fused"),
-        (linear, "project project_gated project_in_parts"),
+        (linear, "project project_gated project_split_k"),
     ):
         for name in listed.split():
             monkeypatch.setattr(owner, name, noted(name, getattr(owner, name)))

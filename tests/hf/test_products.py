@@ -24,7 +24,7 @@ pytestmark = no_fallback
 
 BF16 = torch.bfloat16
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
-KINDS = ("project", "project_gated", "project_in_parts")
+KINDS = ("project", "project_gated", "project_split_k")
 ALL = (2 + 1, 2, 2 * 2)  # for two layers and the head
 
 

@@ -135,7 +135,7 @@ def products(tokens, dtype=torch.bfloat16, stored=None, rank=0, gated=False):
     if gated:
         linear.project_gated(x, layer, layer, types, False)
     else:
-        linear.project_in_parts(x, layer, types)
+        linear.project_split_k(x, layer, types)
 
 
 def draw(sampling, edits=None):

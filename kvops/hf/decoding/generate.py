@@ -19,10 +19,10 @@ from kvops.hf.engine.media import Image, ImageReader, comes_with_media
 from kvops.hf.engine.pages import PagedCache, Settings, settings_for
 from kvops.hf.model import internals
 from kvops.hf.model.internals import CACHE_KEY
-from kvops.hf.model.patches import check_call, is_ours, next_generate, owner_of_generate
+from kvops.hf.model.patches import check_call, is_kvops_generate, next_generate, owner_of_generate
 from kvops.hf.model.types import UserModel
 from kvops.hf.model.vision import PIXELS
-from kvops.hf.model.wrappers import inner_model, learns_prompts
+from kvops.hf.model.wrappers import inner_model, uses_prompt_learning
 from kvops.hf.route import warning
 from kvops.hf.route.route import why_own_generate, why_stock_loop
 from kvops.hf.runner.twin import Twins, call_stock, original_of
@@ -57,7 +57,9 @@ def generate(
     method = next_generate(owner := owner_of_generate(model))
     model = original_of(owner)  # in eval mode a PEFT wrapper's twin may be calling
     inner, stock = inner_model(model), functools.partial(call_stock, model, method)
-    if inner is not model and is_ours(vars(inner).get("generate")):  # the wrapper will call us again
+    if inner is not model and is_kvops_generate(
+        vars(inner).get("generate")
+    ):  # the wrapper will call us again
         return stock(*args, **kwargs, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
 
     passed = [cache for key in ("past_key_values", "cache") if (cache := kwargs.pop(key, None)) is not None]
@@ -177,7 +179,7 @@ def _twin_for_kv_dtype(
     if kv_dtype is None:
         yield None
         return
-    if not (possible and isinstance(model, GenerationMixin)) or learns_prompts(model):
+    if not (possible and isinstance(model, GenerationMixin)) or uses_prompt_learning(model):
         _check_kv_dtype(None, kv_dtype)  # always raises
 
     def prepare_cache(config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

@@ -23,7 +23,7 @@ from kvops.hf.engine.request import Group, Request
 from kvops.hf.model import facts, internals, ranks
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.types import UserModel
-from kvops.hf.model.wrappers import inner_model, reads_prompts
+from kvops.hf.model.wrappers import inner_model, uses_activated_lora
 from kvops.hf.route import trial
 from kvops.hf.route.route import Route, why_own_generate
 from kvops.hf.route.warning import quietly
@@ -231,7 +231,7 @@ class PaddedBackend:
     def _can_pause(self) -> bool:
         """Whether a batch can run a token at a time. If not, the model's own loop runs it whole."""
         usual = internals.samples_as_usual(self._model) and not internals.is_sharded(self._model)
-        return usual and not (reads_prompts(self._owner) or why_own_generate(self._owner, {}))
+        return usual and not (uses_activated_lora(self._owner) or why_own_generate(self._owner, {}))
 
     def _generate_whole(self, **kwargs: Any) -> Any:
         kv_dtype, compile, fuse = self._settings.kv_dtype, self._settings.compile, self._settings.fuse

@@ -42,7 +42,7 @@ class PaddedScorer(PaddedBackend):
         inputs = self._inputs(rows)
         width = max(len(request.text()) for request in rows)
         columns = sorted({column for x in rows for column in range(x.prompt_len - 1, x.max_len - 1)})
-        size, takers, parts = max(head.rows_in_a_chunk(self._model) // len(rows), 1), [], []
+        size, takers, parts = max(head.logit_rows_per_chunk(self._model) // len(rows), 1), [], []
         chunks = [columns[i : i + size] for i in range(0, len(columns), size)]
         for chunk, logits in zip(chunks, self._logits(inputs, width, chunks), strict=True):
             jobs = [
@@ -72,7 +72,7 @@ class PaddedScorer(PaddedBackend):
             }
         media = {name: x.to(device) for name, x in (rows[0].media.inputs if rows[0].media else {}).items()}
         for name, x in internals.per_token(media).items():
-            media[name] = internals.with_text_after(self._model, x, width)
+            media[name] = internals.extend_token_types(self._model, x, width)
         return {"input_ids": ids, "use_cache": False, **media}
 
     def _logits(self, inputs: dict[str, Any], width: int, chunks: list[list[int]]) -> Iterator[torch.Tensor]:

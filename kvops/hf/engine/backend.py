@@ -34,7 +34,7 @@ class PagedBackend:
 
     def __init__(self, paged: Paged, *, watched: bool, caches_answers: bool) -> None:
         self._paged, self._model, self._device = paged, paged.runner.model, paged.runner.model.device
-        self._scheduler = Scheduler(paged.cache, paged.memory_limit(), facts.long_rope_from(self._model))
+        self._scheduler = Scheduler(paged.cache, paged.memory_limit(), facts.long_rope_threshold(self._model))
         self._passes = Passes(paged, self._scheduler)
         self._remembers = caches_answers or paged.users_cache is not None
         self._tensor_parallel = internals.tensor_parallel_group(self._model) is not None
@@ -107,7 +107,9 @@ class PagedBackend:
                 return result
             logits = result
         elif watch is not None:
-            weights_changed = watch.glance()  # asked after the draw: to wait now would idle the device
+            weights_changed = (
+                watch.start_sampled_checksum()
+            )  # asked after the draw: to wait now would idle the device
 
         requests = [request for request in logits.requests if not request.finish_reason]
         if (draw := sampler.draw(*logits)) is not None:
@@ -175,7 +177,7 @@ class PagedBackend:
 
     def _on_any_rank(self, changed: bool) -> bool:
         """Whether `changed` holds on any tensor-parallel rank, since all must act alike."""
-        return not ranks.least_of(self._model, not changed)
+        return not ranks.min_over_ranks(self._model, not changed)
 
     def _invalidate_keys(self) -> None:
         """The model has changed. Running requests keep their keys, and no other will start from them."""

@@ -153,12 +153,14 @@ class Paged(NamedTuple):
         """The bytes that the pages may take, with the device as full as it is now."""
         model, max_bytes = self.runner.model, self.settings.max_bytes
         room = self.cache.nbytes + int(self.settings.memory_share * free_bytes(model.device))
-        return ranks.least_of(model, room if max_bytes is None else min(max_bytes, room))
+        return ranks.min_over_ranks(model, room if max_bytes is None else min(max_bytes, room))
 
     def note_weights(self, weights: Hashable) -> None:
         """Record the model's fingerprint in the user's cache, which forgets prefixes made under any other."""
         if (cache := self.users_cache) is not None:
-            if not ranks.least_of(self.runner.model, (weights, self.settings.fuse) == cache._fingerprint):
+            if not ranks.min_over_ranks(
+                self.runner.model, (weights, self.settings.fuse) == cache._fingerprint
+            ):
                 cache.forget()
             cache._fingerprint = (weights, self.settings.fuse) if self.runner.snapshot.complete else None
 

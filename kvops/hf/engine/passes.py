@@ -73,11 +73,13 @@ class Passes:
     def __init__(self, paged: Paged, scheduler: Scheduler) -> None:
         self._runner, self._cache, self._scheduler = paged.runner, paged.cache, scheduler
         model, settings = paged.runner.model, paged.settings
-        self._device, self._selects_logits = model.device, internals.keeps_some_logits(model)
+        self._device, self._selects_logits = model.device, internals.takes_logits_to_keep(model)
         self._graphed = internals.tensor_parallel_group(model) is None  # a rank could not fall back by itself
         self._family = vision.family_of(model)
         self._mrope = self._family is not None and self._family.mrope
-        self._own_positions = self._mrope or facts.long_rope_from(model) is not None  # else the cache's serve
+        self._own_positions = (
+            self._mrope or facts.long_rope_threshold(model) is not None
+        )  # else the cache's serve
         self._pads = self._graphed and capture.supported(self._device)
         # A scan's launches depend on its prompts' lengths, and 8 bits are widened only outside a graph.
         eager_prompts = paged.shapes.recurrent or settings.kv_dtype or settings.compile
@@ -115,7 +117,7 @@ class Passes:
     def read_logits(self, batch: Batch, wanted: list[int], read: Callable[[torch.Tensor], T]) -> list[T]:
         """A packed pass. `read` takes the logits of the `wanted` tokens, a chunk at a time: [rows, vocab]."""
         places, model = upload(wanted or [0], self._device), self._runner.model
-        chunks = places.split(head.rows_in_a_chunk(model))
+        chunks = places.split(head.logit_rows_per_chunk(model))
         with self._packed(batch, self._input_ids(batch, None)) as forward:
             if self._splits_head:
                 return [read(logits[0]) for logits in head.in_chunks(forward, chunks)]

@@ -155,7 +155,7 @@ class PromptReader:
         """The key from which requests' keys follow. A greedy job draws none from torch's generator."""
         seed = self._defaults.seed
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-        return splitmix.nth(ranks.least_of(self._model, (seed + self._seed_offset) % 2**63), 1)
+        return splitmix.nth(ranks.min_over_ranks(self._model, (seed + self._seed_offset) % 2**63), 1)
 
     def _unpack(self, prompt: Any, own: Mapping[str, Any]) -> tuple[array[int], Any, Mapping[str, Any]]:
         """A prompt's tokens less padding, its media, and its options, of which a mapping's override `own`."""

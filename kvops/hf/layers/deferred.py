@@ -126,7 +126,7 @@ class Residual(Deferred):
             return None
         x, (branch,) = computed(self), args
         like = branch.x if is_pending(branch, Summed) else (branch := computed(branch))
-        if not (fused.can_mix(x, like) and x.shape == like.shape):
+        if not (fused.can_fuse_mixed_dtypes(x, like) and x.shape == like.shape):
             return None
         dtype = like.dtype if like is branch else branch.result_dtype
         return Residual(x, branch) if x.dtype in (dtype, torch.float32) else None

@@ -72,7 +72,7 @@ def _fused_router(routing: probes.Routing, twin: AnyModule, *args: Any, **kwargs
     Takes [tokens, hidden]. Returns the logits [tokens, experts], and the routing weights and the expert ids,
     both [tokens, top_k].
     """
-    if len(args) == 1 and not kwargs and fused.can_mix(x := args[0]) and x.ndim == 2:
+    if len(args) == 1 and not kwargs and fused.can_fuse_mixed_dtypes(x := args[0]) and x.ndim == 2:
         layer = linear.Linear(twin.weight, twin._parameters.get("bias"))
         autocast = facts.autocast(x.device)
         dtype = autocast or x.dtype
@@ -80,7 +80,7 @@ def _fused_router(routing: probes.Routing, twin: AnyModule, *args: Any, **kwargs
         rounds_alike = routing.follows_autocast if autocast else twin.weight.dtype == dtype
         types = linear.Types(dtype, torch.float32)
         if rounds_alike and linear.takes(x, [layer], types) and linear.pays(x, [layer], types):
-            parts = linear.project_in_parts(x, layer, types)
+            parts = linear.project_split_k(x, layer, types)
             logits = deferred_sum(parts, torch.float32 if routing.fp32_logits else dtype)
             share_dtype = torch.float32 if routing.fp32_shares else dtype
             return logits, *experts.top_k(parts, twin.top_k, routing.normalized, share_dtype)
@@ -128,7 +128,11 @@ def _fused_experts(
     if backend(x.device) == "torch" or (both := _expert_weights(twin)) is None:
         return type(twin).forward(twin, x, choices, weights)
     up, down = both
-    if not (fused.can_fuse(x, up[0], down[0]) and fused.can_mix(weights) and weights.shape == choices.shape):
+    if not (
+        fused.can_fuse(x, up[0], down[0])
+        and fused.can_fuse_mixed_dtypes(weights)
+        and weights.shape == choices.shape
+    ):
         return _routed_experts(twin, x, choices, weights)
     routes = experts.route(choices, len(up[0]))
     y = experts.multiply_fused(x, *up, routes, twin.is_transposed, gelu)

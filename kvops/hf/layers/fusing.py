@@ -71,7 +71,7 @@ def _may_be_norm(module: Module) -> bool:
 
 def _first_layer(twin: Module, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
     """The first decoder layer's own forward, on hidden states that are marked as the residual stream."""
-    if fused.can_mix(hidden_states):
+    if fused.can_fuse_mixed_dtypes(hidden_states):
         hidden_states = Residual(hidden_states)
     return type(twin).forward(twin, hidden_states, *args, **kwargs)
 
@@ -118,7 +118,7 @@ def _norm_fits(x: torch.Tensor, norm: fused.Norm, dtype: torch.dtype | None = No
     The weight must have `dtype`, by default that of `x`: with mixed dtypes, models' norms differ in which one
     they return.
     """
-    alike = fused.can_mix(x, norm.weight) and norm.weight.dtype == (dtype or x.dtype)
+    alike = fused.can_fuse_mixed_dtypes(x, norm.weight) and norm.weight.dtype == (dtype or x.dtype)
     return alike and x.shape[-1] == len(norm.weight) <= fused.MAX_WIDTH
 
 
@@ -183,7 +183,7 @@ def _rope_fits(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.T
     `q` and `k` are [batch, heads, tokens, dim]. `cos` and `sin` are [batch or 1, tokens, rotary], where
     `rotary` may be less than `dim` only if `partly`.
     """
-    if not (fused.can_mix(q, k, cos, sin) and (q.ndim, k.ndim, cos.ndim) == (4, 4, 3)):
+    if not (fused.can_fuse_mixed_dtypes(q, k, cos, sin) and (q.ndim, k.ndim, cos.ndim) == (4, 4, 3)):
         return False
     (batch, _, tokens, dim), rotary = q.shape, cos.shape[2]
     return (

@@ -22,7 +22,7 @@ CHUNK_LOGITS = 2**26  # a softcap in fp32 holds three times as many at once
 _decoder_outputs = contextvars.ContextVar[dict[Module, Any] | None]("decoder_outputs", default=None)
 
 
-def rows_in_a_chunk(model: PreTrainedModel) -> int:
+def logit_rows_per_chunk(model: PreTrainedModel) -> int:
     """How many positions' logits to compute at once."""
     return max(CHUNK_LOGITS // facts.vocabulary_size(model), 1)
 
@@ -32,7 +32,7 @@ def decoder_calls(model: PreTrainedModel) -> Methods:
 
     Empty if the model takes no `logits_to_keep`, or has no decoder that is separate from its head.
     """
-    decoder = model.get_decoder() if internals.keeps_some_logits(model) else model
+    decoder = model.get_decoder() if internals.takes_logits_to_keep(model) else model
     name = next((name for name, module in model.named_modules() if module is decoder), "")
     path = [name.rsplit(".", depth)[0] for depth in range(name.count(".") + 1)] if name else []
     return {(model.get_submodule(each), CALL_WITH_HOOKS): _call_once for each in path}

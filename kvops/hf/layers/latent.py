@@ -22,7 +22,7 @@ from kvops.hf.layers.survey import is_unpatched
 from kvops.hf.model.eval_mode import is_training
 from kvops.hf.model.snapshot import is_stock
 from kvops.hf.model.unsupported import Unsupported
-from kvops.torch_internals import ambient_hooks
+from kvops.torch_internals import global_hooks
 
 EXPAND = "expand_kv"
 
@@ -46,7 +46,7 @@ def absorbed_expansions(model: Module) -> dict[tuple[Module, str], Forward]:
 def _is_linear(layer: AnyModule) -> bool:
     """Whether `layer` is a pure matrix product: a plain, LoRA or DoRA linear layer with no user code."""
     lora = getattr(sys.modules.get("peft.tuners.lora"), "Linear", None)
-    if type(layer) not in (torch.nn.Linear, lora) or any(ambient_hooks()) or not is_stock(type(layer)):
+    if type(layer) not in (torch.nn.Linear, lora) or any(global_hooks()) or not is_stock(type(layer)):
         return False
     return all(map(_keeps_linear, layer.modules()))
 

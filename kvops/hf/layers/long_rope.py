@@ -21,7 +21,7 @@ Frequencies = tuple[tuple[float, ...], ...]  # the inverse frequencies for short
 
 def long_rope_forwards(model: PreTrainedModel) -> dict[Module, Forward]:
     """A per-token forward for each LongRoPE rotary embedding. Empty if the model has none."""
-    if (limit := facts.long_rope_from(model)) is None:
+    if (limit := facts.long_rope_threshold(model)) is None:
         return {}
     rotaries = [x for x in model.modules() if vars(x).get("rope_type") == "longrope"]
     return {rotary: _checked_forward(rotary, limit) for rotary in rotaries}

@@ -48,7 +48,7 @@ def _definition(function: Any) -> Any:
     return function if isinstance(function, int) else object()
 
 
-def are_defined_as_usual() -> bool:
+def mask_functions_are_stock() -> bool:
     """Whether transformers' mask functions, with which `_is_plain` compares a mask, are all unpatched."""
     found = [(name, getattr(masking_utils, name)) for name in _MASK_FUNCTIONS]
     return all(inspect.isfunction(x) and from_library(x) and x.__code__.co_name == name for name, x in found)

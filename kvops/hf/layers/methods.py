@@ -15,7 +15,7 @@ from kvops.hf.layers.mixers import mixer_forwards
 from kvops.hf.layers.products import fuse_products
 from kvops.hf.layers.survey import Survey
 from kvops.hf.model.snapshot import Snapshot
-from kvops.torch_internals import ambient_hooks
+from kvops.torch_internals import global_hooks
 
 _ByIndex = dict[tuple[int, str], Forward]  # as `Methods`, with a module's index in `model.modules()`
 # For each model: its snapshot's facts when it was last surveyed, and the methods for each kind of twin. No
@@ -49,7 +49,7 @@ def adapted_methods(
 def _survey(model: Module, model_snapshot: Snapshot, fuse: bool, for_steps: bool, on_pages: bool) -> Methods:
     """Probes the model's modules, and returns the replacements that they admit. Nothing here is cached."""
     survey = Survey(model_snapshot.stock)
-    if fuse and not any(ambient_hooks()):
+    if fuse and not any(global_hooks()):
         fuse_small_layers(model, survey)
         fuse_products(model, survey, for_steps=for_steps)
         fuse_experts(model, survey, for_steps=for_steps)

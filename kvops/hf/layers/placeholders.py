@@ -131,7 +131,7 @@ class PaddingMask(torch.Tensor):
         raise Unsupported("the model reads its attention mask")
 
 
-def misused(error: BaseException) -> str | None:
+def placeholder_misuse(error: BaseException) -> str | None:
     """If `error` came from passing a placeholder to a C function, that placeholder's reason; else None.
 
     A C function raises a TypeError that names the class, without calling any method that could refuse.

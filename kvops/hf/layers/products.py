@@ -107,7 +107,7 @@ def _split_k_linear(twin: Module, *args: Any, **kwargs: Any) -> torch.Tensor:
     if not (operands := _operands([twin], *args, **kwargs)):
         return type(twin).forward(twin, *args, **kwargs)
     x, (layer,), types = operands
-    return deferred_sum(linear.project_in_parts(x, layer, types), types.result)
+    return deferred_sum(linear.project_split_k(x, layer, types), types.result)
 
 
 def _fused_mlp(gelu: bool, twin: AnyModule, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -65,7 +65,7 @@ def rope_follows_longest_row(model: UserModel) -> bool:
     return any("dynamic" in kind or "longrope" in kind for kind in kinds)
 
 
-def long_rope_from(model: UserModel) -> int | None:
+def long_rope_threshold(model: UserModel) -> int | None:
     """The length past which Phi-3 switches to LongRoPE's long factors and recomputes its cache, or None."""
     config = model.config
     rope = config.rope_parameters if config.model_type == "phi3" else {}

@@ -89,7 +89,7 @@ def per_token(inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {name: x for name in _PER_TOKEN if isinstance(x := inputs.get(name), torch.Tensor)}
 
 
-def with_text_after(model: PreTrainedModel, token_types: torch.Tensor, width: int) -> torch.Tensor:
+def extend_token_types(model: PreTrainedModel, token_types: torch.Tensor, width: int) -> torch.Tensor:
     """Extend `token_types` from [batch, tokens] to [batch, width], with the type of generated text.
 
     That type is 0, except in PaliGemma, which marks what follows its prompt with 1.
@@ -205,7 +205,7 @@ def is_inert(hook: Any) -> bool:
     return is_kvops_hook(hook) or (getattr(hook, "__name__", "") in names and from_library(hook))
 
 
-def keeps_some_logits(model: PreTrainedModel) -> bool:
+def takes_logits_to_keep(model: PreTrainedModel) -> bool:
     """Whether the model's forward takes `logits_to_keep`, and so can skip the head for other positions."""
     return model._supports_logits_to_keep()
 

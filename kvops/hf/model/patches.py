@@ -26,7 +26,7 @@ def check_call(model: UserModel, kv_dtype: torch.dtype | None) -> None:
     check_stored_dtype(kv_dtype)
 
 
-def is_ours(patch: Any) -> bool:
+def is_kvops_generate(patch: Any) -> bool:
     """Whether `patch` is `kvops.hf.generate`, bound by `enable` or in a similar way by the user."""
     function = patch.func if isinstance(patch, functools.partial) else getattr(patch, "__func__", patch)
     return function is sys.modules["kvops.hf"].generate
@@ -34,7 +34,7 @@ def is_ours(patch: Any) -> bool:
 
 def is_patch(x: Any) -> bool:
     """Whether `x` is one of the methods that `kvops.hf.enable` sets on a model, such as `generate_batch`."""
-    return is_ours(x) or (
+    return is_kvops_generate(x) or (
         isinstance(x, functools.partial) and getattr(x.func, "__module__", "") == "kvops.hf.enabling"
     )
 
@@ -54,13 +54,13 @@ def next_generate(model: UserModel) -> Any:
     kvops' own patch is skipped, and so is any override that is already running and would recurse.
     """
     patch = vars(model).get("generate")
-    if is_ours(patch):
+    if is_kvops_generate(patch):
         patch = getattr(patch, "replaced", None)
     if patch is not None and not _is_running(patch, None):
         return patch
     for base in type(model).__mro__:
         method = vars(base).get("generate")
-        if method is not None and not is_ours(method) and not _is_running(method, model):
+        if method is not None and not is_kvops_generate(method) and not _is_running(method, model):
             return method.__get__(model, type(model))
     return model.generate
 

@@ -9,7 +9,7 @@ from kvops.hf.model import internals
 from kvops.hf.model.types import UserModel
 
 
-def least_of(model: UserModel, value: int) -> int:
+def min_over_ranks(model: UserModel, value: int) -> int:
     """The minimum of `value` over tensor-parallel ranks, which must all follow the same schedule."""
     group = internals.tensor_parallel_group(model)
     return value if group is None else _all_reduce_min(value, model.device, group)

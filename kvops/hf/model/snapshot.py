@@ -249,7 +249,7 @@ class Snapshot:
 
 def of_model(model: PreTrainedModel, device: torch.device) -> Snapshot:
     """A snapshot of the model, and of the global hooks, functions and settings that affect its forward."""
-    roots = [model, experts_back_end(model), torch_internals.ambient_hooks(), _torch_settings()]
+    roots = [model, experts_back_end(model), torch_internals.global_hooks(), _torch_settings()]
     snapshot = Snapshot(roots, device)
     snapshot.complete &= not torch_internals.observed()
     return snapshot

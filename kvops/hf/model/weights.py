@@ -50,7 +50,7 @@ class Watch:
         self._read_all = functools.partial(fingerprint, model_snapshot, device, Digest(tensors, device))
         self.fingerprint = self._read_all()
 
-    def glance(self) -> Callable[[], bool]:
+    def start_sampled_checksum(self) -> Callable[[], bool]:
         """Queue a checksum of a sample of each weight, without waiting for the device.
 
         Returns a function that waits for the checksum, and says whether the weights have changed.
@@ -60,7 +60,7 @@ class Watch:
 
     def changed(self, *, in_full: bool) -> bool:
         """Whether the weights have changed. Without `in_full`, a small `.data` write may be missed."""
-        return self.glance()() or (in_full and self._read_all() != self.fingerprint)
+        return self.start_sampled_checksum()() or (in_full and self._read_all() != self.fingerprint)
 
 
 def touches_weights(model_snapshot: Snapshot, function: Callable[..., Any], *args: Any) -> bool:

@@ -53,7 +53,7 @@ def tuner_overrides_generate(model: UserModel) -> bool:
     return is_untested_adapter(tuner) and hasattr(tuner, "generate")
 
 
-def learns_prompts(model: UserModel) -> bool:
+def uses_prompt_learning(model: UserModel) -> bool:
     """Whether the model uses prompt or prefix tuning, which add virtual tokens and bring their own cache.
 
     For the inner model, this is true only while the wrapper's `generate` runs.
@@ -75,7 +75,7 @@ def with_adapters_listed(attributes: dict[str, Any]) -> dict[str, Any]:
     return attributes | {"_active_adapter": (names,) if isinstance(names, str) else tuple(names)}
 
 
-def reads_prompts(model: UserModel) -> bool:
+def uses_activated_lora(model: UserModel) -> bool:
     """Whether the model uses activated LoRA, which starts at tokens that the wrapper's `generate` seeks."""
     return any(
         getattr(each, "alora_invocation_tokens", None) for each in getattr(model, "peft_config", {}).values()

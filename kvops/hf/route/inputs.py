@@ -44,7 +44,7 @@ def suit_pages(
         return False
     if not gains and real.all() and len(set(map(tuple, ids[:, :PAGE_SIZE].tolist()))) == len(ids):
         return False
-    if max_length > (facts.long_rope_from(model) or math.inf):  # stock switches all rows at once
+    if max_length > (facts.long_rope_threshold(model) or math.inf):  # stock switches all rows at once
         return False
     scaled = max_length >= (facts.query_scaling_threshold(model) or 2**63)
     if (scaled or (internals.is_recurrent(model) and reads_padding(model))) and not real.all():

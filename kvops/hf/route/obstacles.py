@@ -17,14 +17,19 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvops.hf.cache import Cache, Layer, attention_layers
 from kvops.hf.layers import attention
-from kvops.hf.layers.masks import are_defined_as_usual
+from kvops.hf.layers.masks import mask_functions_are_stock
 from kvops.hf.model import facts, internals
 from kvops.hf.model.call_graph import is_library_code, is_unpatched, wrapped_by
 from kvops.hf.model.origins import namespace_of
 from kvops.hf.model.patches import next_generate
 from kvops.hf.model.snapshot import Snapshot, is_stock
 from kvops.hf.model.types import UserModel
-from kvops.hf.model.wrappers import inner_model, learns_prompts, reads_prompts, tuner_overrides_generate
+from kvops.hf.model.wrappers import (
+    inner_model,
+    tuner_overrides_generate,
+    uses_activated_lora,
+    uses_prompt_learning,
+)
 from kvops.hf.runner.recurrent import recurrent_layers
 from kvops.torch_internals import hooks_of
 
@@ -65,7 +70,7 @@ def own_generation(
         yield "custom_generate is set"
     if tuner_overrides_generate(model):
         yield "the model's adapter has a generate method of its own"
-    if learns_prompts(model):
+    if uses_prompt_learning(model):
         yield "the model's adapter adds tokens to its prompt"
 
 
@@ -118,7 +123,7 @@ def in_assistant(model: UserModel) -> Iterator[str]:
     yield from own_generation(model, inner, next_generate(inner), {})
     if inner.config.is_encoder_decoder or not internals.takes_dynamic_cache(inner):
         yield "the model has an encoder, or takes no cache"
-    if reads_prompts(model):
+    if uses_activated_lora(model):
         yield "the model's adapter follows the tokens of its prompt"
     yield from in_cache(cache := Cache(inner.config), GenerationConfig())
     yield from in_model(inner)
@@ -138,9 +143,9 @@ def in_packing(model: UserModel, inner: PreTrainedModel) -> Iterator[str]:
     if recurrent_layers(cache) and internals.tensor_parallel_group(inner) is not None:
         yield "the model's recurrent state is spread over several devices"
     yield from in_model(inner, tensor_parallel=True)
-    if reads_prompts(model):
+    if uses_activated_lora(model):
         yield "the model's adapter follows the tokens of its prompt"
-    if facts.rope_follows_longest_row(inner) and facts.long_rope_from(inner) is None:
+    if facts.rope_follows_longest_row(inner) and facts.long_rope_threshold(inner) is None:
         yield "the model's RoPE follows the longest row"
 
 
@@ -201,7 +206,7 @@ def _in_attention(model: PreTrainedModel, name: str) -> Iterator[str]:
         hooks = [hook for x in modules if calls_eager[type(x)] for hook in hooks_of(x, before=False)]
         if not is_stock(*hooks):
             yield "a hook may read the attention weights"
-    if not are_defined_as_usual():
+    if not mask_functions_are_stock():
         functions = filter(inspect.isfunction, vars(masking_utils).values())
         author = _patch_author(*functions, default="other code")
         yield f"{author} has replaced a function that defines the attention mask"

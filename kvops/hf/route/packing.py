@@ -246,7 +246,7 @@ class PackedPasses:
         if not extend:
             self._sequences = [self.cache.sequence() for _ in texts]
         ids = torch.tensor(texts, device=self.runner.device)
-        if internals.keeps_some_logits(self.runner.model):
+        if internals.takes_logits_to_keep(self.runner.model):
             inputs["logits_to_keep"] = torch.arange(ids.numel(), device=ids.device)
         try:
             with self.cache.step(self._sequences, ids.shape[1]):

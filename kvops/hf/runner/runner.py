@@ -17,7 +17,7 @@ from kvops.graphs import capture
 from kvops.graphs.graph import CaptureError, GraphCache
 from kvops.hf.layers import attention
 from kvops.hf.layers.methods import adapted_methods
-from kvops.hf.layers.placeholders import misused
+from kvops.hf.layers.placeholders import placeholder_misuse
 from kvops.hf.model import internals, snapshot
 from kvops.hf.model.types import ModelProxy
 from kvops.hf.model.unsupported import Unsupported
@@ -242,4 +242,4 @@ def _reason_to_fall_back(error: BaseException) -> str | None:
         return "the model works on its cache during a step"
     if is_compile_error(error):
         return f"the model's step cannot be compiled ({first_line})"
-    return misused(error)
+    return placeholder_misuse(error)

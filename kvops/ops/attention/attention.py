@@ -25,7 +25,7 @@ MAX_SCALE = 2.0**127  # scores are fp32, and in base 2
 # A softcap below MIN_SOFTCAP is raised to it: either levels all scores. From MAX_SOFTCAP on, no cap applies.
 MIN_SOFTCAP, MAX_SOFTCAP = 2.0**-32, 2.0**64
 
-Maybe = torch.Tensor | None
+OptionalTensor = torch.Tensor | None
 
 
 def attention(
@@ -33,12 +33,12 @@ def attention(
     k: torch.Tensor,
     v: torch.Tensor,
     *,
-    seq_lens: Maybe = None,
-    seq_starts: Maybe = None,
+    seq_lens: OptionalTensor = None,
+    seq_starts: OptionalTensor = None,
     window: int | None = None,
     scale: float | None = None,
     softcap: float | None = None,
-    sinks: Maybe = None,
+    sinks: OptionalTensor = None,
 ) -> torch.Tensor:
     """Causal attention with the queries as the last tokens. Forward only.
 
@@ -74,7 +74,7 @@ def attention(
     return forward_only(result, q, k, v, sinks)
 
 
-def given(**tensors: Maybe) -> dict[str, torch.Tensor]:
+def given(**tensors: OptionalTensor) -> dict[str, torch.Tensor]:
     """The optional tensor arguments that are not None, by name."""
     return {name: x for name, x in tensors.items() if x is not None}
 
@@ -166,9 +166,9 @@ def _run(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
-    seq_lens: Maybe,
-    seq_starts: Maybe,
-    sinks: Maybe,
+    seq_lens: OptionalTensor,
+    seq_starts: OptionalTensor,
+    sinks: OptionalTensor,
     window: int | None,
     scale: float | None,
     softcap: float | None,

@@ -14,7 +14,7 @@ from kvops.ops.attention.attention import (
     DTYPES,
     INDICES,
     MAX_HEAD_DIM,
-    Maybe,
+    OptionalTensor,
     check_scale_and_softcap,
     check_vector,
     given,
@@ -35,11 +35,11 @@ def paged_attention(
     page_table: torch.Tensor,
     seq_lens: torch.Tensor,
     *,
-    cu_seqlens_q: Maybe = None,
+    cu_seqlens_q: OptionalTensor = None,
     window: int | None = None,
     scale: float | None = None,
     softcap: float | None = None,
-    sinks: Maybe = None,
+    sinks: OptionalTensor = None,
 ) -> torch.Tensor:
     """`attention` over pages that the caller manages, in vLLM's convention. Forward only.
 
@@ -147,8 +147,8 @@ def _run(
     v: torch.Tensor,
     page_table: torch.Tensor,
     seq_lens: torch.Tensor,
-    cu_seqlens_q: Maybe,
-    sinks: Maybe,
+    cu_seqlens_q: OptionalTensor,
+    sinks: OptionalTensor,
     window: int | None,
     scale: float | None,
     softcap: float | None,

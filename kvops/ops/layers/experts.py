@@ -16,7 +16,7 @@ import torch
 from kvops import kernels
 from kvops.devices import Hardware, backend, hardware
 from kvops.formats.layout import Layout, Signature, cdiv, power_of_two, signature
-from kvops.ops.attention.attention import DTYPES, Maybe
+from kvops.ops.attention.attention import DTYPES, OptionalTensor
 from kvops.ops.attention.attention_tiles import MIN_DOT
 from kvops.ops.copy.transfer import cached_plan
 from kvops.ops.layers import reference
@@ -39,7 +39,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-def takes(weight: torch.Tensor, bias: Maybe) -> bool:
+def takes(weight: torch.Tensor, bias: OptionalTensor) -> bool:
     """Whether the grouped matmul supports this stacked expert weight, [experts, *, *], and bias."""
     tensors = [weight] if bias is None else [weight, bias]
     plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in tensors)  # so not quantized
@@ -90,11 +90,11 @@ def top_k(
 def multiply_fused(
     x: torch.Tensor,
     weight: torch.Tensor,
-    bias: Maybe,
+    bias: OptionalTensor,
     routes: torch.Tensor,
     transposed: bool,
     gelu: bool | None = None,
-    routing_weights: Maybe = None,
+    routing_weights: OptionalTensor = None,
 ) -> torch.Tensor:
     """The grouped matmul: each pair's input times its expert's weight, with an optional fused epilogue.
 

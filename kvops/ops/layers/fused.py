@@ -36,11 +36,11 @@ class Norm(NamedTuple):
 
 
 def can_fuse(x: torch.Tensor, *others: torch.Tensor) -> bool:
-    """Whether the kernels can take these tensors (see `can_mix`), and all have the same dtype."""
-    return can_mix(x, *others) and all(y.dtype == x.dtype for y in others)
+    """Whether `can_fuse_mixed_dtypes` holds, and the tensors all have the same dtype."""
+    return can_fuse_mixed_dtypes(x, *others) and all(y.dtype == x.dtype for y in others)
 
 
-def can_mix(x: torch.Tensor, *others: torch.Tensor) -> bool:
+def can_fuse_mixed_dtypes(x: torch.Tensor, *others: torch.Tensor) -> bool:
     """Whether the kernels can take these tensors, whose dtypes may differ.
 
     They must be plain, non-empty float tensors on one device, with a contiguous last axis and no gradient.

@@ -124,7 +124,7 @@ def project_gated(x: torch.Tensor, gate: Linear, up: Linear, types: Types, gelu:
     return _run(x, (gate, up), types, gelu, False)[0][0]
 
 
-def project_in_parts(x: torch.Tensor, layer: Linear, types: Types) -> torch.Tensor:
+def project_split_k(x: torch.Tensor, layer: Linear, types: Types) -> torch.Tensor:
     """`layer(x)` as split-K partial sums, [parts, ..., outputs], which the caller or the next kernel adds up.
 
     Splitting along the inputs keeps a GPU busy where the outputs are few. Several parts are in fp32.
@@ -184,7 +184,9 @@ def _with_torch(
     x: torch.Tensor, layers: Sequence[Linear], dtype: torch.dtype, gelu: bool | None
 ) -> list[torch.Tensor]:
     """`_run` on the torch back end: each layer's fp32 result, or if `gelu` is given the gated one."""
-    weights = (reference.from_four_bits(*w, dtype) if isinstance(w, FourBits) else w for w, *_ in layers)
+    weights = (
+        reference.dequantize_four_bits(*w, dtype) if isinstance(w, FourBits) else w for w, *_ in layers
+    )
     with torch.autocast(x.device.type, enabled=False):
         results = [
             reference.linear(x, w, *layer[1:], dtype) for w, layer in zip(weights, layers, strict=True)

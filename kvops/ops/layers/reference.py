@@ -47,7 +47,7 @@ def linear(
     return y if bias is None else y + bias
 
 
-def from_four_bits(
+def dequantize_four_bits(
     packed: torch.Tensor,
     shape: tuple[int, int],
     table: Sequence[float],

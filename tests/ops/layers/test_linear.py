@@ -49,7 +49,7 @@ def check(x, layers, types, kind, plain=None):
             for actual, each in zip(linear.project(x, layers, types), expected, strict=True):
                 assert_close(actual, each, types, rounded)
         elif kind == "in parts":
-            actual = linear.project_in_parts(x, layers[0], types).sum(0).to(types.result)
+            actual = linear.project_split_k(x, layers[0], types).sum(0).to(types.result)
             assert_close(actual, expected[0], types, rounded)
         else:
             gate, up = expected
