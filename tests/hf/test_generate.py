@@ -97,7 +97,7 @@ def test_other_models_fall_back_with_one_warning(name, reason):
 )
 def test_other_calls_fall_back(options, reason):
     with falls_back(reason):
-        check_as_stock(tiny("llama"), prompt(batch=1), **options)
+        check_as_stock(fresh(), prompt(batch=1), **options)  # transformers may leave hooks on the model
 
 
 def test_a_model_that_leaves_a_layer_of_its_cache_empty_falls_back(quick):
