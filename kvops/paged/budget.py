@@ -77,7 +77,7 @@ class Budget:
 
     def _lacks_pages(self, needs: Sequence[int]) -> bool:
         """Whether any pool has fewer free pages than it needs."""
-        return any(pool.table.free < need for pool, need in zip(self._pools, needs, strict=True))
+        return any(pool.table.num_free < need for pool, need in zip(self._pools, needs, strict=True))
 
     def _try_to_grow(self, needs: Sequence[int], spare: Sequence[int]) -> None:
         """Grow with headroom, or if the device lacks the memory, without. If that fails too, do not raise."""
@@ -90,7 +90,7 @@ class Budget:
 
         `spare` is the least headroom to ask for, in pages.
         """
-        lacking = [max(need - pool.table.free, 0) for pool, need in zip(self._pools, needs, strict=True)]
+        lacking = [max(need - pool.table.num_free, 0) for pool, need in zip(self._pools, needs, strict=True)]
         left = max(self.max_bytes - self._capacity_bytes(), 0)  # the limit may have been lowered
         beyond_needs = left - sum(
             pages * pool.page_bytes for pool, pages in zip(self._pools, lacking, strict=True)
@@ -112,7 +112,7 @@ class Budget:
 
         Returns whether any pool shrank.
         """
-        spare = [(pool, pool.table.free - need) for pool, need in zip(self._pools, needs, strict=True)]
+        spare = [(pool, pool.table.num_free - need) for pool, need in zip(self._pools, needs, strict=True)]
         spare = [(pool, pages) for pool, pages in spare if pages > idle * pool.table.capacity]
         for pool, pages in spare:
             self._shrink(pool, pool.table.capacity - pages)

@@ -280,7 +280,7 @@ class State:
         assert self.device is not None
         device = self.device if self._given_device or step.appended else k.device
         format = layers.format_of(k, v, self._dtype, device)
-        layers.plan_append(format, signature(k), signature(v), step.tokens)  # a bad append sets nothing
+        layers.plan_append(format, signature(k), signature(v), step.tokens)  # raises before any change
         if device != self.device:
             self._set_pools(device)
             step.upload(self.pools)

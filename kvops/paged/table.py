@@ -66,7 +66,8 @@ class PageTable:
         return len(self.refcounts)
 
     @property
-    def free(self) -> int:
+    def num_free(self) -> int:
+        """Pages that no sequence and no cached prefix holds."""
         return len(self._free)
 
     def pages_for(self, length: int) -> int:

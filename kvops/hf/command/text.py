@@ -44,7 +44,7 @@ def encode(loaded: LoadedModel, record: Record, folder: Path, defaults: dict[str
 
 
 def _chat_ids(tokenizer: PreTrainedTokenizerBase, messages: list[Any], /, **arguments: Any) -> list[int]:
-    """Renders a chat and tokenizes it. Raises a ValueError if the template printed a list of parts raw."""
+    """Renders a chat and tokenizes it. Refuses a template that printed content as a Python list."""
     text = tokenizer.apply_chat_template(messages, **arguments, tokenize=False)
     if any(parts and str(parts) in text for parts in map(parts_of, messages)):
         raise ValueError('the chat template takes a "content" of text, and no list of parts')

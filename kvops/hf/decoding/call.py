@@ -144,7 +144,7 @@ class Call:
         return on_pages(self.model, route, settings, self.cleanup_stack)
 
     def _runner(self, model_snapshot: snapshot.Snapshot, config: GenerationConfig) -> Runner:
-        """A runner on the dense cache, which may grow in larger steps until the call ends."""
+        """A runner on the dense cache. The cache learns the call's `max_length`, to grow less often."""
         self.cleanup_stack.at_close(expect_length, self.cache, 0)
         expect_length(self.cache, config.max_length or MAX_LENGTH)
         binding = Dense(self.model, self.cache, self.cleanup_stack, always_padded=self.settings.compile)

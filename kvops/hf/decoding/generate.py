@@ -131,7 +131,7 @@ def _without_images(
 
 
 def _give_cache(model: UserModel, config: Any, kwargs: dict[str, Any], kv_dtype: torch.dtype | None) -> Any:
-    """The call's cache. A new one goes into `kwargs`, unless they have one or the model makes its own."""
+    """Returns the caller's cache or a new one, and sets it in `kwargs`. None if the model makes its own."""
     if (cache := kwargs.get(CACHE_KEY)) is None:
         _check_kv_dtype(cache := _new_cache(inner_model(model), config, kv_dtype), kv_dtype)
     if cache is not None:

@@ -121,7 +121,7 @@ class PaddedBackend:
             self._steps.close()
 
     def _retry_alone(self, requests: list[Request]) -> None:
-        """Run each again in a batch of its own, since only the model can tell whose media are bad."""
+        """Mark each to run again in a batch of its own, since only the model can tell whose media are bad."""
         for request in requests:
             request.isolated, request.error, request.finish_reason = True, None, None
 
@@ -188,7 +188,10 @@ class PaddedBackend:
         return a.media.form == b.media.form and not (a.isolated or b.isolated)
 
     def _generate(self, rows: list[Request], cache: Cache | None) -> Generator[None, None, None]:
-        """Run the batch through greedy `generate`, forcing the sampler's tokens. It yields after each."""
+        """Run the batch through greedy `generate`, forcing the sampler's tokens.
+
+        It yields after each token, if `_can_pause`.
+        """
 
         def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             """A logits processor that allows only each row's next token: one that it has, or a new draw."""

@@ -73,7 +73,7 @@ class Progress:
         """Give the streamer the newest tokens. Returns whether it changed the model under a step `ahead`."""
         touched = False
         if self.users_streamer and ahead:
-            touched = rows.touches_weights(self._streamer.put, self._tokens.clone())
+            touched = rows.call_and_watch(self._streamer.put, self._tokens.clone())
         elif self._streamer is not None:
             self._streamer.put(self._tokens.clone())
         return (self.users_streamer and rows.follow_changes()) or touched

@@ -13,7 +13,7 @@ from kvops.cache.access import dtype_of
 from kvops.hf.cache import Cache, Layer, cached_length, kv_caches
 from kvops.hf.model import facts, internals
 from kvops.hf.model.internals import CACHE_KEY
-from kvops.hf.model.weights import touches_weights
+from kvops.hf.model.weights import call_and_watch
 from kvops.hf.runner.runner import Runner
 
 SHORT_PROMPT = 2048  # tokens in the batch
@@ -57,7 +57,7 @@ class Rows:
         """After user code has run. Returns whether it replaced any part of the model."""
         return False
 
-    def touches_weights(self, function: Callable[..., Any], *args: Any) -> bool:
+    def call_and_watch(self, function: Callable[..., Any], *args: Any) -> bool:
         """Call the user's `function`, and return whether it may have written to a weight."""
         raise NotImplementedError
 
@@ -75,8 +75,8 @@ class RunnerRows(Rows):
     def follow_changes(self) -> bool:
         return self.runner.follow_changes()
 
-    def touches_weights(self, function: Callable[..., Any], *args: Any) -> bool:
-        return touches_weights(self.runner.snapshot, function, *args)
+    def call_and_watch(self, function: Callable[..., Any], *args: Any) -> bool:
+        return call_and_watch(self.runner.snapshot, function, *args)
 
 
 class DenseRows(RunnerRows):

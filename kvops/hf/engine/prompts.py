@@ -108,7 +108,7 @@ class PromptReader:
         return group
 
     def _refuse_padding(self, ids: Any) -> None:
-        """For a batch of `ids` with no mask. Where no pad token is known, people pad with an end token."""
+        """Raise if a batch of `ids` with no mask looks padded. With no pad token, end tokens count as one."""
         owners = self._resolver.tokenizer, self._defaults.config, facts.text_config(self._model)
         known: set[Any] = {getattr(x, "pad_token_id", None) for x in owners} - {None}
         pads = known or self._defaults.end_tokens

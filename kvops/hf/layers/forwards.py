@@ -23,7 +23,8 @@ def rebuilt(
     """
     cells = list(function.__closure__ or ())
     for i, cell in enumerate(cells):
-        if cell != types.CellType() and (swapped := swap(cell.cell_contents)) is not cell.cell_contents:
+        is_empty = cell == types.CellType()
+        if not is_empty and (swapped := swap(cell.cell_contents)) is not cell.cell_contents:
             cells[i] = types.CellType(swapped)
     if namespace is None and all(a is b for a, b in zip(cells, function.__closure__ or (), strict=True)):
         return function

@@ -30,7 +30,7 @@ EXPAND = "expand_kv"
 def absorbed_expansions(model: Module) -> dict[tuple[Module, str], Forward]:
     """A replacement `expand_kv` for each MLA module whose `kv_b_proj` can be absorbed.
 
-    Any other MLA module touches the cache's placeholder in its own `expand_kv`, and the call falls back.
+    Other MLA modules keep their `expand_kv`. It reads the cache's placeholder, so the call falls back.
     """
     known = functools.cache(lambda expand: is_stock(expand) and probes.expands_latents(expand))
     return {

@@ -103,7 +103,7 @@ def _merged_linear(names: list[str], twin: AnyModule, *args: Any, **kwargs: Any)
 
 
 def _split_k_linear(twin: Module, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """The forward of a branch's last layer, as a split-K product whose sum is left to the next norm."""
+    """The forward of an `o_proj` or `down_proj`, as a split-K product whose sum is left to the next norm."""
     if not (operands := _operands([twin], *args, **kwargs)):
         return type(twin).forward(twin, *args, **kwargs)
     x, (layer,), types = operands

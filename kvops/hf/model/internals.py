@@ -327,6 +327,7 @@ def experts_function(module: Any) -> Any:
     function = ALL_EXPERTS_FUNCTIONS.get(
         module.config._experts_implementation, enclosed.get("original_forward")
     )
+    # Quantized experts dispatch through an interface of their own.
     return function if enclosed.get("experts_interface") is ALL_EXPERTS_FUNCTIONS else None
 
 

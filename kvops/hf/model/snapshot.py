@@ -68,7 +68,7 @@ class Snapshot:
 
         facts = self._describe(roots)
         self._code = call_graph(frozenset(self._instances), frozenset(self._sources))
-        self._find_foreign_methods()
+        self._record_foreign_code()
         self.facts = *facts, self._code.facts
         self._numbers, self._contents = self._current_state()
         self._storages = set(map(torch.Tensor.untyped_storage, self.tensors))
@@ -216,13 +216,13 @@ class Snapshot:
         return wrapped_by(function)
 
     def _subclass_parts(self, x: torch.Tensor) -> list[Any]:
-        """The parts of a tensor subclass, such as a quantized weight: its memory, or the tensors inside."""
+        """The parts of a tensor subclass, such as a quantized weight: its layout, or the tensors inside."""
         if inner := torch_internals.wrapped_tensors(x):
             return [vars(x), *inner]
         with torch_internals.as_plain_tensors():
             return [vars(x), self._describe_tensor(x.as_subclass(torch.Tensor))]
 
-    def _find_foreign_methods(self) -> None:
+    def _record_foreign_code(self) -> None:
         """Record untested PEFT adapters, and the foreign code that the call graph found.
 
         A method of a user's class is recorded as that class's instances, since a mark may be on each.

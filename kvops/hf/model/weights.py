@@ -63,7 +63,7 @@ class Watch:
         return self.start_sampled_checksum()() or (in_full and self._read_all() != self.fingerprint)
 
 
-def touches_weights(model_snapshot: Snapshot, function: Callable[..., Any], *args: Any) -> bool:
+def call_and_watch(model_snapshot: Snapshot, function: Callable[..., Any], *args: Any) -> bool:
     """Call `function(*args)`, and return whether it may have written to a weight. No device is waited for."""
     holding(mode := _WeightAccessMode(model_snapshot), function, *args)
     return mode.touched

@@ -97,7 +97,7 @@ def _call_hook_on(module: Module, hook: Any, twin: Module, *args: Any) -> Any:
 def _twin_class(cls: Any) -> tuple[Any, frozenset[str]]:
     """The class for twins of `cls` modules, and the attribute names that never reach its `__getattr__`.
 
-    Bypass the cache for a parametrized module: its class holds the module, which would never be freed.
+    Callers skip this cache for a parametrized module: its class holds the module, which would never be freed.
     """
     # transformers finds what it has registered for a class by these names.
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}

@@ -3,7 +3,7 @@
 `kvops.ops.sum.sum_plan` reduces the input to three axes, which a tile has too:
 
 - *kept*: the axes that remain in the output, flattened;
-- *runs*: the summed axes, flattened;
+- *runs*: the summed axes, flattened. A run is the strip of columns at one index of this axis;
 - *columns*: the input's fastest axis, which is either kept or summed, and is in neither of the above.
 
 Summed runs are *ragged* if they start at unaligned addresses. The aligned middle of each is then read with

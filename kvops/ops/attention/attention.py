@@ -22,7 +22,8 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = checks.INTEGERS[:5]  # the signed ones, and uint8
 MAX_HEAD_DIM = 512
 MAX_SCALE = 2.0**127  # scores are fp32, and in base 2
-# A softcap below MIN_SOFTCAP is raised to it: either levels all scores. From MAX_SOFTCAP on, no cap applies.
+# A softcap below MIN_SOFTCAP is raised to it, since any cap that small makes all scores equal.
+# From MAX_SOFTCAP on, no cap applies.
 MIN_SOFTCAP, MAX_SOFTCAP = 2.0**-32, 2.0**64
 
 OptionalTensor = torch.Tensor | None
