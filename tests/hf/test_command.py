@@ -297,7 +297,7 @@ def scripted(job, tmp_path, monkeypatch):
         def forced(logits, rows, samples):
             for sample in samples:
                 prompts.append(sample.prompt)
-                logits[0, PIECES.index([*pieces, "<pad>"][sample.length - sample.start])] = 1e4
+                logits[0, PIECES.index([*pieces, "<pad>"][sample.num_tokens - sample.prompt_len])] = 1e4
             return draw(logits, rows, samples)
 
         monkeypatch.setattr(sampler, "draw", forced)
