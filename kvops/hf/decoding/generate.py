@@ -57,9 +57,8 @@ def generate(
     method = next_generate(owner := owner_of_generate(model))
     model = original_of(owner)  # in eval mode a PEFT wrapper's twin may be calling
     inner, stock = inner_model(model), functools.partial(call_stock, model, method)
-    if inner is not model and is_kvops_generate(
-        vars(inner).get("generate")
-    ):  # the wrapper will call us again
+    # A wrapper whose inner model is enabled will call this function again.
+    if inner is not model and is_kvops_generate(vars(inner).get("generate")):
         return stock(*args, **kwargs, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
 
     passed = [cache for key in ("past_key_values", "cache") if (cache := kwargs.pop(key, None)) is not None]

@@ -107,9 +107,8 @@ class PagedBackend:
                 return result
             logits = result
         elif watch is not None:
-            weights_changed = (
-                watch.start_sampled_checksum()
-            )  # asked after the draw: to wait now would idle the device
+            # Its result is read after the draw: to wait now would idle the device.
+            weights_changed = watch.start_sampled_checksum()
 
         requests = [request for request in logits.requests if not request.finish_reason]
         if (draw := sampler.draw(*logits)) is not None:

@@ -77,9 +77,8 @@ class Passes:
         self._graphed = internals.tensor_parallel_group(model) is None  # a rank could not fall back by itself
         self._family = vision.family_of(model)
         self._mrope = self._family is not None and self._family.mrope
-        self._own_positions = (
-            self._mrope or facts.long_rope_threshold(model) is not None
-        )  # else the cache's serve
+        # Other models take their positions from the cache.
+        self._own_positions = self._mrope or facts.long_rope_threshold(model) is not None
         self._pads = self._graphed and capture.supported(self._device)
         # A scan's launches depend on its prompts' lengths, and 8 bits are widened only outside a graph.
         eager_prompts = paged.shapes.recurrent or settings.kv_dtype or settings.compile

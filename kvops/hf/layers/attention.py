@@ -55,10 +55,8 @@ def kvops_attention(
     and values that stay in kvops' cache. `attention_mask` is what `make_mask` returned: `Bounds`, or an
     additive [batch, 1, queries, keys] mask. Raises `Unsupported` if no back end can serve the call.
     """
-    query, key = (
-        computed(query),
-        computed(key),
-    )  # in a layer with no RoPE, the q and k norms are still pending
+    # In a layer with no RoPE, the q and k norms are still pending.
+    query, key = computed(query), computed(key)
     kwargs |= {"dropout": dropout, "scaling": scaling}
     options: Any = {"scale": scaling, "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
     extras = [name for name, x in kwargs.items() if isinstance(x, torch.Tensor) and name not in _SAFE_KWARGS]

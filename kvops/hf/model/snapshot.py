@@ -149,9 +149,8 @@ class Snapshot:
                 self._empty_tables.append(table)
                 continue
             self._watch(table, table)
-            if (
-                name in torch_internals.HOOK_TABLES
-            ):  # a hook's key comes from a global counter, so leave it out
+            # A hook's key comes from a global counter, so it is left out.
+            if name in torch_internals.HOOK_TABLES:
                 pending += [(name, hook) for hook in table.values() if not is_inert(hook)]
             else:
                 names += table
