@@ -6,6 +6,7 @@ On the torch back end a cache's operation stands for its kernel, and finds the c
 """
 
 import contextvars
+import gc
 import threading
 import weakref
 
@@ -33,15 +34,24 @@ active = contextvars.ContextVar("active", default=None)
 READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
+def extent_of(x):
+    return x.untyped_storage().data_ptr(), x.untyped_storage().nbytes()
+
+
 class Address:
     """Where a tensor lay. It does not keep the memory."""
 
     def __init__(self, x):
         self.storage, self.dtype = weakref.ref(x.untyped_storage()), x.dtype
         self.layout = x.storage_offset(), x.shape, x.stride()
+        self.extent = extent_of(x)
 
     def tensor(self):
-        assert self.storage() is not None, "the graph reads memory that was freed"
+        if self.storage() is None:  # a new weight may have got a freed one's address, and a GPU would read it
+            weights = [x for x in gc.get_objects() if type(x) is torch.nn.Parameter and not x.is_meta]
+            heir = next((x for x in weights if extent_of(x) == self.extent), None)
+            assert heir is not None, "the graph reads memory that was freed"
+            self.storage = weakref.ref(heir.untyped_storage())
         return torch.empty(0, dtype=self.dtype).set_(self.storage(), *self.layout)
 
 

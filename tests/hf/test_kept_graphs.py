@@ -111,6 +111,14 @@ def test_a_changed_model_gets_a_new_step(monkeypatch, model, captures, change):
     assert len(captures) == 2
 
 
+def test_a_new_weight_at_a_freed_ones_address_is_read_by_the_same_step(model, captures):
+    memory, logits = model.lm_head.weight.detach(), []
+    for _ in range(2):  # DLPack gives a new storage at the same address, as an allocator may
+        model.lm_head.weight = torch.nn.Parameter(torch.from_dlpack(memory.neg_()), requires_grad=False)
+        logits.append(check(model, prompt()).logits[-1])
+    assert not torch.allclose(*logits) and len(captures) == 1
+
+
 @pytest.mark.parametrize("name", ["kernels", "peft.mine", "random"])
 def test_a_users_module_may_have_a_librarys_name(tmp_path, model, name):
     namespace = {"__name__": name, "__file__": str(tmp_path / f"{name}.py")}
