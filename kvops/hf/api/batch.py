@@ -14,9 +14,8 @@ from kvops.hf.model.types import UserModel
 from kvops.interrupts import finishing
 from kvops.ops.checks import integer
 
-BATCH = Mode(
-    watched=False, caches_answers=False
-)  # no code of the user's runs between the steps of such a call
+# No code of the user's runs between the steps of a batch call.
+BATCH = Mode(watched=False, caches_answers=False)
 
 
 def generate_batch(

@@ -73,15 +73,11 @@ class Engine:
         self._model = owner_of_generate(model)
         inner = self._inner = inner_model(self._model)
         settings = settings_for(inner, cache, kv_dtype, max_bytes, compile, fuse)
-        fallback, options = (
-            mode.fallback_config or self._model.generation_config,
-            {"seed": seed, **default_options},
-        )
+        fallback = mode.fallback_config or self._model.generation_config
+        options = {"seed": seed, **default_options}
         resolver = OptionsResolver(inner, generation_config, fallback, tokenizer, options)
-        self._defaults, self._reader = (
-            resolver.defaults,
-            PromptReader(inner, resolver, mode.seed_offset, mode.resumable),
-        )
+        self._defaults = resolver.defaults
+        self._reader = PromptReader(inner, resolver, mode.seed_offset, mode.resumable)
         self._settings = settings._replace(
             memory_share=mode.memory_share, prefill_chunk_size=self._defaults.config.prefill_chunk_size
         )
@@ -252,9 +248,8 @@ class Engine:
 
     def _padded_backend(self, route: Route, begun: dict[Request, Any]) -> PaddedBackend:
         route.warn_of_batches()
-        backend = (PaddedScorer if self._mode.scores else PaddedBackend)(
-            self._model, route, self._settings, begun
-        )
+        kind = PaddedScorer if self._mode.scores else PaddedBackend
+        backend = kind(self._model, route, self._settings, begun)
         self._cleanup_stack.at_close(backend.close)
         return backend
 
