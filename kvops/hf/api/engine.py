@@ -83,7 +83,7 @@ class Engine:
         )
         self._watched = mode.watched or self._defaults.calls_users_code
 
-        self._requests: dict[str, Request] = {}  # by "req_" and their index, until they are reported as ended
+        self._requests: dict[str, Request] = {}  # by id, until they are reported as ended
         self._ended: dict[Request, None] = {}  # those of `_requests` that have ended, or been cancelled
         self._backend: Backend | None = None
         self._fallback: PaddedBackend | None = None  # beside pages, for media that pages do not take
@@ -120,7 +120,7 @@ class Engine:
             return [output_of(self._report(request)) for request in requests]
         except BaseException:  # Ctrl-C came before the caller got them, so the next step reports them again
             ended = [request for request in requests if request.finish_reason]
-            self._requests |= {f"req_{request.index}": request for request in ended}
+            self._requests |= {request.id: request for request in ended}
             self._ended |= dict.fromkeys(ended)
             raise
 
@@ -163,7 +163,7 @@ class Engine:
     def _enqueue(self, group: Group) -> None:
         """Queue requests that have been read and checked."""
         backend, self._backend = self._current_backend(), None  # so that after Ctrl-C here a new one is made
-        self._requests |= {f"req_{request.index}": request for request in group}
+        self._requests |= {request.id: request for request in group}
         self._hand_over(backend, group)
         self._backend = backend
 
@@ -197,7 +197,7 @@ class Engine:
     def _report(self, request: Request) -> Request:
         """Let go of a request that `_step` returned, if it has ended."""
         if request.finish_reason:
-            self._requests.pop(f"req_{request.index}", None)
+            self._requests.pop(request.id, None)
             self._ended.pop(request, None)
         return request
 

@@ -239,7 +239,7 @@ class Manager:
         for group in arrivals:
             self._admit(group)
         for request in cancelled:
-            self._engine.cancel(f"req_{request.index}")
+            self._engine.cancel(request.id)
         return True
 
     def _admit(self, group: Group) -> None:

@@ -45,7 +45,8 @@ class Request:
         options: Options,
     ) -> None:
         self.index, self.prompt_index, self.options = index, prompt_index, options
-        self.name = self.label = f"req_{index}"  # its id for the caller, and what errors call its prompt
+        self.id = f"req_{index}"  # the engine's key for it
+        self.name = self.label = self.id  # what the caller knows it by, and what errors call its prompt
         self.prompt, self.prompt_len, self.max_len = prompt, len(tokens), max_len
         self.media: PromptImages | OtherMedia | None = None
         self.isolated = False  # whether its media must not share a pass with another request's
