@@ -17,7 +17,7 @@ from kvops.ops.codec import check_stored_dtype
 from kvops.ops.forward_only import forward_only
 from kvops.ops.library import check_inputs, direct, wants_gradient
 from kvops.paged import operators
-from kvops.paged.segments import Blocks
+from kvops.paged.segments import Mask
 from kvops.paged.sequence import PagedSequence, rows_of, token_ids
 from kvops.paged.state import State
 from kvops.paged.step import Step
@@ -98,7 +98,7 @@ class PagedCache:
         return self._step(sequences, counts, pad_to, None)
 
     @contextlib.contextmanager
-    def _step(self, sequences: Any, counts: Any, pad_to: int | None, blocks: Blocks | None) -> Iterator[None]:
+    def _step(self, sequences: Any, counts: Any, pad_to: int | None, mask: Mask) -> Iterator[None]:
         """Check the arguments of `step`, and open the step for the sequences that get at least one token."""
         state = self._state.on_host("PagedCache.step")
         if state.step is not None:
@@ -116,7 +116,7 @@ class PagedCache:
             rows = [each for each, count in zip(rows, counts, strict=True) if count]
             counts = [count for count in counts if count]
         by_table = [[each[t] for each in rows] for t in range(len(state.tables))]
-        with state.stepping(Step(state.tables, by_table, counts, tokens, blocks), listed):
+        with state.stepping(Step(state.tables, by_table, counts, tokens, mask), listed):
             yield
 
     @property

@@ -13,7 +13,7 @@ from kvops.ops.recurrent.recurrent import Convolution, Scan
 from kvops.paged import operators
 from kvops.paged.cache import PagedCache
 from kvops.paged.pool import Format
-from kvops.paged.segments import Blocks
+from kvops.paged.segments import Mask
 from kvops.paged.sequence import PagedSequence
 from kvops.paged.state import State
 
@@ -48,10 +48,10 @@ class EngineCache(PagedCache):
         counts: int | Sequence[int] = 1,
         *,
         pad_to: int | None = None,
-        blocks: Blocks | None = None,
+        mask: Mask = None,
     ) -> AbstractContextManager[None]:
-        """`blocks` are runs of tokens that attend to each other both ways. With them, no count may be 0."""
-        return self._step(sequences, counts, pad_to, blocks)
+        """`mask` changes which keys the step's queries see. With one, no count may be 0."""
+        return self._step(sequences, counts, pad_to, mask)
 
     def formats(self) -> Formats:
         """Each layer's format, for `set_formats` on another cache."""

@@ -98,8 +98,10 @@ def build_metadata(table: PageTable, rows: Sequence[Row], counts: Array, tokens:
 
     oldest = np.maximum(stops - window, 0)  # the first key that all of a row's queries see
     ahead: Any = 0  # how far a row's first query sees past itself
+    left_out: Any = 0  # the tokens in pages that a segment does not list
     if rows and isinstance(rows[0], Segment):
-        floors, in_block = np.array([(x.floor, x.is_block) for x in cast(list[Segment], rows)]).T
+        segments = cast(list[Segment], rows)
+        floors, in_block, left_out = np.array([(x.floor, x.is_block, x.left_out) for x in segments]).T
         starts = np.maximum(starts, floors)
         oldest = np.maximum(oldest, floors)
         ahead = in_block * (counts - 1)
@@ -155,7 +157,8 @@ def build_metadata(table: PageTable, rows: Sequence[Row], counts: Array, tokens:
 
     token = np.arange(real)
     positions, slots, order = np.zeros(tokens, np.int64), np.full(tokens, -1), np.arange(tokens)
-    position = positions[:real] = token + np.repeat(lengths - first_token, counts)
+    position = token + np.repeat(lengths - first_token, counts)
+    positions[:real] = token + np.repeat(lengths + left_out - first_token, counts)
     page = pages[np.repeat(entry_0, counts) + position // PAGE_SIZE]
     slots[:real] = page * PAGE_SIZE + position % PAGE_SIZE
     order[token + np.repeat(first_query - first_token, counts)] = token

@@ -11,7 +11,7 @@ from kvops.formats.pages import PAGE_SIZE
 from kvops.paged.budget import Budget
 from kvops.paged.metadata import describe_step
 from kvops.paged.pool import Pool
-from kvops.paged.segments import Blocks, segments_of
+from kvops.paged.segments import Mask, segments_of
 from kvops.paged.slots import SlotTable, describe_pieces
 from kvops.paged.table import Demand, Moves, PageTable, Row
 
@@ -29,14 +29,14 @@ class Step:
         rows: Sequence[Sequence[Row]],
         counts: list[int],
         tokens: int,
-        blocks: Blocks | None,
+        mask: Mask,
     ) -> None:
         self.rows, self.counts, self.tokens = rows, counts, tokens
         self.metadata: list[Any] = []  # by table: its `Metadata`, or for slots their `Pieces`
         self.segments: list[tuple[Sequence[Row], list[int]]] = []  # by table: `segments_of` its rows
         self.appended: set[int] = set()  # the layers that have had their append
         self.advanced: set[int] = set()  # recurrent layers whose launch may have run
-        self._tables, self._blocks = tables, blocks
+        self._tables, self._mask = tables, mask
         self._moves: list[Moves] = []
         # For `undo`: the last pages that rows had before they took copies, by table; and where rows stood.
         self.copied: list[list[tuple[Row, int]]] = [[] for _ in tables]
@@ -58,7 +58,7 @@ class Step:
                 self.metadata.append(describe_pieces(rows, self.counts, self.tokens, dict(copied)))
             else:
                 pool.copy_pages(moves)
-                self.segments.append(segments := segments_of(pool.table, rows, self.counts, self._blocks))
+                self.segments.append(segments := segments_of(pool.table, rows, self.counts, self._mask))
                 self.metadata.append(describe_step(pool.table, *segments, self.tokens, not demand.pages))
         self.upload(pools)
 

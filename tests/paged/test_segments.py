@@ -1,18 +1,18 @@
-"""Chunked attention, and blocks whose tokens see each other, by the mean position that each query sees."""
+"""Chunks, blocks whose tokens see each other and draft passes, by the mean position that each query sees."""
 
 import statistics
 
 import pytest
 
 from kvops.paged.engine_cache import EngineCache
-from kvops.paged.segments import Blocks
+from kvops.paged.segments import Blocks, Recent
 from tests.helpers import DEVICE, probe
 from tests.paged.model import check_integrity
 
 
-def means(cache, sequences, counts, blocks=None):
+def means(cache, sequences, counts, mask=None):
     """For each layer and query."""
-    with cache.step(sequences, counts, blocks=blocks):
+    with cache.step(sequences, counts, mask=mask):
         k, found = probe(0, sum(counts))[0], []
         for layer in range(2):
             cache.append(layer, k, cache.positions.view(1, 1, -1, 1).float().expand_as(k))
@@ -54,3 +54,19 @@ def test_a_blocks_tokens_see_each_other(every_backend, window, windows_only):
         return (key <= query or ahead) and (layer or key > query - window)
 
     check(means(cache, sequences, counts, Blocks(ranges, windows_only)), sequences, counts, sees)
+
+
+@pytest.mark.parametrize("windows", [[None, 40], [40, None]])
+def test_a_draft_pass_sees_the_first_page_and_the_latest(every_backend, windows):
+    cache = EngineCache(windows, DEVICE)
+    means(cache, sequences := [cache.sequence() for _ in range(3)], [255, 95, 5])
+    sequences, latest = [*sequences, sequences[0].fork(), sequences[0].fork()], [4, 1, 2, 4, 2]
+
+    def sees(layer, i, query, key):
+        near = key > query - 40 if windows[layer] else key < 32 or key // 32 > query // 32 - latest[i]
+        return key <= query and near
+
+    for _ in range(2):  # up to a page's end, and past it
+        check(means(cache, sequences, [1] * 5, Recent(latest)), sequences, [1] * 5, sees)
+    latest = [99] * 5
+    check(means(cache, sequences, [1] * 5), sequences, [1] * 5, sees)

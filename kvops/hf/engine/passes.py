@@ -18,7 +18,7 @@ from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Batch, Scheduler
 from kvops.hf.layers import head
 from kvops.hf.model import facts, internals, vision
-from kvops.paged.segments import Blocks
+from kvops.paged.segments import Blocks, Mask
 from kvops.paged.sequence import PagedSequence
 from kvops.upload import upload
 
@@ -186,12 +186,12 @@ class Passes:
 
     @contextlib.contextmanager
     def _step(
-        self, sequences: list[PagedSequence], counts: Any, pad_to: int | None, blocks: Blocks | None
+        self, sequences: list[PagedSequence], counts: Any, pad_to: int | None, mask: Mask
     ) -> Iterator[None]:
         """Enter a cache step. Raises `NoPages` if it is the step's pages that do not fit."""
         entered = False
         try:
-            with self._cache.step(sequences, counts, pad_to=pad_to, blocks=blocks):
+            with self._cache.step(sequences, counts, pad_to=pad_to, mask=mask):
                 entered = True
                 yield
         except torch.OutOfMemoryError as error:
