@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -125,6 +125,17 @@ class EngineCache(PagedCache):
     def remembered_length(self, tokens: array[int]) -> int:
         """How far whole pages of `tokens` are cached, even if no sequence could resume from there."""
         return self._state.prefixes.cached_length(tokens)
+
+    def take_back(self, lengths: Mapping[PagedSequence, int]) -> None:
+        """Truncate sequences to these `lengths`, by dropping drafts: up to 64 tokens of the latest steps."""
+
+        def truncate_all() -> None:
+            for t, table in enumerate(self._state.tables):
+                for sequence, length in lengths.items():
+                    table.take_back(sequence._rows[t], length)
+
+        assert not self.is_recurrent
+        self._state.run_idempotent(truncate_all)
 
     def slide_windows(self, sequence: PagedSequence) -> None:
         """Free the pages that sliding windows keep only so that the sequence's last step can be undone."""

@@ -34,7 +34,9 @@ class Metadata(NamedTuple):
     data: Array  # int32
     tokens: int
     bounds: Bounds
-    sequences: int  # a token of padding counts as one, so that a decode step's plan depends on its size alone
+    # A token of padding counts as a sequence, and so does each token of a step with only short runs. So the
+    # plan of a step that decodes or checks drafts depends on its size alone, and one graph serves both.
+    sequences: int
     entries: int  # the size of the page table, which is the last section of `data`
     long_keys: bool
     readers: float  # the mean number of queries that read an entry of the page table
@@ -170,7 +172,7 @@ def build_metadata(table: PageTable, rows: Sequence[Row], counts: Array, tokens:
         data=np.concatenate(parts, dtype=np.int32),
         tokens=tokens,
         bounds=Bounds(len(spans), int(most), int(linked)),
-        sequences=len(rows) + tokens - real,
+        sequences=tokens if counts.max(initial=0) <= MAX_SHARING_QUERIES else len(rows) + tokens - real,
         entries=len(pages),
         long_keys=len(pages) * PAGE_SIZE >= LONG_KEYS * len(rows),
         readers=int(counts @ entries) / max(len(pages), 1),

@@ -100,7 +100,12 @@ class PageTable:
 
         `length` must be 0, or a length whose `first_needed_page` the row still holds.
         """
-        kept, self.last_sharing, self.last_decode = cdiv(length, PAGE_SIZE), None, NO_STEP
+        self.last_sharing = None
+        self.take_back(row, length)
+
+    def take_back(self, row: Row, length: int) -> None:
+        """As `truncate`, for tokens of the latest steps. The keys that those steps found shared must stay."""
+        kept, self.last_decode = cdiv(length, PAGE_SIZE), NO_STEP
         self._let_go(row.pages[max(kept, row.first) :])
         del row.pages[kept:]
         row.first, row.length = min(row.first, kept), length
