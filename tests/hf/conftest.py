@@ -68,7 +68,7 @@ def paged_steps(monkeypatch):
         with step(passes, sequences, counts, *others):
             yield
         check_integrity(passes._cache)
-        taken.append(counts if isinstance(counts, list) else [counts] * len(sequences))
+        taken.append(counts)
 
     monkeypatch.setattr(Passes, "_step", recorded)
     return taken

@@ -1,7 +1,9 @@
 """A `generate` call's rows as sequences on pages, where no padding or repeated prefix is computed."""
 
+from __future__ import annotations
+
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -73,7 +75,7 @@ class PagedRows(RunnerRows):
         for request in requests:
             scheduler.add([request])
         while (batch := scheduler.schedule()).requests:
-            values, rows, ready = self._passes.run(batch)
+            values, rows, ready, _ = self._passes.run(batch)
             parts.append(values[upload(rows, values.device)])
             order += [request.index for request in ready]
         sequences = scheduler.decoding()
@@ -133,15 +135,10 @@ class PagedRows(RunnerRows):
 
     def _requests_for(self, ids: torch.Tensor) -> list[Request]:
         """A request for each row's prompt, less its padding. transformers draws, so none has options."""
-        options, requests, last = Options(self.model, GenerationConfig(), {}), [], None
-        rows = zip(ids.to("cpu", torch.int64).numpy(), (~self._mask).sum(1).tolist(), strict=True)
-        for i, (row, padding) in enumerate(rows):
-            prompt = array("q", row[padding:].tobytes())
-            images = self._images[i * len(self._images) // len(ids)] if self._images else []
-            if (key := (prompt, [image.key for image in images])) != last:
-                media, last = PromptImages(self.model, prompt, images) if images else None, key
+        options, requests = Options(self.model, GenerationConfig(), {}), []
+        for i, (prompt, images) in enumerate(prompts_of(self.model, ids, self._mask, self._images)):
             requests.append(Request(i, i, prompt, prompt, len(prompt), options))
-            requests[-1].media = media
+            requests[-1].media = images
         return requests
 
     def _leave_pages(self, width: int, dense: Callable[[Snapshot], Rows]) -> Rows:
@@ -157,6 +154,22 @@ class PagedRows(RunnerRows):
             positions += upload([[request.mrope_shift] for request in self._requests], mask.device)
             inputs["position_ids"] = positions.expand(*inputs["position_ids"].shape[:-2], -1, -1)
         return dense(self.runner.snapshot)
+
+
+def prompts_of(
+    model: PreTrainedModel, ids: torch.Tensor, mask: torch.Tensor, images: list[list[Image]] | None
+) -> Iterator[tuple[array[int], PromptImages | None]]:
+    """Each row of `ids`, [batch, tokens], less its left padding, and with its images.
+
+    `images` are each prompt's, from before `generate` repeated the prompts for their samples or beams.
+    """
+    rows, last = zip(ids.to("cpu", torch.int64).numpy(), (~mask).sum(1).tolist(), strict=True), None
+    for i, (row, padding) in enumerate(rows):
+        prompt = array("q", row[padding:].tobytes())
+        own = images[i * len(images) // len(ids)] if images else []
+        if (key := (prompt, [image.key for image in own])) != last:
+            media, last = PromptImages(model, prompt, own) if own else None, key
+        yield prompt, media
 
 
 def copy_to_dense(

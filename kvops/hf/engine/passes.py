@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate, chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,12 +31,16 @@ MIN_TOKENS, TOKENS_STEP = 16, 512  # such a graph has a power of two of tokens, 
 LOGITS_ROWS = 16, 128, 512  # the numbers of logits that such a graph may return
 
 
+Drafts = Mapping[Request, "array[int]"]  # the tokens that are guessed to follow each request's last one
+
+
 class Logits(NamedTuple):
     """The logits from which the requests' next tokens are drawn."""
 
     values: torch.Tensor  # [rows, vocab]
     rows: list[int]  # each request's row of `values`; forks of one prompt share a row
     requests: list[Request]
+    drafts: Drafts | None = None  # a request's drafts have the rows that follow its own
 
 
 class InFlight(NamedTuple):
@@ -73,16 +77,16 @@ class Passes:
     def __init__(self, paged: Paged, scheduler: Scheduler) -> None:
         self._runner, self._cache, self._scheduler = paged.runner, paged.cache, scheduler
         model, settings = paged.runner.model, paged.settings
-        self._device, self._selects_logits = model.device, internals.takes_logits_to_keep(model)
+        self.device, self._selects_logits = model.device, internals.takes_logits_to_keep(model)
         self._graphed = internals.tensor_parallel_group(model) is None  # a rank could not fall back by itself
         self._family = vision.family_of(model)
         self._mrope = self._family is not None and self._family.mrope
         # Other models take their positions from the cache.
         self._own_positions = self._mrope or facts.long_rope_threshold(model) is not None
-        self._pads = self._graphed and capture.supported(self._device)
+        self.replays = self._graphed and capture.supported(self.device)
         # A scan's launches depend on its prompts' lengths, and 8 bits are widened only outside a graph.
         eager_prompts = paged.shapes.recurrent or settings.kv_dtype or settings.compile
-        graphs_prompts = self._pads and self._selects_logits and not eager_prompts
+        graphs_prompts = self.replays and self._selects_logits and not eager_prompts
         self._graphed_tokens = graphs_prompts * GRAPHED_ACTIVATIONS // facts.hidden_size(model)
         default = scheduler.max_prefill if self._selects_logits else PREFILL_WITH_ALL_LOGITS
         scheduler.max_prefill = settings.prefill_chunk_size or default
@@ -100,22 +104,41 @@ class Passes:
         return Logits(values, [rows[chunk] for chunk in chunks], requests)
 
     def decode(
-        self, requests: list[Request], sequences: list[PagedSequence], ids: torch.Tensor
+        self, requests: list[Request], sequences: list[PagedSequence], ids: torch.Tensor, mask: Mask = None
     ) -> torch.Tensor:
         """A decode pass on `ids`, [sequences]. Returns the logits, [rows, vocab], with padding rows last."""
-        rows = bucket(len(ids)) if self._pads else len(ids)
-        padded = torch.nn.functional.pad(ids, (0, rows - len(ids))) if rows > len(ids) else ids
-        inputs = {"input_ids": padded[None]}
+        return self.decode_runs(requests, sequences, [1] * len(ids), ids, bucket(len(ids)), mask)
+
+    def decode_runs(
+        self,
+        requests: list[Request],
+        sequences: list[PagedSequence],
+        counts: list[int],
+        ids: torch.Tensor,
+        graph_size: int,
+        mask: Mask = None,
+    ) -> torch.Tensor:
+        """As `decode`, but each sequence adds a run of `counts` tokens, as when its drafts are checked.
+
+        `ids` are packed, [tokens], and each gets a row of logits. A graph pads them to `graph_size`.
+        """
+        padding = graph_size - len(ids) if self.replays else 0
+        inputs = {"input_ids": (torch.nn.functional.pad(ids, (0, padding)) if padding else ids)[None]}
         if self._own_positions:
-            positions = [_position(x, each.length) for x, each in zip(requests, sequences, strict=True)]
-            inputs["position_ids"] = upload([positions + [0] * (rows - len(ids))], self._device)
-        with self._step(sequences, 1, rows, None):
+            runs = zip(requests, sequences, counts, strict=True)
+            positions = [_position(x, each.length + i) for x, each, count in runs for i in range(count)]
+            inputs["position_ids"] = upload([positions + [0] * padding], self.device)
+        with self._step(sequences, counts, len(ids) + padding, mask):
             forward = self._runner.step if self._graphed else self._runner
             return forward(**inputs, return_dict=True).logits[0]
 
+    def take_back(self, lengths: Mapping[PagedSequence, int]) -> None:
+        """Truncate sequences that `decode` or `decode_runs` gave drafts."""
+        self._cache.take_back(lengths)
+
     def read_logits(self, batch: Batch, wanted: list[int], read: Callable[[torch.Tensor], T]) -> list[T]:
         """A packed pass. `read` takes the logits of the `wanted` tokens, a chunk at a time: [rows, vocab]."""
-        places, model = upload(wanted or [0], self._device), self._runner.model
+        places, model = upload(wanted or [0], self.device), self._runner.model
         chunks = places.split(head.logit_rows_per_chunk(model))
         with self._packed(batch, self._input_ids(batch, None)) as forward:
             if self._splits_head:
@@ -134,11 +157,11 @@ class Passes:
         if rows and tokens <= self._graphed_tokens and not (self._family and any(batch.images())):
             padded = wanted + [0] * (rows - len(wanted))
             with self._packed(batch, ids, tokens) as forward:
-                return forward(logits_to_keep=upload(padded, self._device)).logits[0]
+                return forward(logits_to_keep=upload(padded, self.device)).logits[0]
         with self._packed(batch, ids) as forward:
             if self._selects_logits:
-                return forward(logits_to_keep=upload(wanted, self._device)).logits[0]
-            return forward().logits[0, upload(wanted, self._device)]
+                return forward(logits_to_keep=upload(wanted, self.device)).logits[0]
+            return forward().logits[0, upload(wanted, self.device)]
 
     @functools.cached_property
     def _splits_head(self) -> bool:
@@ -156,9 +179,9 @@ class Passes:
         inputs, blocks = {"input_ids": ids[None]}, None
         if self._own_positions:
             parts = map(self._positions, batch.requests, batch.starts, batch.counts)
-            inputs["position_ids"] = upload(np.concatenate(list(parts), -1), self._device)
+            inputs["position_ids"] = upload(np.concatenate(list(parts), -1), self.device)
         if self._family is not None and any(images := batch.images()):  # the model encodes them itself
-            inputs |= collate([image for each in images for image in each.values()], self._device)
+            inputs |= collate([image for each in images for image in each.values()], self.device)
             blocks = (
                 Blocks(list(map(list, images)), self._family.windows_only) if self._family.blocks else None
             )
@@ -186,7 +209,7 @@ class Passes:
 
     @contextlib.contextmanager
     def _step(
-        self, sequences: list[PagedSequence], counts: Any, pad_to: int | None, mask: Mask
+        self, sequences: list[PagedSequence], counts: list[int], pad_to: int | None, mask: Mask
     ) -> Iterator[None]:
         """Enter a cache step. Raises `NoPages` if it is the step's pages that do not fit."""
         entered = False
@@ -214,7 +237,7 @@ class Passes:
                 ids.append(places[request])
             else:
                 ids += request.tokens[start : start + count]
-        known = upload(ids, self._device)
+        known = upload(ids, self.device)
         if in_flight is None:
             return known
         return torch.where(known < 0, in_flight.tokens[known.clamp(max=0)], known)

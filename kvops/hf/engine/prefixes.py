@@ -59,13 +59,14 @@ def checkpoint_lengths(cache: EngineCache, request: Request, queue: Iterable[Req
         return image[image[1] < request.num_tokens] if image else length
 
     # The queue is sorted, so each prompt in it has no more in common than the one before.
-    later = (boundary(_common_length(key, other.prefix_key())) for other in queue)
+    later = (boundary(common_length(key, other.prefix_key())) for other in queue)
     lengths = Counter(takewhile(lambda length: length > computed, later))
     lengths[boundary(cache.remembered_length(key))] += 1
     return {length for length, _ in lengths.most_common(MAX_CHECKPOINTS) if length > computed}
 
 
-def _common_length(a: array[int], b: array[int]) -> int:
+def common_length(a: array[int], b: array[int]) -> int:
+    """How many tokens the two texts have in common at their start."""
     length = min(len(a), len(b))
     differing = np.flatnonzero(np.asarray(a)[:length] != np.asarray(b)[:length])
     return int(differing[0]) if len(differing) else length

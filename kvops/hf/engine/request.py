@@ -56,6 +56,7 @@ class Request:
         # The scheduler's state.
         self.status = Status.WAITING
         self.num_computed = 0  # tokens whose keys and values are in the cache
+        self.prefilled_from = 0  # the length of the cached prefix from which it last started
         self.forks: Group = []  # requests with the same prompt, which fork from this one after its prefill
         self.checkpoints: set[int] = set()  # lengths at which to cache its recurrent state
         self.is_stale = False  # whether it has keys from before a change to the model, which nobody may reuse
@@ -65,8 +66,17 @@ class Request:
         # The sampler's state.
         self.rng_key = 0  # with the position, it decides each draw's random numbers
         self.min_len = options.min_len(self.prompt_len)  # before which it draws no end token
+        self.padding = array("q")  # the ids that padded its row in `generate`, if those are penalized
         self.may_end = True  # False while its JSON is incomplete: an end token is then ordinary text
         self.processors: LogitsProcessorList | None = None  # transformers', built for its first token
+
+        # Python code and a schema's matcher would have to see each token before the next is drawn.
+        self.may_draft = not (options.by_processors or options.criteria or options.schema)
+
+        # What it adds to `engine.stats`.
+        self.num_cached = 0  # its prompt's tokens that were not computed for it
+        self.num_drafted = self.num_accepted = self.preemptions = 0
+        self.is_counted = False
 
         self.output_ids: list[int] = []
         self.logprobs: list[float] = []
