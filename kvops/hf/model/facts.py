@@ -28,6 +28,17 @@ def text_config(model: UserModel) -> Any:
     return model.config.get_text_config(decoder=True)
 
 
+def routed_share(model: UserModel) -> float:
+    """The part of a layer's experts that one token uses. 1 if the config names no experts."""
+    config = text_config(model)
+
+    def first(*names: str) -> int:
+        return next((x for name in names if isinstance(x := getattr(config, name, None), int) and x > 0), 1)
+
+    chosen = first("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    return min(chosen / first("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 1)
+
+
 def position_limit(model: UserModel) -> int | None:
     """The length of the model's table of absolute positions. None if there is no table, as with RoPE."""
     limit = stated_length(model)

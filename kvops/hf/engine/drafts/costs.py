@@ -1,0 +1,122 @@
+"""How long a step would take, estimated from counts alone: tokens, rows, and bytes to read.
+
+No clock is read, so a seeded call repeats and ranks agree. Only the ratios between estimates decide anything,
+and those differ little between GPUs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from kvops.formats.pages import PAGE_SIZE, PageFormat
+from kvops.hf.engine.drafts.ngrams import Array
+from kvops.hf.engine.pages import Paged
+from kvops.hf.model import facts, ranks
+
+# The numbers of tokens to which a round is padded. Each is a bucket of the decode graphs, which rounds share.
+GRAPH_SIZES = np.array([2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024])
+MAX_TOKENS = int(GRAPH_SIZES[-1])
+
+
+class Machine(NamedTuple):
+    """Rates by the second, and costs in seconds."""
+
+    bytes: float
+    flops: float
+    layer: float  # a layer's launches, whatever its tokens
+    row_in_layer: float
+    token_in_layer: float  # norms, RoPE and appends
+    host_step: float  # the host's part of a plain step, which overlaps the device's
+    host_row: float
+    host_round: float  # the host's part of a round, for which the device waits
+    host_draft: float
+
+
+GPU = Machine(3e12, 6e14, 20e-6, 0, 0.15e-6, 400e-6, 3e-6, 700e-6, 2e-6)  # measured on an H100
+EAGER_GPU = GPU._replace(layer=500e-6)  # without graphs, Python launches every kernel
+CPU = Machine(2e10, 1e11, 1e-3, 3e-4, 2e-5, 0, 0, 0, 0)
+FP32_SLOWDOWN, ATTENTION_SLOWDOWN = 12, 2  # of arithmetic, beside 16-bit matrix products
+
+
+def graph_size(tokens: int | Array) -> Array:
+    return GRAPH_SIZES[GRAPH_SIZES.searchsorted(tokens)]
+
+
+class ModelCosts:
+    """The estimates that depend on the model alone."""
+
+    def __init__(self, paged: Paged, *, graphed: bool) -> None:
+        model, config = paged.runner.model, facts.text_config(paged.runner.model)
+        machine = CPU if model.device.type == "cpu" else GPU if graphed else EAGER_GPU
+        if machine is not CPU and (facts.autocast(model.device) or model.dtype) == torch.float32:
+            machine = machine._replace(flops=machine.flops / FP32_SLOWDOWN)
+        self.machine, self.cache, self.layers = machine, paged.cache, len(paged.shapes.formats)
+
+        # One pass on 0 to MAX_TOKENS tokens, but for attention. A token reads only its own experts.
+        tokens, dense, experts = np.arange(MAX_TOKENS + 1), *_weights(paged)
+        routed = facts.routed_share(model)
+        reading = (dense[0] + experts[0] * (1 - (1 - routed) ** tokens)) / machine.bytes
+        computing = 2 * tokens * (dense[1] + experts[1] * routed) / machine.flops
+        small_kernels = self.layers * (machine.layer + tokens * machine.token_in_layer)
+        self.forward = np.hypot(reading, computing) + small_kernels
+
+        # By window: what a key in all such layers costs to read, and to score for one query.
+        self.reading, self.scoring = defaultdict[float, float](float), defaultdict[float, float](float)
+        heads: int = getattr(config, "num_attention_heads", 1)
+        for window, format in zip(paged.shapes.windows, paged.shapes.formats, strict=False):
+            assert isinstance(format, PageFormat)
+            flops = 2 * heads * sum(codec.dim for codec in format.codecs)
+            self.reading[window or math.inf] += format.page_bytes / PAGE_SIZE / machine.bytes
+            self.scoring[window or math.inf] += flops * ATTENTION_SLOWDOWN / machine.flops
+
+
+class StepCosts:
+    """The estimates for one batch of decoding requests, whose texts have these `lengths`, [requests]."""
+
+    def __init__(self, model: ModelCosts, lengths: Array) -> None:
+        self._model, self.lengths, self._rows = model, lengths, len(lengths)
+        machine, keys = model.machine, {x: float(np.minimum(lengths, x).sum()) for x in model.reading}
+        self._windows = sum(model.reading[x] * keys[x] for x in keys if x < math.inf)
+        unshared = sum(model.reading[x] * keys[x] for x in keys)
+        self._reading = min(unshared, model.cache.used_bytes / machine.bytes)  # a shared page is read once
+        self._query = sum(model.scoring[x] * keys[x] for x in keys) / self._rows
+        self._per_row = model.layers * machine.row_in_layer * self._rows
+
+        self._host = machine.host_step + machine.host_row * self._rows
+        device = model.forward[self._rows] + self._per_row + self._reading + self._query * self._rows
+        self.plain = max(device, self._host)  # a step with no drafts
+        self.host_is_idle = device > 1.5 * self._host  # in such a step, with room to spare
+        self.shared = model.forward[1] / device  # the part of it that stays the same as requests leave
+        self.waiting = machine.host_round  # what the device loses when a step does not run ahead
+
+    def round(self, drafts: Array) -> Array:
+        """A round with so many drafts in all: the check, and the host's work before and after it."""
+        machine, tokens = self._model.machine, self._rows + drafts
+        device = self._model.forward[graph_size(tokens)] + self._per_row + self._reading
+        host = machine.host_round + 2 * machine.host_row * self._rows + machine.host_draft * drafts
+        return device + self._query * tokens + host
+
+    def sparse_pass(self, keys: Array) -> float:
+        """A decode pass in which the layers with no window read only so many `keys`, [requests]."""
+        reading = self._windows + self._model.reading.get(math.inf, 0) * keys.sum()
+        return max(self._model.forward[self._rows] + self._per_row + reading, self._host)
+
+
+def _weights(paged: Paged) -> tuple[Array, Array]:
+    """The bytes and the number of the weights that every token uses, and the same for all experts."""
+    model, tensors = paged.runner.model, paged.runner.snapshot.tensors
+    vocab = facts.vocabulary_size(model)
+    # Of the tensors with a row for each token id, a pass reads only the head's whole.
+    tables = [x for x in tensors if x.shape[:1] == (vocab,)]
+    dense = [x for x in tensors if x.ndim < 3 and x.shape[:1] != (vocab,)] + tables[:1]
+
+    def sizes(weights: list[torch.Tensor]) -> Array:
+        count = sum(x.numel() * (2 if x.dtype == torch.uint8 else 1) for x in weights)  # 4 bits are packed
+        return np.array([ranks.min_over_ranks(model, x) for x in (sum(x.nbytes for x in weights), count)])
+
+    return sizes(dense), sizes([x for x in tensors if x.ndim == 3])
