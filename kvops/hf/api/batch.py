@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 from kvops.hf.api import loop
 from kvops.hf.api.engine import Engine, Mode, Prompt
 from kvops.hf.api.outputs import Output, output_of
+from kvops.hf.engine.drafts.drafter import Setting
 from kvops.hf.engine.pages import PagedCache
 from kvops.hf.model.types import UserModel
 from kvops.interrupts import finishing
@@ -32,6 +33,7 @@ def generate_batch(
     kv_dtype: torch.dtype | None = None,
     compile: bool = False,
     fuse: bool = True,
+    drafts: Setting = True,
     **generation_options: Any,
 ) -> dict[str, Output]:
     """Continue each prompt as `model.generate` would on it alone, by continuous batching.
@@ -49,9 +51,12 @@ def generate_batch(
         cache: keeps prefixes from call to call. Without one, the call gives all its memory back.
         max_bytes: the most that keys and values may take. Requests that do not fit yet wait.
         kv_dtype, compile, fuse: as in `kvops.hf.generate`.
+        drafts: whether a step may check several guessed tokens for a request, which changes no token. True is
+            where that pays; "lookup" always guesses from earlier text, and "self" always by the model itself.
     """
     storage = {"cache": cache, "max_bytes": max_bytes, "kv_dtype": kv_dtype, "compile": compile, "fuse": fuse}
-    options = {"seed": seed, "return_logprobs": return_logprobs, "tokenizer": tokenizer, **generation_options}
+    options = {"seed": seed, "return_logprobs": return_logprobs, "tokenizer": tokenizer, "drafts": drafts}
+    options |= generation_options
     by_prompt = all_outputs(model, inputs, generation_config, progress_bar, _mode=BATCH, **storage, **options)
     return {output.request_id: output for outputs in by_prompt for output in outputs}
 
@@ -70,6 +75,7 @@ def generate_as_completed(
     kv_dtype: torch.dtype | None = None,
     compile: bool = False,
     fuse: bool = True,
+    drafts: Setting = True,
     **generation_options: Any,
 ) -> Generator[Output, None, None]:
     """`generate_batch`'s outputs, each when it is finished. `inputs` is read as rows become free.
@@ -77,7 +83,8 @@ def generate_as_completed(
     Closing the iterator, or dropping it, gives the memory back.
     """
     storage = {"cache": cache, "max_bytes": max_bytes, "kv_dtype": kv_dtype, "compile": compile, "fuse": fuse}
-    options = {"seed": seed, "return_logprobs": return_logprobs, "tokenizer": tokenizer, **generation_options}
+    options = {"seed": seed, "return_logprobs": return_logprobs, "tokenizer": tokenizer, "drafts": drafts}
+    options |= generation_options
     mode = BATCH._replace(watched=True)
     engine, prompts, count = _open(model, inputs, generation_config, _mode=mode, **storage, **options)
 

@@ -6,6 +6,7 @@ and can be made again from the requests. So a release, Ctrl-C and a change of ro
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -13,10 +14,12 @@ import torch
 from transformers import GenerationConfig
 
 from kvops.graphs import capture
-from kvops.hf.api.outputs import Output, output_of
+from kvops.hf.api.outputs import Output, outputs_of
+from kvops.hf.api.stats import Stats, totals_of
 from kvops.hf.decoding.padded import PaddedBackend, dense_copies
 from kvops.hf.decoding.padded_scoring import PaddedScorer
 from kvops.hf.engine.backend import PagedBackend
+from kvops.hf.engine.drafts.drafter import Setting, Sources
 from kvops.hf.engine.media import OtherMedia
 from kvops.hf.engine.pages import DEVICE_SHARE, PagedCache, on_pages, settings_for
 from kvops.hf.engine.prompts import PromptReader
@@ -66,12 +69,14 @@ class Engine:
         kv_dtype: torch.dtype | None = None,
         compile: bool = False,
         fuse: bool = True,
+        drafts: Setting = True,
         **default_options: Any,
     ) -> None:
         check_call(model, kv_dtype)
         mode = self._mode = default_options.pop("_mode", Mode())
         self._model = owner_of_generate(model)
         inner = self._inner = inner_model(self._model)
+        self._drafts, self._sources = drafts, Sources.of(inner, drafts)
         settings = settings_for(inner, cache, kv_dtype, max_bytes, compile, fuse)
         fallback = mode.fallback_config or self._model.generation_config
         options = {"seed": seed, **default_options}
@@ -85,6 +90,8 @@ class Engine:
 
         self._requests: dict[str, Request] = {}  # by id, until they are reported as ended
         self._ended: dict[Request, None] = {}  # those of `_requests` that have ended, or been cancelled
+        self._begun: set[Request] = set()  # those that a step has returned, until they join the totals
+        self._totals = Counter(steps=0)
         self._backend: Backend | None = None
         self._fallback: PaddedBackend | None = None  # beside pages, for media that pages do not take
         self._num_prompts, self._closed, self._stepping = 0, False, threading.Lock()
@@ -95,6 +102,14 @@ class Engine:
     def pending(self) -> int:
         """How many requests have not yet been reported as ended."""
         return len(self._requests)
+
+    @property
+    def stats(self) -> Stats:
+        """How many requests are running and waiting, and the totals since the engine opened."""
+        running = sum(backend.running() for backend in (self._backend, self._fallback) if backend)
+        totals = totals_of(self._begun)
+        totals.update(self._totals)
+        return Stats(running, self.pending - running, **totals)
 
     def add(self, prompt: Prompt, **options: Any) -> list[str]:
         """Check and queue a prompt. Returns its requests' ids, one for each of `num_return_sequences`.
@@ -110,14 +125,14 @@ class Engine:
         return [request.name for request in group]
 
     def step(self) -> list[Output]:
-        """Run one pass. Returns an output for each request that got a token or ended."""
+        """Run one pass. Returns an output for each new token, in order, and for each end without one."""
         self._check_open()
         self._check_not_stepping("step")
         requests = holding(self._stepping, self._step)
-        if len(requests) == self.pending > 0 and all(request.finish_reason for request in requests):
+        if len(self._ended) == self.pending > 0 and all(request.finish_reason for request in self._ended):
             self._wait_for_ranks()
         try:
-            return [output_of(self._report(request)) for request in requests]
+            return outputs_of(list(map(self._report, requests)))
         except BaseException:  # Ctrl-C came before the caller got them, so the next step reports them again
             ended = [request for request in requests if request.finish_reason]
             self._requests |= {request.id: request for request in ended}
@@ -141,6 +156,8 @@ class Engine:
         """Drop all requests, and give the memory back. A `cache` keeps its prefixes."""
         self._check_not_stepping("close")
         self._closed, self._requests, self._ended = True, {}, {}
+        self._add_to_totals(*self._begun)
+        self._sources = Sources.of(self._inner, self._drafts)  # with none of the texts that they held
         self._drop_backend()
 
     def __enter__(self) -> Self:
@@ -172,7 +189,8 @@ class Engine:
         return self._current_backend().wanted() - (self._fallback.pending() if self._fallback else 0)
 
     def _step(self) -> list[Request]:
-        """Run one pass. Returns the requests that got a token, and the ended ones until they are reported."""
+        """Run one pass. Returns a request for each token it got, and ended ones until they are reported."""
+        self._totals["steps"] += 1
         for request in (ended := list(self._ended)):
             request.finish_reason = request.finish_reason or "cancelled"
         if self._backend is None and all(request.finish_reason for request in self._requests.values()):
@@ -180,6 +198,7 @@ class Engine:
         try:
             requests = eval_mode.run(self._step_backends)
             self._ended |= {request: None for request in requests if request.finish_reason}
+            self._begun.update(requests)
         except BaseException:
             self._drop_backend()
             raise
@@ -199,7 +218,16 @@ class Engine:
         if request.finish_reason:
             self._requests.pop(request.id, None)
             self._ended.pop(request, None)
+            self._add_to_totals(request)
         return request
+
+    def _add_to_totals(self, *requests: Request) -> None:
+        """Count requests that the engine lets go. After Ctrl-C, one may be reported a second time."""
+        for request in requests:
+            self._begun.discard(request)
+            if not request.is_counted:
+                request.is_counted = True
+                self._totals.update(totals_of([request]))
 
     def _wait_for_ranks(self) -> None:
         """After the last request: ranks that shard the weights run passes until all are done."""
@@ -226,7 +254,9 @@ class Engine:
         if route.on_pages:
             paged = on_pages(self._inner, route, self._settings, self._cleanup_stack)
             kind = PagedScorer if self._mode.scores else PagedBackend
-            backend = kind(paged, watched=self._watched, caches_answers=self._mode.caches_answers)
+            backend = kind(
+                paged, self._sources, watched=self._watched, caches_answers=self._mode.caches_answers
+            )
         else:
             backend = self._padded_backend(route, begun)
         for request in self._requests.values():

@@ -2,12 +2,14 @@
 
 import copy
 import heapq
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from kvops.hf.api.engine import Engine
+from kvops.hf.api.stats import savings, totals_of
 from kvops.hf.engine.options import Options
 from kvops.hf.engine.request import Group, Request
 from kvops.interrupts import finishing
@@ -44,16 +46,20 @@ def run(engine: Engine, groups: Iterator[Group], *, lazy: bool) -> Generator[Req
             groups = iter(listed := list(groups))
             engine._watched |= any(group[0].options.calls_users_code for group in listed)
         while _feed(engine, groups, lazy):
-            ended = [engine._report(request) for request in engine._step() if request.finish_reason]
+            ended = {engine._report(request): None for request in engine._step() if request.finish_reason}
             yield from sorted(ended, key=lambda request: request.error is not None)
         engine._wait_for_ranks()
 
 
 def succeeded(requests: Iterator[Request], total: int | None, progress_bar: bool) -> Iterator[Request]:
     """`run`'s requests, for a call that raises at the first failure."""
-    for request in tqdm(requests, total=total, unit="request") if progress_bar else requests:
+    bar, totals = tqdm(requests, total=total, unit="request") if progress_bar else None, Counter[str]()
+    for request in requests if bar is None else bar:
         if request.error is not None:
             raise request.error
+        if bar is not None:
+            totals.update(totals_of([request]))
+            bar.set_postfix_str(savings(totals), refresh=False)
         yield request
 
 

@@ -13,7 +13,7 @@ import torch
 
 from kvops.hf.api import method
 from kvops.hf.api.engine import Engine, Mode
-from kvops.hf.api.outputs import Output, output_of
+from kvops.hf.api.outputs import Output, outputs_of
 from kvops.hf.engine.request import Group, Request
 from kvops.hf.model import internals
 from kvops.hf.model.types import UserModel
@@ -254,14 +254,19 @@ class Manager:
             self._engine._enqueue(group)
 
     def _publish(self, requests: list[Request]) -> None:
-        """Deliver an output for each request that has ended or is streamed, unless it was cancelled."""
+        """Deliver an output for each request that has ended and each streamed token, unless cancelled."""
+
+        def is_wanted(request: Request) -> bool:
+            live, streaming = self._live.get(request.name, (None, False))
+            return live is request and (streaming or bool(request.finish_reason))
+
         with self._changed:
-            for request in requests:
-                live, streaming = self._live.get(request.name, (None, False))
-                if live is request and (streaming or request.finish_reason):
-                    if request.finish_reason:
-                        del self._live[request.name]
-                    self._deliver(output_of(request))
+            for output in outputs_of(list(filter(is_wanted, requests))):
+                streaming = self._live[output.request_id][1]
+                if output.finish_reason:
+                    del self._live[output.request_id]
+                if streaming or output.finish_reason:
+                    self._deliver(output)
                     self._changed.notify_all()
 
     def _deliver(self, output: Output) -> None:

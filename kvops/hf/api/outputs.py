@@ -18,6 +18,7 @@ class Output(GenerationOutput):
 
     finish_reason: FinishReason | None = None
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
+    cached_tokens: int = 0  # how many of the prompt's tokens were not computed for this request
 
     def __getattr__(self, name: str) -> Any:
         """A running request's lists are copied when first read, or each step would cost their lengths."""
@@ -34,22 +35,30 @@ def _copied(name: str, lists: tuple[Any, ...], num_tokens: int) -> list[Any]:
     return list(map(dict, source[:num_tokens])) if name == "top_logprobs" else source[:num_tokens]
 
 
-def output_of(request: Request) -> Output:
-    """The request's results so far. A running request's lists are copied only when they are read."""
-    reason, error = request.finish_reason, request.error
+def outputs_of(requests: list[Request]) -> list[Output]:
+    """An output for each of a step's `requests`, among which a request stands once for each of its tokens."""
+    later, outputs = dict.fromkeys(requests, 0), []
+    for request in reversed(requests):
+        outputs.append(output_of(request, later[request]))
+        later[request] += 1
+    return outputs[::-1]
+
+
+def output_of(request: Request, later: int = 0) -> Output:
+    """The request's results before its `later` last tokens. A running one's lists are copied when read."""
+    reason, error = (None, None) if later else (request.finish_reason, request.error)
+    num_tokens = len(request.output_ids) - later
     output = Output(
         request_id=request.name,
         error=None if error is None else f"{type(error).__name__}: {error}",
         status=_STATUS.get(reason, RequestStatus.FINISHED),
         created_time=request.created,
         lifespan=(request.started or request.created, time.perf_counter() if reason else -1),
-        timestamps=request.times[:] if request.options.record_timestamps else None,
+        timestamps=request.times[:num_tokens] if request.options.record_timestamps else None,
         finish_reason=reason,
+        cached_tokens=request.num_cached,
     )
-    source = (
-        (request.prompt, request.output_ids, request.logprobs, request.top_logprobs),
-        len(request.output_ids),
-    )
+    source = (request.prompt, request.output_ids, request.logprobs, request.top_logprobs), num_tokens
     if reason:
         output.__dict__.update({name: _copied(name, *source) for name in _LISTS})
     else:

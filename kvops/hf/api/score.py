@@ -70,7 +70,8 @@ def scores_as_completed(
     """Each pair's index and score, as it finishes. A pair longer than `max_positions(model)` is refused."""
     check_call(model, None)
     config = only_token_ids(model.generation_config)
-    engine = Engine(model, config, _mode=BATCH._replace(scores=True, fallback_config=config), **options)
+    mode = BATCH._replace(scores=True, fallback_config=config)
+    engine = Engine(model, config, drafts=False, _mode=mode, **options)
     all_requests = list(_read(engine, pairs, max_positions(engine._inner)))
     yield from ((x.prompt_index, Score([], True, [])) for x in all_requests if not x.targets)
     if groups := [list[Request]([request]) for request in all_requests if request.targets]:

@@ -67,6 +67,9 @@ class PaddedBackend:
     def pending(self) -> int:
         return len(self._arrived) + len(self._waiting) + len(self._rows)
 
+    def running(self) -> int:
+        return sum(not request.finish_reason for request in self._rows)
+
     def wanted(self) -> int:
         return 0 if self.pending() else SORTED_AT_ONCE if self._max_rows > 1 else 1
 

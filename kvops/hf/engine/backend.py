@@ -2,14 +2,16 @@
 
 A step queues the next pass before it reads its own tokens ("runs ahead", as vLLM's async scheduling does), so
 the device works while the host and the caller do. A request that stops early thus wastes one row of one pass.
+A round of drafts needs the tokens, so it is queued as soon as the host has them.
 """
 
 import torch
 
 from kvops.hf.engine import sampler
+from kvops.hf.engine.drafts.drafter import Drafter, Sources
 from kvops.hf.engine.pages import Paged
-from kvops.hf.engine.passes import Logits, NoPages, Passes
-from kvops.hf.engine.request import Group, Request
+from kvops.hf.engine.passes import InFlight, Logits, NoPages, Passes
+from kvops.hf.engine.request import Group, Request, Status
 from kvops.hf.engine.scheduler import Batch, Scheduler
 from kvops.hf.model import facts, internals, ranks
 from kvops.hf.model.weights import Watch
@@ -28,14 +30,17 @@ class PagedBackend:
     """Continuous batching on a paged cache.
 
     Args:
+        sources: of drafts. A hybrid uses none, since its recurrent state cannot be taken back.
         watched: whether the user's code runs between steps or in them, where it might change the model.
         caches_answers: whether finished requests stay in the prefix cache, even if that is not the user's.
     """
 
-    def __init__(self, paged: Paged, *, watched: bool, caches_answers: bool) -> None:
+    def __init__(self, paged: Paged, sources: Sources, *, watched: bool, caches_answers: bool) -> None:
         self._paged, self._model, self._device = paged, paged.runner.model, paged.runner.model.device
         self._scheduler = Scheduler(paged.cache, paged.memory_limit(), facts.long_rope_threshold(self._model))
         self._passes = Passes(paged, self._scheduler)
+        drafts = sources.each and not paged.cache.is_recurrent
+        self._drafter = Drafter(sources, paged, self._passes) if drafts else None
         self._remembers = caches_answers or paged.users_cache is not None
         self._tensor_parallel = internals.tensor_parallel_group(self._model) is not None
         self._autocast = facts.autocast(self._device)
@@ -70,6 +75,9 @@ class PagedBackend:
         """How many more requests could start now."""
         return self._scheduler.wanted()
 
+    def running(self) -> int:
+        return self._scheduler.running()
+
     def drop_ended(self) -> None:
         """Free the pages of requests that have been cancelled."""
         self._scheduler.drop_ended(remember=self._remembers)
@@ -93,7 +101,10 @@ class PagedBackend:
         return self._scheduler.decoding()
 
     def step(self) -> list[Request]:
-        """Draw from the pass that ran ahead, or from a new one. Returns who got a token or ended."""
+        """Draw from the pass that ran ahead, or from a new one.
+
+        Returns a request for each token that it got, and those that ended with none.
+        """
         if self._ahead is not None and all(request.finish_reason for request in self._ahead.requests):
             self._ahead = None
         logits, self._ahead = self._ahead, None
@@ -111,18 +122,35 @@ class PagedBackend:
             weights_changed = watch.start_sampled_checksum()
 
         requests = [request for request in logits.requests if not request.finish_reason]
-        if (draw := sampler.draw(*logits)) is not None:
-            if not any(x.options.by_processors for x in requests):  # one may have changed the model
-                self._run_ahead(draw)
+        try:
+            draw = sampler.draw(*logits)
+        except torch.OutOfMemoryError:
+            if not (self._drafter and logits.drafts) or self._tensor_parallel:
+                raise
+            self._drafter.pause()
+            self._scheduler.roll_back()
+            return []
+        by_processors = any(x.options.by_processors for x in requests)  # one may have changed the model
+        delivered = [request for request in requests if request.finish_reason]
+        if draw is not None:
+            if not (by_processors or (self._drafter and self._drafter.needs_tokens)):
+                self._run_ahead(draw.in_flight)
             if weights_changed is not None and self._on_any_rank(weights_changed()):
                 self._invalidate_keys()
                 return self.step()
-            sampler.deliver(draw)
+            delivered += sampler.deliver(draw)
+        if self._drafter and logits.drafts:
+            self._drafter.settle(requests)
         for request in [request for request in requests if request.finish_reason]:
             self._scheduler.retire(request, remember=self._remembers and request.error is None)
             if isinstance(request.error, sampler.NoScores):  # a NaN reaches earlier tokens of its tile too
                 self._paged.cache.forget()
-        return requests
+
+        if self._drafter and self._ahead is not None:
+            self._drafter.look_ahead([request for request in requests if not request.finish_reason])
+        elif self._drafter and not (by_processors or any(x.options.criteria for x in requests)):
+            self._run_ahead(None)
+        return delivered
 
     def _run_next_batch(self) -> Logits | list[Request]:
         """Run one pass, made smaller until it succeeds. If a request fails even alone, end and return it."""
@@ -142,7 +170,19 @@ class PagedBackend:
         return []
 
     def _run(self, batch: Batch) -> Logits | list[Request]:
-        return self._passes.run(batch)
+        return self._queue(batch, None)
+
+    def _queue(self, batch: Batch, in_flight: InFlight | None) -> Logits:
+        """One pass: a round of drafts if the batch only decodes, its tokens are known, and a round pays."""
+        if self._drafter and in_flight is None and batch.requests[-1].status is Status.DECODING:
+            try:
+                if logits := self._drafter.run(batch):
+                    return logits
+            except Exception as error:
+                if not self._can_recover(batch, error):
+                    raise
+                self._drafter.pause()
+        return self._passes.run(batch, in_flight)
 
     def _can_recover(self, batch: Batch, error: Exception) -> bool:
         """Whether requests, and not the model, may be why the pass failed. Ranks cannot agree on that."""
@@ -160,8 +200,8 @@ class PagedBackend:
             request.isolated = True
         return len(batch.requests) > 1
 
-    def _run_ahead(self, draw: sampler.Draw) -> None:
-        """Queue the next pass on the tokens just drawn, before the host has read them.
+    def _run_ahead(self, in_flight: InFlight | None) -> None:
+        """Queue the next step's pass, on tokens that are still `in_flight` or else on those delivered.
 
         A pass on prompts is never undone, so it runs ahead only where the model cannot change.
         """
@@ -169,7 +209,7 @@ class PagedBackend:
             return
         if (batch := self._scheduler.schedule()).requests:
             try:
-                self._ahead = self._passes.run(batch, draw.in_flight)
+                self._ahead = self._queue(batch, in_flight)
             except Exception as error:  # the next step recovers, once it knows who has ended
                 if not self._can_recover(batch, error):
                     raise

@@ -68,6 +68,10 @@ class Scheduler:
         blocked = self._arrived or self._waiting or len(self._running) > self._resume_at
         return 0 if blocked else self._free_rows()
 
+    def running(self) -> int:
+        """How many requests have pages, or will fork from one that has."""
+        return self.max_rows - self._free_rows()
+
     def is_idle(self) -> bool:
         return not self._running
 
@@ -192,11 +196,14 @@ class Scheduler:
         group, request.forks = [request, *request.forks], []
         self._running |= {fork: self._running[request].fork() for fork in group[1:]}
         for each in group:
+            if not each.output_ids:  # a request that was preempted keeps the count of its first start
+                each.num_cached = request.prefilled_from if each is request else each.prompt_len
             each.status, each.num_computed, each.is_stale = Status.DECODING, each.num_tokens, request.is_stale
         return group
 
     def _preempt(self, request: Request) -> None:
         self._requeue(request)
+        request.preemptions += 1
         self._resume_at = len(self._running) * RESUME_SHARE
 
     def _requeue(self, request: Request) -> None:
@@ -252,6 +259,7 @@ class Scheduler:
                 self._waiting.appendleft(group[size:])
             self._running[request], request.forks = sequence, group[1:size]
             request.status, request.num_computed = Status.PREFILLING, sequence.length
+            request.prefilled_from = sequence.length
             queue = (waiting[0] for waiting in islice(self._waiting, MAX_ROWS))
             request.checkpoints = prefixes.checkpoint_lengths(self._cache, request, queue)
             for each in group[:size]:
@@ -262,7 +270,7 @@ class Scheduler:
 
         self._waiting.extendleft(reversed(deferred))
         if rows <= 0:
-            self._resume_at = (self.max_rows - self._free_rows()) * RESUME_SHARE
+            self._resume_at = self.running() * RESUME_SHARE
 
     def _next_waiting(self) -> Request | None:
         """The first request in the queue, once cancelled requests have been dropped from its group."""

@@ -106,7 +106,7 @@ def test_a_change_of_mode_between_steps_changes_no_token(paged_steps, name):
             while engine.pending:
                 outputs = engine.step()
                 model.train(not model.training)
-            assert outputs[0].generated_tokens == expected
+            assert outputs[-1].generated_tokens == expected
     assert name != "LoRA" or paged_steps[0] == [6]  # nor does it cost a prefix
 
 

@@ -25,7 +25,7 @@ LENGTHS = [6, 2, 5, 3, 1, 7, 4, 6]
 @pytest.mark.parametrize("name", mostly_slow([name for name in CONFIGS if name not in NO_GRAPH], 8))
 def test_each_request_gets_its_own_tokens(captures, paged_steps, name):
     model = tiny(name)
-    expected = tokens_of(check_batch(model, ragged(), LENGTHS))
+    expected = tokens_of(check_batch(model, ragged(), LENGTHS, own={"drafts": False}))
     assert paged_steps and captures
     tight = kvops.hf.generate_batch(
         model, ragged()[::-1], max_new_tokens=LENGTHS[::-1], max_bytes=3 * page_bytes(model)

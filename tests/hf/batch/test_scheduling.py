@@ -56,7 +56,7 @@ def test_samples_are_forks_and_finished_rows_leave(paged_steps):
 def test_prompts_run_ahead_only_where_the_model_cannot_change(monkeypatch, paged_steps, call, queued):
     passes_so_far, deliver = [], sampler.deliver
     monkeypatch.setattr(
-        sampler, "deliver", lambda draw: [passes_so_far.append(len(paged_steps)), deliver(draw)]
+        sampler, "deliver", lambda draw: passes_so_far.append(len(paged_steps)) or deliver(draw)
     )
     prompts = [text(20, seed) for seed in range(3)]
     list(getattr(kvops.hf, call)(tiny("llama"), prompts, max_new_tokens=1, prefill_chunk_size=20))
@@ -65,7 +65,8 @@ def test_prompts_run_ahead_only_where_the_model_cannot_change(monkeypatch, paged
 
 def test_waiting_rows_join_together(monkeypatch, paged_steps):
     monkeypatch.setattr(scheduler, "MAX_ROWS", 16)
-    check_batch(tiny("llama"), [text(3, i) for i in range(40)], [2 + i % 13 for i in range(40)])
+    lengths = [2 + i % 13 for i in range(40)]
+    check_batch(tiny("llama"), [text(3, i) for i in range(40)], lengths, own={"drafts": False})
     joining = [step.count(3) for step in paged_steps if 3 in step]
     assert max(map(len, paged_steps)) == joining[0] == 16 and min(joining[:-1]) >= 2 and len(joining) > 3
 
