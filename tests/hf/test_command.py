@@ -253,11 +253,11 @@ def test_a_failed_record_costs_no_other(job, tokenizer, capsys):
 def test_one_failed_sequence_fails_its_record(job, capsys, monkeypatch):
     draw = sampler.draw
 
-    def spoiled(logits, rows, requests):
+    def spoiled(logits, rows, requests, drafts):
         for row, request in zip(rows, requests, strict=True):
             if request.index % 2 and request.prompt_index < 3 and request.num_tokens > request.prompt_len:
                 logits[row] = torch.nan
-        return draw(logits, rows, requests)
+        return draw(logits, rows, requests, drafts)
 
     monkeypatch.setattr(sampler, "draw", spoiled)
     monkeypatch.setattr(command, "MAX_FAILURES_NAMED", 2)
@@ -294,7 +294,7 @@ def scripted(job, tmp_path, monkeypatch):
         part.save_pretrained(job.model)
 
     def run(record, pieces):
-        def forced(logits, rows, samples):
+        def forced(logits, rows, samples, drafts):
             for sample in samples:
                 prompts.append(sample.prompt)
                 logits[0, PIECES.index([*pieces, "<pad>"][sample.num_tokens - sample.prompt_len])] = 1e4
@@ -302,7 +302,7 @@ def scripted(job, tmp_path, monkeypatch):
 
         monkeypatch.setattr(sampler, "draw", forced)
         job.write([record])
-        (completion,) = job.run("--max-new-tokens", str(len(pieces)))[0]["completions"]
+        (completion,) = job.run("--max-new-tokens", str(len(pieces)), "--drafts", "false")[0]["completions"]
         return " ".join(PIECES[i] for i in prompts[0]).replace("\u2581", "_"), completion
 
     return run
@@ -383,3 +383,11 @@ def test_a_record_that_fails_on_either_rank_costs_no_other(job, tokenizer):
     said = [line for line in process.stderr.splitlines() if line.startswith("kvops-generate: ")]
     assert process.returncode != 0 and NAN_AT_LINES_1_AND_4 in said[-1], process.stderr
     assert [x["line"] for x in job.results()] == [2, 3, 5, 6]
+
+
+def test_drafts_change_no_line_and_are_no_part_of_the_job(job, capsys):
+    expected = job.run(*SAMPLED, "--drafts", "False")
+    assert "; 0% of new tokens from drafts, 50% of prompt tokens cached" in capsys.readouterr().err
+    job.output.write_bytes(b"".join(job.output.read_bytes().splitlines(keepends=True)[:2]))
+    assert job.run(*SAMPLED, "--drafts", "self") == expected
+    assert "; 60% of new tokens from drafts" in capsys.readouterr().err

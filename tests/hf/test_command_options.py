@@ -1,6 +1,7 @@
 """kvops-generate: a record's own options, schemas, images, and what trainers save."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -57,7 +58,11 @@ def test_a_records_own_options_its_finish_reasons_and_its_logprobs(job, tokenize
     assert results[3]["logprobs"] == [pytest.approx(logprobs[range(4), tokens].tolist(), abs=1e-4)]
     printed = capsys.readouterr().err
     assert printed.count("the fields n, temperature are only copied") == 1 and "tokens/s" in printed
-    assert printed.splitlines()[-1] == "kvops-generate: 3 of 4 answers were cut at their length limit"
+    assert re.fullmatch(
+        r"kvops-generate: 3 of 4 answers were cut at their length limit; "
+        r"\d+% of new tokens from drafts, \d+% of prompt tokens cached",
+        printed.splitlines()[-1],
+    )
 
     job.output.write_bytes(job.output.read_bytes()[:-9])
     assert len(job.run(*GREEDY, "--logprobs")) == 4 and "3 of 4" in capsys.readouterr().err

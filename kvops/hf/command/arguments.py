@@ -18,6 +18,7 @@ NUMERIC_FLAGS = {
     int: ("max_new_tokens", "min_new_tokens", "num_return_sequences", "top_k"),
     float: ("temperature", "top_p", "min_p", "repetition_penalty"),
 }
+DRAFTS = {"true": True, "false": False, "lookup": "lookup", "self": "self"}
 SAMPLING_OPTIONS = {"temperature", "top_k", "top_p", "min_p"}
 FLAGS = (*NUMERIC_FLAGS[int], *NUMERIC_FLAGS[float], "do_sample", "stop_strings", "json_schema")
 # Top-level fields of a record that look like generation options, by our names or OpenAI's. They have no
@@ -56,6 +57,13 @@ def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
     )
     parser.add_argument("--kv-dtype", choices=["int8", "float8_e4m3fn"])
     parser.add_argument("--max-bytes", type=int, metavar="N", help="for keys and values")
+    parser.add_argument(
+        "--drafts",
+        type=str.lower,
+        choices=DRAFTS,
+        default="true",
+        help="check several guessed tokens in a step, which changes no token. true is where that pays",
+    )
     args = parser.parse_args(argv)
     return args, _infer_do_sample(without_nulls({name: getattr(args, name) for name in FLAGS}))
 

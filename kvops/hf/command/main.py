@@ -16,8 +16,9 @@ from transformers import PreTrainedTokenizerBase
 
 from kvops.hf.api import loop
 from kvops.hf.api.engine import Engine, Mode
+from kvops.hf.api.stats import totals_of
 from kvops.hf.command import loading, text
-from kvops.hf.command.arguments import OPTION_LIKE_FIELDS, options_of, parse
+from kvops.hf.command.arguments import DRAFTS, OPTION_LIKE_FIELDS, options_of, parse
 from kvops.hf.command.images import checked_digest
 from kvops.hf.command.loading import LoadedModel
 from kvops.hf.command.rank_group import Failed, Finished, RankGroup, log_once
@@ -99,6 +100,7 @@ def _engine(loaded: LoadedModel, args: argparse.Namespace, options: dict[str, An
         "tokenizer": loaded.tokenizer,
         "max_bytes": args.max_bytes,
         "kv_dtype": args.kv_dtype and getattr(torch, args.kv_dtype),
+        "drafts": DRAFTS[args.drafts],
         "return_logprobs": args.logprobs and "raw",
         "eos_token_id": text.end_tokens(loaded) or None,
     }
@@ -200,5 +202,4 @@ def _result(tokenizer: PreTrainedTokenizerBase, record: Record, requests: list[R
     }
     if first.options.return_logprobs:
         results[LOGPROBS] = [x.logprobs[: len(answer)] for x, answer in zip(requests, answers, strict=True)]
-    new_tokens = sum(len(x.output_ids) for x in requests)
-    return Finished(record.completed(results), results["finish_reasons"], new_tokens)
+    return Finished(record.completed(results), results["finish_reasons"], totals_of(requests))

@@ -7,6 +7,7 @@ import datetime
 import os
 import sys
 import time
+from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,6 +16,7 @@ import torch
 from torch import distributed
 from tqdm import tqdm
 
+from kvops.hf.api.stats import savings
 from kvops.hf.command.output import Output
 
 # Long enough for any slow rank. A dead rank needs no timeout: torchrun then ends the other ranks.
@@ -26,7 +28,7 @@ class Finished(NamedTuple):
 
     text: bytes  # the output line
     reasons: list[str]  # each answer's finish reason
-    new_tokens: int
+    totals: Counter[str]  # of its requests, as in `engine.stats`
 
 
 class Failed(NamedTuple):
@@ -75,7 +77,9 @@ class RankGroup:
             if self._output is not None:
                 self._progress.close()
                 cut, answers = self._output.reasons["length"], self._output.reasons.total()
-                log_once(f"{cut} of {answers} answers were cut at their length limit")
+                log_once(
+                    f"{cut} of {answers} answers were cut at their length limit; {savings(self._totals)}"
+                )
         if self._output is not None:
             self._output.close()
 
@@ -90,7 +94,7 @@ class RankGroup:
             distributed.broadcast_object_list(done, 0)
         if self._output is not None:
             self._progress = tqdm(total=total, initial=len(done[0]), unit="record")
-            self._tokens, self._start_time = 0, time.perf_counter()
+            self._totals, self._start_time = Counter[str](), time.perf_counter()
             threads = ThreadPoolExecutor(self.size)
             self._receivers = [threads.submit(self._receive, rank) for rank in range(1, self.size)]
         return done[0]
@@ -103,8 +107,8 @@ class RankGroup:
             self.failures.append(result)
         else:
             self._output.write(result.text, result.reasons)
-            self._tokens += result.new_tokens
-            rate = self._tokens / (time.perf_counter() - self._start_time)
+            self._totals.update(result.totals)
+            rate = self._totals["generated_tokens"] / (time.perf_counter() - self._start_time)
             self._progress.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)
             self._progress.update()
 
