@@ -10,10 +10,10 @@ except ImportError as error:
 from kvops.hf.api.batch import generate_as_completed, generate_batch
 from kvops.hf.api.engine import Engine
 from kvops.hf.api.explain import explain
+from kvops.hf.api.generate import generate
 from kvops.hf.api.replayable import replayable
 from kvops.hf.api.score import score
 from kvops.hf.cache import Cache
-from kvops.hf.decoding.generate import generate
 from kvops.hf.engine.pages import PagedCache
 from kvops.hf.layers.attention import register
 from kvops.hf.patching import disable, enable

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from kvops.hf.api import method
+from kvops.hf.api.generate import generate
 from kvops.hf.api.manager import Manager
-from kvops.hf.decoding.generate import generate
 from kvops.hf.model import internals
 from kvops.hf.model.patches import is_patch, owner_of_generate
 from kvops.hf.model.types import UserModel

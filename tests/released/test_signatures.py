@@ -47,18 +47,19 @@ PagedCache.step(self, sequences, counts=1, *, pad_to=None)
 PagedCache.nbytes
 PagedCache.positions
 PagedCache.used_bytes
-hf.generate(model, *args, kv_dtype=None, compile=False, fuse=True, **kwargs)
-hf.enable(model, *, cache=None, kv_dtype=None, compile=False, fuse=True)
+hf.generate(model, *args, kv_dtype=None, compile=False, fuse=True, drafts=False, **kwargs)
+hf.enable(model, *, cache=None, kv_dtype=None, compile=False, fuse=True, drafts=None)
 hf.disable(model)
 hf.replayable(x)
 hf.Engine(model, generation_config=None, *, seed=None, tokenizer=None, cache=None, max_bytes=None, \
-kv_dtype=None, compile=False, fuse=True, **default_options)
+kv_dtype=None, compile=False, fuse=True, drafts=True, **default_options)
 hf.Engine.add(self, prompt, **options)
 hf.Engine.step(self)
 hf.Engine.cancel(self, request_id)
 hf.Engine.release(self)
 hf.Engine.close(self)
 hf.Engine.pending
+hf.Engine.stats
 hf.FallbackWarning
 hf.Cache(config, *, capacity=None, kv_dtype=None)
 hf.Cache.nbytes
@@ -71,7 +72,7 @@ hf.PagedCache.used_bytes
 RELEASED += [
     f"hf.{name}(model, inputs, generation_config=None, *, seed=None, return_logprobs=False, tokenizer=None, "
     "progress_bar=False, cache=None, max_bytes=None, kv_dtype=None, compile=False, fuse=True, "
-    "**generation_options)"
+    "drafts=True, **generation_options)"
     for name in ("generate_batch", "generate_as_completed")
 ]
 RELEASED += [
@@ -129,5 +130,5 @@ def test_the_command_keeps_its_flags(capsys):
         parse(["--help"])
     flags = """--max-new-tokens --min-new-tokens --num-return-sequences --top-k --temperature --top-p --min-p
         --repetition-penalty --do-sample --no-do-sample --stop-strings --seed --dtype --kv-dtype
-        --max-bytes --json-schema --chat-template-kwargs --logprobs"""
+        --max-bytes --json-schema --chat-template-kwargs --logprobs --drafts"""
     assert set(flags.split()) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))

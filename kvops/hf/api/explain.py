@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvops.hf.api.batch import generate_batch
-from kvops.hf.decoding.generate import generate
+from kvops.hf.api.generate import generate
 from kvops.hf.model.types import UserModel
 from kvops.hf.route import warning
 

@@ -1,8 +1,8 @@
 """What runs a `generate` call once stock has prepared it: which loop, and on which cache."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -16,10 +16,13 @@ from kvops.hf.decoding.paged_rows import PagedRows
 from kvops.hf.decoding.progress import Progress, is_users
 from kvops.hf.decoding.rows import DenseRows, Rows
 from kvops.hf.decoding.stock_loops import BeamsOnPages, OnDense
+from kvops.hf.engine.drafts.drafter import Setting
 from kvops.hf.engine.media import Image
 from kvops.hf.engine.pages import Paged, Settings, on_pages
 from kvops.hf.model import internals, snapshot
 from kvops.hf.model.internals import CACHE_KEY
+from kvops.hf.route import obstacles, warning
+from kvops.hf.route.inputs import real_tokens
 from kvops.hf.route.route import Route, route_generate, why_stock_loop
 from kvops.hf.runner.bindings import Dense
 from kvops.hf.runner.runner import Runner
@@ -34,6 +37,13 @@ class NotOnPages(Exception):
     """A call whose images were withheld from stock cannot run on pages after all. Nothing has run."""
 
 
+class Drafting(NamedTuple):
+    """A call's `drafts`, and what runs its rows as an engine's requests. `Engine` is above this folder."""
+
+    setting: Setting
+    run: Callable[..., torch.Tensor]
+
+
 @dataclasses.dataclass
 class Call:
     """Passed to stock `generate` as `custom_generate`, which calls it with the prepared inputs."""
@@ -43,6 +53,8 @@ class Call:
     users_cache: bool  # whether the caller passed that cache, and so will read it
     withheld: dict[str, Any]
     settings: Settings
+    drafting: Drafting | None = None
+    has_callbacks: bool = False  # whether the caller passed any logits processor or stopping criterion
     images: list[list[Image]] | None = None  # each prompt's, if `generate` was given only the text
     cleanup_stack: CleanUps = dataclasses.field(default_factory=CleanUps)
 
@@ -62,19 +74,27 @@ class Call:
         if model_kwargs.get("attention_mask") is not None:
             model_kwargs["attention_mask"] = model_kwargs["attention_mask"].to(model.device)
         prepared = input_ids, logits_processor, stopping_criteria, config
-        users_code = any(map(is_users, (*logits_processor, *stopping_criteria, streamer)))
+        callbacks = [*logits_processor, *stopping_criteria]
+        users_code = any(map(is_users, (*callbacks, streamer)))
         beams = mode in (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
-        assisted = mode == GenerationMode.ASSISTED_GENERATION and self._can_draft(
+        assisted = mode == GenerationMode.ASSISTED_GENERATION and self._can_assist(
             input_ids, config, model_kwargs
         )
+        why_no_drafts = self.drafting and self._why_no_drafts(mode, config, callbacks)
+        drafts = self.drafting is not None and not why_no_drafts
         # User code might change the model, and beam search cannot leave its pages midway.
-        if self.users_cache or self.settings.compile or assisted or (beams and users_code):
+        if self.users_cache or (self.settings.compile and not drafts) or assisted or (beams and users_code):
             route = Route(snapshot.of_model(model, model.device))
         else:
-            gains = self.settings.cache is not None or self.images is not None
+            gains = drafts or self.settings.cache is not None or self.images is not None
             route = route_generate(model, input_ids, config, model_kwargs, self.settings.fuse, gains)
         if self.images is not None and not route.on_pages:
             raise NotOnPages
+        if self.drafting and drafts and route.on_pages:
+            mask = real_tokens(input_ids, model_kwargs)
+            return self.drafting.run(self, input_ids, mask, config, callbacks)
+        if self.drafting and not route.snapshot.untrusted:  # of which the runner warns
+            warning.warn(warning.NO_DRAFTS, why_no_drafts or "its model or its inputs cannot run on pages")
 
         with finishing(self.cleanup_stack.close):
             if not (beams or assisted):
@@ -118,7 +138,17 @@ class Call:
                 )
             yield from decode(rows, progress)
 
-    def _can_draft(self, input_ids: torch.Tensor, config: GenerationConfig, inputs: dict[str, Any]) -> bool:
+    def _why_no_drafts(
+        self, mode: GenerationMode, config: GenerationConfig, callbacks: list[Any]
+    ) -> str | None:
+        """Why an engine's requests could not give this call's result, as far as its options show."""
+        if self.users_cache or config.return_dict_in_generate:
+            return "it returns a cache"
+        if self.has_callbacks:
+            return "it was given a logits processor or a stopping criterion"
+        return next(obstacles.in_drafting(self.model, mode, callbacks), None)
+
+    def _can_assist(self, input_ids: torch.Tensor, config: GenerationConfig, inputs: dict[str, Any]) -> bool:
         """The assisted loop treats `input_ids` as the whole text, so they must include any cached tokens."""
         if not cached_length(self.cache):
             return True

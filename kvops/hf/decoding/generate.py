@@ -1,4 +1,4 @@
-"""`kvops.hf.generate`: gives a call its cache, and chooses between kvops' loop and the stock one."""
+"""Gives a `generate` call its cache, and chooses between kvops' loop and the stock one."""
 
 import contextlib
 import copy
@@ -14,8 +14,9 @@ from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin, gen
 from kvops.cache.access import dtype_of
 from kvops.graphs import capture
 from kvops.hf.cache import Cache, kv_caches
-from kvops.hf.decoding.call import WITHHELD, Call, NotOnPages
+from kvops.hf.decoding.call import WITHHELD, Call, Drafting, NotOnPages
 from kvops.hf.engine.media import Image, ImageReader, comes_with_media
+from kvops.hf.engine.options import CALLBACKS
 from kvops.hf.engine.pages import PagedCache, Settings, settings_for
 from kvops.hf.model import internals
 from kvops.hf.model.internals import CACHE_KEY
@@ -37,29 +38,22 @@ _ARGUMENTS = [
 
 def generate(
     model: UserModel,
-    *args: Any,
-    kv_dtype: torch.dtype | None = None,
-    compile: bool = False,
-    fuse: bool = True,
-    **kwargs: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    kv_dtype: torch.dtype | None,
+    compile: bool,
+    fuse: bool,
+    drafting: Drafting | None = None,
 ) -> Any:
-    """`model.generate(*args, **kwargs)`, with the decode step replayed as a CUDA graph on a kvops cache.
-
-    The input ids are [batch, tokens], and so is the result unless `return_dict_in_generate` is set.
-    What kvops cannot run as the model would goes to the model's own code, with one `FallbackWarning`.
-
-    Args:
-        kv_dtype: the cache's stored type, such as `torch.int8`.
-        compile: also compile the model's step, once for all lengths.
-        fuse: run its linear layers, norms, residual adds, RoPE and gated activation on kvops' kernels.
-    """
+    """Run `model.generate(*args, **kwargs)`. `kvops.hf.generate` describes the other arguments."""
     check_call(model, kv_dtype)
     method = next_generate(owner := owner_of_generate(model))
     model = original_of(owner)  # in eval mode a PEFT wrapper's twin may be calling
     inner, stock = inner_model(model), functools.partial(call_stock, model, method)
     # A wrapper whose inner model is enabled will call this function again.
     if inner is not model and is_kvops_generate(vars(inner).get("generate")):
-        return stock(*args, **kwargs, kv_dtype=kv_dtype, compile=compile, fuse=fuse)
+        drafts = False if drafting is None else drafting.setting
+        return stock(*args, **kwargs, kv_dtype=kv_dtype, compile=compile, fuse=fuse, drafts=drafts)
 
     passed = [cache for key in ("past_key_values", "cache") if (cache := kwargs.pop(key, None)) is not None]
     if len(passed) > 1:
@@ -83,13 +77,14 @@ def generate(
         warning.warn(warning.STOCK, why)
         return stock(*args, **kwargs)
 
+    has_callbacks = any(map(kwargs.get, CALLBACKS))
     # `generate` does not pass the tokenizer on when it has a custom loop, so build the criterion here.
     if config.stop_strings is not None and kwargs.get("tokenizer") is not None:
         stop = generation.StopStringCriteria(kwargs["tokenizer"], config.stop_strings)
         criteria = generation.StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), stop])
         kwargs |= {"stop_strings": None, "stopping_criteria": criteria}
     withheld = {name: kwargs[name] for name in WITHHELD if kwargs.get(name) is not None}
-    loop = Call(inner, cache, bool(passed), withheld, settings)
+    loop = Call(inner, cache, bool(passed), withheld, settings, drafting, has_callbacks)
     capture.make_room(inner.device)  # before generate's first kernel has to be loaded
     if not (passed or withheld or compile or config.return_dict_in_generate):
         # Stock would repeat and encode an image for each of its samples, so it is first given only the text.
@@ -100,9 +95,6 @@ def generate(
             if images is not None:
                 return stock(*args, **text | {"custom_generate": dataclasses.replace(loop, images=images)})
     return stock(*args, **kwargs | {"custom_generate": loop})
-
-
-generate.__module__ = "kvops.hf"  # pickles of an enabled model refer to it by this public path
 
 
 def generate_in_steps(model: UserModel, settings: Settings, **kwargs: Any) -> Iterator[None]:

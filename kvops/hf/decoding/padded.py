@@ -240,8 +240,8 @@ class PaddedBackend:
         return usual and not (uses_activated_lora(self._owner) or why_own_generate(self._owner, {}))
 
     def _generate_whole(self, **kwargs: Any) -> Any:
-        kv_dtype, compile, fuse = self._settings.kv_dtype, self._settings.compile, self._settings.fuse
-        return generate(self._owner, kv_dtype=kv_dtype, compile=compile, fuse=fuse, **kwargs)
+        settings = self._settings
+        return generate(self._owner, (), kwargs, settings.kv_dtype, settings.compile, settings.fuse)
 
 
 def dense_copies(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, masking_utils
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, generation, masking_utils
 from transformers.cache_utils import DynamicCache, LinearAttentionLayer
 from transformers.generation.configuration_utils import GenerationMode
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
@@ -36,6 +36,20 @@ from kvops.torch_internals import hooks_of
 EAGER_FUNCTION = "eager_attention_forward"
 _BEAMS = (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 _ASSISTED = GenerationMode.ASSISTED_GENERATION
+# The processors and criteria whose work the engine's sampler does itself.
+_IN_THE_ENGINE = (
+    generation.TemperatureLogitsWarper,
+    generation.TopKLogitsWarper,
+    generation.TopPLogitsWarper,
+    generation.MinPLogitsWarper,
+    generation.RepetitionPenaltyLogitsProcessor,
+    generation.SuppressTokensLogitsProcessor,
+    generation.MinLengthLogitsProcessor,
+    generation.MinNewTokensLengthLogitsProcessor,
+    generation.MaxLengthCriteria,
+    generation.EosTokenCriteria,
+    generation.StopStringCriteria,
+)
 _REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
 
 
@@ -115,6 +129,20 @@ def in_strategy(model: PreTrainedModel, mode: GenerationMode, cache: Any) -> Ite
         yield f"{_loop_author(model)} has an assisted loop of its own"
     if mode == _ASSISTED and recurrent_layers(cache):
         yield "its recurrent layers would have to record their past"
+
+
+def in_drafting(model: PreTrainedModel, mode: GenerationMode, callbacks: list[Any]) -> Iterator[str]:
+    """Reasons why a call with drafts cannot run as requests. `generate` made the `callbacks` for it."""
+    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        yield f"it uses {mode.value.replace('_', ' ')}"
+    kinds = list(map(type, callbacks))
+    yield from (f"its options need a {kind.__name__}" for kind in kinds if kind not in _IN_THE_ENGINE)
+    if generation.StopStringCriteria in kinds and generation.EosTokenCriteria not in kinds:
+        yield "with no end token, its rows go on past their stop strings"
+    if internals.is_recurrent(model):
+        yield "the model's recurrent state cannot be taken back"
+    if facts.has_active_dropout(model):
+        yield "the model is in train mode, with dropout"
 
 
 def in_assistant(model: UserModel) -> Iterator[str]:

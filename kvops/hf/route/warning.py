@@ -15,11 +15,13 @@ class FallbackWarning(UserWarning):
 
 
 STOCK, EAGER, PADDED, ALONE = "stock", "pages without a graph", "padded batches", "one at a time"
+NO_DRAFTS = "without drafts"
 _WORDS = {
     STOCK: "the {}'s own code, at stock speed",
     EAGER: "each step on pages without a graph",
     PADDED: "requests in padded batches, not on pages",
     ALONE: "requests one at a time, not on pages",
+    NO_DRAFTS: "this call without drafts",
 }
 
 
