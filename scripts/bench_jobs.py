@@ -2,6 +2,7 @@
 
 Useful values of --filter:
   Qwen      jobs with many requests, on each engine. A case's name is like "Qwen3-8B, group: LoRA"
+  ^drafts   the gain of drafts on a widened SmolLM2's real text, and their cost where steps are short
   ^entry    turns and rollouts on Qwen3-0.6B, through each of kvops' entry points
   ^scoring  a five-shot task, and the memory to score a long text
   ^schema   a decode step with a JSON schema on every request
@@ -10,6 +11,7 @@ Useful values of --filter:
   ^decode   generate's time for a token, beside its floor, DynamicCache and the compiled StaticCache
 
 For --vllm, set VLLM_ENABLE_V1_MULTIPROCESSING=0.
+Random weights cannot time drafts, so all but ^drafts runs with drafts=False.
 Stock generate runs a job with many requests for a few seconds, and its time is projected from those.
 """
 
@@ -22,10 +24,11 @@ from itertools import product
 from typing import NamedTuple
 
 import torch
-from lib import batch_jobs, engines, generate_calls, models, scoring
+from lib import batch_jobs, drafts, engines, generate_calls, models, scoring
 from lib.batch_jobs import AUTOCAST, FIRST_CALL, TURNS
 from lib.cli import BarChart, Row, make_parser, report, select_cases
 from lib.decode_latency import METHODS, Shape, measure_decode
+from lib.drafts import NO_DRAFTS, TEXT_JOBS, VLLM_DRAFTS
 from lib.engines import STOCK, Generate, Results
 from lib.generate_calls import PROMPT_TOKENS, Call, questions_after_prefix, random_prompts, repeating_prompt
 from lib.harness import GPU
@@ -53,6 +56,8 @@ ENTRY_POINTS: dict[tuple[str, str], Callable[[Model], Generate]] = {
     ("top-k and top-p", "rollouts"): partial(engines.via_generate_batch, top_k=50, top_p=0.9),
     ("padded generate", "rollouts"): engines.via_ragged_generate,
 }
+*CHATS, ROWS_32, ROWS_128 = TEXT_JOBS
+TEXT_JOBS_BY_WIDTH = {8: [*CHATS, ROWS_32], 2: [ROWS_128], 1: [*CHATS, ROWS_32]}  # SmolLM2, so many times
 LOOKUP, RETURN_DICT = {"prompt_lookup_num_tokens": 10}, {"return_dict_in_generate": True}
 CALLS = {
     "greedy": Call(),
@@ -92,6 +97,16 @@ def all_cases() -> Iterator[Case]:
         for model, job, engine in product(*line):
             measure = partial(batch_jobs.measure_job, model, job, engine)
             yield Case(f"{model}, {job}", engine, f"{engine} on {model}", measure)
+    for times, jobs in TEXT_JOBS_BY_WIDTH.items():
+        for job in jobs:
+            row = f"drafts, SmolLM2 x {times}, {job}"
+            yield Case(row, "kvops", f"drafts x {times}", partial(drafts.measure_text_job, times, job))
+            for engine in ("vLLM", VLLM_DRAFTS) if times == 8 and job in CHATS else ():
+                measure = partial(drafts.measure_text_job_on_vllm, times, job, engine)
+                yield Case(row, engine, f"text on {engine}", measure)
+    for job in WORKLOADS:
+        measure = partial(drafts.measure_on_noise, QWEN_06B, job)
+        yield Case(f"drafts, random 0.6B, {job}", "kvops", "drafts on noise", measure)
     for (name, job), entry_point in ENTRY_POINTS.items():
         measure = partial(batch_jobs.measure_entry_point, job, entry_point)
         yield Case(f"entry, {name} ({job})", "kvops", "entry", measure)
@@ -134,7 +149,7 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--vllm", action="store_true", help="also run vLLM")
     args = parser.parse_args()
-    available = {name: case for name, case in CASES.items() if case.engine != "vLLM" or args.vllm}
+    available = {name: case for name, case in CASES.items() if "vLLM" not in case.engine or args.vllm}
     by_process = defaultdict(list)
     for name, case in select_cases(available, args.filter):
         by_process[case.process].append(name)
@@ -152,6 +167,8 @@ def main() -> None:
     for row in rows:
         if "kvops" in row and "vLLM" in row:
             row["x vLLM"] = row["kvops"] / row["vLLM"]
+        if NO_DRAFTS in row:
+            row[f"x {NO_DRAFTS}"] = row["kvops"] / row[NO_DRAFTS]
         if row.get("kvops") and STOCK in row:
             row["stock / kvops"] = row[STOCK] / row["kvops"]
     report(args, {"whole jobs": rows}, make_chart(rows))

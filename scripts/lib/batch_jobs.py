@@ -12,7 +12,7 @@ import torch
 
 import kvops.hf
 from lib import engines, models
-from lib.engines import SAMPLING, STOCK, Generate, Results, left_padded
+from lib.engines import ON_NOISE, SAMPLING, STOCK, Generate, Results, left_padded
 from lib.harness import DEVICE, GPU, free_memory, median_if_short, synchronize, timed
 from lib.models import QWEN_06B, QWEN_8B, Model
 from lib.vllm_peer import via_vllm
@@ -46,7 +46,7 @@ def warm_up_and_check(model: Model, work: Workload) -> None:
     rows = len(work.prompts)
     lengths = [4 + 3 * ((rows - 1 - i) // 16 + max(4 - i.bit_length(), 0)) for i in range(rows)]
     first, *_, last = kvops.hf.generate_batch(
-        model, work.prompts, max_new_tokens=lengths, return_logprobs=True, **SAMPLING
+        model, work.prompts, max_new_tokens=lengths, return_logprobs=True, **ON_NOISE
     ).values()
     for output in (first, last):
         answer = output.generated_tokens
@@ -189,6 +189,6 @@ def measure_page_memory() -> Results:
     model, work = _warm_rollouts()
     free_memory()
     before, needed = outside_torch(), int(work.live_tokens().max()) * models.kv_bytes_per_token(model)
-    outputs = kvops.hf.generate_as_completed(model, work.prompts, max_new_tokens=work.new_tokens, **SAMPLING)
+    outputs = kvops.hf.generate_as_completed(model, work.prompts, max_new_tokens=work.new_tokens, **ON_NOISE)
     seconds, peak = timed(lambda: max(outside_torch() for _ in outputs))
     return {"s": {"kvops": seconds}, "pages / live tokens": {"kvops": (peak - before) / needed}}

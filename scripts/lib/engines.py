@@ -18,6 +18,8 @@ Results = dict[str, dict[str, float]]
 
 STOCK = "stock generate"  # the column of transformers' own `generate`
 SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 0.6, "top_k": 0, "pad_token_id": 0}
+# For kvops' engine on random weights. Their logits are nearly flat, so their own drafts would all be kept.
+ON_NOISE: dict[str, Any] = SAMPLING | {"drafts": False}
 
 
 def left_padded(prompts: Tokens) -> dict[str, Any]:
@@ -41,8 +43,8 @@ def generate_padded(call: Callable[..., Any], prompts: Tokens, lengths: list[int
 
 
 def via_generate_batch(model: Model, **options: Any) -> Generate:
-    """`kvops.hf.generate_batch`, sampling as SAMPLING says unless `options` say otherwise."""
-    return partial(generate_batch, model, **SAMPLING | options)
+    """`kvops.hf.generate_batch`, sampling as ON_NOISE says unless `options` say otherwise."""
+    return partial(generate_batch, model, **ON_NOISE | options)
 
 
 def via_cached_generate_batch(model: Model) -> Generate:
@@ -58,7 +60,7 @@ def via_varied_requests(model: Model) -> Generate:
 
     def generate(prompts: Tokens, lengths: list[int]) -> Tokens:
         requests = [{"input_ids": prompt, **options(i)} for i, prompt in enumerate(prompts)]
-        return generate_batch(model, requests, lengths, **SAMPLING)
+        return generate_batch(model, requests, lengths, **ON_NOISE)
 
     return generate
 
@@ -89,7 +91,7 @@ def via_enabled_generate(model: Model) -> Generate:
 
 def via_engine_steps(model: Model) -> Generate:
     """One `Engine` for all calls, stepped until its requests have finished."""
-    engine = kvops.hf.Engine(model, **SAMPLING)
+    engine = kvops.hf.Engine(model, **ON_NOISE)
 
     def generate(prompts: Tokens, lengths: list[int]) -> Tokens:
         ids = [engine.add(x, max_new_tokens=n)[0] for x, n in zip(prompts, lengths, strict=True)]
@@ -106,7 +108,7 @@ def via_manager(model: Model) -> Generate:
 
     def generate(prompts: Tokens, lengths: list[int]) -> Tokens:
         config = GenerationConfig(**SAMPLING)
-        with kvops.hf.enable(model).continuous_batching_context_manager(config) as manager:
+        with kvops.hf.enable(model, drafts=False).continuous_batching_context_manager(config) as manager:
             ids = [manager.add_request(x, max_new_tokens=n) for x, n in zip(prompts, lengths, strict=True)]
             return [manager.get_result(request_id).generated_tokens for request_id in ids]
 

@@ -1,4 +1,4 @@
-"""Real models' shapes with random weights, for the benchmarks. Without a GPU the models are tiny."""
+"""Real models' shapes with random weights, and a widened SmolLM2. Without a GPU the models are tiny."""
 
 import copy
 import functools
@@ -21,6 +21,7 @@ LLAMA_8B, QWEN_06B, LORA_1B = "Llama-3.1-8B", "Qwen3-0.6B", "Llama-3.2-1B with L
 QWEN_8B, LLAMA_1B, DRAFT = "Qwen3-8B", "Llama-3.2-1B", "a 4-layer Llama"
 LATENT, EXPERTS = "deepseek_v3", "qwen3_moe"
 HYBRID_4B, EXPERTS_30B = "Qwen3.5-4B", "half of Qwen3-30B-A3B"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the one model with trained weights
 
 SIZE_FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim"
 # Each model's `model_type`, and its values for SIZE_FIELDS.
@@ -75,6 +76,30 @@ def make_model(name: str, dtype: torch.dtype = torch.bfloat16) -> Model:
 
 # Consecutive cases share one model.
 cached_model = functools.lru_cache(maxsize=1)(make_model)
+
+
+@torch.no_grad()
+def widened_smollm2(times: int) -> PreTrainedModel:
+    """A model that writes SmolLM2's text at a larger one's cost: 7.2 billion weights if `times` is 8.
+
+    Each channel, head and neuron stands `times` times, and a linear layer averages over its copied inputs. A
+    power of two divides exactly. Without a GPU the model is not widened, and keeps one layer.
+    """
+    options, times = ({}, times) if GPU else ({"num_hidden_layers": 1}, 1)
+    small = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16, **options).to(DEVICE)
+    config = copy.deepcopy(small.config)
+    for name in ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"):
+        setattr(config, name, times * getattr(config, name))
+    config.tie_word_embeddings = False  # the head averages, and the embedding does not
+    with DEVICE:
+        wide = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    for name, module in wide.named_modules():
+        for weight in module.parameters(recurse=False):
+            source = small.get_submodule(name).weight
+            weight.copy_(source.tile([a // b for a, b in zip(weight.shape, source.shape, strict=True)]))
+            weight /= times if isinstance(module, torch.nn.Linear) else 1
+    wide.generation_config = small.generation_config
+    return wide
 
 
 def kv_bytes_per_token(model: Model) -> int:

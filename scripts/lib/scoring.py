@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 import kvops.hf
-from lib.engines import SAMPLING, Results
+from lib.engines import ON_NOISE, Results
 from lib.harness import DEVICE, FLOPS, GPU, timed
 from lib.models import HYBRID_4B, QWEN_8B, Model, cached_model, make_config
 from lib.vllm_peer import Pairs, vllm_scorer
@@ -113,7 +113,7 @@ def measure_schema() -> Results:
         assert not options or all(tokenizer.decode(x.generated_tokens)[0] == "[" for x in steps[-1])
         return 1000 * seconds / len(steps)
 
-    with kvops.hf.Engine(model, tokenizer=tokenizer, eos_token_id=vocab - 1, **SAMPLING) as engine:
+    with kvops.hf.Engine(model, tokenizer=tokenizer, eos_token_id=vocab - 1, **ON_NOISE) as engine:
         # Each runs twice, and the first time is a warm-up.
         *_, plain, constrained = (ms_a_step(engine, **x) for x in [{}, {"json_schema": SCHEMA}] * 2)
     return {"ms a step": {"kvops": constrained}, "ms a step, no schema": {"kvops": plain}}

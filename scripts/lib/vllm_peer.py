@@ -1,17 +1,28 @@
-"""vLLM on a model's shape, with its defaults and random weights. Set VLLM_ENABLE_V1_MULTIPROCESSING=0."""
+"""vLLM with its defaults, on random weights or on real text. Set VLLM_ENABLE_V1_MULTIPROCESSING=0."""
 
+import functools
 import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from lib.engines import SAMPLING, Generate, Tokens
+from lib.harness import free_memory
+from lib.models import SMOLLM2, widened_smollm2
+from lib.real_text import TextJob
 
 Pairs = list[tuple[list[int], list[int]]]  # (context, continuation), as token ids
 Scorer = Callable[[Pairs], list[list[float]]]  # gives the log-probability of each continuation's tokens
 
+OPTIONS: dict[str, Any] = {"max_model_len": 4096, "max_num_seqs": 256, "gpu_memory_utilization": 0.05}
+NGRAM_DRAFTS = {
+    "method": "ngram_gpu",
+    "num_speculative_tokens": 5,
+    "prompt_lookup_min": 2,
+    "prompt_lookup_max": 6,
+}
 HYBRID_OPTIONS = {
     "language_model_only": True,
     "gdn_prefill_backend": "triton",
@@ -24,8 +35,7 @@ def _start_vllm(config: PreTrainedConfig, cache_bytes: int) -> Any:
     """A `vllm.LLM` with a KV cache of `cache_bytes`, and weights drawn as transformers initializes them."""
     from vllm import LLM
 
-    options: dict[str, Any] = {"max_model_len": 4096, "max_num_seqs": 256, "gpu_memory_utilization": 0.05}
-    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]
+    options, architecture = OPTIONS, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]
     if config.model_type == "qwen3_5_text":  # vLLM loads only the multimodal model, so add a vision tower
         vision = {"depth": 1, "out_hidden_size": config.hidden_size}
         config = AutoConfig.for_model(
@@ -57,6 +67,28 @@ def via_vllm(config: PreTrainedConfig) -> Generate:
         params = [SamplingParams(max_tokens=n, **shared) for n in lengths]
         outputs = llm.generate([{"prompt_token_ids": x} for x in prompts], params, use_tqdm=False)
         return [list(output.outputs[0].token_ids) for output in outputs]
+
+    return generate
+
+
+@functools.lru_cache(maxsize=1)
+def vllm_on_text(times: int, *, drafts: bool) -> Callable[[Tokens, TextJob], Tokens]:
+    """Starts vLLM on SmolLM2 widened so many `times`, with or without its own n-gram drafts."""
+    from vllm import LLM, SamplingParams
+
+    with tempfile.TemporaryDirectory() as folder:
+        widened_smollm2(times).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
+        free_memory()
+        speculation = dict(NGRAM_DRAFTS) if drafts else None
+        llm = LLM(folder, kv_cache_memory_bytes=8 << 30, speculative_config=speculation, **OPTIONS)
+
+    def generate(prompts: Tokens, job: TextJob) -> Tokens:
+        params = SamplingParams(
+            n=job.samples, temperature=job.temperature, max_tokens=job.new_tokens, detokenize=False
+        )
+        outputs = llm.generate([{"prompt_token_ids": x} for x in prompts], params, use_tqdm=False)
+        return [list(answer.token_ids) for output in outputs for answer in output.outputs]
 
     return generate
 

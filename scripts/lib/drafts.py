@@ -1,0 +1,90 @@
+"""bench_jobs.py's measurements of drafts: their gain on real text, and their cost where they gain nothing."""
+
+import statistics
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+
+import kvops.hf
+from lib import batch_jobs, engines, models, real_text
+from lib.engines import Results, Tokens
+from lib.harness import GPU, free_memory, timed
+from lib.real_text import TextJob
+from lib.vllm_peer import vllm_on_text
+from lib.workloads import make_workload
+
+TEXT_JOBS: dict[str, Callable[[], TextJob]] = {
+    "repeat": real_text.repeat,
+    "arithmetic": real_text.arithmetic,
+    "functions at 0.6": partial(real_text.functions, 0.6),
+    "functions at 1.0": partial(real_text.functions, 1.0),
+    "stories": real_text.stories,
+    "32 long rows": partial(real_text.long_source, 32),
+    "128 long rows": partial(real_text.long_source, 128),
+}
+NO_DRAFTS, VLLM_DRAFTS, TOKENS_A_SECOND = "drafts=False", "vLLM with drafts", "tokens a second"
+
+_widened = lru_cache(maxsize=1)(models.widened_smollm2)
+
+
+def _options(job: TextJob) -> dict[str, Any]:
+    sampling = {"do_sample": True, "temperature": job.temperature, "top_k": 0} if job.temperature else {}
+    return sampling | ({"eos_token_id": []} if job.is_prefilled else {})
+
+
+def _check(model: models.Model, prompts: Tokens, **options: Any) -> None:
+    """Fails unless an answer with drafts has the log-probabilities that a plain forward pass gives it."""
+    output = kvops.hf.generate_batch(model, prompts, return_logprobs="raw", **options)["req_0"]
+    answer = output.generated_tokens
+    logprobs = models.stock_logits(model, output.prompt_ids, answer).log_softmax(1)[
+        range(len(answer)), answer
+    ]
+    assert (torch.tensor(output.logprobs) - logprobs.cpu()).abs().mean() < 0.1, "drafts changed the answer"
+
+
+def measure_text_job(times: int, name: str) -> Results:
+    """A job on SmolLM2 widened so many `times`, with the default `drafts` and with none.
+
+    In 16 bits the two would write other texts. So the run with no drafts, whose time does not depend on
+    the text, is given the answers' lengths from the run with drafts.
+    """
+    model, job = _widened(times), TEXT_JOBS[name]()
+    free_memory()
+    options = _options(job) | {"cache": kvops.hf.PagedCache(model) if job.is_prefilled else None}
+    calls = [[prompt for prompt in call for _ in range(job.samples)] for call in job.calls]
+
+    def run(prompts: Tokens, seed: int) -> tuple[int, float, float]:
+        """A call's tokens, and its seconds with drafts and without."""
+        generate = partial(engines.generate_batch, model, prompts)
+        seconds, answers = timed(partial(generate, job.new_tokens, seed=seed, **options))
+        lengths, plain = list(map(len, answers)), options | {"drafts": False, "eos_token_id": []}
+        return sum(lengths), seconds, timed(partial(generate, lengths, seed=seed, **plain))[0]
+
+    # Other seeds warm up: they capture the graphs, and leave none of the timed answers in the cache.
+    _check(model, calls[0], max_new_tokens=job.new_tokens, seed=len(calls), **options)
+    run(calls[-1], len(calls) + 1)
+    tokens, seconds, plain = map(sum, zip(*map(run, calls, range(len(calls))), strict=True))
+    return {TOKENS_A_SECOND: {"kvops": tokens / seconds, NO_DRAFTS: tokens / plain}}
+
+
+def measure_text_job_on_vllm(times: int, name: str, engine: str) -> Results:
+    job, generate = TEXT_JOBS[name](), vllm_on_text(times, drafts=engine == VLLM_DRAFTS)
+    generate(job.calls[-1], job._replace(new_tokens=16))
+    runs = [timed(partial(generate, prompts, job)) for prompts in job.calls]
+    tokens = sum(len(answer) for _, answers in runs for answer in answers)
+    return {TOKENS_A_SECOND: {engine: tokens / sum(seconds for seconds, _ in runs)}}
+
+
+def measure_on_noise(model_name: str, job: str) -> Results:
+    """A job on random weights, with the default `drafts` and with none, in turns."""
+    model = models.cached_model(model_name)
+    work = make_workload(job, vocab := model.config.vocab_size)
+    peers = {name: engines.via_generate_batch(model, drafts=name == "kvops") for name in ("kvops", NO_DRAFTS)}
+    times: dict[str, list[float]] = {name: [] for name in peers}
+    while len(times["kvops"]) < 2 or (GPU and sum(times["kvops"][1:]) < 1):  # the first turn warms up
+        for name, generate in peers.items():
+            times[name].append(batch_jobs.time_workload(generate, vocab, work))
+    rates = {name: sum(work.new_tokens) / statistics.median(each[1:]) for name, each in times.items()}
+    return {TOKENS_A_SECOND: rates}
