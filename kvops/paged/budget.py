@@ -33,14 +33,18 @@ class Budget:
         self._check_max_bytes(self._capacity_bytes() + pool.table.capacity * format.page_bytes)
         pool.set_format(layer, format)
 
-    def make_room(self, demands: Sequence[Demand], sequences: int) -> None:
+    def make_room(self, demands: Sequence[Demand], sequences: int) -> bool:
         """Get each table the free pages that its demand needs, or raise OutOfMemoryError.
 
         In order, it grows the pools, takes idle pages from other pools, evicts prefixes, and shrinks the
-        other pools to the minimum. Evicting a prefix can make a copy-on-write needless, so the caller must
-        work out the demands again afterwards. `sequences` is the step's batch size.
+        other pools to the minimum. `sequences` is the step's batch size.
+
+        Returns whether any pages were lacking. If so, the caller must work out the demands again, since
+        evicting a prefix can make a copy-on-write needless.
         """
-        needs, least = [each.pages for each in demands], [each.pages_without_prefixes for each in demands]
+        if not self._lacks_pages(needs := [each.pages for each in demands]):
+            return False
+        least = [each.pages_without_prefixes for each in demands]
         live = [(pool, pool.table.used + need) for pool, need in zip(self._pools, least, strict=True)]
         self._check_max_bytes(sum(pages * pool.page_bytes for pool, pages in live))
         if (most := max(pages for _, pages in live)) > MAX_PAGES:
@@ -58,6 +62,7 @@ class Budget:
         if self._lacks_pages(needs):  # even with every prefix evicted
             self._trim(least, 0)
             self._grow(least, None)
+        return True
 
     def release(self) -> None:
         """Evict every prefix, and shrink each pool to the pages of live sequences."""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 
 import torch
 
@@ -49,7 +49,7 @@ class EngineCache(PagedCache):
         *,
         pad_to: int | None = None,
         mask: Mask = None,
-    ) -> AbstractContextManager[None]:
+    ) -> contextlib.AbstractContextManager[None]:
         """`mask` changes which keys the step's queries see. With one, no count may be 0."""
         return self._step(sequences, counts, pad_to, mask)
 
@@ -125,6 +125,21 @@ class EngineCache(PagedCache):
     def remembered_length(self, tokens: array[int]) -> int:
         """How far whole pages of `tokens` are cached, even if no sequence could resume from there."""
         return self._state.prefixes.cached_length(tokens)
+
+    def make_room(self, sequences: Sequence[PagedSequence], tokens: int) -> None:
+        """Find free pages now for a later step that adds `tokens` to each sequence, as far as memory allows.
+
+        Growing a pool takes milliseconds, which a caller may have to spare while the device is busy.
+        """
+
+        def find_pages() -> None:
+            rows, counts = zip(*(each._rows for each in sequences), strict=True), [tokens] * len(sequences)
+            demands = [table.demand(each, counts) for table, each in zip(state.tables, rows, strict=True)]
+            with contextlib.suppress(torch.OutOfMemoryError):
+                state.budget.make_room(demands, len(sequences))
+
+        state = self._state
+        state.run_idempotent(find_pages)
 
     def take_back(self, lengths: Mapping[PagedSequence, int]) -> None:
         """Truncate sequences to these `lengths`, by dropping drafts: up to 64 tokens of the latest steps."""

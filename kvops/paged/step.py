@@ -48,8 +48,7 @@ class Step:
         If this raises, the caller must still call `undo`.
         """
         demands = self._demands()
-        if any(demand.pages > table.num_free for demand, table in zip(demands, self._tables, strict=True)):
-            budget.make_room(demands, len(self.counts))
+        if budget.make_room(demands, len(self.counts)):
             demands = self._demands()
         self.copied = [[(row, row.pages[-1]) for row in demand.copying] for demand in demands]
         for pool, rows, demand, copied in zip(pools, self.rows, demands, self.copied, strict=True):

@@ -67,7 +67,7 @@ def paged_steps(monkeypatch):
     def recorded(passes, sequences, counts, *others):
         with step(passes, sequences, counts, *others):
             yield
-        check_integrity(passes._cache)
+        check_integrity(passes.cache)
         taken.append(counts)
 
     monkeypatch.setattr(Passes, "_step", recorded)

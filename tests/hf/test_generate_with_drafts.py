@@ -58,7 +58,7 @@ def test_an_enabled_model_in_a_wrapper_and_with_a_cache(paged_steps):
     config = LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
     model, inputs = get_peft_model(fresh(), config).train(), prompt(tokens=40)
     expected = model.generate(**inputs, **REPEATS)
-    kvops.hf.enable(model, drafts=True, cache=kvops.hf.PagedCache(model))
+    kvops.hf.enable(model, drafts="lookup", cache=kvops.hf.PagedCache(model))
     for _ in range(2):
         paged_steps.clear()
         assert torch.equal(model.generate(**inputs, **REPEATS), expected) and drafted(paged_steps)

@@ -40,7 +40,7 @@ class PagedBackend:
         self._scheduler = Scheduler(paged.cache, paged.memory_limit(), facts.long_rope_threshold(self._model))
         self._passes = Passes(paged, self._scheduler)
         drafts = sources.each and not paged.cache.is_recurrent
-        self._drafter = Drafter(sources, paged, self._passes) if drafts else None
+        self._drafter = Drafter(sources, paged, self._passes, watched=watched) if drafts else None
         self._remembers = caches_answers or paged.users_cache is not None
         self._tensor_parallel = internals.tensor_parallel_group(self._model) is not None
         self._autocast = facts.autocast(self._device)

@@ -75,7 +75,7 @@ class Passes:
     """vLLM's model runner: it builds each step's inputs, and runs the model eagerly or as a graph."""
 
     def __init__(self, paged: Paged, scheduler: Scheduler) -> None:
-        self._runner, self._cache, self._scheduler = paged.runner, paged.cache, scheduler
+        self._runner, self.cache, self._scheduler = paged.runner, paged.cache, scheduler
         model, settings = paged.runner.model, paged.settings
         self.device, self._selects_logits = model.device, internals.takes_logits_to_keep(model)
         self._graphed = internals.tensor_parallel_group(model) is None  # a rank could not fall back by itself
@@ -131,10 +131,6 @@ class Passes:
         with self._step(sequences, counts, len(ids) + padding, mask):
             forward = self._runner.step if self._graphed else self._runner
             return forward(**inputs, return_dict=True).logits[0]
-
-    def take_back(self, lengths: Mapping[PagedSequence, int]) -> None:
-        """Truncate sequences that `decode` or `decode_runs` gave drafts."""
-        self._cache.take_back(lengths)
 
     def read_logits(self, batch: Batch, wanted: list[int], read: Callable[[torch.Tensor], T]) -> list[T]:
         """A packed pass. `read` takes the logits of the `wanted` tokens, a chunk at a time: [rows, vocab]."""
@@ -214,7 +210,7 @@ class Passes:
         """Enter a cache step. Raises `NoPages` if it is the step's pages that do not fit."""
         entered = False
         try:
-            with self._cache.step(sequences, counts, pad_to=pad_to, mask=mask):
+            with self.cache.step(sequences, counts, pad_to=pad_to, mask=mask):
                 entered = True
                 yield
         except torch.OutOfMemoryError as error:

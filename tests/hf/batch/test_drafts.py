@@ -275,7 +275,7 @@ def test_a_draft_with_a_nan_harms_nobody(on_kernels):
     model.model.embed_tokens.weight[bad] = math.nan
     with kvops.hf.Engine(model, drafts="lookup", suppress_tokens=[bad], max_new_tokens=4) as engine:
         window = [-1] * (CONTEXT - 1 - len(prompt)) + prompt + [answer[0], bad]
-        engine._sources.each[0]._table.add(np.array([window]).view(np.uint64), is_generated=False)
+        engine._sources.each[0]._table.add_prompt(np.array([window]).view(np.uint64))
         engine.add(prompt)
         (output,) = stream(engine)
         assert output.generated_tokens == answer and engine.stats.drafted_tokens

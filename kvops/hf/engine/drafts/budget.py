@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvops.hf.engine.drafts.costs import MAX_TOKENS, StepCosts
+from kvops.hf.engine.drafts.costs import StepCosts
 from kvops.hf.engine.drafts.ngrams import Array
 from kvops.hf.engine.drafts.source import Offer
 
-LAG_POWER = 4  # how sharply the requests with the most tokens to go are preferred
+LAG_POWER = 2  # how sharply the requests with the most tokens to go are preferred
 LIKELY = 0.5  # a source that the user insists on makes each first draft, and any other with this chance
 
 
@@ -33,16 +33,16 @@ def best_plan(offer: Offer, limits: Array, shares: Array, costs: StepCosts, *, i
 
     None if there is no draft. With `insists` the round has the likely drafts, even if they do not pay.
     """
-    rows, depths = np.nonzero((offer.chances > 0) & (np.arange(offer.chances.shape[1]) < limits[:, None]))
+    rows, depths = (offer.chances * (np.arange(offer.chances.shape[1]) < limits[:, None])).nonzero()
     if not len(rows):
         return None
     # Drafts are added in order of their worth, or if each depth takes a pass, a depth at a time. The sort
     # is stable and chances only fall, so no draft comes before the one that it follows.
     chances = offer.chances[rows, depths]
     worth = chances * shares[rows]
-    order = np.lexsort((-worth, depths) if offer.pass_seconds else (-worth,))[: MAX_TOKENS - len(limits)]
+    order = np.lexsort((-worth, depths) if offer.pass_seconds else (-worth,))[: len(costs.rounds)]
     steps = 1 + worth[order].cumsum()
-    seconds = costs.round(np.arange(1, len(order) + 1)) + offer.pass_seconds * (depths[order] + 1)
+    seconds = costs.rounds[: len(order)] + offer.pass_seconds * (depths[order] + 1)
     last = (steps / seconds).argmax()
     if insists:
         last = np.flatnonzero(((depths == 0) | (chances >= LIKELY))[order]).max(initial=last)

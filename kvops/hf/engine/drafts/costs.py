@@ -6,6 +6,7 @@ and those differ little between GPUs.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from kvops.hf.engine.pages import Paged
 from kvops.hf.model import facts, ranks
 
 # The numbers of tokens to which a round is padded. Each is a bucket of the decode graphs, which rounds share.
-GRAPH_SIZES = np.array([2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024])
+GRAPH_SIZES = np.array([2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024])
 MAX_TOKENS = int(GRAPH_SIZES[-1])
 
 
@@ -33,14 +34,15 @@ class Machine(NamedTuple):
     token_in_layer: float  # norms, RoPE and appends
     host_step: float  # the host's part of a plain step, which overlaps the device's
     host_row: float
-    host_round: float  # the host's part of a round, for which the device waits
-    host_draft: float
 
 
-GPU = Machine(3e12, 6e14, 20e-6, 0, 0.15e-6, 400e-6, 3e-6, 700e-6, 2e-6)  # measured on an H100
+GPU = Machine(3e12, 6e14, 21e-6, 0, 0.15e-6, 580e-6, 7e-6)  # measured on an H100
 EAGER_GPU = GPU._replace(layer=500e-6)  # without graphs, Python launches every kernel
-CPU = Machine(2e10, 1e11, 1e-3, 3e-4, 2e-5, 0, 0, 0, 0)
+CPU = Machine(2e10, 1e11, 1e-3, 3e-4, 2e-5, 0, 0)
 FP32_SLOWDOWN, ATTENTION_SLOWDOWN = 12, 2  # of arithmetic, beside 16-bit matrix products
+OVERLAP = 0.65  # how much of the shorter of reading weights and multiplying hides behind the longer
+# The host's other work, as multiples of its part of a plain step.
+WATCH, LOOK, ROUND, SPARSE_PASS = 0.8, 0.8, 1.6, 2
 
 
 def graph_size(tokens: int | Array) -> Array:
@@ -50,11 +52,12 @@ def graph_size(tokens: int | Array) -> Array:
 class ModelCosts:
     """The estimates that depend on the model alone."""
 
-    def __init__(self, paged: Paged, *, graphed: bool) -> None:
+    def __init__(self, paged: Paged, *, graphed: bool, watched: bool) -> None:
         model, config = paged.runner.model, facts.text_config(paged.runner.model)
         machine = CPU if model.device.type == "cpu" else GPU if graphed else EAGER_GPU
         if machine is not CPU and (facts.autocast(model.device) or model.dtype) == torch.float32:
             machine = machine._replace(flops=machine.flops / FP32_SLOWDOWN)
+        self.watched = watched
         self.machine, self.cache, self.layers = machine, paged.cache, len(paged.shapes.formats)
 
         # One pass on 0 to MAX_TOKENS tokens, but for attention. A token reads only its own experts.
@@ -63,7 +66,7 @@ class ModelCosts:
         reading = (dense[0] + experts[0] * (1 - (1 - routed) ** tokens)) / machine.bytes
         computing = 2 * tokens * (dense[1] + experts[1] * routed) / machine.flops
         small_kernels = self.layers * (machine.layer + tokens * machine.token_in_layer)
-        self.forward = np.hypot(reading, computing) + small_kernels
+        self.forward = reading + computing - OVERLAP * np.minimum(reading, computing) + small_kernels
 
         # By window: what a key in all such layers costs to read, and to score for one query.
         self.reading, self.scoring = defaultdict[float, float](float), defaultdict[float, float](float)
@@ -83,28 +86,30 @@ class StepCosts:
         machine, keys = model.machine, {x: float(np.minimum(lengths, x).sum()) for x in model.reading}
         self._windows = sum(model.reading[x] * keys[x] for x in keys if x < math.inf)
         unshared = sum(model.reading[x] * keys[x] for x in keys)
-        self._reading = min(unshared, model.cache.used_bytes / machine.bytes)  # a shared page is read once
+        self.reading = min(unshared, model.cache.used_bytes / machine.bytes)  # a shared page is read once
         self._query = sum(model.scoring[x] * keys[x] for x in keys) / self._rows
         self._per_row = model.layers * machine.row_in_layer * self._rows
 
         self._host = machine.host_step + machine.host_row * self._rows
-        device = model.forward[self._rows] + self._per_row + self._reading + self._query * self._rows
-        self.plain = max(device, self._host)  # a step with no drafts
-        self.host_is_idle = device > 1.5 * self._host  # in such a step, with room to spare
+        host = self._host * (1 + WATCH * model.watched)
+        device = model.forward[self._rows] + self._per_row + self.reading + self._query * self._rows
+        self.plain = max(device, host)  # a step with no drafts
+        self.idle = self.plain - host  # how long the host waits in such a step
         self.shared = model.forward[1] / device  # the part of it that stays the same as requests leave
-        self.waiting = machine.host_round  # what the device loses when a step does not run ahead
+        self.look = LOOK * self._host  # for the host to find whether drafts would pay
+        self.waiting = ROUND * self._host  # how long the device waits before a pass that cannot run ahead
 
-    def round(self, drafts: Array) -> Array:
-        """A round with so many drafts in all: the check, and the host's work before and after it."""
-        machine, tokens = self._model.machine, self._rows + drafts
-        device = self._model.forward[graph_size(tokens)] + self._per_row + self._reading
-        host = machine.host_round + 2 * machine.host_row * self._rows + machine.host_draft * drafts
-        return device + self._query * tokens + host
+    @functools.cached_property
+    def rounds(self) -> Array:
+        """A round with 1, 2, ... drafts in all, as far as MAX_TOKENS allows: the wait, and the check."""
+        tokens = np.arange(self._rows + 1, MAX_TOKENS + 1)
+        forward = self._model.forward[graph_size(tokens)]
+        return forward + self._query * tokens + (self._per_row + self.reading + self.waiting)
 
     def sparse_pass(self, keys: Array) -> float:
         """A decode pass in which the layers with no window read only so many `keys`, [requests]."""
         reading = self._windows + self._model.reading.get(math.inf, 0) * keys.sum()
-        return max(self._model.forward[self._rows] + self._per_row + reading, self._host)
+        return max(self._model.forward[self._rows] + self._per_row + reading, SPARSE_PASS * self._host)
 
 
 def _weights(paged: Paged) -> tuple[Array, Array]:

@@ -27,14 +27,16 @@ class Offer(NamedTuple):
     chances: Array  # [requests, depth]: that a draft and all before it are accepted; 0 where there is none
     draft: Callable[[Passes, Batch, Array], Drafted]  # makes so many drafts for each request, [requests]
     pass_seconds: float = 0.0  # what each further depth costs, however few requests draft that deep
-    spent_seconds: float = 0.0  # what making the offer has cost the host
 
 
 class Source(Protocol):
     """Guesses how requests go on. It lives as long as its engine, and its guesses need no probabilities."""
 
-    def offer(self, requests: list[Request], costs: StepCosts) -> Offer:
-        """The drafts that could follow the last tokens of these decoding requests."""
+    def observe(self, requests: list[Request], seconds: float) -> None:
+        """Take in these decoding requests' texts, in about so many `seconds`. The device is usually busy."""
 
-    def count(self, drafted: Array, accepted: Array) -> None:
-        """Learn from a round of this source's drafts, by each request's counts, [requests]."""
+    def offer(self, costs: StepCosts) -> Offer | None:
+        """The drafts for the requests that were last observed, which may have grown. The device waits."""
+
+    def count(self, drafted: list[int], accepted: list[int]) -> None:
+        """Learn from a round of this source's drafts, by each request's counts."""

@@ -7,6 +7,7 @@ random numbers that the check will use, so a draft is accepted whenever the two 
 from __future__ import annotations
 
 import functools
+import operator
 from array import array
 
 import numpy as np
@@ -25,29 +26,34 @@ from kvops.paged.segments import Recent
 from kvops.upload import Download, upload
 
 DEPTH = 7
+MIN_READING = 1 / 3  # the part of a step that reading the cache must take, for a pass without it to be cheap
 RECENT_SHARE, MIN_RECENT_PAGES = 0.1, 4
 # How often a draft is accepted if those before it were, until an engine has counted some. It weighs as much
-# as PRIOR_DRAFTS. Counts fade at each offer, so that a source that did not pay is tried again in the end.
+# as PRIOR_DRAFTS. Counts keep fading, so that a source that did not pay is tried again in the end.
 PRIOR, PRIOR_DRAFTS, FADING = 0.8, 32, 0.98
 
 
 class SparseSelf:
-    """The source of the model's own drafts."""
+    """The source of the model's own drafts. If it is `optional`, it offers none where they cannot pay."""
 
-    def __init__(self) -> None:
-        self._accepted = self._tried = 0.0
+    def __init__(self, *, optional: bool) -> None:
+        self._optional, self._accepted, self._tried = optional, 0.0, 0.0
 
-    def offer(self, requests: list[Request], costs: StepCosts) -> Offer:
+    def observe(self, requests: list[Request], seconds: float) -> None:
         self._accepted, self._tried = FADING * self._accepted, FADING * self._tried
+
+    def offer(self, costs: StepCosts) -> Offer | None:
+        if self._optional and costs.reading < MIN_READING * costs.plain:
+            return None
         rate = (self._accepted + PRIOR * PRIOR_DRAFTS) / (self._tried + PRIOR_DRAFTS)
-        chances = np.full((len(requests), DEPTH), rate).cumprod(1)
+        chances = np.full((len(costs.lengths), DEPTH), rate).cumprod(1)
         pages = np.maximum(costs.lengths * RECENT_SHARE // PAGE_SIZE, MIN_RECENT_PAGES).astype(np.int64)
         seconds = costs.sparse_pass(np.minimum((1 + pages) * PAGE_SIZE, costs.lengths))
-        return Offer(chances, functools.partial(_draft, pages), pass_seconds=seconds)
+        return Offer(chances, functools.partial(_draft, pages), seconds)
 
-    def count(self, drafted: Array, accepted: Array) -> None:
-        self._accepted += accepted.sum()
-        self._tried += np.minimum(accepted + 1, drafted).sum()
+    def count(self, drafted: list[int], accepted: list[int]) -> None:
+        self._accepted += sum(accepted)
+        self._tried += sum(accepted) + sum(map(operator.lt, accepted, drafted))  # later drafts tell nothing
 
 
 def _draft(pages: Array, passes: Passes, batch: Batch, counts: Array) -> Drafted:
@@ -57,7 +63,7 @@ def _draft(pages: Array, passes: Passes, batch: Batch, counts: Array) -> Drafted
     """
     runs = torch.empty(len(counts), 1 + counts.max(), dtype=torch.int64, device=passes.device)
     runs[:, 0] = upload([request.tokens[-1] for request in batch.requests], passes.device)
-    with finishing(lambda: passes.take_back(dict(zip(batch.sequences, batch.starts, strict=True)))):
+    with finishing(lambda: passes.cache.take_back(dict(zip(batch.sequences, batch.starts, strict=True)))):
         for depth in range(counts.max()):
             drafting = np.flatnonzero(counts > depth).tolist()
             requests = [batch.requests[i] for i in drafting]
