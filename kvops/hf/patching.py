@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from kvops.hf.engine import enabled_cache
-from kvops.hf.engine.drafts.drafter import Setting, check_setting
+from kvops.hf.engine.drafts.setting import Setting, check_setting
 from kvops.hf.engine.pages import PagedCache, settings_for
 from kvops.hf.model.internals import PATCHED_METHODS
 from kvops.hf.model.patches import check_call, is_patch, owner_of_generate

@@ -91,11 +91,11 @@ def test_lm_eval(model, tokenizer, paged_steps, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "adapter, batching",
-    [(False, False), (True, False), (True, True)],
-    ids=["all weights", "LoRA", "generate_batch"],
+    "adapter, batching, drafts",
+    [(False, False, None), (True, False, None), (True, True, False), (True, False, "self")],
+    ids=["all weights", "LoRA", "generate_batch", "drafts"],
 )
-def test_grpo(model, tokenizer, steps, paged_steps, tmp_path, adapter, batching):
+def test_grpo(model, tokenizer, steps, paged_steps, tmp_path, adapter, batching, drafts):
     from datasets import Dataset
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
@@ -115,7 +115,7 @@ def test_grpo(model, tokenizer, steps, paged_steps, tmp_path, adapter, batching)
         use_transformers_continuous_batching=batching,
     )
     trainer = GRPOTrainer(
-        kvops.hf.enable(model),
+        kvops.hf.enable(model, drafts=drafts),
         lambda completions, **kwargs: [float(len(text)) for text in completions],
         config,
         train_dataset=Dataset.from_dict({"prompt": QUESTIONS}),
@@ -125,7 +125,8 @@ def test_grpo(model, tokenizer, steps, paged_steps, tmp_path, adapter, batching)
     trained = [x for x in trainer.model.parameters() if x.requires_grad][-1]
     before = trained.detach().clone()
     trainer.train()
-    assert len(steps) == 12 and None not in steps and steps[-1] == steps[4]
+    assert len(steps) == 12 and None not in steps and steps[-1] == steps[4]  # or three drafts and their check
+    assert paged_steps.count([4] * 4) == (3 if drafts else 0)
     assert len(paged_steps[0]) == 2 and not torch.equal(trained, before)  # a prefill of each distinct prompt
 
 

@@ -39,6 +39,11 @@ def check_batches(whole, sharded):
     torch.distributed.all_gather_object(gathered, [output.generated_tokens for output in outputs])
     assert gathered[0] == gathered[1]
 
+    for drafts in ("lookup", "self"):
+        options = {"max_new_tokens": 9, "repetition_penalty": 0.3}
+        drafted = kvops.hf.generate_batch(sharded, prompts[1:3], drafts=drafts, **options)
+        assert tokens_of(drafted) == [alone(whole, prompt, **options) for prompt in prompts[1:3]]
+
     # One seed gives the parts of a model the same draws, and its copies their own.
     options = {"max_new_tokens": 9, "do_sample": True, "continuous_batching_config": {"seed": 1}}
     for model in (sharded, whole):

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 from kvops.hf.api import loop
 from kvops.hf.api.engine import Engine, Mode, Prompt
 from kvops.hf.api.outputs import Output, output_of
-from kvops.hf.engine.drafts.drafter import Setting
+from kvops.hf.engine.drafts.setting import Setting
 from kvops.hf.engine.pages import PagedCache
 from kvops.hf.model.types import UserModel
 from kvops.interrupts import finishing

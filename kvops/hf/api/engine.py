@@ -19,7 +19,7 @@ from kvops.hf.api.stats import Stats, totals_of
 from kvops.hf.decoding.padded import PaddedBackend, dense_copies
 from kvops.hf.decoding.padded_scoring import PaddedScorer
 from kvops.hf.engine.backend import PagedBackend
-from kvops.hf.engine.drafts.drafter import Setting, Sources
+from kvops.hf.engine.drafts.setting import Setting, Sources
 from kvops.hf.engine.media import OtherMedia
 from kvops.hf.engine.pages import DEVICE_SHARE, PagedCache, on_pages, settings_for
 from kvops.hf.engine.prompts import PromptReader

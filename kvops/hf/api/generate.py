@@ -13,7 +13,7 @@ from kvops.hf.decoding import generate as decoding
 from kvops.hf.decoding.call import Call, Drafting
 from kvops.hf.decoding.paged_rows import prompts_of
 from kvops.hf.decoding.progress import is_users
-from kvops.hf.engine.drafts.drafter import Setting, check_setting
+from kvops.hf.engine.drafts.setting import Setting, check_setting
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.resolver import only_token_ids
 from kvops.hf.model import internals

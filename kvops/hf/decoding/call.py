@@ -16,7 +16,7 @@ from kvops.hf.decoding.paged_rows import PagedRows
 from kvops.hf.decoding.progress import Progress, is_users
 from kvops.hf.decoding.rows import DenseRows, Rows
 from kvops.hf.decoding.stock_loops import BeamsOnPages, OnDense
-from kvops.hf.engine.drafts.drafter import Setting
+from kvops.hf.engine.drafts.setting import Setting
 from kvops.hf.engine.media import Image
 from kvops.hf.engine.pages import Paged, Settings, on_pages
 from kvops.hf.model import internals, snapshot

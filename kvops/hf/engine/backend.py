@@ -8,7 +8,8 @@ A round of drafts needs the tokens, so it is queued as soon as the host has them
 import torch
 
 from kvops.hf.engine import sampler
-from kvops.hf.engine.drafts.drafter import Drafter, Sources
+from kvops.hf.engine.drafts.drafter import Drafter
+from kvops.hf.engine.drafts.setting import Sources
 from kvops.hf.engine.pages import Paged
 from kvops.hf.engine.passes import InFlight, Logits, NoPages, Passes
 from kvops.hf.engine.request import Group, Request, Status

@@ -8,7 +8,6 @@ from kvops.hf.engine.drafts.costs import StepCosts
 from kvops.hf.engine.drafts.ngrams import Array
 from kvops.hf.engine.drafts.source import Offer
 
-LAG_POWER = 2  # how sharply the requests with the most tokens to go are preferred
 LIKELY = 0.5  # a source that the user insists on makes each first draft, and any other with this chance
 
 
@@ -22,10 +21,9 @@ def shares_of(to_go: Array, costs: StepCosts) -> Array:
     """The part of a plain step that one more token for each request saves, [requests]. They sum to 1.
 
     A request that ends sooner saves its own row's work. But the weights are read until the last request has
-    ended, so that part is saved only by the requests that may have the most tokens `to_go`.
+    ended, so that part goes by how many tokens each may have `to_go`.
     """
-    lag = (to_go / to_go.max()) ** LAG_POWER
-    return costs.shared * lag / lag.sum() + (1 - costs.shared) / len(to_go)
+    return costs.shared * to_go / to_go.sum() + (1 - costs.shared) / len(to_go)
 
 
 def best_plan(offer: Offer, limits: Array, shares: Array, costs: StepCosts, *, insists: bool) -> Plan | None:

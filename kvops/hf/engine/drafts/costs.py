@@ -20,7 +20,7 @@ from kvops.hf.engine.pages import Paged
 from kvops.hf.model import facts, ranks
 
 # The numbers of tokens to which a round is padded. Each is a bucket of the decode graphs, which rounds share.
-GRAPH_SIZES = np.array([2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024])
+GRAPH_SIZES = np.array([4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024])
 MAX_TOKENS = int(GRAPH_SIZES[-1])
 
 
@@ -41,8 +41,9 @@ EAGER_GPU = GPU._replace(layer=500e-6)  # without graphs, Python launches every 
 CPU = Machine(2e10, 1e11, 1e-3, 3e-4, 2e-5, 0, 0)
 FP32_SLOWDOWN, ATTENTION_SLOWDOWN = 12, 2  # of arithmetic, beside 16-bit matrix products
 OVERLAP = 0.65  # how much of the shorter of reading weights and multiplying hides behind the longer
-# The host's other work, as multiples of its part of a plain step.
-WATCH, LOOK, ROUND, SPARSE_PASS = 0.8, 0.8, 1.6, 2
+# The host's other work, as multiples of its part of a plain step: watching the model for changes, a look for
+# drafts, and getting from a step's draws to the next launch. A sparse pass adds a multiple of `host_step`.
+WATCH, LOOK, ROUND, SPARSE_PASS = 0.8, 0.9, 1.7, 2.2
 
 
 def graph_size(tokens: int | Array) -> Array:
@@ -55,7 +56,9 @@ class ModelCosts:
     def __init__(self, paged: Paged, *, graphed: bool, watched: bool) -> None:
         model, config = paged.runner.model, facts.text_config(paged.runner.model)
         machine = CPU if model.device.type == "cpu" else GPU if graphed else EAGER_GPU
-        if machine is not CPU and (facts.autocast(model.device) or model.dtype) == torch.float32:
+        formats = [x for x in paged.shapes.formats if isinstance(x, PageFormat)]
+        # The keys show the type that the model computes in, even if its own forward turns autocast on.
+        if machine is not CPU and formats[0].codecs[0].read_dtype == torch.float32:
             machine = machine._replace(flops=machine.flops / FP32_SLOWDOWN)
         self.watched = watched
         self.machine, self.cache, self.layers = machine, paged.cache, len(paged.shapes.formats)
@@ -71,8 +74,7 @@ class ModelCosts:
         # By window: what a key in all such layers costs to read, and to score for one query.
         self.reading, self.scoring = defaultdict[float, float](float), defaultdict[float, float](float)
         heads: int = getattr(config, "num_attention_heads", 1)
-        for window, format in zip(paged.shapes.windows, paged.shapes.formats, strict=False):
-            assert isinstance(format, PageFormat)
+        for window, format in zip(paged.shapes.windows, formats, strict=True):
             flops = 2 * heads * sum(codec.dim for codec in format.codecs)
             self.reading[window or math.inf] += format.page_bytes / PAGE_SIZE / machine.bytes
             self.scoring[window or math.inf] += flops * ATTENTION_SLOWDOWN / machine.flops
@@ -103,25 +105,27 @@ class StepCosts:
     def rounds(self) -> Array:
         """A round with 1, 2, ... drafts in all, as far as MAX_TOKENS allows: the wait, and the check."""
         tokens = np.arange(self._rows + 1, MAX_TOKENS + 1)
-        forward = self._model.forward[graph_size(tokens)]
-        return forward + self._query * tokens + (self._per_row + self.reading + self.waiting)
+        check = self._model.forward[graph_size(tokens)] + self._query * tokens + self._per_row + self.reading
+        return self.waiting + np.maximum(check, self.plain)  # the host has a step's work beside the check
 
     def sparse_pass(self, keys: Array) -> float:
         """A decode pass in which the layers with no window read only so many `keys`, [requests]."""
         reading = self._windows + self._model.reading.get(math.inf, 0) * keys.sum()
-        return max(self._model.forward[self._rows] + self._per_row + reading, SPARSE_PASS * self._host)
+        host = self._host + SPARSE_PASS * self._model.machine.host_step
+        return max(self._model.forward[self._rows] + self._per_row + reading, host)
 
 
-def _weights(paged: Paged) -> tuple[Array, Array]:
+def _weights(paged: Paged) -> list[list[int]]:
     """The bytes and the number of the weights that every token uses, and the same for all experts."""
-    model, tensors = paged.runner.model, paged.runner.snapshot.tensors
-    vocab = facts.vocabulary_size(model)
-    # Of the tensors with a row for each token id, a pass reads only the head's whole.
-    tables = [x for x in tensors if x.shape[:1] == (vocab,)]
-    dense = [x for x in tensors if x.ndim < 3 and x.shape[:1] != (vocab,)] + tables[:1]
-
-    def sizes(weights: list[torch.Tensor]) -> Array:
-        count = sum(x.numel() * (2 if x.dtype == torch.uint8 else 1) for x in weights)  # 4 bits are packed
-        return np.array([ranks.min_over_ranks(model, x) for x in (sum(x.nbytes for x in weights), count)])
-
-    return sizes(dense), sizes([x for x in tensors if x.ndim == 3])
+    model, sizes = paged.runner.model, [[0, 0], [0, 0]]
+    vocab, has_head = facts.vocabulary_size(model), False
+    for x in paged.runner.snapshot.tensors:
+        # Of the tables with a row for each token id, a pass reads only the head's whole.
+        if (shape := x.shape)[:1] == (vocab,) and len(shape) == 2:
+            if has_head:
+                continue
+            has_head = True
+        kind, count = sizes[len(shape) == 3], math.prod(shape)  # only experts are stacked matrices
+        kind[0] += count * (dtype := x.dtype).itemsize
+        kind[1] += count * (2 if dtype is torch.uint8 else 1)  # 4-bit weights are packed in pairs
+    return [[ranks.min_over_ranks(model, x) for x in kind] for kind in sizes]

@@ -10,51 +10,25 @@ from __future__ import annotations
 import math
 from array import array
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from transformers import PreTrainedModel
 
+from kvops.hf.engine.drafts.allowance import IDLE_SHARE, Allowance
 from kvops.hf.engine.drafts.budget import Plan, best_plan, shares_of
 from kvops.hf.engine.drafts.costs import ModelCosts, StepCosts, graph_size
-from kvops.hf.engine.drafts.lookup import Lookup
 from kvops.hf.engine.drafts.ngrams import Array
+from kvops.hf.engine.drafts.setting import Sources
 from kvops.hf.engine.drafts.source import Offer, Source
-from kvops.hf.engine.drafts.sparse import SparseSelf
 from kvops.hf.engine.pages import Paged
 from kvops.hf.engine.passes import Logits, Passes
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Batch
 from kvops.hf.model import facts
 
-Setting = bool | Literal["lookup", "self"]  # the argument `drafts`
-
-MARGIN = 1.03  # a round must promise this many times a plain step's speed
-LOOKING_SHARE = 0.007  # of the time, which looking in vain may cost, and as much again for the sources' work
-IDLE_SHARE = 0.4  # of the time that the host would wait for the device, which the sources may use instead
+MARGIN = 1.02  # a round must promise this many times a plain step's speed
+STREAK = 3  # rounds that are expected in a row, which share the cost of leaving the steps that run ahead
 STEPS_AFTER_NO_MEMORY = 8
-
-
-def check_setting(drafts: Any) -> None:
-    if not (isinstance(drafts, bool) or (isinstance(drafts, str) and drafts in ("lookup", "self"))):
-        raise ValueError(f'drafts is {drafts!r}: expected True, False, "lookup" or "self"')
-
-
-class Sources(NamedTuple):
-    """An engine's sources of drafts. They outlive its backends, with all that they have seen."""
-
-    each: list[Source]
-    insists: bool  # whether the user chose one, which then drafts even where that does not pay
-
-    @classmethod
-    def of(cls, model: PreTrainedModel, drafts: Setting) -> Sources:
-        check_setting(drafts)
-        each = list[Source]()
-        if drafts in (True, "lookup"):
-            each.append(Lookup(facts.vocabulary_size(model)))
-        if drafts in (True, "self"):
-            each.append(SparseSelf(optional=drafts is True))
-        return cls(each, isinstance(drafts, str))
 
 
 class Choice(NamedTuple):
@@ -66,7 +40,7 @@ class Choice(NamedTuple):
 class Outlook(NamedTuple):
     """What the budget knows of a batch. It changes so slowly that it can be worked out a round early."""
 
-    requests: list[Request]
+    indices: list[int]  # of its requests, which it must not keep alive
     costs: StepCosts
     shares: Array
 
@@ -80,8 +54,8 @@ class Drafter:
         self._long_from = facts.long_rope_threshold(paged.runner.model) or math.inf
         self.needs_tokens = sources.insists  # whether the next pass should wait until the host has the last
         self._outlook: Outlook | None = None  # if the last step looked for drafts, and found that they pay
-        self._steps, self._interval = 0, 0  # since the last look, and until the next
-        self._round: tuple[Source, Batch, list[int]]  # the latest, with each request's number of drafts
+        self._allowance, self._paused_steps = Allowance(), 0
+        self._unsettled: tuple[Source, Batch, list[int]] | None = None  # a round, with each request's drafts
 
     def look_ahead(self, requests: list[Request]) -> None:
         """Beside a plain pass that is running: decide whether the next should wait, and be a round."""
@@ -99,71 +73,73 @@ class Drafter:
         ids, rows = array("q", drafted.on_host()), [0, *accumulate(counts[:-1])]
         runs = zip(batch.requests, rows, counts, strict=True)
         drafts = {request: ids[row + 1 : row + count] for request, row, count in runs if count > 1}
-        self._round = choice.source, batch, choice.plan.counts.tolist()
+        self._unsettled = choice.source, batch, choice.plan.counts.tolist()
         self._outlook = self._outlook_of(batch.requests)
-        self._observe(self._outlook, device_is_busy=True)
+        self._observe(batch.requests, IDLE_SHARE * self._outlook.costs.idle)
         self._passes.cache.make_room(batch.sequences, max(counts))
         return Logits(logits, rows, batch.requests, drafts)
 
     def settle(self, drawn: list[Request]) -> None:
         """Once a round's tokens are delivered to the requests `drawn`, take back the rejected drafts."""
-        source, batch, counts = self._round
-        lengths, drafted, accepted, delivered = {}, [], [], set(drawn)
+        assert self._unsettled is not None
+        (source, batch, counts), self._unsettled = self._unsettled, None
+        lengths, outcomes, delivered = {}, {}, set(drawn)
         for request, sequence, start, count in zip(*batch[:3], counts, strict=True):
             if request in delivered:
                 lengths[sequence] = request.num_computed = request.num_tokens - 1
                 request.num_drafted += count
-                drafted.append(count)
-                accepted.append(max(request.num_computed - start - 1, 0))
+                outcomes[request] = count, max(request.num_computed - start - 1, 0)
         self._passes.cache.take_back(lengths)
-        source.count(drafted, accepted)
+        source.count(outcomes)
 
     def pause(self) -> None:
         """Memory had no room for a round, so decode without drafts for a while."""
-        self.needs_tokens, self._outlook, self._steps, self._interval = False, None, 0, STEPS_AFTER_NO_MEMORY
+        self.needs_tokens, self._outlook, self._paused_steps = False, None, STEPS_AFTER_NO_MEMORY
 
     def _choose(self, requests: list[Request], *, is_early: bool) -> Choice | None:
         """The best round for these decoding requests, if a look is due and one pays.
 
         A look that `is_early` must also pay for stopping the steps that run ahead.
         """
-        outlook, self._outlook, self._steps = self._outlook, None, self._steps + 1
-        insists = self._sources.insists
-        if outlook is None and self._steps < self._interval:
+        paying, self._outlook, insists = self._outlook, None, self._sources.insists
+        self._allowance.earn()
+        if self._paused_steps:
+            self._paused_steps -= 1
             return None
-        self.needs_tokens = insists
+        self.needs_tokens, is_due = insists, insists or paying is not None
+        if not (is_due or self._allowance.covers_a_look()):
+            return None
         if not any(limits := list(map(self._most_drafts, requests))):
             return None
-        if outlook is None or outlook.requests != requests:
-            was_paying, outlook = outlook is not None, self._outlook_of(requests)
-            # The device waits for the part of a look that the host has no idle time for.
-            lost = max(outlook.costs.look - is_early * outlook.costs.idle, 0)
-            self._interval = 0 if insists else int(lost / (LOOKING_SHARE * outlook.costs.plain))
-            if self._steps < self._interval and not was_paying:
+        if paying is not None and paying.indices == [request.index for request in requests]:
+            outlook = paying
+        else:
+            outlook = self._outlook_of(requests)
+            seconds = self._allowance.set_price(outlook.costs, device_is_busy=is_early)
+            if not (is_due or self._allowance.covers_a_look()):
                 return None
-            self._observe(outlook, device_is_busy=is_early)
-        self._steps, (_, costs, shares) = 0, outlook
+            self._allowance.pay()
+            self._observe(requests, seconds)
 
-        best, best_speed = None, 0 if insists else MARGIN / costs.plain
+        costs, best = outlook.costs, None
+        best_speed = 0 if insists else MARGIN / costs.plain
         for source in self._sources.each:
             offer = source.offer(costs)
-            if offer and (plan := best_plan(offer, np.array(limits), shares, costs, insists=insists)):
-                speed = plan.steps / (plan.seconds + is_early * costs.waiting)
+            if offer and (plan := best_plan(offer, np.array(limits), outlook.shares, costs, insists=insists)):
+                speed = plan.steps / (plan.seconds + is_early * costs.waiting / STREAK)
                 if speed > best_speed:
                     best, best_speed = Choice(source, offer, plan), speed
         if best is not None:
             self.needs_tokens, self._outlook = True, outlook
+            self._allowance.earn(best.plan.steps * costs.plain - best.plan.seconds)
         return best
 
     def _outlook_of(self, requests: list[Request]) -> Outlook:
         lengths, max_lens = np.array([(x.num_tokens, x.max_len) for x in requests]).T
         costs = StepCosts(self._costs, lengths)
-        return Outlook(requests, costs, shares_of(max_lens - lengths, costs))
+        return Outlook([x.index for x in requests], costs, shares_of(max_lens - lengths, costs))
 
-    def _observe(self, outlook: Outlook, *, device_is_busy: bool) -> None:
-        """Show the sources the requests' texts, in the time that can be spared."""
-        requests, costs, _ = outlook
-        seconds = LOOKING_SHARE * costs.plain * max(self._steps, 1) + device_is_busy * IDLE_SHARE * costs.idle
+    def _observe(self, requests: list[Request], seconds: float) -> None:
         for source in self._sources.each:
             source.observe(requests, math.inf if self._sources.insists else seconds)
 

@@ -17,7 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from kvops import splitmix
 from kvops.hf.engine.drafts.costs import StepCosts
 from kvops.hf.engine.drafts.ngrams import CONTEXT, Array, NgramTable
-from kvops.hf.engine.drafts.source import Drafted, Offer
+from kvops.hf.engine.drafts.source import Drafted, Offer, Outcomes
 from kvops.hf.engine.passes import Passes
 from kvops.hf.engine.prefixes import common_length
 from kvops.hf.engine.request import Request
@@ -26,7 +26,7 @@ from kvops.upload import upload
 
 # Each depth costs the host the same for any batch, and only a small batch has room for many drafts.
 DEPTH, SMALL_BATCH, SMALL_BATCH_DEPTH = 7, 4, 15
-LEAST_CHANCE = 0.05
+LEAST_CHANCE = 0.03
 TOKEN_SECONDS = 0.5e-6  # for the host to put a token in the table
 MIN_TOKENS = 16  # that an answer may put in the table at a time: enough for any round
 _START = array("q", [-1]) * CONTEXT  # the context of a text's first token
@@ -80,7 +80,7 @@ class Lookup:
 
         return Offer(chances, draft)
 
-    def count(self, drafted: list[int], accepted: list[int]) -> None:
+    def count(self, outcomes: Outcomes) -> None:
         """Nothing to learn: the table counts how it would have guessed every token, drafted or not."""
 
     def _begin(self, request: Request) -> _Text:

@@ -13,6 +13,8 @@ from kvops.hf.engine.passes import Passes
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Batch
 
+Outcomes = dict[Request, tuple[int, int]]  # each request's drafts in a round, and how many were accepted
+
 
 class Drafted(NamedTuple):
     """A round's input, packed: each request's last token and then its drafts."""
@@ -38,5 +40,5 @@ class Source(Protocol):
     def offer(self, costs: StepCosts) -> Offer | None:
         """The drafts for the requests that were last observed, which may have grown. The device waits."""
 
-    def count(self, drafted: list[int], accepted: list[int]) -> None:
-        """Learn from a round of this source's drafts, by each request's counts."""
+    def count(self, outcomes: Outcomes) -> None:
+        """Learn from a round of this source's drafts."""

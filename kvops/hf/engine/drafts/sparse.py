@@ -7,8 +7,9 @@ random numbers that the check will use, so a draft is accepted whenever the two 
 from __future__ import annotations
 
 import functools
-import operator
+import weakref
 from array import array
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from kvops.formats.pages import PAGE_SIZE
 from kvops.hf.engine import sampler
 from kvops.hf.engine.drafts.costs import StepCosts
 from kvops.hf.engine.drafts.ngrams import Array
-from kvops.hf.engine.drafts.source import Drafted, Offer
+from kvops.hf.engine.drafts.source import Drafted, Offer, Outcomes
 from kvops.hf.engine.passes import Passes
 from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Batch
@@ -28,32 +29,47 @@ from kvops.upload import Download, upload
 DEPTH = 7
 MIN_READING = 1 / 3  # the part of a step that reading the cache must take, for a pass without it to be cheap
 RECENT_SHARE, MIN_RECENT_PAGES = 0.1, 4
-# How often a draft is accepted if those before it were, until an engine has counted some. It weighs as much
-# as PRIOR_DRAFTS. Counts keep fading, so that a source that did not pay is tried again in the end.
-PRIOR, PRIOR_DRAFTS, FADING = 0.8, 32, 0.98
+# A request whose drafts miss more often than others' reads more pages in proportion, within these factors.
+LEAST_FACTOR, MOST_FACTOR = 0.5, 3
+# The chance that a draft misses if those before it did not, until an engine has counted some. It weighs as
+# much as PRIOR_DRAFTS, and so does the engine's rate beside a request's own counts. The engine's counts keep
+# fading, so that drafts that did not pay are tried again in the end.
+PRIOR, PRIOR_DRAFTS, FADING = 0.18, 24, 0.98
 
 
 class SparseSelf:
     """The source of the model's own drafts. If it is `optional`, it offers none where they cannot pay."""
 
     def __init__(self, *, optional: bool) -> None:
-        self._optional, self._accepted, self._tried = optional, 0.0, 0.0
+        self._optional, self._missed, self._tried = optional, 0.0, 0.0
+        self._by_request = weakref.WeakKeyDictionary[Request, list[int]]()  # each one's [missed, tried]
+        self._counts: list[list[int]] = []  # of the requests that were last observed
 
     def observe(self, requests: list[Request], seconds: float) -> None:
-        self._accepted, self._tried = FADING * self._accepted, FADING * self._tried
+        self._missed, self._tried = FADING * self._missed, FADING * self._tried
+        self._counts = [self._by_request.setdefault(request, [0, 0]) for request in requests]
 
     def offer(self, costs: StepCosts) -> Offer | None:
         if self._optional and costs.reading < MIN_READING * costs.plain:
             return None
-        rate = (self._accepted + PRIOR * PRIOR_DRAFTS) / (self._tried + PRIOR_DRAFTS)
-        chances = np.full((len(costs.lengths), DEPTH), rate).cumprod(1)
-        pages = np.maximum(costs.lengths * RECENT_SHARE // PAGE_SIZE, MIN_RECENT_PAGES).astype(np.int64)
+        usual = _miss_rate(self._missed, self._tried, PRIOR)
+        rates = _miss_rate(*np.array(self._counts).T, usual)
+        recent = costs.lengths * RECENT_SHARE * np.clip(rates / usual, LEAST_FACTOR, MOST_FACTOR)
+        pages = np.maximum(recent // PAGE_SIZE, MIN_RECENT_PAGES).astype(np.int64)
         seconds = costs.sparse_pass(np.minimum((1 + pages) * PAGE_SIZE, costs.lengths))
-        return Offer(chances, functools.partial(_draft, pages), seconds)
+        return Offer(
+            (1 - rates[:, None]) ** np.arange(1, 1 + DEPTH), functools.partial(_draft, pages), seconds
+        )
 
-    def count(self, drafted: list[int], accepted: list[int]) -> None:
-        self._accepted += sum(accepted)
-        self._tried += sum(accepted) + sum(map(operator.lt, accepted, drafted))  # later drafts tell nothing
+    def count(self, outcomes: Outcomes) -> None:
+        for request, (drafted, accepted) in outcomes.items():
+            counts, missed = self._by_request[request], accepted < drafted  # later drafts tell nothing
+            counts[:] = counts[0] + missed, counts[1] + accepted + missed
+            self._missed, self._tried = self._missed + missed, self._tried + accepted + missed
+
+
+def _miss_rate(missed: Any, tried: Any, prior: float) -> Any:
+    return (missed + prior * PRIOR_DRAFTS) / (tried + PRIOR_DRAFTS)
 
 
 def _draft(pages: Array, passes: Passes, batch: Batch, counts: Array) -> Drafted:
@@ -68,8 +84,8 @@ def _draft(pages: Array, passes: Passes, batch: Batch, counts: Array) -> Drafted
             drafting = np.flatnonzero(counts > depth).tolist()
             requests = [batch.requests[i] for i in drafting]
             sequences = [batch.sequences[i] for i in drafting]
-            rows, recent = upload(drafting, passes.device), Recent(pages[drafting].tolist())
-            logits = passes.decode(requests, sequences, runs[rows, depth], recent)
+            rows = slice(None) if len(drafting) == len(counts) else upload(drafting, passes.device)
+            logits = passes.decode(requests, sequences, runs[rows, depth], Recent(pages[drafting].tolist()))
             # The host does not know the earlier drafts. An id past the vocabulary holds their places.
             after = [array("q", [logits.shape[1]]) * depth] * len(requests)
             runs[rows, depth + 1] = sampler.launch(logits, [*range(len(requests))], requests, after)[0]
