@@ -71,6 +71,15 @@ def choose_tile(matmul: Matmul, gpu: Hardware) -> Tile:
         splits = _splits(matmul, gpu.processors // tiles, gpu)
         if tiles * (splits if tokens <= 64 else 1) >= MIN_BUSY_FRACTION * gpu.processors:
             break
+    if (
+        matmul.may_split
+        and FEW_TOKENS // 4 < matmul.tokens <= FEW_TOKENS
+        and 1 < tiles / gpu.processors < 1.5
+    ):
+        # A second wave would have few programs, as at a width of 5120. Larger tiles, split, fill just one.
+        rows, tokens = 128, power_of_two(matmul.tokens)
+        tiles = cdiv(matmul.outputs, rows)
+        splits = _splits(matmul, gpu.processors // tiles, gpu)
     waves = cdiv(tiles * splits, gpu.processors)
     shared_bytes_per_program = gpu.shared_bytes // min(waves, 3, 256 // tokens)
     bits = rows * matmul.weight_bits + tokens * matmul.x_bits
