@@ -146,10 +146,10 @@ class KvopsLM(HFLM):
                 for output in sorted(engine.step(), key=lambda output: output.error is not None):
                     if output.error is not None:
                         raise RuntimeError(output.error)
-                    if output.finish_reason:
-                        save(indices[output.request_id], self._answer_text(output.generated_tokens, stop))
-                    elif has_stopped(output.generated_tokens):
-                        engine.cancel(output.request_id)
+                    name, tokens = output.request_id, output.generated_tokens
+                    if name in indices and (output.finish_reason or has_stopped(tokens)):
+                        save(indices.pop(name), self._answer_text(tokens, stop))
+                        engine.cancel(name)  # the same step may have given it further tokens
 
     def _answer_text(self, tokens: list[int], stop: list[str]) -> str:
         """Decodes an answer, and cuts it as `HFLM` does: after any reasoning, and before a stop string."""
