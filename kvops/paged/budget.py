@@ -42,7 +42,8 @@ class Budget:
         Returns whether any pages were lacking. If so, the caller must work out the demands again, since
         evicting a prefix can make a copy-on-write needless.
         """
-        if not self._lacks_pages(needs := [each.pages for each in demands]):
+        needs = [each.pages for each in demands]
+        if not (any(needs) and self._lacks_pages(needs)):
             return False
         least = [each.pages_without_prefixes for each in demands]
         live = [(pool, pool.table.used + need) for pool, need in zip(self._pools, least, strict=True)]

@@ -38,6 +38,8 @@ def _copied(name: str, lists: tuple[Any, ...], num_tokens: int) -> list[Any]:
 def outputs_of(requests: list[Request]) -> list[Output]:
     """An output for each of a step's `requests`, among which a request stands once for each of its tokens."""
     later, outputs = dict.fromkeys(requests, 0), []
+    if len(later) == len(requests):
+        return list(map(output_of, requests))
     for request in reversed(requests):
         outputs.append(output_of(request, later[request]))
         later[request] += 1

@@ -131,10 +131,10 @@ class PagedBackend:
             self._drafter.pause()
             self._scheduler.roll_back()
             return []
-        by_processors = any(x.options.by_processors for x in requests)  # one may have changed the model
         delivered = [request for request in requests if request.finish_reason]
         if draw is not None:
-            if not (by_processors or (self._drafter and self._drafter.needs_tokens)):
+            waits = self._drafter is not None and self._drafter.needs_tokens
+            if not (waits or any(x.options.by_processors for x in requests)):  # one may change the model
                 self._run_ahead(draw.in_flight)
             if weights_changed is not None and self._on_any_rank(weights_changed()):
                 self._invalidate_keys()
@@ -146,12 +146,16 @@ class PagedBackend:
             self._scheduler.retire(request, remember=self._remembers and request.error is None)
             if isinstance(request.error, sampler.NoScores):  # a NaN reaches earlier tokens of its tile too
                 self._paged.cache.forget()
-
-        if self._drafter and self._ahead is not None:
-            self._drafter.look_ahead([request for request in requests if not request.finish_reason])
-        elif self._drafter and not (by_processors or any(x.options.criteria for x in requests)):
-            self._run_ahead(None)
+        if self._drafter:
+            self._prepare_next(self._drafter, requests)
         return delivered
+
+    def _prepare_next(self, drafter: Drafter, requests: list[Request]) -> None:
+        """Once the requests have their tokens: queue the pass that waited for them, or see if one should."""
+        if self._ahead is not None:
+            drafter.look_ahead([request for request in requests if not request.finish_reason])
+        elif not any(x.options.by_processors or x.options.criteria for x in requests):  # as in `step`
+            self._run_ahead(None)
 
     def _run_next_batch(self) -> Logits | list[Request]:
         """Run one pass, made smaller until it succeeds. If a request fails even alone, end and return it."""

@@ -12,7 +12,8 @@ import math
 import time
 from array import array
 from collections import defaultdict
-from itertools import compress, count
+from collections.abc import Iterator, Sequence
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,13 +34,12 @@ NO_TOKENS, NO_RAW = array("q"), (0, (), ())
 class Draw(NamedTuple):
     """A step's drawn tokens: on the device for the next pass, and on their way to the host.
 
-    Each request has a draw, in the order of `in_flight`. The draws at drafted positions follow, by request.
+    Each request has a draw. Then each request that has drafts has a draw after each of them.
     """
 
     in_flight: InFlight
-    results: Download  # the tokens and their log-probabilities, then `_raw_logprobs` for the draws `asking`
-    asking: list[int]
-    drafts: Drafts
+    results: Download  # the tokens and their log-probabilities, then `_raw_logprobs` if any request asks
+    drafts: Drafts | None
 
 
 class NoScores(RuntimeError):
@@ -54,36 +54,37 @@ def draw(
     A request with `drafts` also draws after each of them, from the rows that follow its own. Earlier draws
     must have been delivered. A request whose own processor raises ends here.
     """
-    drafts = {x: each for x, each in drafts.items() if not x.finish_reason} if drafts else {}
-    row_of = dict(zip(requests, rows, strict=True))
-    drafted = [x for x, each in drafts.items() for _ in each]
-    drafted_rows = [row_of[x] + 1 + i for x, each in drafts.items() for i in range(len(each))]
-    scores, scored, scored_drafts = logits, row_of, drafted_rows
-    if constrained := {i: x for i, x in enumerate(requests) if x.options.schema and not x.finish_reason}:
-        scores = logits[upload(rows + drafted_rows, logits.device)]
-        scored, scored_drafts = {x: i for i, x in enumerate(requests)}, [*range(len(rows), len(scores))]
+    pairs = list(zip(requests, rows, strict=True))
+    constrained = {i: x for i, x in enumerate(requests) if x.options.schema and not x.finish_reason}
+    after: list[array[int]] = []  # for each draw after a draft, the drafts that precede it
+    if drafts := drafts and {x: each for x, each in drafts.items() if not x.finish_reason}:
+        row_of = dict(pairs)
+        pairs += [(x, row_of[x] + 1 + i) for x, each in drafts.items() for i in range(len(each))]
+        after = [each[: i + 1] for each in drafts.values() for i in range(len(each))]
+    scores, rows = logits, [row for _, row in pairs]
+    if constrained:
+        scores, rows = logits[upload(rows, logits.device)], list(range(len(rows)))
         schemas.forbid(scores, list(constrained), list(constrained.values()))
-    parts = []
+
     # The largest launch comes first, so that a lack of memory stops it before any processor has run.
-    if plain := {x: row for x, row in scored.items() if not (x.finish_reason or x.options.by_processors)}:
-        after = [NO_TOKENS] * len(plain) + [x[: i + 1] for x in drafts.values() for i in range(len(x))]
-        parts.append(launch(scores, [*plain.values(), *scored_drafts], [*plain, *drafted], after))
-    processed = _run_processors(
-        scores, {x: row for x, row in scored.items() if x.options.by_processors and not x.finish_reason}
-    )
-    if processed:
+    places = [i for i, (x, _) in enumerate(pairs) if not (x.finish_reason or x.options.by_processors)]
+    drawn = [pairs[i][0] for i in places]
+    parts = [launch(scores, [rows[i] for i in places], drawn, after)] if places else []
+    by_processors = {x: i for i, x in enumerate(requests) if x.options.by_processors and not x.finish_reason}
+    if processed := by_processors and _run_processors(scores, {x: rows[i] for x, i in by_processors.items()}):
         parts.insert(0, launch(torch.stack([*processed.values()]), [*range(len(processed))], [*processed]))
+        drawn, places = [*processed, *drawn], [*map(by_processors.__getitem__, processed), *places]
     if not parts:
         return None
     tokens, logprobs = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
-    drawn, raw = [*processed, *plain], list[torch.Tensor]()
-    if asking := [i for i, request in enumerate(drawn + drafted) if request.options.reads_raw]:
-        all_rows, most = [row_of[x] for x in drawn] + drafted_rows, max(x.options.top_logprobs for x in drawn)
-        places, rows_asked = upload([asking, [all_rows[i] for i in asking]], logits.device)
-        raw += _raw_logprobs(logits[rows_asked], tokens[places], most)
-    for request in drawn:
+    raw = list[torch.Tensor]()
+    if asking := [i for i, request in enumerate(drawn) if request.options.reads_raw]:
+        most = max(request.options.top_logprobs for request in drawn)
+        asked, rows_asked = upload([asking, [pairs[places[i]][1] for i in asking]], logits.device)
+        raw += _raw_logprobs(logits[rows_asked], tokens[asked], most)
+    for request in drawn[: len(drawn) - len(after)]:
         request.num_tokens += 1
-    return Draw(InFlight(tokens, drawn), Download(tokens, logprobs, *raw), asking, drafts)
+    return Draw(InFlight(tokens, drawn), Download(tokens, logprobs, *raw), drafts)
 
 
 def deliver(draw: Draw) -> list[Request]:
@@ -93,53 +94,59 @@ def deliver(draw: Draw) -> list[Request]:
     """
     requests, device = draw.in_flight.requests, draw.in_flight.tokens.device
     tokens, logprobs, *raw = (x.tolist() for x in draw.results.wait())
-    raw_rows = dict(zip(draw.asking, zip(*raw, strict=True), strict=True))
-
-    def append(draws: dict[Request, int]) -> None:
-        """Give each request the token of the draw with that index."""
-        results = [(x, tokens[i], logprobs[i], raw_rows.get(i, NO_RAW)) for x, i in draws.items()]
+    raw_rows = zip(*raw, strict=True)
+    raws = [next(raw_rows) if x.options.reads_raw else NO_RAW for x in requests] if raw else repeat(NO_RAW)
+    results = list(zip(requests, tokens, logprobs, raws, strict=False))
+    if not draw.drafts:
         complete(_record, results, _finish_reasons(results, device))
-
-    first = dict(zip(requests, range(len(requests)), strict=True))
-    following, start = dict[Request, int](), len(requests)  # the index of each request's next drafted draw
-    for request, drafts in draw.drafts.items():
-        # A NaN in a draft's keys or values reaches the earlier tokens of its tile too, so none of the
-        # request's draws counts. It goes on without drafts, and fails only if it meets the NaN itself.
-        if math.isnan(sum(logprobs[start : start + len(drafts)], logprobs[first[request]])):
-            request.may_draft, request.num_tokens = False, request.num_tokens - 1
-            del first[request]
-        else:
-            following[request] = start
-        start += len(drafts)
-    append(first)
-
-    delivered = list(first)
-    for depth in count():
-        following = {
-            x: i
-            for x, i in following.items()
-            if not x.finish_reason and draw.drafts[x][depth : depth + 1] == x.tokens[-1:]
-        }
-        if not following:
-            break
-        for request in following:
-            request.num_tokens, request.num_accepted = request.num_tokens + 1, request.num_accepted + 1
-        append({request: i + depth for request, i in following.items()})
-        delivered += following
+        return requests
+    delivered = list[Request]()
+    for each in _accepted(results, draw.drafts):
+        complete(_record, each, _finish_reasons(each, device))
+        delivered += [request for request, *_ in each]
     return delivered
 
 
+def _accepted(results: list[Result], drafts: Drafts) -> Iterator[list[Result]]:
+    """The draws of a round that count: each request's first, then the seconds, and so on.
+
+    The caller must record each list before it asks for the next, since a request may end at any token.
+    """
+    start = len(results) - sum(map(len, drafts.values()))
+    firsts, later = {result[0]: result for result in results[:start]}, defaultdict[Request, Any](zip)
+    for request, guessed in drafts.items():
+        own, start = results[start : start + len(guessed)], start + len(guessed)
+        # A NaN in a draft's keys or values reaches the earlier tokens of its tile too, so none of the
+        # request's draws counts. It goes on without drafts, and fails only if it meets the NaN itself.
+        if math.isnan(sum(logprob for _, _, logprob, _ in (firsts[request], *own))):
+            request.may_draft, request.num_tokens = False, request.num_tokens - 1
+            del firsts[request]
+        else:
+            later[request] = zip(guessed, own, strict=True)
+    accepted = list(firsts.values())
+    while accepted:
+        yield accepted
+        previous, accepted = accepted, []
+        for request, token, _, _ in previous:
+            guess, result = next(later[request], (None, None))
+            if guess == token and not request.finish_reason:
+                request.num_tokens, request.num_accepted = request.num_tokens + 1, request.num_accepted + 1
+                accepted.append(result)
+
+
 def launch(
-    logits: torch.Tensor, rows: list[int], requests: list[Request], after: list[array[int]] | None = None
+    logits: torch.Tensor, rows: list[int], requests: list[Request], after: Sequence[array[int]] = ()
 ) -> tuple[torch.Tensor, ...]:
     """Launch the sampling kernel on `rows` of `logits`. Returns the tokens and their log-probabilities.
 
-    Each draw is made as if its request's tokens were followed by the drafts in `after`.
+    The last draws are made as if their requests' tokens were followed by the drafts in `after`.
     """
-    draws = list(zip(requests, after or [NO_TOKENS] * len(requests), strict=True))
-    keys = splitmix.nth([x.rng_key for x in requests], [x.num_tokens + len(drafts) for x, drafts in draws])
-    edits = [_edit(x, drafts) if x.options.edits else NO_EDIT for x, drafts in draws]
-    edited = edits.count(NO_EDIT) < len(edits)
+    lengths, first = [x.num_tokens for x in requests], len(requests) - len(after)
+    edits = [_edit(x, NO_TOKENS) if x.options.edits else NO_EDIT for x in requests[:first]]
+    for i, drafts in enumerate(after, first):
+        lengths[i] += len(drafts)
+        edits.append(_edit(requests[i], drafts) if requests[i].options.edits else NO_EDIT)
+    keys, edited = splitmix.nth([x.rng_key for x in requests], lengths), edits.count(NO_EDIT) < len(edits)
     return sample(logits, rows, keys, [x.options.sampling for x in requests], edits if edited else None)
 
 
