@@ -7,6 +7,7 @@ steps run ahead as ever, and the drafter only looks now and then whether they wo
 
 from __future__ import annotations
 
+import functools
 import math
 from array import array
 from itertools import accumulate
@@ -49,13 +50,17 @@ class Drafter:
     """Runs the rounds of one backend on pages."""
 
     def __init__(self, sources: Sources, paged: Paged, passes: Passes, *, watched: bool) -> None:
-        self._sources, self._passes = sources, passes
-        self._costs = ModelCosts(paged, graphed=passes.replays, watched=watched)
+        self._sources, self._paged, self._passes, self._watched = sources, paged, passes, watched
         self._long_from = facts.long_rope_threshold(paged.runner.model) or math.inf
         self.needs_tokens = sources.insists  # whether the next pass should wait until the host has the last
         self._outlook: Outlook | None = None  # if the last step looked for drafts, and found that they pay
         self._allowance, self._paused_steps = Allowance(), 0
         self._unsettled: tuple[Source, Batch, list[int]] | None = None  # a round, with each request's drafts
+
+    @functools.cached_property
+    def _costs(self) -> ModelCosts:
+        """Worked out at the first look, beside a pass, so that a call's first pass does not wait for it."""
+        return ModelCosts(self._paged, graphed=self._passes.replays, watched=self._watched)
 
     def look_ahead(self, requests: list[Request]) -> None:
         """Beside a plain pass that is running: decide whether the next should wait, and be a round."""
