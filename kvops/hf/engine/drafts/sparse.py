@@ -30,7 +30,7 @@ DEPTH = 7
 MIN_READING = 1 / 3  # the part of a step that reading the cache must take, for a pass without it to be cheap
 RECENT_SHARE, MIN_RECENT_PAGES = 0.1, 4
 # A request whose drafts miss more often than others' reads more pages in proportion, within these factors.
-LEAST_FACTOR, MOST_FACTOR = 0.5, 3
+LEAST_FACTOR, MOST_FACTOR = 0.75, 4
 # The chance that a draft misses if those before it did not, until an engine has counted some. It weighs as
 # much as PRIOR_DRAFTS, and so does the engine's rate beside a request's own counts. The engine's counts keep
 # fading, so that drafts that did not pay are tried again in the end.
