@@ -25,6 +25,7 @@ TEXT_JOBS: dict[str, Callable[[], TextJob]] = {
     "128 long rows": partial(real_text.long_source, 128),
 }
 NO_DRAFTS, VLLM_DRAFTS, TOKENS_A_SECOND = "drafts=False", "vLLM with drafts", "tokens a second"
+MIN_SECONDS = 0.9  # a shorter call is repeated, with drafts and without in turns, and its median counts
 
 _widened = lru_cache(maxsize=1)(models.widened_smollm2)
 
@@ -57,10 +58,12 @@ def measure_text_job(times: int, name: str) -> Results:
 
     def run(prompts: Tokens, seed: int) -> tuple[int, float, float]:
         """A call's tokens, and its seconds with drafts and without."""
-        generate = partial(engines.generate_batch, model, prompts)
-        seconds, answers = timed(partial(generate, job.new_tokens, seed=seed, **options))
-        lengths, plain = list(map(len, answers)), options | {"drafts": False, "eos_token_id": []}
-        return sum(lengths), seconds, timed(partial(generate, lengths, seed=seed, **plain))[0]
+        generate, turns = partial(engines.generate_batch, model, prompts, seed=seed, **options), []
+        while not turns or (GPU and sum(seconds for seconds, _ in turns) < MIN_SECONDS):
+            seconds, answers = timed(partial(generate, job.new_tokens))
+            lengths = list(map(len, answers))
+            turns.append((seconds, timed(partial(generate, lengths, drafts=False, eos_token_id=[]))[0]))
+        return sum(lengths), *map(statistics.median, zip(*turns, strict=True))
 
     # Other seeds warm up: they capture the graphs, and leave none of the timed answers in the cache.
     _check(model, calls[0], max_new_tokens=job.new_tokens, seed=len(calls), **options)
@@ -83,7 +86,7 @@ def measure_on_noise(model_name: str, job: str) -> Results:
     work = make_workload(job, vocab := model.config.vocab_size)
     peers = {name: engines.via_generate_batch(model, drafts=name == "kvops") for name in ("kvops", NO_DRAFTS)}
     times: dict[str, list[float]] = {name: [] for name in peers}
-    while len(times["kvops"]) < 2 or (GPU and sum(times["kvops"][1:]) < 1):  # the first turn warms up
+    while len(times["kvops"]) < 2 or (GPU and sum(times["kvops"][1:]) < MIN_SECONDS):  # one turn warms up
         for name, generate in peers.items():
             times[name].append(batch_jobs.time_workload(generate, vocab, work))
     rates = {name: sum(work.new_tokens) / statistics.median(each[1:]) for name, each in times.items()}
