@@ -53,17 +53,20 @@ def measure_text_job(times: int, name: str) -> Results:
     """
     model, job = _widened(times), TEXT_JOBS[name]()
     free_memory()
-    options = _options(job) | {"cache": kvops.hf.PagedCache(model) if job.is_prefilled else None}
+    options = _options(job)
+    options["cache"] = kvops.hf.PagedCache(model) if job.is_prefilled else None
     calls = [[prompt for prompt in call for _ in range(job.samples)] for call in job.calls]
 
     def run(prompts: Tokens, seed: int) -> tuple[int, float, float]:
         """A call's tokens, and its seconds with drafts and without."""
-        generate, turns = partial(engines.generate_batch, model, prompts, seed=seed, **options), []
+        generate = partial(engines.generate_batch, model, prompts, seed=seed, **options)
+        turns = list[tuple[float, float]]()
         while not turns or (GPU and sum(seconds for seconds, _ in turns) < MIN_SECONDS):
             seconds, answers = timed(partial(generate, job.new_tokens))
             lengths = list(map(len, answers))
             turns.append((seconds, timed(partial(generate, lengths, drafts=False, eos_token_id=[]))[0]))
-        return sum(lengths), *map(statistics.median, zip(*turns, strict=True))
+        drafted, plain = map(statistics.median, zip(*turns, strict=True))
+        return sum(lengths), drafted, plain
 
     # Other seeds warm up: they capture the graphs, and leave none of the timed answers in the cache.
     _check(model, calls[0], max_new_tokens=job.new_tokens, seed=len(calls), **options)

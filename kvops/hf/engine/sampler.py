@@ -129,7 +129,7 @@ def _accepted(results: list[Result], drafts: Drafts) -> Iterator[list[Result]]:
         previous, accepted = accepted, []
         for request, token, _, _ in previous:
             guess, result = next(later[request], (None, None))
-            if guess == token and not request.finish_reason:
+            if result and guess == token and not request.finish_reason:
                 request.num_tokens, request.num_accepted = request.num_tokens + 1, request.num_accepted + 1
                 accepted.append(result)
 

@@ -53,7 +53,8 @@ class SparseSelf:
         if self._optional and costs.reading < MIN_READING * costs.plain:
             return None
         usual = _miss_rate(self._missed, self._tried, PRIOR)
-        rates = _miss_rate(*np.array(self._counts).T, usual)
+        missed, tried = np.array(self._counts).T
+        rates = _miss_rate(missed, tried, usual)
         recent = costs.lengths * RECENT_SHARE * np.clip(rates / usual, LEAST_FACTOR, MOST_FACTOR)
         pages = np.maximum(recent // PAGE_SIZE, MIN_RECENT_PAGES).astype(np.int64)
         seconds = costs.sparse_pass(np.minimum((1 + pages) * PAGE_SIZE, costs.lengths))
