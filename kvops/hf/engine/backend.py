@@ -133,7 +133,7 @@ class PagedBackend:
             return []
         delivered = [request for request in requests if request.finish_reason]
         if draw is not None:
-            waits = self._drafter is not None and self._drafter.needs_tokens
+            waits = logits.drafts or self._expects_a_round()
             if not (waits or any(x.options.by_processors for x in requests)):  # one may change the model
                 self._run_ahead(draw.in_flight)
             if weights_changed is not None and self._on_any_rank(weights_changed()):
@@ -149,6 +149,10 @@ class PagedBackend:
         if self._drafter:
             self._prepare_next(self._drafter, requests)
         return delivered
+
+    def _expects_a_round(self) -> bool:
+        """Whether the next pass should wait for its tokens. One with prompts has no drafts, and need not."""
+        return self._drafter is not None and self._drafter.needs_tokens and not self._scheduler.may_prefill()
 
     def _prepare_next(self, drafter: Drafter, requests: list[Request]) -> None:
         """Once the requests have their tokens: queue the pass that waited for them, or see if one should."""

@@ -71,6 +71,15 @@ def test_short_steps_on_noise_all_run_ahead_and_are_seldom_looked_at(on, calls):
     assert all(in_flight is not None for _, in_flight in calls["run"][1:]) and 1 <= len(calls["offer"]) <= 3
 
 
+@pytest.mark.parametrize("drafts", [True, "lookup", "self"])
+def test_passes_with_prompts_run_ahead_even_where_drafts_pay(on, calls, drafts):
+    on(BOUND_BY_READING)
+    prompts = [text(200, seed) for seed in range(8)]
+    kvops.hf.generate_batch(tiny("llama"), prompts, drafts=drafts, max_new_tokens=24, prefill_chunk_size=200)
+    with_prompts = [in_flight for batch, in_flight in calls["run"] if max(batch.counts) > 1]
+    assert len(with_prompts) == 8 and None not in with_prompts[1:] and calls["decode_runs"]
+
+
 def test_the_request_with_the_most_to_go_gets_the_most(on, paged_steps):
     on(BOUND_BY_READING._replace(token_in_layer=2e-4))
     with kvops.hf.Engine(tiny("llama"), repetition_penalty=0.1) as engine:
