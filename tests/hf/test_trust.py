@@ -365,7 +365,7 @@ LINEAR = {"target_modules": ["q_proj", "v_proj", "up_proj"], "task_type": "CAUSA
     ids=["LoHa", "LoKr", "VeRA", "DoRA"],
 )
 def test_a_tested_adapter_is_replayed(captures, paged_steps, config):
-    check_batch(model := adapted(config()), ragged()[:3])
+    check_batch(model := adapted(config()), ragged()[:3], own={"drafts": False})
     check_as_stock(model, prompt(padded=True), max_new_tokens=4)
     assert paged_steps and len(captures) == 2
 

@@ -377,7 +377,8 @@ def test_weights_that_change_and_are_put_back_leave_no_prefix(quick, monkeypatch
         options = {"max_new_tokens": 40, "logits_processor": [processor]}
         (output,) = kvops.hf.generate_batch(model, prompts[:1], cache=cache, **options).values()
     else:
-        for output in kvops.hf.generate_as_completed(model, prompts, max_new_tokens=[40, 3, 30], cache=cache):
+        options = {"max_new_tokens": [40, 3, 30], "drafts": False}  # so that they end in this order
+        for output in kvops.hf.generate_as_completed(model, prompts, cache=cache, **options):
             if output.request_id != "req_0":
                 flip(weight)
     paged_steps.clear()

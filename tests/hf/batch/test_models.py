@@ -36,10 +36,10 @@ def test_each_request_gets_its_own_tokens(captures, paged_steps, name):
 @no_fallback
 @pytest.mark.parametrize("name", mostly_slow(["qwen3", "gpt_oss"]))
 def test_on_kernels_with_graphs(on_kernels, launches, captures, name):
-    check_batch(tiny(name), ragged()[:5], [6, 6, 6, 3, 1])
+    check_batch(tiny(name), ragged()[:5], [6, 6, 6, 3, 1], own={"drafts": False})
     assert captures and {"sample", "attend_narrow", "append_to_pages"} <= set(launches)
     count = len(captures)
-    check_batch(tiny(name), [text(9), text(2), text(5)], 4)
+    check_batch(tiny(name), [text(9), text(2), text(5)], 4, own={"drafts": False})
     assert len(captures) == count
 
 
