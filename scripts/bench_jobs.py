@@ -10,7 +10,7 @@ Useful values of --filter:
   ^images   rollouts from prompts with an image
   ^decode   generate's time for a token, beside its floor, DynamicCache and the compiled StaticCache
 
-For --vllm, set VLLM_ENABLE_V1_MULTIPROCESSING=0.
+For --vllm, set VLLM_ENABLE_V1_MULTIPROCESSING=0, and without FlashInfer VLLM_USE_FLASHINFER_SAMPLER=0.
 Random weights cannot time drafts, so all but ^drafts runs with drafts=False.
 Stock generate runs a job with many requests for a few seconds, and its time is projected from those.
 """
