@@ -286,7 +286,8 @@ def main(name):
 def compiled_later(compiled):
     cache, q = cache_with(100), empty(2, 32, 1, 128)
     cache.reserve(300)
-    paged_step(9)
+    paged_step(9)  # up to 16 tokens have the plan of a step that checks drafts
+    paged_step(17)
     continue_with(17)
     for step in range(301):
         cache.update(empty(2, 8, 1, 128), empty(2, 8, 1, 128), n_rep=4)
@@ -294,7 +295,7 @@ def compiled_later(compiled):
         kvops.attention(q, cache.keys, cache.values)
         if step == 0:
             warm = set(compiled)
-    for tokens in (10, 11, 33):
+    for tokens in (10, 11, 18, 33):
         paged_step(tokens)
     for tokens in (47, 77, 107, 3000):
         continue_with(tokens)
