@@ -16,7 +16,7 @@ from tests.processes import Python, output_of
         ("bench_cache", ""),
         ("bench_attention", ""),
         ("bench_paged", ""),
-        ("bench_jobs", "3.5.*(single|group:)|6B, (turns|group:)|group: NF4 and"),
+        ("bench_jobs", "3.5.*(single|group:)|-0.6B, (turns|group:)|group: NF4 and"),
         ("bench_jobs", "^entry.*(cache|manager|top-k|padded|end tokens|completed)"),
         ("bench_jobs", "^calls.*(beams:|assistant|prefix|repeats|latent|1 x 128, bfloat16)"),
         ("bench_jobs", "^decode.*(8 x 8192, padded|LoRA.*fused|hook)"),
@@ -39,7 +39,7 @@ def test_a_benchmark_runs_small_without_a_gpu(tmp_path, script, pattern):
 @pytest.mark.slow
 def test_a_job_has_one_row_with_a_column_for_each_engine(tmp_path):
     figures = tmp_path / "figures.json"
-    output_of("scripts/bench_jobs.py", "--filter", "6B, fewshot", "--json", figures)
+    output_of("scripts/bench_jobs.py", "--filter", "^Qwen3-0.6B, fewshot", "--json", figures)
     (row,) = json.loads(figures.read_text())["tables"]["whole jobs"]
     assert (row["case"], row["unit"]) == ("Qwen3-0.6B, fewshot", "s")
     assert 0 < row["floor"] < min(row["kvops"], row["stock generate"])
