@@ -25,11 +25,11 @@ from lib.op_cases import terabytes_a_second
 from torch.nn import functional
 
 from kvops.cache.access import attend_latent
+from kvops.formats.recurrent import MAX_LAG, MAX_RUN
 from kvops.ops.layers import linear
 from kvops.ops.layers.linear import Linear, Types
 from kvops.ops.layers.linear_tiles import beats_cublas
-from kvops.ops.recurrent.recurrent import Convolution, Rule, Scan
-from kvops.paged import layers
+from kvops.ops.recurrent.recurrent import Convolution, Rule, Scan, from_zeros
 from kvops.paged.engine_cache import EngineCache
 
 # The widths of the hidden state, the queries, the keys and the MLP.
@@ -37,7 +37,7 @@ WIDTHS = {"0.6B": (1024, 2048, 1024, 3072), "8B": (4096, 4096, 1024, 12288)}
 BF16_TYPES = Types(torch.bfloat16, torch.bfloat16)
 # A recurrent layer's key heads, value heads, key_dim and value_dim.
 HEADS = {"delta rule": (16, 32, 128, 128), "Mamba 2": (8, 128, 128, 64), "convolution": (16, 32, 128, 128)}
-RECURRENT_STEPS = [(1, 1), (16, 1), (256, 1), (1, 1024), (16, 1024)]  # sequences, and tokens for each
+RECURRENT_STEPS = [(1, 1), (16, 1), (256, 1), (16, 5), (1, 1024), (16, 1024)]  # sequences, tokens for each
 LATENT_SHAPES = [(32, 8192, 16), (32, 8192, 128), (1, 8192, 16), (128, 1024, 32)]  # batch, tokens and heads
 RANK, ROPE_DIM, LATENT_PAGE, LATENT_SCALE = 512, 64, 64, 192**-0.5
 RATIO = "x torch's time"
@@ -120,7 +120,7 @@ def fla_peer(scan: Scan, rows: int) -> Callable[[torch.Tensor], torch.Tensor]:
 
 
 def time_recurrent(kind: str, rows: int, tokens: int, fla: bool) -> Row:
-    """Times one layer on `rows` sequences of `tokens` each. Decoding reads and writes each state."""
+    """Times one layer on `rows` sequences of `tokens` each, as the mean of so many steps that logs fill."""
     rows, tokens = (rows, tokens) if GPU else (min(rows, 2), min(tokens, 9))
     operation = recurrent_operation(kind, rows * tokens)
     format, keys = operation.format(), randn(1, 1, rows * tokens, 16)
@@ -128,29 +128,31 @@ def time_recurrent(kind: str, rows: int, tokens: int, fla: bool) -> Row:
     # The cache gets many layers, each with states of its own, so that L2 is cold.
     layer_count = min(max(COLD_BYTES // (nbytes + operation.result().nbytes), 2), 128) if GPU else 1
     cache = EngineCache([None], keys.device, recurrent=layer_count)
-    sequences, state = [cache.sequence() for _ in range(rows)], cache._state
-    expected = operation.with_torch(slice(tokens), keys.new_zeros(format.shape, dtype=format.dtype))
+    sequences = [cache.sequence() for _ in range(rows)]
+    expected = from_zeros(operation, tokens)
 
     def check_first_row(result: torch.Tensor, peer: str) -> None:
         check_close(result.view(operation.result().shape)[:tokens], expected, 0.01, peer)
 
-    for is_timed in (False, True):  # the timed step starts from the states that the checked step left
+    with cache.step(sequences, tokens):
+        cache.append(0, keys, keys)
+        check_first_row([cache.advance(i, operation) for i in range(layer_count)][-1], "kvops")
+    times = []
+    # A step runs once, since again it would find its log folded. A log fills every MAX_LAG - 1 tokens.
+    for _ in range(3 * (MAX_LAG - 1) if GPU and tokens <= MAX_RUN else 3):
         with cache.step(sequences, tokens):
             cache.append(0, keys, keys)
-            results = [cache.advance(i, operation) for i in range(layer_count)]
-            if is_timed:
-                pieces = state.open_step("the benchmark").metadata[-1]
-                sets = [(layer, pieces, operation) for layer in state.layers[1:]]
-                row = {"kvops": harness.device_time(layers.advance, sets)}
-            else:
-                check_first_row(results[-1], "kvops")
+            sets = [(i, operation) for i in range(layer_count)]
+            times.append(harness.once_device_time(cache.advance, sets))
+    row = {"kvops": statistics.mean(times)}
     if fla and isinstance(operation, Scan) and operation.rule.delta:
         peer = fla_peer(operation, rows)
-        states = torch.zeros(layer_count, rows + 1, *format.shape, device=DEVICE)
+        shape = *operation.v.shape[1:], operation.k.shape[2]
+        states = torch.zeros(layer_count, rows + 1, *shape, device=DEVICE)
         check_first_row(peer(states[0]), "fla")
         timer = harness.device_time if tokens == 1 else harness.eager_device_time
         row["fla"] = timer(peer, [[x] for x in states])
-    return row | ({"MiB": 2 * nbytes / 2**20} if tokens == 1 else {})
+    return row | ({"MiB": nbytes / 2**20} if tokens <= MAX_RUN else {})
 
 
 def flashinfer_latent_peer(q: torch.Tensor, latent: torch.Tensor, k_rope: torch.Tensor) -> Peer:

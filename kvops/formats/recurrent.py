@@ -1,11 +1,15 @@
 """How recurrent state and its steps lie in memory: what the host and the kernels agree on.
 
 A recurrent layer is one array of slots, found through a descriptor as a layer's pages are. A slot holds one
-sequence's state: a convolution's last inputs, `[width - 1, channels]`, or a scan's matrices,
-`[heads, value_dim, key_dim]` in fp32. No slot is cleared: a sequence's first step does not read one.
+sequence's state. No slot is cleared: a sequence's first step does not read one.
+
+A sequence's tokens in a step are a *run* if there are at most MAX_RUN, as in decoding, and else a *prompt*.
+A run only adds entries to rings, in which position `p` has the place `p % size`. So it can be taken back, or
+run again after an interruption. A prompt overwrites its slot.
 """
 
 import math
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,25 +17,29 @@ import torch
 
 from kvops.formats.layout import VECTOR_BYTES, round_up
 
-PIECE_TOKENS = 64
-NO_SLOT, FOLLOWS = -1, -2
+PIECE_TOKENS, NO_SLOT = 64, -1
+MAX_RUN = 8  # a token and seven drafts
+MAX_LAG = 16  # the most tokens by which a scan's stored matrices are behind their sequence
+LOG_TOKENS = MAX_LAG + MAX_RUN  # so that a run overwrites no entry that its own step reads
 
 
 class Piece(NamedTuple):
-    """Up to PIECE_TOKENS of one sequence's tokens in a step, as four int32."""
+    """One token of a run, or up to PIECE_TOKENS of a prompt, as int32."""
 
     first: Any  # in the step's packed tokens
-    left: Any  # the sequence's tokens in this step from `first` on, later pieces' included
-    source: Any  # the slot to start from. NO_SLOT is a state of zeros, and a later piece FOLLOWS
-    target: Any  # the slot that gets the state after the sequence's last token, or NO_SLOT
+    position: Any  # of that token in its sequence
+    done: Any  # the sequence's tokens in this step before that one
+    left: Any  # and from that one on, later pieces' included
+    settled: Any  # the sequence's tokens that will never be taken back, and so may enter a scan's matrices
+    source: Any  # the slot to start from. NO_SLOT is a state of zeros
+    target: Any  # the slot to write, or NO_SLOT
 
 
 class Pieces(NamedTuple):
     """A step's metadata for recurrent layers: its `Piece`s, and how many there are of each kind.
 
-    `data` lists the sequences with one token (`decodes`), then the first piece of each longer sequence
-    (`prompts`), then those sequences' remaining pieces (`later`). A padding token is a sequence of its own,
-    with no slots.
+    `data` lists the runs' pieces (`decodes`), then the first piece of each prompt (`prompts`), then the
+    prompts' remaining pieces (`later`). A padding token is a run of its own, with no slots.
     """
 
     data: np.ndarray[Any, Any]  # int32
@@ -41,26 +49,89 @@ class Pieces(NamedTuple):
 
     def sequences(self) -> list[Piece]:
         """The first piece of every sequence. Its `left` is all of the sequence's tokens in this step."""
-        rows = self.data.reshape(-1, len(Piece._fields))
-        return [Piece(*fields) for fields in rows[: self.decodes + self.prompts].tolist()]
+        pieces = map(Piece._make, self.data.reshape(-1, len(Piece._fields)).tolist())
+        return [piece for piece in pieces if not piece.done]
 
 
-class StateFormat(NamedTuple):
-    """The layout of one recurrent layer's slots. It mirrors `PageFormat`: to a pool, a slot is a page."""
+class ConvolutionFormat(NamedTuple):
+    """A convolution's slot: a ring of its inputs, [width + MAX_RUN, channels].
 
-    shape: tuple[int, ...]
+    That is enough to go on from one token before the last run. Like `PageFormat`, it has `page_bytes` and
+    `offsets`: to a pool, a slot is a page with one array.
+    """
+
+    width: int
+    channels: int
     dtype: torch.dtype
     device: torch.device
 
     @property
     def page_bytes(self) -> int:
-        return round_up(math.prod(self.shape) * self.dtype.itemsize, VECTOR_BYTES)
+        return round_up((self.width + MAX_RUN) * self.channels * self.dtype.itemsize, VECTOR_BYTES)
 
     @property
     def offsets(self) -> list[int]:
-        """As `PageFormat.offsets`: where the slot's one array starts, then the slot's size, in bytes."""
         return [0, self.page_bytes]
 
-    def view(self, slots: torch.Tensor) -> torch.Tensor:
-        """A typed view, [slots, *shape], of a layer's raw memory, uint8 [slots, page_bytes]."""
-        return slots.view(self.dtype)[:, : math.prod(self.shape)].unflatten(1, self.shape)
+    def view(self, slot: torch.Tensor) -> torch.Tensor:
+        """The ring in a slot's raw memory, uint8 [page_bytes]."""
+        return _typed(slot, (self.width + MAX_RUN, self.channels), self.dtype)
+
+
+class ScanSlot(NamedTuple):
+    """The arrays in a scan's slot: its matrices as of an earlier token, and a log of the tokens since.
+
+    A logged token stands for `state = exp(decay) * state + outer(update, key)`.
+    """
+
+    state: Any  # fp32 [heads, value_dim, key_dim]
+    folded: Any  # int32 [heads, value_dim]: the tokens in each row of `state`. Programs share no row
+    updates: Any  # fp32 [heads, LOG_TOKENS, value_dim]
+    decays: Any  # fp32 [heads, LOG_TOKENS]
+    keys: Any  # [key_heads, LOG_TOKENS, key_dim], as they came: a key's norm is in its update
+
+
+class ScanFormat(NamedTuple):
+    """A scan's slot: the arrays of a `ScanSlot`, one after another. `dtype` is that of the keys."""
+
+    heads: int
+    value_dim: int
+    key_heads: int
+    key_dim: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def page_bytes(self) -> int:
+        return self.starts()[-1]
+
+    @property
+    def offsets(self) -> list[int]:
+        return [0, self.page_bytes]
+
+    def starts(self) -> list[int]:
+        """The byte at which each array starts, and then the slot's size."""
+        sizes = (math.prod(shape) * dtype.itemsize for shape, dtype in self._arrays())
+        return [0, *accumulate(round_up(size, VECTOR_BYTES) for size in sizes)]
+
+    def view(self, slot: torch.Tensor) -> ScanSlot:
+        """The arrays in a slot's raw memory, uint8 [page_bytes]."""
+        arrays = zip(self.starts(), self._arrays(), strict=False)
+        return ScanSlot._make(_typed(slot[start:], *array) for start, array in arrays)
+
+    def _arrays(self) -> ScanSlot:
+        """Each array's shape and type."""
+        return ScanSlot(
+            state=((self.heads, self.value_dim, self.key_dim), torch.float32),
+            folded=((self.heads, self.value_dim), torch.int32),
+            updates=((self.heads, LOG_TOKENS, self.value_dim), torch.float32),
+            decays=((self.heads, LOG_TOKENS), torch.float32),
+            keys=((self.key_heads, LOG_TOKENS, self.key_dim), self.dtype),
+        )
+
+
+StateFormat = ConvolutionFormat | ScanFormat
+
+
+def _typed(memory: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return memory[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)

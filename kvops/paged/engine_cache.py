@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 
 from kvops.formats.recurrent import StateFormat
-from kvops.ops.recurrent.recurrent import Convolution, Scan
+from kvops.ops.recurrent.recurrent import Convolution, Scan, read_state
 from kvops.paged import operators
 from kvops.paged.cache import PagedCache
 from kvops.paged.pool import Format
@@ -73,14 +73,19 @@ class EngineCache(PagedCache):
                     self.append(i, k, v)
 
     def advance(self, layer: int, operation: Convolution | Scan) -> torch.Tensor:
-        """Run the step's tokens through a recurrent layer. The update of its state cannot be undone."""
+        """Run the step's tokens through a recurrent layer. A prompt's update cannot be undone."""
         return self._state.advance(self._state.attending + layer, operation)
+
+    @staticmethod
+    def settled(sequence: PagedSequence) -> int:
+        """The fewest tokens, other than 0, that the sequence's recurrent state can go back to."""
+        return sequence._settled
 
     @staticmethod
     def read_state(sequence: PagedSequence, layer: int) -> torch.Tensor:
         """A copy of the sequence's state in a recurrent layer."""
         held = sequence._state.layers[sequence._state.attending + layer]
-        return held.format.view(held.buffer.tensor)[sequence._rows[-1].pages[0]].clone()
+        return read_state(held.format, held.buffer.tensor[sequence._rows[-1].pages[0]], sequence.length)
 
     def attend_latent(self, layer: int, q: torch.Tensor, rank: int, *, scale: float | None) -> torch.Tensor:
         """`attend` for latent attention (MLA): a key is the stored `k` and `v` joined, and a value is `k`.
@@ -119,7 +124,7 @@ class EngineCache(PagedCache):
     def remember_exactly(self, sequence: PagedSequence, tokens: array[int]) -> None:
         """As `sequence.remember`, but with a partial last page, and with a checkpoint of recurrent state."""
         state = self._state
-        assert len(tokens) == sequence.length or (state.slots is None and len(tokens) < sequence.length)
+        assert sequence._settled <= len(tokens) <= sequence.length
         state.run_idempotent(state.prefixes.remember, tokens, sequence._rows, True)
 
     def remembered_length(self, tokens: array[int]) -> int:
@@ -149,7 +154,7 @@ class EngineCache(PagedCache):
                 for sequence, length in lengths.items():
                     table.take_back(sequence._rows[t], length)
 
-        assert not self.is_recurrent
+        assert not self.is_recurrent or all(x._settled <= length for x, length in lengths.items())
         self._state.run_idempotent(truncate_all)
 
     def slide_windows(self, sequence: PagedSequence) -> None:

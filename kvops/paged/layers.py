@@ -178,13 +178,12 @@ def advance(layer: Layer, pieces: Pieces, operation: Convolution | Scan) -> torc
         operation.launch(out, layer.descriptor, pieces)
         return out
     refuse_capture(out.device, "PagedCache")
-    slots = layer.format.view(layer.buffer.tensor)
-    for first, count, source, target in pieces.sequences():
-        state = slots.new_zeros(layer.format.shape) if source < 0 else slots[source].clone()
-        tokens = slice(first, first + count)
-        out[tokens] = operation.with_torch(tokens, state)
-        if target >= 0:
-            slots[target] = state
+    slots = layer.buffer.tensor
+    for piece in pieces.sequences():
+        slot = slots.new_zeros(slots.shape[1]) if piece.source < 0 else slots[piece.source].clone()
+        out[piece.first :][: piece.left] = operation.with_torch(piece, slot)
+        if piece.target >= 0:
+            slots[piece.target] = slot
     return out
 
 

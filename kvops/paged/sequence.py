@@ -47,9 +47,10 @@ class PagedSequence:
         rows, length = self._rows_between_steps("truncate"), integer("length", length, 0)
         if length > self.length:
             raise ValueError(f"length is {length}: expected at most the sequence's {self.length}")
-        if self._state.slots is not None and 0 < length < self.length:
+        if 0 < length < self._settled:
             raise RuntimeError(
-                f"a recurrent state cannot go back to {length} tokens: expected 0 or {self.length}"
+                f"a recurrent state cannot go back to {length} tokens: "
+                f"expected 0, or at least {self._settled}"
             )
         least = max(row.first and row.first * PAGE_SIZE + (table.window or 0) for table, row in rows)
         if 0 < length < least:
@@ -106,6 +107,10 @@ class PagedSequence:
         raise TypeError(
             "a PagedCache's sequence cannot be pickled or copied: fork it, or save what `read` gives"
         )
+
+    @property
+    def _settled(self) -> int:
+        return 0 if self._state.slots is None else min(self._rows[-1].settled, self.length)
 
     def _live_rows(self, what: str) -> list[tuple[PageTable, Row]]:
         """The sequence's (table, row) pairs, for the method `what`. Raises once freed, or in a graph."""

@@ -241,13 +241,11 @@ class State:
     def advance(self, index: int, operation: Convolution | Scan) -> torch.Tensor:
         """Run the step's tokens through recurrent layer `index`. This counts as the layer's append."""
         step, uses, layer = self.open_step(APPEND), recorded_uses(self, "PagedCache"), self.layers[index]
-        if self._has_append(step, index, uses) or index in step.advanced:
+        if self._has_append(step, index, uses) or index in step.overwritten:
             raise AppendCountError(f"recurrent layer {index} has had its tokens in this step")
         pieces, format, result = step.metadata[-1], operation.format(), operation.result()
         if result.shape[0] != step.tokens or (uses is not None and pieces.prompts):
-            raise ValueError(
-                "a recurrent layer takes the step's tokens, and in a graph one for each sequence"
-            )
+            raise ValueError("a recurrent layer takes the step's tokens, and in a graph no prompt")
         if layer.format is None:
             self.budget.admit(self.pools[-1], layer, format)
         elif layer.format != format:
@@ -256,7 +254,8 @@ class State:
             uses.append((APPEND, index))
         if not self.capturing():
             step.appended.add(index)
-            step.advanced.add(index)
+        if pieces.prompts:
+            step.overwritten.add(index)
         return layers.advance(layer, pieces, operation)
 
     def open_step(self, what: str) -> Step:
@@ -308,8 +307,14 @@ class State:
             self.step.appended = checkpoint
 
     def can_replay(self, uses: Uses) -> bool:
-        """Whether a graph's `uses` are valid now: each layer appends once, and before it attends."""
-        appended = set(self.open_step("graphed").appended)
+        """Whether a graph's `uses` are valid now: each layer appends once, and before it attends.
+
+        A graph has no launch for a recurrent layer's prompts.
+        """
+        step = self.open_step("graphed")
+        if self.slots is not None and step.metadata[-1].prompts:
+            return False
+        appended = set(step.appended)
         for what, index in uses:
             if what != POSITIONS and (index in appended) != (what == ATTEND):
                 return False
@@ -318,12 +323,7 @@ class State:
         return True
 
     def prepare_replay(self, uses: Uses) -> None:
-        """Note the recurrent layers that the replay will overwrite, in case the step is undone.
-
-        Nothing else is needed: opening the step has reserved the pages and uploaded the metadata.
-        """
-        if self.slots is not None:
-            self.open_step("graphed").advanced.update(index for _, index in uses if index >= self.attending)
+        """Nothing is needed: opening the step has reserved the pages and uploaded the metadata."""
 
     def commit_replay(self, uses: Uses) -> None:
         """Count the replayed graph's appends as done."""

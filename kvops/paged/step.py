@@ -8,6 +8,7 @@ from typing import Any
 
 from kvops.formats.layout import cdiv
 from kvops.formats.pages import PAGE_SIZE
+from kvops.formats.recurrent import MAX_RUN
 from kvops.paged.budget import Budget
 from kvops.paged.metadata import describe_step
 from kvops.paged.pool import Pool
@@ -35,7 +36,7 @@ class Step:
         self.metadata: list[Any] = []  # by table: its `Metadata`, or for slots their `Pieces`
         self.segments: list[tuple[Sequence[Row], list[int]]] = []  # by table: `segments_of` its rows
         self.appended: set[int] = set()  # the layers that have had their append
-        self.advanced: set[int] = set()  # recurrent layers whose launch may have run
+        self.overwritten: set[int] = set()  # recurrent layers whose launch on prompts may have run
         self._tables, self._mask = tables, mask
         self._moves: list[Moves] = []
         # For `undo`: the last pages that rows had before they took copies, by table; and where rows stood.
@@ -54,7 +55,8 @@ class Step:
         for pool, rows, demand, copied in zip(pools, self.rows, demands, self.copied, strict=True):
             self._moves.append(moves := pool.table.reserve(demand))
             if isinstance(pool.table, SlotTable):
-                self.metadata.append(describe_pieces(rows, self.counts, self.tokens, dict(copied)))
+                pool.table.settle(rows, moving := dict(copied))
+                self.metadata.append(describe_pieces(rows, self.counts, self.tokens, moving))
             else:
                 pool.copy_pages(moves)
                 self.segments.append(segments := segments_of(pool.table, rows, self.counts, self._mask))
@@ -74,8 +76,8 @@ class Step:
     def undo(self) -> None:
         """Restore the rows, from any point up to the end of `commit`.
 
-        The caller must then rebuild the refcounts. A recurrent state that was overwritten cannot be restored,
-        so its sequence is left empty.
+        The caller must then rebuild the refcounts. A recurrent state that a prompt has overwritten cannot be
+        restored, so its sequence is left empty.
         """
         for row, first, length in self._before:
             row.first, row.length = first, length
@@ -83,10 +85,10 @@ class Step:
             del row.pages[cdiv(row.length, PAGE_SIZE) :]
         for row, page in chain.from_iterable(self.copied):
             row.pages[-1] = page
-        if self.advanced:
-            intact = dict(self.copied[-1])
-            for rows in zip(*self.rows, strict=True):
-                for row in () if rows[-1] in intact else rows:
+        if self.overwritten:
+            moved = dict(self.copied[-1])
+            for count, *rows in zip(self.counts, *self.rows, strict=True):
+                for row in rows if count > MAX_RUN and rows[-1] not in moved else ():
                     row.first, row.length, row.pages[:] = 0, 0, row.pages[:0]
 
     def _demands(self) -> list[Demand]:

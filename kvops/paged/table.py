@@ -26,12 +26,15 @@ class Row:
 
     A sliding window has released the pages before index `first`. Their numbers stay in the list, so that
     forks still have a common prefix when `find_shared` compares them.
+
+    Recurrent state cannot go back to fewer than `settled` tokens, except to 0. Only `SlotTable` uses that.
     """
 
-    __slots__ = ("first", "length", "pages")
+    __slots__ = ("first", "length", "pages", "settled")
 
     def __init__(self, pages: Iterable[int], first: int, length: int) -> None:
         self.pages, self.first, self.length = array("i", pages), first, length
+        self.settled = length
 
 
 class Demand(NamedTuple):

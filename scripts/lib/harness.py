@@ -87,14 +87,20 @@ def eager_device_time(call: Callable[..., Any], input_sets: Sequence[Sequence[An
     """
     if not GPU:
         return device_time(call, input_sets)
-    times = []
-    for _ in range(REPLAYS // 2 + 1):
-        synchronize()
-        torch.cuda._sleep(HOST_CYCLES * len(input_sets))
-        start = _record_event()
-        results = [call(*inputs) for inputs in input_sets]
-        times.append((start, _record_event()))
-    return _median_microseconds(times) / len(results)
+    return statistics.median([once_device_time(call, input_sets) for _ in range(REPLAYS // 2 + 1)][1:])
+
+
+def once_device_time(call: Callable[..., Any], input_sets: Sequence[Sequence[Any]]) -> float:
+    """Microseconds for a call that cannot be repeated: it runs just once on each input set."""
+    if not GPU:
+        return timed(lambda: [call(*inputs) for inputs in input_sets])[0] * 1e6 / len(input_sets)
+    synchronize()
+    torch.cuda._sleep(HOST_CYCLES * len(input_sets))
+    start = _record_event()
+    results = [call(*inputs) for inputs in input_sets]
+    end = _record_event()
+    synchronize()
+    return start.elapsed_time(end) * 1000 / len(results)
 
 
 def _record_event() -> Any:

@@ -216,19 +216,20 @@ def products() -> None:
 
 
 def recurrent_state() -> None:
-    """Checks the convolution, delta rule and Mamba 2 kernels on a prefill of several chunks, then a token."""
+    """Checks the convolution, delta rule and Mamba 2 kernels on prompts, and on runs that fill a log."""
     heads = randn(3)
     cache = EngineCache([None], heads.device, recurrent=3)
-    sequence, states = cache.sequence(), dict[int, torch.Tensor]()
-    for tokens in (150, 1):
+    sequence, slots = cache.sequence(), dict[int, torch.Tensor]()
+    for tokens in (150, 1, 8, 8, 5, 20):
         (q, k, v), dt = randn(3, tokens, 3, 40) / 4, randn(tokens, 3)
         scans = [Scan(q, k, v, dt, dt, heads, heads, heads, Rule(delta)) for delta in (True, False)]
         operations: list[Any] = [Convolution(v.flatten(1), randn(120, 4), None, True), *scans]
         with cache.step([sequence], tokens):
             cache.append(0, *[k.transpose(0, 1)[None]] * 2)
             for i, each in enumerate(operations):
-                state = states.setdefault(i, v.new_zeros(each.format().shape, dtype=each.format().dtype))
-                assert_near(cache.advance(i, each), each.with_torch(slice(None), state))
+                slot = slots.setdefault(i, v.new_zeros(each.format().page_bytes, dtype=torch.uint8))
+                (piece,) = cache._state.open_step("the check").metadata[-1].sequences()
+                assert_near(cache.advance(i, each), each.with_torch(piece, slot))
         arguments = q, k, v[0, 0], 1e-6, 40, False
         assert_near(fused.gated_norm(*arguments), reference.gated_norm(*arguments))
 

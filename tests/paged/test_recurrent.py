@@ -17,6 +17,7 @@ from tests.helpers import DEVICE, examples, mostly_slow, randn
 from tests.paged.model import check_integrity
 
 DELTA, MAMBA = Rule(True, 2.0), Rule(False)
+NAN = 50  # the token whose inputs are NaN
 
 
 class Layer:
@@ -26,7 +27,8 @@ class Layer:
         self.rule, self.dims, self.dtype, self.shift = rule, dims, dtype, shift
         key_heads, heads, key_dim, value_dim = dims
         self.sizes = [key_heads * key_dim] * 2 + [heads * value_dim, heads, heads]
-        self.table = randn(50, sum(self.sizes) + shift, dtype=dtype)
+        self.table = randn(NAN + 1, sum(self.sizes) + shift, dtype=dtype)
+        self.table[NAN] = math.nan
         self.weight, self.bias = randn(sum(self.sizes[:3]), width), randn(sum(self.sizes[:3]))
         self.parameters = randn(heads) - 2, randn(heads, dtype=dtype), randn(heads, dtype=dtype)
         self.cache, self.tokens = EngineCache([None], DEVICE, recurrent=2), {}
@@ -93,6 +95,10 @@ class Layer:
     def fork(self, sequence):
         self.tokens[fork := sequence.fork()] = self.tokens[sequence][:]
         return fork
+
+    def truncate(self, sequence, length):
+        sequence.truncate(length)
+        del self.tokens[sequence][length:]
 
     def checkpoint(self, sequence):
         self.cache.remember_exactly(sequence, array("q", self.tokens[sequence]))
@@ -175,14 +181,14 @@ def test_a_graph_follows_its_slots_as_they_grow_and_move(on_kernels, launches):
     sequences = [layer.sequence()]
     for step in range(6):
         if step == 2:
-            assert {"convolve", "scan_token"} <= set(launches)
+            assert {"convolve", "scan_run"} <= set(launches)
             launches.clear()
         if step == 4:
             sequences.pop(0).free()
             layer.cache.release()
         layer.step({each: [step + i] for i, each in enumerate(sequences)}, pad_to=4)
         sequences += [layer.fork(sequences[0])] * (len(sequences) < 4)
-    assert "scan_token" not in launches
+    assert "scan_run" not in launches
 
 
 def test_a_match_backs_off_to_a_checkpoint(use_backend):
@@ -208,19 +214,81 @@ def test_a_match_backs_off_to_a_checkpoint(use_backend):
     assert layer.cache.remembered_length(array("q", text)) == 96
 
 
-def test_a_step_that_fails_empties_only_the_sequences_that_it_overwrote(use_backend):
+def test_a_step_that_fails_empties_only_the_sequences_that_a_prompt_overwrote(use_backend):
     use_backend("torch")
     layer = Layer()
-    own, shared, idle = (layer.sequence() for _ in range(3))
-    layer.step({own: ids(40), shared: ids(5), idle: ids(6)})
+    own, shared, decoding, idle = sequences = [layer.sequence() for _ in range(4)]
+    layer.step({own: ids(40), shared: ids(5), decoding: ids(30), idle: ids(6)})
     layer.checkpoint(shared)
     with pytest.raises(KeyboardInterrupt):
-        layer.step({own: [1], shared: [2]}, fail=True)
-    assert [each.length for each in (own, shared, idle)] == [0, 5, 6]
+        layer.step({own: ids(9), shared: ids(9), decoding: ids(8)}, fail=True)
+    assert [each.length for each in sequences] == [0, 5, 30, 6]
     layer.tokens[own] = []
-    layer.step({own: ids(3), shared: [2], idle: [3]})
-    with pytest.raises(RuntimeError, match="cannot go back to 2 tokens"):
-        own.truncate(2)
+    layer.step({own: ids(3), shared: [2], decoding: [4], idle: [3]})
+
+
+def test_how_far_a_sequence_can_go_back(use_backend):
+    use_backend("torch")
+    layer = Layer()
+    sequence = layer.sequence()
+    for count, least in ((20, 20), (1, 20), (1, 20), (5, 21), (8, 26), (9, 44)):
+        layer.step({sequence: ids(count)})
+        with pytest.raises(
+            RuntimeError, match=f"back to {least - 1} tokens: expected 0, or at least {least}"
+        ):
+            sequence.truncate(least - 1)
+    layer.truncate(sequence, 0)
+    layer.step({sequence: ids(2)})
+
+
+def walk(layer, seed, steps):
+    """Runs that fill logs at different steps, among rejected drafts, failures, forks and prompts."""
+    draw = random.Random(seed)
+    sequences = [layer.sequence() for _ in range(2)]
+    layer.step(dict(zip(sequences, (ids(11), ids(2)), strict=True)))
+    for _ in range(steps):
+        new = {each: ids(draw.choice([1, 5, 8, 8]), draw.random()) for each in sequences}
+        if draw.random() < 0.4:
+            with pytest.raises(KeyboardInterrupt):  # what it logs is NaN, and it may fold
+                layer.step({each: [NAN] * 8 for each in sequences}, pad_to=16, fail=True)
+        layer.step(new, pad_to=16)
+        for each in sequences:
+            layer.truncate(
+                each, draw.choice([each.length] * 2 + [layer.cache.settled(each), each.length - 1])
+            )
+        if draw.random() < 0.15:
+            layer.checkpoint(sequences[0])
+            sequences[0] = layer.sequence([*layer.tokens[sequences[0]], 1])
+    layer.step({sequences[0]: ids(12), layer.fork(sequences[1]): ids(10), sequences[1]: [3]})
+    return sequences
+
+
+@pytest.mark.parametrize("rule", [DELTA, MAMBA], ids=["delta", "mamba"])
+@pytest.mark.parametrize("dtype", mostly_slow([torch.float32, torch.bfloat16]), ids=str)
+def test_runs_can_be_taken_back_wherever_the_log_stands(both_backends, rule, dtype):
+    walk(Layer(rule, dtype=dtype), seed=rule.delta, steps=9)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_long_walks_and_the_state_that_they_leave(use_backend, seed):
+    use_backend("torch")
+    layer = Layer([DELTA, MAMBA][seed % 2], width=[2, 4, 5, 16][seed])
+    for sequence in walk(layer, seed, steps=25):
+        layer.step({(whole := layer.sequence()): layer.tokens[sequence]})
+        for index in range(2):
+            ours, expected = (layer.cache.read_state(each, index) for each in (sequence, whole))
+            torch.testing.assert_close(ours, expected, atol=1e-5 * expected.abs().max(), rtol=0)
+
+
+def test_runs_of_any_lengths_share_a_graph_and_seldom_write_the_state(on_kernels, launches):
+    layer = Layer(graphs=True, dims=(1, 1, 16, 16))
+    first, second = layer.sequence(), layer.sequence()
+    held, folded = layer.cache._state, []
+    for step in range(8):
+        layer.step({first: ids(1 + step % 2 * 3, step), second: ids(4 - step % 2 * 3, step)}, pad_to=6)
+        slot = held.layers[2].format.view(held.layers[2].buffer.tensor[first._rows[-1].pages[0]])
+        folded.append(slot.folded.unique().item())
+    assert folded == [0] * 7 + [15] and launches.count("scan_run") <= 2
 
 
 @pytest.mark.parametrize("seed", range(4))

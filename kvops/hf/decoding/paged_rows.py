@@ -55,9 +55,6 @@ class PagedRows(RunnerRows):
         self._remembers = (
             progress and paged.users_cache and not (progress.users_scoring or progress.users_streamer)
         )
-        # A streamer may spoil a step that ran ahead. Recurrent state can then be undone only from a fork.
-        self._undoable = progress and progress.users_streamer and paged.cache.is_recurrent
-        self._before: dict[int, PagedSequence] = {}  # if so, forks of `_live` from before the last step
         self._live: dict[int, PagedSequence] = {}  # the unfinished sequences, by row
         self._live_rows: torch.Tensor | None = None  # the keys of `_live`; None until a row is dropped
 
@@ -87,8 +84,6 @@ class PagedRows(RunnerRows):
     def step(self, ids: torch.Tensor) -> None:
         newest = ids[:, -1] if self._live_rows is None else ids[:, -1][self._live_rows]
         newest = newest.to(self.model.device)
-        if self._undoable:
-            self._before = {row: sequence.fork() for row, sequence in self._live.items()}
         logits = self._passes.decode(
             [self._requests[row] for row in self._live], [*self._live.values()], newest
         )
@@ -113,10 +108,7 @@ class PagedRows(RunnerRows):
         return self
 
     def roll_back(self) -> None:
-        """Recurrent rows that are not undoable stay a token ahead: nothing follows but the call's end."""
-        if self._undoable:
-            self._live, self._before = self._before, {}
-        for sequence in () if self._paged.cache.is_recurrent else self._live.values():
+        for sequence in self._live.values():
             sequence.truncate(sequence.length - 1)
 
     def follow_changes(self) -> bool:

@@ -35,12 +35,13 @@ def remember_chunk(cache: EngineCache, request: Request, sequence: PagedSequence
 def remember_answer(cache: EngineCache, request: Request, sequence: PagedSequence) -> None:
     """Cache a finished request's prompt and answer, for a chat's next turn.
 
-    A pass that ran ahead has computed the last token too. Pages can leave that out, but a state cannot.
+    The last token is left out, with any drafts after it, even if a pass that ran ahead has computed them.
     """
+    length = min(sequence.length, len(request.tokens) - 1)
     if cache.is_recurrent:
-        cache.remember_exactly(sequence, request.prefix_key()[: sequence.length])
+        cache.remember_exactly(sequence, request.prefix_key()[: max(length, cache.settled(sequence))])
     else:
-        sequence.remember(request.prefix_key()[: min(sequence.length, len(request.tokens) - 1)])
+        sequence.remember(request.prefix_key()[:length])
 
 
 def checkpoint_lengths(cache: EngineCache, request: Request, queue: Iterable[Request]) -> set[int]:

@@ -141,7 +141,7 @@ class Scheduler:
         """Undo the draws that have not been delivered, and the decode passes that ran ahead."""
         for request, sequence in self.decoding().items():
             request.num_tokens = len(request.tokens)
-            past_undoing = self._cache.is_recurrent and sequence.length >= request.num_tokens
+            past_undoing = self._cache.settled(sequence) >= request.num_tokens  # a prompt's recurrent state
             request.num_computed = 0 if past_undoing else request.num_tokens - 1
             sequence.truncate(request.num_computed)
         self.restart()

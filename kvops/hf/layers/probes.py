@@ -22,6 +22,7 @@ from kvops.hf.layers.tracing import in_full_precision, traced, traced_in_fp16
 from kvops.hf.model import internals
 from kvops.hf.model.eval_mode import is_training
 from kvops.ops.layers import reference
+from kvops.ops.recurrent.recurrent import from_zeros
 from kvops.torch_internals import map_instances
 
 ROWS = 8
@@ -127,11 +128,6 @@ def gated_norm_settings(module: Module) -> tuple[float, int, bool] | None:
 @in_full_precision
 def mixer_matches(mixer: Module, forward: Callable[..., torch.Tensor]) -> bool:
     """Whether `forward(mixer, x, advance)` gives what the recurrent layer's own code gives for a prompt."""
-
-    def from_zeros(operation: Any) -> torch.Tensor:
-        """Runs a convolution or a scan in plain torch, from an empty state."""
-        return operation.with_torch(slice(None), torch.zeros(operation.format().shape, device="cpu"))
-
     clone, x = _with_stand_ins(mixer), _random(1, ROWS, ROWS)
     try:
         expected, own = traced(in_plain_torch(type(mixer).forward), clone, x)

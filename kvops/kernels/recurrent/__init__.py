@@ -2,8 +2,9 @@
 
 - convolution.py: the causal depthwise convolution.
 - scan.py: the gated delta rule and Mamba 2's selective scan.
-- pieces.py: how both find a step's sequences and their state slots.
+- state.py: a scan's state in its slot, which lags behind a log.
+- pieces.py: how all find a step's sequences and their state slots.
 """
 
 # ruff: noqa: F401
-from kvops.kernels.recurrent import convolution, pieces, scan
+from kvops.kernels.recurrent import convolution, pieces, scan, state

@@ -1,7 +1,6 @@
 """The causal depthwise conv1d of Mamba and gated delta layers, over a step's packed tokens.
 
-A sequence's state is its last `width - 1` inputs, kept in a slot. A step's tokens are cut into *pieces* of at
-most PIECE_TOKENS of one sequence (see `kvops.formats.recurrent.Piece`).
+A sequence's state is a ring of its last inputs. `kvops.formats.recurrent` defines it, and a step's pieces.
 """
 
 from dataclasses import dataclass
@@ -11,9 +10,9 @@ import triton
 import triton.language as tl
 
 from kvops.kernels.elements import convert, load_float, multiple, pointer
-from kvops.kernels.interpreter import inline, int64, only_if
+from kvops.kernels.interpreter import inline, int64
 from kvops.kernels.launch import chain
-from kvops.kernels.recurrent.pieces import FOLLOWS, load_piece, slot_at
+from kvops.kernels.recurrent.pieces import load_piece, slot_at
 
 
 @dataclass(frozen=True)
@@ -25,23 +24,21 @@ class Config:
     width: int  # taps of the filter
     has_bias: bool
     silu: bool
-    tile_tokens: int  # 1 for decode, or PIECE_TOKENS for prefill
+    tile_tokens: int  # 1 for runs, or PIECE_TOKENS for prompts
     tile_channels: int
-    tile_state: int  # rows of the state's tile: `width - 1` rounded up to a power of two
+    tile_state: int  # `width` rounded up to a power of two
+    ring: int  # inputs in a slot
 
 
 @inline
 def load_inputs(token, live, x, x_stride, state, piece, C: tl.constexpr):
     """Loads the convolution's inputs at positions `token`, counted from the piece's first token, in fp32.
 
-    A negative position is in the previous piece of `x`, or, in a sequence's first piece, in the saved
-    `state`. A sequence with no state yet reads zeros there.
+    An input from before this step is in the ring `state`, and one from before the sequence is 0.
     """
-    in_step = (token >= 0) | (piece.source == FOLLOWS)
-    new = load_float(x + multiple(int64(token) * x_stride, C.grain), live & in_step)
-    old = load_float(
-        state + (token + C.width - 1) * C.channels, only_if(live & (token < 0), piece.source >= 0)
-    )
+    position = piece.position + token
+    new = load_float(x + multiple(int64(token) * x_stride, C.grain), live & (token >= -piece.done))
+    old = load_float(state + position % C.ring * C.channels, live & (token < -piece.done) & (position >= 0))
     return new + old
 
 
@@ -49,8 +46,8 @@ def load_inputs(token, live, x, x_stride, state, piece, C: tl.constexpr):
 def convolve(out, x, weight, bias, descriptor, first_piece, x_stride, C: tl.constexpr, CHAINED: tl.constexpr):
     """`out = conv1d(x) + bias`, then SiLU if `C.silu`. `x` and `out` are [tokens, channels].
 
-    A program computes a tile of channels for one piece. The programs of a sequence's first piece also write
-    its new state: the last `width - 1` inputs after this step.
+    A program computes a tile of channels for one piece. If the piece has a target, it also writes there the
+    last `width` inputs up to its own token, or for a prompt up to the end of the step.
     """
     TILES: tl.constexpr = (C.channels + C.tile_channels - 1) // C.tile_channels
     channel = (tl.program_id(0) % TILES * C.tile_channels + tl.arange(0, C.tile_channels))[None, :]
@@ -73,9 +70,11 @@ def convolve(out, x, weight, bias, descriptor, first_piece, x_stride, C: tl.cons
     tl.store(out, convert(y, tl.float32, C.dtype), live)
 
     if piece.target >= 0:
-        row = tl.arange(0, C.tile_state)[:, None]
-        in_state = exists & (row < C.width - 1)
-        last_inputs = load_inputs(piece.left + row - (C.width - 1), in_state, x, x_stride, state, piece, C)
+        count = 1 if C.tile_tokens == 1 else piece.left
+        last = count - C.width + tl.arange(0, C.tile_state)[:, None]
+        lacks_from = tl.where(piece.source == piece.target, 0, -piece.position)
+        written = exists & (last >= lacks_from) & (last < count)
+        last_inputs = load_inputs(last, written, x, x_stride, state, piece, C)
         tl.debug_barrier()  # the target slot may be the source slot, so finish reading before writing
-        target = slot_at(descriptor, piece.target, C.dtype) + row * C.channels + channel
-        tl.store(target, convert(last_inputs, tl.float32, C.dtype), in_state)
+        target = slot_at(descriptor, piece.target, C.dtype) + (piece.position + last) % C.ring * C.channels
+        tl.store(target + channel, convert(last_inputs, tl.float32, C.dtype), written)

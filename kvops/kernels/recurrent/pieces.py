@@ -14,14 +14,15 @@ from kvops.kernels.pages import PAGE_BYTES, step_of
 from kvops.kernels.slots import data, field
 
 PIECE_TOKENS = tl.constexpr(recurrent.PIECE_TOKENS)
-FOLLOWS = tl.constexpr(recurrent.FOLLOWS)
+PIECE_FIELDS = tl.constexpr(len(Piece._fields))
 
 
 @inline
 def load_piece(descriptor, index):
-    """Loads piece number `index`: its first token, the tokens left, and its source and target slots."""
-    at = step_of(descriptor) + 4 * index
-    return Piece(tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3))
+    """Loads piece number `index`."""
+    at = step_of(descriptor) + PIECE_FIELDS * index
+    first, position, done, left = tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
+    return Piece(first, position, done, left, tl.load(at + 4), tl.load(at + 5), tl.load(at + 6))
 
 
 @inline

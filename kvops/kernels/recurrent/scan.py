@@ -8,11 +8,11 @@ For each head and token, with the state S of shape [value_dim, key_dim]:
 Mamba 2's update is `u = dt * v`. The delta rule's is `u = beta * (v - exp(g) * S k)`, with q and k
 L2-normalized.
 
-Decode takes one token at a time, in `scan_token`. Prefill takes a chunk at a time (Yang et al., 2024), in two
-launches: `mix_chunk` computes the intra-chunk matrices, which need no state, and `scan_chunks` carries the
-state from chunk to chunk with a few matmuls each.
+Decode takes one token at a time, in `scan_run`, which logs each u and k and seldom writes S. Prefill takes a
+chunk at a time (Yang et al., 2024), in two launches: `mix_chunk` computes the intra-chunk matrices, which
+need no state, and `scan_chunks` carries the state from chunk to chunk with a few matmuls each.
 
-A *piece* is up to PIECE_TOKENS of one sequence's tokens in a step, and a *slot* holds one sequence's state.
+`kvops.formats.recurrent` defines runs, pieces and slots.
 """
 
 from dataclasses import dataclass
@@ -22,9 +22,10 @@ import triton
 import triton.language as tl
 
 from kvops.kernels.elements import convert, load_float, multiple, pointer
-from kvops.kernels.interpreter import dot, inline, int64, loop, only_if
+from kvops.kernels.interpreter import dot, inline, int64, loop
 from kvops.kernels.launch import chain
-from kvops.kernels.recurrent.pieces import PIECE_TOKENS, load_piece, slot_at
+from kvops.kernels.recurrent.pieces import PIECE_TOKENS, load_piece
+from kvops.kernels.recurrent.state import MAX_LAG, apply_log, load_state, log_token, program_tile, store_state
 
 NORM_EPS = tl.constexpr(1e-6)
 # The per-token scales that `mix_chunk` hands to `scan_chunks`: for S q, for S k, for the token's update of
@@ -53,6 +54,10 @@ class Config:
     tile_keys: int
     tile_values: int
     chunk: int  # tokens in a chunk; divides PIECE_TOKENS
+    folded_start: int  # this and the next three are the bytes at which a slot's arrays start
+    updates_start: int
+    decays_start: int
+    keys_start: int
 
 
 class Strides(NamedTuple):
@@ -115,60 +120,53 @@ def gates(dt, beta, a_log, dt_bias, token, head, live, p, C: tl.constexpr):
     return tl.where(live, g, 0.0), tl.where(live, step, 0.0)
 
 
-@inline
-def program_tile(C: tl.constexpr):
-    """What this program works on: a sequence's index in the launch, a head, and rows of that head's state."""
-    TILES: tl.constexpr = (C.value_dim + C.tile_values - 1) // C.tile_values
-    i = tl.program_id(0)
-    return (
-        i // TILES // C.heads,
-        i // TILES % C.heads,
-        i % TILES * C.tile_values + tl.arange(0, C.tile_values),
-    )
-
-
-@inline
-def state_at(descriptor, slot, head, value, key, C: tl.constexpr):
-    """Pointers to a tile of one head's state in `slot`, and their mask, which is all False if `slot < 0`."""
-    at = slot_at(descriptor, slot, tl.float32) + (head * C.value_dim + value) * C.key_dim + key
-    return at, only_if((value < C.value_dim) & (key < C.key_dim), slot >= 0)
-
-
 @triton.jit
-def scan_token(
+def scan_run(
     out, q, k, v, dt, beta, a_log, dt_bias, skip, descriptor, p, C: tl.constexpr, CHAINED: tl.constexpr
 ):
-    """The decode step: advances each sequence's state by one token, and writes that token's output.
+    """The decode step: takes each run's tokens in turn, writes their outputs, and logs their updates.
 
-    A program reads and writes one tile of one head's state, once.
+    A program reads one tile of one head's state once, however long the run. It writes the tile only when the
+    log is full, or when the sequence moves to a slot of its own.
     """
-    index, head, value = program_tile(C)
-    value, key = value[:, None], tl.arange(0, C.tile_keys)[None, :]
+    index, tile = program_tile(C)
+    head, has_value, has_key = tile.head, tile.value < C.value_dim, tile.key < C.key_dim
     chain(CHAINED)
 
     piece = load_piece(descriptor, index)
-    source, mask = state_at(descriptor, piece.source, head, value, key, C)
-    state, token = tl.load(source, mask, other=0.0), piece.first + tl.arange(0, 1)
-    query = convert(load_queries_or_keys(q, token, p.q, head, token >= 0, C), C.dtype, tl.float32)
-    key_vector = convert(load_queries_or_keys(k, token, p.k, head, token >= 0, C), C.dtype, tl.float32)
-    x = load_float(vectors_at(v, piece.first, p.v, head * C.value_dim, C) + value, value < C.value_dim)
-    g, update_rate = gates(dt, beta, a_log, dt_bias, piece.first, head, head >= 0, p, C)
+    if piece.done > 0:  # a graph has programs for every token, and those of a run's first do all the work
+        return
+    state, folded = load_state(descriptor, piece.source, tile, C)
+    if (piece.source != piece.target) | (piece.position + piece.left - folded > MAX_LAG):
+        state = apply_log(state, folded, piece.settled, descriptor, piece.source, tile, C)
+        folded = piece.settled
+        store_state(state, folded, descriptor, piece.target, tile, C)
+    state = apply_log(state, folded, piece.position, descriptor, piece.source, tile, C)
 
-    state *= tl.exp(g)
-    if C.delta:
-        query *= tl.rsqrt((tl.sum(query * query, 1, keep_dims=True) + NORM_EPS) * C.key_dim)
-        key_vector *= tl.rsqrt(tl.sum(key_vector * key_vector, 1, keep_dims=True) + NORM_EPS)
-        state += update_rate * (x - tl.sum(state * key_vector, 1, keep_dims=True)) * key_vector
-    else:
-        state += update_rate * x * key_vector
-    y = tl.sum(state * query, 1, keep_dims=True)
-    if not C.delta:
-        y += x * load_float(pointer(skip, C.skip_dtype) + head, head >= 0)
+    first_key = head // (C.heads // C.key_heads) * C.key_dim
+    for i in loop(0, piece.left):
+        token = piece.first + i
+        query = load_float(vectors_at(q, token, p.q, first_key, C) + tile.key, has_key)
+        stored_key = tl.load(vectors_at(k, token, p.k, first_key, C) + tile.key, has_key, other=0.0)
+        key = convert(stored_key, C.dtype, tl.float32)
+        x = load_float(vectors_at(v, token, p.v, head * C.value_dim, C) + tile.value, has_value)
+        g, update_rate = gates(dt, beta, a_log, dt_bias, token, head, head >= 0, p, C)
 
-    target, mask = state_at(descriptor, piece.target, head, value, key, C)
-    tl.store(target, state, mask)
-    out = vectors_at(out, piece.first, C.heads * C.value_dim, head * C.value_dim, C) + value
-    tl.store(out, convert(y, tl.float32, C.dtype), value < C.value_dim)
+        state *= tl.exp(g)
+        if C.delta:
+            query *= tl.rsqrt((tl.sum(query * query, 0, keep_dims=True) + NORM_EPS) * C.key_dim)
+            key_scale = tl.rsqrt(tl.sum(key * key, 0, keep_dims=True) + NORM_EPS)
+            update = update_rate * key_scale * (x - key_scale * tl.sum(state * key, 0, keep_dims=True))
+        else:
+            update = update_rate * x
+        state += update * key
+        y = tl.sum(state * query, 0, keep_dims=True)
+        if not C.delta:
+            y += x * load_float(pointer(skip, C.skip_dtype) + head, head >= 0)
+
+        log_token(update, g, stored_key, piece.position + i, descriptor, piece.target, tile, C)
+        at = vectors_at(out, token, C.heads * C.value_dim, head * C.value_dim, C) + tile.value
+        tl.store(at, convert(y, tl.float32, C.dtype), has_value)
 
 
 @inline
@@ -294,15 +292,15 @@ def scan_chunks(
 ):
     """The second prefill launch: carries each sequence's state through its chunks, and writes the outputs.
 
-    A program holds one tile of one head's state, transposed, for all of the sequence's tokens in this step.
+    A program holds one tile of one head's state for all of the sequence's tokens in this step.
     """
-    index, head, value = program_tile(C)
-    value, key = value[None, :], tl.arange(0, C.tile_keys)[:, None]
+    index, tile = program_tile(C)
+    head, value = tile.head, tile.value
     chain(CHAINED)
 
     piece = load_piece(descriptor, first_piece + index)
-    source, mask = state_at(descriptor, piece.source, head, value, key, C)
-    state = tl.load(source, mask, other=0.0)
+    state, folded = load_state(descriptor, piece.source, tile, C)
+    state = apply_log(state, folded, piece.position, descriptor, piece.source, tile, C)
     for start in loop(0, piece.left, C.chunk):
         position = start + tl.arange(0, C.chunk)
         token, live = piece.first + position, position < piece.left
@@ -332,5 +330,4 @@ def scan_chunks(
             pointer(scales, tl.float32) + (int64(piece.first + start) * C.heads + head) * NUM_SCALES
         )
         state = matmul_add(state * tl.load(first_token_scales + STATE_DECAY), tl.trans(keys), update, C)
-    target, mask = state_at(descriptor, piece.target, head, value, key, C)
-    tl.store(target, state, mask)
+    store_state(state, piece.position + piece.left, descriptor, piece.target, tile, C)

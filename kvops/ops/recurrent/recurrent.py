@@ -1,9 +1,7 @@
 """One step of a recurrent layer: `Convolution` and `Scan` hold the layer's inputs, and launch its kernels.
 
-The paged cache owns the state, a slot for each sequence, and calls the four methods that both classes have. A
-step's packed tokens are cut into *pieces* of at most PIECE_TOKENS of one sequence. The plans take three
-counts: `decodes` (sequences with one token), `prompts` (longer sequences, which is also the number of their
-first pieces) and `later_pieces` (the prompts' remaining pieces). Nothing here is public.
+The paged cache owns the state, a slot for each sequence, and calls the four methods that both classes have.
+The plans take the three counts of a step's `Pieces`. Nothing here is public.
 """
 
 from __future__ import annotations
@@ -18,14 +16,25 @@ import torch
 from kvops import kernels
 from kvops.devices import Hardware, hardware
 from kvops.formats.layout import Layout, Signature, cdiv, power_of_two, signature
-from kvops.formats.recurrent import PIECE_TOKENS, Pieces, StateFormat
+from kvops.formats.recurrent import (
+    LOG_TOKENS,
+    MAX_LAG,
+    MAX_RUN,
+    NO_SLOT,
+    PIECE_TOKENS,
+    ConvolutionFormat,
+    Piece,
+    Pieces,
+    ScanFormat,
+    StateFormat,
+)
 from kvops.ops.copy.transfer import cached_plan
 from kvops.ops.recurrent import reference
 
 MAX_WIDTH = 16  # taps of the widest convolution that the kernel takes
 MAX_KEY_DIM = 256  # a scan holds a whole key in one tile
 DECODE_CHANNELS, PROMPT_CHANNELS = 512, 64  # channels in a convolution's tile
-DECODE_STATE = 1024  # state elements in a decode tile: one warp's, so a sum along a key needs no barrier
+DECODE_STATE = 2048  # state elements in a decode tile: one warp's, so a sum along a key needs no barrier
 PROMPT_STATE = 8192  # state elements in a prefill tile with 16-bit operands; half as many with fp32
 
 Launches = Callable[..., None]
@@ -39,9 +48,8 @@ class Convolution(NamedTuple):
     bias: torch.Tensor | None  # [channels]
     silu: bool
 
-    def format(self) -> StateFormat:
-        """The shape and dtype of one sequence's state: its last `width - 1` inputs."""
-        return StateFormat((self.weight.shape[1] - 1, len(self.weight)), self.x.dtype, self.x.device)
+    def format(self) -> ConvolutionFormat:
+        return ConvolutionFormat(self.weight.shape[1], len(self.weight), self.x.dtype, self.x.device)
 
     def result(self) -> Layout:
         """The layout of the output, [tokens, channels]."""
@@ -54,9 +62,14 @@ class Convolution(NamedTuple):
         for launch in _plan_convolution(signature(x), *settings, *pieces[1:]):
             launch(out.data_ptr(), x.data_ptr(), weight.data_ptr(), bias.data_ptr(), descriptor)
 
-    def with_torch(self, tokens: slice, state: torch.Tensor) -> torch.Tensor:
-        """The torch back end: the output for one sequence, `x[tokens]`. Updates its `state` in place."""
-        return reference.convolve(self.x[tokens], state, *self[1:])
+    def with_torch(self, piece: Piece, slot: torch.Tensor) -> torch.Tensor:
+        """The torch back end: the output for the sequence with this first `piece`. Updates its raw `slot`."""
+        x, ring = self.x[piece.first :][: piece.left], self.format().view(slot)
+        before = reference.last_inputs(ring, piece.position, self.weight.shape[1] - 1)
+        ring[reference.places(piece.position, piece.position + len(x), len(ring))[-len(ring) :]] = x[
+            -len(ring) :
+        ]
+        return reference.convolve(x, before, *self[1:])
 
 
 class Rule(NamedTuple):
@@ -87,9 +100,8 @@ class Scan(NamedTuple):
     skip: torch.Tensor  # [heads]: Mamba's D, which adds `skip * v` to the output. Only Mamba reads it
     rule: Rule
 
-    def format(self) -> StateFormat:
-        """The shape and dtype of one sequence's state: [heads, value_dim, key_dim] in fp32."""
-        return StateFormat((*self.v.shape[1:], self.k.shape[2]), torch.float32, self.v.device)
+    def format(self) -> ScanFormat:
+        return _scan_format(self.k, self.v)
 
     def result(self) -> Layout:
         """The layout of the output, [tokens, heads, value_dim]."""
@@ -101,14 +113,47 @@ class Scan(NamedTuple):
         run = _plan_scan(tuple(map(signature, tensors)), self.rule, *pieces[1:])
         run(out.data_ptr(), *[x.data_ptr() for x in tensors], descriptor)
 
-    def with_torch(self, tokens: slice, state: torch.Tensor) -> torch.Tensor:
-        """The torch back end: the output for one sequence's `tokens`. Updates its `state` in place."""
-        q, k, v, dt, beta = (x[tokens].float() for x in self[:5])
+    def with_torch(self, piece: Piece, slot: torch.Tensor) -> torch.Tensor:
+        """The torch back end: the output for the sequence with this first `piece`. Updates its raw `slot`."""
+        held, end = self.format().view(slot), piece.position + piece.left
+        if piece.source != piece.target or end - held.folded[0, 0] > MAX_LAG:
+            held.state[:], held.folded[:] = reference.state_after(held, piece.settled), piece.settled
+        state = reference.state_after(held, piece.position)
+
+        q, k, v, dt, beta = (x[piece.first :][: piece.left].float() for x in self[:5])
         dt = torch.nn.functional.softplus(dt + self.dt_bias.float()).clamp(*self.rule.dt_limit)
         g = -self.a_log.float().exp() * dt
         if self.rule.delta:
-            return reference.gated_delta_rule(q, k, v, g, self.rule.beta_scale * beta.sigmoid(), state)
-        return reference.selective_scan(q, k, v * dt[..., None], g, state) + self.skip[:, None] * v
+            y, u = reference.gated_delta_rule(q, k, v, g, self.rule.beta_scale * beta.sigmoid(), state)
+        else:
+            y, u = reference.selective_scan(q, k, v * dt[..., None], g, state)
+            y += self.skip[:, None] * v
+
+        if piece.left > MAX_RUN:
+            held.state[:], held.folded[:] = state, end
+        else:
+            for ring, x in ((held.updates, u), (held.decays, g), (held.keys, k)):
+                ring[:, reference.places(piece.position, end, LOG_TOKENS)] = x.transpose(0, 1).to(ring.dtype)
+        return y
+
+
+def from_zeros(operation: Convolution | Scan, tokens: int | None = None) -> torch.Tensor:
+    """The output in plain torch if the first `tokens` tokens, or all, are a new sequence."""
+    format, left = operation.format(), tokens or len(operation[0])
+    piece = Piece(first=0, position=0, done=0, left=left, settled=0, source=NO_SLOT, target=0)
+    return operation.with_torch(
+        piece, torch.zeros(format.page_bytes, dtype=torch.uint8, device=format.device)
+    )
+
+
+def read_state(format: StateFormat, slot: torch.Tensor, length: int) -> torch.Tensor:
+    """What a raw `slot` holds of its sequence's first `length` tokens, as transformers keeps it.
+
+    That is a convolution's last inputs, [width - 1, channels], or a scan's [heads, value_dim, key_dim].
+    """
+    if isinstance(format, ScanFormat):
+        return reference.state_after(format.view(slot), length)
+    return reference.last_inputs(format.view(slot), length, format.width - 1)
 
 
 @cached_plan
@@ -122,13 +167,13 @@ def _plan_convolution(
     prompts: int,
     later_pieces: int,
 ) -> list[kernels.launch.Launch]:
-    """A step's convolution launches: one for the decode tokens and one for the prompts' pieces, if any."""
+    """A step's convolution launches: one for the runs' pieces and one for the prompts', if any."""
     x = Layout(*x_signature)
     gpu, channels, types = hardware(x.device), x.shape[1], kernels.elements.TYPES
 
     def launch(first: int, count: int, tokens: int, tile: int) -> kernels.launch.Launch:
         tile = min(gpu.tile(tile), power_of_two(channels))
-        shape = channels, width, has_bias, silu, tokens, tile, power_of_two(width - 1)
+        shape = channels, width, has_bias, silu, tokens, tile, power_of_two(width), width + MAX_RUN
         config = kernels.recurrent.convolution.Config(types[x.dtype], types[weight_dtype], _grain(x), *shape)
         bound = {"first_piece": first, "x_stride": x.strides[0], "C": config, "CHAINED": gpu.chains_launches}
         return kernels.launch.Launch(
@@ -143,7 +188,7 @@ def _plan_convolution(
 def _plan_scan(
     signatures: tuple[Signature, ...], rule: Rule, decodes: int, prompts: int, later_pieces: int
 ) -> Launches:
-    """Plans a step's scan: `scan_token` for decode, then `mix_chunk` and `scan_chunks` for prompts.
+    """Plans a step's scan: `scan_run` for runs, then `mix_chunk` and `scan_chunks` for prompts.
 
     The result takes the addresses of the output, of a `Scan`'s tensors in order, and of the descriptor.
     """
@@ -159,6 +204,7 @@ def _plan_scan(
     chunk, stages = _chunk_and_stages(gpu, operand, split, tile_keys)
 
     a_log, dt_bias, skip = (types[x.dtype] for x in parameters)
+    _, folded, updates, decays, keys, _ = _scan_format(k, v).starts()
     config = functools.partial(
         kernels.recurrent.scan.Config,
         dtype=types[v.dtype],
@@ -179,6 +225,10 @@ def _plan_scan(
         dt_max=rule.dt_limit[1],
         tile_keys=tile_keys,
         chunk=chunk,
+        folded_start=folded,
+        updates_start=updates,
+        decays_start=decays,
+        keys_start=keys,
     )
     strides = kernels.recurrent.scan.Strides(*(x.strides[0] for x in (q, k, v, dt, beta)))
 
@@ -186,12 +236,12 @@ def _plan_scan(
         bound = {"p": strides, "C": config(tile_values=tile_values), "CHAINED": gpu.chains_launches}
         return kernels.launch.Launch(kernel, device, programs, **bound, **more)
 
-    tile = max(min(gpu.tile(DECODE_STATE) // tile_keys, power_of_two(value_dim)), 1)
-    scan_token = launch(
-        kernels.recurrent.scan.scan_token, decodes * heads * cdiv(value_dim, tile), tile, num_warps=1
-    )
+    tile = max(min(gpu.tile(DECODE_STATE) // tile_keys, power_of_two(value_dim)), 16)
+    programs, warps = decodes * heads * cdiv(value_dim, tile), cdiv(16 * tile_keys, DECODE_STATE)
+    warps *= 4 if operand == torch.float32 else 1  # or the log's product, with no matrix units, would spill
+    scan_run = launch(kernels.recurrent.scan.scan_run, programs, tile, num_warps=warps)
     if not prompts:
-        return scan_token
+        return scan_run
     chunks = (prompts + later_pieces) * (PIECE_TOKENS // chunk)
     tile, warps = _prompt_tile(gpu, operand, tile_keys, value_dim)
     mix_chunk = launch(kernels.recurrent.scan.mix_chunk, chunks * heads, tile, first_piece=decodes)
@@ -217,11 +267,15 @@ def _plan_scan(
         scratch = matrices.empty(), scales.empty()
         addresses = [x.data_ptr() for x in scratch]
         if decodes:
-            scan_token(out, q, k, v, dt, beta, a_log, dt_bias, skip, descriptor)
+            scan_run(out, q, k, v, dt, beta, a_log, dt_bias, skip, descriptor)
         mix = mix_chunk, *addresses, q, k, dt, beta, a_log, dt_bias, descriptor
         kernels.launch.in_order([mix, (scan_chunks, out, *addresses, q, k, v, skip, descriptor)])
 
     return run
+
+
+def _scan_format(k: torch.Tensor | Layout, v: torch.Tensor | Layout) -> ScanFormat:
+    return ScanFormat(v.shape[1], v.shape[2], k.shape[1], k.shape[2], k.dtype, v.device)
 
 
 def _chunk_and_stages(gpu: Hardware, operand: torch.dtype, split: bool, tile_keys: int) -> tuple[int, int]:

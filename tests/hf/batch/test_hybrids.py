@@ -43,7 +43,7 @@ def test_each_request_gets_its_own_tokens(captures, paged_steps, name):
 @pytest.mark.parametrize("name", mostly_slow(["qwen3_5_text", "nemotron_h", "lfm2"]))
 def test_on_kernels_with_graphs(on_kernels, launches, captures, name):
     check_batch(member(name), [text(1), text(7), text(70), text(7)], [4, 4, 2, 3])
-    scans = {"scan_token", "mix_chunk", "scan_chunks", "gated_norm"} if name != "lfm2" else set()
+    scans = {"scan_run", "mix_chunk", "scan_chunks", "gated_norm"} if name != "lfm2" else set()
     assert captures and {"convolve", *scans} <= set(launches)
 
 
@@ -93,7 +93,22 @@ def test_generate_remembers_a_turn_that_ends_early(paged_steps):
     assert torch.equal(
         kvops.hf.generate(model, ids, cache=cache, max_new_tokens=4), model.generate(ids, max_new_tokens=4)
     )
-    assert paged_steps[0] == [3]
+    assert paged_steps[0] == [1 + 3]
+
+
+@pytest.mark.parametrize("drafts", [False, "lookup"])
+def test_a_change_of_weights_at_any_step_computes_no_running_request_again(paged_steps, drafts):
+    """The head's bias is no part of any state, and adding to all of it changes no token."""
+    model, options = copy.deepcopy(member("qwen3_5_text")), {"max_new_tokens": 40}
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(len(model.lm_head.weight), device=DEVICE))
+    expected, outputs = alone(model, text(20), **options), []
+    with kvops.hf.Engine(model, drafts=drafts, **options) as engine:
+        engine.add(text(20))
+        while engine.pending:
+            outputs += engine.step()
+            model.lm_head.bias.data += 0.125
+    assert outputs[-1].generated_tokens == expected
+    assert paged_steps[0] == [20] and max(map(max, paged_steps[1:])) <= 8
 
 
 @pytest.mark.parametrize("name", mostly_slow(["qwen3_5_text", "falcon_h1", "lfm2", "nemotron_h"], 2))

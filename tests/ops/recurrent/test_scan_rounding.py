@@ -44,7 +44,7 @@ def check_error(beta, beta_scale, keys, values=None, *, tokens=256, key_dim=64, 
     g = -a_log.exp() * functional.softplus(dt.float() + ones)
     operands = q, k, v, g, beta_scale * beta_logits.float().sigmoid()
     state = torch.zeros(heads, 32, key_dim, dtype=torch.float64)
-    exact = reference.gated_delta_rule(*(x.double().cpu() for x in operands), state)
+    exact, _ = reference.gated_delta_rule(*(x.double().cpu() for x in operands), state)
     stock = stock_delta_rule(*(x[None] for x in operands), use_qk_l2norm_in_kernel=True)[0][0]
     # Each error is that of the worst token.
     our_error, stock_error = ((x.cpu() - exact).flatten(1).norm(dim=1).max() for x in (ours, stock))
