@@ -88,7 +88,6 @@ def test_a_streamer_that_changes_the_weights_is_followed():
         ("llama", {"stop_strings": "a", "tokenizer": letters()}, "no end token"),
         ("llama", {"return_dict_in_generate": True}, "returns a cache"),
         ("llama", {"position_ids": 5 + torch.arange(7)[None]}, "cannot run on pages"),
-        ("lfm2", {}, "recurrent state"),
         ("bloom", {}, "the model's own code"),
     ],
 )

@@ -31,7 +31,6 @@ class PagedBackend:
     """Continuous batching on a paged cache.
 
     Args:
-        sources: of drafts. A hybrid uses none, since its recurrent state cannot be taken back.
         watched: whether the user's code runs between steps or in them, where it might change the model.
         caches_answers: whether finished requests stay in the prefix cache, even if that is not the user's.
     """
@@ -40,8 +39,7 @@ class PagedBackend:
         self._paged, self._model, self._device = paged, paged.runner.model, paged.runner.model.device
         self._scheduler = Scheduler(paged.cache, paged.memory_limit(), facts.long_rope_threshold(self._model))
         self._passes = Passes(paged, self._scheduler)
-        drafts = sources.each and not paged.cache.is_recurrent
-        self._drafter = Drafter(sources, paged, self._passes, watched=watched) if drafts else None
+        self._drafter = Drafter(sources, paged, self._passes, watched=watched) if sources.each else None
         self._remembers = caches_answers or paged.users_cache is not None
         self._tensor_parallel = internals.tensor_parallel_group(self._model) is not None
         self._autocast = facts.autocast(self._device)

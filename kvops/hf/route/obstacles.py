@@ -139,8 +139,6 @@ def in_drafting(model: PreTrainedModel, mode: GenerationMode, callbacks: list[An
     yield from (f"its options need a {kind.__name__}" for kind in kinds if kind not in _IN_THE_ENGINE)
     if generation.StopStringCriteria in kinds and generation.EosTokenCriteria not in kinds:
         yield "with no end token, its rows go on past their stop strings"
-    if internals.is_recurrent(model):
-        yield "the model's recurrent state cannot be taken back"
     if facts.has_active_dropout(model):
         yield "the model is in train mode, with dropout"
 

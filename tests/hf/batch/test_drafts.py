@@ -22,7 +22,9 @@ from kvops.paged.engine_cache import EngineCache
 from tests.helpers import DEVICE, INT8, mostly_slow
 from tests.hf.batch import test_images as images
 from tests.hf.batch.checks import alone, check_batch, drain, page_bytes, text, tokens_of
+from tests.hf.batch.test_hybrids import FAMILIES as HYBRIDS
 from tests.hf.checks import falls_back, fresh, no_fallback
+from tests.hf.families import member
 from tests.hf.models import VOCAB, randomized, tiny
 from tests.hf.test_vision import IMAGE
 from tests.interrupting import interrupt_everywhere
@@ -151,6 +153,15 @@ def test_drafts_change_no_token(monkeypatch, paged_steps, seed):
         assert drafts is True or (0 < stats.accepted_tokens < stats.drafted_tokens)
 
 
+@pytest.mark.parametrize("name", mostly_slow(HYBRIDS, 2))
+def test_drafts_change_no_token_of_a_hybrid(monkeypatch, paged_steps, name):
+    monkeypatch.setattr(scheduler, "GROWTH", 0)
+    model, seed = member(name), HYBRIDS.index(name)
+    outputs, stats = three_waves(model, seed, "lookup")
+    assert_same(outputs, three_waves(model, seed, False)[0])
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens
+
+
 @each_kind
 def test_a_fault_in_the_taking_back_is_found(monkeypatch, drafts):
     expected, take_back = three_waves(tiny("llama"), 0, False)[0], EngineCache.take_back
@@ -241,9 +252,10 @@ def test_between_drafting_and_checking(monkeypatch, paged_steps, event, drafts):
     assert cached[1] == (0 if event == "weights" else 96)
 
 
-@each_kind
-def test_ctrl_c_in_a_round_loses_no_token_and_leaves_no_draft(most, drafts):
-    model, options = tiny("llama", num_hidden_layers=1), {"repetition_penalty": 0.3}
+@pytest.mark.parametrize(("name", "drafts"), [("llama", "lookup"), ("llama", "self"), ("hybrid", "lookup")])
+def test_ctrl_c_in_a_round_loses_no_token_and_leaves_no_draft(most, name, drafts):
+    model = member("qwen3_5_text") if name == "hybrid" else tiny(name, num_hidden_layers=1)
+    options = {"repetition_penalty": 0.3}
     prompt = text(4) * 7
     answer = alone(model, prompt, max_new_tokens=12, **options)
     turn = alone(model, prompt + answer, max_new_tokens=1)
@@ -301,11 +313,12 @@ def test_requests_with_python_or_a_schema_get_none_beside_others_that_do(paged_s
 
 
 @each_kind
-def test_models_off_pages_and_hybrids_draft_nothing(drafts):
-    with kvops.hf.Engine(tiny("lfm2"), drafts=drafts, max_new_tokens=6) as engine:
+def test_models_off_pages_draft_nothing_and_hybrids_only_look_up(drafts):
+    with kvops.hf.Engine(tiny("lfm2"), drafts=drafts, max_new_tokens=6, repetition_penalty=0.1) as engine:
         engine.add(text(3) * 4)
-        assert tokens_of(drain(engine)) == [alone(tiny("lfm2"), text(3) * 4, max_new_tokens=6)]
-        assert engine.stats.drafted_tokens == 0
+        expected = alone(tiny("lfm2"), text(3) * 4, max_new_tokens=6, repetition_penalty=0.1)
+        assert tokens_of(drain(engine)) == [expected]
+        assert bool(engine.stats.drafted_tokens) == (drafts == "lookup")
     with falls_back("padded batches"):
         check_batch(tiny("bloom"), [text(3) * 4], own={"drafts": drafts})
 

@@ -60,15 +60,17 @@ class ModelCosts:
         # The keys show the type that the model computes in, even if its own forward turns autocast on.
         if machine is not CPU and formats[0].codecs[0].read_dtype == torch.float32:
             machine = machine._replace(flops=machine.flops / FP32_SLOWDOWN)
-        self.watched = watched
-        self.machine, self.cache, self.layers = machine, paged.cache, len(paged.shapes.formats)
+        self.machine, self.cache, self.watched = machine, paged.cache, watched
+        layers = len(paged.shapes.formats)
+        states = sum(x.page_bytes for x in paged.shapes.formats if not isinstance(x, PageFormat))
+        self.row = layers * machine.row_in_layer + states / machine.bytes  # however many tokens a row has
 
         # One pass on 0 to MAX_TOKENS tokens, but for attention. A token reads only its own experts.
         tokens, dense, experts = np.arange(MAX_TOKENS + 1), *_weights(paged)
         routed = facts.routed_share(model)
         reading = (dense[0] + experts[0] * (1 - (1 - routed) ** tokens)) / machine.bytes
         computing = 2 * tokens * (dense[1] + experts[1] * routed) / machine.flops
-        small_kernels = self.layers * (machine.layer + tokens * machine.token_in_layer)
+        small_kernels = layers * (machine.layer + tokens * machine.token_in_layer)
         self.forward = reading + computing - OVERLAP * np.minimum(reading, computing) + small_kernels
 
         # By window: what a key in all such layers costs to read, and to score for one query.
@@ -90,7 +92,7 @@ class StepCosts:
         unshared = sum(model.reading[x] * keys[x] for x in keys)
         self.reading = min(unshared, model.cache.used_bytes / machine.bytes)  # a shared page is read once
         self._query = sum(model.scoring[x] * keys[x] for x in keys) / self._rows
-        self._per_row = model.layers * machine.row_in_layer * self._rows
+        self._per_row = model.row * self._rows
 
         self._host = machine.host_step + machine.host_row * self._rows
         host = self._host * (1 + WATCH * model.watched)

@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvops.formats.recurrent import MAX_RUN
 from kvops.hf.engine.drafts.allowance import IDLE_SHARE, Allowance
 from kvops.hf.engine.drafts.budget import Plan, best_plan, shares_of
-from kvops.hf.engine.drafts.costs import ModelCosts, StepCosts, graph_size
+from kvops.hf.engine.drafts.costs import MAX_TOKENS, ModelCosts, StepCosts, graph_size
 from kvops.hf.engine.drafts.ngrams import Array
 from kvops.hf.engine.drafts.setting import Sources
 from kvops.hf.engine.drafts.source import Offer, Source
@@ -52,6 +53,7 @@ class Drafter:
     def __init__(self, sources: Sources, paged: Paged, passes: Passes, *, watched: bool) -> None:
         self._sources, self._paged, self._passes, self._watched = sources, paged, passes, watched
         self._long_from = facts.long_rope_threshold(paged.runner.model) or math.inf
+        self._max_drafts = MAX_RUN - 1 if paged.cache.is_recurrent else MAX_TOKENS  # for one request
         self.needs_tokens = sources.insists  # whether the next pass should wait until the host has the last
         self._outlook: Outlook | None = None  # if the last step looked for drafts, and found that they pay
         self._allowance, self._paused_steps = Allowance(), 0
@@ -151,4 +153,4 @@ class Drafter:
     def _most_drafts(self, request: Request) -> int:
         """A round may give a request its last token, but cannot take it across long RoPE's threshold."""
         limit = request.max_len - 1 if request.is_long else min(request.max_len - 1, self._long_from)
-        return request.may_draft * int(limit - request.num_tokens)
+        return request.may_draft * min(int(limit - request.num_tokens), self._max_drafts)

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from kvops.hf.engine.drafts.lookup import Lookup
 from kvops.hf.engine.drafts.source import Source
 from kvops.hf.engine.drafts.sparse import SparseSelf
-from kvops.hf.model import facts
+from kvops.hf.model import facts, internals
 
 Setting = bool | Literal["lookup", "self"]
 
@@ -29,6 +29,6 @@ class Sources(NamedTuple):
         each = list[Source]()
         if drafts in (True, "lookup"):
             each.append(Lookup(facts.vocabulary_size(model)))
-        if drafts in (True, "self"):
+        if drafts in (True, "self") and not internals.is_recurrent(model):  # every pass reads its whole state
             each.append(SparseSelf(optional=drafts is True))
         return cls(each, isinstance(drafts, str))
