@@ -8,6 +8,7 @@ import kvops.hf
 from tests.hf.batch.checks import tokens_of
 from tests.hf.batch.test_drafts import each_kind, letters
 from tests.hf.checks import Recorder, falls_back, fresh, no_fallback
+from tests.hf.families import member
 from tests.hf.models import prompt, tiny
 from tests.hf.test_vision import with_image
 
@@ -38,6 +39,12 @@ def test_greedy_tokens_and_streams_are_stocks(paged_steps, ends, drafts):
     ours = kvops.hf.generate(model, **options, drafts=drafts, streamer=streams[0])
     assert torch.equal(ours, model.generate(**options, streamer=streams[1]))
     assert streams[0].seen == streams[1].seen and drafted(paged_steps)
+
+
+def test_a_hybrids_tokens_are_stocks(paged_steps):
+    model, options = member("qwen3_5_text"), prompt(padded=True) | REPEATS
+    assert torch.equal(kvops.hf.generate(model, **options, drafts="lookup"), model.generate(**options))
+    assert drafted(paged_steps)
 
 
 def test_samples_are_the_engines_and_follow_torchs_seed(paged_steps):
