@@ -72,8 +72,9 @@ def convolve(out, x, weight, bias, descriptor, first_piece, x_stride, C: tl.cons
     if piece.target >= 0:
         count = 1 if C.tile_tokens == 1 else piece.left
         last = count - C.width + tl.arange(0, C.tile_state)[:, None]
-        lacks_from = tl.where(piece.source == piece.target, 0, -piece.position)
-        written = exists & (last >= lacks_from) & (last < count)
+        # A slot that is written in place has the earlier inputs already.
+        oldest = tl.where(piece.source == piece.target, 0, -piece.position)
+        written = exists & (last >= oldest) & (last < count)
         last_inputs = load_inputs(last, written, x, x_stride, state, piece, C)
         tl.debug_barrier()  # the target slot may be the source slot, so finish reading before writing
         target = slot_at(descriptor, piece.target, C.dtype) + (piece.position + last) % C.ring * C.channels

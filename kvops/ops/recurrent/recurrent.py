@@ -66,9 +66,8 @@ class Convolution(NamedTuple):
         """The torch back end: the output for the sequence with this first `piece`. Updates its raw `slot`."""
         x, ring = self.x[piece.first :][: piece.left], self.format().view(slot)
         before = reference.last_inputs(ring, piece.position, self.weight.shape[1] - 1)
-        ring[reference.places(piece.position, piece.position + len(x), len(ring))[-len(ring) :]] = x[
-            -len(ring) :
-        ]
+        end, kept = piece.position + len(x), x[-len(ring) :]
+        ring[reference.places(end - len(kept), end, len(ring))] = kept
         return reference.convolve(x, before, *self[1:])
 
 
