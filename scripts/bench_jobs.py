@@ -107,6 +107,7 @@ def all_cases() -> Iterator[Case]:
     for job in WORKLOADS:
         measure = partial(drafts.measure_on_noise, QWEN_06B, job)
         yield Case(f"drafts, random 0.6B, {job}", "kvops", "drafts on noise", measure)
+    yield Case("drafts, a hybrid's check", "kvops", "check", partial(drafts.measure_check, HYBRID_4B))
     for (name, job), entry_point in ENTRY_POINTS.items():
         measure = partial(batch_jobs.measure_entry_point, job, entry_point)
         yield Case(f"entry, {name} ({job})", "kvops", "entry", measure)

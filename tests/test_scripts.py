@@ -21,7 +21,7 @@ from tests.processes import Python, output_of
         ("bench_jobs", "^calls.*(beams:|assistant|prefix|repeats|latent|1 x 128, bfloat16)"),
         ("bench_jobs", "^decode.*(8 x 8192, padded|LoRA.*fused|hook)"),
         ("bench_jobs", "^(scoring|schema|images)"),
-        pytest.param("bench_jobs", "^drafts.*(8, repeat|8, 32 long|short)", marks=pytest.mark.hub),
+        pytest.param("bench_jobs", "^drafts.*(8, repeat|8, 32 long|short|check)", marks=pytest.mark.hub),
         ("bench_kernels", "^linear.* x 1|^recurrent.* 16 x|^latent"),
         ("bench_kernels", r"^cliff|^sweep \d\d?: "),
         ("eval_quality", "outliers"),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import kvops.hf
+from kvops.hf.engine.drafts.costs import graph_size
 from lib import batch_jobs, engines, models, real_text
 from lib.engines import Results, Tokens
 from lib.harness import GPU, free_memory, timed
@@ -25,6 +26,7 @@ TEXT_JOBS: dict[str, Callable[[], TextJob]] = {
     "128 long rows": partial(real_text.long_source, 128),
 }
 NO_DRAFTS, VLLM_DRAFTS, TOKENS_A_SECOND = "drafts=False", "vLLM with drafts", "tokens a second"
+CHECKED_ROWS, CHECKED_DRAFTS, CHECKS = 16, 4, 45 if GPU else 1
 MIN_SECONDS = 0.9  # a shorter call is repeated, with drafts and without in turns, and its median counts
 
 _widened = lru_cache(maxsize=1)(models.widened_smollm2)
@@ -81,6 +83,27 @@ def measure_text_job_on_vllm(times: int, name: str, engine: str) -> Results:
     runs = [timed(partial(generate, prompts, job)) for prompts in job.calls]
     tokens = sum(len(answer) for _, answers in runs for answer in answers)
     return {TOKENS_A_SECOND: {engine: tokens / sum(seconds for seconds, _ in runs)}}
+
+
+@torch.no_grad()
+def measure_check(model_name: str) -> Results:
+    """A pass on CHECKED_ROWS rows, with CHECKED_DRAFTS drafts each that are all kept, and with none."""
+    model = models.cached_model(model_name)
+    with kvops.hf.Engine(model, drafts=False, max_new_tokens=2, eos_token_id=[]) as engine:
+        for prompt in torch.randint(model.config.vocab_size, (CHECKED_ROWS, 512 if GPU else 9)).tolist():
+            engine.add(prompt)
+        engine.step()
+        backend: Any = engine._backend
+        running = backend.sequences()
+
+        def milliseconds(count: int) -> float:
+            ids = torch.zeros(count * len(running), dtype=torch.int64, device=model.device)
+            step = [*running], [*running.values()], [count] * len(running), ids, int(graph_size(len(ids)))
+            run = partial(backend._passes.decode_runs, *step)
+            run(), run()
+            return 1000 * timed(lambda: [len(run()) for _ in range(CHECKS)])[0] / CHECKS
+
+        return {"ms a pass": {NO_DRAFTS: milliseconds(1), "kvops": milliseconds(1 + CHECKED_DRAFTS)}}
 
 
 def measure_on_noise(model_name: str, job: str) -> Results:
