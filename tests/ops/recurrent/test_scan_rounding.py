@@ -1,4 +1,4 @@
-"""The delta rule's prompt kernels on repetitive text, where a chunk's rounding errors add up with one sign.
+"""The delta rule's kernels on repetitive text, where rounding errors add up with one sign.
 
 The exact result is the recurrence in fp64. The yardstick is the error of transformers' own chunked rule.
 """
@@ -13,7 +13,7 @@ from transformers.models.olmo_hybrid import modeling_olmo_hybrid
 from kvops.ops.recurrent import reference
 from kvops.ops.recurrent.recurrent import Rule, Scan
 from kvops.paged.engine_cache import EngineCache
-from tests.helpers import DEVICE, mostly_slow, randn
+from tests.helpers import DEVICE, GPU, mostly_slow, randn
 
 stock_delta_rule = inspect.unwrap(modeling_olmo_hybrid.torch_chunk_gated_delta_rule)
 DECAYS = [1e-4, 1e-2]  # a head's -g
@@ -28,7 +28,9 @@ PATTERNS = {
 }
 
 
-def check_error(beta, beta_scale, keys, values=None, *, tokens=256, key_dim=64, dtype=torch.bfloat16):
+def check_error(
+    beta, beta_scale, keys, values=None, *, tokens=256, step=None, key_dim=64, dtype=torch.bfloat16
+):
     """On these PATTERNS of keys and values, kvops errs at most four times as much as transformers."""
     heads = len(DECAYS)
     q, k = (PATTERNS[keys](randn(tokens, heads, key_dim)) for _ in range(2))
@@ -37,9 +39,12 @@ def check_error(beta, beta_scale, keys, values=None, *, tokens=256, key_dim=64, 
     beta_logits, ones = dt + torch.tensor(beta / beta_scale).logit().item(), torch.ones_like(a_log)
 
     cache = EngineCache([None], DEVICE, recurrent=1)
-    with cache.step([cache.sequence()], tokens):
-        cache.append(0, *[k[None, None, :, 0, :16]] * 2)
-        ours = cache.advance(0, Scan(q, k, v, dt, beta_logits, a_log, ones, ones, Rule(True, beta_scale)))
+    sequence, results = cache.sequence(), []
+    for inputs in zip(*(x.split(step or tokens) for x in (q, k, v, dt, beta_logits)), strict=True):
+        with cache.step([sequence], len(inputs[0])):
+            cache.append(0, *[inputs[1][None, None, :, 0, :16]] * 2)
+            results.append(cache.advance(0, Scan(*inputs, a_log, ones, ones, Rule(True, beta_scale))))
+    ours = torch.cat(results)
 
     g = -a_log.exp() * functional.softplus(dt.float() + ones)
     operands = q, k, v, g, beta_scale * beta_logits.float().sigmoid()
@@ -71,6 +76,11 @@ def test_repeated_tokens(on_kernels, beta, beta_scale, keys):
 @pytest.mark.parametrize("beta", mostly_slow([1.9, 0.99, 1.999]))
 def test_one_key_with_values_that_contradict_each_other(on_kernels, beta, keys, values):
     check_error(beta, 2.0, keys, values)
+
+
+@pytest.mark.slow
+def test_errors_do_not_add_up_as_logs_are_folded(on_kernels):
+    check_error(1.999, 2.0, "equal", tokens=2000 if GPU else 160, step=8)
 
 
 @pytest.mark.slow
