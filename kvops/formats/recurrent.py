@@ -66,8 +66,12 @@ class ConvolutionFormat(NamedTuple):
     device: torch.device
 
     @property
+    def ring(self) -> int:
+        return self.width + MAX_RUN
+
+    @property
     def page_bytes(self) -> int:
-        return round_up((self.width + MAX_RUN) * self.channels * self.dtype.itemsize, VECTOR_BYTES)
+        return round_up(self.ring * self.channels * self.dtype.itemsize, VECTOR_BYTES)
 
     @property
     def offsets(self) -> list[int]:
@@ -75,7 +79,7 @@ class ConvolutionFormat(NamedTuple):
 
     def view(self, slot: torch.Tensor) -> torch.Tensor:
         """The ring in a slot's raw memory, uint8 [page_bytes]."""
-        return _typed(slot, (self.width + MAX_RUN, self.channels), self.dtype)
+        return _typed(slot, (self.ring, self.channels), self.dtype)
 
 
 class ScanSlot(NamedTuple):

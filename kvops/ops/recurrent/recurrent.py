@@ -169,10 +169,11 @@ def _plan_convolution(
     """A step's convolution launches: one for the runs' pieces and one for the prompts', if any."""
     x = Layout(*x_signature)
     gpu, channels, types = hardware(x.device), x.shape[1], kernels.elements.TYPES
+    ring = ConvolutionFormat(width, channels, x.dtype, x.device).ring
 
     def launch(first: int, count: int, tokens: int, tile: int) -> kernels.launch.Launch:
         tile = min(gpu.tile(tile), power_of_two(channels))
-        shape = channels, width, has_bias, silu, tokens, tile, power_of_two(width), width + MAX_RUN
+        shape = channels, width, has_bias, silu, tokens, tile, power_of_two(width), ring
         config = kernels.recurrent.convolution.Config(types[x.dtype], types[weight_dtype], _grain(x), *shape)
         bound = {"first_piece": first, "x_stride": x.strides[0], "C": config, "CHAINED": gpu.chains_launches}
         return kernels.launch.Launch(
