@@ -11,7 +11,7 @@ import kvops.hf
 from kvops.hf.engine import scheduler
 from kvops.hf.layers import mixers
 from kvops.paged.engine_cache import EngineCache
-from tests.helpers import DEVICE, mostly_slow
+from tests.helpers import DEVICE, GPU, mostly_slow
 from tests.hf.batch.checks import Stock, alone, check_batch, drain, page_bytes, ragged, text, tokens_of
 from tests.hf.checks import Recorder, falls_back, no_fallback
 from tests.hf.families import member
@@ -152,19 +152,22 @@ def test_lora_on_the_projections(paged_steps, name):
 def test_in_bf16_it_is_about_as_close_to_fp32_as_stock(on_kernels, name):
     every_expert = {"num_experts_per_tok": 4} if hasattr(member(name).config, "num_experts_per_tok") else {}
     exact = member(name, **every_expert)  # so that no rounding tips a choice between two
-    model, ids = copy.deepcopy(exact).bfloat16(), torch.tensor([text(70, i) for i in range(2)], device=DEVICE)
+    model, count = copy.deepcopy(exact).bfloat16(), 2000 if GPU else 3
+    texts = torch.tensor([text(70 + count, i) for i in range(2)], device=DEVICE)
+    ids = texts[:, :70]
 
     def logits(generate):
         found = []
 
         def force(input_ids, scores):
             found.append(scores.clone())
-            return torch.zeros_like(scores).index_fill_(1, ids[0, len(found), None], 1)
+            return torch.zeros_like(scores).scatter_(1, texts[:, input_ids.shape[1], None], 1)
 
-        generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=3, logits_processor=[force])
-        return torch.stack(found)
+        generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, logits_processor=[force])
+        return torch.stack(found, 1)
 
-    expected = logits(exact.generate)
+    with torch.no_grad():
+        expected = exact(texts).logits[:, 69:-1]
     ours = logits(lambda *args, **x: kvops.hf.generate(model, *args, **x))
     assert (ours - expected).norm() <= 2 * (logits(model.generate) - expected).norm()
 
