@@ -37,8 +37,9 @@ def load_inputs(token, live, x, x_stride, state, piece, C: tl.constexpr):
     An input from before this step is in the ring `state`, and one from before the sequence is 0.
     """
     position = piece.position + token
-    new = load_float(x + multiple(int64(token) * x_stride, C.grain), live & (token >= -piece.done))
-    old = load_float(state + position % C.ring * C.channels, live & (token < -piece.done) & (position >= 0))
+    in_ring = (token < 0) & (token < -piece.done)  # the first test lets the compiler drop most of the loads
+    new = load_float(x + multiple(int64(token) * x_stride, C.grain), live & ~in_ring)
+    old = load_float(state + position % C.ring * C.channels, live & in_ring & (position >= 0))
     return new + old
 
 
