@@ -61,8 +61,7 @@ def inline(fn):
 
 def _interpreted_range(start, stop, step=1):
     """The interpreter's `tl.range`. Triton 3.6's own fails on a run-time bound under numpy 2.4."""
-    # Triton 3.6 cannot turn a run-time bound into an int under numpy 2.4.
-    start = start + tl.zeros_like(stop)
+    start = start + 0 * stop
     while start < stop:
         yield start
         start = start + step

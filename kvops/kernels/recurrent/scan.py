@@ -8,9 +8,9 @@ For each head and token, with the state S of shape [value_dim, key_dim]:
 Mamba 2's update is `u = dt * v`. The delta rule's is `u = beta * (v - exp(g) * S k)`, with q and k
 L2-normalized.
 
-Decode takes one token at a time, in `scan_run`, which logs each u and k and seldom writes S. Prefill takes a
-chunk at a time (Yang et al., 2024), in two launches: `mix_chunk` computes the intra-chunk matrices, which
-need no state, and `scan_chunks` carries the state from chunk to chunk with a few matmuls each.
+Decode, in `run.py`, logs each u and k and seldom writes S. Prefill takes a chunk at a time (Yang et al.,
+2024), in two launches: `mix_chunk` computes the intra-chunk matrices, which need no state, and `scan_chunks`
+carries the state from chunk to chunk with a few matmuls each.
 
 `kvops.formats.recurrent` defines runs, pieces and slots.
 """
@@ -25,7 +25,15 @@ from kvops.kernels.elements import convert, load_float, multiple, pointer
 from kvops.kernels.interpreter import dot, inline, int64, loop
 from kvops.kernels.launch import chain
 from kvops.kernels.recurrent.pieces import PIECE_TOKENS, load_piece
-from kvops.kernels.recurrent.state import MAX_LAG, apply_log, load_state, log_token, program_tile, store_state
+from kvops.kernels.recurrent.state import (
+    Tile,
+    fold_log,
+    load_folded,
+    load_state,
+    program_tile,
+    store_folded,
+    store_state,
+)
 
 NORM_EPS = tl.constexpr(1e-6)
 # The per-token scales that `mix_chunk` hands to `scan_chunks`: for S q, for S k, for the token's update of
@@ -39,6 +47,7 @@ class Config:
     operand: Any  # the dtype of the matmuls' operands
     split: bool  # whether an fp32 matrix enters a matmul as a high and a low operand, for twice the precision
     intermediate: Any  # the dtype of computed matrices that enter a matmul: fp32 if `split`, else `operand`
+    bf16x6: bool  # whether decoding multiplies fp32 on matrix units, as three bf16 terms each
     a_log_dtype: Any
     dt_bias_dtype: Any
     skip_dtype: Any
@@ -51,7 +60,8 @@ class Config:
     beta_scale: float
     dt_min: float
     dt_max: float
-    tile_keys: int
+    tile_keys: int  # `key_dim` rounded up to a power of two
+    block_keys: int  # columns of the state that decoding and folding take at once
     tile_values: int
     chunk: int  # tokens in a chunk; divides PIECE_TOKENS
     folded_start: int  # this and the next three are the bytes at which a slot's arrays start
@@ -118,55 +128,6 @@ def gates(dt, beta, a_log, dt_bias, token, head, live, p, C: tl.constexpr):
             1 + tl.exp(-load_float(pointer(beta, C.dtype) + int64(token) * p.beta + head, live))
         )
     return tl.where(live, g, 0.0), tl.where(live, step, 0.0)
-
-
-@triton.jit
-def scan_run(
-    out, q, k, v, dt, beta, a_log, dt_bias, skip, descriptor, p, C: tl.constexpr, CHAINED: tl.constexpr
-):
-    """The decode step: takes each run's tokens in turn, writes their outputs, and logs their updates.
-
-    A program reads one tile of one head's state once, however long the run. It writes the tile only when the
-    log is full, or when the sequence moves to a slot of its own.
-    """
-    index, tile = program_tile(C)
-    head, has_value, has_key = tile.head, tile.value < C.value_dim, tile.key < C.key_dim
-    chain(CHAINED)
-
-    piece = load_piece(descriptor, index)
-    if piece.done > 0:  # a graph has programs for every token, and those of a run's first do all the work
-        return
-    state, folded = load_state(descriptor, piece.source, tile, C)
-    if (piece.source != piece.target) | (piece.position + piece.left - folded > MAX_LAG):
-        state = apply_log(state, folded, piece.settled, descriptor, piece.source, tile, C)
-        folded = piece.settled
-        store_state(state, folded, descriptor, piece.target, tile, C)
-    state = apply_log(state, folded, piece.position, descriptor, piece.source, tile, C)
-
-    first_key = head // (C.heads // C.key_heads) * C.key_dim
-    for i in loop(0, piece.left):
-        token = piece.first + i
-        query = load_float(vectors_at(q, token, p.q, first_key, C) + tile.key, has_key)
-        stored_key = tl.load(vectors_at(k, token, p.k, first_key, C) + tile.key, has_key, other=0.0)
-        key = convert(stored_key, C.dtype, tl.float32)
-        x = load_float(vectors_at(v, token, p.v, head * C.value_dim, C) + tile.value, has_value)
-        g, update_rate = gates(dt, beta, a_log, dt_bias, token, head, head >= 0, p, C)
-
-        state *= tl.exp(g)
-        if C.delta:
-            query *= tl.rsqrt((tl.sum(query * query, 0, keep_dims=True) + NORM_EPS) * C.key_dim)
-            key_scale = tl.rsqrt(tl.sum(key * key, 0, keep_dims=True) + NORM_EPS)
-            update = update_rate * key_scale * (x - key_scale * tl.sum(state * key, 0, keep_dims=True))
-        else:
-            update = update_rate * x
-        state += update * key
-        y = tl.sum(state * query, 0, keep_dims=True)
-        if not C.delta:
-            y += x * load_float(pointer(skip, C.skip_dtype) + head, head >= 0)
-
-        log_token(update, g, stored_key, piece.position + i, descriptor, piece.target, tile, C)
-        at = vectors_at(out, token, C.heads * C.value_dim, head * C.value_dim, C) + tile.value
-        tl.store(at, convert(y, tl.float32, C.dtype), has_value)
 
 
 @inline
@@ -295,12 +256,17 @@ def scan_chunks(
     A program holds one tile of one head's state for all of the sequence's tokens in this step.
     """
     index, tile = program_tile(C)
-    head, value = tile.head, tile.value
+    head, key = tile.head, tl.arange(0, C.tile_keys)[:, None]
+    value = tile.first_value + tl.arange(0, C.tile_values)[None, :]
     chain(CHAINED)
 
     piece = load_piece(descriptor, first_piece + index)
-    state, folded = load_state(descriptor, piece.source, tile, C)
-    state = apply_log(state, folded, piece.position, descriptor, piece.source, tile, C)
+    slot, transposed = piece.source, Tile(head, tile.first_value, value)
+    folded = load_folded(descriptor, slot, tile, C)
+    if folded < piece.position:
+        fold_log(folded, piece.position, descriptor, piece, tile, C)
+        slot = piece.target
+    state = load_state(descriptor, slot, transposed, key, C)  # [tile_keys, tile_values]
     for start in loop(0, piece.left, C.chunk):
         position = start + tl.arange(0, C.chunk)
         token, live = piece.first + position, position < piece.left
@@ -330,4 +296,5 @@ def scan_chunks(
             pointer(scales, tl.float32) + (int64(piece.first + start) * C.heads + head) * NUM_SCALES
         )
         state = matmul_add(state * tl.load(first_token_scales + STATE_DECAY), tl.trans(keys), update, C)
-    store_state(state, piece.position + piece.left, descriptor, piece.target, tile, C)
+    store_state(state, descriptor, piece.target, transposed, key, C)
+    store_folded(piece.position + piece.left, descriptor, piece.target, tile, C)

@@ -34,7 +34,7 @@ from kvops.ops.recurrent import reference
 MAX_WIDTH = 16  # taps of the widest convolution that the kernel takes
 MAX_KEY_DIM = 256  # a scan holds a whole key in one tile
 DECODE_CHANNELS, PROMPT_CHANNELS = 512, 64  # channels in a convolution's tile
-DECODE_STATE = 2048  # state elements in a decode tile: one warp's, so a sum along a key needs no barrier
+DECODE_VALUES, BLOCK_KEYS = 64, 32  # a decode program's rows of the state, and its columns at a time
 PROMPT_STATE = 8192  # state elements in a prefill tile with 16-bit operands; half as many with fp32
 
 Launches = Callable[..., None]
@@ -211,6 +211,7 @@ def _plan_scan(
         operand=types[operand],
         split=split,
         intermediate=types[intermediate],
+        bf16x6=gpu.matrix_units,
         a_log_dtype=a_log,
         dt_bias_dtype=dt_bias,
         skip_dtype=skip,
@@ -224,6 +225,7 @@ def _plan_scan(
         dt_min=rule.dt_limit[0],
         dt_max=rule.dt_limit[1],
         tile_keys=tile_keys,
+        block_keys=max(min(gpu.tile(BLOCK_KEYS), tile_keys), 16),
         chunk=chunk,
         folded_start=folded,
         updates_start=updates,
@@ -236,10 +238,13 @@ def _plan_scan(
         bound = {"p": strides, "C": config(tile_values=tile_values), "CHAINED": gpu.chains_launches}
         return kernels.launch.Launch(kernel, device, programs, **bound, **more)
 
-    tile = max(min(gpu.tile(DECODE_STATE) // tile_keys, power_of_two(value_dim)), 16)
-    programs, warps = decodes * heads * cdiv(value_dim, tile), cdiv(16 * tile_keys, DECODE_STATE)
-    warps *= 4 if operand == torch.float32 else 1  # or the log's product, with no matrix units, would spill
-    scan_run = launch(kernels.recurrent.scan.scan_run, programs, tile, num_warps=warps)
+    tile = max(min(gpu.tile(DECODE_VALUES), power_of_two(value_dim)), 16)
+    # Left to itself the compiler takes more registers, so that fewer programs have loads in flight.
+    options = {"maxnreg": 128} if operand == torch.bfloat16 and gpu.capability else {}
+    options["num_warps"] = 2 if gpu.matrix_units else 4
+    scan_run = launch(
+        kernels.recurrent.run.scan_run, decodes * heads * cdiv(value_dim, tile), tile, **options
+    )
     if not prompts:
         return scan_run
     chunks = (prompts + later_pieces) * (PIECE_TOKENS // chunk)
