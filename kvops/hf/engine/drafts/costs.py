@@ -20,7 +20,7 @@ from kvops.hf.engine.pages import Paged
 from kvops.hf.model import facts, ranks
 
 # The numbers of tokens to which a round is padded. Each is a bucket of the decode graphs, which rounds share.
-GRAPH_SIZES = np.array([4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024])
+GRAPH_SIZES = np.array([4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024])
 MAX_TOKENS = int(GRAPH_SIZES[-1])
 
 
