@@ -152,7 +152,9 @@ def time_recurrent(kind: str, rows: int, tokens: int, fla: bool) -> Row:
         check_first_row(peer(states[0]), "fla")
         timer = harness.device_time if tokens == 1 else harness.eager_device_time
         row["fla"] = timer(peer, [[x] for x in states])
-    return row | ({"MiB": nbytes / 2**20} if tokens <= MAX_RUN else {})
+    if isinstance(operation, Scan) and tokens <= MAX_RUN:
+        row["floor"] = 1e6 * rows * operation.format().starts()[1] / BYTES_PER_SECOND  # reads the matrices
+    return row
 
 
 def flashinfer_latent_peer(q: torch.Tensor, latent: torch.Tensor, k_rope: torch.Tensor) -> Peer:

@@ -115,7 +115,7 @@ def measure_job(model_name: str, job: str, engine: str) -> Results:
         else:
             run(work._replace(new_tokens=[4] * len(work.prompts)))
         if job == "single":
-            return {"ms a token": {engine: median_if_short(ms_a_token)}}
+            return {"ms a token": {engine: statistics.median(ms_a_token() for _ in range(3 if GPU else 1))}}
         seconds = {engine: median_if_short(partial(run, work))}
     if engine == "kvops" and model_name in (QWEN_06B, QWEN_8B):  # the floor assumes a dense model
         seconds["floor"] = sum(work.floors(model).values())

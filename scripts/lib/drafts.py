@@ -112,7 +112,7 @@ def measure_on_noise(model_name: str, job: str) -> Results:
     work = make_workload(job, vocab := model.config.vocab_size)
     peers = {name: engines.via_generate_batch(model, drafts=name == "kvops") for name in ("kvops", NO_DRAFTS)}
     times: dict[str, list[float]] = {name: [] for name in peers}
-    while len(times["kvops"]) < 2 or (GPU and sum(times["kvops"][1:]) < MIN_SECONDS):  # one turn warms up
+    while len(times["kvops"]) < 2 or (GPU and sum(times["kvops"][1:]) < 3 * MIN_SECONDS):  # one warms up
         for name, generate in peers.items():
             times[name].append(batch_jobs.time_workload(generate, vocab, work))
     rates = {name: sum(work.new_tokens) / statistics.median(each[1:]) for name, each in times.items()}
