@@ -150,7 +150,7 @@ def load_operands(stored, live, strides, X: tl.constexpr, C: tl.constexpr):
     for i in tl.static_range(len(parts)):
         if X.dtype.is_fp8():
             operands += (from_fp8(parts[i], X.dtype, C.native_fp8).to(C.dot_type),)
-        elif C.quantized:
+        elif C.eight_bits:
             operands += (from_int8(parts[i], C.ptx).to(C.dot_type),)
         else:
             operands += (convert(parts[i], X.dtype, C.dot_type),)
@@ -194,7 +194,7 @@ def value_scales(scales, live, C: tl.constexpr):
 @inline
 def prepare_center_queries(q, C: tl.constexpr):
     """The queries in the form that `dequantize_scores` multiplies by centers. Done once, before the loop."""
-    return query_terms(q, C.q.dtype) if C.quantized else q
+    return query_terms(q, C.q.dtype) if C.eight_bits else q
 
 
 @inline

@@ -83,7 +83,7 @@ def head_of(k, v, row, kv_head, p, C: tl.constexpr):
     else:
         keys, values = pointer(k, K.dtype, K.grain), pointer(v, V.dtype, V.grain)
         capacity, key_scales, value_scales = p.keys, keys, values  # never used
-    key_centers = centers(k) if C.quantized else keys
+    key_centers = centers(k) if C.eight_bits else keys
     key = tl.arange(0, C.keys)
     keys += (
         offset(row, p.k_strides[0], K) + offset(kv_head, p.k_strides[1], K) + offset(key, p.k_strides[2], K)
@@ -124,7 +124,7 @@ def locate(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.const
     # A tile lies within one run of scales.
     scale = multiple(scale_offset(slot, head.flat_head, head.flat_heads), C.keys) + tl.arange(0, C.keys)
     runs = stored.centers
-    if C.quantized:
+    if C.eight_bits:
         runs += center_offset(slot, head.flat_head, head.flat_heads, X.dim)
         runs += center_offset(center_keys(C.keys), 0, head.flat_heads, X.dim)
     return Stored(stored.vectors + offset(slot, strides[2], X), stored.scales + scale, runs)

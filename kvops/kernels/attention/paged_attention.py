@@ -119,7 +119,7 @@ def head_of(at, span, kv_head, p, C: tl.constexpr):
         keys, values = pointer(at.k, K.dtype, K.grain), pointer(at.v, V.dtype, V.grain)
         key_scales, value_scales = keys, values  # never used
         table = pointer(at.table, C.table_type) + int64(span.table) * p.table_stride
-    key_centers = centers(at.k) + kv_head * K.dim if C.quantized else keys
+    key_centers = centers(at.k) + kv_head * K.dim if C.eight_bits else keys
     k = Stored(keys + offset(kv_head, p.k_strides[1], K), key_scales + kv_head * C.page_size, key_centers)
     v = Stored(values + offset(kv_head, p.v_strides[1], V), value_scales + kv_head * C.page_size, values)
     return Head(k, v, table, tl.cast(p.pages - 1, tl.uint32))
@@ -173,7 +173,7 @@ def locate(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.const
     Returns pointers to the tile's vectors [keys], their scales [keys] and its centers [CENTER_ROWS].
     """
     runs = stored.centers
-    if C.quantized:  # each page has one center. The stride of 8-bit pages is also their size in bytes.
+    if C.eight_bits:  # each page has one center. The stride of 8-bit pages is also their size in bytes.
         page = tl.where(center_keys(C.keys) == 0, found[0], found[len(found) - 1])
         runs += int64(page) * (X.page_stride // 2)  # in bf16 elements
     return Stored(

@@ -40,7 +40,7 @@ class Config:
     v: Operand
     result: Operand  # `v`, or for latent attention `k`
     latent: bool
-    quantized: bool
+    eight_bits: bool
     kv_heads: int
     group: int  # query heads for each KV head
     rows: int  # a tile of scores is [rows, keys]
@@ -174,7 +174,7 @@ def online_softmax(
     """
     K: tl.constexpr = C.k
     V: tl.constexpr = C.v
-    SCALED_FP16: tl.constexpr = C.quantized and C.dot_type == tl.float16
+    SCALED_FP16: tl.constexpr = C.eight_bits and C.dot_type == tl.float16
     first_tile, last_tile = tiles
     found = LOOK_UP(source, first_tile * C.keys, key_range, C)
     q, factor = prepare_queries(queries[0], p.scale, C)
@@ -200,13 +200,13 @@ def online_softmax(
         v = LOCATE(source, source.v, first_key, here, p.v_strides, V, C)
         keys = load_operands(k, live, p.k_strides, K, C)
         score = products(q, keys, C)  # [rows, keys]
-        if C.quantized:
+        if C.eight_bits:
             score, scaling = dequantize_scores(
                 score, center_queries, k, v, first_key, key_range, live, p.k_strides, C
             )
         if C.latent:
             rest = products(q_rest, load_operands(v, live, p.v_strides, V, C), C)
-            if C.quantized:
+            if C.eight_bits:
                 rest = dequantize_rest_scores(rest, v)
             score = score * first_factor[:, None] + rest * rest_factor[:, None]
         if C.capped:
@@ -230,7 +230,7 @@ def online_softmax(
         peak, weight = new_peak, weight * decay + tl.sum(weights, 1)
         totals = decayed(totals, decay)
         values = load_values(v, keys, live, p.v_strides, C)
-        if C.quantized:
+        if C.eight_bits:
             totals = add_value_offsets(totals, weights, scaling, C)
             weights *= scaling.value_scale
         totals = add_weighted(totals, weights, values, C)

@@ -41,7 +41,7 @@ def softmax_fields(
         "v": operand(v),
         "result": operand(k if latent else v),
         "latent": latent,
-        "quantized": operands.quantized,
+        "eight_bits": operands.eight_bits,
         "kv_heads": k.shape[1],
         "group": q.shape[1] // k.shape[1],
         "rows": shape.rows,

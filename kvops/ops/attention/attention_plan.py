@@ -52,7 +52,7 @@ AttentionLaunch = Callable[[int, int, int, int, int, int, int], None]
 def count_splits(call: Call, tiles: int, shape: Shape, gpu: Hardware) -> int:
     """How many programs should share the keys of each of `tiles` query tiles, so as to fill the GPU."""
     wave = gpu.processors * shape.per_processor
-    if call.operands.quantized and call.q.shape[2] <= FEW_QUERIES:
+    if call.operands.eight_bits and call.q.shape[2] <= FEW_QUERIES:
         # Dequantizing makes the kernel compute-bound too, so a partly empty wave takes as long as a full one.
         for size in (wave, 2 * wave, 4 * wave, 8 * wave):
             if size // tiles * tiles >= max(LEAST_FILL * size, FULL * wave):

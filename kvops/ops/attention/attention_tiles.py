@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from kvops.devices import Hardware
-from kvops.formats.codec import SCALE_RUN, Codecs
+from kvops.formats.codec import SCALE_RUN, Codecs, EightBitCodec
 from kvops.formats.descriptor import RING_GRANULE
 from kvops.formats.layout import Layout, cdiv, power_of_two
 
@@ -52,8 +52,8 @@ class Operands(NamedTuple):
         return self.q.shape[3] != self.k.shape[3]
 
     @property
-    def quantized(self) -> bool:
-        return self.codecs[0].quantized
+    def eight_bits(self) -> bool:
+        return isinstance(self.codecs[0], EightBitCodec)
 
     @property
     def result_dim(self) -> int:
@@ -94,10 +94,10 @@ def is_decoding(operands: Operands, pairs: int, gpu: Hardware) -> bool:
     return pairs <= DECODE_ROWS and narrow and _width(operands, gpu) == 2
 
 
-def _decode_shape(loaded: int, quantized: bool, pairs: int, heads: int, gpu: Hardware) -> Shape:
+def _decode_shape(loaded: int, eight_bits: bool, pairs: int, heads: int, gpu: Hardware) -> Shape:
     """The tile shape for memory-bound decoding. `loaded` is a key's padded width plus a value's."""
     rows = max(power_of_two(pairs), 8)
-    if quantized:  # widening takes instructions, so more programs share a processor
+    if eight_bits:  # widening takes instructions, so more programs share a processor
         return Shape(rows, SCALE_RUN, 2 if loaded <= 256 else 4, 3, 4 if loaded <= 128 else 2)
     keys = min(DECODE_TILE // power_of_two(loaded), RING_GRANULE)
     # With heads to spare, smaller programs spread more evenly. Where `loaded` is 256, that pays only
@@ -122,13 +122,13 @@ def _hopper_shape(k_dim: int, v_dim: int, pairs: int, width: int) -> Shape:
     return Shape(64, 64 if widest <= 128 else 32, 4, stages, 2)
 
 
-def _general_shape(widest: int, pairs: int, width: int, quantized: bool, gpu: Hardware) -> Shape:
+def _general_shape(widest: int, pairs: int, width: int, eight_bits: bool, gpu: Hardware) -> Shape:
     """The tile shape where no tuned rule applies.
 
     `widest` is the padded head_dim, and `width` an element's bytes. The accumulator's registers bound the
     rows. fp32 gets few rows, since without matrix units every product is unrolled.
     """
-    most_rows = MIN_DOT if width == 4 else min(32 if quantized else 64, 16384 // widest)
+    most_rows = MIN_DOT if width == 4 else min(32 if eight_bits else 64, 16384 // widest)
     least_rows = 4 if width == 4 and gpu.capability else MIN_DOT  # only matrix units need 16
     rows = max(min(power_of_two(pairs), gpu.tile(most_rows), 256), least_rows)
     return Shape(rows, 32 if width == 4 else 64, 8 if rows * widest >= 16384 else 4, 3, 2)
@@ -140,7 +140,7 @@ def choose_shape(operands: Operands, pairs: int, gpu: Hardware, *, heads: int = 
     `heads` is the number of KV heads in the whole batch, each of which has that many pairs.
     """
     q, k, v, codecs = operands
-    width, quantized, latent = _width(operands, gpu), operands.quantized, operands.latent
+    width, eight_bits, latent = _width(operands, gpu), operands.eight_bits, operands.latent
     k_dim, v_dim = sum(part_widths(k, gpu)), sum(part_widths(v, gpu))
     if gpu.capability == 90 and all(codec.is_stored_as(q.dtype) for codec in codecs):
         if latent and width == 2 and k_dim + v_dim <= 512 + 64:
@@ -148,14 +148,14 @@ def choose_shape(operands: Operands, pairs: int, gpu: Hardware, *, heads: int = 
         if not latent and pairs > 32 and max(k_dim, v_dim) <= 256:
             return _hopper_shape(k_dim, v_dim, pairs, width)
     if is_decoding(operands, pairs, gpu):
-        shape = _decode_shape(k_dim + v_dim, quantized, pairs, heads, gpu)
+        shape = _decode_shape(k_dim + v_dim, eight_bits, pairs, heads, gpu)
         width = cdiv(codecs[0].bits, 8)  # tiles are queued as they are stored
     else:
-        shape = _general_shape(max(tile_dim(k), tile_dim(v)), pairs, width, quantized, gpu)
-    keys = max(min(gpu.tile(shape.keys), SCALE_RUN if quantized else RING_GRANULE), MIN_DOT)
+        shape = _general_shape(max(tile_dim(k), tile_dim(v)), pairs, width, eight_bits, gpu)
+    keys = max(min(gpu.tile(shape.keys), SCALE_RUN if eight_bits else RING_GRANULE), MIN_DOT)
     q_dim = k_dim + v_dim * latent
     shape = _fitted(shape._replace(keys=keys), k_dim, v_dim, q_dim, width, gpu)
-    if quantized and not gpu.matrix_units:
+    if eight_bits and not gpu.matrix_units:
         if q.dtype == torch.float32 and 2 * shape.keys * q_dim * width >= gpu.shared_bytes:
             raise ValueError(
                 f"q is fp32 and {q.shape[3]} wide: on 8-bit keys, this GPU's shared memory needs fp16 or bf16"

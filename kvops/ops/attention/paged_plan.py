@@ -179,7 +179,7 @@ def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
     shape, loaded = choose_shape(call.operands, pairs, gpu), call.k.shape[3] + call.v.shape[3]
     if not is_decoding(call.operands, pairs, gpu):
         return shape
-    if call.operands.quantized:
+    if call.operands.eight_bits:
         return shape._replace(stages=2, per_processor=4) if 128 < loaded <= 256 else shape
     if 128 < loaded < 256:
         return Shape(shape.rows, max(_at_most(32, gpu), MIN_DOT), warps=2, stages=3, per_processor=4)
