@@ -57,9 +57,12 @@ class Budget:
         if self._capacity_bytes() >= self.prefix_bytes:
             self._prefixes.evict_unused(lambda: not self._lacks_pages(list(map(operator.add, needs, spare))))
         self._try_to_grow(needs, spare)
-        if self._lacks_pages(needs) and self._trim(needs, IDLE):
+        # A prefix may hold few pages of the pool that lacks them, and many of another, which can then shrink.
+        while self._lacks_pages(needs):
+            self._prefixes.evict(lambda: not self._lacks_pages(needs) or bool(self._idle(needs, IDLE)))
+            if not (self._lacks_pages(needs) and self._trim(needs, IDLE)):
+                break
             self._try_to_grow(needs, spare)
-        self._prefixes.evict(lambda: not self._lacks_pages(needs))
         if self._lacks_pages(needs):  # even with every prefix evicted
             self._trim(least, 0)
             self._grow(least, None)
@@ -113,13 +116,14 @@ class Budget:
             if pages:
                 pool.grow(capacity + pages)
 
-    def _trim(self, needs: Sequence[int], idle: float) -> bool:
-        """Shrink each pool whose free pages beyond its need exceed the fraction `idle` of its capacity.
-
-        Returns whether any pool shrank.
-        """
+    def _idle(self, needs: Sequence[int], share: float) -> list[tuple[Pool, int]]:
+        """Each pool whose unneeded free pages exceed this `share` of its capacity, and their number."""
         spare = [(pool, pool.table.num_free - need) for pool, need in zip(self._pools, needs, strict=True)]
-        spare = [(pool, pages) for pool, pages in spare if pages > idle * pool.table.capacity]
+        return [(pool, pages) for pool, pages in spare if pages > share * pool.table.capacity]
+
+    def _trim(self, needs: Sequence[int], share: float) -> bool:
+        """Shrink the pools that are `_idle`, and return whether there were any."""
+        spare = self._idle(needs, share)
         for pool, pages in spare:
             self._shrink(pool, pool.table.capacity - pages)
         return bool(spare)
