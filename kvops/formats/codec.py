@@ -5,7 +5,7 @@ A codec says which arrays it stores (data, scales, centers) and what attention m
 
 - a subclass of `Codec` here, with an entry in `QUANTIZED`;
 - its encoding in plain torch, in `kvops/ops/codec_reference.py`;
-- its loading and storing of a tile, in `kvops/kernels/codec.py`.
+- its loading and storing of a tile, in `kvops/kernels/codec.py`, or for 4 bits in `nibbles.py` beside it.
 """
 
 from __future__ import annotations
@@ -16,10 +16,12 @@ import torch
 
 from kvops.formats.layout import Layout, cdiv
 
-FP8 = torch.float8_e4m3fn
+FP8, INT4 = torch.float8_e4m3fn, torch.int4  # type: ignore[attr-defined]  # torch's stubs lack int4
 LARGEST = {FP8: 448.0, torch.int8: 127.0}  # the largest magnitude of each 8-bit type
 MIN_SCALE = 2.0**-64  # keeps attention's weights, which carry 1 / scale, within fp32
 CENTER_RUN, CENTER_DTYPE = 32, torch.bfloat16
+NIBBLES, TOP_CODE = 4, 15  # the 4-bit codes in a 16-bit word, and the largest code
+MIN_STEP = 2.0**-126  # the least scale that 4-bit codes are computed with: its inverse is finite
 SCALE_RUN = 64  # a dense cache stores the scales of this many consecutive tokens of a head together
 FP16_MAX = 65504.0
 FP16_OVERSHOOT = FP16_MAX * 9 / 8  # how far rounding to 8 bits can carry an fp16 number
@@ -57,6 +59,7 @@ class _CodecFields(NamedTuple):
     stored: torch.dtype  # the cache's `dtype`
     read_dtype: torch.dtype  # the dtype that reading the cache returns
     centered: bool  # whether vectors may be stored relative to a center
+    by_channel: bool = False  # whether scales belong to a page's channels, rather than to tokens
 
 
 class Codec(_CodecFields):
@@ -146,8 +149,47 @@ class EightBitCodec(Codec):
         return torch.float32 if q_dtype == torch.float32 else torch.float16  # 8 bits widen fastest to fp16
 
 
+class FourBitCodec(Codec):
+    """int4, for whole pages that were first stored exactly. An element is `minimum + code * scale`.
+
+    Keys have a scale and a minimum for each channel of a page, so a few huge channels cost the others
+    nothing. Values have them for each token. Both numbers are in the input's type, and so have its range.
+    If a channel of keys or a token's values are not all finite, their minimum is NaN.
+
+    A 16-bit word holds four consecutive channels, the first in its lowest bits. Past head_dim, codes are 0.
+    """
+
+    __slots__ = ()
+    quantized = True
+
+    @classmethod
+    def for_input(cls, x: Layout, stored: torch.dtype, *, is_keys: bool) -> Codec:
+        return cls(x.shape[1], x.shape[3], stored, x.dtype, centered=False, by_channel=is_keys)
+
+    @property
+    def data(self) -> Array:
+        return Array(self.heads, cdiv(self.dim, NIBBLES), torch.int16, 1)
+
+    @property
+    def scales(self) -> Array:
+        """(scale, minimum) pairs."""
+        width, run = (2 * self.dim, CENTER_RUN) if self.by_channel else (2, 1)
+        return Array(self.heads, width, self.read_dtype, run)
+
+    @property
+    def bits(self) -> int:
+        return 4
+
+    def dot_dtype(self, q_dtype: torch.dtype) -> torch.dtype:
+        return self.widened().dot_dtype(q_dtype)
+
+
 Codecs = tuple[Codec, Codec]  # the keys' and the values'. `side` indexes it: 0 for keys, 1 for values
-QUANTIZED: dict[torch.dtype, type[Codec]] = {FP8: EightBitCodec, torch.int8: EightBitCodec}
+QUANTIZED: dict[torch.dtype, type[Codec]] = {
+    FP8: EightBitCodec,
+    torch.int8: EightBitCodec,
+    INT4: FourBitCodec,
+}
 
 
 def codec_class(dtype: torch.dtype | None) -> type[Codec]:

@@ -2,6 +2,7 @@
 
 A layer is one array of pages. A page holds the keys, then the values, each `[heads, PAGE_SIZE, head_dim]`.
 An 8-bit page goes on with the scales of each, `[heads, PAGE_SIZE]`, and the centers, `[heads, head_dim]`.
+A 4-bit page has words `[heads, PAGE_SIZE, head_dim / 4]` for each, and then their scales and minimums.
 So growing only extends the end, and one copy moves a page. Kernels find the array through the layer's
 descriptor, so a graph stays valid when the array moves.
 """
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvops.formats.codec import CENTER_RUN, Codecs, Encoded, arrays_of
+from kvops.formats.codec import CENTER_RUN, Array, Codecs, Encoded, arrays_of
 from kvops.formats.descriptor import CENTERS, KEY_SCALES, KEYS
 from kvops.formats.layout import VECTOR_BYTES, Layout, round_up
 
@@ -25,6 +26,8 @@ NO_WINDOW = 2**31 - 1
 STEP, PAGE_BYTES, ZERO, DESCRIPTOR_FIELDS = range(CENTERS + 1, CENTERS + 5)
 
 # A step's metadata is int32: a header, three arrays of one entry a token, the spans, and the page table.
+# No token is appended to a 4-bit page. There, POSITIONS lists the exact pages that the step rounds, and SLOTS
+# the pages that they go to, followed by -1.
 TOKENS, SPAN_COUNT, HEADER_FIELDS = range(3)
 POSITIONS, SLOTS, ORDER, SPANS = range(4)  # section `i` starts at HEADER_FIELDS + i * tokens
 
@@ -43,7 +46,9 @@ class Span(NamedTuple):
     stop: Any
     position: Any  # of the first query; later queries have consecutive positions
     window: Any
-    parent: Any  # a span with earlier keys that all these queries also attend to, or -1
+    # A span with earlier keys that all these queries also attend to, or -1. In a 4-bit layer the own spans
+    # are on its exact pages, and all their ancestors are in the metadata of its rounded pages.
+    parent: Any
     own: Any  # 1 for a sequence's own span, where the merge starts; 0 for a span of earlier keys
 
 
@@ -60,15 +65,22 @@ class PageFormat(NamedTuple):
     def offsets(self) -> list[int]:
         """Byte offsets in a page of the keys, the values, their scales and the centers; then its size."""
         sizes = [array.nbytes(PAGE_SIZE) if array else 0 for array in arrays_of(self.codecs)]
-        sizes[CENTERS] = round_up(sizes[CENTERS], 2 * VECTOR_BYTES)  # so that pages start on a memory sector
-        return list(accumulate(sizes, initial=0))
+        sector = 2 * VECTOR_BYTES  # each array starts on one
+        return list(accumulate((round_up(size, sector) for size in sizes), initial=0))
 
     @property
     def page_bytes(self) -> int:
         return self.offsets[-1]
 
+    def widened(self) -> "PageFormat":
+        """The format of a dequantized copy."""
+        return self._replace(codecs=(self.codecs[0].widened(), self.codecs[1].widened()))
+
     def layout(self, side: int) -> Layout:
-        """The keys (side 0) or the values (1), as [pages, heads, PAGE_SIZE, head_dim]."""
+        """The keys (side 0) or the values (1), as [pages, heads, PAGE_SIZE, head_dim].
+
+        In 4 bits the strides count words, of which a vector has fewer than head_dim.
+        """
         codec = self.codecs[side]
         heads, width, dtype, _ = codec.data
         strides = self.page_bytes // dtype.itemsize, PAGE_SIZE * width, width, 1
@@ -77,15 +89,13 @@ class PageFormat(NamedTuple):
     def views(self, pages: torch.Tensor, side: int) -> Encoded:
         """The keys' (side 0) or the values' (1) arrays, as views of `pages`, uint8 [pages, page_bytes].
 
-        Data and scales stay uint8, [pages, heads, PAGE_SIZE, bytes]. Centers are [pages, heads, head_dim].
+        Each is still uint8, as [pages, heads, bytes].
         """
         codec, offsets = self.codecs[side], self.offsets
 
-        def by_slot(field: int) -> torch.Tensor:
-            return pages[:, offsets[field] : offsets[field + 1]].unflatten(1, (codec.heads, PAGE_SIZE, -1))
+        def view(field: int, array: Array) -> torch.Tensor:
+            return pages.narrow(1, offsets[field], array.nbytes(PAGE_SIZE)).unflatten(1, (array.heads, -1))
 
-        centers = None
-        if array := codec.centers:
-            centers = pages[:, offsets[CENTERS] :].narrow(1, 0, array.nbytes(PAGE_SIZE))
-            centers = centers.view(array.dtype).unflatten(1, (array.heads, array.width))
-        return Encoded(by_slot(KEYS + side), by_slot(KEY_SCALES + side) if codec.scales else None, centers)
+        scales = view(KEY_SCALES + side, codec.scales) if codec.scales else None
+        centers = view(CENTERS, codec.centers) if codec.centers else None
+        return Encoded(view(KEYS + side, codec.data), scales, centers)

@@ -27,6 +27,7 @@ else:
         elements,
         launch,
         layers,
+        nibbles,
         pages,
         recurrent,
         sampling,

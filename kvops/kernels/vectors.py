@@ -1,6 +1,8 @@
 """Addressing query, key and value vectors in tiles, whatever their format. Attention and appends share it.
 
 A tile is a power of two wide, so attention holds a vector as a tuple of one or two parts: 96 as 64 and 32.
+Where a stored word holds several elements, a part may be cut into that many planes: of four, plane `i` has
+the channels `i`, `i + 4`, `i + 8` and so on.
 """
 
 from dataclasses import dataclass
@@ -46,6 +48,30 @@ def load_vectors(starts, live, strides, X: tl.constexpr):
         element = dim if X.unit else int64(dim) * strides[3]
         pointers = starts[:, None] + element[None, :]
         parts += (tl.load(pointers, live[:, None] & (dim < X.dim)[None, :], other=0.0),)
+    return parts
+
+
+@inline
+def split_planes(x):
+    """Cuts `x` [n, width] into four planes, [n, width / 4]."""
+    even, odd = tl.split(tl.reshape(x, [x.shape[0], x.shape[1] // 4, 2, 2]))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@inline
+def join_planes(planes, PLANES: tl.constexpr):
+    """Joins each PLANES consecutive tiles of the tuple `planes` into one. Returns a tuple."""
+    parts = ()
+    for i in tl.static_range(0, len(planes), PLANES):
+        if PLANES == 4:
+            even, odd = tl.interleave(planes[i], planes[i + 2]), tl.interleave(planes[i + 1], planes[i + 3])
+            parts += (tl.interleave(even, odd),)
+        elif PLANES == 2:
+            parts += (tl.interleave(planes[i], planes[i + 1]),)
+        else:
+            parts += (planes[i],)
     return parts
 
 

@@ -1,6 +1,7 @@
 """The codecs in plain torch: the back end where Triton cannot run. Nothing here checks an argument."""
 
 import torch
+from torch.nn.functional import pad
 
 from kvops.formats.codec import (
     CENTER_DTYPE,
@@ -10,6 +11,9 @@ from kvops.formats.codec import (
     FP16_OVERSHOOT,
     LARGEST,
     MIN_SCALE,
+    MIN_STEP,
+    NIBBLES,
+    TOP_CODE,
     Codec,
     Encoded,
 )
@@ -90,22 +94,58 @@ def write_slots(codec: Codec, pages: Encoded, slots: torch.Tensor, x: torch.Tens
     """Encode `x`, [tokens, heads, head_dim], into `slots` [tokens] of `pages`, from `PageFormat.views`."""
     page, offset, centers = slots // PAGE_SIZE, slots % PAGE_SIZE, None
     if pages.centers is not None:
-        pages.centers[page[offset == 0]] = as_center(x[offset == 0])
-        centers = pages.centers[page]
+        pages.centers[page[offset == 0]] = _as_bytes(as_center(x[offset == 0]))
+        centers = pages.centers[page].view(CENTER_DTYPE)
     if pages.scales is not None:
         x, scales = quantize(x, codec.stored, centers)
-        pages.scales[page, :, offset] = _as_bytes(scales[..., None])
-    pages.data[page, :, offset] = _as_bytes(x.to(codec.stored))
+        _by_slot(pages.scales)[page, :, offset] = _as_bytes(scales[..., None])
+    _by_slot(pages.data)[page, :, offset] = _as_bytes(x.to(codec.stored))
 
 
 def read_slots(codec: Codec, pages: Encoded, slots: torch.Tensor) -> torch.Tensor:
     """The inverse of `write_slots`: a copy, [tokens, heads, head_dim], in fp32 if it was quantized."""
     page, offset = slots // PAGE_SIZE, slots % PAGE_SIZE
-    x = pages.data[page, :, offset].view(codec.stored)
+    x = _by_slot(pages.data)[page, :, offset].view(codec.stored)
     if pages.scales is None:
         return x
-    scales = pages.scales[page, :, offset].view(torch.float32)[..., 0]
-    return dequantize(x, scales, None if pages.centers is None else pages.centers[page])
+    scales = _by_slot(pages.scales)[page, :, offset].view(torch.float32)[..., 0]
+    return dequantize(x, scales, None if pages.centers is None else pages.centers[page].view(CENTER_DTYPE))
+
+
+def write_rounded(codec: Codec, pages: Encoded, numbers: torch.Tensor, x: torch.Tensor) -> None:
+    """Round `x`, [count, heads, PAGE_SIZE, head_dim], to 4 bits, in the `pages` with these `numbers`."""
+    assert pages.scales is not None
+    x, axis, dtype = x.float(), 2 if codec.by_channel else 3, codec.read_dtype
+    low = x.where(x.isfinite(), torch.inf).amin(axis, keepdim=True)
+    high = x.where(x.isfinite(), torch.inf).amax(axis, keepdim=True)
+    # Cutting the scale's mantissa, rather than rounding it, keeps the top code within the type's range.
+    kept_bits = -round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)
+    scale = (((high - low) * (1 / TOP_CODE)).view(torch.int32) & kept_bits).view(torch.float32).to(dtype)
+    steps = (x - low) * scale.float().clamp(min=MIN_STEP).reciprocal()
+    codes = pad(steps.nan_to_num(0).clamp(0, TOP_CODE).round().int(), (0, -codec.dim % NIBBLES))
+    words = (codes.unflatten(3, (-1, NIBBLES)) << _nibble_shifts(x.device)).sum(4).to(torch.int16)
+    minimum = low.where(high.isfinite(), torch.nan).to(dtype)
+    pages.data[numbers] = _as_bytes(words).flatten(2)
+    pages.scales[numbers] = _as_bytes(torch.stack([scale, minimum], 4)).flatten(2)
+
+
+def read_rounded(codec: Codec, pages: Encoded, numbers: torch.Tensor) -> torch.Tensor:
+    """The inverse of `write_rounded`: [count, heads, PAGE_SIZE, head_dim], in the type that was rounded."""
+    assert pages.scales is not None
+    words = _by_slot(pages.data)[numbers].view(torch.int16)
+    codes = (words[..., None] >> _nibble_shifts(words.device) & TOP_CODE).flatten(3)[..., : codec.dim]
+    shape = (1, codec.dim, 2) if codec.by_channel else (PAGE_SIZE, 1, 2)
+    scale, minimum = pages.scales[numbers].view(codec.read_dtype).unflatten(2, shape).float().unbind(4)
+    return (codes * scale + minimum).to(codec.read_dtype)
+
+
+def _nibble_shifts(device: torch.device) -> torch.Tensor:
+    return 4 * torch.arange(NIBBLES, dtype=torch.int32, device=device)
+
+
+def _by_slot(array: torch.Tensor) -> torch.Tensor:
+    """One of `PageFormat.views`, as [pages, heads, PAGE_SIZE, bytes]."""
+    return array.unflatten(2, (PAGE_SIZE, -1))
 
 
 def _as_bytes(x: torch.Tensor) -> torch.Tensor:
