@@ -26,8 +26,10 @@ from kvops.hf.layers import experts
 from kvops.hf.runner import runner
 from kvops.ops import handles
 from kvops.ops.layers import reference
+from kvops.paged import attend as paged_attention
 from kvops.paged import layers
 from kvops.paged import operators as paged_operators
+from kvops.paged.four_bits import rounding
 from kvops.paged.state import State
 
 active = contextvars.ContextVar("active", default=None)
@@ -211,14 +213,19 @@ def paged_positions(layer, metadata, device):
     return with_metadata(layer, device), (metadata.tokens,), torch.int64
 
 
-def paged_attend(layer, rows, counts, q, *others):
-    address, rest = layer.descriptor, later(q, *others)
+def paged_attend(step, layer, table, q, sinks, options):
+    address, rest = layer.descriptor, later(q, sinks)
 
     def arguments():
         layer, step, table = step_at(address)
-        return layer, *step.segments[table], *rest()
+        return step, layer, table, *rest(), options
 
-    return arguments, (q.shape[2], q.shape[1], layer.format.codecs[0 if others[-1] else 1].dim), q.dtype
+    return arguments, (q.shape[2], q.shape[1], layer.format.codecs[0 if options.latent else 1].dim), q.dtype
+
+
+def paged_round(exact, rounded, moves):
+    address, pools = exact.layers[0].descriptor, (weakref.proxy(exact), weakref.proxy(rounded))
+    return lambda: (*pools, step_at(address)[1].rounding), None, None
 
 
 def paged_advance(layer, pieces, operation):
@@ -238,7 +245,8 @@ def install_on_torch(monkeypatch):
         (tokens, "append_with_torch", dense_append),
         (attend, "attend_with_torch", dense_attend),
         (layers, "append_with_torch", paged_append),
-        (layers, "attend_with_torch", paged_attend),
+        (paged_attention, "attend_with_torch", paged_attend),
+        (rounding, "round_with_torch", paged_round),
         (layers, "positions", paged_positions),
         (layers, "advance", paged_advance),
         (reference, "multiply_routed", routed_product),

@@ -13,6 +13,7 @@ GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
 OTHER_DEVICE = "cpu" if GPU else "meta"
 FP8, INT8 = EIGHT_BITS = torch.float8_e4m3fn, torch.int8
+INT4 = torch.int4
 REAL = (torch.bool, *checks.INTEGERS, *checks.FP8, *checks.FLOATS)
 GUARD = 0xA5
 
@@ -152,6 +153,16 @@ def in_8_bits(x, dtype):
     scale = (x.float().abs().amax(-1, keepdim=True) * (1 / limit)).clamp(min=2**-64)
     scaled = (x * scale.reciprocal()).clamp(-limit, limit)
     return (scaled if dtype == FP8 else scaled.round()).to(dtype).float() * scale
+
+
+def in_4_bits(x, axis):
+    """What a cache holds of a page, [..., 32, head_dim], with scales along `axis`: 2 or, for values, 3."""
+    low, high = x.float().aminmax(dim=axis, keepdim=True)
+    mantissa, exponent = torch.frexp((high - low) * (1 / 15))
+    unit = torch.finfo(x.dtype).eps / 2
+    scale = torch.ldexp((mantissa / unit).floor() * unit, exponent).to(x.dtype).float()
+    codes = ((x - low) * scale.reciprocal()).nan_to_num(0).clamp(0, 15).round()
+    return (codes * scale + low).to(x.dtype)
 
 
 def as_stored(k, v, dtype):

@@ -139,6 +139,24 @@ def test_a_paged_cache(graphs, most, call):
     check_before_or_after(Pages, PAGED_CALLS[call], Pages.contents, files=files, most=most)
 
 
+class RoundedPages(Pages):
+    """In 4 bits: a sequence about to round a remembered page, and its fork, cut inside a rounded one."""
+
+    def __init__(self):
+        self.cache = kvops.PagedCache(2, window=[None, 200], device=DEVICE, dtype="int4")
+        self.sequences = [self.cache.sequence()]
+        self.step(self.sequences, 160)
+        self.sequences[0].remember([1] * 160)
+        self.sequences.append(self.sequences[0].fork())
+        self.sequences[1].truncate(70)
+
+
+@pytest.mark.parametrize("call", ["a step that copies", "truncate", "free", "release"])
+def test_a_4_bit_cache(graphs, most, call):
+    files = "four_bits/ step.py table.py prefixes"
+    check_before_or_after(RoundedPages, PAGED_CALLS[call], Pages.contents, files=files, most=most)
+
+
 def test_a_paged_caches_first_step(graphs, most):
     files = "state step.py pool budget"
     check_before_or_after(

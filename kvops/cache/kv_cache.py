@@ -17,7 +17,7 @@ from kvops.interrupts import complete, finishing
 from kvops.ops import checks
 from kvops.ops.attention.attention import OptionalTensor, check_scale_and_softcap, given
 from kvops.ops.checks import integer
-from kvops.ops.codec import check_stored_dtype
+from kvops.ops.codec import StoredType, dense_dtype
 from kvops.ops.copy.repeat_kv import repeat_kv
 from kvops.ops.forward_only import forward_only
 from kvops.ops.handles import new_handle
@@ -34,13 +34,13 @@ class KVCache:
     Args:
         capacity: tokens to make room for at first. The cache grows past it.
         window: a token sees itself and the `window - 1` before it; older ones are evicted.
-        dtype: the stored type. `torch.int8` and `torch.float8_e4m3fn` keep a scale for each vector.
+        dtype: the stored type, or its name. `torch.int8` and `torch.float8_e4m3fn` have a scale a vector.
     """
 
     def __init__(
-        self, *, capacity: int | None = None, window: int | None = None, dtype: torch.dtype | None = None
+        self, *, capacity: int | None = None, window: int | None = None, dtype: StoredType = None
     ) -> None:
-        check_stored_dtype(dtype)
+        dtype = dense_dtype(dtype)
         window = None if window is None else integer("window", window, 1)
         self._history = History(0 if capacity is None else _check_capacity(capacity), window, dtype)
         self._handle = new_handle(self)

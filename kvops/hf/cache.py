@@ -21,6 +21,7 @@ from transformers.cache_utils import (
 from kvops.cache import access
 from kvops.cache.kv_cache import KVCache
 from kvops.hf import cache_edits, cache_saving
+from kvops.ops.codec import StoredType, dense_dtype
 
 
 class Layer(DynamicLayer):
@@ -265,12 +266,13 @@ class Cache(DynamicCache):
     """
 
     def __init__(
-        self, config: PreTrainedConfig, *, capacity: int | None = None, kv_dtype: torch.dtype | None = None
+        self, config: PreTrainedConfig, *, capacity: int | None = None, kv_dtype: StoredType = None
     ) -> None:
         if not hasattr(config, "get_text_config"):
             raise TypeError(
                 f"config is a {type(config).__name__}: expected a model's config, as in model.config"
             )
+        kv_dtype = dense_dtype(kv_dtype, "kv_dtype")
         super().__init__(config=config)
         for i, layer in enumerate(self.layers):
             kind, window = type(layer), getattr(layer, "sliding_window", None)

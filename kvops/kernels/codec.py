@@ -30,7 +30,8 @@ from kvops.kernels.elements import (
     to_int8,
 )
 from kvops.kernels.interpreter import inline, int64
-from kvops.kernels.vectors import dims_of, element_mask, load_vectors
+from kvops.kernels.nibbles import load_planes, load_rounded
+from kvops.kernels.vectors import dims_of, element_mask, join_planes, load_vectors
 
 FP8_MAX, INT8_MAX = (tl.constexpr(codec.LARGEST[dtype]) for dtype in (codec.FP8, torch.int8))
 MIN_SCALE = tl.constexpr(codec.MIN_SCALE)
@@ -142,18 +143,29 @@ class Scaling(NamedTuple):
 
 @inline
 def load_operands(stored, live, strides, X: tl.constexpr, C: tl.constexpr):
-    """Loads a tile of `stored` keys or values as a product's operand: [keys, width] for each part.
+    """Loads a tile of `stored` keys or values as a product's operand: [keys, width] for each part or plane.
 
-    The elements are converted to `C.dot_type`. Scales and centers are not applied.
+    The elements are converted to `C.dot_type`. 8 bits' scales and centers are not applied.
     """
-    parts, operands = load_vectors(stored.vectors, live, strides, X), ()
-    for i in tl.static_range(len(parts)):
-        if X.dtype.is_fp8():
-            operands += (from_fp8(parts[i], X.dtype, C.native_fp8).to(C.dot_type),)
-        elif C.eight_bits:
-            operands += (from_int8(parts[i], C.ptx).to(C.dot_type),)
-        else:
-            operands += (convert(parts[i], X.dtype, C.dot_type),)
+    operands = ()
+    if C.four_bits:
+        F: tl.constexpr = X.rounded
+        for i in tl.static_range(len(X.parts)):
+            if C.paired_floats:
+                planes = load_planes(stored, C.keys, i * X.parts[0], X.parts[i], F)
+                operands += planes if C.planes == 4 else join_planes(planes, 4)
+            else:
+                tile = load_rounded(stored, C.keys, i * X.parts[0], X.parts[i], F)
+                operands += (convert(tile, F.dtype, C.dot_type),)
+    else:
+        parts = load_vectors(stored.vectors, live, strides, X)
+        for i in tl.static_range(len(parts)):
+            if X.dtype.is_fp8():
+                operands += (from_fp8(parts[i], X.dtype, C.native_fp8).to(C.dot_type),)
+            elif C.eight_bits:
+                operands += (from_int8(parts[i], C.ptx).to(C.dot_type),)
+            else:
+                operands += (convert(parts[i], X.dtype, C.dot_type),)
     return operands
 
 
@@ -235,7 +247,7 @@ def load_values(v, keys, live, strides, C: tl.constexpr):
     V: tl.constexpr = C.v
     if C.latent:
         return keys
-    elif C.paired:
+    elif C.planes == 2:
         return load_pairs(v, live, V, C)
     else:
         return load_operands(v, live, strides, V, C)

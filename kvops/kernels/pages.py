@@ -1,4 +1,4 @@
-"""A PagedCache on the device: reading a step's metadata, appending, and copying pages."""
+"""A PagedCache on the device: reading a step's metadata, appending, and copying or converting pages."""
 
 import triton
 import triton.language as tl
@@ -8,6 +8,7 @@ from kvops.kernels.codec import load_dequantized, load_or_make_centers, store_en
 from kvops.kernels.elements import multiple, pointer
 from kvops.kernels.interpreter import inline, int64, loop
 from kvops.kernels.launch import chain
+from kvops.kernels.nibbles import Rounded, load_rounded, store_rounded
 from kvops.kernels.slots import centers, data, field, scales
 from kvops.kernels.vectors import element_mask, vector_pointers
 
@@ -106,9 +107,9 @@ def page_offset(descriptor, page, TYPE: tl.constexpr):
 
 @inline
 def widen_tile(
-    target, source, entry, page, vector, SIDE: tl.constexpr, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr
+    target, source, to, page, vector, SIDE: tl.constexpr, CODEC: tl.constexpr, NATIVE_FP8: tl.constexpr
 ):
-    """Dequantizes some keys (SIDE 0) or values (1) from `page` of `source` into page `entry` of `target`.
+    """Dequantizes some keys (SIDE 0) or values (1) from `page` of `source` into page `to` of `target`.
 
     `source` and `target` are layers' descriptors, and `vector` [VECTORS] is `head * PAGE_SIZE + offset`.
     """
@@ -117,7 +118,7 @@ def widen_tile(
     stored = data(source, SIDE, CODEC.stored) + page_offset(source, page, tl.int8) + element
     scale = scales(source, SIDE) + page_offset(source, page, tl.float32) + vector
     center = centers(source) + page_offset(source, page, tl.bfloat16) + vector // PAGE_SIZE * CODEC.dim
-    out = data(target, SIDE, CODEC.outside) + page_offset(target, entry, CODEC.outside) + element
+    out = data(target, SIDE, CODEC.outside) + page_offset(target, to, CODEC.outside) + element
     tl.store(out, load_dequantized(stored, scale, center, live, CODEC, NATIVE_FP8), element_mask(live, CODEC))
 
 
@@ -125,21 +126,78 @@ def widen_tile(
 def widen_pages(
     target,
     source,
-    table,
+    targets,
+    sources,
     page_tiles,
     K: tl.constexpr,
     V: tl.constexpr,
     VECTORS: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
 ):
-    """A program dequantizes one tile of a page that the step's page table lists.
+    """Dequantizes 8-bit pages from the layer `source` to the layer `target`. A program takes one tile.
 
-    The page in entry `i` goes to page `i` of `target`. `table` is the page table's offset in the metadata.
+    `targets` and `sources` are int32 arrays of page numbers.
     """
-    entry, tile = tl.program_id(0) // page_tiles, tl.program_id(0) % page_tiles
-    page, vector = tl.load(step_of(source) + table + entry), tile * VECTORS + tl.arange(0, VECTORS)
-    widen_tile(target, source, entry, page, vector, 0, K, NATIVE_FP8)
-    widen_tile(target, source, entry, page, vector, 1, V, NATIVE_FP8)
+    move, tile = tl.program_id(0) // page_tiles, tl.program_id(0) % page_tiles
+    to, page = tl.load(pointer(targets, tl.int32) + move), tl.load(pointer(sources, tl.int32) + move)
+    vector = tile * VECTORS + tl.arange(0, VECTORS)
+    widen_tile(target, source, to, page, vector, 0, K, NATIVE_FP8)
+    widen_tile(target, source, to, page, vector, 1, V, NATIVE_FP8)
+
+
+@inline
+def rounded_head(descriptor, page, head, SIDE: tl.constexpr, F: tl.constexpr):
+    """The `Rounded` keys (SIDE 0) or values (1) of one head in a page of a layer."""
+    words = data(descriptor, SIDE, tl.int16) + page_offset(descriptor, page, tl.int16)
+    pairs = scales(descriptor, SIDE, F.dtype) + page_offset(descriptor, page, F.dtype)
+    return Rounded(words + head * (PAGE_SIZE * F.words), pairs + head * (2 * F.pairs))
+
+
+@inline
+def exact_head(descriptor, page, head, SIDE: tl.constexpr, F: tl.constexpr):
+    """Pointers [PAGE_SIZE, tile_dim] to one head's keys (SIDE 0) or values (1) in an exact page."""
+    start = data(descriptor, SIDE, F.dtype) + page_offset(descriptor, page, F.dtype)
+    vector = head * PAGE_SIZE + tl.arange(0, PAGE_SIZE)
+    return start + vector[:, None] * F.dim + tl.arange(0, F.tile_dim)[None, :]
+
+
+@triton.jit
+def round_pages(rounded, exact, tokens, layers, K: tl.constexpr, V: tl.constexpr, CHAINED: tl.constexpr):
+    """Rounds the pages that leave the exact ones in this step, in `layers` layers of one format.
+
+    `rounded` and `exact` are the first layer's descriptors. A program takes one head of one layer, in every
+    so many of the step's moves, until it meets the -1 that ends them.
+    """
+    head, layer = tl.program_id(0) % K.heads, tl.program_id(0) // K.heads % layers
+    move, workers = tl.program_id(0) // K.heads // layers, tl.num_programs(0) // K.heads // layers
+    skip = int64(layer) * (DESCRIPTOR_FIELDS * 8)
+    rounded, exact = int64(rounded) + skip, int64(exact) + skip
+    step = step_of(rounded)
+    sources, targets = section(step, POSITIONS, tokens), section(step, SLOTS, tokens)
+    target = tl.load(targets + move, move < tokens, other=-1)
+    chain(CHAINED)
+    while target >= 0:
+        source = tl.load(sources + move)
+        store_rounded(rounded_head(rounded, target, head, 0, K), exact_head(exact, source, head, 0, K), K)
+        store_rounded(rounded_head(rounded, target, head, 1, V), exact_head(exact, source, head, 1, V), V)
+        move += workers
+        target = tl.load(targets + move, move < tokens, other=-1)
+
+
+@inline
+def widen_head(target, source, F: tl.constexpr):
+    """Dequantizes one head of a `Rounded` page, to the pointers `target` [PAGE_SIZE, tile_dim]."""
+    x = load_rounded(source, PAGE_SIZE, 0, F.tile_dim, F)
+    tl.store(target, x, tl.arange(0, F.tile_dim)[None, :] < F.dim)
+
+
+@triton.jit
+def widen_rounded(target, source, targets, sources, K: tl.constexpr, V: tl.constexpr):
+    """`widen_pages` for 4-bit pages. A program takes one head of a page."""
+    move, head = tl.program_id(0) // K.heads, tl.program_id(0) % K.heads
+    to, page = tl.load(pointer(targets, tl.int32) + move), tl.load(pointer(sources, tl.int32) + move)
+    widen_head(exact_head(target, to, head, 0, K), rounded_head(source, page, head, 0, K), K)
+    widen_head(exact_head(target, to, head, 1, V), rounded_head(source, page, head, 1, V), V)
 
 
 @triton.jit

@@ -35,9 +35,9 @@ def data(cache, SIDE: tl.constexpr, TYPE: tl.constexpr):
 
 
 @inline
-def scales(cache, SIDE: tl.constexpr):
+def scales(cache, SIDE: tl.constexpr, TYPE: tl.constexpr = tl.float32):
     """A pointer to a quantized cache's scales for the keys (SIDE 0) or the values (SIDE 1)."""
-    return pointer(tl.load(field(cache, KEY_SCALES + SIDE)), tl.float32, 4)
+    return pointer(tl.load(field(cache, KEY_SCALES + SIDE)), TYPE, 128 // TYPE.primitive_bitwidth)
 
 
 @inline

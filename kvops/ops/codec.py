@@ -12,19 +12,35 @@ import torch
 
 from kvops import kernels
 from kvops.devices import Hardware
-from kvops.formats.codec import MAX_DIM, QUANTIZED, Codec, Codecs, codecs_for
+from kvops.formats.codec import INT4, MAX_DIM, NIBBLES, QUANTIZED, Codec, Codecs, codecs_for
 from kvops.formats.layout import Layout, power_of_two
+from kvops.formats.pages import PAGE_SIZE
 from kvops.ops import checks
-from kvops.ops.attention.attention import DTYPES
+from kvops.ops.attention.attention import DTYPES, MAX_HEAD_DIM
 from kvops.ops.copy.tiling import WORDS
 
+StoredType = torch.dtype | str | None  # a public argument that says how to store keys and values
+STORED_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*checks.FLOATS, *QUANTIZED)}
 TILE = 2048  # elements of the keys, and as many of the values
 
 
-def check_stored_dtype(dtype: Any) -> None:
-    """Raise unless `dtype`, a cache's argument, is None or names a format that has a codec."""
+def stored_dtype(dtype: Any, name: str = "dtype") -> torch.dtype | None:
+    """The argument `name` as a format that has a codec, or None. It is a torch dtype, or its name."""
+    if isinstance(dtype, str):
+        dtype = STORED_DTYPES.get(dtype.removeprefix("torch."), dtype)
     if dtype is not None:
-        checks.check_dtype("dtype", dtype, (*checks.FLOATS, *QUANTIZED))
+        checks.check_dtype(name, dtype, STORED_DTYPES.values())
+    return dtype
+
+
+def dense_dtype(dtype: Any, name: str = "dtype") -> torch.dtype | None:
+    """`stored_dtype` for a cache without pages."""
+    if (stored := stored_dtype(dtype, name)) == INT4:
+        raise ValueError(
+            f"{name} is int4, which only pages hold: use int8 or float8_e4m3fn here, "
+            "or int4 in a PagedCache, kvops.hf.generate or generate_batch"
+        )
+    return stored
 
 
 def check_attention_reads(codecs: Codecs) -> None:
@@ -37,6 +53,10 @@ def choose_codecs(k: Layout, v: Layout, dtype: torch.dtype | None) -> Codecs:
     """The keys' and the values' codecs, for a cache of that `dtype` whose first append is `k`, `v`."""
     _check_storable("k", k)
     _check_storable("v", v)
+    for name, x in (("k", k), ("v", v)) if dtype == INT4 else ():
+        checks.check_dtype(f"{name}, to be stored in 4 bits,", x.dtype, DTYPES)
+        if x.shape[3] > MAX_HEAD_DIM:
+            raise ValueError(f"{name} has head_dim {x.shape[3]}: 4 bits hold 1 to {MAX_HEAD_DIM}")
     return codecs_for(k, v, dtype)
 
 
@@ -82,6 +102,19 @@ def kernel_codec(x: Layout, codec: Codec) -> kernels.codec.Codec:
         x.strides[3] == 1,
         x.vector_grain,
     )
+
+
+def four_bits(codec: Codec) -> kernels.nibbles.FourBits:
+    """The constexpr that describes a `FourBitCodec` to a kernel."""
+    dtype, pairs = kernels.elements.TYPES[codec.read_dtype], codec.dim if codec.by_channel else PAGE_SIZE
+    tile_dim, words = max(power_of_two(codec.dim), NIBBLES), codec.data.width
+    return kernels.nibbles.FourBits(codec.heads, codec.dim, tile_dim, words, dtype, codec.by_channel, pairs)
+
+
+def four_bit_options(codecs: Codecs) -> dict[str, Any]:
+    """A launch's options, for a kernel that holds one head of a page to round it or to widen it."""
+    k, v = map(four_bits, codecs)
+    return {"K": k, "V": v, "num_warps": 4 if max(k.tile_dim, v.tile_dim) <= 128 else 8}
 
 
 def vectors_per_tile(codecs: Sequence[Codec], count: int, gpu: Hardware) -> int:

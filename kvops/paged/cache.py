@@ -13,10 +13,11 @@ from kvops.graphs.replay import Replayable
 from kvops.ops import checks
 from kvops.ops.attention.attention import OptionalTensor, check_scale_and_softcap, given
 from kvops.ops.checks import integer
-from kvops.ops.codec import check_stored_dtype
+from kvops.ops.codec import StoredType, stored_dtype
 from kvops.ops.forward_only import forward_only
 from kvops.ops.library import check_inputs, direct, wants_gradient
 from kvops.paged import operators
+from kvops.paged.four_bits.step import RoundingStep
 from kvops.paged.segments import Mask
 from kvops.paged.sequence import PagedSequence, rows_of, token_ids
 from kvops.paged.state import State
@@ -35,7 +36,8 @@ class PagedCache:
         layers: the number of attention layers.
         device: by default, that of the first append.
         window: one for all layers, or a list. A token sees itself and the `window - 1` before it.
-        dtype: the stored type. `torch.int8` and `torch.float8_e4m3fn` keep a scale for each vector.
+        dtype: the stored type, or its name. `torch.int8` and `torch.float8_e4m3fn` keep a scale for each
+            vector. `torch.int4` rounds all but a sequence's first page and its last two, except in a window.
         max_bytes: the most that its pages may take, remembered prefixes included.
     """
 
@@ -45,16 +47,15 @@ class PagedCache:
         *,
         device: torch.device | str | int | None = None,
         window: int | Sequence[int | None] | None = None,
-        dtype: torch.dtype | None = None,
+        dtype: StoredType = None,
         max_bytes: int | None = None,
     ) -> None:
         layers = integer("layers", layers, 1)
-        check_stored_dtype(dtype)
         windows = _broadcast_to_list("window", window, layers, "layers")
         self._state = State(
             [None if each is None else integer("window", each, 1) for each in windows],
             None if device is None else torch.empty(0, device=device).device,  # with its index
-            dtype,
+            stored_dtype(dtype),
             None if max_bytes is None else integer("max_bytes", max_bytes, 0),
         )
         self._v_dims = [0] * layers  # for torch.compile, which cannot trace into the layers
@@ -116,7 +117,8 @@ class PagedCache:
             rows = [each for each, count in zip(rows, counts, strict=True) if count]
             counts = [count for count in counts if count]
         by_table = [[each[t] for each in rows] for t in range(len(state.tables))]
-        with state.stepping(Step(state.tables, by_table, counts, tokens, mask), listed):
+        kind = RoundingStep if state.rounding_layers else Step
+        with state.stepping(kind(state.tables, by_table, counts, tokens, mask), listed):
             yield
 
     @property

@@ -8,15 +8,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
+from kvops.formats.layout import cdiv
+from kvops.formats.pages import PAGE_SIZE
 from kvops.formats.recurrent import StateFormat
 from kvops.ops.recurrent.recurrent import Convolution, Scan, read_state
 from kvops.paged import operators
 from kvops.paged.cache import PagedCache
+from kvops.paged.four_bits.tables import EXACT
 from kvops.paged.pool import Format
 from kvops.paged.segments import Mask
 from kvops.paged.sequence import PagedSequence
 from kvops.paged.state import State
 
+STEP_SHARE = 1 / 8  # of a 4-bit cache's budget, for the prompt tokens of one step before they are rounded
 Formats = Sequence[Format]  # for each layer: the attention layers, and then the recurrent ones
 
 
@@ -107,14 +111,24 @@ class EngineCache(PagedCache):
         return sum(pool.table.pages_for(length) * pool.page_bytes for pool in self._state.pools)
 
     def bytes_to_grow(self, sequence: PagedSequence | None, tokens: int) -> int:
-        """The most bytes that `sequence` needs for `tokens` more tokens.
+        """The most bytes that `sequence`, or else a fork, needs for `tokens` more tokens."""
+        if sequence is None:
+            return self.bytes_for(tokens)
+        pools = zip(self._state.pools, sequence._rows, strict=True)
+        return sum(pool.table.pages_to_grow(row, tokens) * pool.page_bytes for pool, row in pools)
 
-        A slot of recurrent state that the sequence alone holds is updated in place, and so is not counted.
-        """
-        slots, nbytes = self._state.slots, self.bytes_for(tokens)
-        if tokens and slots and sequence and sequence.length and not slots.is_shared(sequence._rows[-1]):
-            return nbytes - self._state.pools[-1].page_bytes
-        return nbytes
+    def prompt_tokens_in_step(self, most: int) -> int:
+        """`most`, or fewer if their exact pages would take too much of a 4-bit cache's budget."""
+        state = self._state
+        if not state.rounding_layers:
+            return most
+        pages = int(STEP_SHARE * state.budget.max_bytes) // state.pools[EXACT].page_bytes
+        return min(most, max(pages, 1) * PAGE_SIZE)
+
+    def bytes_in_step(self, most: int) -> int:
+        """What `prompt_tokens_in_step(most)` take beside `bytes_for`, while their step holds them exactly."""
+        state, pages = self._state, cdiv(self.prompt_tokens_in_step(most), PAGE_SIZE)
+        return pages * state.pools[EXACT].page_bytes if state.rounding_layers else 0
 
     def sequence_from(self, tokens: array[int], may_end_at: Callable[[int], bool]) -> PagedSequence:
         """As `sequence(tokens)`, but it matches only a prefix whose length `may_end_at` accepts."""

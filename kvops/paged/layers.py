@@ -1,24 +1,17 @@
-"""One paged layer's append, read and attention: the plans of their kernels, and the torch back end."""
+"""One paged layer's append, read and recurrent step: the plans of their kernels, and the torch back end."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 import torch
 
 from kvops import kernels
 from kvops.devices import backend, hardware, refuse_capture
-from kvops.formats.descriptor import MAX_LENGTH
 from kvops.formats.layout import Layout, Signature, cdiv, signature
 from kvops.formats.pages import PAGE_SIZE, PageFormat
 from kvops.formats.recurrent import Pieces
 from kvops.ops import checks, codec_reference
-from kvops.ops.attention import reference
-from kvops.ops.attention.attention import OptionalTensor, check_operands, latent_query_part
-from kvops.ops.attention.paged_plan import Call, PagedLaunch
 from kvops.ops.codec import (
     check_appended,
-    check_attention_reads,
     choose_codecs,
     kernel_codec,
     vectors_per_tile,
@@ -27,7 +20,6 @@ from kvops.ops.copy.transfer import cached_plan
 from kvops.ops.recurrent.recurrent import Convolution, Scan
 from kvops.paged.metadata import Metadata
 from kvops.paged.pool import Layer
-from kvops.paged.segments import Segment
 from kvops.paged.table import Row
 
 POSITIONS_BLOCK = 1024
@@ -40,7 +32,7 @@ def format_of(
     return PageFormat(choose_codecs(Layout(*signature(k)), Layout(*signature(v)), dtype), device)
 
 
-def _check_tokens(name: str, x: Layout, tokens: int) -> None:
+def check_tokens(name: str, x: Layout, tokens: int) -> None:
     """Raise unless `x` is [1, heads, tokens, head_dim], with the step's number of tokens."""
     checks.check_four_axes(name, x)
     if (x.shape[0], x.shape[2]) != (1, tokens):
@@ -59,7 +51,7 @@ def plan_append(
     Returns None on the torch back end, and for 0 tokens.
     """
     k, v = Layout(*k_signature), Layout(*v_signature)
-    _check_tokens("k", k, tokens)
+    check_tokens("k", k, tokens)
     check_appended(k, v, format.codecs, 1, format.device)
     if backend(format.device) == "torch" or not tokens:
         return None
@@ -106,69 +98,6 @@ def read(layer: Layer, row: Row, start: int, stop: int) -> list[torch.Tensor]:
         x = codec_reference.read_slots(codec, format.views(layer.buffer.tensor, side), slots)
         found.append(x.transpose(0, 1)[None])
     return found
-
-
-@cached_plan
-def plan_attend(
-    format: PageFormat,
-    q_signature: Signature,
-    sinks_signature: Signature | None,
-    scale: float | None,
-    softcap: float | None,
-    sequences: int,
-    long_keys: bool,
-    tokens: int,
-    latent: bool,
-) -> PagedLaunch | None:
-    """Check attention over a layer's pages, and plan its launches. None on the torch back end, or for no `q`.
-
-    The plan depends on no length and no sharing, so a captured launch serves every step of its size.
-    """
-    q, sinks = Layout(*q_signature), None if sinks_signature is None else Layout(*sinks_signature)
-    k, v = format.layout(0), format.layout(1)
-    _check_tokens("q", q, tokens)
-    check_operands(
-        latent_query_part(q, k, v) if latent else q, k.narrow(0, 0, 1), v.narrow(0, 0, 1), None, None, sinks
-    )
-    check_attention_reads(format.codecs)
-    if backend(format.device) == "torch" or not q.numel:
-        return None
-    return PagedLaunch(Call(q, k, v, format.codecs, sinks, scale, softcap, sequences, long_keys))
-
-
-def attend_with_torch(
-    layer: Layer,
-    rows: Sequence[Row],
-    counts: Sequence[int],
-    q: torch.Tensor,
-    sinks: OptionalTensor,
-    scale: float | None,
-    softcap: float | None,
-    latent: bool,
-) -> torch.Tensor:
-    """The torch back end's attention, a sequence at a time. Row `i` has the next `counts[i]` queries of `q`.
-
-    `q` is [1, heads, tokens, head_dim]. The result is [tokens, heads, v_head_dim], as a `PagedLaunch` gives
-    it.
-    """
-    assert layer.format is not None
-    out, first = q.new_zeros(q.shape[2], q.shape[1], layer.format.codecs[0 if latent else 1].dim), 0
-    for row, count in zip(rows, counts, strict=True):
-        floor, is_block = (row.floor, row.is_block) if isinstance(row, Segment) else (0, False)
-        start = floor if layer.window is None else max(row.length - layer.window + 1, floor)
-        k, v = read(layer, row, start, row.length + count)
-        if latent:
-            k, v = reference.as_latent(k, v)
-        for i, size in [(i, 1) for i in range(count)] if is_block else [(0, count)]:
-            # A block's query sees all the keys from its window's start on, as a last query would.
-            seen = max(row.length + i + 1 - (layer.window or MAX_LENGTH) - start, 0)
-            operands = q.narrow(2, first + i, size), k[:, :, seen:], v[:, :, seen:]
-            result = reference.attention(
-                *operands, None, None, sinks, None if is_block else layer.window, scale, softcap
-            )
-            out[first + i : first + i + size] = result[0].transpose(0, 1)
-        first += count
-    return out
 
 
 def advance(layer: Layer, pieces: Pieces, operation: Convolution | Scan) -> torch.Tensor:

@@ -32,6 +32,7 @@ class Layer:
         self.descriptor, self.window = descriptor, window
         self.format: Any = None  # a `Format`, of the kind that its table has
         self.buffer: Buffer
+        self.rounded: Layer | None = None  # in 4 bits: the same layer in the pool of rounded pages
 
 
 class Pool:

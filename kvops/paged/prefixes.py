@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from kvops.formats.descriptor import ROLLBACK
 from kvops.formats.pages import PAGE_SIZE
+from kvops.paged.four_bits.tables import EXACT, ROUNDED, ExactTable
 from kvops.paged.slots import SlotTable
 from kvops.paged.table import Moves, PageTable, Row
 
@@ -20,6 +21,7 @@ class Node:
 
     `pages[t]` is the node's page in table `t`, and is valid only if `held[t]`. That is False if a sliding
     window had already freed the page, or if table `t` holds recurrent state and the node has no checkpoint.
+    In 4 bits a node holds either an exact page or a rounded one.
     """
 
     __slots__ = ("children", "has_short_child", "held", "pages", "parent", "tokens")
@@ -52,6 +54,7 @@ class PrefixIndex:
     def __init__(self, tables: Sequence[PageTable]) -> None:
         self._tables = tables
         self._paged = sum(not isinstance(table, SlotTable) for table in tables)  # any slots come after these
+        self._rounds = isinstance(tables[EXACT], ExactTable)
         self._root = Node(None, b"", 0)
         # Least recently used first. A node comes before its parent, so the first is always a leaf.
         self._nodes: OrderedDict[Node, None] = OrderedDict()
@@ -68,7 +71,11 @@ class PrefixIndex:
                 node.children[key] = Node(node, key, len(rows))
             node = node.children[key]
             for t, row in enumerate(rows[: self._paged]) if False in node.held else ():
-                self._attach_page(node, t, row.pages[i], i >= row.first)
+                if not node.held[t]:
+                    self._attach_page(node, t, *self._tables[t].page_at(row, i))
+            if self._rounds and node.held[EXACT] and node.held[ROUNDED]:
+                node.held[EXACT] = False
+                self._tables[EXACT].forget(node.pages[EXACT])
         if exactly and tokens and self._paged < len(rows):
             self._attach_page(node, self._paged, rows[-1].pages[0], True)
         self._touch(node)
@@ -81,14 +88,12 @@ class PrefixIndex:
         usable = (x for x in self._prefixes_of(tokens) if may_end_at(x[1]) and self._can_resume(*x))
         path, length = next(usable, ([], 0))
         self._touch(path[-1] if path else self._root)
-        return [
-            table.add_row(
-                [node.pages[t] for node in (path if t < self._paged else path[-1:])],
-                table.first_needed_page(length - ROLLBACK),
-                length,
-            )
-            for t, table in enumerate(self._tables)
-        ]
+        rows = []
+        for t, table in enumerate(self._tables):
+            nodes = path if t < self._paged else path[-1:]
+            pages = [node.pages[t] for node in nodes if node.held[t] or table.window is not None]
+            rows.append(table.add_row(pages, table.first_needed_page(length - ROLLBACK), length))
+        return rows
 
     def cached_length(self, tokens: array[int]) -> int:
         """How many leading `tokens` lie in cached whole pages, even if no sequence can resume there."""

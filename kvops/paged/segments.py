@@ -38,21 +38,20 @@ class Segment(Row):
     """A run of one sequence's queries, which attention treats as a row of its own.
 
     The queries start at position `length`, and see no key before `floor`. If `is_block`, they also see each
-    other both ways. If pages were left out, the queries' real positions are `left_out` higher.
+    other both ways.
     """
 
-    __slots__ = ("floor", "is_block", "left_out")
+    __slots__ = ("floor", "is_block")
 
     def __init__(self, row: Row, start: int, stop: int, floor: int, is_block: bool) -> None:
-        super().__init__(row.pages[: cdiv(stop, PAGE_SIZE)], row.first, start)
-        self.floor, self.is_block, self.left_out = floor, is_block, 0
+        super().__init__(row.pages[: cdiv(stop - row.left_out, PAGE_SIZE)], row.first, start)
+        self.floor, self.is_block, self.left_out = floor, is_block, row.left_out
 
 
 def _first_and_latest(row: Row, latest: int) -> Segment:
     """A row with one query, less the pages between its first page and its `latest` last ones."""
     segment = Segment(row, row.length, row.length + 1, 0, False)
-    segment.left_out = max(len(row.pages) - 1 - latest, 0) * PAGE_SIZE
-    segment.length -= segment.left_out
+    segment.left_out += max(len(row.pages) - 1 - latest, 0) * PAGE_SIZE
     del segment.pages[1:-latest]
     return segment
 

@@ -12,6 +12,8 @@ from kvops.formats.pages import PAGE_SIZE
 from kvops.ops.checks import integer
 from kvops.ops.codec_reference import from_rounded
 from kvops.paged import layers
+from kvops.paged.four_bits.rounding import with_rounded
+from kvops.paged.four_bits.tables import ROUNDED
 from kvops.paged.state import State
 from kvops.paged.table import PageTable, Row
 
@@ -87,11 +89,16 @@ class PagedSequence:
         """
         state, index = self._state, self._state.check_layer(layer)
         table, row = self._live_rows("read")[state.table_of[index]]
-        format = state.layers[index].format if state.layers else None
-        if format is None:
+        held = state.layers[index] if state.layers else None
+        if held is None or (format := held.format) is None:
             raise RuntimeError(f"layer {index} has no shape yet: it takes one from its first append")
-        start = max(row.length - (table.window or row.length), 0)
-        k, v = layers.read(state.layers[index], row, start, row.length)
+        if held.rounded is None:
+            k, v = layers.read(held, row, max(row.length - (table.window or row.length), 0), row.length)
+        else:
+            exact = layers.read(held, row, 0, len(row.pages) * PAGE_SIZE)
+            k, v = (
+                x[:, :, : row.length] for x in with_rounded(exact, held.rounded, self._rows[ROUNDED].pages)
+            )
         return from_rounded(k, format.codecs[0].read_dtype), from_rounded(v, format.codecs[1].read_dtype)
 
     def free(self) -> None:

@@ -43,8 +43,8 @@ def find_shared(tables: list[bytes], lengths: Array, oldest: Array) -> tuple[Arr
     pages = padded[order].view(np.int32).reshape(len(order), -1)
     whole_pages = lengths[order] // PAGE_SIZE
     # Leading pages that each row has in common with the next, [rows - 1].
-    # Each row writes into a page of its own, so it differs somewhere from the next.
-    common = np.minimum((pages[:-1] != pages[1:]).argmax(1), np.minimum(whole_pages[:-1], whole_pages[1:]))
+    differs = np.pad(pages[:-1] != pages[1:], ((0, 0), (0, 1)), constant_values=True)
+    common = np.minimum(differs.argmax(1), np.minimum(whole_pages[:-1], whole_pages[1:]))
     trees = (_tree(common * PAGE_SIZE, oldest[order], LEAST_SHARED << doublings) for doublings in count())
     return order, next(tree for tree in trees if tree is not None)
 

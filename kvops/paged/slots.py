@@ -26,12 +26,15 @@ class SlotTable(PageTable):
     def pages_for(self, length: int) -> int:
         return min(length, 1)
 
+    def pages_to_grow(self, row: Row, tokens: int) -> int:
+        """A slot that the row alone holds is updated in place."""
+        return 0 if row.pages and not self.is_shared(row.pages[0]) else self.pages_for(tokens)
+
+    def positions(self, row: Row) -> Sequence[int]:
+        return range(self.pages_for(row.length))
+
     def spare(self, sequences: int) -> int:
         return 0
-
-    def is_shared(self, row: Row) -> bool:
-        """Whether a fork or a checkpoint also holds the row's slot, so that it must not be overwritten."""
-        return self.refcounts[row.pages[0]] + self._prefix_refcounts[row.pages[0]] > 1
 
     def demand(self, rows: Sequence[Row], counts: Sequence[int]) -> Demand:
         """The slots that a step needs: one for each new row, and one for each row whose slot is shared.
@@ -40,7 +43,7 @@ class SlotTable(PageTable):
         the same launch.
         """
         new = [(row, 1) for row in rows if not row.pages]
-        moving = [row for row in rows if row.pages and self.is_shared(row)]
+        moving = [row for row in rows if row.pages and self.is_shared(row.pages[0])]
         for_checkpoints = sum(self.refcounts[row.pages[0]] == 1 for row in moving)
         return Demand(moving, new, len(moving) + len(new), len(moving) + len(new) - for_checkpoints)
 

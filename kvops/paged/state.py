@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from kvops.devices import refuse_capture
-from kvops.formats.codec import pays_to_widen
+from kvops.formats.codec import INT4
 from kvops.formats.layout import signature
 from kvops.graphs.replay import Uses, recorded_uses, recording, scratch
 from kvops.ops.attention.attention import OptionalTensor
+from kvops.ops.attention.paged_plan import Schedules
 from kvops.ops.checks import integer
 from kvops.ops.handles import new_handle
 from kvops.ops.recurrent.recurrent import Convolution, Scan
 from kvops.paged import layers, operators
+from kvops.paged.attend import Options, attend
 from kvops.paged.budget import Budget
-from kvops.paged.metadata import worst_case_bounds
+from kvops.paged.four_bits.rounding import round_pages
+from kvops.paged.four_bits.step import RoundingStep
+from kvops.paged.four_bits.tables import EXACT, ROUNDED, ExactTable, RoundedTable
 from kvops.paged.pool import Layer, Pool
 from kvops.paged.prefixes import PrefixIndex
 from kvops.paged.slots import SlotTable
 from kvops.paged.step import Step
 from kvops.paged.table import PageTable, Row
-from kvops.paged.widened import widen
 from kvops.torch_internals import current_stream
 
-APPEND, ATTEND, POSITIONS = "append", "attend", "positions"
+APPEND, ATTEND, POSITIONS, ROUND = "append", "attend", "positions", "round"
 
 
 class AppendCountError(RuntimeError):
@@ -54,14 +56,21 @@ class State:
     ) -> None:
         """`windows` has an entry for each attention layer. Layers with the same window share a page table.
 
-        The `recurrent` layers are numbered after the attention layers, and share the last table.
+        The `recurrent` layers are numbered after the attention layers, and share the last table. In 4 bits,
+        only layers without a window are rounded, and the others keep their input's type.
         """
-        distinct, self.attending = list(dict.fromkeys(windows)), len(windows)
+        self.attending, self.rounding_layers = len(windows), set[int]()
+        if dtype == INT4:
+            dtype, self.rounding_layers = None, {i for i, window in enumerate(windows) if window is None}
+        self.tables: list[PageTable] = [ExactTable(), RoundedTable()] if self.rounding_layers else []
+        by_window: dict[int | None, int] = {None: EXACT} if self.rounding_layers else {}
+        for window in windows:
+            if window not in by_window:
+                by_window[window] = len(self.tables)
+                self.tables.append(PageTable(window, chunked=chunked))
+        self.table_of = [by_window[window] for window in windows] + [len(self.tables)] * recurrent
         self.slots = SlotTable() if recurrent else None
-        self.tables = [PageTable(window, chunked=chunked) for window in distinct] + (
-            [self.slots] if self.slots else []
-        )
-        self.table_of = [distinct.index(window) for window in windows] + [len(distinct)] * recurrent
+        self.tables += [self.slots] if self.slots else []
         self.prefixes = PrefixIndex(self.tables)
         self.handle = new_handle(self)
         self.step: Step | None = None
@@ -75,9 +84,12 @@ class State:
 
     def _set_pools(self, device: torch.device | None) -> None:
         """Start over on `device`, with no memory and no formats."""
-        pools = [Pool(table, self.table_of.count(t), device) for t, table in enumerate(self.tables) if device]
+        counts = Counter(self.table_of + [ROUNDED] * len(self.rounding_layers))
+        pools = [Pool(table, counts[t], device) for t, table in enumerate(self.tables) if device]
         in_order = [iter(pool.layers) for pool in pools]
         self.layers: list[Layer] = [next(in_order[t]) for t in self.table_of if pools]
+        for i in sorted(self.rounding_layers) if pools else ():
+            self.layers[i].rounded = next(in_order[ROUNDED])
         self.device, self.pools, self.budget = device, pools, Budget(pools, self.prefixes, self._max_bytes)
         self.anchor = [pool.descriptors for pool in pools]
 
@@ -194,6 +206,8 @@ class State:
             launch(layer.descriptor, k.data_ptr(), v.data_ptr())
         elif step.counts:
             layers.append_with_torch(layer, step.metadata[self.table_of[index]], k, v)
+        if layer.rounded is not None:
+            self._round_after_last(step, index, uses)
         if uses is not None:
             uses.append((APPEND, index))
         if not capturing:
@@ -209,34 +223,17 @@ class State:
         latent: bool = False,
     ) -> torch.Tensor:
         """Attention of `q`, [1, heads, tokens, head_dim], over layer `index`: [tokens, heads, v_head_dim]."""
-        step, uses = self.open_step(ATTEND), recorded_uses(self, "PagedCache")
+        step, uses, table = self.open_step(ATTEND), recorded_uses(self, "PagedCache"), self.table_of[index]
         if not self._has_append(step, index, uses):
             raise RuntimeError(f"layer {index} has had no append in this step: append before you attend")
-        layer, table = self.layers[index], self.table_of[index]
-        metadata = step.metadata[table]
-        sinks_signature, sinks_address = (None, 0) if sinks is None else (signature(sinks), sinks.data_ptr())
-        call = signature(q), sinks_signature, scale, softcap, metadata.sequences, metadata.long_keys
-        launch = layers.plan_attend(layer.format, *call, step.tokens, latent)
+        schedules: Schedules | None = {} if self.capturing() else None
+        if uses is not None:  # a graph is replayed whole, so the layers of a table can share a schedule
+            stream = current_stream(q.device.index) if q.is_cuda else None
+            schedules = scratch().setdefault((self, table, stream), {})
+        result = attend(step, self.layers[index], table, q, sinks, Options(scale, softcap, latent), schedules)
         if uses is not None:
             uses.append((ATTEND, index))
-        if launch is None:
-            if step.tokens:
-                refuse_capture(q.device, "PagedCache")
-            return layers.attend_with_torch(layer, *step.segments[table], q, sinks, scale, softcap, latent)
-        replayed = uses is not None or self.capturing()
-        descriptor = layer.descriptor
-        if not (replayed or latent) and pays_to_widen(layer.format.codecs, q, metadata.readers):
-            with contextlib.suppress(torch.OutOfMemoryError):  # reading in place takes no memory
-                widened = widen(layer, metadata)
-                launch = layers.plan_attend(widened.format, *call, step.tokens, latent)
-                descriptor = widened.descriptor
-        assert launch is not None
-        bounds = worst_case_bounds(step.tokens) if replayed else metadata.bounds
-        # A graph is replayed whole, so in one the layers of a table can share a schedule.
-        stream = current_stream(q.device.index) if q.is_cuda else None
-        schedules = None if uses is None else scratch().setdefault((self, table, stream), {})
-        addresses = q.data_ptr(), descriptor, 0, sinks_address
-        return launch(bounds, *addresses, seq_lens=descriptor, schedules=schedules)
+        return result
 
     def advance(self, index: int, operation: Convolution | Scan) -> torch.Tensor:
         """Run the step's tokens through recurrent layer `index`. This counts as the layer's append."""
@@ -271,6 +268,15 @@ class State:
         """
         return index in step.appended or (uses is not None and (APPEND, index) in uses)
 
+    def _round_after_last(self, step: Step, index: int, uses: Uses | None) -> None:
+        """Round the step's pages in all layers, if layer `index` has just had the last of their appends."""
+        assert isinstance(step, RoundingStep)
+        appended = {index, *step.appended, *(i for what, i in uses or () if what == APPEND)}
+        if appended >= self.rounding_layers and (step.rounding or uses is not None):
+            round_pages(self.pools[EXACT], self.pools[ROUNDED], step.rounding, step.tokens)
+            if uses is not None:
+                uses.append((ROUND, 0))
+
     def _format_layer(self, step: Step, index: int, k: torch.Tensor, v: torch.Tensor) -> None:
         """Take a layer's format from its first append, and allocate its pages.
 
@@ -279,11 +285,15 @@ class State:
         assert self.device is not None
         device = self.device if self._given_device or step.appended else k.device
         format = layers.format_of(k, v, self._dtype, device)
+        rounded = layers.format_of(k, v, INT4, device) if index in self.rounding_layers else None
         layers.plan_append(format, signature(k), signature(v), step.tokens)  # raises before any change
         if device != self.device:
             self._set_pools(device)
             step.upload(self.pools)
-        self.budget.admit(self.pools[self.table_of[index]], self.layers[index], format)
+        layer = self.layers[index]
+        if rounded and layer.rounded and layer.rounded.format is None:
+            self.budget.admit(self.pools[ROUNDED], layer.rounded, rounded)
+        self.budget.admit(self.pools[self.table_of[index]], layer, format)
 
     def capturing(self) -> bool:
         """Whether the current stream is capturing a CUDA graph."""
@@ -309,18 +319,19 @@ class State:
     def can_replay(self, uses: Uses) -> bool:
         """Whether a graph's `uses` are valid now: each layer appends once, and before it attends.
 
-        A graph has no launch for a recurrent layer's prompts.
+        A graph has no launch for a recurrent layer's prompts, and rounds pages only after the last append.
         """
         step = self.open_step("graphed")
         if self.slots is not None and step.metadata[-1].prompts:
             return False
         appended = set(step.appended)
         for what, index in uses:
-            if what != POSITIONS and (index in appended) != (what == ATTEND):
+            if what in (APPEND, ATTEND) and (index in appended) != (what == ATTEND):
                 return False
             if what == APPEND:
                 appended.add(index)
-        return True
+        is_last = appended >= self.rounding_layers and not step.appended >= self.rounding_layers
+        return not self.rounding_layers or is_last == ((ROUND, 0) in uses)
 
     def prepare_replay(self, uses: Uses) -> None:
         """Nothing is needed: opening the step has reserved the pages and uploaded the metadata."""

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-from kvops.formats.layout import cdiv
-from kvops.formats.pages import PAGE_SIZE
 from kvops.formats.recurrent import MAX_RUN
 from kvops.paged.budget import Budget
 from kvops.paged.metadata import describe_step
@@ -34,7 +32,7 @@ class Step:
     ) -> None:
         self.rows, self.counts, self.tokens = rows, counts, tokens
         self.metadata: list[Any] = []  # by table: its `Metadata`, or for slots their `Pieces`
-        self.segments: list[tuple[Sequence[Row], list[int]]] = []  # by table: `segments_of` its rows
+        self.segments: dict[int, tuple[Sequence[Row], list[int]]] = {}  # by table: `segments_of` its rows
         self.appended: set[int] = set()  # the layers that have had their append
         self.overwritten: set[int] = set()  # recurrent layers whose launch on prompts may have run
         self._tables, self._mask = tables, mask
@@ -51,16 +49,11 @@ class Step:
         demands = self._demands()
         if budget.make_room(demands, len(self.counts)):
             demands = self._demands()
-        self.copied = [[(row, row.pages[-1]) for row in demand.copying] for demand in demands]
-        for pool, rows, demand, copied in zip(pools, self.rows, demands, self.copied, strict=True):
-            self._moves.append(moves := pool.table.reserve(demand))
-            if isinstance(pool.table, SlotTable):
-                pool.table.settle(rows, moving := dict(copied))
-                self.metadata.append(describe_pieces(rows, self.counts, self.tokens, moving))
-            else:
-                pool.copy_pages(moves)
-                self.segments.append(segments := segments_of(pool.table, rows, self.counts, self._mask))
-                self.metadata.append(describe_step(pool.table, *segments, self.tokens, not demand.pages))
+        self._reserve(demands)
+        for t, pool in enumerate(pools):
+            if not isinstance(pool.table, SlotTable):
+                pool.copy_pages(self._moves[t])
+            self._describe(t, demands[t])
         self.upload(pools)
 
     def upload(self, pools: Sequence[Pool]) -> None:
@@ -79,17 +72,34 @@ class Step:
         The caller must then rebuild the refcounts. A recurrent state that a prompt has overwritten cannot be
         restored, so its sequence is left empty.
         """
-        for row, first, length in self._before:
-            row.first, row.length = first, length
-        for row in chain.from_iterable(self.rows):
-            del row.pages[cdiv(row.length, PAGE_SIZE) :]
-        for row, page in chain.from_iterable(self.copied):
-            row.pages[-1] = page
+        self._restore_rows()
         if self.overwritten:
             moved = dict(self.copied[-1])
             for count, *rows in zip(self.counts, *self.rows, strict=True):
                 for row in rows if count > MAX_RUN and rows[-1] not in moved else ():
-                    row.first, row.length, row.pages[:] = 0, 0, row.pages[:0]
+                    row.first, row.length, row.left_out, row.pages[:] = 0, 0, 0, row.pages[:0]
+
+    def _restore_rows(self) -> None:
+        for row, first, length in self._before:
+            row.first, row.length = first, length
+        for row in chain.from_iterable(self.rows):
+            del row.pages[row.entries :]
+        for row, page in chain.from_iterable(self.copied):
+            row.pages[-1] = page
+
+    def _reserve(self, demands: Sequence[Demand]) -> None:
+        self.copied = [[(row, row.pages[-1]) for row in demand.copying] for demand in demands]
+        self._moves = [table.reserve(demand) for table, demand in zip(self._tables, demands, strict=True)]
+
+    def _describe(self, t: int, demand: Demand) -> None:
+        """Add table `t`'s metadata."""
+        table, rows = self._tables[t], self.rows[t]
+        if isinstance(table, SlotTable):
+            table.settle(rows, moving := dict(self.copied[t]))
+            self.metadata.append(describe_pieces(rows, self.counts, self.tokens, moving))
+        else:
+            self.segments[t] = segments_of(table, rows, self.counts, self._mask)
+            self.metadata.append(describe_step(table, *self.segments[t], self.tokens, demand))
 
     def _demands(self) -> list[Demand]:
         return [table.demand(rows, self.counts) for table, rows in zip(self._tables, self.rows, strict=True)]

@@ -28,13 +28,21 @@ class Row:
     forks still have a common prefix when `find_shared` compares them.
 
     Recurrent state cannot go back to fewer than `settled` tokens, except to 0. Only `SlotTable` uses that.
+
+    A row may skip pages after its first, of `left_out` tokens in all. Its later pages then come earlier in
+    the list.
     """
 
-    __slots__ = ("first", "length", "pages", "settled")
+    __slots__ = ("first", "left_out", "length", "pages", "settled")
 
     def __init__(self, pages: Iterable[int], first: int, length: int) -> None:
         self.pages, self.first, self.length = array("i", pages), first, length
-        self.settled = length
+        self.settled, self.left_out = length, 0
+
+    @property
+    def entries(self) -> int:
+        """The most pages that the row lists for its `length`."""
+        return cdiv(self.length - self.left_out, PAGE_SIZE)
 
 
 class Demand(NamedTuple):
@@ -77,6 +85,22 @@ class PageTable:
         """The most pages that a row holds while it grows to `length`, a token at a time."""
         return min(cdiv(length, PAGE_SIZE), self.window_pages + 1)
 
+    def pages_to_grow(self, row: Row, tokens: int) -> int:
+        """The most pages that `row` needs beyond its own, to add `tokens` a token at a time."""
+        return self.pages_for(tokens)
+
+    def positions(self, row: Row) -> Sequence[int]:
+        """Which of its sequence's pages a row lists between steps, counted from 0."""
+        return range(cdiv(row.length, PAGE_SIZE))
+
+    def page_at(self, row: Row, position: int) -> tuple[int, bool]:
+        """The row's number for one of its sequence's pages, and whether the row holds that page."""
+        return row.pages[position], position >= row.first
+
+    def is_shared(self, page: int) -> bool:
+        """Whether a second row or a prefix also holds a row's `page`, so that it must not be written."""
+        return self.refcounts[page] + self._prefix_refcounts[page] > 1
+
     def spare(self, sequences: int) -> int:
         """The least headroom to grow by: pages for about eight decode steps of `sequences` rows."""
         return sequences // 4
@@ -108,10 +132,11 @@ class PageTable:
 
     def take_back(self, row: Row, length: int) -> None:
         """As `truncate`, for tokens of the latest steps. The keys that those steps found shared must stay."""
-        kept, self.last_decode = cdiv(length, PAGE_SIZE), NO_STEP
-        self._let_go(row.pages[max(kept, row.first) :])
-        del row.pages[kept:]
-        row.first, row.length = min(row.first, kept), length
+        self._cut(row, cdiv(length, PAGE_SIZE), length)
+
+    def forget_last_step(self) -> None:
+        """Have the next step's metadata built from nothing, since rows have changed their pages."""
+        self.last_sharing, self.last_decode = None, NO_STEP
 
     def remember(self, page: int) -> None:
         """Add a cached prefix's reference to `page`."""
@@ -152,15 +177,15 @@ class PageTable:
         """
         moves = []
         for row in demand.copying:
-            moves.append((row.pages[-1], self._take()))
+            moves.append((row.pages[-1], self.allocate()))
             row.pages[-1] = moves[-1][1]
         for row, count in demand.growing:
-            row.pages.extend([self._take() for _ in range(count)])
+            row.pages.extend([self.allocate() for _ in range(count)])
         return moves
 
     def commit(self, rows: Sequence[Row], counts: Sequence[int], moves: Moves) -> None:
         """End a step: release the originals of copied pages, advance the lengths, and slide the windows."""
-        self._let_go([original for original, _ in moves])
+        self.release([original for original, _ in moves])
         for row, count in zip(rows, counts, strict=True):
             row.length += count
         if self.window is not None:
@@ -171,7 +196,7 @@ class PageTable:
         """Release the row's pages that have left the window, except those needed to go back to `length`."""
         if len(row.pages) - self.window_pages > row.first:
             first = min(len(row.pages) - self.window_pages, self.first_needed_page(length))
-            self._let_go(row.pages[row.first : first])
+            self.release(row.pages[row.first : first])
             row.first = first
 
     def empty_rows(self) -> None:
@@ -186,7 +211,8 @@ class PageTable:
         The references are the `rows`, the pages `held` by an open step, and the pages `remembered` by
         prefixes.
         """
-        self.rows, self.last_sharing, self.last_decode = set(rows), None, NO_STEP
+        self.rows = set(rows)
+        self.forget_last_step()
         refcounts, prefix_refcounts = array("i", [0]) * capacity, [0] * capacity
         for page in chain(held, *(row.pages[row.first :] for row in self.rows)):
             refcounts[page] += 1
@@ -227,10 +253,13 @@ class PageTable:
         `remembered` lists the pages that prefixes hold.
         """
         for row in self.rows:
-            expected = cdiv(row.length, PAGE_SIZE) if self.window else self.pages_for(row.length)
-            assert len(row.pages) == expected, "a row's pages do not fit its length"
+            assert len(row.pages) == len(self.positions(row)), "a row's pages do not fit its length"
             assert row.first <= self.first_needed_page(row.length), "a row gave back a page that it needs"
-        places = {(page, i) for row in self.rows for i, page in enumerate(row.pages) if i >= row.first}
+        places = {
+            place
+            for row in self.rows
+            for place in zip(row.pages[row.first :], self.positions(row)[row.first :], strict=True)
+        }
         held = Counter(page for row in self.rows for page in row.pages[row.first :])
         prefix_refcounts = Counter(remembered)
         assert len(places) == len(held) == self.used, "a page is at two positions, or miscounted"
@@ -240,19 +269,26 @@ class PageTable:
             "a page is lost, or free and taken"
         )
 
-    def _take(self) -> int:
+    def allocate(self) -> int:
         """Allocate the lowest free page to one row."""
         page = heapq.heappop(self._free)
         self.refcounts[page] = 1
         self.used += 1
         return page
 
-    def _let_go(self, pages: Iterable[int]) -> None:
+    def release(self, pages: Iterable[int]) -> None:
         """Drop one row's reference to each of `pages`, and free those that have no reference left."""
         for page in pages:
             self.refcounts[page] -= 1
             self.used -= not self.refcounts[page]
             self._free_if_unused(page)
+
+    def _cut(self, row: Row, kept: int, length: int) -> None:
+        """Leave a row with its first `kept` entries, and `length` tokens."""
+        self.last_decode = NO_STEP
+        self.release(row.pages[max(kept, row.first) :])
+        del row.pages[kept:]
+        row.first, row.length = min(row.first, kept), length
 
     def _free_if_unused(self, page: int) -> None:
         if not (self.refcounts[page] or self._prefix_refcounts[page]):

@@ -1,4 +1,4 @@
-"""A long prefill on 8-bit pages attends over a dequantized (widened) copy of the step's pages.
+"""A long prefill on quantized pages attends over a dequantized (widened) copy of the step's pages.
 
 Reading them in place, each tile of the queries would dequantize the same keys again.
 """
@@ -13,9 +13,10 @@ import torch
 
 from kvops import kernels
 from kvops.devices import hardware
+from kvops.formats.codec import FourBitCodec
 from kvops.formats.layout import Layout, cdiv
 from kvops.formats.pages import DESCRIPTOR_FIELDS, PAGE_SIZE, STEP, PageFormat
-from kvops.ops.codec import kernel_codec, vectors_per_tile
+from kvops.ops.codec import four_bit_options, kernel_codec, vectors_per_tile
 from kvops.ops.copy.transfer import cached_plan
 from kvops.paged.metadata import Metadata
 from kvops.paged.pool import Layer, fill_addresses
@@ -36,34 +37,40 @@ class Widened(NamedTuple):
 def widen(layer: Layer, metadata: Metadata) -> Widened:
     """Dequantize the pages that the step reads into a temporary layer, with its own page table."""
     assert layer.format is not None
-    format, launch = _plan(layer.format, metadata.entries)
-    device, table = format.device, len(metadata.data) - metadata.entries
-    pages = Layout.dense((metadata.entries, format.page_bytes), torch.uint8, device).empty()
-    uploaded = upload(
-        np.concatenate([metadata.data[:table], np.arange(metadata.entries)]), device, torch.int32
-    )
+    format, device, entries = layer.format.widened(), layer.format.device, metadata.entries
+    pages = Layout.dense((entries, format.page_bytes), torch.uint8, device).empty()
+    # The copy's metadata, and then the real page table.
+    parts = metadata.data[:-entries], np.arange(entries), metadata.data[-entries:]
+    uploaded = upload(np.concatenate(parts), device, torch.int32)
     fields = np.zeros(DESCRIPTOR_FIELDS, np.int64)
     fill_addresses(fields, format, pages)
     fields[STEP] = uploaded.data_ptr()
     descriptor = upload(fields, device)
-    launch(descriptor.data_ptr(), layer.descriptor, table)
+    widen_pages(descriptor.data_ptr(), layer, uploaded[-2 * entries :].view(2, entries))
     return Widened(format, descriptor.data_ptr(), (pages, uploaded, descriptor))
 
 
+def widen_pages(target: int, source: Layer, pages: torch.Tensor) -> None:
+    """Dequantize pages into the layer of the descriptor `target`. `pages` is int32 [2 (to, from), count]."""
+    _plan(source.format, pages.shape[1])(target, source.descriptor, pages[0].data_ptr(), pages[1].data_ptr())
+
+
 @cached_plan
-def _plan(format: PageFormat, entries: int) -> tuple[PageFormat, kernels.launch.Launch]:
-    """The format of the dequantized copy, and the launch that fills `entries` pages of it."""
-    k, v = (codec.widened() for codec in format.codecs)
-    wide, gpu = format._replace(codecs=(k, v)), hardware(format.device)
-    count = PAGE_SIZE * max(k.heads, v.heads)
-    vectors = vectors_per_tile(format.codecs, count, gpu)
-    return wide, kernels.launch.Launch(
+def _plan(format: PageFormat, count: int) -> kernels.launch.Launch:
+    """The launch that dequantizes `count` pages."""
+    k, v = format.codecs
+    if isinstance(k, FourBitCodec):
+        options = four_bit_options(format.codecs)
+        return kernels.launch.Launch(kernels.pages.widen_rounded, format.device, count * k.heads, **options)
+    wide, gpu, slots = format.widened(), hardware(format.device), PAGE_SIZE * max(k.heads, v.heads)
+    vectors = vectors_per_tile(format.codecs, slots, gpu)
+    return kernels.launch.Launch(
         kernels.pages.widen_pages,
         format.device,
-        entries * cdiv(count, vectors),
-        page_tiles=cdiv(count, vectors),
-        K=kernel_codec(wide.layout(0), format.codecs[0]),
-        V=kernel_codec(wide.layout(1), format.codecs[1]),
+        count * cdiv(slots, vectors),
+        page_tiles=cdiv(slots, vectors),
+        K=kernel_codec(wide.layout(0), k),
+        V=kernel_codec(wide.layout(1), v),
         VECTORS=vectors,
         NATIVE_FP8=gpu.native_fp8,
     )

@@ -75,6 +75,18 @@ def paged_prefill(**options):
         cache.attend(0, empty(1, 32, 256, 128))
 
 
+def four_bits(dim=128, dtype=torch.bfloat16):
+    """Decoding and a chunk on rounded pages, after a step that rounds and one that widens."""
+    cache = kvops.PagedCache(1, device="cpu", dtype="int4")
+    sequence = cache.sequence()
+    for length, tokens in ((0, 160), (70, 1), (71, 9)):
+        sequence.truncate(length)
+        with cache.step([sequence], tokens):
+            cache.append(0, *[empty(1, 8, tokens, dim, dtype=dtype)] * 2)
+            if length:
+                cache.attend(0, empty(1, 32, tokens, dim, dtype=dtype))
+
+
 def latent(heads, given=torch.bfloat16, dtype=None):
     cache, pages = kvops.KVCache(dtype=dtype), EngineCache([None], torch.device("cpu"), dtype)
     sides, q = [empty(1, 1, 1, dim, dtype=given) for dim in (512, 64)], empty(1, heads, 1, 576, dtype=given)
@@ -193,6 +205,7 @@ def cases():
         "fp8 cache": lambda: paged_step(9, dtype=FP8, window=99),
         "int8 cache": lambda: paged_step(9, dtype=torch.int8),
         "prefill": lambda: over_pages(999, 2),
+        "int4 cache": four_bits,
     }
     others["pages of head_dim 512"] = lambda: over_pages(9, 2, 512)
     return {"aligned": aligned, "wide loads": wide_loads, "paged": paged, "others": others}
@@ -245,6 +258,7 @@ def widest(name):
     latent(128)
     latent(16, torch.float16, dtype=FP8)
     cache_with(1, 512, torch.float16, stored=torch.int8).attend(empty(2, 128, 1, 512, dtype=torch.float16))
+    four_bits(256, torch.float16)
     routed(256, torch.float16)
     recurrent(True, 256, torch.float16)
     print(json.dumps([describe(kernel) for kernel in compiled]))
@@ -268,6 +282,12 @@ def all_products(name):
         products(tokens, dtype, stored, rank, gated)
     fused_experts(256, dtype)
     fused_experts(4096, dtype)
+    print(json.dumps([describe(kernel) for kernel in compiled]))
+
+
+def in_four_bits(name):
+    compiled = pretend(name)
+    four_bits()
     print(json.dumps([describe(kernel) for kernel in compiled]))
 
 

@@ -49,6 +49,14 @@ def test_the_fused_products_fit(target):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_100", "sm_120"])
+def test_4_bit_pages_fit_the_newest_gpus(target):
+    compiled = compiled_for(target, "in_four_bits")
+    assert {"round_pages", "widen_rounded", "attend_wide"} <= {kernel["kernel"] for kernel in compiled}
+    assert [kernel for kernel in compiled if not kernel["fits"]] == []
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", "sm_80", "sm_89", "gfx942"])
 def test_compiles(target):
     report = compiled_for(target)

@@ -1,12 +1,23 @@
 """A PagedCache beside plain lists of tokens, whose keys and values follow from the tokens before them."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
+from weakref import WeakKeyDictionary
 
 import torch
 
 import kvops
 from tests.attention_model import Errors, definition
-from tests.helpers import DEVICE, EIGHT_BITS, as_stored, assert_same_bits, probe, randn, random_keys
+from tests.helpers import (
+    DEVICE,
+    EIGHT_BITS,
+    INT4,
+    as_stored,
+    assert_same_bits,
+    in_4_bits,
+    probe,
+    randn,
+    random_keys,
+)
 
 PAGE = kvops.formats.pages.PAGE_SIZE
 STATES = 2003
@@ -77,8 +88,16 @@ class Model:
         states = list(accumulate(tokens, lambda state, token: (state * 31 + token + 1) % STATES, initial=0))
         return [x[:, :, states[1:]] for x in self.vectors[layer]]
 
-    def stored(self, tokens, layer):
-        return as_stored(*self.inputs(tokens, layer), self.dtype)
+    def stored(self, sequence, layer):
+        return as_stored(*self.inputs(self.tokens[sequence], layer), self.dtype)
+
+    def attended(self, sequence, layer):
+        """What the queries of the sequence's last step saw."""
+        return self.stored(sequence, layer)
+
+    def committed(self, new):
+        for sequence, tokens in new.items():
+            self.tokens[sequence] = self.tokens[sequence] + list(tokens)
 
     def _forward(self, *qkv):
         results = []
@@ -112,7 +131,7 @@ class Model:
                     self.cache.append(layer, *qkv[3 * layer + 1 : 3 * layer + 3])
             if fail:
                 raise fail
-        self.tokens.update(zip(new, after, strict=True))
+        self.committed(new)
         if attend:
             expected = [
                 p
@@ -121,18 +140,18 @@ class Model:
             ]
             assert (positions.dtype, positions.device) == (torch.int64, DEVICE)
             assert positions.tolist() == expected + [0] * (total - len(expected))
-            self._check_results(results, qkv[::3], after, counts)
+            self._check_results(results, qkv[::3], new, counts)
 
-    def _check_results(self, results, queries, after, counts):
+    def _check_results(self, results, queries, sequences, counts):
         for layer, (result, q) in enumerate(zip(results, queries, strict=True)):
             assert not result[:, :, sum(counts) :].any()
-            for tokens, (first, last) in zip(after, pairwise(accumulate(counts, initial=0)), strict=True):
+            for each, (first, last) in zip(sequences, pairwise(accumulate(counts, initial=0)), strict=True):
                 if first < last:
                     own = result[:, :, first:last], q[:, :, first:last]
-                    stored, window = self.stored(tokens, layer), self.layers[layer][0]
+                    stored, window = self.attended(each, layer), self.layers[layer][0]
                     self.errors.add(*own, *stored, window=window)
                     # On one query torch's own error is mostly luck, so it is also taken on a few more.
-                    more = randn(1, q.shape[1], min(len(tokens), 8), q.shape[3], dtype=q.dtype)
+                    more = randn(1, q.shape[1], min(each.length, 8), q.shape[3], dtype=q.dtype)
                     self.errors.add(definition(more, *stored, window=window), more, *stored, window=window)
 
     def check(self):
@@ -141,8 +160,64 @@ class Model:
         for sequence, tokens in self.tokens.items():
             assert sequence.length == len(tokens)
             for layer, (window, *_) in enumerate(self.layers if tokens else ()):
-                for actual, whole in zip(sequence.read(layer), self.stored(tokens, layer), strict=True):
+                for actual, whole in zip(sequence.read(layer), self.stored(sequence, layer), strict=True):
                     read_dtype = whole.to(self.given) if self.dtype in EIGHT_BITS else whole
                     assert_same_bits(actual, read_dtype[:, :, -(window or 2**30) :])
         if self.errors.ours:
             self.errors.check()
+
+
+class FourBitModel(Model):
+    """What 4-bit pages hold depends on a sequence's history, so each has its own copy, by layer and side."""
+
+    def __init__(self, layers=((None, 4, 2, 16, 16),), dtype=INT4, **options):
+        super().__init__(layers, dtype, **options)
+        self.held, self.seen, self.rounded = (WeakKeyDictionary() for _ in range(3))
+
+    def sequence(self, tokens=None):
+        """Which of a prefix's pages are rounded is the cache's choice. They are near the inputs, at least."""
+        sequence = super().sequence(tokens)
+        self.held[sequence] = [self.inputs(self.tokens[sequence], i) for i in range(len(self.layers))]
+        self.rounded[sequence] = count = len(sequence._rows[1].pages)
+        assert count >= (sequence.length - 1) // PAGE - 2
+        for layer, (window, *_) in enumerate(self.layers if sequence.length else ()):
+            for x, read in zip(self.held[sequence][layer], sequence.read(layer), strict=True):
+                if window is None:
+                    assert (x - read).abs().max() < (x.max() - x.min()) / 10
+                    assert torch.equal(x[:, :, :PAGE], read[:, :, :PAGE])
+                    x.copy_(read)
+        return sequence
+
+    def fork(self, sequence):
+        child = super().fork(sequence)
+        self.held[child], self.rounded[child] = self.held[sequence], self.rounded[sequence]
+        return child
+
+    def truncate(self, sequence, length):
+        super().truncate(sequence, length)
+        self.held[sequence] = [[x[:, :, :length] for x in sides] for sides in self.held[sequence]]
+        self.rounded[sequence] = min(self.rounded[sequence], max((length - 1) // PAGE, 0))
+
+    def stored(self, sequence, layer):
+        return self.held[sequence][layer]
+
+    def attended(self, sequence, layer):
+        return self.seen[sequence][layer]
+
+    def committed(self, new):
+        super().committed(new)
+        for sequence in (sequence for sequence, tokens in new.items() if tokens):
+            before, seen, held = sequence.length - len(new[sequence]), [], []
+            first = 1 + min(self.rounded[sequence], max(before // PAGE - 1, 0))  # a written page is widened
+            leaving = range(first, (sequence.length - 1) // PAGE - 1)
+            for layer, (window, *_) in enumerate(self.layers):
+                sides = zip(
+                    self.held[sequence][layer], self.inputs(self.tokens[sequence], layer), strict=True
+                )
+                seen.append([torch.cat([old, x[:, :, before:]], 2) for old, x in sides])
+                held.append([x.clone() for x in seen[-1]])
+                for page, side in product(leaving if window is None else (), (0, 1)):
+                    x = held[-1][side].narrow(2, page * PAGE, PAGE)
+                    x.copy_(in_4_bits(x, 2 + side))
+            self.seen[sequence], self.held[sequence] = seen, held
+            self.rounded[sequence] = first - 1 + len(leaving)

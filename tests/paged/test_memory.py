@@ -177,7 +177,7 @@ def test_a_pool_of_more_than_2_to_the_31_elements(both_backends, monkeypatch):
         cache.append(0, x[:, :, :0], x[:, :, :0])
     pool = cache._state.pools[0]
     pool.grow(low + 3)
-    pool.table.add_row([pool.table._take() for _ in range(low)], 0, low * PAGE)
+    pool.table.add_row([pool.table.allocate() for _ in range(low)], 0, low * PAGE)
     with cache.step([parent], PAGE + 2):
         cache.append(0, x[:, :, :-1], -x[:, :, :-1])
     with cache.step([child := parent.fork()]):

@@ -6,7 +6,7 @@ import pytest
 
 from kvops.paged.engine_cache import EngineCache
 from kvops.paged.segments import Blocks, Recent
-from tests.helpers import DEVICE, probe
+from tests.helpers import DEVICE, INT4, probe
 from tests.paged.model import check_integrity
 
 
@@ -41,12 +41,14 @@ def test_a_query_sees_its_own_chunk(every_backend, chunk):
         sequences.append(sequences[0].fork())
 
 
-@pytest.mark.parametrize(("window", "windows_only"), [(5, False), (100, True)])
-def test_a_blocks_tokens_see_each_other(every_backend, window, windows_only):
-    cache = EngineCache([window, None], DEVICE)
-    means(cache, [first := cache.sequence()], [90])
+@pytest.mark.parametrize(
+    "window, windows_only, dtype", [(5, False, None), (100, True, None), (5, False, INT4)]
+)
+def test_a_blocks_tokens_see_each_other(every_backend, window, windows_only, dtype):
+    cache = EngineCache([window, None], DEVICE, dtype)
+    means(cache, [first := cache.sequence()], [190])
     sequences, counts = [first, first.fork(), cache.sequence()], [50, 9, 4]
-    ranges = [[(93, 102), (103, 138)], [(90, 99)], []]
+    ranges = [[(193, 202), (203, 238)], [(190, 199)], []]
 
     def sees(layer, i, query, key):
         together = any(start <= query < stop and start <= key < stop for start, stop in ranges[i])
@@ -56,9 +58,9 @@ def test_a_blocks_tokens_see_each_other(every_backend, window, windows_only):
     check(means(cache, sequences, counts, Blocks(ranges, windows_only)), sequences, counts, sees)
 
 
-@pytest.mark.parametrize("windows", [[None, 40], [40, None]])
-def test_a_draft_pass_sees_the_first_page_and_the_latest(every_backend, windows):
-    cache = EngineCache(windows, DEVICE)
+@pytest.mark.parametrize("windows, dtype", [([None, 40], None), ([40, None], None), ([40, None], INT4)])
+def test_a_draft_pass_sees_the_first_page_and_the_latest(every_backend, windows, dtype):
+    cache = EngineCache(windows, DEVICE, dtype)
     means(cache, sequences := [cache.sequence() for _ in range(3)], [255, 95, 5])
     sequences, latest = [*sequences, sequences[0].fork(), sequences[0].fork()], [4, 1, 2, 4, 2]
 

@@ -1,13 +1,14 @@
 """PagedCache against plain lists, through random histories."""
 
+import contextlib
 import random
 from collections import Counter
 
 import pytest
 import torch
 
-from tests.helpers import FP8, GPU, INT8, mostly_slow
-from tests.paged.model import PAGE, Model
+from tests.helpers import FP8, GPU, INT4, INT8, mostly_slow
+from tests.paged.model import PAGE, FourBitModel, Model
 
 FULL, WINDOW, SHORT_WINDOW = (None, 4, 2, 16, 8), (150, 2, 1, 32, 32), (5, 2, 2, 16, 16)
 SETUPS = {
@@ -15,6 +16,8 @@ SETUPS = {
     "window": {"layers": [WINDOW], "given": torch.bfloat16},
     "fp8": {"layers": [FULL, WINDOW], "dtype": FP8, "given": torch.float16},
     "int8": {"layers": [FULL, WINDOW], "dtype": INT8},
+    "int4": {"layers": [FULL, WINDOW], "dtype": INT4, "given": torch.bfloat16},
+    "full pools in int4": {"layers": [FULL], "dtype": INT4, "max_bytes": 18 * PAGE * 192},
     "full pool": {"layers": [FULL], "dtype": torch.float16, "max_bytes": 12 * PAGE * 96},
     "full pools": {"layers": [SHORT_WINDOW, FULL], "max_bytes": 26 * PAGE * 224},
 }
@@ -44,6 +47,13 @@ class History:
             self.happened["full pool"] += 1
             self.model.check()
             self.free()
+
+    def decode(self):
+        """The same rows for a few steps, which then build on each other's metadata."""
+        rows = self.live(3)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            for _ in range(3):
+                self.model.step({each: self.ids(1) for each in rows})
 
     def failed_step(self):
         try:
@@ -83,7 +93,7 @@ class History:
 
     def run(self, operations, max_bytes):
         weights = {self.step: 10, self.begin: 3, self.fork: 3, self.remember: 3, self.truncate: 2}
-        weights |= {self.failed_step: 1.5, self.shrink_to_table: 0.5}
+        weights |= {self.failed_step: 1.5, self.shrink_to_table: 0.5, self.decode: 1}
         for _ in range(operations):
             weights[self.free] = len(self.model.tokens) ** 2 / 12
             self.random.choices(list(weights), list(weights.values()))[
@@ -95,7 +105,8 @@ class History:
 
 
 def run_history(setup, operations, seed=0, graphs=False):
-    history = History(Model(**SETUPS[setup], graphs=graphs), seed)
+    kind = FourBitModel if "int4" in setup else Model
+    history = History(kind(**SETUPS[setup], graphs=graphs), seed)
     history.run(operations, SETUPS[setup].get("max_bytes"))
     history.model.errors.check()
     for sequence in list(history.model.tokens):
@@ -124,7 +135,7 @@ def test_random_histories_on_kernels(on_kernels, setup, graphs):
     assert run_history(setup, 400 if GPU else 60, seed=1, graphs=graphs)
 
 
-@pytest.mark.parametrize("setup", ["plain", "fp8", "int8"])
+@pytest.mark.parametrize("setup", ["plain", "fp8", "int8", "int4"])
 @pytest.mark.slow
 def test_random_histories_on_small_tiles(use_backend, setup):
     use_backend("small tiles")

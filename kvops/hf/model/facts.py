@@ -28,6 +28,11 @@ def text_config(model: UserModel) -> Any:
     return model.config.get_text_config(decoder=True)
 
 
+def has_latent_attention(model: UserModel) -> bool:
+    """Whether the cache holds latents, from which `kv_b_proj` makes keys and values, as in DeepSeek's MLA."""
+    return any("kv_b_proj" in module._modules for module in model.modules())
+
+
 def routed_share(model: UserModel) -> float:
     """The part of a layer's experts that one token uses. 1 if the config names no experts."""
     config = text_config(model)

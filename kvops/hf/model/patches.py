@@ -14,16 +14,21 @@ from typing import Any
 
 import torch
 
+from kvops.formats.codec import INT4
+from kvops.hf.model import facts
 from kvops.hf.model.origins import from_library
 from kvops.hf.model.types import UserModel
-from kvops.ops.codec import check_stored_dtype
+from kvops.ops.codec import StoredType, stored_dtype
 
 
-def check_call(model: UserModel, kv_dtype: torch.dtype | None) -> None:
-    """Raise if the `model` or `kv_dtype` given to a public entry point is not valid."""
+def check_call(model: UserModel, kv_dtype: StoredType) -> torch.dtype | None:
+    """Raise if the `model` or `kv_dtype` given to a public entry point is not valid. Returns the dtype."""
     if not hasattr(model, "generate"):
         raise TypeError(f"model is a {type(model).__name__}: expected a transformers model that can generate")
-    check_stored_dtype(kv_dtype)
+    stored = stored_dtype(kv_dtype, "kv_dtype")
+    if stored == INT4 and facts.has_latent_attention(model):
+        raise ValueError("kv_dtype is int4, which does not hold this model's latent attention: use int8")
+    return stored
 
 
 def is_kvops_generate(patch: Any) -> bool:

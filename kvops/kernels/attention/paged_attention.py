@@ -34,7 +34,8 @@ from kvops.kernels.codec import Stored
 from kvops.kernels.elements import pointer
 from kvops.kernels.interpreter import condition, inline, int64, loop
 from kvops.kernels.launch import chain, let_next_launch, see_earlier_writes, wait_for_previous
-from kvops.kernels.pages import ORDER, section, step_of
+from kvops.kernels.nibbles import FourBits, Rounded
+from kvops.kernels.pages import ORDER, rounded_head, section, step_of
 from kvops.kernels.slots import centers, data, scales
 from kvops.kernels.vectors import Operand, offset
 
@@ -48,6 +49,7 @@ class Pages(Operand):
 
     page_stride: int
     slot_stride: int
+    rounded: FourBits | None
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class Addresses(NamedTuple):
     schedule: Any
     stride: Any  # of the schedule's columns
     partials: Any
+    parent_schedule: Any  # of the own spans' ancestors: `schedule`, or in a 4-bit layer its rounded pages'
+    parent_partials: Any
     out: Any
     q: Any
     k: Any
@@ -100,8 +104,8 @@ class Scheduled(NamedTuple):
 class Head(NamedTuple):
     """One KV head of one span: the `source` of the online softmax."""
 
-    k: Stored  # pointers to this head in page 0
-    v: Stored
+    k: Stored | Rounded  # pointers to this head in page 0
+    v: Stored | Rounded
     table: Any  # points to the page table's entry for key 0
     last_page: Any
 
@@ -119,9 +123,14 @@ def head_of(at, span, kv_head, p, C: tl.constexpr):
         keys, values = pointer(at.k, K.dtype, K.grain), pointer(at.v, V.dtype, V.grain)
         key_scales, value_scales = keys, values  # never used
         table = pointer(at.table, C.table_type) + int64(span.table) * p.table_stride
-    key_centers = centers(at.k) + kv_head * K.dim if C.eight_bits else keys
-    k = Stored(keys + offset(kv_head, p.k_strides[1], K), key_scales + kv_head * C.page_size, key_centers)
-    v = Stored(values + offset(kv_head, p.v_strides[1], V), value_scales + kv_head * C.page_size, values)
+    if C.four_bits:
+        ROUNDED_K: tl.constexpr = K.rounded
+        ROUNDED_V: tl.constexpr = V.rounded
+        k, v = rounded_head(at.k, 0, kv_head, 0, ROUNDED_K), rounded_head(at.k, 0, kv_head, 1, ROUNDED_V)
+    else:
+        key_centers = centers(at.k) + kv_head * K.dim if C.eight_bits else keys
+        k = Stored(keys + offset(kv_head, p.k_strides[1], K), key_scales + kv_head * C.page_size, key_centers)
+        v = Stored(values + offset(kv_head, p.v_strides[1], V), value_scales + kv_head * C.page_size, values)
     return Head(k, v, table, tl.cast(p.pages - 1, tl.uint32))
 
 
@@ -184,6 +193,15 @@ def locate(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.const
 
 
 @inline
+def locate_rounded(head, stored, first_key, found, strides, X: tl.constexpr, C: tl.constexpr):
+    """`locate` for 4-bit pages, whose tiles are at most a page."""
+    page, token = int64(found[0]), first_key % C.page_size // C.keys * C.keys
+    words = stored.words + page * X.page_stride + token * X.slot_stride
+    scales = stored.scales + page * (X.page_stride * 16 // X.rounded.dtype.primitive_bitwidth)
+    return Rounded(words, scales if X.rounded.by_channel else scales + 2 * token)
+
+
+@inline
 def token_of(at, rank, live, p, C: tl.constexpr):
     """The token in `q` of the `rank`th query. A cache's spans count queries in the step's ORDER."""
     if C.cached:
@@ -193,11 +211,11 @@ def token_of(at, rank, live, p, C: tl.constexpr):
 
 
 @inline
-def scheduled(at, index, EARLY: tl.constexpr):
-    """Reads span number `index` from the schedule, with its number of splits and its first partial result."""
-    span = read_span(column(at.schedule, at.stride, SPAN) + index, int64(at.stride), index >= 0, EARLY)
-    splits = read(column(at.schedule, at.stride, SPLITS) + index, True, EARLY)
-    return Scheduled(span, splits, read(column(at.schedule, at.stride, PARTIALS) + index, True, EARLY))
+def scheduled(schedule, stride, index, EARLY: tl.constexpr):
+    """Reads span number `index` from a schedule, with its number of splits and its first partial result."""
+    span = read_span(column(schedule, stride, SPAN) + index, int64(stride), index >= 0, EARLY)
+    splits = read(column(schedule, stride, SPLITS) + index, True, EARLY)
+    return Scheduled(span, splits, read(column(schedule, stride, PARTIALS) + index, True, EARLY))
 
 
 @inline
@@ -234,7 +252,8 @@ def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr, 
         key_range.oldest, tl.minimum(key_range.newest, span.stop - 1), key_range.low, key_range.high
     )
     key_tiles = split_range(key_range, split, splits, C) if tiles is None else tiles
-    state = online_softmax(q, key_range, key_tiles, source, look_up, locate, p, C)
+    LOCATE: tl.constexpr = locate_rounded if C.four_bits else locate
+    state = online_softmax(q, key_range, key_tiles, source, look_up, LOCATE, p, C)
 
     HEADS: tl.constexpr = C.kv_heads * C.group
     if is_whole(span, splits):
@@ -245,14 +264,14 @@ def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr, 
 
 
 @triton.jit
-def attend_narrow(at, after_wide, p, C: tl.constexpr, CHAINED: tl.constexpr):
+def attend_narrow(at, is_beside, p, C: tl.constexpr, CHAINED: tl.constexpr):
     """Attention for spans with few queries, as in decoding.
 
-    A program takes one KV head and an equal stretch of all these spans' key tiles, laid end to end. The
-    kernel runs beside `attend_wide`, which has waited for the inputs of both before it lets this one start.
+    A program takes one KV head and an equal stretch of all these spans' key tiles, laid end to end. If
+    the previous kernel is attention too, this one `is_beside` it: that one has waited for their inputs.
     """
     kv_head, worker = tl.program_id(0) % C.kv_heads, tl.program_id(0) // C.kv_heads
-    if after_wide == 0:
+    if is_beside == 0:
         wait_for_previous(CHAINED)
     else:
         see_earlier_writes(CHAINED)
@@ -263,7 +282,7 @@ def attend_narrow(at, after_wide, p, C: tl.constexpr, CHAINED: tl.constexpr):
     # Hoisted out of this loop, addresses would hold the registers that the softmax's loop needs.
     while condition(cursor < limit, disable_licm=True):
         index = find(ends, header.spans, cursor, C.fan, EARLY=False)
-        work, span_end = scheduled(at, index, EARLY=False), tl.load(ends + index)
+        work, span_end = scheduled(at.schedule, at.stride, index, EARLY=False), tl.load(ends + index)
         # A span's cost is its overhead, then one for each key tile from `origin` on.
         # A stretch that ends within the overhead leaves the whole span to the next worker.
         origin = span_end - count_tiles(work.span.start, work.span.stop, C.keys)
@@ -287,7 +306,7 @@ def attend_wide(at, after_plan, p, C: tl.constexpr, CHAINED: tl.constexpr):
     piece = tl.program_id(0) // C.kv_heads
     while condition(piece < header.wide_pieces, disable_licm=True):
         index = find(ends, header.spans, piece, C.fan, EARLY=True)
-        work = scheduled(at, index, EARLY=True)
+        work = scheduled(at.schedule, at.stride, index, EARLY=True)
         # Counted from the end, so that the last queries, which see the most, start first.
         # Pieces with the same keys run together, and find them in L2.
         from_end = read(ends + index, True, EARLY=True) - 1 - piece
@@ -326,18 +345,19 @@ def merge_query(
     total, weight, peak = state
     ends, live = column(at.schedule, at.stride, MERGE_END), head < C.kv_heads * C.group
     index = find(ends, spans, job, C.fan, EARLY=True)
-    own = scheduled(at, index, EARLY=True).span
+    own = scheduled(at.schedule, at.stride, index, EARLY=True).span
     rank = own.first + own.queries - (read(ends + index, True, EARLY=True) - job)
     token = token_of(at, rank, rank >= 0, p, C)
+    schedule, partials = int64(at.schedule), int64(at.partials)
     while index >= 0:
-        span, splits, first_partial = scheduled(at, index, EARLY=True)
+        span, splits, first_partial = scheduled(schedule, at.stride, index, EARLY=True)
         chain(CHAINED)
         for first in loop(0, splits, AT_ONCE):
             split = (first + tl.arange(0, AT_ONCE))[:, None]
             partial = int64(first_partial + split * span.queries + rank - span.first)
-            partial = partial_at(at.partials, partial * (C.kv_heads * C.group) + head[None, :], C)
+            partial = partial_at(partials, partial * (C.kv_heads * C.group) + head[None, :], C)
             total, weight, peak = fold((total, weight, peak), partial, (split < splits) & live[None, :], C)
-        index = span.parent
+        index, schedule, partials = span.parent, int64(at.parent_schedule), int64(at.parent_partials)
     return int64(token), ((total,), weight, peak)
 
 

@@ -24,7 +24,7 @@ from kvops.kernels.codec import (
 )
 from kvops.kernels.elements import convert
 from kvops.kernels.interpreter import dot, from_bf16, inline, loop, tanh
-from kvops.kernels.vectors import Operand, load_vectors
+from kvops.kernels.vectors import Operand, join_planes, load_vectors, split_planes
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e38)  # the maximum of no scores; finite, so that differences are never NaN
@@ -41,18 +41,20 @@ class Config:
     result: Operand  # `v`, or for latent attention `k`
     latent: bool
     eight_bits: bool
+    four_bits: bool  # such keys lie in whole pages before all the queries, and need no mask
     kv_heads: int
     group: int  # query heads for each KV head
     rows: int  # a tile of scores is [rows, keys]
     keys: int
     dot_type: Any  # the type of both operands of a product
     bf16x6: bool  # whether matrix units multiply fp32, as three bf16 terms each
-    paired: bool  # whether 8-bit values are read two at a time
+    planes: int  # in each part: 2 of 8-bit values, 4 of 4-bit keys and values, or 1
     capped: bool  # whether scores are soft-capped
     prefill: bool  # whether to skip the causal mask where it hides nothing, which pays when compute-bound
     sinks_type: Any  # None where there are none
     native_fp8: bool
     ptx: bool  # whether the GPU is NVIDIA's
+    paired_floats: bool  # whether it has instructions for pairs of `dot_type`
     reciprocal: bool  # whether to multiply by 1 / weight, which is faster than dividing but rounds twice
     masked: bool  # whether LOOK_UP returns a mask [keys], which is 0 for the keys to skip
 
@@ -118,7 +120,8 @@ def prepare_queries(q, scale, C: tl.constexpr):
             operands += ((from_bf16(q[i]) * up[:, None]).to(tl.float16),)
     else:
         for i in tl.static_range(len(q)):
-            operands += (convert(q[i], C.q.dtype, C.dot_type),)
+            part = convert(q[i], C.q.dtype, C.dot_type)
+            operands += split_planes(part) if C.planes == 4 else (part,)
     return operands, factor
 
 
@@ -127,8 +130,8 @@ def no_totals(C: tl.constexpr):
     """Zeroed accumulators, [rows, width] for each tile that `load_operands` or `load_pairs` gives."""
     RESULT: tl.constexpr = C.result
     totals = ()
-    for i in tl.static_range(len(RESULT.parts) * (1 + C.paired)):
-        totals += (tl.full([C.rows, RESULT.parts[i // (1 + C.paired)] // (1 + C.paired)], 0, tl.float32),)
+    for i in tl.static_range(len(RESULT.parts) * C.planes):
+        totals += (tl.full([C.rows, RESULT.parts[i // C.planes] // C.planes], 0, tl.float32),)
     return totals
 
 
@@ -147,15 +150,6 @@ def add_weighted(totals, weights, values, C: tl.constexpr):
     weights, result = convert(weights, tl.float32, C.dot_type), ()
     for i in tl.static_range(len(totals)):
         result += (dot(weights, values[i], totals[i], C.bf16x6),)
-    return result
-
-
-@inline
-def unpaired(totals):
-    """Joins the even and odd accumulators of `load_pairs` into one [rows, width] for each part."""
-    result = ()
-    for i in tl.static_range(0, len(totals), 2):
-        result += (tl.interleave(totals[i], totals[i + 1]),)
     return result
 
 
@@ -213,7 +207,9 @@ def online_softmax(
             score = tanh(score * (factor / p.softcap)[:, None]) * p.softcap * LOG2_E
         else:
             score *= (factor * LOG2_E)[:, None]
-        if not C.prefill or (first_key < common_low) | (first_key > common_high - C.keys):
+        if not C.four_bits and (
+            not C.prefill or (first_key < common_low) | (first_key > common_high - C.keys)
+        ):
             first_seen, last_seen = (
                 (key_range.oldest - first_key)[:, None],
                 (key_range.newest - first_key)[:, None],
@@ -234,4 +230,4 @@ def online_softmax(
             totals = add_value_offsets(totals, weights, scaling, C)
             weights *= scaling.value_scale
         totals = add_weighted(totals, weights, values, C)
-    return unpaired(totals) if C.paired else totals, weight, peak
+    return join_planes(totals, C.planes), weight, peak

@@ -9,12 +9,13 @@ import torch
 
 from kvops import kernels
 from kvops.devices import Hardware
+from kvops.formats.codec import NIBBLES
 from kvops.formats.layout import Layout
 from kvops.ops.attention.attention_tiles import MIN_DOT, Operands, Shape, part_widths, tile_dim
 
 # From 64 rows on, an sm_90 uses wgmma. With it, Triton 3.6 gives wrong products for parts narrower than this
-# that were converted in registers. So fp32 parts are padded to this width, and `attention_tiles` gives 8-bit
-# keys no more than 32 rows.
+# that were converted in registers. So parts in fp32 or 4 bits are padded to this width, and `attention_tiles`
+# gives 8-bit keys no more than 32 rows. A quarter of this width still fills a matrix instruction.
 LEAST_CONVERTED_PART = 64
 
 
@@ -32,7 +33,12 @@ def softmax_fields(
     q, k, v, codecs = operands
     types, latent, dot_type = kernels.elements.TYPES, operands.latent, operands.dot_dtype
     bf16x6 = dot_type == torch.float32 and gpu.capability == 90 and shape.rows >= 64
-    operand = functools.partial(_operand, gpu=gpu, least_part=LEAST_CONVERTED_PART if bf16x6 else MIN_DOT)
+    paired_floats = gpu.capability >= 80 and dot_type.itemsize == 2
+    planes = 2 if not latent and codecs[1].loads_in_pairs and v.shape[3] > MIN_DOT else 1
+    if operands.four_bits and paired_floats and shape.rows < 64:  # taller products read shared memory anyway
+        planes = NIBBLES
+    least_part = LEAST_CONVERTED_PART if bf16x6 or (operands.four_bits and paired_floats) else MIN_DOT
+    operand = functools.partial(_operand, gpu=gpu, least_part=least_part)
     first = q.narrow(3, 0, k.shape[3])
     return {
         "q": operand(first),
@@ -42,15 +48,17 @@ def softmax_fields(
         "result": operand(k if latent else v),
         "latent": latent,
         "eight_bits": operands.eight_bits,
+        "four_bits": operands.four_bits,
         "kv_heads": k.shape[1],
         "group": q.shape[1] // k.shape[1],
         "rows": shape.rows,
         "keys": shape.keys,
         "dot_type": types[dot_type],
         "bf16x6": bf16x6,
-        "paired": not latent and codecs[1].loads_in_pairs and v.shape[3] > MIN_DOT,
+        "planes": planes,
         "capped": softcap is not None,
         "sinks_type": types[sinks.dtype] if sinks else None,
         "native_fp8": gpu.native_fp8,
         "ptx": gpu.capability > 0,
+        "paired_floats": paired_floats,
     }

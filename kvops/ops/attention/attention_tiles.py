@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 
 from kvops.devices import Hardware
-from kvops.formats.codec import SCALE_RUN, Codecs, EightBitCodec
+from kvops.formats.codec import SCALE_RUN, Codecs, EightBitCodec, FourBitCodec
 from kvops.formats.descriptor import RING_GRANULE
 from kvops.formats.layout import Layout, cdiv, power_of_two
+from kvops.formats.pages import PAGE_SIZE
 
 MIN_DOT = 16  # a matrix instruction's rows, and its depth
 LEAST_PART = 32  # elements in a vector's second part: read as pairs, they still fill a matrix instruction
@@ -54,6 +55,10 @@ class Operands(NamedTuple):
     @property
     def eight_bits(self) -> bool:
         return isinstance(self.codecs[0], EightBitCodec)
+
+    @property
+    def four_bits(self) -> bool:
+        return isinstance(self.codecs[0], FourBitCodec)
 
     @property
     def result_dim(self) -> int:
@@ -122,6 +127,16 @@ def _hopper_shape(k_dim: int, v_dim: int, pairs: int, width: int) -> Shape:
     return Shape(64, 64 if widest <= 128 else 32, 4, stages, 2)
 
 
+def _four_bit_shape(loaded: int, pairs: int, gpu: Hardware) -> Shape | None:
+    """The tile shape for 16-bit products with 4-bit pages, if one was tuned. A tile of keys is a page.
+
+    In decoding a program is one warp, which dequantizes straight into a product's registers.
+    """
+    if pairs <= DECODE_ROWS:
+        return Shape(DECODE_ROWS, PAGE_SIZE, *((1, 3, 12) if loaded <= 256 else (2, 3, 4)))
+    return Shape(64, PAGE_SIZE, 4, 3, 3 if loaded <= 256 else 2) if gpu.capability == 90 else None
+
+
 def _general_shape(widest: int, pairs: int, width: int, eight_bits: bool, gpu: Hardware) -> Shape:
     """The tile shape where no tuned rule applies.
 
@@ -147,12 +162,16 @@ def choose_shape(operands: Operands, pairs: int, gpu: Hardware, *, heads: int = 
             return LATENT_SHAPES[min(max(power_of_two(pairs), 16), 64)]
         if not latent and pairs > 32 and max(k_dim, v_dim) <= 256:
             return _hopper_shape(k_dim, v_dim, pairs, width)
-    if is_decoding(operands, pairs, gpu):
+    tuned = operands.four_bits and width == 2 and gpu.capability > 0 and max(k_dim, v_dim) <= 256
+    if tuned and (four_bit_shape := _four_bit_shape(k_dim + v_dim, pairs, gpu)):
+        return four_bit_shape
+    if is_decoding(operands, pairs, gpu) and not operands.four_bits:
         shape = _decode_shape(k_dim + v_dim, eight_bits, pairs, heads, gpu)
         width = cdiv(codecs[0].bits, 8)  # tiles are queued as they are stored
     else:
         shape = _general_shape(max(tile_dim(k), tile_dim(v)), pairs, width, eight_bits, gpu)
-    keys = max(min(gpu.tile(shape.keys), SCALE_RUN if eight_bits else RING_GRANULE), MIN_DOT)
+    most_keys = SCALE_RUN if eight_bits else PAGE_SIZE if operands.four_bits else RING_GRANULE
+    keys = max(min(gpu.tile(shape.keys), most_keys), MIN_DOT)
     q_dim = k_dim + v_dim * latent
     shape = _fitted(shape._replace(keys=keys), k_dim, v_dim, q_dim, width, gpu)
     if eight_bits and not gpu.matrix_units:

@@ -19,7 +19,7 @@ from kvops.ops.attention.attention import (
     check_vector,
     given,
 )
-from kvops.ops.attention.paged_plan import LONG_KEYS, Bounds, Call, PagedLaunch, Table
+from kvops.ops.attention.paged_plan import LONG_KEYS, Bounds, Call, PagedLaunch, Reading, Table
 from kvops.ops.checks import Shaped, integer
 from kvops.ops.copy.transfer import cached_plan
 from kvops.ops.forward_only import forward_only
@@ -138,7 +138,7 @@ def _plan(
     table = Table(page_table, seq_lens, cu_seqlens_q, window)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     call = Call(q, k, v, codecs_for(k, v), sinks, scale, softcap, rows, long_keys, table)
-    return PagedLaunch(call), Bounds(spans=rows + 2, queries=tokens if cu_seqlens_q else 1, linked=0)
+    return PagedLaunch([call]), Bounds(spans=rows + 2, queries=tokens if cu_seqlens_q else 1, linked=0)
 
 
 def _run(
@@ -159,10 +159,8 @@ def _run(
     if plan is None:
         return reference.paged_attention(*tensors, window, scale, softcap)
     launch, bounds = plan
-    return launch(
-        bounds,
-        *[0 if x is None else x.data_ptr() for x in (q, k, v, sinks, page_table, seq_lens, cu_seqlens_q)],
-    )
+    queries, *pages, sink_logits = [0 if x is None else x.data_ptr() for x in tensors]
+    return launch([Reading(bounds, *pages)], queries, sink_logits)
 
 
 _operator = define(

@@ -1,4 +1,4 @@
-"""Planning attention over pages, as up to four launches.
+"""Planning attention over pages, as up to four launches for a pool.
 
 `plan` writes a schedule on the device. `attend_wide` takes the spans with many queries, such as prompts and
 shared prefixes, and `attend_narrow` the spans with few, as in decoding. `merge_spans` combines their partial
@@ -8,7 +8,8 @@ results. A span is a range of queries with a range of keys: see `kvops/formats/p
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +21,7 @@ from kvops.formats.layout import Layout, cdiv, power_of_two, round_up
 from kvops.formats.pages import NO_WINDOW
 from kvops.ops.attention.attention_config import softmax_fields
 from kvops.ops.attention.attention_tiles import MIN_DOT, Operands, Shape, choose_shape, is_decoding
+from kvops.ops.codec import four_bits
 
 NARROW_ROWS, WIDE_ROWS, PREFILL_ROWS = 8, 64, 128
 # Tiles of PREFILL_ROWS pay once the mean sequence has this many (query, head) pairs and keys.
@@ -29,6 +31,7 @@ BUSY_WARPS = 7  # warps of `attend_narrow` on each processor that it takes to ke
 SPAN_COST, LEAST_STRETCH, EVENNESS = 1, 2, 1.1
 LEAST_PIECE, WAVE_PIECE, MOST_WAVES = 4, 32, 4
 FEW_SPANS, MANY_SPANS = 128, 512  # the two sizes of `kernels.attention.schedule.Config.block`
+REGISTERS = 2**16  # of an NVIDIA GPU's processor
 FAN = 128  # running totals that a program searches at a time
 MERGE_PER_PROCESSOR = 16  # programs of one warp
 MERGE_HEADS, MERGE_PARTIALS = 4, 16  # a program's heads when queries are many, and what it loads at once
@@ -88,13 +91,27 @@ class Bounds(NamedTuple):
     linked: int  # queries, summed over the spans that have a parent or are one
 
 
-class PagedLaunch:
-    """The bound launches of one checked call. Calling it allocates scratch and the result, and runs them."""
+class Reading(NamedTuple):
+    """What one call reads from one pool of pages: bounds on its spans, and addresses."""
 
-    def __init__(self, call: Call) -> None:
-        gpu, heads, group = hardware(call.q.device), call.q.shape[1], call.group
-        if call.tokens * group > MAX_LENGTH:  # the schedule counts in 32 bits
-            raise ValueError(f"q has {call.tokens * group} vectors a KV head: expected at most {MAX_LENGTH}")
+    bounds: Bounds
+    k: int
+    v: int
+    page_table: int
+    seq_lens: int
+    cu_seqlens_q: int
+
+    @classmethod
+    def of_cache(cls, bounds: Bounds, descriptor: int) -> Reading:
+        """A cache's kernels find everything through the layer's descriptor."""
+        return cls(bounds, descriptor, 0, 0, descriptor, 0)
+
+
+class PoolLaunches:
+    """The launches that attend over one pool of pages, and the scratch that they need."""
+
+    def __init__(self, call: Call, gpu: Hardware) -> None:
+        group, attention = call.group, kernels.attention.paged_attention
         tall = (call.long_keys or call.v.shape[3] > 128) and call.mean_pairs >= PREFILL_PAIRS
         narrow = _narrow_shape(call, gpu)
         wide = choose_shape(call.operands, PREFILL_ROWS if tall else WIDE_ROWS, gpu)
@@ -103,60 +120,93 @@ class PagedLaunch:
         # of wide programs, which may find nothing to do.
         wide_pieces = cdiv(call.tokens * group, wide.rows) + call.sequences * (call.mean_pairs > narrow.rows)
 
-        attention = kernels.attention.paged_attention
-        self._plan = _plan_schedule(call, narrow, wide, gpu)
-        self._narrow = _plan_attend(attention.attend_narrow, call, narrow, narrow_workers, gpu)
-        self._wide = _plan_attend(attention.attend_wide, call, wide, max(wide_workers, wide_pieces), gpu)
-        self._merge = _plan_merge(call, narrow, gpu)
+        self.plan = _plan_schedule(call, narrow, wide, gpu)
+        self.narrow = _plan_attend(attention.attend_narrow, call, narrow, narrow_workers, gpu)
+        self.wide = _plan_attend(attention.attend_wide, call, wide, max(wide_workers, wide_pieces), gpu)
+        self.narrow_queries, self.narrow_workers = narrow.rows // group, narrow_workers
+        # What cutting can add to the partial results: two at the end of a stretch, and one for each piece.
+        self._cut_partials = 2 * narrow_workers * self.narrow_queries
+        self._cut_partials += (MOST_WAVES * wide_workers + 1) * cdiv(wide.rows, group)
+        self._partial_floats = call.q.shape[1] * (self.narrow.bound["C"].result.tile_dim + 4)
+        self._device = call.q.device
 
+    def empty_schedule(self, stride: int) -> torch.Tensor:
+        size = kernels.attention.schedule.COLUMNS * stride
+        return Layout((size,), (1,), torch.int32, self._device).empty()
+
+    def empty_partials(self, bounds: Bounds) -> torch.Tensor:
+        floats = (bounds.linked + self._cut_partials) * self._partial_floats
+        return Layout((floats,), (1,), torch.float32, self._device).empty()
+
+
+Schedules = dict[PoolLaunches, torch.Tensor]
+Queued = tuple[Any, ...]  # a launch, and its leading arguments
+
+
+class PagedLaunch:
+    """The bound launches of one checked call. Calling it allocates scratch and the result, and runs them.
+
+    It has a `Call` for each pool: the layer's pages, and in 4 bits then its rounded ones.
+    """
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        call = calls[0]
+        gpu, heads, group = hardware(call.q.device), call.q.shape[1], call.group
+        if call.tokens * group > MAX_LENGTH:  # the schedule counts in 32 bits
+            raise ValueError(f"q has {call.tokens * group} vectors a KV head: expected at most {MAX_LENGTH}")
+        self._pools = [PoolLaunches(each, gpu) for each in calls]
+        self._merge = _plan_merge(call, self._pools[-1].narrow_workers, gpu)
         self._result = Layout.dense(
             (call.tokens, heads, call.operands.result_dim), call.q.dtype, call.q.device
         )
-        self._narrow_queries = narrow.rows // group
-        # What cutting can add to the partial results: two at the end of a stretch, and one for each piece.
-        self._cut_partials = 2 * narrow_workers * self._narrow_queries
-        self._cut_partials += (MOST_WAVES * wide_workers + 1) * cdiv(wide.rows, group)
-        self._partial_floats = heads * (_config(call, narrow, gpu).result.tile_dim + 4)
 
     def __call__(
         self,
-        bounds: Bounds,
+        readings: Sequence[Reading],
         q: int,
-        k: int,
-        v: int,
         sinks: int,
-        page_table: int = 0,
-        seq_lens: int = 0,
-        cu_seqlens_q: int = 0,
-        *,
-        schedules: dict[PagedLaunch, torch.Tensor] | None = None,
+        schedules: Schedules | None = None,
     ) -> torch.Tensor:
-        """Run attention on these addresses, and return [tokens, heads, v_head_dim].
+        """Run attention, with a `Reading` for each pool. Returns [tokens, heads, v_head_dim].
 
-        For a cache, `k` and `seq_lens` are both the layer's descriptor. Calls with the same spans and bounds,
-        on one stream, may share a dict of `schedules`. Only the first of them then launches `plan`.
+        Calls with the same spans and bounds, on one stream, may share a dict of `schedules`. Only the first
+        of them then launches `plan`.
         """
-        schedules = {} if schedules is None else schedules
-        stride, device = round_up(bounds.spans + 1, 32), self._result.device
-        floats = (bounds.linked + self._cut_partials) * self._partial_floats
-        schedule, after_plan = schedules.get(self), self not in schedules
-        calls: list[tuple[object, ...]] = []
-        if schedule is None:
-            schedule = Layout(
-                (kernels.attention.schedule.COLUMNS * stride,), (1,), torch.int32, device
-            ).empty()
-            calls.append((self._plan, schedule.data_ptr(), stride, seq_lens, cu_seqlens_q))
-        partials, out = Layout((floats,), (1,), torch.float32, device).empty(), self._result.empty()
-        at = kernels.attention.paged_attention.Addresses(
-            schedule.data_ptr(), stride, partials.data_ptr(), out.data_ptr(), q, k, v, page_table, sinks
-        )
-        if wide := bounds.queries > self._narrow_queries:
-            calls.append((self._wide, at, int(after_plan)))
-        if narrow := self._narrow_queries:
-            calls.append((self._narrow, at, int(wide)))
-        calls.append((self._merge, at, int(after_plan and not (wide or narrow))))
-        kernels.launch.in_order(calls)
-        schedules[self] = schedule
+        schedules, out = {} if schedules is None else schedules, self._result.empty()
+        stride = round_up(max(reading.bounds.spans for reading in readings) + 1, 32)
+        pools = list(zip(self._pools, readings, strict=True))
+        new = {pool: pool.empty_schedule(stride) for pool in self._pools if pool not in schedules}
+        scratch = [((schedules | new)[pool], pool.empty_partials(x.bounds)) for pool, x in pools]
+        parent_schedule, parent_partials = scratch[-1]
+
+        plans, wide, narrow, addresses = list[Queued](), list[Queued](), list[Queued](), []
+        for (pool, x), (schedule, partials) in zip(pools, scratch, strict=True):
+            at = kernels.attention.paged_attention.Addresses(
+                schedule.data_ptr(),
+                stride,
+                partials.data_ptr(),
+                parent_schedule.data_ptr(),
+                parent_partials.data_ptr(),
+                out.data_ptr(),
+                q,
+                x.k,
+                x.v,
+                x.page_table,
+                sinks,
+            )
+            addresses.append(at)
+            if pool in new:
+                plans.append((pool.plan, at.schedule, stride, x.seq_lens, x.cu_seqlens_q))
+            if x.bounds.queries > pool.narrow_queries:
+                wide.insert(0, (pool.wide, at))
+            if pool.narrow_queries:
+                narrow.append((pool.narrow, at))
+        # Each kernel takes a flag: `after_plan`, or for a narrow one `is_beside`.
+        calls = [(*call, int(i == 0 and bool(plans))) for i, call in enumerate(wide)]
+        calls += [(*call, int(i > 0)) for i, call in enumerate(narrow, len(wide))]
+        calls.append((self._merge, addresses[0], int(not calls and bool(plans))))
+        kernels.launch.in_order(plans + calls)
+        schedules |= new
         return out
 
 
@@ -177,7 +227,7 @@ def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
     """
     pairs = max(call.group, NARROW_ROWS)
     shape, loaded = choose_shape(call.operands, pairs, gpu), call.k.shape[3] + call.v.shape[3]
-    if not is_decoding(call.operands, pairs, gpu):
+    if call.operands.four_bits or not is_decoding(call.operands, pairs, gpu):
         return shape
     if call.operands.eight_bits:
         return shape._replace(stages=2, per_processor=4) if 128 < loaded <= 256 else shape
@@ -252,9 +302,10 @@ def _config(
 ) -> kernels.attention.paged_attention.Config:
     """The constexprs of the attention and merge kernels, for tiles of `shape`."""
     fields = softmax_fields(call.operands, call.sinks, call.softcap, shape, gpu)
-    for name, x in (("k", call.k), ("v", call.v)):
+    for name, x, codec in zip("kv", (call.k, call.v), call.codecs, strict=True):
+        rounded = four_bits(codec) if call.operands.four_bits else None
         fields[name] = kernels.attention.paged_attention.Pages(
-            **vars(fields[name]), page_stride=x.strides[0], slot_stride=x.strides[2]
+            **vars(fields[name]), page_stride=x.strides[0], slot_stride=x.strides[2], rounded=rounded
         )
     return kernels.attention.paged_attention.Config(
         **fields,
@@ -273,6 +324,9 @@ def _plan_attend(
     kernel: object, call: Call, shape: Shape, workers: int, gpu: Hardware
 ) -> kernels.launch.Launch:
     """The launch of `kernel`, `attend_narrow` or `attend_wide`, with `workers` programs for each KV head."""
+    limit = {}
+    if call.operands.four_bits and gpu.capability:  # or ptxas takes a few registers too many to fit them all
+        limit["maxnreg"] = min(REGISTERS // (shape.per_processor * shape.warps * gpu.warp_size) // 8 * 8, 255)
     return kernels.launch.Launch(
         kernel,
         call.q.device,
@@ -282,10 +336,11 @@ def _plan_attend(
         CHAINED=gpu.chains_launches,
         num_warps=shape.warps,
         num_stages=shape.stages,
+        **limit,
     )
 
 
-def _plan_merge(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Launch:
+def _plan_merge(call: Call, narrow_workers: int, gpu: Hardware) -> kernels.launch.Launch:
     """The launch of `merge_spans`, which combines each query's partial results.
 
     A merge is bound by latency, so in a decode step each (query, head) gets a program of its own. Where a few
@@ -293,10 +348,10 @@ def _plan_merge(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Launc
     """
     all_heads, programs = call.q.shape[1], gpu.processors * MERGE_PER_PROCESSOR
     heads = 1 if call.tokens * all_heads <= programs else min(gpu.tile(MERGE_HEADS), power_of_two(all_heads))
-    head_tiles, config = cdiv(all_heads, heads), _config(call, shape, gpu)
+    head_tiles, config = cdiv(all_heads, heads), _config(call, _narrow_shape(call, gpu), gpu)
     whole = dataclasses.replace(config.result, parts=(config.result.tile_dim,))
     warps, partials = 1, min(MERGE_PARTIALS, MERGE_FLOATS // config.result.tile_dim)
-    if heads == 1 and call.sequences * partials < _workers(call, shape.per_processor, gpu):
+    if heads == 1 and call.sequences * partials < narrow_workers:
         warps, partials = 4, 4 * min(2 * MERGE_PARTIALS, MERGE_FLOATS // config.result.tile_dim)
     return kernels.launch.Launch(
         kernels.attention.paged_attention.merge_spans,

@@ -49,7 +49,7 @@ def test_two_calls_and_then_a_forward_pass(quick):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
 @pytest.mark.parametrize(
-    "owner, name", [(PageTable, "_let_go"), (PageTable, "_take"), (scheduler.Scheduler, "retire")]
+    "owner, name", [(PageTable, "release"), (PageTable, "allocate"), (scheduler.Scheduler, "retire")]
 )
 def test_memory_is_given_back_after_an_error(quick, monkeypatch, error, owner, name):
     model, calls, original = fresh(), [], getattr(owner, name)
