@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from array import array
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate, chain
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from kvops.formats.codec import QUANTIZED
 from kvops.formats.layout import power_of_two, round_up
 from kvops.graphs import capture
 from kvops.hf.engine.media import collate
@@ -27,6 +29,8 @@ PREFILL_WITH_ALL_LOGITS = 2048  # tokens per step, for a model that does not tak
 # A step with prompts is a graph up to so many tokens x the hidden size. Past that, Python keeps ahead of
 # a GPU, and a graph's activations would hold too much memory for good.
 GRAPHED_ACTIVATIONS = 2**22
+# A graph reads quantized pages in place. Past so many scores in a layer, an eager pass wins by widening them.
+GRAPHED_SCORES = 2**27
 MIN_TOKENS, TOKENS_STEP = 16, 512  # such a graph has a power of two of tokens, or a multiple of that step
 LOGITS_ROWS = 16, 128, 512  # the numbers of logits that such a graph may return
 
@@ -84,10 +88,11 @@ class Passes:
         # Other models take their positions from the cache.
         self._own_positions = self._mrope or facts.long_rope_threshold(model) is not None
         self.replays = self._graphed and capture.supported(self.device)
-        # A scan's launches depend on its prompts' lengths, and 8 bits are widened only outside a graph.
-        eager_prompts = paged.shapes.recurrent or settings.kv_dtype or settings.compile
+        eager_prompts = paged.shapes.recurrent or settings.compile  # a scan's launches depend on lengths
         graphs_prompts = self.replays and self._selects_logits and not eager_prompts
         self._graphed_tokens = graphs_prompts * GRAPHED_ACTIVATIONS // facts.hidden_size(model)
+        heads = getattr(facts.text_config(model), "num_attention_heads", 1)
+        self._graphed_pairs = GRAPHED_SCORES // heads if settings.kv_dtype in QUANTIZED else math.inf
         default = scheduler.max_prefill if self._selects_logits else PREFILL_WITH_ALL_LOGITS
         scheduler.max_prefill = settings.prefill_chunk_size or default
 
@@ -150,7 +155,11 @@ class Passes:
         """A pass on packed `ids`, [tokens]. Returns the logits at the indices `wanted`, padding rows last."""
         tokens = max(min(power_of_two(len(ids)), round_up(len(ids), TOKENS_STEP)), MIN_TOKENS)
         rows = next((min(rows, tokens) for rows in LOGITS_ROWS if rows >= len(wanted)), None)
-        if rows and tokens <= self._graphed_tokens and not (self._family and any(batch.images())):
+        pairs = sum(
+            n * (start + n // 2) for start, n in zip(batch.starts, batch.counts, strict=True) if n > 1
+        )
+        is_small = tokens <= self._graphed_tokens and pairs <= self._graphed_pairs
+        if rows and is_small and not (self._family and any(batch.images())):
             padded = wanted + [0] * (rows - len(wanted))
             with self._packed(batch, ids, tokens) as forward:
                 return forward(logits_to_keep=upload(padded, self.device)).logits[0]
