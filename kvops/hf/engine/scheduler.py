@@ -93,7 +93,8 @@ class Scheduler:
         decoding = [x for x in self._running if x.status is Status.DECODING and x.num_tokens < x.max_len]
         sequences = list(map(self._running.__getitem__, decoding))
         batch = Batch(decoding, sequences, [x.num_computed for x in decoding], [1] * len(decoding))
-        budget, num_decoding = min(self.max_prefill, self._prefill_cap), len(decoding)
+        budget = min(self._cache.prompt_tokens_in_step(self.max_prefill), self._prefill_cap)
+        num_decoding = len(decoding)
         for request in self._prefilling():
             budget = self._add_prefill(batch, request, budget)
         if budget and self._may_admit():
@@ -239,7 +240,8 @@ class Scheduler:
         # Similar prompts become adjacent, and each comes before its prefixes.
         self._waiting.extend(self._arrived[tokens] for tokens in sorted(self._arrived, reverse=True))
         self._arrived, self._resume_at, rows = {}, math.inf, self._free_rows()
-        promised = sum(self._bytes_to_come(*each) for each in self._running.items())
+        promised = self._cache.bytes_in_step(self.max_prefill)
+        promised += sum(self._bytes_to_come(*each) for each in self._running.items())
         pending, deferred = prefixes.PendingPrefixes(self._prefilling()), list[Group]()
 
         while budget and len(deferred) < rows and (request := self._next_waiting()):
