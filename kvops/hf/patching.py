@@ -11,6 +11,7 @@ from kvops.hf.engine.pages import PagedCache, settings_for
 from kvops.hf.model.internals import PATCHED_METHODS
 from kvops.hf.model.patches import check_call, is_patch, owner_of_generate
 from kvops.hf.model.wrappers import inner_model, wrappers_of
+from kvops.ops.codec import StoredType
 
 Model = TypeVar("Model")
 
@@ -19,7 +20,7 @@ def enable(
     model: Model,
     *,
     cache: PagedCache | None = None,
-    kv_dtype: torch.dtype | None = None,
+    kv_dtype: StoredType = None,
     compile: bool = False,
     fuse: bool = True,
     drafts: Setting | None = None,
@@ -31,7 +32,7 @@ def enable(
     """
     from kvops.hf import enabling  # not before a model is enabled, since it installs a hook
 
-    check_call(model, kv_dtype)
+    kv_dtype = check_call(model, kv_dtype)
     options: dict[str, Any] = {"compile": compile, "fuse": fuse}
     if drafts is not None:
         check_setting(drafts)

@@ -3,7 +3,6 @@
 from collections.abc import Generator, Iterable, Iterator, Sized
 from typing import Any, Literal
 
-import torch
 from transformers import GenerationConfig
 
 from kvops.hf.api import loop
@@ -14,6 +13,7 @@ from kvops.hf.engine.pages import PagedCache
 from kvops.hf.model.types import UserModel
 from kvops.interrupts import finishing
 from kvops.ops.checks import integer
+from kvops.ops.codec import StoredType
 
 # No code of the user's runs between the steps of a batch call.
 BATCH = Mode(watched=False, caches_answers=False)
@@ -30,7 +30,7 @@ def generate_batch(
     progress_bar: bool = False,
     cache: PagedCache | None = None,
     max_bytes: int | None = None,
-    kv_dtype: torch.dtype | None = None,
+    kv_dtype: StoredType = None,
     compile: bool = False,
     fuse: bool = True,
     drafts: Setting = True,
@@ -72,7 +72,7 @@ def generate_as_completed(
     progress_bar: bool = False,
     cache: PagedCache | None = None,
     max_bytes: int | None = None,
-    kv_dtype: torch.dtype | None = None,
+    kv_dtype: StoredType = None,
     compile: bool = False,
     fuse: bool = True,
     drafts: Setting = True,

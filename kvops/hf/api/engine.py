@@ -32,6 +32,7 @@ from kvops.hf.model.types import UserModel
 from kvops.hf.model.wrappers import inner_model
 from kvops.hf.route.route import Route, route_requests
 from kvops.interrupts import CleanUps, complete, holding
+from kvops.ops.codec import StoredType
 
 Prompt = Sequence[int] | Mapping[str, Any]
 Backend = PagedBackend | PaddedBackend
@@ -66,13 +67,13 @@ class Engine:
         tokenizer: Any = None,
         cache: PagedCache | None = None,
         max_bytes: int | None = None,
-        kv_dtype: torch.dtype | None = None,
+        kv_dtype: StoredType = None,
         compile: bool = False,
         fuse: bool = True,
         drafts: Setting = True,
         **default_options: Any,
     ) -> None:
-        check_call(model, kv_dtype)
+        kv_dtype = check_call(model, kv_dtype)
         mode = self._mode = default_options.pop("_mode", Mode())
         self._model = owner_of_generate(model)
         inner = self._inner = inner_model(self._model)
@@ -247,6 +248,8 @@ class Engine:
         route, backend = route_requests(self._model, self._settings.fuse, self._mode.scores), self._backend
         if backend is not None and backend.follows(route):
             return backend
+        if not route.on_pages:
+            self._settings.check_without_pages(route.why)
         begun = {}
         if isinstance(backend, PagedBackend) and not route.on_pages:
             begun = dense_copies(self._inner, backend.sequences(), self._settings.kv_dtype)

@@ -19,12 +19,13 @@ from kvops.hf.engine.resolver import only_token_ids
 from kvops.hf.model import internals
 from kvops.hf.model.types import UserModel
 from kvops.interrupts import finishing
+from kvops.ops.codec import StoredType
 
 
 def generate(
     model: UserModel,
     *args: Any,
-    kv_dtype: torch.dtype | None = None,
+    kv_dtype: StoredType = None,
     compile: bool = False,
     fuse: bool = True,
     drafts: Setting = False,
@@ -37,7 +38,7 @@ def generate(
     What kvops cannot run as the model would goes to the model's own code, with one `FallbackWarning`.
 
     Args:
-        kv_dtype: the cache's stored type, such as `torch.int8`.
+        kv_dtype: the cache's stored type, such as `torch.int8`, or its name. int4 needs a call on pages.
         compile: also compile the model's step, once for all lengths.
         fuse: run its linear layers, norms, residual adds, RoPE and gated activation on kvops' kernels.
         drafts: as in `generate_batch`. With drafts, samples have stock's distribution but not its draws.

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from transformers import PreTrainedModel
 
 from kvops.hf.api import loop
@@ -19,6 +18,7 @@ from kvops.hf.model import facts
 from kvops.hf.model.patches import check_call
 from kvops.hf.model.types import UserModel
 from kvops.interrupts import finishing
+from kvops.ops.codec import StoredType
 from kvops.paged.sequence import token_ids
 
 
@@ -39,7 +39,7 @@ def score(
     progress_bar: bool = False,
     cache: PagedCache | None = None,
     max_bytes: int | None = None,
-    kv_dtype: torch.dtype | None = None,
+    kv_dtype: StoredType = None,
     fuse: bool = True,
 ) -> list[Score]:
     """How likely each continuation is after its context, in order. Shared contexts are computed once.

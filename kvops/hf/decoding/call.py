@@ -82,14 +82,20 @@ class Call:
         )
         why_no_drafts = self.drafting and self._why_no_drafts(mode, config, callbacks)
         drafts = self.drafting is not None and not why_no_drafts
+        wants_pages = drafts or self.settings.needs_pages
         # User code might change the model, and beam search cannot leave its pages midway.
-        if self.users_cache or (self.settings.compile and not drafts) or assisted or (beams and users_code):
+        if assisted or (beams and users_code):
+            why = "it has an assistant or prompt lookup" if assisted else "its beam search runs your code"
+            route = Route(snapshot.of_model(model, model.device), why=why)
+        elif self.users_cache or (self.settings.compile and not wants_pages):
             route = Route(snapshot.of_model(model, model.device))
         else:
-            gains = drafts or self.settings.cache is not None or self.images is not None
+            gains = wants_pages or self.settings.cache is not None or self.images is not None
             route = route_generate(model, input_ids, config, model_kwargs, self.settings.fuse, gains)
-        if self.images is not None and not route.on_pages:
-            raise NotOnPages
+        if not route.on_pages:
+            self.settings.check_without_pages(route.why)
+            if self.images is not None:
+                raise NotOnPages
         if self.drafting and drafts and route.on_pages:
             mask = real_tokens(input_ids, model_kwargs)
             return self.drafting.run(self, input_ids, mask, config, callbacks)

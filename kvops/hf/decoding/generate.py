@@ -27,6 +27,7 @@ from kvops.hf.model.wrappers import inner_model, uses_prompt_learning
 from kvops.hf.route import warning
 from kvops.hf.route.route import why_own_generate, why_stock_loop
 from kvops.hf.runner.twin import Twins, call_stock, original_of
+from kvops.ops.codec import StoredType
 from kvops.paged import cache as paged
 
 _ARGUMENTS = [
@@ -40,13 +41,13 @@ def generate(
     model: UserModel,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    kv_dtype: torch.dtype | None,
+    kv_dtype: StoredType,
     compile: bool,
     fuse: bool,
     drafting: Drafting | None = None,
 ) -> Any:
     """Run `model.generate(*args, **kwargs)`. `kvops.hf.generate` describes the other arguments."""
-    check_call(model, kv_dtype)
+    kv_dtype = check_call(model, kv_dtype)
     method = next_generate(owner := owner_of_generate(model))
     model = original_of(owner)  # in eval mode a PEFT wrapper's twin may be calling
     inner, stock = inner_model(model), functools.partial(call_stock, model, method)
@@ -60,11 +61,13 @@ def generate(
         raise ValueError("both past_key_values and cache were given: expected one")
     pages = passed.pop() if passed and isinstance(passed[0], PagedCache | paged.PagedCache) else None
     settings = settings_for(inner, pages, kv_dtype, None, compile, fuse)
-    kv_dtype = settings.kv_dtype
+    kv_dtype = None if settings.needs_pages else settings.kv_dtype  # the dense cache's
     if passed:
+        settings.check_without_pages("it was given a cache that has none")
         _check_kv_dtype(passed[0], kv_dtype)
         kwargs[CACHE_KEY] = passed[0]
     if why := why_own_generate(model, dict(zip(_ARGUMENTS, args, strict=False)) | kwargs):
+        settings.check_without_pages(why)
         with _twin_for_kv_dtype(inner, None if passed else kv_dtype, possible=inner is model) as twin:
             warning.warn(warning.STOCK, why)
             return (stock if twin is None else twin.rebound(method))(*args, **kwargs)
@@ -74,6 +77,7 @@ def generate(
     config = _resolve_config(model, kwargs)
     cache = _give_cache(model, config, kwargs, kv_dtype)
     if why := why_stock_loop(inner, config, kwargs, cache):
+        settings.check_without_pages(why)
         warning.warn(warning.STOCK, why)
         return stock(*args, **kwargs)
 
@@ -86,7 +90,7 @@ def generate(
     withheld = {name: kwargs[name] for name in WITHHELD if kwargs.get(name) is not None}
     loop = Call(inner, cache, bool(passed), withheld, settings, drafting, has_callbacks)
     capture.make_room(inner.device)  # before generate's first kernel has to be loaded
-    if not (passed or withheld or compile or config.return_dict_in_generate):
+    if settings.needs_pages or not (passed or withheld or compile or config.return_dict_in_generate):
         # Stock would repeat and encode an image for each of its samples, so it is first given only the text.
         # Whether pages can take the call depends on the inputs that stock prepares, so it is known only
         # inside. If they cannot, nothing has run, and the call starts again with its images.

@@ -10,6 +10,7 @@ import torch
 from kvops.hf.engine import sampler
 from kvops.hf.engine.drafts.drafter import Drafter
 from kvops.hf.engine.drafts.setting import Sources
+from kvops.hf.engine.media import OtherMedia
 from kvops.hf.engine.pages import Paged
 from kvops.hf.engine.passes import InFlight, Logits, NoPages, Passes
 from kvops.hf.engine.request import Group, Request, Status
@@ -54,6 +55,8 @@ class PagedBackend:
 
     def check(self, request: Request) -> None:
         """Raise `NeverFits` if the request could not finish even with all the memory to itself."""
+        if isinstance(request.media, OtherMedia):
+            self._paged.settings.check_without_pages(f"{request.label} has media that pages do not take")
         longest = request.length_to_fit()
         if (needed := self._paged.cache.bytes_for(longest)) <= self._scheduler.max_bytes:
             return
@@ -247,4 +250,4 @@ class PagedBackend:
             prefix_bytes = max(cache.bytes_for(MIN_KEPT), 2 * self._scheduler.peak_bytes)
         else:
             prefix_bytes = limit
-        cache.set_budget(limit, prefix_bytes=prefix_bytes)
+        cache.set_budget(limit, prefix_bytes=prefix_bytes + cache.bytes_in_step(self._scheduler.max_prefill))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from transformers import PreTrainedModel
 
+from kvops.formats.codec import INT4
 from kvops.graphs.graph import GraphCache
 from kvops.hf.engine import enabled_cache
 from kvops.hf.model import ranks
@@ -23,6 +24,7 @@ from kvops.hf.runner.bindings import Binding, Pages
 from kvops.hf.runner.runner import Runner
 from kvops.interrupts import CleanUps, cleaning_up
 from kvops.ops.checks import integer
+from kvops.ops.codec import StoredType
 from kvops.paged.engine_cache import EngineCache
 
 MAX_GRAPHS = 96  # enough for every bucket of rows and of prompt tokens, with and without a model's adapters
@@ -36,14 +38,14 @@ class PagedCache:
     It forgets all that unless the model's weights, adapters and code are known to be the same.
 
     Args:
-        kv_dtype: the stored type, such as `torch.int8`.
+        kv_dtype: the stored type, such as `torch.int8` or "int4".
         max_bytes: the most that its pages may take.
     """
 
     def __init__(
-        self, model: UserModel, *, kv_dtype: torch.dtype | None = None, max_bytes: int | None = None
+        self, model: UserModel, *, kv_dtype: StoredType = None, max_bytes: int | None = None
     ) -> None:
-        check_call(model, kv_dtype)
+        kv_dtype = check_call(model, kv_dtype)
         self._model = weakref.ref(inner_model(owner_of_generate(model)))
         self._kv_dtype = kv_dtype
         self._max_bytes = None if max_bytes is None else integer("max_bytes", max_bytes, 0)
@@ -99,6 +101,18 @@ class Settings(NamedTuple):
     cache_is_enabled: bool = False  # `cache` is the one given to `enable`, so a call can do without it
     memory_share: float = DEVICE_SHARE
     prefill_chunk_size: int | None = None
+
+    @property
+    def needs_pages(self) -> bool:
+        return self.kv_dtype == INT4
+
+    def check_without_pages(self, why: str | None) -> None:
+        """Raise if a call that cannot run on pages, for the reason `why`, could not honour these settings."""
+        if self.needs_pages:
+            raise ValueError(
+                f"kv_dtype is int4, which only pages hold, and this call cannot run on pages, since {why}. "
+                "int8 and float8_e4m3fn need no pages"
+            )
 
     def release_if_idle(self) -> None:
         if self.cache is not None:

@@ -20,11 +20,13 @@ from kvops.hf.route import obstacles, packing, warning
 from kvops.hf.route.inputs import suit_pages
 from kvops.torch_internals import hooks_of
 
+UNSUITABLE_INPUTS = "its inputs are not plain, left-padded tokens, or may outgrow the model's positions"
+
 
 class Route(NamedTuple):
     snapshot: Snapshot  # of the model for which the route was chosen
     shapes: packing.Shapes | None = None  # of the pages, if the call runs on pages
-    why: str | None = None  # an engine's requests do not run on pages
+    why: str | None = None  # it does not run on pages
     padding: packing.Padding = packing.ALONE  # what such requests allow in a padded batch
 
     @property
@@ -65,14 +67,17 @@ def route_generate(
     """
     route = Route(snapshot.of_model(model, model.device))
     gains = gains or internals.is_recurrent(model) or facts.is_chunked(model)
-    if not (route.snapshot.stock and suit_pages(model, ids, config, inputs, gains=gains)):
-        return route
+    if not route.snapshot.stock:
+        return route._replace(why=route.snapshot.untrusted or "the model has code of your own")
+    if not suit_pages(model, ids, config, inputs, gains=gains):
+        why = "it returns a cache" if config.return_dict_in_generate else UNSUITABLE_INPUTS
+        return route._replace(why=why)
     if not all(internals.is_inert(hook) for x in model.modules() for hook in hooks_of(x)):
-        return route
+        return route._replace(why="the model has hooks")
     try:
         shapes, model_snapshot = packing.try_packing(model, route.snapshot, fuse=fuse)
-    except Unsupported:
-        return route
+    except Unsupported as error:
+        return route._replace(why=str(error))
     return Route(model_snapshot, shapes)
 
 
