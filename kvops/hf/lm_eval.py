@@ -26,6 +26,7 @@ from kvops.hf.api.engine import Engine
 from kvops.hf.api.score import Score, scores_as_completed
 from kvops.hf.model.facts import position_limit
 from kvops.interrupts import finishing
+from kvops.ops.codec import StoredType, stored_dtype
 
 Pair = tuple[list[int], list[int]]  # a context and its continuation
 LOOK_BACK = 2  # lm-eval looks for a stop string in its own number of tokens plus this many
@@ -37,7 +38,17 @@ class KvopsLM(HFLM):
 
     Each result enters lm-eval's request cache as it finishes. An encoder-decoder runs on `HFLM`'s own code,
     and only then is `batch_size` used.
+
+    With a `kv_dtype`, what would run on `HFLM`'s own code is refused, since that would not use the type.
     """
+
+    def __init__(self, *args: Any, kv_dtype: StoredType = None, **kwargs: Any) -> None:
+        self._kv_dtype = stored_dtype(kv_dtype, "kv_dtype")
+        super().__init__(*args, **kwargs)
+        if self._kv_dtype is not None and self.backend != "causal":
+            raise ValueError(
+                "kv_dtype is for decoder-only models: an encoder-decoder runs on HFLM's own code"
+            )
 
     @property
     def batch_size(self) -> Any:
@@ -111,7 +122,8 @@ class KvopsLM(HFLM):
         """
         room = self.max_length + 1  # the last token is never an input
         pairs = [(context[max(len(context) + len(rest) - room, 0) :], rest) for context, rest in pairs]
-        scores = scores_as_completed(self.model, pairs, {}, position_limit, not (disable_tqdm or self.rank))
+        options, shows = {"kv_dtype": self._kv_dtype}, not (disable_tqdm or self.rank)
+        scores = scores_as_completed(self.model, pairs, options, position_limit, shows)
         with self._autocast(), finishing(scores.close):
             for index, score in scores:
                 save(index, score)
@@ -131,16 +143,18 @@ class KvopsLM(HFLM):
             )
         if not options["do_sample"]:
             options.pop("temperature", None)
+        options |= {"num_return_sequences": 1, "kv_dtype": self._kv_dtype}
+        left_to_hflm = (ValueError,) if self._kv_dtype is None else ()
         try:
-            engine = Engine(self.model, tokenizer=self.tokenizer, **options | {"num_return_sequences": 1})
-        except ValueError:
+            engine = Engine(self.model, tokenizer=self.tokenizer, **options)
+        except left_to_hflm:
             return
         has_stopped, indices = self._stop_test(stop), dict[str, int]()
         with self._autocast(), engine:
             for index, context in contexts.items():
                 ids, _ = self.tok_batch_encode([context], left_truncate_len=room, truncation=self.truncation)
                 length = new_tokens if max_length is None else max_length - ids.shape[1]
-                with contextlib.suppress(ValueError):
+                with contextlib.suppress(*left_to_hflm):
                     indices[engine.add(ids[0].tolist(), max_new_tokens=length)[0]] = index
             while engine.pending:
                 for output in sorted(engine.step(), key=lambda output: output.error is not None):

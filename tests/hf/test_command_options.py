@@ -37,6 +37,15 @@ def answer(model, tokenizer, prompt, **options):
     return tokenizer.decode(alone(model, tokenizer(prompt)["input_ids"], **{"max_new_tokens": 4} | options))
 
 
+def test_4_bits(job, tokenizer):
+    job.write([{"prompt": "hi there " * 20}])
+    (exact,) = job.run(*GREEDY, "--logprobs")
+    job.output = job.output.with_name("rounded.jsonl")
+    (rounded,) = job.run(*GREEDY, "--logprobs", "--kv-dtype", "int4")
+    assert exact["logprobs"][0][0] == pytest.approx(rounded["logprobs"][0][0], abs=1e-5)
+    assert exact["logprobs"][0][1] != pytest.approx(rounded["logprobs"][0][1], abs=1e-4)
+
+
 def test_a_records_own_options_its_finish_reasons_and_its_logprobs(job, tokenizer, capsys):
     model, ids = tiny("llama"), tokenizer("hi")["input_ids"]
     tokens = alone(model, ids, max_new_tokens=4)

@@ -113,6 +113,19 @@ def harnesses(model, **settings):
     return [kind(model, tokenizer=small_tokenizer(), **settings) for kind in (HFLM, KvopsLM)]
 
 
+def test_a_kv_dtype_reaches_every_request_or_refuses_it(paged_steps):
+    from kvops.hf.lm_eval import KvopsLM
+
+    exact, rounded = (KvopsLM(tiny("llama"), tokenizer=small_tokenizer(), kv_dtype=x) for x in (None, "int8"))
+    requests = requests_of("loglikelihood", FACTS)
+    assert 0 < abs(exact.loglikelihood(requests)[0][0] - rounded.loglikelihood(requests)[0][0]) < 0.1
+    four_bits = KvopsLM(tiny("llama"), tokenizer=small_tokenizer(), kv_dtype="int4")
+    requests = requests_of("generate_until", FACTS)
+    assert four_bits.generate_until(requests) == exact.generate_until(requests)
+    with pytest.raises(ValueError, match="num_beams"):
+        four_bits.generate_until(requests_of("generate_until", FACTS, num_beams=2))
+
+
 def requests_of(kind, texts, **options):
     from lm_eval.api.instance import Instance
 

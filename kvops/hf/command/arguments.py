@@ -55,7 +55,7 @@ def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
         choices=["float32", "float16", "bfloat16"],
         help="by default the model's, or float32 on a CPU",
     )
-    parser.add_argument("--kv-dtype", choices=["int8", "float8_e4m3fn"])
+    parser.add_argument("--kv-dtype", choices=["int8", "float8_e4m3fn", "int4"])
     parser.add_argument("--max-bytes", type=int, metavar="N", help="for keys and values")
     parser.add_argument(
         "--drafts",

@@ -99,7 +99,7 @@ def _engine(loaded: LoadedModel, args: argparse.Namespace, options: dict[str, An
         "seed": args.seed,
         "tokenizer": loaded.tokenizer,
         "max_bytes": args.max_bytes,
-        "kv_dtype": args.kv_dtype and getattr(torch, args.kv_dtype),
+        "kv_dtype": args.kv_dtype,
         "drafts": DRAFTS[args.drafts],
         "return_logprobs": args.logprobs and "raw",
         "eos_token_id": text.end_tokens(loaded) or None,
