@@ -25,7 +25,7 @@ from typing import NamedTuple
 
 import torch
 from lib import batch_jobs, drafts, engines, generate_calls, models, scoring
-from lib.batch_jobs import AUTOCAST, FIRST_CALL, TURNS
+from lib.batch_jobs import AUTOCAST, FIRST_CALL, KV_DTYPES, TURNS
 from lib.cli import BarChart, Row, make_parser, report, select_cases
 from lib.decode_latency import METHODS, Shape, measure_decode
 from lib.drafts import NO_DRAFTS, TEXT_JOBS, VLLM_DRAFTS
@@ -39,6 +39,7 @@ DENSE, TRAINING_JOBS = [QWEN_06B, QWEN_8B], ["single", "group", "rollouts"]
 # Every combination of a line's models, jobs and engines is a case.
 JOBS = [
     ([*DENSE, EXPERTS_30B, HYBRID_4B], [FIRST_CALL, *WORKLOADS, TURNS], ["kvops", "vLLM"]),
+    (DENSE, ["deep", "mixed", "rollouts", "long"], list(KV_DTYPES)),
     (DENSE, TRAINING_JOBS, ["LoRA"]),
     ([QWEN_06B], TRAINING_JOBS, [AUTOCAST]),
     ([QWEN_8B], TRAINING_JOBS, ["NF4", "NF4 and LoRA"]),

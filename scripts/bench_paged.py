@@ -17,6 +17,7 @@ from lib.harness import BYTES_PER_SECOND, FP8, GPU, randn, synchronize
 from lib.paged_peers import DECODE_PEERS, FLASHINFER_PEERS, PREFILL_PEERS, BatchSpec, Request, time_peers
 
 import kvops
+from kvops.formats.codec import INT4
 
 HOST_LAYERS, HOST_STEPS = 32, 128
 
@@ -68,7 +69,14 @@ DECODE = {
     "fp8, 256 of 100 to 2048": unshared(ragged(256, 100, 2048), dtype=FP8),
     "int8, 64 x 2048": unshared([2048] * 64, dtype=torch.int8),
     "int8, 256 of 100 to 2048": unshared(ragged(256, 100, 2048), dtype=torch.int8),
+    "int4, 64 x 2048": unshared([2048] * 64, dtype=INT4),
+    "int4, 256 of 100 to 2048": unshared(ragged(256, 100, 2048), dtype=INT4),
+    "int4, 32 groups of 8, 1024 shared, 64 to 400 own": groups(32, 8, 1024, 64, 400)._replace(dtype=INT4),
+    "int4, 8 x 1024": unshared([1024] * 8, dtype=INT4),
 }
+for prefix, dtype in {"": torch.bfloat16, "int8, ": torch.int8, "int4, ": INT4}.items():
+    DECODE[f"{prefix}16 x 16384"] = unshared([16384] * 16, dtype=dtype)
+    DECODE[f"{prefix}16 x 16384, 7 drafts"] = BatchSpec([], [Request((), 16384, 8)] * 16, dtype=dtype)
 PREFILL = {
     "prefill 4 x 4096": prompts([4096] * 4),
     "prefill 16 of 100 to 2048": prompts(ragged(16, 100, 2048)),

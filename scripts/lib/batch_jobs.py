@@ -29,6 +29,7 @@ TRAINING_VARIANTS: dict[str, Callable[[Model], Model]] = {
     "NF4": models.in_nf4,
     "NF4 and LoRA": lambda model: models.with_lora(models.in_nf4(model)),
 }
+KV_DTYPES = {"int8 pages": "int8", "int4 pages": "int4"}  # kvops with a quantized cache
 # kvops runs a job through `generate_batch`, unless a user would call it another way.
 KVOPS_ENTRY_POINTS = {"single": engines.via_generate, TURNS: engines.via_engine_steps}
 STOCK_SECONDS = 4  # for how long stock `generate` runs before its time is projected
@@ -38,7 +39,7 @@ STOCK_BATCH_SIZE = {QWEN_06B: 128, QWEN_8B: 64}  # the most that fit
 _rng = random.Random(1)
 
 
-def warm_up_and_check(model: Model, work: Workload) -> None:
+def warm_up_and_check(model: Model, work: Workload, kv_dtype: str | None = None) -> None:
     """Captures kvops' graphs for a workload, and checks two answers' log-probabilities against the model's.
 
     The answers' lengths are staggered, so that three steps run at each batch size that has a graph.
@@ -46,7 +47,7 @@ def warm_up_and_check(model: Model, work: Workload) -> None:
     rows = len(work.prompts)
     lengths = [4 + 3 * ((rows - 1 - i) // 16 + max(4 - i.bit_length(), 0)) for i in range(rows)]
     first, *_, last = kvops.hf.generate_batch(
-        model, work.prompts, max_new_tokens=lengths, return_logprobs=True, **ON_NOISE
+        model, work.prompts, max_new_tokens=lengths, return_logprobs=True, kv_dtype=kv_dtype, **ON_NOISE
     ).values()
     for output in (first, last):
         answer = output.generated_tokens
@@ -86,11 +87,11 @@ def _start_engine(engine: str, model_name: str) -> tuple[Generate, Model | None]
         return engines.via_transformers(model), None
     if engine in TRAINING_VARIANTS:
         model = TRAINING_VARIANTS[engine](model)
-    return engines.via_generate_batch(model), model
+    return engines.via_generate_batch(model, kv_dtype=KV_DTYPES.get(engine)), model
 
 
 def measure_job(model_name: str, job: str, engine: str) -> Results:
-    """Times a job on "kvops", "vLLM", "transformers", STOCK, or kvops with one of TRAINING_VARIANTS."""
+    """Times a job on "kvops", "vLLM", "transformers", STOCK, or one of TRAINING_VARIANTS and KV_DTYPES."""
     vocab = models.make_config(model_name).vocab_size
     if engine == STOCK:
         return {"s": {STOCK: project_stock_generate(model_name, make_workload(job, vocab))}}
@@ -106,15 +107,16 @@ def measure_job(model_name: str, job: str, engine: str) -> Results:
 
     def ms_a_token() -> float:
         """Of decoding alone: the time of a call that stops after the prefill is taken off."""
-        return 1000 * (run(work) - run(work._replace(new_tokens=[1]))) / (work.new_tokens[0] - 1)
+        prefill = work._replace(new_tokens=[1] * len(work.prompts))
+        return 1000 * (run(work) - run(prefill)) / (work.new_tokens[0] - 1)
 
     work = make_workload(job, vocab)
     with torch.autocast(DEVICE.type, torch.bfloat16, enabled=engine == AUTOCAST):
         if model and len(work.prompts) > 1:
-            warm_up_and_check(model, work)
+            warm_up_and_check(model, work, KV_DTYPES.get(engine))
         else:
             run(work._replace(new_tokens=[4] * len(work.prompts)))
-        if job == "single":
+        if job in ("single", "deep"):
             return {"ms a token": {engine: statistics.median(ms_a_token() for _ in range(3 if GPU else 1))}}
         seconds = {engine: median_if_short(partial(run, work))}
     if engine == "kvops" and model_name in (QWEN_06B, QWEN_8B):  # the floor assumes a dense model

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import kvops
+from kvops.formats.codec import INT4
 from lib.cli import Row
 from lib.harness import DEVICE, GPU, check_close, cold_inputs, device_time
 
@@ -46,7 +47,7 @@ def flashinfer_workspace(mebibytes: int) -> torch.Tensor:
 
 def attention_tolerance(stored: torch.dtype) -> float:
     """The relative error that attention may have on keys and values of this type."""
-    return 0.06 if stored.itemsize == 1 else 0.01
+    return 0.15 if stored == INT4 else 0.06 if stored.itemsize == 1 else 0.01
 
 
 def time_dense_peers(peers: dict[str, Peer], expected: torch.Tensor, tolerance: float, nbytes: int) -> Row:

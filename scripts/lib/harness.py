@@ -12,7 +12,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from kvops.formats import codec
+from kvops.formats.codec import codecs_for
+from kvops.formats.layout import Layout
+from kvops.formats.pages import PAGE_SIZE, PageFormat
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -31,12 +33,9 @@ def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 
 
 def token_bytes(heads: int, head_dim: int, dtype: torch.dtype) -> float:
-    """Bytes of a token's keys and values in one layer of a kvops cache.
-
-    An 8-bit cache also stores two scales for each head, and a center for each run of keys.
-    """
-    overhead = 2 * torch.float32.itemsize + head_dim * codec.CENTER_DTYPE.itemsize / codec.CENTER_RUN
-    return heads * (2 * head_dim * dtype.itemsize + overhead * (dtype.itemsize == 1))
+    """Bytes of a token's keys and values, with any scales, in one layer of a cache that is given bf16."""
+    given = Layout.dense((1, heads, 1, head_dim), torch.bfloat16, DEVICE)
+    return PageFormat(codecs_for(given, given, dtype), DEVICE).page_bytes / PAGE_SIZE
 
 
 def check_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float, what: str = "kvops") -> None:

@@ -15,6 +15,7 @@ import torch
 from torch.nn.functional import pad
 
 import kvops
+from kvops.paged.metadata import MAX_SHARING_QUERIES
 from lib import harness
 from lib.dense_peers import attend_in_fp32, attention_tolerance, flashinfer_workspace
 from lib.harness import DEVICE, GPU, check_close, cold_inputs, randn, token_bytes
@@ -143,7 +144,7 @@ def paged_cache(batch: Batch) -> Call:
 
 
 def paged_attention(batch: Batch) -> Call | None:
-    """`kvops.paged_attention` on shuffled pages. It does not support 8 bits."""
+    """`kvops.paged_attention` on shuffled pages. It does not support 8 or 4 bits."""
     if batch.spec.dtype != batch.q.dtype:
         return None
     (k, v), numbers = batch.shuffled_pages()
@@ -190,10 +191,10 @@ def _flashinfer_plan(batch: Batch, wrapper: Any, backend: str, *table: torch.Ten
 
 
 def flashinfer_decode(batch: Batch) -> Call | None:
-    """FlashInfer's decode on shuffled pages. It does not support int8."""
+    """FlashInfer's decode on shuffled pages. It does not support integers."""
     from flashinfer import BatchDecodeWithPagedKVCacheWrapper as Wrapper
 
-    if batch.spec.dtype == torch.int8:
+    if not batch.spec.dtype.is_floating_point:
         return None
     pages, numbers = batch.shuffled_pages()
     table = _flashinfer_table(batch.page_table(numbers), batch.lengths)
@@ -244,8 +245,8 @@ def time_peers(spec: BatchSpec, peers: dict[str, Any]) -> dict[str, float]:
             continue
         batch.check(first(), peer)
         calls = [first, *cold_inputs(partial(prepare, batch), spec.nbytes)[1:]]
-        # A prefill on 8 bits dequantizes the keys first, but only outside a CUDA graph.
-        is_eager = spec.dtype.itemsize == 1 and max(batch.query_counts) > 1
+        # A prefill on 8 or 4 bits dequantizes the keys first, but only outside a CUDA graph.
+        is_eager = spec.dtype.itemsize == 1 and max(batch.query_counts) > MAX_SHARING_QUERIES
         timer = harness.eager_device_time if is_eager else harness.device_time
         microseconds = timer(lambda call: call(), [[call] for call in calls])
         column = peer.partition(":")[0]

@@ -16,7 +16,7 @@ from lib.real_text import TextJob
 Pairs = list[tuple[list[int], list[int]]]  # (context, continuation), as token ids
 Scorer = Callable[[Pairs], list[list[float]]]  # gives the log-probability of each continuation's tokens
 
-OPTIONS: dict[str, Any] = {"max_model_len": 4096, "max_num_seqs": 256, "gpu_memory_utilization": 0.05}
+OPTIONS: dict[str, Any] = {"max_model_len": 8320, "max_num_seqs": 256, "gpu_memory_utilization": 0.05}
 NGRAM_DRAFTS = {
     "method": "ngram_gpu",
     "num_speculative_tokens": 5,

@@ -89,6 +89,7 @@ WORKLOADS: dict[str, Callable[[random.Random, int], Workload]] = {
     "fewshot": fewshot,
     "short": partial(uniform, 16, 200, 8),
     "long": partial(uniform, 64, 3900, 16),
+    "deep": partial(uniform, 16, 8000, 257),
 }
 
 
