@@ -159,7 +159,7 @@ def in_4_bits(x, axis):
     """What a cache holds of a page, [..., 32, head_dim], with scales along `axis`: 2 or, for values, 3."""
     low, high = x.float().aminmax(dim=axis, keepdim=True)
     mantissa, exponent = torch.frexp((high - low) * (1 / 15))
-    unit = torch.finfo(x.dtype).eps / 2
+    unit = max(torch.finfo(x.dtype).eps, 2**-19) / 2
     scale = torch.ldexp((mantissa / unit).floor() * unit, exponent).to(x.dtype).float()
     codes = ((x - low) * scale.reciprocal()).nan_to_num(0).clamp(0, 15).round()
     return (codes * scale + low).to(x.dtype)

@@ -21,6 +21,7 @@ LARGEST = {FP8: 448.0, torch.int8: 127.0}  # the largest magnitude of each 8-bit
 MIN_SCALE = 2.0**-64  # keeps attention's weights, which carry 1 / scale, within fp32
 CENTER_RUN, CENTER_DTYPE = 32, torch.bfloat16
 NIBBLES, TOP_CODE = 4, 15  # the 4-bit codes in a 16-bit word, and the largest code
+SCALE_MANTISSA = 19  # the most bits after a 4-bit scale's point: then `code * scale` is exact in fp32
 MIN_STEP = 2.0**-126  # the least scale that 4-bit codes are computed with: its inverse is finite
 SCALE_RUN = 64  # a dense cache stores the scales of this many consecutive tokens of a head together
 FP16_MAX = 65504.0

@@ -15,7 +15,7 @@ from kvops.kernels.vectors import split_planes
 
 NIBBLES, TOP_CODE = tl.constexpr(codec.NIBBLES), tl.constexpr(codec.TOP_CODE)
 PAGE_SIZE = tl.constexpr(pages.PAGE_SIZE)
-MIN_STEP = tl.constexpr(codec.MIN_STEP)
+SCALE_MANTISSA, MIN_STEP = tl.constexpr(codec.SCALE_MANTISSA), tl.constexpr(codec.MIN_STEP)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def store_rounded(target, source, F: tl.constexpr):
     low = tl.min(tl.where(finite & live, x, float("inf")), AXIS)
     high = tl.max(tl.where(finite, tl.where(live, x, float("-inf")), float("inf")), AXIS)
     # Cutting the scale's mantissa, rather than rounding it, keeps the top code within the type's range.
-    CUT: tl.constexpr = 23 - F.dtype.fp_mantissa_width
+    CUT: tl.constexpr = 23 - min(F.dtype.fp_mantissa_width, SCALE_MANTISSA)
     bits = ((high - low) * (1 / TOP_CODE)).to(tl.int32, bitcast=True) >> CUT << CUT
     scale = convert(bits.to(tl.float32, bitcast=True), tl.float32, F.dtype)
     step = tl.maximum(convert(scale, F.dtype, tl.float32), MIN_STEP)

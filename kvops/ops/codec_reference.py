@@ -13,6 +13,7 @@ from kvops.formats.codec import (
     MIN_SCALE,
     MIN_STEP,
     NIBBLES,
+    SCALE_MANTISSA,
     TOP_CODE,
     Codec,
     Encoded,
@@ -119,7 +120,7 @@ def write_rounded(codec: Codec, pages: Encoded, numbers: torch.Tensor, x: torch.
     low = x.where(x.isfinite(), torch.inf).amin(axis, keepdim=True)
     high = x.where(x.isfinite(), torch.inf).amax(axis, keepdim=True)
     # Cutting the scale's mantissa, rather than rounding it, keeps the top code within the type's range.
-    kept_bits = -round(torch.finfo(dtype).eps / torch.finfo(torch.float32).eps)
+    kept_bits = -round(max(torch.finfo(dtype).eps, 2**-SCALE_MANTISSA) / torch.finfo(torch.float32).eps)
     scale = (((high - low) * (1 / TOP_CODE)).view(torch.int32) & kept_bits).view(torch.float32).to(dtype)
     steps = (x - low) * scale.float().clamp(min=MIN_STEP).reciprocal()
     codes = pad(steps.nan_to_num(0).clamp(0, TOP_CODE).round().int(), (0, -codec.dim % NIBBLES))

@@ -94,7 +94,7 @@ def test_a_bad_element_harms_only_its_channel_of_a_page_or_its_token(both_backen
 
 
 # Query heads, KV heads and the two head_dims. Only a GPU's tiles depend on them.
-SHAPES = [(32, 8, 128, 128), (3, 3, 6, 10), (24, 1, 64, 64), (2, 1, 512, 512)]
+SHAPES = [(32, 8, 128, 128), (3, 3, 6, 10), (20, 1, 64, 64), (2, 1, 512, 512)]
 ON_A_GPU = [*product(SHAPES, TYPES), *(((4, 2, *dims), BF16) for dims in PREFILL_WIDTHS)]
 
 

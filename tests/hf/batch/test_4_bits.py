@@ -43,11 +43,13 @@ def stock(model, inputs, rounds=True, **options):
 
 
 def check(model, prompts, outputs, **options):
+    """fp32's own rounding may tip an element to the next code, so the bound is a tenth of 4 bits' effect."""
+    errors = []
     for inputs, output in zip(prompts, outputs.values(), strict=True):
         tokens, logprobs = stock(model, inputs, **options)
         assert output.generated_tokens == tokens
-        torch.testing.assert_close(torch.tensor(output.logprobs), logprobs, rtol=0, atol=2e-4)
-    assert (stock(model, inputs, rounds=False)[1] - logprobs).abs().max() > 1e-3, "the rounding did not show"
+        errors.append((torch.tensor(output.logprobs) - logprobs).abs().max())
+    assert max(errors) < (stock(model, inputs, rounds=False)[1] - logprobs).abs().max() / 10
 
 
 @pytest.mark.parametrize(
