@@ -31,7 +31,7 @@ from kvops.kernels.elements import (
 )
 from kvops.kernels.interpreter import inline, int64
 from kvops.kernels.nibbles import load_planes, load_rounded
-from kvops.kernels.vectors import dims_of, element_mask, join_planes, load_vectors
+from kvops.kernels.vectors import dims_of, element_mask, load_vectors
 
 FP8_MAX, INT8_MAX = (tl.constexpr(codec.LARGEST[dtype]) for dtype in (codec.FP8, torch.int8))
 MIN_SCALE = tl.constexpr(codec.MIN_SCALE)
@@ -151,9 +151,8 @@ def load_operands(stored, live, strides, X: tl.constexpr, C: tl.constexpr):
     if C.four_bits:
         F: tl.constexpr = X.rounded
         for i in tl.static_range(len(X.parts)):
-            if C.paired_floats:
-                planes = load_planes(stored, C.keys, i * X.parts[0], X.parts[i], F)
-                operands += planes if C.planes == 4 else join_planes(planes, 4)
+            if C.planes == 4:
+                operands += load_planes(stored, C.keys, i * X.parts[0], X.parts[i], F)
             else:
                 tile = load_rounded(stored, C.keys, i * X.parts[0], X.parts[i], F)
                 operands += (convert(tile, F.dtype, C.dot_type),)

@@ -54,7 +54,6 @@ class Config:
     sinks_type: Any  # None where there are none
     native_fp8: bool
     ptx: bool  # whether the GPU is NVIDIA's
-    paired_floats: bool  # whether it has instructions for pairs of `dot_type`
     reciprocal: bool  # whether to multiply by 1 / weight, which is faster than dividing but rounds twice
     masked: bool  # whether LOOK_UP returns a mask [keys], which is 0 for the keys to skip
 

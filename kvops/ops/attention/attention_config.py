@@ -14,8 +14,8 @@ from kvops.formats.layout import Layout
 from kvops.ops.attention.attention_tiles import MIN_DOT, Operands, Shape, part_widths, tile_dim
 
 # From 64 rows on, an sm_90 uses wgmma. With it, Triton 3.6 gives wrong products for parts narrower than this
-# that were converted in registers. So parts in fp32 or 4 bits are padded to this width, and `attention_tiles`
-# gives 8-bit keys no more than 32 rows. A quarter of this width still fills a matrix instruction.
+# that were converted in registers. So fp32 parts are padded to this width, and `attention_tiles` gives
+# quantized keys no more than 32 rows.
 LEAST_CONVERTED_PART = 64
 
 
@@ -33,11 +33,10 @@ def softmax_fields(
     q, k, v, codecs = operands
     types, latent, dot_type = kernels.elements.TYPES, operands.latent, operands.dot_dtype
     bf16x6 = dot_type == torch.float32 and gpu.capability == 90 and shape.rows >= 64
-    paired_floats = gpu.capability >= 80 and dot_type.itemsize == 2
     planes = 2 if not latent and codecs[1].loads_in_pairs and v.shape[3] > MIN_DOT else 1
-    if operands.four_bits and paired_floats and shape.rows < 64:  # taller products read shared memory anyway
+    if operands.four_bits and gpu.capability >= 80 and dot_type.itemsize == 2:  # see `nibbles.load_planes`
         planes = NIBBLES
-    least_part = LEAST_CONVERTED_PART if bf16x6 or (operands.four_bits and paired_floats) else MIN_DOT
+    least_part = LEAST_CONVERTED_PART if bf16x6 else NIBBLES * MIN_DOT if planes == NIBBLES else MIN_DOT
     operand = functools.partial(_operand, gpu=gpu, least_part=least_part)
     first = q.narrow(3, 0, k.shape[3])
     return {
@@ -60,5 +59,4 @@ def softmax_fields(
         "sinks_type": types[sinks.dtype] if sinks else None,
         "native_fp8": gpu.native_fp8,
         "ptx": gpu.capability > 0,
-        "paired_floats": paired_floats,
     }

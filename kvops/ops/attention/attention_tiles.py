@@ -127,23 +127,23 @@ def _hopper_shape(k_dim: int, v_dim: int, pairs: int, width: int) -> Shape:
     return Shape(64, 64 if widest <= 128 else 32, 4, stages, 2)
 
 
-def _four_bit_shape(loaded: int, pairs: int, gpu: Hardware) -> Shape | None:
-    """The tile shape for 16-bit products with 4-bit pages, if one was tuned. A tile of keys is a page.
+def _four_bit_shape(loaded: int, pairs: int) -> Shape:
+    """The tile shape for 16-bit products with 4-bit pages. `loaded` is a key's padded width plus a value's.
 
-    In decoding a program is one warp, which dequantizes straight into a product's registers.
+    A warp dequantizes a whole page straight into a product's registers, and multiplies 16 rows by it. Sharing
+    that work between warps, through shared memory and wgmma, is no faster.
     """
-    if pairs <= DECODE_ROWS:
-        return Shape(DECODE_ROWS, PAGE_SIZE, *((1, 3, 12) if loaded <= 256 else (2, 3, 4)))
-    return Shape(64, PAGE_SIZE, 4, 3, 3 if loaded <= 256 else 2) if gpu.capability == 90 else None
+    warps = 1 if pairs <= DECODE_ROWS else 2
+    return Shape(warps * DECODE_ROWS, PAGE_SIZE, warps, 3, 8 // warps if loaded <= 256 else 6 // warps)
 
 
-def _general_shape(widest: int, pairs: int, width: int, eight_bits: bool, gpu: Hardware) -> Shape:
+def _general_shape(widest: int, pairs: int, width: int, quantized: bool, gpu: Hardware) -> Shape:
     """The tile shape where no tuned rule applies.
 
     `widest` is the padded head_dim, and `width` an element's bytes. The accumulator's registers bound the
     rows. fp32 gets few rows, since without matrix units every product is unrolled.
     """
-    most_rows = MIN_DOT if width == 4 else min(32 if eight_bits else 64, 16384 // widest)
+    most_rows = MIN_DOT if width == 4 else min(32 if quantized else 64, 16384 // widest)
     least_rows = 4 if width == 4 and gpu.capability else MIN_DOT  # only matrix units need 16
     rows = max(min(power_of_two(pairs), gpu.tile(most_rows), 256), least_rows)
     return Shape(rows, 32 if width == 4 else 64, 8 if rows * widest >= 16384 else 4, 3, 2)
@@ -162,14 +162,13 @@ def choose_shape(operands: Operands, pairs: int, gpu: Hardware, *, heads: int = 
             return LATENT_SHAPES[min(max(power_of_two(pairs), 16), 64)]
         if not latent and pairs > 32 and max(k_dim, v_dim) <= 256:
             return _hopper_shape(k_dim, v_dim, pairs, width)
-    tuned = operands.four_bits and width == 2 and gpu.capability > 0 and max(k_dim, v_dim) <= 256
-    if tuned and (four_bit_shape := _four_bit_shape(k_dim + v_dim, pairs, gpu)):
-        return four_bit_shape
+    if operands.four_bits and gpu.capability and is_decoding(operands, DECODE_ROWS, gpu):
+        return _four_bit_shape(k_dim + v_dim, pairs)
     if is_decoding(operands, pairs, gpu) and not operands.four_bits:
         shape = _decode_shape(k_dim + v_dim, eight_bits, pairs, heads, gpu)
         width = cdiv(codecs[0].bits, 8)  # tiles are queued as they are stored
     else:
-        shape = _general_shape(max(tile_dim(k), tile_dim(v)), pairs, width, eight_bits, gpu)
+        shape = _general_shape(max(tile_dim(k), tile_dim(v)), pairs, width, codecs[0].quantized, gpu)
     most_keys = SCALE_RUN if eight_bits else PAGE_SIZE if operands.four_bits else RING_GRANULE
     keys = max(min(gpu.tile(shape.keys), most_keys), MIN_DOT)
     q_dim = k_dim + v_dim * latent

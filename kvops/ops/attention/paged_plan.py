@@ -31,7 +31,6 @@ BUSY_WARPS = 7  # warps of `attend_narrow` on each processor that it takes to ke
 SPAN_COST, LEAST_STRETCH, EVENNESS = 1, 2, 1.1
 LEAST_PIECE, WAVE_PIECE, MOST_WAVES = 4, 32, 4
 FEW_SPANS, MANY_SPANS = 128, 512  # the two sizes of `kernels.attention.schedule.Config.block`
-REGISTERS = 2**16  # of an NVIDIA GPU's processor
 FAN = 128  # running totals that a program searches at a time
 MERGE_PER_PROCESSOR = 16  # programs of one warp
 MERGE_HEADS, MERGE_PARTIALS = 4, 16  # a program's heads when queries are many, and what it loads at once
@@ -324,9 +323,6 @@ def _plan_attend(
     kernel: object, call: Call, shape: Shape, workers: int, gpu: Hardware
 ) -> kernels.launch.Launch:
     """The launch of `kernel`, `attend_narrow` or `attend_wide`, with `workers` programs for each KV head."""
-    limit = {}
-    if call.operands.four_bits and gpu.capability:  # or ptxas takes a few registers too many to fit them all
-        limit["maxnreg"] = min(REGISTERS // (shape.per_processor * shape.warps * gpu.warp_size) // 8 * 8, 255)
     return kernels.launch.Launch(
         kernel,
         call.q.device,
@@ -336,7 +332,6 @@ def _plan_attend(
         CHAINED=gpu.chains_launches,
         num_warps=shape.warps,
         num_stages=shape.stages,
-        **limit,
     )
 
 
