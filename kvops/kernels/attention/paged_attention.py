@@ -214,8 +214,8 @@ def token_of(at, rank, live, p, C: tl.constexpr):
 def scheduled(schedule, stride, index, EARLY: tl.constexpr):
     """Reads span number `index` from a schedule, with its number of splits and its first partial result."""
     span = read_span(column(schedule, stride, SPAN) + index, int64(stride), index >= 0, EARLY)
-    splits = read(column(schedule, stride, SPLITS) + index, True, EARLY)
-    return Scheduled(span, splits, read(column(schedule, stride, PARTIALS) + index, True, EARLY))
+    splits = read(column(schedule, stride, SPLITS) + index, index >= 0, EARLY)
+    return Scheduled(span, splits, read(column(schedule, stride, PARTIALS) + index, index >= 0, EARLY))
 
 
 @inline
@@ -291,7 +291,9 @@ def attend_narrow(at, is_beside, p, C: tl.constexpr, CHAINED: tl.constexpr):
             tiles = tl.maximum(cursor, origin) + shift, tl.minimum(limit, span_end) + shift
             attend_piece(at, work, 0, kv_head, worker - origin // header.stretch, tiles, p, C, CHAINED=False)
         cursor = span_end
-    wait_for_previous(CHAINED)  # since the next kernel waits only for this one
+    # The next kernel waits only for this one. One program is enough to hold it, and the others make room.
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        wait_for_previous(CHAINED)
 
 
 @triton.jit
@@ -345,19 +347,20 @@ def merge_query(
     total, weight, peak = state
     ends, live = column(at.schedule, at.stride, MERGE_END), head < C.kv_heads * C.group
     index = find(ends, spans, job, C.fan, EARLY=True)
-    own = scheduled(at.schedule, at.stride, index, EARLY=True).span
-    rank = own.first + own.queries - (read(ends + index, True, EARLY=True) - job)
+    work = scheduled(at.schedule, at.stride, index, EARLY=True)
+    rank = work.span.first + work.span.queries - (read(ends + index, True, EARLY=True) - job)
     token = token_of(at, rank, rank >= 0, p, C)
-    schedule, partials = int64(at.schedule), int64(at.partials)
+    partials = int64(at.partials)
     while index >= 0:
-        span, splits, first_partial = scheduled(schedule, at.stride, index, EARLY=True)
+        span, splits, first_partial = work
+        work = scheduled(at.parent_schedule, at.stride, span.parent, EARLY=True)  # a level ahead of its use
         chain(CHAINED)
         for first in loop(0, splits, AT_ONCE):
             split = (first + tl.arange(0, AT_ONCE))[:, None]
             partial = int64(first_partial + split * span.queries + rank - span.first)
             partial = partial_at(partials, partial * (C.kv_heads * C.group) + head[None, :], C)
             total, weight, peak = fold((total, weight, peak), partial, (split < splits) & live[None, :], C)
-        index, schedule, partials = span.parent, int64(at.parent_schedule), int64(at.parent_partials)
+        index, partials = span.parent, int64(at.parent_partials)
     return int64(token), ((total,), weight, peak)
 
 
