@@ -48,9 +48,8 @@ def by_decoding(generate: Callable[..., Any], ids: torch.Tensor, start: int) -> 
         found.append(scores[0].log_softmax(0))
         return torch.zeros_like(scores).index_fill(1, ids[written.shape[1], None], 1)
 
-    config = GenerationConfig(max_length=len(ids), do_sample=False, pad_token_id=0)
     prompt = ids[None, :start]
-    generate(prompt, config, [force], attention_mask=torch.ones_like(prompt))
+    generate(prompt, attention_mask=torch.ones_like(prompt), max_length=len(ids), logits_processor=[force])
     return torch.stack(found)
 
 
