@@ -58,8 +58,8 @@ class EngineCache(PagedCache):
         return self._step(sequences, counts, pad_to, mask)
 
     def formats(self) -> Formats:
-        """Each layer's format, for `set_formats` on another cache."""
-        return tuple(layer.format for layer in self._state.layers)
+        """The format that most of each layer's tokens are in. `set_formats` takes those of a plain cache."""
+        return tuple((layer.rounded or layer).format for layer in self._state.layers)
 
     def set_formats(self, formats: Formats) -> None:
         """Give the layers another cache's shapes, so that a page's size is known before the first token."""

@@ -76,7 +76,8 @@ class ModelCosts:
         # By window: what a key in all such layers costs to read, and to score for one query.
         self.reading, self.scoring = defaultdict[float, float](float), defaultdict[float, float](float)
         heads: int = getattr(config, "num_attention_heads", 1)
-        for window, format in zip(paged.shapes.windows, formats, strict=True):
+        stored = [x for x in paged.cache.formats() if isinstance(x, PageFormat)]
+        for window, format in zip(paged.shapes.windows, stored, strict=True):
             flops = 2 * heads * sum(codec.dim for codec in format.codecs)
             self.reading[window or math.inf] += format.page_bytes / PAGE_SIZE / machine.bytes
             self.scoring[window or math.inf] += flops * ATTENTION_SLOWDOWN / machine.flops
