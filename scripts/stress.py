@@ -37,6 +37,7 @@ def all_checks(args: argparse.Namespace) -> dict[str, Callable[[], str | None]]:
         "all kernels: caches": partial(stress_kernels.caches, None),
         "all kernels: fp8 caches": partial(stress_kernels.caches, FP8),
         "all kernels: int8 caches": partial(stress_kernels.caches, torch.int8),
+        "all kernels: int4 pages": stress_kernels.four_bit_pages,
         "random layouts": partial(stress_kernels.random_layouts, args.cases, args.processes),
         "past 32 bits": stress_kernels.past_32_bits,
         "a million tokens": stress_kernels.a_million_tokens,
