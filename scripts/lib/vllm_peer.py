@@ -16,7 +16,7 @@ from lib.real_text import TextJob
 Pairs = list[tuple[list[int], list[int]]]  # (context, continuation), as token ids
 Scorer = Callable[[Pairs], list[list[float]]]  # gives the log-probability of each continuation's tokens
 
-OPTIONS: dict[str, Any] = {"max_model_len": 8320, "max_num_seqs": 256, "gpu_memory_utilization": 0.05}
+OPTIONS: dict[str, Any] = {"max_model_len": 32768, "max_num_seqs": 256, "gpu_memory_utilization": 0.05}
 NGRAM_DRAFTS = {
     "method": "ngram_gpu",
     "num_speculative_tokens": 5,
@@ -80,8 +80,9 @@ def vllm_on_text(times: int, *, drafts: bool) -> Callable[[Tokens, TextJob], Tok
         widened_smollm2(times).save_pretrained(folder)
         AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
         free_memory()
+        options = OPTIONS | {"max_model_len": 4096}
         speculation = dict(NGRAM_DRAFTS) if drafts else None
-        llm = LLM(folder, kv_cache_memory_bytes=8 << 30, speculative_config=speculation, **OPTIONS)
+        llm = LLM(folder, kv_cache_memory_bytes=8 << 30, speculative_config=speculation, **options)
 
     def generate(prompts: Tokens, job: TextJob) -> Tokens:
         params = SamplingParams(

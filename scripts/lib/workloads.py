@@ -90,6 +90,7 @@ WORKLOADS: dict[str, Callable[[random.Random, int], Workload]] = {
     "short": partial(uniform, 16, 200, 8),
     "long": partial(uniform, 64, 3900, 16),
     "deep": partial(uniform, 16, 8000, 257),
+    "document": partial(uniform, 4, 32000, 16),
 }
 
 
