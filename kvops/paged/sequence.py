@@ -96,9 +96,8 @@ class PagedSequence:
             k, v = layers.read(held, row, max(row.length - (table.window or row.length), 0), row.length)
         else:
             exact = layers.read(held, row, 0, len(row.pages) * PAGE_SIZE)
-            k, v = (
-                x[:, :, : row.length] for x in with_rounded(exact, held.rounded, self._rows[ROUNDED].pages)
-            )
+            rounded = self._rows[ROUNDED].pages[: row.left_out // PAGE_SIZE]  # an open step may list more
+            k, v = (x[:, :, : row.length] for x in with_rounded(exact, held.rounded, rounded))
         return from_rounded(k, format.codecs[0].read_dtype), from_rounded(v, format.codecs[1].read_dtype)
 
     def free(self) -> None:

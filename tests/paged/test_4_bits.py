@@ -55,6 +55,15 @@ def test_a_text_is_exact_up_to_96_tokens(both_backends):
     assert not torch.equal(sequence.read(0)[0][:, :, PAGE : 2 * PAGE], k[:, :, PAGE : 2 * PAGE])
 
 
+def test_a_read_during_a_step_gives_the_tokens_before_it(both_backends):
+    k = randn(1, 1, 5 * PAGE, 16)
+    cache, sequence = filled(k, k)
+    before = sequence.read(0)
+    with cache.step([sequence], 5 * PAGE):
+        cache.append(0, -k, -k)
+        assert_same_bits(torch.stack(sequence.read(0)), torch.stack(before))
+
+
 def test_8192_tokens_take_under_a_third_of_bf16s_bytes(use_backend):
     use_backend("kernels" if GPU else "torch")
     k = randn(1, 1, 8192, 128, dtype=BF16)
