@@ -53,9 +53,13 @@ def check_same_except(name: str, x: Shaped, shape: Sequence[int], dim: int) -> N
         raise ValueError(f"{name} has shape {list(x.shape)}: expected {list(shape)}, except along dim {dim}")
 
 
+def check_axes(name: str, x: Shaped, axes: Sequence[str]) -> None:
+    if len(x.shape) != len(axes):
+        raise ValueError(f"{name} has shape {list(x.shape)}: expected [{', '.join(axes)}]")
+
+
 def check_four_axes(name: str, x: Shaped) -> None:
-    if len(x.shape) != 4:
-        raise ValueError(f"{name} has shape {list(x.shape)}: expected [batch, heads, tokens, head_dim]")
+    check_axes(name, x, ("batch", "heads", "tokens", "head_dim"))
 
 
 def check_conversion(name: str, source: torch.dtype, target: torch.dtype) -> None:

@@ -98,9 +98,14 @@ def staged(x: torch.Tensor) -> torch.Tensor:
 
 def stage_if_overlapping(dst: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """`x`, or a copy of `x` if it may share memory with `dst`, so that writing `dst` cannot change it."""
+    return staged(x) if overlaps(dst, x) else x
+
+
+def overlaps(dst: torch.Tensor, x: torch.Tensor) -> bool:
+    """Whether two tensors may share a byte."""
     target, source, may_overlap_at = _plan_overlap_check(signature(dst), signature(x))
     distance = x.data_ptr() - dst.data_ptr()
-    return staged(x) if distance in may_overlap_at and may_overlap(target, source, distance) else x
+    return distance in may_overlap_at and may_overlap(target, source, distance)
 
 
 @cached_plan
