@@ -114,7 +114,20 @@ class Codec(_CodecFields):
         return Codec(self.heads, self.dim, self.read_dtype, self.read_dtype, centered=False)
 
 
-class EightBitCodec(Codec):
+class ByteCodec(Codec):
+    """Elements of one byte. This class has no scales: it is the fp8 of the pages that a caller manages."""
+
+    __slots__ = ()
+
+    @property
+    def loads_in_pairs(self) -> bool:
+        return self.dim % 2 == 0 and self.stored != torch.float8_e5m2
+
+    def dot_dtype(self, q_dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if q_dtype == torch.float32 else torch.float16  # 8 bits widen fastest to fp16
+
+
+class EightBitCodec(ByteCodec):
     """int8 or fp8, with an fp32 scale for each vector. Keys are also centered.
 
     Some models' keys have a few huge channels that change little from token to token, and would take all of
@@ -141,13 +154,6 @@ class EightBitCodec(Codec):
     @property
     def saved_dtype(self) -> torch.dtype:
         return torch.uint8  # pickle cannot load fp8 tensors
-
-    @property
-    def loads_in_pairs(self) -> bool:
-        return self.dim % 2 == 0
-
-    def dot_dtype(self, q_dtype: torch.dtype) -> torch.dtype:
-        return torch.float32 if q_dtype == torch.float32 else torch.float16  # 8 bits widen fastest to fp16
 
 
 class FourBitCodec(Codec):
