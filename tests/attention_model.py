@@ -13,32 +13,40 @@ PREFILL_WIDTHS = [(dim, dim) for dim in (16, 32, 64, 96, 128, 160, 192, 256)] + 
 ]
 
 
-def definition(q, k, v, *, seq_lens=None, seq_starts=None, window=None, scale=None, softcap=None, sinks=None):
-    """Row by row over just the live keys, in q's dtype: what eager torch attention does."""
+def scores_of(
+    q, k, *, seq_lens=None, seq_starts=None, window=None, scale=None, softcap=None, sinks=None, causal=True
+):
+    """Each row's live keys as a slice, and its scores [heads, queries, live keys + 1], the sink's last."""
     batch, heads, queries, dim = q.shape
-    out = q.new_zeros(batch, heads, queries, v.shape[3])
     for b in range(batch):
         length = k.shape[2] if seq_lens is None else int(seq_lens[b])
         start = max(
             0 if seq_starts is None else int(seq_starts[b]), length - queries - (window or length) + 1, 0
         )
-        if start >= length:
-            continue
-        keys, values = (
-            x[b, :, start:length].to(q.dtype).repeat_interleave(heads // k.shape[1], 0) for x in (k, v)
-        )
+        live = slice(min(start, length), length)
+        keys = k[b, :, live].to(q.dtype).repeat_interleave(heads // k.shape[1], 0)
         position = torch.arange(length - queries, length, device=q.device)[:, None]
-        key = torch.arange(start, length, device=q.device)
-        seen = (key <= position) & (key > position - (window or math.inf))
+        key = torch.arange(live.start, length, device=q.device)
+        seen = ((key <= position) | (not causal)) & (key > position - (window or math.inf))
         scores = q[b] @ keys.mT * (dim**-0.5 if scale is None else scale)
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
         sink = q.new_full((heads,), -math.inf) if sinks is None else sinks.to(q.dtype)
-        scores = torch.cat(
-            [scores.masked_fill(~seen, -math.inf), sink.view(-1, 1, 1).expand(-1, queries, 1)], -1
-        )
+        sink = sink.view(-1, 1, 1).expand(-1, queries, 1)
+        yield live, torch.cat([scores.masked_fill(~seen, -math.inf), sink], -1)
+
+
+def definition(q, k, v, **options):
+    """Row by row over just the live keys, in q's dtype: what eager torch attention does."""
+    out = q.new_zeros(*q.shape[:3], v.shape[3])
+    for b, (live, scores) in enumerate(scores_of(q, k, **options)):
+        values = v[b, :, live].to(q.dtype).repeat_interleave(q.shape[1] // k.shape[1], 0)
         out[b] = scores.softmax(-1).nan_to_num(0)[..., :-1] @ values
     return out
+
+
+def log_sum_exp(q, k, **options):
+    return torch.stack([scores.logsumexp(-1) for _, scores in scores_of(q.double(), k, **options)]).float()
 
 
 class Errors:

@@ -96,7 +96,7 @@ def attend(
                 )
         out = result.empty()
         lengths = storage.address + LENGTHS * torch.int64.itemsize
-        launch(out.data_ptr(), q.data_ptr(), storage.address, 0, lengths, starts_address, sinks_address)
+        launch(out.data_ptr(), 0, q.data_ptr(), storage.address, 0, lengths, starts_address, sinks_address)
         return out
     return attend_with_torch(storage, length, q, seq_starts, sinks, scale, softcap, latent)
 

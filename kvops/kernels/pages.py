@@ -1,11 +1,14 @@
-"""A PagedCache on the device: reading a step's metadata, appending, and copying or converting pages."""
+"""A PagedCache on the device: reading a step's metadata, appending, and rounding or widening pages."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from kvops.formats import pages
 from kvops.kernels.codec import load_dequantized, load_or_make_centers, store_encoded
-from kvops.kernels.elements import multiple, pointer
+from kvops.kernels.elements import convert, multiple, pointer, to_fp8
 from kvops.kernels.interpreter import inline, int64, loop
 from kvops.kernels.launch import chain
 from kvops.kernels.nibbles import Rounded, load_rounded, store_rounded
@@ -23,6 +26,22 @@ POSITIONS = tl.constexpr(pages.POSITIONS)
 SLOTS = tl.constexpr(pages.SLOTS)
 ORDER = tl.constexpr(pages.ORDER)
 SPANS = tl.constexpr(pages.SPANS)
+
+
+class Scale(NamedTuple):
+    """The scale of a caller's fp8 pages: a `number`, or else a tensor with this `stride` between heads."""
+
+    number: float
+    stride: int
+
+
+@inline
+def load_scale(address, scale, head, TYPE: tl.constexpr):
+    """A KV head's `Scale`. If it is a tensor, that is at `address` and of TYPE; otherwise TYPE is None."""
+    if TYPE is None:
+        return scale.number
+    else:
+        return convert(tl.load(pointer(address, TYPE) + int64(head) * scale.stride), TYPE, tl.float32)
 
 
 @inline

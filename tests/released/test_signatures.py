@@ -11,7 +11,8 @@ from kvops.hf.command.arguments import parse
 from tests.processes import output_of
 
 RELEASED = """
-attention(q, k, v, *, seq_lens=None, seq_starts=None, window=None, scale=None, softcap=None, sinks=None)
+attention(q, k, v, *, seq_lens=None, seq_starts=None, window=None, scale=None, softcap=None, sinks=None, \
+causal=True, return_lse=False)
 backend(device)
 concat(tensors, dim=0, *, out=None)
 copy(dst, src)
@@ -19,7 +20,7 @@ copy2d(dst, src, rows, cols, *, dst_stride, src_stride, dst_offset=0, src_offset
 graphed(fn, caches)
 interleave(a, b, *, dtype=None, out=None)
 paged_attention(q, k_pages, v_pages, page_table, seq_lens, *, cu_seqlens_q=None, window=None, scale=None, \
-softcap=None, sinks=None)
+softcap=None, sinks=None, causal=True, return_lse=False, k_scale=None, v_scale=None, out=None)
 repeat_kv(x, n_rep, *, out=None)
 slice_set(dst, src, dim, offset)
 sum(x, dim=None, keepdim=False, *, dtype=None, out=None, beta=0)

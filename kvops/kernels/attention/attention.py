@@ -8,7 +8,14 @@ import triton.language as tl
 
 from kvops.kernels.attention import softmax
 from kvops.kernels.attention.key_ranges import causal_range, rows_of, split_range
-from kvops.kernels.attention.results import normalize, partial_at, result_at, store_partials, store_results
+from kvops.kernels.attention.results import (
+    normalize,
+    partial_at,
+    result_at,
+    store_lse,
+    store_partials,
+    store_results,
+)
 from kvops.kernels.attention.softmax import NO_SCORE, load_queries, online_softmax
 from kvops.kernels.centers import center_keys
 from kvops.kernels.codec import Stored
@@ -48,6 +55,7 @@ class Problem(NamedTuple):
     query_tiles: int  # tiles of (query, head) pairs for each KV head of a batch row
     keys: int
     window: int
+    behind: int  # how far the first query stands before a row's end: `queries`, or 0 if not causal
     splits: int
     scale: float
     softcap: float
@@ -145,7 +153,7 @@ def bounds(seq_lens, seq_starts, row, p, C: tl.constexpr):
 
 
 @triton.jit
-def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINED: tl.constexpr):
+def attend(out, lse, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINED: tl.constexpr):
     """A program runs an online softmax for one tile of rows over its share of the keys they see.
 
     The shares are cut here, from lengths on the device. With more than one, `out` is scratch
@@ -166,21 +174,29 @@ def attend(out, q, k, v, seq_lens, seq_starts, sinks, p, C: tl.constexpr, CHAINE
     q = load_queries(q, live, p.q_strides, C)
     source = head_of(k, v, row, kv_head, p, C)
     start, length = bounds(seq_lens, seq_starts, row, p, C)
-    key_range = causal_range(query_tile, query, length - p.queries, p.window, start, length, C)
+    key_range = causal_range(query_tile, query, length - p.behind, p.window, start, length, C)
     state = online_softmax(
-        q, key_range, split_range(key_range, split, p.splits, C), source, look_up, locate, p, C
+        q, p.scale, key_range, split_range(key_range, split, p.splits, C), source, look_up, locate, p, C
     )
 
     result = (int64(row) * (C.kv_heads * C.group) + head) * p.queries + query  # in [batch, heads, queries]
     if C.split:
         store_partials(out, result * p.splits + split, state, live, C)
     else:
-        store_results(out, result, state, sinks, head, live, p, C)
+        store_results(out, lse, result, state, sinks, head, live, p, C)
 
 
 @triton.jit
 def merge(
-    out, partials, sinks, p, C: tl.constexpr, CHAINED: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr
+    out,
+    lse,
+    partials,
+    sinks,
+    p,
+    C: tl.constexpr,
+    CHAINED: tl.constexpr,
+    SPLITS: tl.constexpr,
+    DIMS: tl.constexpr,
 ):
     """The second launch of split-K attention: combines the partial results that `attend` wrote.
 
@@ -206,6 +222,7 @@ def merge(
     total = tl.sum(totals * decay[:, None], 0)  # [SPLITS, DIMS] to [DIMS]
     weight = tl.sum(weights * decay, 0)
     x = normalize(total, weight, peak, sinks, head, head >= 0, p, C)
+    store_lse(lse, result, weight, peak, sinks, head, tl.program_id(0) % DIM_TILES == 0, p, C)
     # Stored as row 0 of a [SPLITS, DIMS] tile. Those threads have `x` already, whereas a store of [DIMS]
     # would first exchange it through shared memory.
     target = result_at(out, result, C) + dim[None, :]

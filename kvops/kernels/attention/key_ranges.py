@@ -34,13 +34,14 @@ def rows_of(row_tile, kv_head, queries, C: tl.constexpr):
 def causal_range(row_tile, query, position, window, start, stop, C: tl.constexpr):
     """The `KeyRange` of a tile of rows under a causal mask and a sliding window.
 
-    Query `i` is at `position + i`, and only the keys `start <= key < stop` exist.
+    Query `i` is at `position + i`, and only the keys `start <= key < stop` exist. Queries that come after
+    all the keys see them all, which is how a shared prefix is read, and attention that is not causal.
     """
     first_pair = int64(row_tile) * C.rows
     first, last = (first_pair // C.group).to(tl.int32), ((first_pair + C.rows - 1) // C.group).to(tl.int32)
     return KeyRange(
         tl.maximum(tl.maximum(position + query, -1) - window + 1, start),
-        position + query,
+        tl.minimum(position + query, stop - 1),
         tl.maximum(tl.maximum(position + first, -1) - window + 1, start),
         tl.minimum(position + last + 1, stop),
     )

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from kvops.kernels.attention import softmax
-from kvops.kernels.attention.key_ranges import KeyRange, causal_range, count_tiles, rows_of, split_range
+from kvops.kernels.attention.key_ranges import causal_range, count_tiles, rows_of, split_range
 from kvops.kernels.attention.results import partial_at, store_partials, store_results
 from kvops.kernels.attention.schedule import (
     MERGE_END,
@@ -28,14 +28,14 @@ from kvops.kernels.attention.schedule import (
     read_header,
     read_span,
 )
-from kvops.kernels.attention.softmax import NO_SCORE, load_queries, online_softmax
+from kvops.kernels.attention.softmax import NO_SCORE, decayed, load_queries, online_softmax
 from kvops.kernels.centers import center_keys
 from kvops.kernels.codec import Stored
 from kvops.kernels.elements import pointer
 from kvops.kernels.interpreter import condition, inline, int64, loop
 from kvops.kernels.launch import chain, let_next_launch, see_earlier_writes, wait_for_previous
 from kvops.kernels.nibbles import FourBits, Rounded
-from kvops.kernels.pages import ORDER, rounded_head, section, step_of
+from kvops.kernels.pages import ORDER, Scale, load_scale, rounded_head, section, step_of
 from kvops.kernels.slots import centers, data, scales
 from kvops.kernels.vectors import Operand, offset
 
@@ -50,6 +50,7 @@ class Pages(Operand):
     page_stride: int
     slot_stride: int
     rounded: FourBits | None
+    scale_type: Any  # of a caller's tensor of scales for fp8 pages, or None
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Config(softmax.Config):
     """The constexprs of paged attention, on top of the online softmax's."""
 
     page_size: int
+    aligned: bool  # whether a tile of keys is a few whole pages, or lies within one
     cached: bool  # whether `k` is a layer's descriptor, which also leads to the values and the page table
     table_type: Any
     entry_stride: int  # between the entries of one row of the page table
@@ -75,6 +77,8 @@ class Problem(NamedTuple):
     v_strides: tuple[int, ...]
     table_stride: int
     sinks_stride: int
+    k_scale: Scale
+    v_scale: Scale
 
 
 class Addresses(NamedTuple):
@@ -86,11 +90,14 @@ class Addresses(NamedTuple):
     parent_schedule: Any  # of the own spans' ancestors: `schedule`, or in a 4-bit layer its rounded pages'
     parent_partials: Any
     out: Any
+    lse: Any
     q: Any
     k: Any
     v: Any
     table: Any
     sinks: Any
+    k_scale: Any
+    v_scale: Any
 
 
 class Scheduled(NamedTuple):
@@ -138,12 +145,14 @@ def head_of(at, span, kv_head, p, C: tl.constexpr):
 def look_up(head, first_key, key_range, C: tl.constexpr):
     """The online softmax's LOOK_UP for pages: the page numbers of a tile of keys, as a tuple of scalars.
 
-    A page that no row sees is not looked up, and reads as 0.
+    A page that no row sees is not looked up, and reads as 0. If pages are not `aligned`, the tuple has one
+    tile instead, with each key's page.
     """
+    first_key = first_key if C.aligned else first_key + tl.arange(0, C.keys)
     low, first = key_range.low // C.page_size, first_key // C.page_size
     seen = tl.maximum(tl.cdiv(key_range.high, C.page_size) - low, 0).to(tl.uint32)
     entries, found = head.table + int64(first) * C.entry_stride, ()
-    for i in tl.static_range(max(C.keys // C.page_size, 1)):
+    for i in tl.static_range(max(C.keys // C.page_size, 1) if C.aligned else 1):
         live = (first - low + i).to(tl.uint32) < seen
         found += (tl.load(entries + i * C.entry_stride, live, other=0).to(tl.uint32),)
     return found
@@ -165,7 +174,9 @@ def slots_of(
     A user's page table is not checked on the host, so a number out of range is taken as the last page.
     """
     key = tl.arange(0, C.keys)
-    if C.keys < C.page_size:
+    if not C.aligned:
+        key += first_key
+    elif C.keys < C.page_size:
         first += int64(first_key % C.page_size // C.keys) * (C.keys * SLOT_STRIDE)
     start = tl.full([C.keys], 0, tl.int64)
     for i in tl.static_range(len(found)):
@@ -238,6 +249,8 @@ def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr, 
     previous kernel, as late as it can.
     """
     Q: tl.constexpr = C.q
+    K: tl.constexpr = C.k
+    V: tl.constexpr = C.v
     span, splits, first_partial = work
     query, head, live = rows_of(row_tile, kv_head, span.queries, C)  # [rows]
     token = token_of(at, span.first + query, live, p, C)
@@ -247,17 +260,18 @@ def attend_piece(at, work, row_tile, kv_head, split, tiles, p, C: tl.constexpr, 
     q = load_queries(q, live, p.q_strides, C)
 
     key_range = causal_range(row_tile, query, span.position, span.window, span.start, span.stop, C)
-    # In a shared span the queries come after all the keys, so causality alone would not stop at its end.
-    key_range = KeyRange(
-        key_range.oldest, tl.minimum(key_range.newest, span.stop - 1), key_range.low, key_range.high
-    )
     key_tiles = split_range(key_range, split, splits, C) if tiles is None else tiles
     LOCATE: tl.constexpr = locate_rounded if C.four_bits else locate
-    state = online_softmax(q, key_range, key_tiles, source, look_up, LOCATE, p, C)
+    scale = p.scale * load_scale(at.k_scale, p.k_scale, kv_head, K.scale_type)
+    totals, weight, peak = online_softmax(q, scale, key_range, key_tiles, source, look_up, LOCATE, p, C)
+    if not C.cached and V.dtype.is_fp8():
+        v_scale = load_scale(at.v_scale, p.v_scale, kv_head, V.scale_type)
+        totals = decayed(totals, tl.full([C.rows], 1, tl.float32) * v_scale)
+    state = totals, weight, peak
 
     HEADS: tl.constexpr = C.kv_heads * C.group
     if is_whole(span, splits):
-        store_results(at.out, int64(token) * HEADS + head, state, at.sinks, head, live, p, C)
+        store_results(at.out, at.lse, int64(token) * HEADS + head, state, at.sinks, head, live, p, C)
     else:
         partial = int64(first_partial + split * span.queries + query)  # [splits, queries, heads]
         store_partials(at.partials, partial * HEADS + head, state, live, C)
@@ -385,9 +399,11 @@ def merge_spans(
     header = early_header(at, after_plan, CHAINED)
     for job in loop(first_job, header.merged_queries, workers):
         token, state = merge_query(at, header.spans, job, head, (total, weight, peak), p, C, CHAINED, AT_ONCE)
-        store_results(at.out, token * ALL_HEADS + head, state, at.sinks, head, live, p, C)
+        store_results(at.out, at.lse, token * ALL_HEADS + head, state, at.sinks, head, live, p, C)
     chain(CHAINED)
     if C.cached and header.spans < 0:  # a graph was replayed outside a step of its size: give NaN
         unknown = (total + float("nan"),), weight, peak
         for place in loop(first_job, p.tokens, workers):
-            store_results(at.out, int64(place) * ALL_HEADS + head, unknown, at.sinks, head, live, p, C)
+            store_results(
+                at.out, at.lse, int64(place) * ALL_HEADS + head, unknown, at.sinks, head, live, p, C
+            )

@@ -9,14 +9,31 @@ from kvops.kernels.vectors import dims_of
 
 
 @inline
+def load_sinks(sinks, head, live, p, C: tl.constexpr):
+    """The heads' sinks, as scores in base 2."""
+    sink = tl.load(pointer(sinks, C.sinks_type) + int64(head) * p.sinks_stride, live, other=0.0)
+    return convert(sink, C.sinks_type, tl.float32) * LOG2_E
+
+
+@inline
+def store_lse(lse, index, weight, peak, sinks, head, live, p, C: tl.constexpr):
+    """If the call returns it, stores the natural log-sum-exp of the scores and sink as `lse[index]`."""
+    if C.returns_lse:
+        if C.sinks_type is not None:
+            sink = load_sinks(sinks, head, live, p, C)
+            top = tl.maximum(peak, sink)
+            weight, peak = weight * tl.exp2(peak - top) + tl.exp2(sink - top), top
+        tl.store(pointer(lse, tl.float32) + index, (peak + tl.log2(weight)) * (1 / LOG2_E), live)
+
+
+@inline
 def normalize(total, weight, peak, sinks, head, live, p, C: tl.constexpr):
     """`total / weight` in the queries' type, with any sink added to `weight`. No weight gives 0."""
     if C.sinks_type is not None:
-        sink = tl.load(pointer(sinks, C.sinks_type) + int64(head) * p.sinks_stride, live, other=0.0)
-        weight += tl.exp2(convert(sink, C.sinks_type, tl.float32) * LOG2_E - peak)
+        weight += tl.exp2(load_sinks(sinks, head, live, p, C) - peak)
     weight = tl.where(weight == 0, 1.0, weight)
     if C.reciprocal:
-        x = total * tl.div_rn(tl.full(weight.shape, 1, tl.float32), weight)
+        x = total * tl.div_rn(1.0, weight)
     else:
         x = tl.div_rn(total, weight)
     return from_rounded(x, C.q.dtype) if C.dot_type == tl.float16 else convert(x, tl.float32, C.q.dtype)
@@ -35,7 +52,7 @@ def partial_at(partials, index, C: tl.constexpr):
 
 
 @inline
-def store_results(out, index, state, sinks, head, live, p, C: tl.constexpr):
+def store_results(out, lse, index, state, sinks, head, live, p, C: tl.constexpr):
     """Normalizes the softmax's `state` for a tile of rows, and stores it as the output's vectors `index`."""
     RESULT: tl.constexpr = C.result
     totals, weight, peak = state
@@ -43,6 +60,7 @@ def store_results(out, index, state, sinks, head, live, p, C: tl.constexpr):
         dim = dims_of(RESULT, i)[None, :]
         x = normalize(totals[i], weight[:, None], peak[:, None], sinks, head[:, None], live[:, None], p, C)
         tl.store(result_at(out, index[:, None], C) + dim, x, live[:, None] & (dim < C.result.dim))
+    store_lse(lse, index, weight, peak, sinks, head, live, p, C)
 
 
 @inline

@@ -76,6 +76,7 @@ class Problem(NamedTuple):
     rows: int  # this and the rest are only for `kvops.paged_attention`
     longest: int  # the keys that a row of the page table can hold
     window: int
+    causal: int
     lens_stride: int
     cu_seqlens_stride: int
 
@@ -156,7 +157,7 @@ def span_of_row(row, seq_lens, cu_seqlens_q, p, C: tl.constexpr):
     length = tl.minimum(tl.maximum(length, 0), p.longest).to(tl.int32)
     start = tl.maximum(tl.maximum(length - queries, -1) - p.window + 1, 0)
     one = tl.full(row.shape, 1, tl.int32)
-    return Span(first, queries, row, start, length, length - queries, one * p.window, -one, one)
+    return Span(first, queries, row, start, length, length - queries * p.causal, one * p.window, -one, one)
 
 
 @inline

@@ -55,6 +55,7 @@ class Config:
     native_fp8: bool
     ptx: bool  # whether the GPU is NVIDIA's
     reciprocal: bool  # whether to multiply by 1 / weight, which is faster than dividing but rounds twice
+    returns_lse: bool
     masked: bool  # whether LOOK_UP returns a mask [keys], which is 0 for the keys to skip
 
 
@@ -154,7 +155,7 @@ def add_weighted(totals, weights, values, C: tl.constexpr):
 
 @inline
 def online_softmax(
-    queries, key_range, tiles, source, LOOK_UP: tl.constexpr, LOCATE: tl.constexpr, p, C: tl.constexpr
+    queries, scale, key_range, tiles, source, LOOK_UP: tl.constexpr, LOCATE: tl.constexpr, p, C: tl.constexpr
 ):
     """Attends over the range `tiles` of key tiles, and returns (totals, weight, peak).
 
@@ -170,9 +171,9 @@ def online_softmax(
     SCALED_FP16: tl.constexpr = C.eight_bits and C.dot_type == tl.float16
     first_tile, last_tile = tiles
     found = LOOK_UP(source, first_tile * C.keys, key_range, C)
-    q, factor = prepare_queries(queries[0], p.scale, C)
+    q, factor = prepare_queries(queries[0], scale, C)
     if C.latent:
-        q_rest, rest_factor = prepare_queries(queries[1], p.scale, C)
+        q_rest, rest_factor = prepare_queries(queries[1], scale, C)
         first_factor, factor = factor, tl.full([C.rows], 1, tl.float32)
     center_queries = prepare_center_queries(q, C)
     key = tl.arange(0, C.keys)

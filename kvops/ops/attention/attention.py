@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,7 +26,22 @@ MAX_SCALE = 2.0**127  # scores are fp32, and in base 2
 # From MAX_SOFTCAP on, no cap applies.
 MIN_SOFTCAP, MAX_SOFTCAP = 2.0**-32, 2.0**64
 
+WINDOW_HINT = "at least 1 (the size to the left, plus the query itself), or None for no window"
+
 OptionalTensor = torch.Tensor | None
+
+
+class Options(NamedTuple):
+    """The checked arguments of `attention` and `paged_attention` that are no tensors."""
+
+    window: int | None
+    scale: float | None
+    softcap: float | None
+    causal: bool
+    return_lse: bool
+
+
+OPTIONS_SCHEMA = "SymInt? window, float? scale, float? softcap, bool causal, bool return_lse"
 
 
 def attention(
@@ -40,7 +55,9 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: OptionalTensor = None,
-) -> torch.Tensor:
+    causal: bool = True,
+    return_lse: bool = False,
+) -> Any:
     """Causal attention with the queries as the last tokens. Forward only.
 
     In row `b`, query `i` of `Q` stands at `p = seq_lens[b] - Q + i` and sees the keys `j` with `seq_starts[b]
@@ -57,27 +74,44 @@ def attention(
         scale: the factor on scores, by default `head_dim ** -0.5`.
         softcap: maps a scaled score `s` to `softcap * tanh(s / softcap)`.
         sinks: `[q_heads]`, an extra logit for each head, which joins the softmax and has no value.
+        causal: if False, each query sees all its row's keys, from `seq_starts` to `seq_lens`.
+        return_lse: also return the natural log-sum-exp of each query's scores, for `merge_attention`.
 
     Returns:
-        `[batch, q_heads, queries, v_head_dim]`, in the dtype of `q`.
+        `[batch, q_heads, queries, v_head_dim]`, in the dtype of `q`. With `return_lse`, also fp32 `[batch,
+        q_heads, queries]`.
     """
-    window = None if window is None else integer("window", window, 1)
-    scale, softcap = check_scale_and_softcap(scale, softcap)
+    options = check_options(window, scale, softcap, causal, return_lse)
     vectors = given(seq_lens=seq_lens, seq_starts=seq_starts, sinks=sinks)
     if direct(q, k, v, *vectors.values()):
-        return _run(q, k, v, seq_lens, seq_starts, sinks, window, scale, softcap)
+        results = _run((q, k, v, seq_lens, seq_starts, sinks), options)
+        return tuple(results) if return_lse else results[0]
     check_inputs(q=q, k=k, v=v, **vectors)
     _check(q, k, v, seq_lens, seq_starts, sinks)
     detached = None if sinks is None else sinks.detach()
-    result = _operator(
-        q.detach(), k.detach(), v.detach(), seq_lens, seq_starts, detached, window, scale, softcap
-    )
-    return forward_only(result, q, k, v, sinks)
+    results = _operator(q.detach(), k.detach(), v.detach(), seq_lens, seq_starts, detached, *options)
+    results = [forward_only(x, q, k, v, sinks) for x in results]
+    return tuple(results) if return_lse else results[0]
 
 
 def given(**tensors: OptionalTensor) -> dict[str, torch.Tensor]:
     """The optional tensor arguments that are not None, by name."""
     return {name: x for name, x in tensors.items() if x is not None}
+
+
+def check_options(window: Any, scale: Any, softcap: Any, causal: Any, return_lse: Any) -> Options:
+    """Check the arguments that are no tensors. Other libraries' values for "off" are told what ours is."""
+    if isinstance(window, tuple | list):
+        raise TypeError(f"window is {window}: expected one integer, of {WINDOW_HINT}")
+    if window is not None:
+        if (window := integer("window", window)) < 1:
+            raise ValueError(f"window is {window}: expected {WINDOW_HINT}")
+        if causal is False:
+            raise ValueError(f"window is {window} and causal is False: a window looks back, so expected None")
+    for name, flag in (("causal", causal), ("return_lse", return_lse)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} is {flag!r}: expected True or False")
+    return Options(window, *check_scale_and_softcap(scale, softcap), causal, return_lse)
 
 
 def check_scale_and_softcap(scale: Any, softcap: Any) -> tuple[float | None, float | None]:
@@ -152,42 +186,47 @@ def plan_checked(call: Call) -> tuple[Layout, AttentionLaunch | None]:
     return result, plan_attention(call) if result.numel and backend(result.device) != "torch" else None
 
 
+def empty_lse(out: Layout) -> torch.Tensor:
+    """A new tensor for the log-sum-exp of the result `out`."""
+    return Layout.dense(out.shape[:-1], torch.float32, out.device).empty()
+
+
+def fake_results(q: torch.Tensor, v: torch.Tensor, return_lse: bool) -> list[torch.Tensor]:
+    """An attention operator's results, for tracing."""
+    lse = [q.new_empty(q.shape[:-1], dtype=torch.float32)] if return_lse else []
+    return [q.new_empty((*q.shape[:-1], v.shape[3])), *lse]
+
+
 @cached_plan
 def _plan(
-    signatures: tuple[Signature | None, ...], window: int | None, scale: float | None, softcap: float | None
+    signatures: tuple[Signature | None, ...], options: Options
 ) -> tuple[Layout, AttentionLaunch | None]:
     """Check and plan a call, once for each set of `signatures`: q, k, v, seq_lens, seq_starts, sinks."""
     layouts: list[Any] = [each and Layout(*each) for each in signatures]
     _check(*layouts)
     q, k, v, seq_lens, seq_starts, sinks = layouts
-    return plan_checked(Call(q, k, v, codecs_for(k, v), seq_lens, seq_starts, sinks, window, scale, softcap))
+    return plan_checked(Call(q, k, v, codecs_for(k, v), seq_lens, seq_starts, sinks, *options))
 
 
-def _run(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    seq_lens: OptionalTensor,
-    seq_starts: OptionalTensor,
-    sinks: OptionalTensor,
-    window: int | None,
-    scale: float | None,
-    softcap: float | None,
-) -> torch.Tensor:
+def _run(tensors: tuple[Any, ...], options: Options) -> list[torch.Tensor]:
     """The eager `attention`, which is also the body of its torch.compile operator."""
-    tensors = (q, k, v, seq_lens, seq_starts, sinks)
-    signatures = tuple([None if x is None else signature(x) for x in tensors])
-    result, launch = _plan(signatures, window, scale, softcap)
+    result, launch = _plan(tuple([None if x is None else signature(x) for x in tensors]), options)
+    lse = empty_lse(result) if options.return_lse else None
     if launch is None:
-        return reference.attention(q, k, v, seq_lens, seq_starts, sinks, window, scale, softcap)
-    out = result.empty()
-    launch(out.data_ptr(), *[0 if x is None else x.data_ptr() for x in tensors])
-    return out
+        q, k, v, seq_lens, seq_starts, sinks = tensors
+        window, scale, softcap, causal, _ = options
+        out = reference.attention(
+            q, k, v, seq_lens, seq_starts, sinks, window, scale, softcap, None, causal, lse
+        )
+    else:
+        out = result.empty()
+        launch(*[0 if x is None else x.data_ptr() for x in (out, lse, *tensors)])
+    return [out] if lse is None else [out, lse]
 
 
 _operator = define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? seq_lens, Tensor? seq_starts, Tensor? sinks, "
-    "SymInt? window, float? scale, float? softcap) -> Tensor",
-    _run,
-    lambda q, k, v, *rest: q.new_empty((*q.shape[:3], v.shape[3])),
+    f"{OPTIONS_SCHEMA}) -> Tensor[]",
+    lambda *arguments: _run(arguments[:6], Options(*arguments[6:])),
+    lambda q, k, v, *rest: fake_results(q, v, rest[-1]),
 )

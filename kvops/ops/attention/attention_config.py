@@ -29,11 +29,13 @@ def _operand(x: Layout, gpu: Hardware, least_part: int) -> kernels.vectors.Opera
 def softmax_fields(
     operands: Operands, sinks: Layout | None, softcap: float | None, shape: Shape, gpu: Hardware
 ) -> dict[str, Any]:
-    """The fields of `kernels.attention.softmax.Config`, except `prefill`, `reciprocal` and `masked`."""
+    """The fields of `kernels.attention.softmax.Config`, but for those that the kernel decides."""
     q, k, v, codecs = operands
     types, latent, dot_type = kernels.elements.TYPES, operands.latent, operands.dot_dtype
     bf16x6 = dot_type == torch.float32 and gpu.capability == 90 and shape.rows >= 64
-    planes = 2 if not latent and codecs[1].loads_in_pairs and v.shape[3] > MIN_DOT else 1
+    planes = (
+        2 if not latent and codecs[1].loads_in_pairs and v.shape[3] > MIN_DOT and v.vector_grain > 1 else 1
+    )
     if operands.four_bits and gpu.capability >= 80 and dot_type.itemsize == 2:  # see `nibbles.load_planes`
         planes = NIBBLES
     least_part = LEAST_CONVERTED_PART if bf16x6 else NIBBLES * MIN_DOT if planes == NIBBLES else MIN_DOT

@@ -14,6 +14,7 @@ from kvops.devices import Hardware, hardware
 from kvops.formats.codec import Codecs
 from kvops.formats.descriptor import MAX_LENGTH
 from kvops.formats.layout import Layout, cdiv, power_of_two
+from kvops.formats.pages import NO_WINDOW
 from kvops.ops.attention.attention_config import softmax_fields
 from kvops.ops.attention.attention_tiles import Operands, Shape, choose_shape, is_decoding
 
@@ -37,6 +38,8 @@ class Call(NamedTuple):
     window: int | None
     scale: float | None
     softcap: float | None
+    causal: bool = True
+    returns_lse: bool = False
     cached: bool = False  # whether k and v describe a cache, whose descriptor is then passed for k
     masked: bool = False  # whether that descriptor leads to a mask
 
@@ -45,8 +48,8 @@ class Call(NamedTuple):
         return Operands(self.q, self.k, self.v, self.codecs)
 
 
-# Takes the addresses of the result, q, k, v, seq_lens, seq_starts and sinks.
-AttentionLaunch = Callable[[int, int, int, int, int, int, int], None]
+# Takes the addresses of the result, its log-sum-exp, q, k, v, seq_lens, seq_starts and sinks.
+AttentionLaunch = Callable[[int, int, int, int, int, int, int, int], None]
 
 
 def count_splits(call: Call, tiles: int, shape: Shape, gpu: Hardware) -> int:
@@ -88,7 +91,8 @@ def plan_attention(call: Call) -> AttentionLaunch:
         queries=queries,
         query_tiles=query_tiles,
         keys=keys,
-        window=window,
+        window=window if call.causal else NO_WINDOW,
+        behind=queries * call.causal,
         splits=splits,
         scale=dim**-0.5 if call.scale is None else call.scale,
         softcap=call.softcap or 0.0,
@@ -103,6 +107,7 @@ def plan_attention(call: Call) -> AttentionLaunch:
         **softmax_fields(call.operands, call.sinks, call.softcap, shape, gpu),
         prefill=prefill or query_tiles > 1,
         reciprocal=False,
+        returns_lse=call.returns_lse,
         masked=call.masked,
         cached=call.cached,
         ring=call.cached and call.window is not None,
@@ -143,9 +148,9 @@ def plan_attention(call: Call) -> AttentionLaunch:
         return attend
     scratch = Layout.dense((results, splits, config.result.tile_dim + 4), torch.float32, device)
 
-    def run(out: int, q: int, k: int, v: int, seq_lens: int, seq_starts: int, sinks: int) -> None:
+    def run(out: int, lse: int, q: int, k: int, v: int, seq_lens: int, seq_starts: int, sinks: int) -> None:
         partials = scratch.empty()
-        attend(partials.data_ptr(), q, k, v, seq_lens, seq_starts, sinks)
-        merge(out, partials.data_ptr(), sinks)
+        attend(partials.data_ptr(), 0, q, k, v, seq_lens, seq_starts, sinks)
+        merge(out, lse, partials.data_ptr(), sinks)
 
     return run

@@ -155,7 +155,7 @@ def choose_shape(operands: Operands, pairs: int, gpu: Hardware, *, heads: int = 
     `heads` is the number of KV heads in the whole batch, each of which has that many pairs.
     """
     q, k, v, codecs = operands
-    width, eight_bits, latent = _width(operands, gpu), operands.eight_bits, operands.latent
+    width, eight_bits, latent = _width(operands, gpu), codecs[0].bits == 8, operands.latent
     k_dim, v_dim = sum(part_widths(k, gpu)), sum(part_widths(v, gpu))
     if gpu.capability == 90 and all(codec.is_stored_as(q.dtype) for codec in codecs):
         if latent and width == 2 and k_dim + v_dim <= 512 + 64:
@@ -168,7 +168,7 @@ def choose_shape(operands: Operands, pairs: int, gpu: Hardware, *, heads: int = 
         shape = _decode_shape(k_dim + v_dim, eight_bits, pairs, heads, gpu)
         width = cdiv(codecs[0].bits, 8)  # tiles are queued as they are stored
     else:
-        shape = _general_shape(max(tile_dim(k), tile_dim(v)), pairs, width, codecs[0].quantized, gpu)
+        shape = _general_shape(max(tile_dim(k), tile_dim(v)), pairs, width, codecs[0].bits <= 8, gpu)
     most_keys = SCALE_RUN if eight_bits else PAGE_SIZE if operands.four_bits else RING_GRANULE
     keys = max(min(gpu.tile(shape.keys), most_keys), MIN_DOT)
     q_dim = k_dim + v_dim * latent

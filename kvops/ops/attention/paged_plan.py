@@ -22,6 +22,7 @@ from kvops.formats.pages import NO_WINDOW
 from kvops.ops.attention.attention_config import softmax_fields
 from kvops.ops.attention.attention_tiles import MIN_DOT, Operands, Shape, choose_shape, is_decoding
 from kvops.ops.codec import four_bits
+from kvops.ops.pages.scales import PageScale, scale_argument, scale_type
 
 NARROW_ROWS, WIDE_ROWS, PREFILL_ROWS = 8, 64, 128
 # Tiles of PREFILL_ROWS pay once the mean sequence has this many (query, head) pairs and keys.
@@ -44,6 +45,9 @@ class Table(NamedTuple):
     seq_lens: Layout
     cu_seqlens_q: Layout | None
     window: int | None
+    causal: bool
+    returns_lse: bool
+    scales: tuple[PageScale, PageScale]  # of fp8 keys and values
 
 
 class Call(NamedTuple):
@@ -63,6 +67,10 @@ class Call(NamedTuple):
     @property
     def operands(self) -> Operands:
         return Operands(self.q, self.k, self.v, self.codecs)
+
+    @property
+    def scales(self) -> tuple[PageScale, PageScale]:
+        return self.table.scales if self.table else (None, None)
 
     @property
     def tokens(self) -> int:
@@ -99,6 +107,8 @@ class Reading(NamedTuple):
     page_table: int
     seq_lens: int
     cu_seqlens_q: int
+    k_scale: int = 0
+    v_scale: int = 0
 
     @classmethod
     def of_cache(cls, bounds: Bounds, descriptor: int) -> Reading:
@@ -165,13 +175,16 @@ class PagedLaunch:
         q: int,
         sinks: int,
         schedules: Schedules | None = None,
+        *,
+        out: torch.Tensor | None = None,
+        lse: int = 0,
     ) -> torch.Tensor:
         """Run attention, with a `Reading` for each pool. Returns [tokens, heads, v_head_dim].
 
         Calls with the same spans and bounds, on one stream, may share a dict of `schedules`. Only the first
-        of them then launches `plan`.
+        of them then launches `plan`. An `out` must be contiguous, and aligned to 16 bytes.
         """
-        schedules, out = {} if schedules is None else schedules, self._result.empty()
+        schedules, out = {} if schedules is None else schedules, self._result.empty() if out is None else out
         stride = round_up(max(reading.bounds.spans for reading in readings) + 1, 32)
         pools = list(zip(self._pools, readings, strict=True))
         new = {pool: pool.empty_schedule(stride) for pool in self._pools if pool not in schedules}
@@ -187,11 +200,14 @@ class PagedLaunch:
                 parent_schedule.data_ptr(),
                 parent_partials.data_ptr(),
                 out.data_ptr(),
+                lse,
                 q,
                 x.k,
                 x.v,
                 x.page_table,
                 sinks,
+                x.k_scale,
+                x.v_scale,
             )
             addresses.append(at)
             if pool in new:
@@ -228,7 +244,7 @@ def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
     shape, loaded = choose_shape(call.operands, pairs, gpu), call.k.shape[3] + call.v.shape[3]
     if call.operands.four_bits or not is_decoding(call.operands, pairs, gpu):
         return shape
-    if call.operands.eight_bits:
+    if call.codecs[0].bits == 8:
         return shape._replace(stages=2, per_processor=4) if 128 < loaded <= 256 else shape
     if 128 < loaded < 256:
         return Shape(shape.rows, max(_at_most(32, gpu), MIN_DOT), warps=2, stages=3, per_processor=4)
@@ -249,6 +265,7 @@ def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> ker
         rows=table.seq_lens.shape[0] if table else 0,
         longest=table.page_table.shape[1] * call.k.shape[2] if table and call.k.shape[0] else 0,
         window=min(table.window or NO_WINDOW, NO_WINDOW) if table else 0,
+        causal=int(table is None or table.causal),
         lens_stride=table.seq_lens.strides[0] if table else 0,
         cu_seqlens_stride=cu_seqlens_q.strides[0] if cu_seqlens_q else 0,
     )
@@ -283,6 +300,7 @@ def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> ker
 
 def _problem(call: Call) -> kernels.attention.paged_attention.Problem:
     """The run-time sizes and strides that the attention and merge kernels take."""
+    k_scale, v_scale = map(scale_argument, call.scales)
     return kernels.attention.paged_attention.Problem(
         tokens=call.tokens,
         pages=call.k.shape[0],
@@ -293,6 +311,8 @@ def _problem(call: Call) -> kernels.attention.paged_attention.Problem:
         v_strides=call.v.strides,
         table_stride=call.table.page_table.strides[0] if call.table else 0,
         sinks_stride=call.sinks.strides[0] if call.sinks else 0,
+        k_scale=k_scale,
+        v_scale=v_scale,
     )
 
 
@@ -301,17 +321,23 @@ def _config(
 ) -> kernels.attention.paged_attention.Config:
     """The constexprs of the attention and merge kernels, for tiles of `shape`."""
     fields = softmax_fields(call.operands, call.sinks, call.softcap, shape, gpu)
-    for name, x, codec in zip("kv", (call.k, call.v), call.codecs, strict=True):
+    for name, x, codec, scale in zip("kv", (call.k, call.v), call.codecs, call.scales, strict=True):
         rounded = four_bits(codec) if call.operands.four_bits else None
         fields[name] = kernels.attention.paged_attention.Pages(
-            **vars(fields[name]), page_stride=x.strides[0], slot_stride=x.strides[2], rounded=rounded
+            **vars(fields[name]),
+            page_stride=x.strides[0],
+            slot_stride=x.strides[2],
+            rounded=rounded,
+            scale_type=scale_type(scale),
         )
     return kernels.attention.paged_attention.Config(
         **fields,
         prefill=wide,
         reciprocal=call.q.dtype != torch.float32,  # its extra rounding is lost in 16 bits
+        returns_lse=call.table is not None and call.table.returns_lse,
         masked=False,
-        page_size=call.k.shape[2],
+        page_size=(page_size := call.k.shape[2]),
+        aligned=page_size % shape.keys == 0 or (shape.keys % page_size == 0 and page_size >= MIN_DOT),
         cached=call.table is None,
         table_type=kernels.elements.TYPES[call.table.page_table.dtype] if call.table else None,
         entry_stride=call.table.page_table.strides[1] if call.table else 1,

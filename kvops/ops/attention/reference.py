@@ -1,6 +1,7 @@
 """Attention in plain torch: the back end where Triton cannot run. Nothing here checks an argument."""
 
 import functools
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -31,11 +32,15 @@ def attention(
     scale: float | None,
     softcap: float | None,
     mask: torch.Tensor | None = None,  # [batch, width]: False hides a key, and keys past the width are seen
+    causal: bool = True,
+    lse: torch.Tensor | None = None,  # [batch, heads, queries], to be filled
 ) -> torch.Tensor:
     """`kvops.attention` in plain torch, with the same shapes. It computes in fp32, in chunks of queries."""
     batch, heads, queries, dim = q.shape
     kv_heads, keys = k.shape[1:3]
     out = q.new_zeros(batch, heads, queries, v.shape[3])
+    if lse is not None:
+        lse[:] = -torch.inf if sinks is None else sinks[:, None]
     if not (keys and out.numel()):
         return out
     key = torch.arange(keys, device=q.device)
@@ -53,7 +58,7 @@ def attention(
         chunk = q[:, :, first : first + at_once].float()
         count = chunk.shape[2]
         position = (lengths[:, None] - queries + first + torch.arange(count, device=q.device))[..., None]
-        seen = live[:, None] & (key <= position) & (key > position - window)
+        seen = live[:, None] & ((key <= position) | (not causal)) & (key > position - window)
         with torch.autocast(q.device.type, enabled=False):
             scores = (chunk.reshape(batch, kv_heads, -1, dim) @ k).view(batch, heads, count, keys)
             scores *= dim**-0.5 if scale is None else scale
@@ -62,10 +67,22 @@ def attention(
             scores = scores.masked_fill(~seen[:, None], -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks.float()[:, None, None].expand(batch, heads, count, 1)], -1)
+            if lse is not None:
+                lse[:, :, first : first + count] = scores.logsumexp(-1)
             weights = scores.softmax(-1)[..., :keys].masked_fill(~seen[:, None], 0)
             mixed = _weighted_sum(weights.reshape(batch, kv_heads, -1, keys), v)
             out[:, :, first : first + count] = mixed.view(batch, heads, count, -1)
     return out
+
+
+def by_head(scale: float | torch.Tensor | None, device: torch.device) -> torch.Tensor:
+    """The scale of fp8 pages, as fp32 that broadcasts over [tokens, kv_heads, head_dim].
+
+    It is a tensor even for a number, since torch would divide by a number as a product with its inverse.
+    """
+    if isinstance(scale, torch.Tensor):
+        return scale.float().reshape(-1, 1)
+    return torch.full((1, 1), 1.0 if scale is None else scale, dtype=torch.float32, device=device)
 
 
 def paged_attention(
@@ -79,6 +96,9 @@ def paged_attention(
     window: int | None,
     scale: float | None,
     softcap: float | None,
+    causal: bool,
+    scales: Sequence[float | torch.Tensor | None],  # of fp8 keys and values
+    lse: torch.Tensor | None,  # [tokens, heads], to be filled
 ) -> torch.Tensor:
     """`kvops.paged_attention` in plain torch, with the same shapes.
 
@@ -86,6 +106,8 @@ def paged_attention(
     """
     out = q.new_zeros(*q.shape[:2], v_pages.shape[3])
     pages, page_size = k_pages.shape[:2]
+    if lse is not None:
+        lse[:] = -torch.inf if sinks is None else sinks
     if q.is_meta or not (pages and out.numel()):
         return out
     firsts = range(len(q) + 1) if cu_seqlens_q is None else cu_seqlens_q.long().clamp(0, len(q)).tolist()
@@ -94,7 +116,23 @@ def paged_attention(
         start = max(length - (last - first) - (window or length) + 1, 0)
         key = torch.arange(min(start, length), length, device=q.device)
         page, slot = (table[key // page_size].long() % 2**32).clamp(max=pages - 1), key % page_size
-        row = [x.transpose(0, 1)[None] for x in (q[first:last], k_pages[page, slot], v_pages[page, slot])]
-        result = attention(row[0], row[1], row[2], None, None, sinks, window, scale, softcap)
+        k, v = (
+            x[page, slot].float() * by_head(s, q.device)
+            for x, s in zip((k_pages, v_pages), scales, strict=True)
+        )
+        queries, k, v = (x.transpose(0, 1)[None] for x in (q[first:last], k, v))
+        own_lse = None if lse is None else lse[first:last].T[None]
+        result = attention(queries, k, v, None, None, sinks, window, scale, softcap, None, causal, own_lse)
         out[first:last] = result[0].transpose(0, 1)
     return out
+
+
+def merge_attention(
+    outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`kvops.merge_attention` in plain torch."""
+    parts = torch.stack(list(lses))[..., None]
+    unread = parts == -torch.inf
+    weights = parts.softmax(0).masked_fill(unread, 0)
+    out = (torch.stack([x.float() for x in outs]).masked_fill(unread, 0) * weights).sum(0)
+    return out.to(outs[0].dtype).contiguous(), parts[..., 0].logsumexp(0).contiguous()

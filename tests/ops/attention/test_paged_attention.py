@@ -11,8 +11,20 @@ from hypothesis import strategies as st
 import kvops
 from kvops.kernels.launch import Launch
 from kvops.ops.attention.attention import DTYPES
-from tests.attention_model import PREFILL_WIDTHS, Errors
-from tests.helpers import DEVICE, GPU, OTHER_DEVICE, examples, name_of, placed, placements, randn, unchanged
+from tests.attention_model import PREFILL_WIDTHS, Errors, log_sum_exp
+from tests.helpers import (
+    DEVICE,
+    FP8,
+    GPU,
+    OTHER_DEVICE,
+    examples,
+    name_of,
+    only_writes,
+    placed,
+    placements,
+    randn,
+    unchanged,
+)
 
 
 def ints(values, dtype=torch.int32):
@@ -44,12 +56,16 @@ class Batch:
         return function(self.q, self.k, self.v, self.table, self.lens, window=self.window, **options)
 
     def check(self, result, **options):
-        errors = Errors()
+        """`result` may come with its log-sum-exp."""
+        (result, lse), errors = result if isinstance(result, tuple) else (result, None), Errors()
         assert result.shape == (*self.q.shape[:2], self.v.shape[3]) and result.is_contiguous()
         for (first, last), tokens in zip(pairwise(self.firsts), self.dense, strict=True):
             if first < last:
                 row = [x.transpose(0, 1)[None] for x in (result[first:last], self.q[first:last], *tokens)]
                 errors.add(*row, window=self.window, **options)
+                if lse is not None:
+                    exact = log_sum_exp(*row[1:3], window=self.window, **options)[0].T
+                    torch.testing.assert_close(lse[first:last], exact, rtol=1e-5, atol=1e-4)
         errors.check()
 
 
@@ -62,22 +78,49 @@ ROW = st.tuples(st.integers(0, 200), st.sampled_from([1, 1, 0, 3, 9, 40]))
     rows=st.lists(ROW, max_size=4),
     dtype=st.sampled_from(DTYPES),
     heads=st.sampled_from([(4, 2), (1, 1), (7, 1)]),
-    page_size=st.sampled_from([16, 32, 256]),
+    page_size=st.sampled_from([16, 32, 256, 1, 6, 48]),
     window=st.none() | st.integers(1, 140),
     scale=st.none() | st.sampled_from([0.05, -0.3]),
     softcap=st.none() | st.sampled_from([1.5, 50]),
     sinks=st.booleans(),
+    causal=st.booleans(),
+    return_lse=st.booleans(),
 )
 def test_options_in_any_combination(
-    every_backend, rows, dtype, heads, page_size, window, scale, softcap, sinks
+    every_backend, rows, dtype, heads, page_size, window, scale, softcap, sinks, causal, return_lse
 ):
     batch = Batch([*rows, (90, 6)], heads, dtype=dtype, page_size=page_size, window=window)
     options = {
         "scale": scale,
         "softcap": softcap,
         "sinks": randn(heads[0], dtype=dtype) * 3 if sinks else None,
+        "causal": causal or window is not None,
     }
-    batch.check(batch.attend(**options), **options)
+    batch.check(batch.attend(return_lse=return_lse, **options), **options)
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2], ids=name_of)
+@pytest.mark.parametrize("q_dtype, dim", [(torch.bfloat16, 64), (torch.float32, 25)], ids=name_of)
+def test_fp8_pages_are_multiplied_by_their_scales(both_backends, dtype, q_dtype, dim):
+    batch = Batch([(150, 1), (70, 20), (0, 1)], dims=(dim, dim), dtype=q_dtype)
+    scales = torch.tensor([0.25, 2], device=DEVICE), 2.0**-20
+    batch.k, batch.v = batch.k.to(dtype), batch.v.to(dtype)
+    batch.dense = [
+        (k.to(dtype).float() * scales[0][:, None], v.to(dtype).float() * scales[1]) for k, v in batch.dense
+    ]
+    batch.check(batch.attend(k_scale=scales[0], v_scale=scales[1], return_lse=True))
+    if q_dtype == torch.float32:
+        batch.dense = [(k, v * 2**20) for k, v in batch.dense]
+        batch.check(batch.attend(k_scale=scales[0], v_scale=torch.ones((), device=DEVICE)))
+
+
+def test_out_may_have_any_strides_or_be_the_queries(both_backends):
+    batch = Batch([(150, 1), (70, 20)], dims=(16, 16))
+    expected = batch.attend()
+    for out in (torch.empty_like(expected), randn(4, 21, 33)[..., 1:17].transpose(0, 1), batch.q):
+        with only_writes(out):
+            assert batch.attend(out=out) is out
+        assert torch.equal(out, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=name_of)
@@ -218,8 +261,10 @@ def test_pages_past_2_to_the_31_elements(both_backends):
         ({"k_pages": randn(3, 16, 2, 16).half()}, TypeError, "k_pages has dtype"),
         ({"v_pages": randn(4, 16, 2, 16)}, ValueError, "v_pages has shape"),
         ({"v_pages": randn(3, 16, 2, 513)}, ValueError, "head_dim 513"),
-        (dict.fromkeys(["k_pages", "v_pages"], randn(3, 8, 2, 16)), ValueError, "page_size 8"),
-        (dict.fromkeys(["k_pages", "v_pages"], randn(3, 48, 2, 16)), ValueError, "page_size 48"),
+        (dict.fromkeys(["k_pages", "v_pages"], randn(3, 0, 2, 16)), ValueError, "page_size 0"),
+        ({"k_scale": 0.5}, ValueError, "k_scale is given, but k_pages is torch.float32"),
+        ({"out": randn(2, 4, 8)}, ValueError, "out has shape"),
+        ({"out": randn(2, 4, 16).half()}, TypeError, "out has dtype"),
         ({"page_table": [[0], [1]]}, TypeError, "page_table is a list"),
         ({"page_table": randn(2, 1)}, TypeError, "page_table has dtype"),
         ({"page_table": ints([[0]]).expand(2, 2**27)}, ValueError, "slots in a row of page_table"),
@@ -250,6 +295,8 @@ def test_under_torch_compile(on_kernels):
     for rows in ([(40, 2), (9, 1)], [(70, 1), (5, 5), (20, 3)]):
         batch = Batch(rows, window=30)
         batch.check(batch.attend(compiled))
+    batch.check(batch.attend(compiled, return_lse=True, out=(out := randn(9, 4, 24))))
+    batch.check(out)
 
 
 def test_a_backward_pass_raises(on_kernels):
