@@ -7,6 +7,7 @@ from kvops.cache.kv_cache import KVCache
 from kvops.devices import backend
 from kvops.graphs.graph import graphed
 from kvops.ops.attention.attention import attention
+from kvops.ops.attention.merge import merge_attention
 from kvops.ops.attention.paged_attention import paged_attention
 from kvops.ops.copy.concat import concat
 from kvops.ops.copy.copy import copy, copy2d, slice_set
@@ -25,6 +26,8 @@ __all__ = [
     "copy2d",
     "graphed",
     "interleave",
+    "merge_attention",
+    "nn",
     "paged_attention",
     "repeat_kv",
     "slice_set",

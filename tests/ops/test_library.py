@@ -81,7 +81,8 @@ def test_a_forward_mode_tangent_is_refused():
         ("interleave", lambda x: (x, x.detach().flip(0).requires_grad_(), None)),
         ("sum", lambda x: (x, [1], False, torch.float32)),
         ("sum_add", lambda x: (x.detach(), [0, 1, 2], False, randn(16), 0.5)),
-        ("attention", lambda x: (*[x.detach()] * 3, None, None, None, 2, None, None)),
+        ("attention", lambda x: (*[x.detach()] * 3, None, None, None, 2, None, None, True, True)),
+        ("merge_attention", lambda x: (list(x.detach()), list(x.detach()[..., 0]))),
     ],
 )
 def test_opcheck(name, make_args):

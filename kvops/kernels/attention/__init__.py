@@ -4,6 +4,7 @@
 from kvops.kernels.attention import (
     attention,
     key_ranges,
+    merge,
     paged_attention,
     results,
     schedule,
