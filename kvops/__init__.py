@@ -13,6 +13,8 @@ from kvops.ops.copy.concat import concat
 from kvops.ops.copy.copy import copy, copy2d, slice_set
 from kvops.ops.copy.interleave import interleave
 from kvops.ops.copy.repeat_kv import repeat_kv
+from kvops.ops.pages.copy_pages import copy_pages
+from kvops.ops.pages.write_pages import write_pages
 from kvops.ops.sum.sum import sum
 from kvops.paged.cache import PagedCache
 
@@ -24,6 +26,7 @@ __all__ = [
     "concat",
     "copy",
     "copy2d",
+    "copy_pages",
     "graphed",
     "interleave",
     "merge_attention",
@@ -32,6 +35,7 @@ __all__ = [
     "repeat_kv",
     "slice_set",
     "sum",
+    "write_pages",
 ]
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from kvops.formats import pages
 from kvops.kernels.codec import load_dequantized, load_or_make_centers, store_encoded
 from kvops.kernels.elements import convert, multiple, pointer, to_fp8
-from kvops.kernels.interpreter import inline, int64, loop
+from kvops.kernels.interpreter import inline, int64
 from kvops.kernels.launch import chain
 from kvops.kernels.nibbles import Rounded, load_rounded, store_rounded
 from kvops.kernels.slots import centers, data, field, scales
@@ -92,29 +92,87 @@ def write_to_slots(
     store_encoded(x, center, slot >= 0, target, scales(descriptor, SIDE), place, CODEC, NATIVE_FP8)
 
 
+@dataclass(frozen=True)
+class Callers:
+    """The constexprs of `write_pages`: how the caller's pages lie. A tuple is for keys and values."""
+
+    page_size: int
+    slots_type: Any
+    strides: tuple[tuple[int, ...], ...]  # as [pages, page_size, heads, head_dim]
+    grains: tuple[int, ...]
+    scale_types: tuple[Any, ...]
+
+
+class Targets(NamedTuple):
+    """What `write_pages` passes in place of a descriptor: addresses, for the keys and the values."""
+
+    pages: tuple[Any, Any]
+    scales: tuple[Any, Any]
+    slots: Any
+    slots_stride: Any
+    slot_count: Any  # in all the pages
+
+
+@inline
+def write_to_callers(
+    x,
+    vector,
+    live,
+    at,
+    scale,
+    SIDE: tl.constexpr,
+    CODEC: tl.constexpr,
+    C: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+):
+    """`write_to_slots` for a caller's pages, with any strides. A slot outside them is skipped."""
+    STRIDES: tl.constexpr = C.strides[SIDE]
+    token, head = vector // CODEC.heads, vector % CODEC.heads
+    slot = int64(tl.load(pointer(at.slots, C.slots_type) + token * at.slots_stride, live, other=0))
+    live = live & (slot >= 0) & (slot < at.slot_count)
+    start = slot // C.page_size * STRIDES[0] + slot % C.page_size * STRIDES[1] + head * STRIDES[2]
+    target = pointer(at.pages[SIDE], CODEC.stored, C.grains[SIDE]) + multiple(start, C.grains[SIDE])
+    if CODEC.stored.is_fp8():
+        divisor = load_scale(at.scales[SIDE], scale, head[:, None], C.scale_types[SIDE])
+        x = to_fp8(tl.div_rn(convert(x, CODEC.outside, tl.float32), divisor), CODEC.stored, NATIVE_FP8)
+    else:
+        x = convert(x, CODEC.outside, CODEC.stored, NATIVE_FP8)
+    element = int64(tl.arange(0, CODEC.tile_dim)) * STRIDES[3]
+    tl.store(target[:, None] + element[None, :], x, element_mask(live, CODEC))
+
+
 @triton.jit
 def append_to_pages(
-    descriptor,
+    pages,
     k,
     v,
     k_strides,
     v_strides,
     tokens,
+    page_scales,
     K: tl.constexpr,
     V: tl.constexpr,
+    CALLERS: tl.constexpr,
     VECTORS: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """A program writes one tile of the step's keys and one of its values."""
+    """A program writes one tile of the keys and one of the values.
+
+    `pages` is a layer's descriptor. Or it is `Targets`, and then `CALLERS` and `page_scales` describe those.
+    """
     vector = int64(tl.program_id(0)) * VECTORS + tl.arange(0, VECTORS)
     k_source, k_live = vector_pointers(k, k_strides, 0, vector, tokens, K)
     v_source, v_live = vector_pointers(v, v_strides, 0, vector, tokens, V)
     chain(CHAINED)
     keys = tl.load(k_source, element_mask(k_live, K), other=0.0)
     values = tl.load(v_source, element_mask(v_live, V), other=0.0)
-    write_to_slots(keys, k_source, k_strides, vector, k_live, descriptor, tokens, 0, K, NATIVE_FP8)
-    write_to_slots(values, v_source, v_strides, vector, v_live, descriptor, tokens, 1, V, NATIVE_FP8)
+    if CALLERS is None:
+        write_to_slots(keys, k_source, k_strides, vector, k_live, pages, tokens, 0, K, NATIVE_FP8)
+        write_to_slots(values, v_source, v_strides, vector, v_live, pages, tokens, 1, V, NATIVE_FP8)
+    else:
+        write_to_callers(keys, vector, k_live, pages, page_scales[0], 0, K, CALLERS, NATIVE_FP8)
+        write_to_callers(values, vector, v_live, pages, page_scales[1], 1, V, CALLERS, NATIVE_FP8)
 
 
 @inline
@@ -226,19 +284,3 @@ def read_positions(out, descriptor, tokens, BLOCK: tl.constexpr):
     described = tl.minimum(tl.load(step + TOKENS), tokens)
     position = tl.load(section(step, POSITIONS, tokens) + token, token < described, other=0)
     tl.store(pointer(out, tl.int64) + token, position, token < tokens)
-
-
-@triton.jit
-def copy_pages(descriptors, moves, count, layers, WORDS: tl.constexpr):
-    """Copies whole pages within each of `layers` layers, for copy-on-write and for compaction.
-
-    `moves` is int32 [count, 2]: the page numbers from and to. A program takes a (move, layer) at a time.
-    """
-    for job in loop(int64(tl.program_id(0)), int64(count) * layers, tl.num_programs(0)):
-        descriptor, move = int64(descriptors) + job % layers * DESCRIPTOR_FIELDS * 8, job // layers
-        first, size = data(descriptor, 0, tl.int32), multiple(tl.load(field(descriptor, PAGE_BYTES)) // 4, 4)
-        source = first + tl.load(pointer(moves, tl.int32) + 2 * move) * size
-        target = first + tl.load(pointer(moves, tl.int32) + 2 * move + 1) * size
-        for start in loop(0, size, WORDS):
-            word = start + tl.arange(0, WORDS)
-            tl.store(target + word, tl.load(source + word, word < size), word < size)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from kvops import kernels
-from kvops.devices import backend, hardware, refuse_capture
+from kvops.devices import backend, refuse_capture
 from kvops.formats.layout import Layout, Signature, cdiv, signature
 from kvops.formats.pages import PAGE_SIZE, PageFormat
 from kvops.formats.recurrent import Pieces
@@ -13,10 +13,9 @@ from kvops.ops import checks, codec_reference
 from kvops.ops.codec import (
     check_appended,
     choose_codecs,
-    kernel_codec,
-    vectors_per_tile,
 )
 from kvops.ops.copy.transfer import cached_plan
+from kvops.ops.pages.write_pages import append_launch
 from kvops.ops.recurrent.recurrent import Convolution, Scan
 from kvops.paged.metadata import Metadata
 from kvops.paged.pool import Layer
@@ -55,21 +54,7 @@ def plan_append(
     check_appended(k, v, format.codecs, 1, format.device)
     if backend(format.device) == "torch" or not tokens:
         return None
-    gpu, count = hardware(format.device), tokens * max(codec.heads for codec in format.codecs)
-    vectors = vectors_per_tile(format.codecs, count, gpu)
-    return kernels.launch.Launch(
-        kernels.pages.append_to_pages,
-        format.device,
-        cdiv(count, vectors),
-        k_strides=k.strides,
-        v_strides=v.strides,
-        tokens=tokens,
-        K=kernel_codec(k, format.codecs[0]),
-        V=kernel_codec(v, format.codecs[1]),
-        VECTORS=vectors,
-        NATIVE_FP8=gpu.native_fp8,
-        CHAINED=gpu.chains_launches,
-    )
+    return append_launch(k, v, format.codecs)
 
 
 def append_with_torch(layer: Layer, metadata: Metadata, k: torch.Tensor, v: torch.Tensor) -> None:

@@ -8,17 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvops import kernels
-from kvops.devices import backend, hardware
 from kvops.formats.pages import DESCRIPTOR_FIELDS, PAGE_BYTES, STEP, ZERO, PageFormat
 from kvops.formats.recurrent import StateFormat
 from kvops.memory import virtual_memory
 from kvops.memory.buffer import COPIED_HEADROOM, MAPPED_HEADROOM, SMALL_BYTES, Buffer, resize_all
-from kvops.ops.copy.transfer import cached_plan
+from kvops.ops.pages.copy_pages import move_pages
 from kvops.paged.table import Moves, PageTable
 from kvops.upload import upload, upload_into
 
-COPY_WORDS = 4096
 # Up to here a pool's first memory is torch's. A short call needs no more, and mapping takes 0.4 ms a layer.
 FIRST_BYTES = 512 << 20
 
@@ -105,15 +102,10 @@ class Pool:
 
     def copy_pages(self, moves: Moves) -> None:
         """Copy each (from, to) pair of pages in every layer, in one launch."""
-        if not moves:
-            return
-        pairs = upload(moves, self.device, torch.int32)
-        if backend(self.device) == "torch":
-            for layer in self.layers:
-                layer.buffer.tensor[pairs[:, 1]] = layer.buffer.tensor[pairs[:, 0]]
-        else:
-            launch = _plan_copy(self.device, len(self.layers))
-            launch(self.descriptors.data_ptr(), pairs.data_ptr(), len(moves))
+        if moves:
+            sources, targets = upload(moves, self.device, torch.int32).T
+            pages = [layer.buffer.tensor for layer in self.layers]
+            move_pages(pages, pages, targets, sources)
 
     def _drop_step(self) -> None:
         """Free the metadata's buffer, once the kernels that are queued on this stream have read it."""
@@ -136,12 +128,3 @@ def fill_addresses(descriptor: np.ndarray[Any, Any], format: Format, pages: torc
     """Write the page size, and the address of each array in page 0 of `pages`, into a host descriptor."""
     *offsets, descriptor[PAGE_BYTES] = format.offsets
     descriptor[: len(offsets)] = np.add(offsets, pages.data_ptr())
-
-
-@cached_plan
-def _plan_copy(device: torch.device, layers: int) -> kernels.launch.Launch:
-    gpu = hardware(device)
-    words = min(gpu.tile(COPY_WORDS), COPY_WORDS)
-    return kernels.launch.Launch(
-        kernels.pages.copy_pages, device, 4 * gpu.processors, layers=layers, WORDS=words
-    )
