@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from kvops import nn
 from kvops.cache.kv_cache import KVCache
 from kvops.devices import backend
 from kvops.graphs.graph import graphed

@@ -1,11 +1,14 @@
 """The package as a whole: its layers, its optional dependencies and its docs."""
 
 import ast
+import doctest
 import re
 from collections import defaultdict
 
 import pytest
+import torch
 
+import kvops
 from tests.helpers import GPU
 from tests.processes import ROOT, fresh_python, output_of
 
@@ -18,6 +21,7 @@ LAYERS = [
     "kernels",
     "devices",
     "ops",
+    "nn",
     "memory",
     "graphs",
     "cache",
@@ -117,7 +121,7 @@ def test_caches_know_graphs_only_by_the_replay_protocol():
 def test_the_torch_references_import_no_operation():
     for path in (ROOT / "kvops/ops").rglob("*reference.py"):
         for name in imports_of(path):
-            assert name[:2] != ["kvops", "ops"], (path, name)
+            assert name[:2] != ["kvops", "ops"] or name[-2].endswith("reference"), (path, name)
 
 
 def test_imports_point_down_the_folders_of_hf():
@@ -163,6 +167,21 @@ cache.append(x, kvops.concat([x, x], 3))
 print(kvops.backend("cpu"), kvops.sum(cache.attend(x)).item())
 """
     assert fresh_python("-c", program, TRITON_INTERPRET="1").stdout.split() == ["interpreter", "48.0"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        kvops.write_pages,
+        kvops.copy_pages,
+        kvops.merge_attention,
+        *(getattr(kvops.nn, x) for x in kvops.nn.__all__),
+    ],
+)
+def test_a_docstrings_example_runs(function):
+    (test,) = doctest.DocTestFinder().find(function, globs={"kvops": kvops, "torch": torch})
+    outcome = doctest.DocTestRunner().run(test)
+    assert outcome.attempted and not outcome.failed
 
 
 @pytest.mark.parametrize(

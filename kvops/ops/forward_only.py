@@ -12,7 +12,7 @@ from kvops.ops.library import define, wants_gradient
 
 def _raise_no_backward(grad: torch.Tensor) -> torch.Tensor:
     raise RuntimeError(
-        "kvops' KVCache and attention are for inference and have no backward pass: "
+        "kvops' caches, attention and layers are for inference and have no backward pass: "
         "detach their inputs, or train without them (in transformers, use_cache=False)"
     )
 

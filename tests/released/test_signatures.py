@@ -17,13 +17,21 @@ backend(device)
 concat(tensors, dim=0, *, out=None)
 copy(dst, src)
 copy2d(dst, src, rows, cols, *, dst_stride, src_stride, dst_offset=0, src_offset=0)
+copy_pages(dst, src, dst_pages, src_pages)
 graphed(fn, caches)
 interleave(a, b, *, dtype=None, out=None)
+merge_attention(outs, lses)
 paged_attention(q, k_pages, v_pages, page_table, seq_lens, *, cu_seqlens_q=None, window=None, scale=None, \
 softcap=None, sinks=None, causal=True, return_lse=False, k_scale=None, v_scale=None, out=None)
 repeat_kv(x, n_rep, *, out=None)
 slice_set(dst, src, dim, offset)
 sum(x, dim=None, keepdim=False, *, dtype=None, out=None, beta=0)
+write_pages(k_pages, v_pages, k, v, slots, *, k_scale=None, v_scale=None)
+nn.linear(x, weights, biases=None)
+nn.rms_norm(x, weight, eps=1e-06, *, residual=None)
+nn.rope(q, k, cos, sin)
+nn.sample(logits, *, seed, position=0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
+nn.swiglu(gate, up)
 KVCache(*, capacity=None, window=None, dtype=None)
 KVCache.append(self, k, v)
 KVCache.attend(self, q, *, seq_starts=None, scale=None, softcap=None, sinks=None)
@@ -99,7 +107,8 @@ def test_a_released_name_is_called_as_it_was(line):
 
 def test_nothing_is_exported_that_is_not_pinned():
     pinned = {line.partition("(")[0] for line in RELEASED}
-    assert {*kvops.__all__, *(f"hf.{name}" for name in kvops.hf.__all__)} <= pinned
+    inner = {f"{module}.{name}" for module in ("hf", "nn") for name in getattr(kvops, module).__all__}
+    assert {*kvops.__all__, *inner} - {"nn"} <= pinned
 
 
 REPORTS = "--filter --json --plot"
