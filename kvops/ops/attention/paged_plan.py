@@ -17,7 +17,7 @@ from kvops import kernels
 from kvops.devices import Hardware, hardware
 from kvops.formats.codec import Codecs
 from kvops.formats.descriptor import MAX_LENGTH
-from kvops.formats.layout import Layout, cdiv, power_of_two, round_up
+from kvops.formats.layout import VECTOR_BYTES, Layout, cdiv, power_of_two, round_up
 from kvops.formats.pages import NO_WINDOW
 from kvops.ops.attention.attention_config import softmax_fields
 from kvops.ops.attention.attention_tiles import MIN_DOT, Operands, Shape, choose_shape, is_decoding
@@ -123,7 +123,11 @@ class PoolLaunches:
         group, attention = call.group, kernels.attention.paged_attention
         tall = (call.long_keys or call.v.shape[3] > 128) and call.mean_pairs >= PREFILL_PAIRS
         narrow = _narrow_shape(call, gpu)
-        wide = choose_shape(call.operands, PREFILL_ROWS if tall else WIDE_ROWS, gpu)
+        for_prompts = _suits_prompts_kernel(call, gpu)
+        if for_prompts:
+            wide = Shape(PREFILL_ROWS, 128 if call.k.shape[3] <= 128 else 64, 4, 1, per_processor=1)
+        else:
+            wide = choose_shape(call.operands, PREFILL_ROWS if tall else WIDE_ROWS, gpu)
         narrow_workers, wide_workers = (_workers(call, shape.per_processor, gpu) for shape in (narrow, wide))
         # A prefill gets a program for each piece, and the GPU balances them. A decode step gets one wave
         # of wide programs, which may find nothing to do.
@@ -131,7 +135,10 @@ class PoolLaunches:
 
         self.plan = _plan_schedule(call, narrow, wide, gpu)
         self.narrow = _plan_attend(attention.attend_narrow, call, narrow, narrow_workers, gpu)
-        self.wide = _plan_attend(attention.attend_wide, call, wide, max(wide_workers, wide_pieces), gpu)
+        if for_prompts:
+            self.wide = _plan_prompts(call, wide, gpu)
+        else:
+            self.wide = _plan_attend(attention.attend_wide, call, wide, max(wide_workers, wide_pieces), gpu)
         self.narrow_queries, self.narrow_workers = narrow.rows // group, narrow_workers
         # What cutting can add to the partial results: two at the end of a stretch, and one for each piece.
         self._cut_partials = 2 * narrow_workers * self.narrow_queries
@@ -358,6 +365,40 @@ def _plan_attend(
         CHAINED=gpu.chains_launches,
         num_warps=shape.warps,
         num_stages=shape.stages,
+    )
+
+
+def _suits_prompts_kernel(call: Call, gpu: Hardware) -> bool:
+    """Whether the wide spans are prompts, of a kind that `attend_prompts` takes."""
+    q, k, v, codecs = call.operands
+    # A cache knows whether it has a prompt. A caller's rows may each have just a few drafts.
+    has_prompts = call.sequences < call.tokens and (call.table is None or call.mean_pairs > WIDE_ROWS // 2)
+    return (
+        has_prompts
+        and gpu.capability == 90
+        and kernels.launch.GLUON_IS_KNOWN
+        and q.dtype.itemsize == 2
+        and all(codec.is_stored_as(q.dtype) for codec in codecs)
+        and q.shape[3] == k.shape[3] == v.shape[3] in (64, 128, 256)
+        and all(x.vector_grain * x.dtype.itemsize == VECTOR_BYTES for x in (q, k, v))
+        and call.softcap is None
+        and (call.scale is None or 0 < call.scale <= 2)  # it finds the top product, and then scales that
+    )
+
+
+def _plan_prompts(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Launch:
+    """The launch of `attend_prompts`: a program of three warp groups on each processor."""
+    from kvops.kernels.attention.prompts import attend_prompts  # here, since other GPUs need no Gluon
+
+    return kernels.launch.Launch(
+        attend_prompts,
+        call.q.device,
+        gpu.processors,
+        p=_problem(call),
+        C=_config(call, shape, gpu),
+        CHAINED=gpu.chains_launches,
+        num_warps=shape.warps,
+        maxnreg=168,  # a third of a processor's registers for each group, until they trade them
     )
 
 
