@@ -16,7 +16,8 @@ from kvops.formats.layout import Layout, Signature, signature
 from kvops.formats.pages import PageFormat
 from kvops.ops.attention import reference
 from kvops.ops.attention.attention import OptionalTensor, check_operands, latent_query_part
-from kvops.ops.attention.paged_plan import Call, PagedLaunch, Reading, Schedules
+from kvops.ops.attention.paged_call import Call, Reading
+from kvops.ops.attention.paged_plan import PagedLaunch, Schedules
 from kvops.ops.codec import check_attention_reads
 from kvops.ops.copy.transfer import cached_plan
 from kvops.paged.four_bits.rounding import with_rounded

@@ -22,7 +22,8 @@ from kvops.formats.pages import (
     SPANS,
     Span,
 )
-from kvops.ops.attention.paged_plan import LONG_KEYS, Bounds
+from kvops.ops.attention.paged_call import Bounds
+from kvops.ops.attention.paged_plan import LONG_KEYS
 from kvops.paged.segments import Segment
 from kvops.paged.sharing import MAX_DEPTH, Array, Tree, find_shared
 from kvops.paged.table import NO_STEP, Demand, PageTable, Row

@@ -23,7 +23,8 @@ from kvops.ops.attention.attention import (
     fake_results,
     given,
 )
-from kvops.ops.attention.paged_plan import LONG_KEYS, Bounds, Call, PagedLaunch, Reading, Table
+from kvops.ops.attention.paged_call import Bounds, Call, Reading, Table
+from kvops.ops.attention.paged_plan import LONG_KEYS, PagedLaunch
 from kvops.ops.checks import Shaped
 from kvops.ops.copy.transfer import cached_plan, copy_into, overlaps
 from kvops.ops.forward_only import forward_only

@@ -9,20 +9,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from kvops import kernels
 from kvops.devices import Hardware, hardware
-from kvops.formats.codec import Codecs
 from kvops.formats.descriptor import MAX_LENGTH
 from kvops.formats.layout import VECTOR_BYTES, Layout, cdiv, power_of_two, round_up
 from kvops.formats.pages import NO_WINDOW
-from kvops.ops.attention.attention_config import softmax_fields
-from kvops.ops.attention.attention_tiles import MIN_DOT, Operands, Shape, choose_shape, is_decoding
-from kvops.ops.codec import four_bits
-from kvops.ops.pages.scales import PageScale, scale_argument, scale_type
+from kvops.ops.attention.attention_tiles import MIN_DOT, Shape, choose_shape, is_decoding
+from kvops.ops.attention.paged_call import Bounds, Call, Reading, at_most, config_of, problem_of
 
 NARROW_ROWS, WIDE_ROWS, PREFILL_ROWS = 8, 64, 128
 # Tiles of PREFILL_ROWS pay once the mean sequence has this many (query, head) pairs and keys.
@@ -32,88 +29,9 @@ BUSY_WARPS = 7  # warps of `attend_narrow` on each processor that it takes to ke
 SPAN_COST, LEAST_STRETCH, EVENNESS = 1, 2, 1.1
 LEAST_PIECE, WAVE_PIECE, MOST_WAVES = 4, 32, 4
 FEW_SPANS, MANY_SPANS = 128, 512  # the two sizes of `kernels.attention.schedule.Config.block`
-FAN = 128  # running totals that a program searches at a time
 MERGE_PER_PROCESSOR = 16  # programs of one warp
 MERGE_HEADS, MERGE_PARTIALS = 4, 16  # a program's heads when queries are many, and what it loads at once
 MERGE_FLOATS = 4096  # the most floats of partial results that a warp holds in registers
-
-
-class Table(NamedTuple):
-    """The arguments of `paged_attention` that describe the caller's pages."""
-
-    page_table: Layout
-    seq_lens: Layout
-    cu_seqlens_q: Layout | None
-    window: int | None
-    causal: bool
-    returns_lse: bool
-    scales: tuple[PageScale, PageScale]  # of fp8 keys and values
-
-
-class Call(NamedTuple):
-    """Everything about a checked call but its addresses."""
-
-    q: Layout  # as [1, heads, tokens, head_dim]
-    k: Layout  # as [pages, heads, page_size, head_dim]
-    v: Layout
-    codecs: Codecs  # how k and v are stored
-    sinks: Layout | None
-    scale: float | None
-    softcap: float | None
-    sequences: int  # this and `long_keys` only choose tiles and grids; results do not depend on them
-    long_keys: bool
-    table: Table | None = None  # None for a cache, whose descriptor is then passed for k
-
-    @property
-    def operands(self) -> Operands:
-        return Operands(self.q, self.k, self.v, self.codecs)
-
-    @property
-    def scales(self) -> tuple[PageScale, PageScale]:
-        return self.table.scales if self.table else (None, None)
-
-    @property
-    def tokens(self) -> int:
-        return self.q.shape[2]
-
-    @property
-    def kv_heads(self) -> int:
-        return self.k.shape[1]
-
-    @property
-    def group(self) -> int:
-        return self.q.shape[1] // self.k.shape[1]
-
-    @property
-    def mean_pairs(self) -> int:
-        """(query, head) pairs of a sequence, for one KV head."""
-        return self.tokens * self.group // max(self.sequences, 1)
-
-
-class Bounds(NamedTuple):
-    """Upper bounds on a call's spans. The host needs only these, to size scratch and to skip launches."""
-
-    spans: int
-    queries: int  # in one span
-    linked: int  # queries, summed over the spans that have a parent or are one
-
-
-class Reading(NamedTuple):
-    """What one call reads from one pool of pages: bounds on its spans, and addresses."""
-
-    bounds: Bounds
-    k: int
-    v: int
-    page_table: int
-    seq_lens: int
-    cu_seqlens_q: int
-    k_scale: int = 0
-    v_scale: int = 0
-
-    @classmethod
-    def of_cache(cls, bounds: Bounds, descriptor: int) -> Reading:
-        """A cache's kernels find everything through the layer's descriptor."""
-        return cls(bounds, descriptor, 0, 0, descriptor, 0)
 
 
 class PoolLaunches:
@@ -232,11 +150,6 @@ class PagedLaunch:
         return out
 
 
-def _at_most(size: int, gpu: Hardware) -> int:
-    """`size`, or less where tests force small tiles. Unlike `gpu.tile`, the interpreter never enlarges it."""
-    return min(gpu.tile(size), size)
-
-
 def _workers(call: Call, per_processor: float, gpu: Hardware) -> int:
     """How many programs run at once for each KV head, if a multiprocessor holds `per_processor`."""
     return max(int(gpu.processors * per_processor) // call.kv_heads, 1)
@@ -254,8 +167,8 @@ def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
     if call.codecs[0].bits == 8:
         return shape._replace(stages=2, per_processor=4) if 128 < loaded <= 256 else shape
     if 128 < loaded < 256:
-        return Shape(shape.rows, max(_at_most(32, gpu), MIN_DOT), warps=2, stages=3, per_processor=4)
-    keys = max(_at_most(min(shape.keys, 64), gpu), MIN_DOT)
+        return Shape(shape.rows, max(at_most(32, gpu), MIN_DOT), warps=2, stages=3, per_processor=4)
+    keys = max(at_most(min(shape.keys, 64), gpu), MIN_DOT)
     return Shape(shape.rows, keys, warps=4, stages=2 if loaded > 128 else 3, per_processor=3)
 
 
@@ -263,7 +176,7 @@ def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> ker
     """The launch of `plan`, which cuts the spans into work for the `narrow` and the `wide` tiles."""
     table, types = call.table, kernels.elements.TYPES
     cu_seqlens_q = table.cu_seqlens_q if table else None
-    block = _at_most(FEW_SPANS if call.sequences < FEW_SPANS * 3 // 4 else MANY_SPANS, gpu)
+    block = at_most(FEW_SPANS if call.sequences < FEW_SPANS * 3 // 4 else MANY_SPANS, gpu)
     problem = kernels.attention.schedule.Problem(
         tokens=call.tokens,
         narrow_workers=_workers(call, narrow.per_processor, gpu),
@@ -283,9 +196,9 @@ def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> ker
         wide_rows=wide.rows,
         wide_keys=wide.keys,
         span_cost=SPAN_COST,
-        least_stretch=_at_most(LEAST_STRETCH, gpu),
+        least_stretch=at_most(LEAST_STRETCH, gpu),
         evenness=EVENNESS,
-        least_piece=_at_most(LEAST_PIECE, gpu),
+        least_piece=at_most(LEAST_PIECE, gpu),
         wave_piece=WAVE_PIECE,
         most_waves=MOST_WAVES,
         block=block,
@@ -305,53 +218,6 @@ def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> ker
     )
 
 
-def _problem(call: Call) -> kernels.attention.paged_attention.Problem:
-    """The run-time sizes and strides that the attention and merge kernels take."""
-    k_scale, v_scale = map(scale_argument, call.scales)
-    return kernels.attention.paged_attention.Problem(
-        tokens=call.tokens,
-        pages=call.k.shape[0],
-        scale=call.q.shape[3] ** -0.5 if call.scale is None else call.scale,
-        softcap=call.softcap or 0.0,
-        q_strides=call.q.strides,
-        k_strides=call.k.strides,
-        v_strides=call.v.strides,
-        table_stride=call.table.page_table.strides[0] if call.table else 0,
-        sinks_stride=call.sinks.strides[0] if call.sinks else 0,
-        k_scale=k_scale,
-        v_scale=v_scale,
-    )
-
-
-def _config(
-    call: Call, shape: Shape, gpu: Hardware, *, wide: bool = False
-) -> kernels.attention.paged_attention.Config:
-    """The constexprs of the attention and merge kernels, for tiles of `shape`."""
-    fields = softmax_fields(call.operands, call.sinks, call.softcap, shape, gpu)
-    for name, x, codec, scale in zip("kv", (call.k, call.v), call.codecs, call.scales, strict=True):
-        rounded = four_bits(codec) if call.operands.four_bits else None
-        fields[name] = kernels.attention.paged_attention.Pages(
-            **vars(fields[name]),
-            page_stride=x.strides[0],
-            slot_stride=x.strides[2],
-            rounded=rounded,
-            scale_type=scale_type(scale),
-        )
-    return kernels.attention.paged_attention.Config(
-        **fields,
-        prefill=wide,
-        reciprocal=call.q.dtype != torch.float32,  # its extra rounding is lost in 16 bits
-        returns_lse=call.table is not None and call.table.returns_lse,
-        masked=False,
-        page_size=(page_size := call.k.shape[2]),
-        aligned=page_size % shape.keys == 0 or (shape.keys % page_size == 0 and page_size >= MIN_DOT),
-        cached=call.table is None,
-        table_type=kernels.elements.TYPES[call.table.page_table.dtype] if call.table else None,
-        entry_stride=call.table.page_table.strides[1] if call.table else 1,
-        fan=_at_most(FAN, gpu),
-    )
-
-
 def _plan_attend(
     kernel: object, call: Call, shape: Shape, workers: int, gpu: Hardware
 ) -> kernels.launch.Launch:
@@ -360,8 +226,8 @@ def _plan_attend(
         kernel,
         call.q.device,
         workers * call.kv_heads,
-        p=_problem(call),
-        C=_config(call, shape, gpu, wide=kernel is kernels.attention.paged_attention.attend_wide),
+        p=problem_of(call),
+        C=config_of(call, shape, gpu, wide=kernel is kernels.attention.paged_attention.attend_wide),
         CHAINED=gpu.chains_launches,
         num_warps=shape.warps,
         num_stages=shape.stages,
@@ -394,8 +260,8 @@ def _plan_prompts(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Lau
         attend_prompts,
         call.q.device,
         gpu.processors,
-        p=_problem(call),
-        C=_config(call, shape, gpu),
+        p=problem_of(call),
+        C=config_of(call, shape, gpu),
         CHAINED=gpu.chains_launches,
         num_warps=shape.warps,
         maxnreg=168,  # a third of a processor's registers for each group, until they trade them
@@ -410,7 +276,7 @@ def _plan_merge(call: Call, narrow_workers: int, gpu: Hardware) -> kernels.launc
     """
     all_heads, programs = call.q.shape[1], gpu.processors * MERGE_PER_PROCESSOR
     heads = 1 if call.tokens * all_heads <= programs else min(gpu.tile(MERGE_HEADS), power_of_two(all_heads))
-    head_tiles, config = cdiv(all_heads, heads), _config(call, _narrow_shape(call, gpu), gpu)
+    head_tiles, config = cdiv(all_heads, heads), config_of(call, _narrow_shape(call, gpu), gpu)
     whole = dataclasses.replace(config.result, parts=(config.result.tile_dim,))
     warps, partials = 1, min(MERGE_PARTIALS, MERGE_FLOATS // config.result.tile_dim)
     if heads == 1 and call.sequences * partials < narrow_workers:
@@ -419,11 +285,11 @@ def _plan_merge(call: Call, narrow_workers: int, gpu: Hardware) -> kernels.launc
         kernels.attention.paged_attention.merge_spans,
         call.q.device,
         min(call.tokens, max(programs // head_tiles, 1)) * head_tiles,
-        p=_problem(call),
+        p=problem_of(call),
         C=dataclasses.replace(config, result=whole),
         CHAINED=gpu.chains_launches,
         HEADS=heads,
-        AT_ONCE=max(_at_most(partials, gpu) // heads, 1),
+        AT_ONCE=max(at_most(partials, gpu) // heads, 1),
         num_warps=warps,
         num_stages=1,
     )
