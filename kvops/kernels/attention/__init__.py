@@ -7,6 +7,7 @@ from kvops.kernels.attention import (
     merge,
     paged_attention,
     results,
+    rows,
     schedule,
     softmax,
 )

@@ -67,6 +67,14 @@ class Problem(NamedTuple):
     sinks_stride: int
 
 
+class Merging(NamedTuple):
+    """The run-time sizes of `merge`."""
+
+    splits: int
+    queries: int  # of each head
+    sinks_stride: int
+
+
 class Head(NamedTuple):
     """One KV head of one batch row: the `source` of the online softmax."""
 
@@ -197,18 +205,21 @@ def merge(
     CHAINED: tl.constexpr,
     SPLITS: tl.constexpr,
     DIMS: tl.constexpr,
+    APART: tl.constexpr,
 ):
     """The second launch of split-K attention: combines the partial results that `attend` wrote.
 
     A program rescales the splits of one (batch, head, query) to a common maximum, and stores DIMS elements of
-    the normalized result.
+    the normalized result. A result's splits lie APART partial results from each other.
     """
     DIM_TILES: tl.constexpr = (C.result.dim + DIMS - 1) // DIMS
     result = int64(tl.program_id(0) // DIM_TILES)
     dim = tl.program_id(0) % DIM_TILES * DIMS + tl.arange(0, DIMS)
     split = tl.arange(0, SPLITS)
     live = split < p.splits
-    partial = partial_at(partials, result * p.splits + split, C)  # [SPLITS]
+    partial = partial_at(
+        partials, (result // APART * p.splits + split) * APART + result % APART, C
+    )  # [SPLITS]
     chain(CHAINED)
 
     totals = tl.load(

@@ -47,6 +47,26 @@ class Header(NamedTuple):
 HEADER_FIELDS = tl.constexpr(len(Header._fields))
 
 
+class Rows(NamedTuple):
+    """The rows of a call of `kvops.paged_attention`."""
+
+    count: int
+    tokens: int
+    longest: int  # the keys that a row of the page table can hold
+    window: int
+    causal: int
+    lens_stride: int
+    cu_seqlens_stride: int
+
+
+@dataclass(frozen=True)
+class RowTypes:
+    """The types of `seq_lens` and `cu_seqlens_q`, or None for one that is absent."""
+
+    lens: Any
+    cu_seqlens: Any
+
+
 @dataclass(frozen=True)
 class Config:
     """The constexprs of `plan`: the attention kernels' tile sizes, and how finely to cut the work."""
@@ -57,6 +77,7 @@ class Config:
     wide_rows: int
     wide_keys: int
     span_cost: int  # what it takes a worker to start on a span, in key tiles
+    short_span: int  # spans that cost no more are not cut, since a merge would take longer
     least_stretch: int
     evenness: float  # narrow spans count as equal if the largest costs at most this many times the mean
     least_piece: int  # the fewest key tiles in a split of a wide span
@@ -64,8 +85,7 @@ class Config:
     most_waves: int
     block: int  # spans that `plan` handles at a time
     cached: bool  # whether spans come from a cache's step, rather than from `seq_lens` and `cu_seqlens_q`
-    lens_type: Any
-    cu_seqlens_type: Any
+    row_types: RowTypes
 
 
 class Problem(NamedTuple):
@@ -73,12 +93,7 @@ class Problem(NamedTuple):
     narrow_workers: int  # these three are for each KV head
     busy_workers: int  # how many narrow workers it takes to keep memory busy
     wide_workers: int
-    rows: int  # this and the rest are only for `kvops.paged_attention`
-    longest: int  # the keys that a row of the page table can hold
-    window: int
-    causal: int
-    lens_stride: int
-    cu_seqlens_stride: int
+    rows: Rows  # unused for a cache
 
 
 @inline
@@ -132,32 +147,34 @@ def is_whole(span, splits):
 
 
 @inline
-def first_query(cu_seqlens_q, row, p, C: tl.constexpr):
+def first_query(cu_seqlens_q, row, rows, TYPES: tl.constexpr):
     """`cu_seqlens_q[row]`, clamped to the tokens that exist. Without it, each row has one query."""
-    inside = (row >= 0) & (row <= p.rows)
-    if C.cu_seqlens_type is not None:
-        at = pointer(cu_seqlens_q, C.cu_seqlens_type) + int64(row) * p.cu_seqlens_stride
+    inside = (row >= 0) & (row <= rows.count)
+    if TYPES.cu_seqlens is not None:
+        at = pointer(cu_seqlens_q, TYPES.cu_seqlens) + int64(row) * rows.cu_seqlens_stride
         given = int64(tl.load(at, inside, other=0))
     else:
         given = int64(row)
-    return tl.where(row > p.rows, p.tokens, tl.minimum(tl.maximum(given, 0), p.tokens)).to(tl.int32)
+    return tl.where(row > rows.count, rows.tokens, tl.minimum(tl.maximum(given, 0), rows.tokens)).to(tl.int32)
 
 
 @inline
-def span_of_row(row, seq_lens, cu_seqlens_q, p, C: tl.constexpr):
+def span_of_row(row, seq_lens, cu_seqlens_q, rows, TYPES: tl.constexpr):
     """The spans of `paged_attention`'s rows.
 
-    Two extra rows, -1 and `p.rows`, have no keys. They take the queries before the first row and after the
-    last, so that those results are written too, as 0.
+    Two extra rows, -1 and `rows.count`, have no keys. They take the queries before the first row and after
+    the last, so that those results are written too, as 0.
     """
-    first = first_query(cu_seqlens_q, row, p, C)
-    queries = tl.maximum(first_query(cu_seqlens_q, row + 1, p, C) - first, 0)
-    at = pointer(seq_lens, C.lens_type) + int64(row) * p.lens_stride
-    length = int64(tl.load(at, (row >= 0) & (row < p.rows), other=0))
-    length = tl.minimum(tl.maximum(length, 0), p.longest).to(tl.int32)
-    start = tl.maximum(tl.maximum(length - queries, -1) - p.window + 1, 0)
+    first = first_query(cu_seqlens_q, row, rows, TYPES)
+    queries = tl.maximum(first_query(cu_seqlens_q, row + 1, rows, TYPES) - first, 0)
+    at = pointer(seq_lens, TYPES.lens) + int64(row) * rows.lens_stride
+    length = int64(tl.load(at, (row >= 0) & (row < rows.count), other=0))
+    length = tl.minimum(tl.maximum(length, 0), rows.longest).to(tl.int32)
+    start = tl.maximum(tl.maximum(length - queries, -1) - rows.window + 1, 0)
     one = tl.full(row.shape, 1, tl.int32)
-    return Span(first, queries, row, start, length, length - queries * p.causal, one * p.window, -one, one)
+    return Span(
+        first, queries, row, start, length, length - queries * rows.causal, one * rows.window, -one, one
+    )
 
 
 @inline
@@ -171,7 +188,8 @@ def sized_spans(index, count, source, cu_seqlens_q, p, C: tl.constexpr):
         at = section(step_of(source), SPANS, p.tokens) + int64(index) * SPAN_FIELDS
         span = read_span(at, 1, index < count, EARLY=False)
     else:
-        span = span_of_row(index - 1, source, cu_seqlens_q, p, C)
+        TYPES: tl.constexpr = C.row_types
+        span = span_of_row(index - 1, source, cu_seqlens_q, p.rows, TYPES)
     pairs = span.queries * C.group
     is_narrow = (pairs > 0) & (pairs <= C.narrow_rows)
     narrow = tl.where(is_narrow, count_tiles(span.start, span.stop, C.narrow_keys), 0)
@@ -208,7 +226,7 @@ def choose_sizes(count, source, cu_seqlens_q, p, C: tl.constexpr):
     # Each then counts as the largest, so that a stretch ends where a span does.
     each = tl.maximum(tl.cdiv(narrow_spans, p.narrow_workers), 1)
     even = max_cost.to(tl.float32) * narrow_spans <= narrow_cost * C.evenness
-    whole = even & (narrow_spans >= each * p.busy_workers)
+    whole = even & (narrow_spans >= each * p.busy_workers) | (each == 1) & (max_cost <= C.short_span)
     stretch = tl.where(
         whole, each * max_cost, tl.maximum(tl.cdiv(narrow_cost, p.narrow_workers), C.least_stretch)
     )
@@ -233,7 +251,7 @@ def plan(schedule, stride, source, cu_seqlens_q, p, C: tl.constexpr, CHAINED: tl
         step = step_of(source)
         count = tl.where(tl.load(step + TOKENS) == p.tokens, tl.load(step + SPAN_COUNT), -1)
     else:
-        count = p.rows + 2
+        count = p.rows.count + 2
     stretch, least_cost, piece = choose_sizes(count, source, cu_seqlens_q, p, C)
 
     zero = tl.full([], 0, tl.int32)

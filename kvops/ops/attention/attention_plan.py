@@ -52,16 +52,16 @@ class Call(NamedTuple):
 AttentionLaunch = Callable[[int, int, int, int, int, int, int, int], None]
 
 
-def count_splits(call: Call, tiles: int, shape: Shape, gpu: Hardware) -> int:
+def count_splits(operands: Operands, queries: int, tiles: int, shape: Shape, gpu: Hardware) -> int:
     """How many programs should share the keys of each of `tiles` query tiles, so as to fill the GPU."""
     wave = gpu.processors * shape.per_processor
-    if call.operands.eight_bits and call.q.shape[2] <= FEW_QUERIES:
+    if operands.eight_bits and queries <= FEW_QUERIES:
         # Dequantizing makes the kernel compute-bound too, so a partly empty wave takes as long as a full one.
         for size in (wave, 2 * wave, 4 * wave, 8 * wave):
             if size // tiles * tiles >= max(LEAST_FILL * size, FULL * wave):
                 splits = size // tiles  # one past a power of two would double the merge's tile
                 return splits - (splits > 16 and power_of_two(splits - 1) == splits - 1)
-    elif is_decoding(call.operands, shape.rows, gpu):
+    elif is_decoding(operands, shape.rows, gpu):
         # Memory is the bound, and LEAST_FILL of a wave is enough to keep it busy.
         return max(wave // tiles, math.ceil(LEAST_FILL * wave / tiles))
     return max(wave // tiles, 1)
@@ -80,7 +80,7 @@ def plan_attention(call: Call) -> AttentionLaunch:
     shape = choose_shape(call.operands, pairs, gpu, heads=batch * kv_heads)
     query_tiles = cdiv(queries * group, shape.rows)
     tiles = batch * kv_heads * query_tiles
-    most_splits = min(count_splits(call, tiles, shape, gpu), MAX_SPLITS)
+    most_splits = min(count_splits(call.operands, queries, tiles, shape, gpu), MAX_SPLITS)
     splits = min(most_splits, cdiv(window, shape.keys), PREFILL_SPLITS if prefill else MAX_SPLITS)
 
     types = kernels.elements.TYPES
@@ -127,26 +127,15 @@ def plan_attention(call: Call) -> AttentionLaunch:
     if splits == 1 and not prefill:
         return attend
 
-    # One tile for a range of splits, so that a growing tensor compiles nothing.
-    merged = PREFILL_SPLITS if prefill else power_of_two(most_splits)
-    dims = min(config.result.tile_dim, gpu.tile(PREFILL_DIMS if prefill else max(MERGE_TILE // merged, 16)))
-    results = batch * q_heads * queries
-    merge = kernels.launch.Launch(
-        kernels.attention.attention.merge,
-        device,
-        results * cdiv(config.result.dim, dims),
-        SPLITS=merged,
-        DIMS=dims,
-        num_warps=1,
-        C=dataclasses.replace(config, split=True),
-        **shared,
-    )
+    results, split = batch * q_heads * queries, dataclasses.replace(config, split=True)
+    merging = kernels.attention.attention.Merging(splits, queries, sinks_stride)
+    merge = plan_merge(split, merging, results, None if prefill else most_splits, device)
     if prefill:  # other lengths may or may not be split, so compile for both now
         attend_with(dataclasses.replace(config, split=splits == 1)).precompile()
         merge.precompile()
     if splits == 1:
         return attend
-    scratch = Layout.dense((results, splits, config.result.tile_dim + 4), torch.float32, device)
+    scratch = partials_layout(config, results, splits, device)
 
     def run(out: int, lse: int, q: int, k: int, v: int, seq_lens: int, seq_starts: int, sinks: int) -> None:
         partials = scratch.empty()
@@ -154,3 +143,40 @@ def plan_attention(call: Call) -> AttentionLaunch:
         merge(out, lse, partials.data_ptr(), sinks)
 
     return run
+
+
+def partials_layout(
+    config: kernels.attention.softmax.Config, results: int, splits: int, device: torch.device
+) -> Layout:
+    return Layout.dense((results * splits, config.result.tile_dim + 4), torch.float32, device)
+
+
+def plan_merge(
+    config: kernels.attention.softmax.Config,
+    merging: kernels.attention.attention.Merging,
+    results: int,
+    most_splits: int | None,
+    device: torch.device,
+    *,
+    apart: int = 1,
+) -> kernels.launch.Launch:
+    """The launch of `merge`, for so many `results`. A prefill has no `most_splits`.
+
+    One tile serves a range of splits, so that a growing tensor compiles nothing.
+    """
+    gpu = hardware(device)
+    splits = PREFILL_SPLITS if most_splits is None else power_of_two(most_splits)
+    dims = PREFILL_DIMS if most_splits is None else max(MERGE_TILE // splits, 16)
+    dims = min(config.result.tile_dim, gpu.tile(dims))
+    return kernels.launch.Launch(
+        kernels.attention.attention.merge,
+        device,
+        results * cdiv(config.result.dim, dims),
+        p=merging,
+        C=config,
+        CHAINED=gpu.chains_launches,
+        SPLITS=splits,
+        DIMS=dims,
+        APART=apart,
+        num_warps=1,
+    )

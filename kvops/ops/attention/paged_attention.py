@@ -25,6 +25,7 @@ from kvops.ops.attention.attention import (
 )
 from kvops.ops.attention.paged_call import Bounds, Call, Reading, Table
 from kvops.ops.attention.paged_plan import LONG_KEYS, PagedLaunch
+from kvops.ops.attention.rows_plan import RowsLaunch, needs_no_schedule
 from kvops.ops.checks import Shaped
 from kvops.ops.copy.transfer import cached_plan, copy_into, overlaps
 from kvops.ops.forward_only import forward_only
@@ -155,7 +156,7 @@ def _check(tensors: Tensors, numbers: Numbers) -> None:
 @cached_plan
 def _plan(
     signatures: tuple[Signature | None, ...], numbers: Numbers, options: Options
-) -> tuple[Layout, PagedLaunch | None, Bounds]:
+) -> tuple[Layout, PagedLaunch | RowsLaunch | None, Bounds]:
     """Check a call, and plan its result, launches and bounds. On torch, or if empty, it has no launches."""
     _check(layouts := Tensors(*[each and Layout(*each) for each in signatures]), numbers)
     q, k, v, page_table, seq_lens, cu_seqlens_q, sinks, k_scale, v_scale = layouts
@@ -172,7 +173,8 @@ def _plan(
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     codec = ByteCodec if k.dtype in checks.FP8 else Codec
     codecs = codec.for_input(k, k.dtype, is_keys=True), codec.for_input(v, v.dtype, is_keys=False)
-    return result, PagedLaunch([Call(q, k, v, codecs, sinks, scale, softcap, rows, long_keys, table)]), bounds
+    call = Call(q, k, v, codecs, sinks, scale, softcap, rows, long_keys, table)
+    return result, RowsLaunch(call) if needs_no_schedule(call) else PagedLaunch([call]), bounds
 
 
 @cached_plan

@@ -10,6 +10,7 @@ from kvops import kernels
 from kvops.devices import Hardware
 from kvops.formats.codec import Codecs
 from kvops.formats.layout import Layout
+from kvops.formats.pages import NO_WINDOW
 from kvops.ops.attention.attention_config import softmax_fields
 from kvops.ops.attention.attention_tiles import MIN_DOT, Operands, Shape
 from kvops.ops.codec import four_bits
@@ -99,6 +100,32 @@ class Reading(NamedTuple):
 def at_most(size: int, gpu: Hardware) -> int:
     """`size`, or less where tests force small tiles. Unlike `gpu.tile`, the interpreter never enlarges it."""
     return min(gpu.tile(size), size)
+
+
+def addresses_of(
+    x: Reading, out: int, lse: int, q: int, sinks: int
+) -> kernels.attention.paged_attention.Addresses:
+    """The kernels' addresses, with 0 for those of scratch."""
+    tensors = out, lse, q, x.k, x.v, x.page_table, sinks, x.k_scale, x.v_scale
+    return kernels.attention.paged_attention.Addresses(0, 0, 0, 0, 0, *tensors)
+
+
+def rows_of(call: Call) -> tuple[kernels.attention.schedule.Rows, kernels.attention.schedule.RowTypes]:
+    """How kernels read the caller's `seq_lens` and `cu_seqlens_q`. A cache has no such rows."""
+    schedule, types = kernels.attention.schedule, kernels.elements.TYPES
+    if (table := call.table) is None:
+        return schedule.Rows(0, 0, 0, 0, 0, 0, 0), schedule.RowTypes(None, None)
+    lens, firsts = table.seq_lens, table.cu_seqlens_q
+    rows = schedule.Rows(
+        count=lens.shape[0],
+        tokens=call.tokens,
+        longest=table.page_table.shape[1] * call.k.shape[2] if call.k.shape[0] else 0,
+        window=min(table.window or NO_WINDOW, NO_WINDOW),
+        causal=int(table.causal),
+        lens_stride=lens.strides[0],
+        cu_seqlens_stride=firsts.strides[0] if firsts else 0,
+    )
+    return rows, schedule.RowTypes(types[lens.dtype], types[firsts.dtype] if firsts else None)
 
 
 def problem_of(call: Call) -> kernels.attention.paged_attention.Problem:

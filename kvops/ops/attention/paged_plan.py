@@ -17,16 +17,25 @@ from kvops import kernels
 from kvops.devices import Hardware, hardware
 from kvops.formats.descriptor import MAX_LENGTH
 from kvops.formats.layout import VECTOR_BYTES, Layout, cdiv, power_of_two, round_up
-from kvops.formats.pages import NO_WINDOW
 from kvops.ops.attention.attention_tiles import MIN_DOT, Shape, choose_shape, is_decoding
-from kvops.ops.attention.paged_call import Bounds, Call, Reading, at_most, config_of, problem_of
+from kvops.ops.attention.paged_call import (
+    Bounds,
+    Call,
+    Reading,
+    addresses_of,
+    at_most,
+    config_of,
+    problem_of,
+    rows_of,
+)
 
 NARROW_ROWS, WIDE_ROWS, PREFILL_ROWS = 8, 64, 128
 # Tiles of PREFILL_ROWS pay once the mean sequence has this many (query, head) pairs and keys.
 PREFILL_PAIRS, LONG_KEYS = 256, 2048
 BUSY_WARPS = 7  # warps of `attend_narrow` on each processor that it takes to keep memory busy
 # `kernels.attention.schedule.Config` says what these are.
-SPAN_COST, LEAST_STRETCH, EVENNESS = 1, 2, 1.1
+SPAN_COST, SHORT_SPAN, LEAST_STRETCH, EVENNESS = 1, 0, 2, 1.1
+PLAN_WARPS = 4
 LEAST_PIECE, WAVE_PIECE, MOST_WAVES = 4, 32, 4
 FEW_SPANS, MANY_SPANS = 128, 512  # the two sizes of `kernels.attention.schedule.Config.block`
 MERGE_PER_PROCESSOR = 16  # programs of one warp
@@ -118,21 +127,12 @@ class PagedLaunch:
 
         plans, wide, narrow, addresses = list[Queued](), list[Queued](), list[Queued](), []
         for (pool, x), (schedule, partials) in zip(pools, scratch, strict=True):
-            at = kernels.attention.paged_attention.Addresses(
-                schedule.data_ptr(),
-                stride,
-                partials.data_ptr(),
-                parent_schedule.data_ptr(),
-                parent_partials.data_ptr(),
-                out.data_ptr(),
-                lse,
-                q,
-                x.k,
-                x.v,
-                x.page_table,
-                sinks,
-                x.k_scale,
-                x.v_scale,
+            at = addresses_of(x, out.data_ptr(), lse, q, sinks)._replace(
+                schedule=schedule.data_ptr(),
+                stride=stride,
+                partials=partials.data_ptr(),
+                parent_schedule=parent_schedule.data_ptr(),
+                parent_partials=parent_partials.data_ptr(),
             )
             addresses.append(at)
             if pool in new:
@@ -174,20 +174,14 @@ def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
 
 def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> kernels.launch.Launch:
     """The launch of `plan`, which cuts the spans into work for the `narrow` and the `wide` tiles."""
-    table, types = call.table, kernels.elements.TYPES
-    cu_seqlens_q = table.cu_seqlens_q if table else None
+    rows, row_types = rows_of(call)
     block = at_most(FEW_SPANS if call.sequences < FEW_SPANS * 3 // 4 else MANY_SPANS, gpu)
     problem = kernels.attention.schedule.Problem(
         tokens=call.tokens,
         narrow_workers=_workers(call, narrow.per_processor, gpu),
         busy_workers=_workers(call, BUSY_WARPS / narrow.warps, gpu),
         wide_workers=_workers(call, wide.per_processor, gpu),
-        rows=table.seq_lens.shape[0] if table else 0,
-        longest=table.page_table.shape[1] * call.k.shape[2] if table and call.k.shape[0] else 0,
-        window=min(table.window or NO_WINDOW, NO_WINDOW) if table else 0,
-        causal=int(table is None or table.causal),
-        lens_stride=table.seq_lens.strides[0] if table else 0,
-        cu_seqlens_stride=cu_seqlens_q.strides[0] if cu_seqlens_q else 0,
+        rows=rows,
     )
     config = kernels.attention.schedule.Config(
         group=call.group,
@@ -196,15 +190,15 @@ def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> ker
         wide_rows=wide.rows,
         wide_keys=wide.keys,
         span_cost=SPAN_COST,
+        short_span=SHORT_SPAN,
         least_stretch=at_most(LEAST_STRETCH, gpu),
         evenness=EVENNESS,
         least_piece=at_most(LEAST_PIECE, gpu),
         wave_piece=WAVE_PIECE,
         most_waves=MOST_WAVES,
         block=block,
-        cached=table is None,
-        lens_type=types[table.seq_lens.dtype] if table else None,
-        cu_seqlens_type=types[cu_seqlens_q.dtype] if cu_seqlens_q else None,
+        cached=call.table is None,
+        row_types=row_types,
     )
     return kernels.launch.Launch(
         kernels.attention.schedule.plan,
@@ -213,7 +207,7 @@ def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> ker
         p=problem,
         C=config,
         CHAINED=gpu.chains_launches,
-        num_warps=4 if block <= FEW_SPANS else 8,
+        num_warps=PLAN_WARPS if block <= FEW_SPANS else 8,
         num_stages=1,
     )
 

@@ -159,7 +159,27 @@ def test_work_is_cut_anywhere(every_backend, rows):
     batch.check(batch.attend())
 
 
-def test_one_query_a_row_by_default_needs_no_wide_launch(on_kernels, launches):
+@pytest.mark.slow_on_small_tiles
+@settings(max_examples=examples(12))
+@given(
+    lengths=st.lists(st.integers(0, 700), max_size=3),
+    dtype=st.sampled_from(DTYPES),
+    heads=st.sampled_from([(4, 2), (71, 1)]),
+    page_size=st.sampled_from([16, 5, 256]),
+    window=st.none() | st.integers(1, 300),
+    sinks=st.booleans(),
+)
+def test_a_small_decode_step_needs_no_plan(
+    every_backend, launches, lengths, dtype, heads, page_size, window, sinks
+):
+    batch = Batch([(n, 1) for n in (*lengths, 500)], heads, dtype=dtype, page_size=page_size, window=window)
+    options = {"sinks": randn(heads[0]) * 3 if sinks else None}
+    batch.check(batch.attend(cu_seqlens_q=None, return_lse=True, **options), **options)
+    assert set(launches) <= {"attend_rows", "merge"}
+
+
+def test_one_query_a_row_by_default_needs_no_wide_launch(on_kernels, launches, monkeypatch):
+    monkeypatch.setattr("kvops.ops.attention.rows_plan.FEW_BYTES", 0)
     batch = Batch([(33, 1), (0, 1), (128, 1)])
     batch.check(batch.attend(cu_seqlens_q=None))
     assert launches == ["plan", "attend_narrow", "merge_spans"]
