@@ -90,6 +90,10 @@ class GraphCache:
         """Whether a call with this `key` has been warmed up or captured, for any input shape."""
         return any(each[0] == key for each in self._graphs)
 
+    def captured_shapes(self, key: Hashable) -> set[torch.Size]:
+        """The shapes of the first input for which calls with this `key` have a graph."""
+        return {each[1][0] for each, graph in self._graphs.items() if each[0] == key and graph.is_captured}
+
     def __call__(
         self,
         fn: Callable[..., Result],
@@ -172,6 +176,10 @@ class _Graph:
         self._device, self._thread = device, threading.get_ident()
         self._uses: UsesByCache | None = None
         self._graph: capture.Captured | None = None
+
+    @property
+    def is_captured(self) -> bool:
+        return self._graph is not None
 
     def is_valid_for(self, caches: list[Replayable]) -> bool:
         """Whether this graph can take the next step on `caches`. If not, the caller warms up a new one."""

@@ -204,7 +204,7 @@ class State:
         launch = layers.plan_append(layer.format, signature(k), signature(v), step.tokens)
         if launch is not None:
             launch(layer.descriptor, k.data_ptr(), v.data_ptr())
-        elif step.counts:
+        elif step.tokens:
             layers.append_with_torch(layer, step.metadata[self.table_of[index]], k, v)
         if layer.rounded is not None:
             self._round_after_last(step, index, uses)

@@ -68,7 +68,7 @@ def paged_steps(monkeypatch):
         with step(passes, sequences, counts, *others):
             yield
         check_integrity(passes.cache)
-        taken.append(counts)
+        taken.extend([counts] * bool(counts))  # not the steps of padding alone, which capture graphs
 
     monkeypatch.setattr(Passes, "_step", recorded)
     return taken

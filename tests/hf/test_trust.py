@@ -367,7 +367,7 @@ LINEAR = {"target_modules": ["q_proj", "v_proj", "up_proj"], "task_type": "CAUSA
 def test_a_tested_adapter_is_replayed(captures, paged_steps, config):
     check_batch(model := adapted(config()), ragged()[:3], own={"drafts": False})
     check_as_stock(model, prompt(padded=True), max_new_tokens=4)
-    assert paged_steps and len(captures) == 2
+    assert paged_steps and len(captures) == 4  # the prompt, and 4, 2 and 1 rows
 
 
 def test_trainable_tokens_stay_on_pages(quick, paged_steps):

@@ -88,6 +88,8 @@ class PagedRows(RunnerRows):
             [self._requests[row] for row in self._live], [*self._live.values()], newest
         )
         self._outputs = logits[: len(newest)], self._live_rows
+        if self._drops:
+            self._passes.capture_ahead(len(newest))
 
     def take_logits(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         outputs, self._outputs = self._outputs, None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import math
 from array import array
 from collections.abc import Callable, Iterator, Mapping
@@ -67,6 +68,12 @@ def bucket(rows: int) -> int:
     return round_up(rows, max(min(most, 16), most // 16))
 
 
+@functools.cache
+def _collect_once() -> None:
+    """Imports and compilation leave a full garbage collection due, which would stall a job for 0.2 s."""
+    gc.collect()
+
+
 def _position(request: Request, index: Any) -> Any:
     """The position id of the request's tokens at `index`, if they follow all its images.
 
@@ -88,6 +95,7 @@ class Passes:
         # Other models take their positions from the cache.
         self._own_positions = self._mrope or facts.long_rope_threshold(model) is not None
         self.replays = self._graphed and capture.supported(self.device)
+        self._captured_rows = 0  # up to which `capture_ahead` has looked
         eager_prompts = paged.shapes.recurrent or settings.compile  # a scan's launches depend on lengths
         graphs_prompts = self.replays and self._selects_logits and not eager_prompts
         self._graphed_tokens = graphs_prompts * GRAPHED_ACTIVATIONS // facts.hidden_size(model)
@@ -99,13 +107,15 @@ class Passes:
     def run(self, batch: Batch, in_flight: InFlight | None = None) -> Logits:
         """Run the batch and advance the scheduler. If this raises, every sequence is as before."""
         ids = self._input_ids(batch, in_flight)
-        if len(ids) == len(batch.requests) and not self._has_prompt_with_media(batch):
+        if decodes := len(ids) == len(batch.requests) and not self._has_prompt_with_media(batch):
             values, rows = self.decode(batch.requests, batch.sequences, ids), list(range(len(ids)))
         else:
             indices = batch.logit_indices()
             values = self._prefill(batch, ids, list(chain.from_iterable(indices)) or [0])
             rows = [end - 1 for end in accumulate(map(len, indices))]  # each chunk's last
         requests, chunks = self._scheduler.advance(batch)
+        if decodes:
+            self.capture_ahead(max(len(ids), min(self._scheduler.most_queued, self._scheduler.max_rows)))
         return Logits(values, [rows[chunk] for chunk in chunks], requests)
 
     def decode(
@@ -136,6 +146,22 @@ class Passes:
         with self._step(sequences, counts, len(ids) + padding, mask):
             forward = self._runner.step if self._graphed else self._runner
             return forward(**inputs, return_dict=True).logits[0]
+
+    def capture_ahead(self, rows: int) -> None:
+        """After a decode pass: capture the graphs of all batches of up to `rows`, on steps of padding alone.
+
+        A batch passes through these sizes as its requests join and end. So a model's first call compiles and
+        captures all that a longer one with as many requests needs.
+        """
+        if rows <= self._captured_rows or not self.replays:
+            return
+        self._captured_rows, no_ids = bucket(rows), torch.empty(0, dtype=torch.int64, device=self.device)
+        sizes = self._runner.lacks_graphs(sorted(set(map(bucket, range(1, rows + 1))), reverse=True))
+        with contextlib.suppress(torch.OutOfMemoryError):  # a step that needs a graph will try again
+            for size in sizes * 2:  # the first pass warms up
+                self.decode_runs([], [], [], no_ids, size)
+        if sizes:
+            _collect_once()
 
     def read_logits(self, batch: Batch, wanted: list[int], read: Callable[[torch.Tensor], T]) -> list[T]:
         """A packed pass. `read` takes the logits of the `wanted` tokens, a chunk at a time: [rows, vocab]."""

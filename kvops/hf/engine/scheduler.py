@@ -52,6 +52,7 @@ class Scheduler:
     def __init__(self, cache: EngineCache, max_bytes: int, long_from: int | None = None) -> None:
         self.max_rows, self.max_prefill, self.max_bytes = MAX_ROWS, MAX_PREFILL, max_bytes
         self.peak_bytes = 0  # the most that running requests have taken
+        self.most_queued = 0  # the most different prompts that have waited to start together
         self._cache, self._long_from = cache, long_from or math.inf
         self._arrived: dict[bytes, Group] = {}  # by their tokens, until they are sorted into the queue
         self._waiting: deque[Group] = deque()
@@ -62,6 +63,7 @@ class Scheduler:
     def add(self, group: Group) -> None:
         self._set_waiting(group)
         self._arrived.setdefault(group[0].prefix_key().tobytes(), []).extend(group)
+        self.most_queued = max(self.most_queued, len(self._arrived))
 
     def wanted(self) -> int:
         """How many more requests could start now."""

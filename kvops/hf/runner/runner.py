@@ -6,7 +6,7 @@ the kind of cache.
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -72,6 +72,7 @@ class Runner(ModelProxy):
         self._constants = snapshot.Snapshot([])  # of the last step's inputs that are not tensors
         self._plain_inputs: Any = None  # the last step's constants, if `==` can compare them
         self._graph_key: Any = None
+        self._tensor_names: Iterable[str] = ()  # of the last step's inputs
         self._graphs = binding.graphs
 
     def __call__(self, **inputs: Any) -> Any:
@@ -84,6 +85,21 @@ class Runner(ModelProxy):
         `inputs` are the model's, such as `input_ids`, [batch, tokens]. The result has only `logits`.
         """
         return self._attempt(self._run_graphed, inputs)
+
+    def lacks_graphs(self, sizes: Iterable[int]) -> list[int]:
+        """Of these numbers of tokens, those for which a step like the last has no graph, and could keep one.
+
+        A compiled step is left out, since each size may take a minute.
+        """
+        if (
+            self._reason
+            or self._compiled
+            or self._graph_key is None
+            or self._graphs is not self._binding.graphs
+        ):
+            return []
+        captured = self._graphs.captured_shapes((self._graph_key, *self._tensor_names))
+        return [size for size in sizes if (1, size) not in captured]
 
     def fall_back(self, reason: str) -> None:
         """Stop using graphs, from the next pass on. The first reason given is the one in the warning."""
@@ -148,6 +164,7 @@ class Runner(ModelProxy):
         tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
         constants = {name: x for name, x in inputs.items() if name not in tensors}
         is_new, key = self._update_graph_key(constants), (self._graph_key, *tensors)
+        self._tensor_names = key[1:]
         # A compiled pass cannot check the model's use of its placeholders, so an eager one comes first.
         checking = self._compiled is not None and is_new and not self._graphs.knows(key)
         logits_of = kept.logits_of if checking or self._compiled is None else self._compiled

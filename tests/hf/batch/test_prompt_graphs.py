@@ -4,6 +4,7 @@ import pytest
 
 from tests.hf.batch.checks import check_batch, text
 from tests.hf.checks import no_fallback
+from tests.hf.families import member
 from tests.hf.models import tiny
 
 pytestmark = no_fallback
@@ -29,3 +30,16 @@ def test_long_prompts_make_no_graph(monkeypatch, captures):
     for _ in range(3):
         check_batch(tiny("llama"), [text(17)], 1)
     assert not captures
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
+def test_a_short_call_captures_every_decode_graph_that_a_longer_one_needs(monkeypatch, captures, name):
+    monkeypatch.setattr("kvops.hf.engine.passes.GRAPHED_ACTIVATIONS", 0)
+    prompts, own = (
+        [[token % 50 for token in text(9, seed)] for seed in range(6)],
+        {"prefill_chunk_size": 18, "drafts": False},
+    )
+    check_batch(member(name), prompts, 2, own=own)
+    assert len(captures) == 4  # of 8, 4, 2 and 1 rows, though no step decoded more than 2
+    check_batch(member(name), prompts, [20, 17, 14, 11, 8, 5], own=own)
+    assert len(captures) == 4
