@@ -123,6 +123,7 @@ REPORTS = "--filter --json --plot"
         ("bench_kernels", f"{REPORTS} --fla --seed --shapes"),
         ("bench_ops", REPORTS),
         ("bench_paged", REPORTS),
+        ("decoder", "--model --max-new-tokens --temperature --seed"),
         ("eval_quality", f"{REPORTS} --model --dtype --text --tokens"),
         ("profile_calls", REPORTS),
         ("generate", "--model --prompt --max-new-tokens --check --batch"),
