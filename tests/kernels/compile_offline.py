@@ -98,10 +98,22 @@ def latent(heads, given=torch.bfloat16, dtype=None):
         pages.attend_latent(0, q, 512, scale=None)
 
 
-def over_pages(tokens, rows, dim=128, dtype=torch.bfloat16):
-    pages, table = empty(9, 16, 8, dim, dtype=dtype), torch.zeros(rows + 1, 4, dtype=torch.int32)
+def over_pages(tokens, rows, dim=128, dtype=torch.bfloat16, page_size=16, **options):
+    pages, table = empty(9, page_size, 8, dim, dtype=dtype), torch.zeros(rows + 1, 4, dtype=torch.int32)
     q = empty(tokens, 32, dim, dtype=dtype)
-    kvops.paged_attention(q, pages, pages, table[1:], table[1:, 0], cu_seqlens_q=table[:, 0], window=999)
+    kvops.paged_attention(
+        q, pages, pages, table[1:], table[1:, 0], cu_seqlens_q=table[:, 0], window=999, **options
+    )
+
+
+def callers_fp8_pages():
+    pages, x, table = (
+        empty(2, 9, 48, 8, 128, dtype=FP8),
+        empty(2, 8, 128),
+        torch.zeros(2, 4, dtype=torch.int32),
+    )
+    kvops.write_pages(*pages, x, x, table[:, 0], k_scale=empty(8), v_scale=0.5)
+    kvops.paged_attention(x, *pages, table, table[:, 0], k_scale=empty(8), return_lse=True)
 
 
 def small_layers(tokens=9):
@@ -168,6 +180,9 @@ def cases():
         "append 72": lambda: cache_with(1, 72, window=16),
         "reorder": lambda: cache_with(1).reorder([1, 0]),
         "small layers": small_layers,
+        "write_pages": lambda: kvops.write_pages(*empty(2, 9, 16, 8, 128), *empty(2, 2, 8, 128), starts),
+        "copy_pages": lambda: kvops.copy_pages([x, x[0].clone()], [x.clone(), x[0].clone()], [0], [1]),
+        "merge_attention": lambda: kvops.merge_attention([x, x], [x[..., 0].float()] * 2),
     }
     wide_loads = {
         "to fp8": lambda: kvops.copy(empty(2, 8, 256, 128, dtype=FP8), x),
@@ -207,6 +222,7 @@ def cases():
         "prefill": lambda: over_pages(999, 2),
         "int4 cache": four_bits,
     }
+    others["a caller's fp8 pages"] = callers_fp8_pages
     others["pages of head_dim 512"] = lambda: over_pages(9, 2, 512)
     return {"aligned": aligned, "wide loads": wide_loads, "paged": paged, "others": others}
 
@@ -298,7 +314,12 @@ def main(name):
             compiled.clear()
             call()
             report.setdefault(group, {})[case] = [describe(kernel) for kernel in compiled]
-    if name == "sm_90":  # what a kernel is compiled for does not depend on the GPU
+    if name == "sm_90":
+        compiled.clear()
+        over_pages(999, 2, 64, page_size=1, sinks=empty(32), return_lse=True)
+        over_pages(999, 2, 256, torch.float16, page_size=48)
+        report["others"]["Gluon's other heads"] = [describe(kernel) for kernel in compiled]
+        # what a kernel is compiled for does not depend on the GPU
         report["compiled in 300 steps"] = compiled_later(compiled)
     print(json.dumps(report))
 

@@ -67,7 +67,9 @@ def test_compiles(target):
         for case, each in cases.items()
         for kernel in each
     ]
-    assert {kernel["kernel"] for _, _, kernel in compiled} == all_kernels()
+    assert {kernel["kernel"] for _, _, kernel in compiled} == all_kernels() | (
+        {"attend_prompts"} if target == "sm_90" else set()
+    )
     for group, case, kernel in compiled:
         assert kernel["fits"], case
         if group == "aligned" and kernel["kernel"] != "advance":
