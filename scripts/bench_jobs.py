@@ -4,11 +4,13 @@ Useful values of --filter:
   Qwen      jobs with many requests, on each engine. A case's name is like "Qwen3-8B, group: LoRA"
   ^drafts   the gain of drafts on a widened SmolLM2's real text, and their cost where steps are short
   ^entry    turns and rollouts on Qwen3-0.6B, through each of kvops' entry points
+  ^first    a job's first run on Qwen3-0.6B beside its second, after a short call and with no kernel compiled
+  ^decoder  scripts/decoder.py beside the engine
   ^scoring  a five-shot task, and the memory to score a long text
   ^schema   a decode step with a JSON schema on every request
   ^calls    64 new tokens from generate with beams, drafts, a cached prefix, or another architecture
   ^images   rollouts from prompts with an image
-  ^decode   generate's time for a token, beside its floor, DynamicCache and the compiled StaticCache
+  ^decode,  generate's time for a token, beside its floor, DynamicCache and the compiled StaticCache
 
 For --vllm, set VLLM_ENABLE_V1_MULTIPROCESSING=0, and without FlashInfer VLLM_USE_FLASHINFER_SAMPLER=0.
 Random weights cannot time drafts, so all but ^drafts runs with drafts=False.
@@ -109,6 +111,9 @@ def all_cases() -> Iterator[Case]:
         measure = partial(drafts.measure_on_noise, QWEN_06B, job)
         yield Case(f"drafts, random 0.6B, {job}", "kvops", "drafts on noise", measure)
     yield Case("drafts, a hybrid's check", "kvops", "check", partial(drafts.measure_check, HYBRID_4B))
+    for job in WORKLOADS:
+        yield Case(f"first run, {job}", "kvops", f"first {job}", partial(batch_jobs.measure_first_run, job))
+    yield Case("decoder, single", "kvops", "decoder", batch_jobs.measure_short_decoder)
     for (name, job), entry_point in ENTRY_POINTS.items():
         measure = partial(batch_jobs.measure_entry_point, job, entry_point)
         yield Case(f"entry, {name} ({job})", "kvops", "entry", measure)

@@ -1,7 +1,8 @@
 """Attention over pages beside the floor, and FlashInfer and its cascade where that is installed.
 
 32 query heads, 8 KV heads, head_dim 128 and bf16, unless a case says otherwise. The floor reads each
-distinct token once at 3.0 TB/s. Also: prefill beside `kvops.attention`, and the host's time for a step.
+distinct token once at 3.0 TB/s. Also: prefill beside cuDNN and `kvops.attention`; writing, copying
+and merging beside vLLM and FlashInfer; and the host's time for a step.
 """
 
 import random
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from lib import page_moves
 from lib.cli import BarChart, Row, make_parser, report, select_cases
 from lib.dense_peers import HAS_FLASHINFER
 from lib.harness import BYTES_PER_SECOND, FP8, GPU, randn, synchronize
@@ -78,7 +80,11 @@ for prefix, dtype in {"": torch.bfloat16, "int8, ": torch.int8, "int4, ": INT4}.
     DECODE[f"{prefix}16 x 16384"] = unshared([16384] * 16, dtype=dtype)
     DECODE[f"{prefix}16 x 16384, 7 drafts"] = BatchSpec([], [Request((), 16384, 8)] * 16, dtype=dtype)
 PREFILL = {
-    "prefill 4 x 4096": prompts([4096] * 4),
+    **{
+        f"prefill {count} x {length}, head_dim {dim}": prompts([length] * count)._replace(head_dim=dim)
+        for dim in (128, 64, 256)
+        for count, length in ((16, 1024), (4, 4096), (1, 32768))
+    },
     "prefill 16 of 100 to 2048": prompts(ragged(16, 100, 2048)),
     "prefill 64 of 32 to 512": prompts(ragged(64, 32, 512)),
     "prefill 16 of 100 to 1024, after 2048": prompts(ragged(16, 100, 1024), 2048),
@@ -102,9 +108,11 @@ def time_decode(spec: BatchSpec) -> Row:
 
 
 def time_prefill(spec: BatchSpec) -> Row:
-    """Microseconds for each peer's prefill, and the slower paged time as a multiple of dense attention's."""
+    """Microseconds for each peer's prefill, and the slower paged time as a multiple of cuDNN's."""
     row = time_peers(spec, PREFILL_PEERS)
-    return row | {"x attention": max(row["PagedCache"], row["paged_attention"]) / row["attention"]}
+    return row | (
+        {"x cuDNN": max(row["PagedCache"], row["paged_attention"]) / row["cuDNN"]} if "cuDNN" in row else {}
+    )
 
 
 def time_host(count: int, group: int, windows: list[int | None]) -> Row:
@@ -135,13 +143,15 @@ def time_host(count: int, group: int, windows: list[int | None]) -> Row:
 
 def main() -> None:
     args = make_parser(__doc__).parse_args()
-    decode, prefill, host = list[Row](), list[Row](), list[Row]()
+    decode, prefill, moves, host = list[Row](), list[Row](), list[Row](), list[Row]()
     cases = {name: (decode, partial(time_decode, spec)) for name, spec in DECODE.items()}
     cases |= {name: (prefill, partial(time_prefill, spec)) for name, spec in PREFILL.items()}
+    cases |= {name: (moves, partial(case)) for name, case in page_moves.cases().items()}
     cases |= {name: (host, partial(time_host, *case)) for name, case in HOST.items()}
     for name, (rows, measure) in select_cases(cases, args.filter):
         rows.append({"case": name} | measure())
-    tables = {"decode, microseconds": decode, "prefill, microseconds": prefill, "host, milliseconds": host}
+    tables = {"decode, microseconds": decode, "prefill, microseconds": prefill}
+    tables |= {"writes, copies and merges, microseconds": moves, "host, milliseconds": host}
     peers = ["PagedCache", "paged_attention", "FlashInfer", "cascade"]
     label = "time, as a multiple of the floor"
     report(args, tables, BarChart(decode, peers, label, lambda row, peer: row[peer] / row["floor"]))

@@ -1,18 +1,22 @@
 """bench_jobs.py's measurements of jobs with many requests: on each engine, and by each kvops entry point."""
 
+import os
 import random
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from itertools import pairwise
 from typing import Any
+from unittest import mock
 
 import torch
+from decoder import Decoder
 
 import kvops.hf
 from lib import engines, models
-from lib.engines import ON_NOISE, SAMPLING, STOCK, Generate, Results, left_padded
+from lib.engines import ON_NOISE, SAMPLING, STOCK, Generate, Results, Tokens, left_padded
 from lib.harness import DEVICE, GPU, free_memory, median_if_short, synchronize, timed
 from lib.models import QWEN_06B, QWEN_8B, Model
 from lib.vllm_peer import via_vllm
@@ -66,6 +70,13 @@ def time_workload(generate: Generate, vocab: int, work: Workload) -> float:
     return seconds
 
 
+def ms_a_token(run: Callable[[Workload], float], work: Workload) -> float:
+    """Of decoding alone: a call that stops after the prefill is taken off. It is the median of three."""
+    prefill = work._replace(new_tokens=[1] * len(work.prompts))
+    seconds = statistics.median(run(work) - run(prefill) for _ in range(3 if GPU else 1))
+    return 1000 * seconds / (work.new_tokens[0] - 1)
+
+
 def time_turns(generate: Generate, vocab: int) -> float:
     """Seconds for all turns of a batch of conversations. Each turn appends an answer and a user's reply."""
     texts, total = [_rng.choices(range(vocab), k=FIRST_PROMPT) for _ in range(CONVERSATIONS)], 0.0
@@ -105,11 +116,6 @@ def measure_job(model_name: str, job: str, engine: str) -> Results:
     if job == FIRST_CALL:
         return {"s": {engine: run(make_workload("group", vocab))}}
 
-    def ms_a_token() -> float:
-        """Of decoding alone: the time of a call that stops after the prefill is taken off."""
-        prefill = work._replace(new_tokens=[1] * len(work.prompts))
-        return 1000 * (run(work) - run(prefill)) / (work.new_tokens[0] - 1)
-
     work = make_workload(job, vocab)
     with torch.autocast(DEVICE.type, torch.bfloat16, enabled=engine == AUTOCAST):
         if model and len(work.prompts) > 1:
@@ -117,11 +123,45 @@ def measure_job(model_name: str, job: str, engine: str) -> Results:
         else:
             run(work._replace(new_tokens=[4] * len(work.prompts)))
         if job in ("single", "deep"):
-            return {"ms a token": {engine: statistics.median(ms_a_token() for _ in range(3 if GPU else 1))}}
+            return {"ms a token": {engine: ms_a_token(run, work)}}
         seconds = {engine: median_if_short(partial(run, work))}
     if engine == "kvops" and model_name in (QWEN_06B, QWEN_8B):  # the floor assumes a dense model
         seconds["floor"] = sum(work.floors(model).values())
     return {"s": seconds}
+
+
+def measure_first_run(job: str) -> Results:
+    """A job's first and second run on Qwen3-0.6B in a new process, after a call with answers of 4 tokens.
+
+    Triton's cache starts empty.
+    """
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TRITON_CACHE_DIR=folder):
+        model = models.make_model(QWEN_06B)
+        run = partial(time_workload, engines.via_generate_batch(model), model.config.vocab_size)
+        work = make_workload(job, model.config.vocab_size)
+        short, first, second = map(run, (work._replace(new_tokens=[4] * len(work.prompts)), work, work))
+    return {
+        "s, the short call": {"kvops": short},
+        "s": {"kvops": first},
+        "first / second": {"kvops": first / second},
+    }
+
+
+def measure_short_decoder() -> Results:
+    """scripts/decoder.py's time for a token of one stream, beside the engine's."""
+    model = models.make_model(models.LLAMA_06B)
+    work = make_workload("single", model.config.vocab_size)
+    decoder = Decoder(model, 1, len(work.prompts[0]) + work.new_tokens[0])
+
+    def by_decoder(prompts: Tokens, lengths: list[int]) -> Tokens:
+        return decoder.generate(prompts, lengths[0], [], seed=0, temperature=SAMPLING["temperature"])
+
+    (answer,) = decoder.generate(work.prompts, 2, [], seed=0, temperature=0)
+    logits = models.stock_logits(model, work.prompts[0], answer)
+    assert (logits.amax(1) - logits[range(2), answer] < 0.15 * logits.std()).all(), "the decoder disagrees"
+    peers = {"kvops": engines.via_generate_batch(model), "decoder.py": by_decoder}
+    runs = {name: partial(time_workload, each, model.config.vocab_size) for name, each in peers.items()}
+    return {"ms a token": {name: ms_a_token(run, work) for name, run in runs.items()}}
 
 
 def project_stock_generate(model_name: str, work: Workload) -> float:

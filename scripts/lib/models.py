@@ -20,6 +20,7 @@ Model: TypeAlias = Union[PreTrainedModel, "PeftModel"]
 LLAMA_8B, QWEN_06B, LORA_1B = "Llama-3.1-8B", "Qwen3-0.6B", "Llama-3.2-1B with LoRA"
 QWEN_8B, LLAMA_1B, DRAFT = "Qwen3-8B", "Llama-3.2-1B", "a 4-layer Llama"
 LATENT, EXPERTS = "deepseek_v3", "qwen3_moe"
+LLAMA_06B = "a Llama of Qwen3-0.6B's shape"
 HYBRID_4B, EXPERTS_30B = "Qwen3.5-4B", "half of Qwen3-30B-A3B"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the one model with trained weights
 
@@ -28,6 +29,7 @@ SIZE_FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_at
 SHAPES = {
     LLAMA_8B: ("llama", (128256, 4096, 14336, 32, 32, 128)),
     QWEN_06B: ("qwen3", (151936, 1024, 3072, 28, 16, 128)),
+    LLAMA_06B: ("llama", (151936, 1024, 3072, 28, 16, 128)),
     QWEN_8B: ("qwen3", (151936, 4096, 12288, 36, 32, 128)),
     LORA_1B: ("llama", (128256, 2048, 8192, 16, 32, 64)),
     LLAMA_1B: ("llama", (128256, 2048, 8192, 16, 32, 64)),

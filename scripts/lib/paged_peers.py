@@ -5,6 +5,7 @@ A peer returns None for a batch that it does not support.
 """
 
 import contextlib
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -12,12 +13,13 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
 import kvops
 from kvops.paged.metadata import MAX_SHARING_QUERIES
 from lib import harness
-from lib.dense_peers import attend_in_fp32, attention_tolerance, flashinfer_workspace
+from lib.dense_peers import attend_in_fp32, attention_tolerance, filled_cache, flashinfer_workspace, sdpa
 from lib.harness import DEVICE, GPU, check_close, cold_inputs, randn, token_bytes
 
 PAGE = 16  # for paged_attention and FlashInfer. Shared prefixes are whole pages.
@@ -144,8 +146,8 @@ def paged_cache(batch: Batch) -> Call:
 
 
 def paged_attention(batch: Batch) -> Call | None:
-    """`kvops.paged_attention` on shuffled pages. It does not support 8 or 4 bits."""
-    if batch.spec.dtype != batch.q.dtype:
+    """`kvops.paged_attention` on shuffled pages. It does not support integers."""
+    if not batch.spec.dtype.is_floating_point:
         return None
     (k, v), numbers = batch.shuffled_pages()
     rows = batch.page_table(numbers)
@@ -174,6 +176,38 @@ def attention(batch: Batch, padded: bool) -> Call:
         starts = ints(k.shape[2] - batch.lengths[i] for i in members) if padded else None
         bound.append(partial(kvops.attention, q, k, v, seq_starts=starts))
     return lambda: Regrouped([call() for call in bound], [i for members in calls.values() for i in members])
+
+
+def _dense_qkv(batch: Batch) -> list[torch.Tensor]:
+    """New copies of a batch's q, k and v, each [requests, heads, tokens, head_dim]."""
+    tensors = batch.q.unflatten(0, (len(batch.query_counts), -1)), *torch.stack(batch.segments, 1)
+    return [x.transpose(1, 2).contiguous() for x in tensors]
+
+
+def kv_cache(batch: Batch) -> Call:
+    """`KVCache.attend` on a batch whose requests have one length."""
+    q, k, v = _dense_qkv(batch)
+    cache = filled_cache(k, v, dtype=batch.spec.dtype)
+    return lambda: Regrouped([cache.attend(q)], list(range(len(q))))
+
+
+def dense_sdpa(batch: Batch, backend: SDPBackend) -> Call | None:
+    """One of SDPA's back ends, or None if it refuses the batch. In place of an 8-bit cache it reads bf16."""
+    if len(set(batch.spec.requests)) > 1 or batch.query_counts[0] not in (1, batch.lengths[0]):
+        return None
+    q, k, v = _dense_qkv(batch)
+    if backend == SDPBackend.EFFICIENT_ATTENTION:  # which has no GQA, and is the best only in fp32
+        if q.dtype != torch.float32:
+            return None
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            sdpa(backend, q, k, v)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # this back end does not take the shape or the type
+        return None
+    return lambda: Regrouped([sdpa(backend, q, k, v)], list(range(len(q))))
 
 
 def _flashinfer_table(rows: list[list[int]], lengths: list[int]) -> tuple[torch.Tensor, ...]:
@@ -263,6 +297,7 @@ FLASHINFER_PEERS = {
     "cascade: fa3": partial(flashinfer_cascade, shared_backend="fa3"),
 }
 PREFILL_PEERS = DECODE_PEERS | {
+    "cuDNN": partial(dense_sdpa, backend=SDPBackend.CUDNN_ATTENTION),
     "attention: by shape": partial(attention, padded=False),
     "attention: padded": partial(attention, padded=True),
 }

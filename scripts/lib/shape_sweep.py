@@ -5,7 +5,6 @@ They find the cliffs in speed that round shapes hide. Attention's rows have one 
 
 import math
 import random
-import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle, product
@@ -16,10 +15,9 @@ from torch.nn.attention import SDPBackend
 
 from lib import paged_peers
 from lib.cli import Row
-from lib.dense_peers import filled_cache, sdpa
 from lib.harness import FP8, GPU, randn
 from lib.op_cases import OpCase, concat_case, copy_case, repeat_case, sum_case
-from lib.paged_peers import Batch, BatchSpec, Call, Regrouped, Request
+from lib.paged_peers import Batch, BatchSpec, Call, Request
 
 BF16, FP32 = torch.bfloat16, torch.float32
 # Query heads, KV heads and head_dim.
@@ -69,43 +67,15 @@ def _time_operation(make_case: Callable[[Shape], OpCase], shape: Shape) -> Row:
     return make_case(shape if GPU else shape._replace(batch=2, tokens=3)).measure()
 
 
-def _dense_qkv(batch: Batch) -> list[torch.Tensor]:
-    """New copies of a batch's q, k and v, each [requests, heads, tokens, head_dim]."""
-    tensors = batch.q.unflatten(0, (len(batch.query_counts), -1)), *torch.stack(batch.segments, 1)
-    return [x.transpose(1, 2).contiguous() for x in tensors]
-
-
-def _kv_cache_peer(batch: Batch) -> Call:
-    """`KVCache.attend` on a batch whose requests have one length."""
-    q, k, v = _dense_qkv(batch)
-    cache = filled_cache(k, v, dtype=batch.spec.dtype)
-    return lambda: Regrouped([cache.attend(q)], list(range(len(q))))
-
-
-def _sdpa_peer(batch: Batch, backend: SDPBackend) -> Call | None:
-    """One of SDPA's back ends, or None if it refuses the batch. In place of an 8-bit cache it reads bf16."""
-    q, k, v = _dense_qkv(batch)
-    if backend == SDPBackend.EFFICIENT_ATTENTION:  # which has no GQA, and is the best only in fp32
-        if q.dtype != FP32:
-            return None
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            sdpa(backend, q, k, v)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:  # this back end does not take the shape or the type
-        return None
-    return lambda: Regrouped([sdpa(backend, q, k, v)], list(range(len(q))))
-
-
 def _time_attention(kvops_peer: Callable[[Batch], Call | None], phase: str, shape: Shape) -> Row:
     """Checks and times a "decode" step or a "prefill", on one kvops peer and on SDPA's fastest back end."""
     tokens = shape.tokens if GPU else 9
     requests = [Request((), tokens, tokens if phase == "prefill" else 1)] * shape.batch
     spec = BatchSpec([], requests, (shape.q_heads, shape.kv_heads), shape.head_dim, shape.dtype)
     backends = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
-    sdpa_peers = {f"torch: {backend.name}": partial(_sdpa_peer, backend=backend) for backend in backends}
+    sdpa_peers = {
+        f"torch: {backend.name}": partial(paged_peers.dense_sdpa, backend=backend) for backend in backends
+    }
     return paged_peers.time_peers(spec, {"kvops": kvops_peer, **sdpa_peers})
 
 
@@ -122,7 +92,7 @@ OPERATIONS: dict[str, Callable[[Shape], OpCase]] = {
     "sum over head_dim": lambda shape: sum_case(shape.keys, 3),
 }
 CACHES = {
-    "KVCache": _kv_cache_peer,
+    "KVCache": paged_peers.kv_cache,
     "PagedCache": paged_peers.paged_cache,
     "pages": paged_peers.paged_attention,
 }
