@@ -118,9 +118,10 @@ def load_planes(page, TOKENS: tl.constexpr, FIRST: tl.constexpr, WIDTH: tl.const
     """
     UNPACK: tl.constexpr = _UNPACK_BF16 if F.dtype == tl.bfloat16 else _UNPACK_FP16
     SCALE: tl.constexpr = _SCALE_BF16 if F.dtype == tl.bfloat16 else _SCALE_FP16
-    TYPES: tl.constexpr = (F.dtype, F.dtype, F.dtype, F.dtype)
     words = load_words(page, TOKENS, FIRST, WIDTH, F)
-    codes = tl.inline_asm_elementwise(UNPACK, "=r,=r,=r,=r,r", [words], TYPES, is_pure=True, pack=2)
+    codes = tl.inline_asm_elementwise(
+        UNPACK, "=r,=r,=r,=r,r", [words], (tl.int16, tl.int16, tl.int16, tl.int16), is_pure=True, pack=2
+    )
     pairs = page.scales.to(tl.pointer_type(tl.int32))
     if F.by_channel:
         dim = FIRST + tl.arange(0, WIDTH)

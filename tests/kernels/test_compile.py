@@ -74,12 +74,10 @@ def test_compiles(target):
         assert kernel["fits"], case
         if group == "aligned" and kernel["kernel"] != "advance":
             assert kernel["wide loads"] and kernel["wide stores"], case
-        if group == "paged" and kernel["kernel"] not in ("plan", "read_positions"):
-            loads_scales_singly = kernel["kernel"] == "widen_rounded"
-            assert kernel["wide loads"] and (loads_scales_singly or not kernel["narrow loads"]), (
-                case,
-                kernel,
-            )
+        if kernel["kernel"] == "widen_rounded":  # it writes four times what it reads
+            assert kernel["wide stores"], case
+        if group == "paged" and kernel["kernel"] not in ("plan", "read_positions", "widen_rounded"):
+            assert kernel["wide loads"] and not kernel["narrow loads"], (case, kernel)
             assert kernel["pipelined"] or "attend" not in kernel["kernel"] or target == "gfx942", (
                 case,
                 kernel,
