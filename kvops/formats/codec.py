@@ -210,6 +210,12 @@ def codecs_for(k: Layout, v: Layout, dtype: torch.dtype | None = None) -> Codecs
     return for_input(k, dtype or k.dtype, is_keys=True), for_input(v, dtype or v.dtype, is_keys=False)
 
 
+def callers_codecs(k: Layout, v: Layout) -> Codecs:
+    """The codecs of pages that a caller manages, whose only scales are the caller's own."""
+    for_input = (ByteCodec if k.dtype.itemsize == 1 else Codec).for_input
+    return for_input(k, k.dtype, is_keys=True), for_input(v, v.dtype, is_keys=False)
+
+
 def arrays_of(codecs: Codecs) -> tuple[Array | None, ...]:
     """One layer's arrays, in the order of a descriptor's addresses. Absent arrays are None, and come last."""
     k, v = codecs

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import kvops
-from kvops.formats.codec import QUANTIZED, arrays_of, codecs_for
+from kvops.formats.codec import arrays_of, codecs_for
 from kvops.formats.layout import Layout, signature
-from tests.helpers import DEVICE, randn
+from tests.helpers import DEVICE, EIGHT_BITS, randn
 from tests.processes import ROOT
 
 FORMAT_NAMES = {"stored", "LARGEST", "QUANTIZED", "CENTER_DTYPE", "FP8", "int8", "float8_e4m3fn"}
@@ -23,7 +23,7 @@ def test_only_the_codec_names_a_stored_format(folder):
         assert not names & FORMAT_NAMES, path
 
 
-@pytest.mark.parametrize("dtype", [None, torch.float16, *QUANTIZED], ids=str)
+@pytest.mark.parametrize("dtype", [None, torch.float16, *EIGHT_BITS], ids=str)
 def test_both_caches_take_the_bytes_of_the_codecs_arrays(dtype):
     k, v = randn(1, 2, 64, 16), randn(1, 2, 64, 8)
     codecs = codecs_for(Layout(*signature(k)), Layout(*signature(v)), dtype)

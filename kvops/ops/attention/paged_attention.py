@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvops.devices import backend
-from kvops.formats.codec import ByteCodec, Codec
+from kvops.formats.codec import callers_codecs
 from kvops.formats.descriptor import MAX_LENGTH
 from kvops.formats.layout import Layout, Signature, signature
 from kvops.ops import checks
@@ -30,7 +30,7 @@ from kvops.ops.checks import Shaped
 from kvops.ops.copy.transfer import cached_plan, copy_into, overlaps
 from kvops.ops.forward_only import forward_only
 from kvops.ops.library import check_in_place, check_inputs, define, direct
-from kvops.ops.pages.scales import Numbers, check_scales, either, split_scales
+from kvops.ops.pages.scales import SCALED, Numbers, check_scales, either, split_scales
 from kvops.torch_internals import bump_versions
 
 
@@ -122,7 +122,7 @@ def _check(tensors: Tensors, numbers: Numbers) -> None:
     pages = ("pages", "page_size", "kv_heads", "head_dim")
     for name, x, axes, dtypes in (
         ("q", q, ("tokens", "heads", "head_dim"), DTYPES),
-        ("k_pages", k, pages, (q.dtype, *checks.FP8)),
+        ("k_pages", k, pages, (q.dtype, *SCALED)),
         ("v_pages", v, pages, (k.dtype,)),
         ("page_table", table, ("rows", "pages of a row"), INDICES),
     ):
@@ -171,9 +171,7 @@ def _plan(
     scales = k_scale or numbers[0], v_scale or numbers[1]
     table = Table(page_table, seq_lens, cu_seqlens_q, window, causal, return_lse, scales)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    codec = ByteCodec if k.dtype in checks.FP8 else Codec
-    codecs = codec.for_input(k, k.dtype, is_keys=True), codec.for_input(v, v.dtype, is_keys=False)
-    call = Call(q, k, v, codecs, sinks, scale, softcap, rows, long_keys, table)
+    call = Call(q, k, v, callers_codecs(k, v), sinks, scale, softcap, rows, long_keys, table)
     return result, RowsLaunch(call) if needs_no_schedule(call) else PagedLaunch([call]), bounds
 
 

@@ -14,6 +14,7 @@ from kvops.ops.checks import Shaped
 
 PageScale = Layout | float | None  # as a plan sees `k_scale` or `v_scale`
 Numbers = tuple[float | None, ...]  # those two, where they are numbers
+SCALED = checks.FP8  # the types of pages that take a scale
 
 
 def split_scales(k_scale: Any, v_scale: Any) -> tuple[list[torch.Tensor | None], Numbers]:
@@ -39,7 +40,7 @@ def either(tensor: Any, number: float | None) -> Any:
 def check_scales(k_pages: Shaped, v_pages: Shaped, tensors: Sequence[Any], values: Numbers) -> None:
     """Raise unless the results of `split_scales` suit the pages."""
     for name, pages, tensor, number in zip("kv", (k_pages, v_pages), tensors, values, strict=True):
-        if pages.dtype not in checks.FP8 and not (tensor is None and number in (None, 1.0)):
+        if pages.dtype not in SCALED and not (tensor is None and number in (None, 1.0)):
             raise ValueError(
                 f"{name}_scale is given, but {name}_pages is {pages.dtype}: pass None, except for fp8"
             )
