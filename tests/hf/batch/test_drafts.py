@@ -238,7 +238,9 @@ def test_between_drafting_and_checking(monkeypatch, paged_steps, event, drafts):
         elif event == "weights":
             model.lm_head.weight.copy_(model.lm_head.weight.roll(1, 0))
         elif event == "no room to check":
-            failures = fails_once(monkeypatch, Passes, "decode_runs", lambda *args: max(args[3]) > 1)
+            failures = fails_once(
+                monkeypatch, Passes, "decode_runs", lambda *args: max(args[3], default=0) > 1
+            )
         else:
             failures = fails_once(monkeypatch, sampler, "launch", lambda *args: len(args[1]) > 2)
         answers = tokens_of(drain(engine))
