@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import torch
 from transformers import GenerationConfig
 
+from kvops.devices import DEVICE_SHARE
 from kvops.graphs import capture
 from kvops.hf.api.outputs import Output, outputs_of
 from kvops.hf.api.stats import Stats, totals_of
@@ -21,7 +22,7 @@ from kvops.hf.decoding.padded_scoring import PaddedScorer
 from kvops.hf.engine.backend import PagedBackend
 from kvops.hf.engine.drafts.setting import Setting, Sources
 from kvops.hf.engine.media import OtherMedia
-from kvops.hf.engine.pages import DEVICE_SHARE, PagedCache, on_pages, settings_for
+from kvops.hf.engine.pages import PagedCache, on_pages, settings_for
 from kvops.hf.engine.prompts import PromptReader
 from kvops.hf.engine.request import Group, Request
 from kvops.hf.engine.resolver import OptionsResolver

@@ -5,11 +5,11 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+from kvops.devices import DEVICE_SHARE
 from kvops.hf.api.batch import BATCH, all_outputs
 from kvops.hf.api.engine import Mode
 from kvops.hf.api.outputs import Output
 from kvops.hf.engine.options import unsupported
-from kvops.hf.engine.pages import DEVICE_SHARE
 from kvops.hf.engine.resolver import batching_config, only_token_ids
 from kvops.hf.model import internals, ranks
 from kvops.hf.model.types import UserModel

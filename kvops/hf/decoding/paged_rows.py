@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
+from kvops.devices import UNLIMITED
 from kvops.hf.cache import attention_layers
 from kvops.hf.decoding.progress import Progress
 from kvops.hf.decoding.rows import Rows, RunnerRows
 from kvops.hf.engine.media import Image, PromptImages
 from kvops.hf.engine.options import Options
-from kvops.hf.engine.pages import UNLIMITED, Paged
+from kvops.hf.engine.pages import Paged
 from kvops.hf.engine.passes import Passes
 from kvops.hf.engine.prefixes import remember_answer
 from kvops.hf.engine.request import Request

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from transformers import PreTrainedModel
 
+from kvops.devices import DEVICE_SHARE, UNLIMITED, free_bytes
 from kvops.formats.codec import INT4
 from kvops.graphs.graph import GraphCache
 from kvops.hf.engine import enabled_cache
@@ -28,8 +29,7 @@ from kvops.ops.codec import StoredType
 from kvops.paged.engine_cache import EngineCache
 
 MAX_GRAPHS = 96  # enough for every bucket of rows and of prompt tokens, with and without a model's adapters
-DEVICE_SHARE = 0.85  # the share of free memory that pages may take; the rest is for activations
-UNLIMITED = 2**62
+IN_USE = "cache is in use by another call: finish or close that one first"
 
 
 class PagedCache:
@@ -202,20 +202,5 @@ def on_pages(model: PreTrainedModel, route: Route, settings: Settings, cleanup_s
     return paged
 
 
-def _pages_for(cache: PagedCache, shapes: Shapes) -> EngineCache:
-    """The cache's pages, replaced along with their graphs if `shapes` changed, as after a cast or a move."""
-    if cache._shapes != shapes:
-        pages = EngineCache(
-            shapes.windows, shapes.device, cache._kv_dtype, recurrent=shapes.recurrent, chunked=shapes.chunked
-        )
-        pages.set_formats(shapes.formats)
-        cache._pages, cache._graphs, cache._shapes = pages, GraphCache(MAX_GRAPHS), shapes
-    return cache._pages
-
-
-def free_bytes(device: torch.device) -> int:
-    """What the device could still give, counting the memory that torch's allocator holds idle."""
-    if device.type != "cuda":
-        return UNLIMITED
-    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + idle
+def _with_fuse(weights: Fingerprint, fuse: bool) -> Fingerprint:
+    return weights._replace(settings=weights.settings | {"fuse": bool(fuse)})
