@@ -51,6 +51,12 @@ class Buffer(NamedTuple):
         """Bytes of memory held. For a mapped buffer that is whole granules, so it may exceed the tensor."""
         return self.tensor.nbytes if self.addresses is None else self.addresses.mapped
 
+    def grows_in_place(self, capacity: int) -> bool:
+        """Whether growing to `capacity` positions would leave the buffer where it is."""
+        return (
+            self.addresses is not None and cdiv(capacity, self.run) * self.entry_bytes <= self.addresses.size
+        )
+
     def resized(self, capacity: int, first: int, length: int, *, may_map: bool) -> Buffer:
         """A buffer with room for `capacity` positions, holding this one's positions from `first` to `length`.
 
@@ -63,7 +69,7 @@ class Buffer(NamedTuple):
         if entries == len(old):
             return self
         addresses = self.addresses
-        if addresses is None or nbytes > addresses.size:
+        if not self.grows_in_place(capacity):
             worth_mapping = may_map and nbytes > SMALL_BYTES
             addresses = AddressRange.reserve(old.device, nbytes, self.share) if worth_mapping else None
         if addresses is None:
