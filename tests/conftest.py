@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from kvops import devices, kernels
 from kvops.formats.layout import Layout
-from tests import graph_stand_in, quick_interpreter
+from tests import graph_stand_in, late_lanes, quick_interpreter
 from tests.helpers import GPU
 
 if not GPU:
@@ -88,6 +88,12 @@ def seeded_and_poisoned(monkeypatch):
 def graphs_without_a_gpu(request, monkeypatch):
     if not GPU and not request.node.get_closest_marker("compiled_step"):
         graph_stand_in.install(monkeypatch)
+
+
+@pytest.fixture
+def late_copies(monkeypatch):
+    """Copies to and from the host run as late as they may, so that a missing wait shows."""
+    late_lanes.install(monkeypatch)
 
 
 @pytest.fixture

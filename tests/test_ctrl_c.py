@@ -157,6 +157,52 @@ def test_a_4_bit_cache(graphs, most, call):
     check_before_or_after(RoundedPages, PAGED_CALLS[call], Pages.contents, files=files, most=most)
 
 
+class HostedPages(Pages):
+    """Room for four pages: a live sequence's, a prefix on the device, and another that is on the host."""
+
+    def __init__(self):
+        self.cache = kvops.PagedCache(2, device=DEVICE, max_bytes=4 * 6144, host_bytes=6 * 6144)
+        self.sequences = [self.cache.sequence()]
+        self.step(self.sequences, 5)
+        for token in (1, 2):
+            self.step([sequence := self.cache.sequence()], 96 - token)
+            sequence.remember([token] * 64)
+            sequence.free()
+
+    def check(self):
+        """An interruption may lose a prefix, and never changes one."""
+        check_integrity(self.cache)
+        for token in (1, 2, 1):
+            sequence = self.cache.sequence([token] * 99)
+            for x, expected in zip(sequence.read(1), tokens(96 - token, 1), strict=True):
+                assert torch.equal(x, expected[:, :, : sequence.length])
+            sequence.free()
+        check_integrity(self.cache)
+
+
+HOSTED_CALLS = {
+    "a step that evicts": lambda x, path: x.step(x.sequences, 100),
+    "a prefix that comes back": lambda x, path: x.cache.sequence([1] * 70).free(),
+    "forget": lambda x, path: x.cache.forget(),
+    "save": lambda x, path: x.cache.save(path),
+    "load": lambda x, path: (x.cache.forget(), x.cache.load(path)),
+}
+
+
+@pytest.mark.parametrize("call", HOSTED_CALLS)
+def test_a_cache_with_host_memory(graphs, late_copies, most, tmp_path, call):
+    def check(x):
+        x.sequences[0].truncate(5)
+        x.check()
+        x.cache.load(path)
+        x.check()
+        assert [*tmp_path.iterdir()] == [path]
+
+    HostedPages().cache.save(path := tmp_path / "prefixes")
+    files = "prefixes/ host/ files/ state budget"
+    interrupt_everywhere(HostedPages, lambda x: HOSTED_CALLS[call](x, path), check, files=files, most=most)
+
+
 def test_a_paged_caches_first_step(graphs, most):
     files = "state step.py pool budget"
     check_before_or_after(

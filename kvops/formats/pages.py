@@ -72,6 +72,23 @@ class PageFormat(NamedTuple):
     def page_bytes(self) -> int:
         return self.offsets[-1]
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some bytes of a page belong to no array."""
+        return self.page_bytes > sum(array.nbytes(PAGE_SIZE) for array in arrays_of(self.codecs) if array)
+
+    def written(self, page: torch.Tensor, tokens: int) -> torch.Tensor:
+        """A copy of a `page`, uint8 [page_bytes], with zeros for all that is not of its first `tokens`."""
+        result = torch.zeros_like(page)
+        for side, codec in enumerate(self.codecs):
+            by_token = True, not codec.by_channel, False  # for the data, the scales and the centers
+            arrays = zip(self.views(result[None], side), self.views(page[None], side), by_token, strict=True)
+            for target, source, is_by_token in arrays:
+                if target is not None and source is not None:
+                    kept = source.shape[2] // PAGE_SIZE * tokens if is_by_token else None
+                    target[:, :, :kept] = source[:, :, :kept]
+        return result
+
     def widened(self) -> "PageFormat":
         """The format of a dequantized copy."""
         return self._replace(codecs=(self.codecs[0].widened(), self.codecs[1].widened()))

@@ -81,6 +81,12 @@ class ConvolutionFormat(NamedTuple):
         """The ring in a slot's raw memory, uint8 [page_bytes]."""
         return _typed(slot, (self.ring, self.channels), self.dtype)
 
+    def written(self, slot: torch.Tensor, length: int) -> torch.Tensor:
+        """A copy of a `slot`, with zeros for all that a sequence of `length` tokens does not read again."""
+        result, kept = torch.zeros_like(slot), places(max(length - self.width, 0), length, self.ring)
+        self.view(result)[kept] = self.view(slot)[kept]
+        return result
+
 
 class ScanSlot(NamedTuple):
     """The arrays in a scan's slot: its matrices as of an earlier token, and a log of the tokens since.
@@ -123,6 +129,16 @@ class ScanFormat(NamedTuple):
         arrays = zip(self.starts(), self._arrays(), strict=False)
         return ScanSlot._make(_typed(slot[start:], *array) for start, array in arrays)
 
+    def written(self, slot: torch.Tensor, length: int) -> torch.Tensor:
+        """A copy of a `slot`, with zeros for all that a sequence of `length` tokens does not read again."""
+        result = torch.zeros_like(slot)
+        target, source = self.view(result), self.view(slot)
+        target.state[:], target.folded[:] = source.state, source.folded
+        logged = places(int(source.folded.min()), length, LOG_TOKENS)
+        for to, log in zip(target[2:], source[2:], strict=True):
+            to[:, logged] = log[:, logged]
+        return result
+
     def _arrays(self) -> ScanSlot:
         """Each array's shape and type."""
         return ScanSlot(
@@ -135,6 +151,11 @@ class ScanFormat(NamedTuple):
 
 
 StateFormat = ConvolutionFormat | ScanFormat
+
+
+def places(start: int, stop: int, size: int) -> list[int]:
+    """Where the positions from `start` to `stop` lie in a ring of `size`."""
+    return [position % size for position in range(start, stop)]
 
 
 def _typed(memory: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -10,8 +10,9 @@ import torch
 
 from kvops.formats.pages import MAX_PAGES
 from kvops.interrupts import complete
+from kvops.paged.host.pages import HostPages
 from kvops.paged.pool import Format, Layer, Pool
-from kvops.paged.prefixes import PrefixIndex
+from kvops.paged.prefixes.levels import Levels
 from kvops.paged.table import Demand, Moves, PageTable
 
 IDLE = 1 / 4  # a pool with more than this share free shrinks before any prefix is evicted
@@ -23,10 +24,14 @@ class Budget:
     Throughout, `needs[i]` is the number of free pages that the step needs in pool `i`.
     """
 
-    def __init__(self, pools: Sequence[Pool], prefixes: PrefixIndex, max_bytes: int | None) -> None:
+    def __init__(self, pools: Sequence[Pool], prefixes: Levels, max_bytes: int | None) -> None:
         self._pools, self._prefixes = pools, prefixes
         self.max_bytes = 2**63 if max_bytes is None else max_bytes
         self.prefix_bytes = 2**63  # from this size on, unused prefixes are evicted before a pool grows
+
+    @property
+    def host(self) -> HostPages:
+        return self._prefixes.host
 
     def admit(self, pool: Pool, layer: Layer, format: Format) -> None:
         """Allocate a layer's pages once its first append has shown their format, if `max_bytes` allows."""
@@ -68,9 +73,19 @@ class Budget:
             self._grow(least, None)
         return True
 
-    def release(self) -> None:
-        """Evict every prefix, and shrink each pool to the pages of live sequences."""
-        self._prefixes.forget()
+    def find_pages(self, needs: Sequence[int]) -> None:
+        """`make_room` for pages that belong to no step."""
+        self.make_room([Demand([], [], pages, pages) for pages in needs], 0)
+        if self._lacks_pages(needs):
+            raise torch.OutOfMemoryError(
+                f"a PagedCache has no room for more pages: max_bytes is {self.max_bytes}"
+            )
+
+    def release(self, keeps_prefixes: bool) -> None:
+        """Shrink each pool to the pages of live sequences. If it `keeps_prefixes`, those move to the host."""
+        if not keeps_prefixes:
+            self._prefixes.forget()
+        self._prefixes.evict(lambda: False)
         for pool in self._pools:
             self._shrink(pool, pool.table.used)
 
@@ -114,6 +129,8 @@ class Budget:
                 pages = min(pages, left // pool.page_bytes, MAX_PAGES - capacity)
                 left -= pages * pool.page_bytes
             if pages:
+                if not pool.grows_in_place(capacity + pages):
+                    self.host.wait_for_all()
                 pool.grow(capacity + pages)
 
     def _idle(self, needs: Sequence[int], share: float) -> list[tuple[Pool, int]]:
@@ -130,6 +147,7 @@ class Budget:
 
     def _shrink(self, pool: Pool, capacity: int) -> None:
         """Compact a pool's pages into its first `capacity`, and free the rest of its memory."""
+        self.host.wait_for_all()
         moves = pool.table.compaction(capacity)
         pool.copy_pages(moves)
         complete(self._renumber, pool.table, moves, capacity)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from kvops.formats.layout import round_up
+from kvops.formats.recurrent import StateFormat
 from kvops.graphs.replay import Replayable
+from kvops.memory.host import HostMemory
 from kvops.ops import checks
 from kvops.ops.attention.attention import OptionalTensor, check_scale_and_softcap, given
 from kvops.ops.checks import integer
@@ -17,10 +20,13 @@ from kvops.ops.codec import StoredType, stored_dtype
 from kvops.ops.forward_only import forward_only
 from kvops.ops.library import check_inputs, direct, wants_gradient
 from kvops.paged import operators
+from kvops.paged.files import loading, saving
+from kvops.paged.files.archive import opened
 from kvops.paged.four_bits.step import RoundingStep
+from kvops.paged.pool import Format
 from kvops.paged.segments import Mask
 from kvops.paged.sequence import PagedSequence, rows_of, token_ids
-from kvops.paged.state import State
+from kvops.paged.state import State, default_device
 from kvops.paged.step import Step
 
 MAX_STEP_TOKENS = 2**24
@@ -39,6 +45,7 @@ class PagedCache:
         dtype: the stored type, or its name. `torch.int8` and `torch.float8_e4m3fn` keep a scale for each
             vector. `torch.int4` rounds all but a sequence's first page and its last two, except in a window.
         max_bytes: the most that its pages may take, remembered prefixes included.
+        host_bytes: the most pinned host memory for the prefixes that the device gives up.
     """
 
     def __init__(
@@ -49,14 +56,18 @@ class PagedCache:
         window: int | Sequence[int | None] | None = None,
         dtype: StoredType = None,
         max_bytes: int | None = None,
+        host_bytes: int = 0,
     ) -> None:
         layers = integer("layers", layers, 1)
+        host_bytes = integer("host_bytes", host_bytes, 0)
         windows = _broadcast_to_list("window", window, layers, "layers")
+        device = None if device is None else torch.empty(0, device=device).device  # with its index
         self._state = State(
             [None if each is None else integer("window", each, 1) for each in windows],
-            None if device is None else torch.empty(0, device=device).device,  # with its index
+            device,
             stored_dtype(dtype),
             None if max_bytes is None else integer("max_bytes", max_bytes, 0),
+            HostMemory(host_bytes, device or default_device()) if host_bytes else None,
         )
         self._v_dims = [0] * layers  # for torch.compile, which cannot trace into the layers
         # Once an appended tensor has required grad, results depend on this marker, so a backward pass
@@ -76,7 +87,8 @@ class PagedCache:
         """
         state = self._state.on_host("PagedCache.sequence")
         ids = token_ids(() if tokens is None else tokens)
-        return PagedSequence(state, lambda: state.prefixes.match(ids))
+        state.bring_in(ids, lambda length: True)
+        return PagedSequence(state, lambda: state.prefixes.match(ids, lambda length: True))
 
     def step(
         self,
@@ -195,17 +207,58 @@ class PagedCache:
         state = self._state.on_host("PagedCache.used_bytes")
         return sum(pool.table.used * pool.page_bytes for pool in state.pools)
 
+    @property
+    def host_nbytes(self) -> int:
+        """Bytes of the prefixes' pages that the host holds."""
+        return self._state.budget.host.nbytes
+
     def forget(self) -> None:
-        """Drop every remembered prefix. Live sequences keep their tokens."""
+        """Drop every remembered prefix, on the host too. Live sequences keep their tokens."""
         state = self._state.on_host("PagedCache.forget")
-        state.run_idempotent(state.prefixes.forget)
+        state.run_idempotent(state.prefixes.levels.forget)
 
     def release(self) -> None:
         """Forget all prefixes, and free the memory that live sequences do not need. Graphs stay valid."""
-        state = self._state.on_host("PagedCache.release")
+        state = self._between_steps("release")
+        state.run_idempotent(state.budget.release, False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all that is remembered to one file. If that fails, a file that was at `path` is as it was."""
+        saving.save(self._between_steps("save"), path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Remember a file's prefixes too, as many as fit. A cache with no step yet takes the file's shapes.
+
+        A damaged file, or one of another shape or type of cache, is a ValueError that changes nothing.
+        """
+        state = self._between_steps("load")
+        with opened(path) as archive:
+            formats, chunks = loading.checked(state, archive)
+            if chunks:
+                if not state.is_formatted:
+                    self._set_formats(formats)
+                loading.load(state, archive, chunks)
+
+    def _between_steps(self, what: str) -> State:
+        state = self._state.on_host(f"PagedCache.{what}")
         if state.step is not None:
-            raise RuntimeError("a PagedCache cannot release its memory during a step")
-        state.run_idempotent(state.budget.release)
+            raise RuntimeError(f"a PagedCache cannot {what} during a step")
+        return state
+
+    def _set_formats(self, formats: Sequence[Format]) -> None:
+        """Give the layers their shapes, in a step of no tokens."""
+        state = self._state
+        with self.step([]):
+            for i, format in enumerate(formats):
+                if isinstance(format, StateFormat):
+                    state.budget.admit(state.pools[-1], state.layers[i], format)
+                    state.open_step("_set_formats").appended.add(i)
+                else:
+                    k, v = (
+                        torch.empty(1, x.heads, 0, x.dim, dtype=x.read_dtype, device=state.device)
+                        for x in format.codecs
+                    )
+                    self.append(i, k, v)
 
     def __replayable__(self) -> Replayable:
         return self._state

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from kvops.formats.layout import cdiv
 from kvops.formats.pages import PAGE_SIZE
-from kvops.formats.recurrent import StateFormat
+from kvops.memory.host import HostMemory
 from kvops.ops.recurrent.recurrent import Convolution, Scan, read_state
 from kvops.paged import operators
 from kvops.paged.cache import PagedCache
+from kvops.paged.files import loading, saving
+from kvops.paged.files.archive import Archive
 from kvops.paged.four_bits.tables import EXACT
+from kvops.paged.host.pages import HostPages
 from kvops.paged.pool import Format
 from kvops.paged.segments import Mask
 from kvops.paged.sequence import PagedSequence
@@ -41,9 +46,10 @@ class EngineCache(PagedCache):
         *,
         recurrent: int = 0,
         chunked: bool = False,
+        host_memory: HostMemory | None = None,
     ) -> None:
         super().__init__(len(windows), window=windows, device=device, dtype=dtype)
-        self._state = State(windows, device, dtype, None, recurrent, chunked)
+        self._state = State(windows, device, dtype, None, host_memory, recurrent, chunked)
         self.is_recurrent = recurrent > 0
 
     def step(
@@ -59,22 +65,11 @@ class EngineCache(PagedCache):
 
     def formats(self) -> Formats:
         """The format that most of each layer's tokens are in. `set_formats` takes those of a plain cache."""
-        return tuple((layer.rounded or layer).format for layer in self._state.layers)
+        return self._state.formats()
 
     def set_formats(self, formats: Formats) -> None:
         """Give the layers another cache's shapes, so that a page's size is known before the first token."""
-        state = self._state
-        with self.step([]):
-            for i, format in enumerate(formats):
-                if isinstance(format, StateFormat):
-                    state.budget.admit(state.pools[-1], state.layers[i], format)
-                    state.open_step("set_formats").appended.add(i)
-                else:
-                    k, v = (
-                        torch.empty(1, x.heads, 0, x.dim, dtype=x.read_dtype, device=format.device)
-                        for x in format.codecs
-                    )
-                    self.append(i, k, v)
+        self._set_formats(formats)
 
     def advance(self, layer: int, operation: Convolution | Scan) -> torch.Tensor:
         """Run the step's tokens through a recurrent layer. A prompt's update cannot be undone."""
@@ -131,9 +126,36 @@ class EngineCache(PagedCache):
         return pages * state.pools[EXACT].page_bytes if state.rounding_layers else 0
 
     def sequence_from(self, tokens: array[int], may_end_at: Callable[[int], bool]) -> PagedSequence:
-        """As `sequence(tokens)`, but it matches only a prefix whose length `may_end_at` accepts."""
+        """As `sequence(tokens)`, but from a prefix on the device, whose length `may_end_at` accepts."""
         state = self._state.on_host("PagedCache.sequence")
         return PagedSequence(state, lambda: state.prefixes.match(tokens, may_end_at))
+
+    @property
+    def host(self) -> HostPages:
+        return self._state.budget.host
+
+    def bring_in(self, tokens: array[int], may_end_at: Callable[[int], bool]) -> int:
+        """Start to copy a longer prefix from the host, for `sequence_from`. Returns its bytes, or 0."""
+        return self._state.bring_in(tokens, may_end_at)
+
+    def is_on_host(self, tokens: array[int], may_end_at: Callable[[int], bool]) -> bool:
+        """Whether `bring_in` would have something to copy."""
+        return bool(self._state.prefixes.to_bring_in(tokens, may_end_at)[1])
+
+    def move_to_host(self) -> None:
+        """As `release`, but the host keeps the prefixes that it has room for."""
+        self._state.run_idempotent(self._state.budget.release, True)
+
+    def check_file(self, archive: Archive) -> loading.Chunks:
+        """The entries of a file of prefixes. Raises a ValueError unless it is of a cache like this one."""
+        return loading.checked(self._state, archive)[1]
+
+    def add_file(self, archive: Archive, chunks: loading.Chunks) -> None:
+        loading.load(self._state, archive, chunks)
+
+    def save_as(self, path: str | os.PathLike[str], model: Any) -> None:
+        """`save`, with JSON that says which model made the prefixes."""
+        saving.save(self._state, path, model)
 
     def remember_exactly(self, sequence: PagedSequence, tokens: array[int]) -> None:
         """As `sequence.remember`, but with a partial last page, and with a checkpoint of recurrent state."""

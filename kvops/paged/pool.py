@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,14 @@ class Pool:
     @property
     def nbytes(self) -> int:
         return sum(layer.buffer.nbytes for layer in self._formatted)
+
+    @functools.cached_property
+    def has_gaps(self) -> bool:
+        """Whether a full page has bytes that are never written. The layers must have their formats."""
+        return any(layer.format.has_gaps for layer in self.layers)
+
+    def grows_in_place(self, capacity: int) -> bool:
+        return all(layer.buffer.grows_in_place(capacity) for layer in self._formatted)
 
     def headroom(self, capacity: int) -> int:
         """Pages to add beyond `capacity`, to amortize the next growth. Growing by mapping needs fewer."""

@@ -92,6 +92,7 @@ class PagedSequence:
         held = state.layers[index] if state.layers else None
         if held is None or (format := held.format) is None:
             raise RuntimeError(f"layer {index} has no shape yet: it takes one from its first append")
+        state.budget.host.wait_for_all()
         if held.rounded is None:
             k, v = layers.read(held, row, max(row.length - (table.window or row.length), 0), row.length)
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,7 +13,9 @@ import torch
 
 from kvops.formats.codec import INT4
 from kvops.formats.layout import signature
+from kvops.formats.pages import PageFormat
 from kvops.graphs.replay import Uses, recorded_uses, recording, scratch
+from kvops.memory.host import HostMemory
 from kvops.ops.attention.attention import OptionalTensor
 from kvops.ops.attention.paged_plan import Schedules
 from kvops.ops.checks import integer
@@ -24,8 +27,9 @@ from kvops.paged.budget import Budget
 from kvops.paged.four_bits.rounding import round_pages
 from kvops.paged.four_bits.step import RoundingStep
 from kvops.paged.four_bits.tables import EXACT, ROUNDED, ExactTable, RoundedTable
-from kvops.paged.pool import Layer, Pool
-from kvops.paged.prefixes import PrefixIndex
+from kvops.paged.host.pages import HostPages
+from kvops.paged.pool import Format, Layer, Pool
+from kvops.paged.prefixes.index import MayEndAt, PrefixIndex
 from kvops.paged.slots import SlotTable
 from kvops.paged.step import Step
 from kvops.paged.table import PageTable, Row
@@ -51,6 +55,7 @@ class State:
         device: torch.device | None,
         dtype: torch.dtype | None,
         max_bytes: int | None,
+        host_memory: HostMemory | None,
         recurrent: int = 0,
         chunked: bool = False,
     ) -> None:
@@ -78,8 +83,9 @@ class State:
         self._rows_of: dict[weakref.ref[Any], list[Row]] = {}  # by sequence, one for each table
         # The garbage collector may run in the middle of any change, so it only queues sequences here.
         self._collected: deque[weakref.ref[Any]] = deque()
-        self._given_device, self._dtype, self._max_bytes = device, dtype, max_bytes
-        self._formatted = False  # whether a step has been committed, so that every layer has its format
+        self._given_device, self.dtype, self._max_bytes = device, dtype, max_bytes
+        self._host_memory = host_memory
+        self.is_formatted = False  # whether a step has been committed, so that every layer has its format
         self._set_pools(None)
 
     def _set_pools(self, device: torch.device | None) -> None:
@@ -90,7 +96,12 @@ class State:
         self.layers: list[Layer] = [next(in_order[t]) for t in self.table_of if pools]
         for i in sorted(self.rounding_layers) if pools else ():
             self.layers[i].rounded = next(in_order[ROUNDED])
-        self.device, self.pools, self.budget = device, pools, Budget(pools, self.prefixes, self._max_bytes)
+        self.prefixes.levels.host = HostPages(self._host_memory, pools)
+        self.device, self.pools, self.budget = (
+            device,
+            pools,
+            Budget(pools, self.prefixes.levels, self._max_bytes),
+        )
         self.anchor = [pool.descriptors for pool in pools]
 
     def on_host(self, what: str) -> State:
@@ -112,6 +123,42 @@ class State:
         if not 0 <= layer < self.attending:
             raise IndexError(f"layer is {layer}: expected 0 to {self.attending - 1}")
         return layer
+
+    def formats(self) -> Sequence[Format]:
+        """The format that most of each layer's tokens are in."""
+        return tuple((layer.rounded or layer).format for layer in self.layers)
+
+    def page_bytes(self, formats: Sequence[Format]) -> list[int]:
+        """The size of each table's pages, were the layers to have these `formats`."""
+        sizes = [0] * len(self.tables)
+        for i, (t, format) in enumerate(zip(self.table_of, formats, strict=True)):
+            if i in self.rounding_layers and isinstance(format, PageFormat):
+                sizes[ROUNDED], format = sizes[ROUNDED] + format.page_bytes, format.widened()
+            sizes[t] += format.page_bytes
+        return sizes
+
+    def bring_in(self, tokens: array[int], may_end_at: MayEndAt) -> int:
+        """Queue the copies that put the longest prefix of `tokens` on the device. Returns their bytes.
+
+        It does nothing if the device has no room, or during a step, when no pool may change.
+        """
+        path, wanted = self.prefixes.to_bring_in(tokens, may_end_at)
+        if not wanted or self.step is not None:
+            return 0
+        levels, needs = self.prefixes.levels, Counter(t for _, t in wanted)
+        try:
+            levels.set_aside(path)
+            self.budget.find_pages([needs[t] for t in range(len(self.tables))])
+            for node in path:
+                node.on_device = True
+            levels.bring_in(wanted)
+            levels.put_back()
+        except BaseException as error:
+            self.rebuild_refcounts()
+            if not isinstance(error, torch.OutOfMemoryError):
+                raise
+            return 0
+        return sum(self.pools[t].page_bytes * pages for t, pages in needs.items())
 
     def add_sequence(self, sequence: object, rows: list[Row]) -> None:
         """Register `sequence` as the owner of `rows`, which are freed when it is garbage-collected."""
@@ -148,11 +195,13 @@ class State:
         The sequences' rows and the prefix trie are the truth. Refcounts, free lists, the LRU order and the
         descriptors are derived from them again.
         """
-        self.prefixes.rebuild_eviction_order()
+        self.prefixes.rebuild()
         for t, table in enumerate(self.tables):
             rows = [rows[t] for rows in self._rows_of.values() if rows]
             held = [] if self.step is None else [page for _, page in self.step.copied[t]]
-            table.recount(rows, held, self.prefixes.pages_in(table), table.capacity if self.pools else 0)
+            table.recount(
+                rows, held, self.prefixes.levels.pages_in(table), table.capacity if self.pools else 0
+            )
         for pool in self.pools:
             pool.write_descriptors()
 
@@ -161,7 +210,7 @@ class State:
         """Open `step` for the block: reserve its pages, then commit it, or after any exception undo it."""
         try:
             if self.device is None:
-                self._set_pools(self._given_device or _default_device())
+                self._set_pools(self._given_device or default_device())
             step.begin(self.pools, self.budget)
             self.step, self.stepping_sequences = step, set(sequences)
             yield
@@ -171,11 +220,11 @@ class State:
                     f"the step ended with no append to layers {missing}, and is taken back"
                 )
             step.commit()
-            self.step, self.stepping_sequences, self._formatted = None, set(), True
+            self.step, self.stepping_sequences, self.is_formatted = None, set(), True
         except BaseException:
             step.undo()
             self.step, self.stepping_sequences = None, set()
-            if not self._formatted:
+            if not self.is_formatted:
                 self._set_pools(None)
             self.rebuild_refcounts()
             raise
@@ -284,7 +333,7 @@ class State:
         """
         assert self.device is not None
         device = self.device if self._given_device or step.appended else k.device
-        format = layers.format_of(k, v, self._dtype, device)
+        format = layers.format_of(k, v, self.dtype, device)
         rounded = layers.format_of(k, v, INT4, device) if index in self.rounding_layers else None
         layers.plan_append(format, signature(k), signature(v), step.tokens)  # raises before any change
         if device != self.device:
@@ -341,7 +390,7 @@ class State:
         self.open_step("graphed").appended.update(index for what, index in uses if what == APPEND)
 
 
-def _default_device() -> torch.device:
+def default_device() -> torch.device:
     """The device that `positions` uses in a first step, until the first append shows the real one."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())

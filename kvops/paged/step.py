@@ -51,6 +51,9 @@ class Step:
             demands = self._demands()
         self._reserve(demands)
         for t, pool in enumerate(pools):
+            if budget.host.is_copying:
+                originals = [page for page, _ in self._moves[t]]
+                budget.host.wait_for(t, [originals, *(row.pages[row.first :] for row in self.rows[t])])
             if not isinstance(pool.table, SlotTable):
                 pool.copy_pages(self._moves[t])
             self._describe(t, demands[t])

@@ -27,7 +27,8 @@ def check_integrity(cache):
     """Also fills the free pages with NaN."""
     state = cache._state.on_host("a test")
     state.prefixes.check()
-    for pool in state.pools:
+    for t, pool in enumerate(state.pools):
+        state.budget.host.wait_for(t, [pool.table._free])
         for layer in pool.layers:
             assert len(layer.buffer.tensor) >= pool.table.capacity
             layer.buffer.tensor[pool.table._free] = 0xFF

@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+import tempfile
+from array import array
 from collections import Counter
 
 import pytest
@@ -19,6 +21,24 @@ SETUPS = {
     "int4": {"layers": [FULL, WINDOW], "dtype": INT4, "given": torch.bfloat16},
     "full pools in int4": {"layers": [FULL], "dtype": INT4, "max_bytes": 18 * PAGE * 192},
     "full pool": {"layers": [FULL], "dtype": torch.float16, "max_bytes": 12 * PAGE * 96},
+    "full pool and host": {"layers": [FULL], "max_bytes": 12 * PAGE * 192, "host_bytes": 9 * PAGE * 192},
+    "full pools and host": {
+        "layers": [SHORT_WINDOW, FULL],
+        "max_bytes": 26 * PAGE * 224,
+        "host_bytes": 40 * PAGE * 224,
+    },
+    "full pool and host in int8": {
+        "layers": [FULL],
+        "dtype": INT8,
+        "max_bytes": 12 * PAGE * 66,
+        "host_bytes": 2**17,
+    },
+    "full pools and host in int4": {
+        "layers": [FULL],
+        "dtype": INT4,
+        "max_bytes": 18 * PAGE * 192,
+        "host_bytes": 2**16,
+    },
     "full pools": {"layers": [SHORT_WINDOW, FULL], "max_bytes": 26 * PAGE * 224},
 }
 
@@ -35,8 +55,18 @@ class History:
         return [self.random.randrange(50) for _ in range(count)]
 
     def begin(self):
-        tokens = self.random.choice(self.remembered[-3:]) + self.ids(self.random.choice([0, 0, 40]))
+        cache = self.model.cache
+        recent = self.remembered[-12 if cache.host_nbytes else -3 :]
+        tokens = self.random.choice(recent) + self.ids(self.random.choice([0, 0, 40]))
+        on_host = cache._state.prefixes.to_bring_in(array("q", tokens), lambda length: True)[1]
         self.happened["prefix hit"] += self.model.sequence(tokens).length > 0
+        self.happened["host hit"] += bool(on_host) and all(node.held[t] for node, t in on_host)
+
+    def reload(self):
+        with tempfile.TemporaryDirectory() as folder:
+            self.model.cache.save(f"{folder}/prefixes")
+            self.random.choice([self.model.cache.release, self.step, self.begin])()
+            self.model.cache.load(f"{folder}/prefixes")
 
     def step(self, fail=None):
         sizes = self.random.choice([[1], [1, 1, 0, 2, 5], [1, 31, 32, 70, 130]])
@@ -94,6 +124,8 @@ class History:
     def run(self, operations, max_bytes):
         weights = {self.step: 10, self.begin: 3, self.fork: 3, self.remember: 3, self.truncate: 2}
         weights |= {self.failed_step: 1.5, self.shrink_to_table: 0.5, self.decode: 1}
+        if self.model.cache._state.budget.host.capacity:
+            weights |= {self.reload: 1, self.begin: 6, self.remember: 6, self.shrink_to_table: 0.1}
         for _ in range(operations):
             weights[self.free] = len(self.model.tokens) ** 2 / 12
             self.random.choices(list(weights), list(weights.values()))[
@@ -101,6 +133,7 @@ class History:
             ]() if self.model.tokens else self.begin()
             self.greatest = {each: max(self.greatest.get(each, 0), each.length) for each in self.model.tokens}
             self.model.check()
+            assert self.model.cache.host_nbytes <= self.model.cache._state.budget.host.capacity
             assert self.model.cache.used_bytes <= self.model.cache.nbytes <= (max_bytes or 2**40)
 
 
@@ -113,15 +146,16 @@ def run_history(setup, operations, seed=0, graphs=False):
         history.model.free(sequence)
     assert history.model.cache.used_bytes == 0
     history.model.cache.release()
-    assert history.model.cache.nbytes == 0
+    assert history.model.cache.nbytes == history.model.cache.host_nbytes == 0
     return +history.happened
 
 
 @pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize("operations", mostly_slow([100, 400]))
-def test_random_histories_on_torch(request, use_backend, setup, operations):
+def test_random_histories_on_torch(request, use_backend, late_copies, setup, operations):
     use_backend("torch") if GPU else request.getfixturevalue("graphs")
     expected = {"prefix hit", "failed step"} | ({"full pool"} if "pool" in setup else set())
+    expected |= {"host hit"} if "host" in setup else set()
     happened = set(run_history(setup, operations, graphs=operations < 400 and not GPU))
     assert happened == expected if operations == 400 else happened
 
@@ -131,7 +165,7 @@ def test_random_histories_on_torch(request, use_backend, setup, operations):
     "graphs", [True, pytest.param(False, marks=pytest.mark.gpu)], ids=["graphs", "eager"]
 )
 @pytest.mark.slow
-def test_random_histories_on_kernels(on_kernels, setup, graphs):
+def test_random_histories_on_kernels(on_kernels, late_copies, setup, graphs):
     assert run_history(setup, 400 if GPU else 60, seed=1, graphs=graphs)
 
 

@@ -27,6 +27,7 @@ from kvops.formats.recurrent import (
     Pieces,
     ScanFormat,
     StateFormat,
+    places,
 )
 from kvops.ops.copy.transfer import cached_plan
 from kvops.ops.recurrent import reference
@@ -67,7 +68,7 @@ class Convolution(NamedTuple):
         x, ring = self.x[piece.first :][: piece.left], self.format().view(slot)
         before = reference.last_inputs(ring, piece.position, self.weight.shape[1] - 1)
         end, kept = piece.position + len(x), x[-len(ring) :]
-        ring[reference.places(end - len(kept), end, len(ring))] = kept
+        ring[places(end - len(kept), end, len(ring))] = kept
         return reference.convolve(x, before, *self[1:])
 
 
@@ -132,7 +133,7 @@ class Scan(NamedTuple):
             held.state[:], held.folded[:] = state, end
         else:
             for ring, x in ((held.updates, u), (held.decays, g), (held.keys, k)):
-                ring[:, reference.places(piece.position, end, LOG_TOKENS)] = x.transpose(0, 1).to(ring.dtype)
+                ring[:, places(piece.position, end, LOG_TOKENS)] = x.transpose(0, 1).to(ring.dtype)
         return y
 
 

@@ -5,7 +5,7 @@ Nothing here checks an argument.
 
 import torch
 
-from kvops.formats.recurrent import LOG_TOKENS, ScanSlot
+from kvops.formats.recurrent import LOG_TOKENS, ScanSlot, places
 
 
 def convolve(
@@ -33,11 +33,6 @@ def state_after(slot: ScanSlot, length: int) -> torch.Tensor:
     )
     added = (slot.updates[:, logged] * weights[:, 1:])[..., None] * keys[:, :, None]
     return slot.state * weights[:, :1] + added.sum(1)  # a matmul might round to TF32, or under autocast
-
-
-def places(start: int, stop: int, size: int) -> list[int]:
-    """Where the positions from `start` to `stop` lie in a ring of `size`."""
-    return [position % size for position in range(start, stop)]
 
 
 def selective_scan(

@@ -88,8 +88,8 @@ class RoundingStep(Step):
         That changes nothing that the sequences hold, so `undo` leaves it.
         """
         exact, rounded = self._tables[: ROUNDED + 1]
-        needs = [len(pairs) * (table is exact) for table in self._tables]
-        budget.make_room([Demand([], [], pages, pages) for pages in needs], len(pairs))
+        budget.find_pages([len(pairs) * (table is exact) for table in self._tables])
+        budget.host.wait_for_all()
         moves = [(row.pages[-1], exact.allocate()) for _, row in pairs]
         widen_into(pools[EXACT], pools[ROUNDED], moves)
         kept = [len(row.pages) - 1 for _, row in pairs]
