@@ -49,6 +49,23 @@ NOT_FOR_FORWARD = {
     "_output_capturing_hooks_installed",
     "rope_deltas",  # M-RoPE's, new for each prompt. Read only by a forward that is given no positions
 }
+# Attributes of modules and configs that differ between copies of one model, and change no key or value.
+NOT_FOR_KEYS = {
+    *NOT_FOR_FORWARD,
+    *("training", "gradient_checkpointing", "_gradient_checkpointing_func", "compute_type_is_set"),
+    *(
+        "_name_or_path",
+        "_commit_hash",
+        "transformers_version",
+        "architectures",
+        "model_type",
+        "dtype",
+        "use_cache",
+    ),
+    *("_attn_implementation_internal", "_attn_implementation_autoset", "_experts_implementation_internal"),
+    *("_output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id", "initializer_range"),
+}
 # Inputs whose last axis is the tokens.
 _PER_TOKEN = (
     "input_ids",
@@ -193,6 +210,11 @@ def is_dummy_layer(cache_layer: Any) -> bool:
 def is_kvops_hook(hook: Any) -> bool:
     """Whether kvops itself registered this module hook."""
     return str(getattr(hook, "__module__", None)).startswith("kvops.")
+
+
+def is_wrapped_function(module: torch.nn.Module) -> bool:
+    """Whether this is the `kernels` library's module around a function, which `eval()` does not reach."""
+    return type(module).__qualname__.startswith("_create_func_module.")
 
 
 def is_inert(hook: Any) -> bool:

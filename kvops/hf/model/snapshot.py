@@ -23,7 +23,7 @@ from transformers import PreTrainedModel
 from kvops import torch_internals
 from kvops.hf.model import eval_mode
 from kvops.hf.model.call_graph import Source, call_graph, is_followed, is_library_code, wrapped_by
-from kvops.hf.model.internals import NOT_FOR_FORWARD, experts_back_end, is_inert
+from kvops.hf.model.internals import NOT_FOR_FORWARD, experts_back_end, is_inert, is_wrapped_function
 from kvops.hf.model.marks import is_marked
 from kvops.hf.model.origins import from_library
 from kvops.hf.model.wrappers import is_untested_adapter, with_adapters_listed
@@ -45,6 +45,7 @@ class Snapshot:
 
     Attributes:
         facts: the hashable description. Equal facts mean the same code, settings and tensor addresses.
+        structure, modes, settings: the parts of `facts`. `modes` says which modules are in train mode.
         foreign: the functions and objects whose code is no known library's. The walk does not enter them.
         stock: whether there is no foreign code.
         untrusted: a fallback reason that names the first foreign code not marked `replayable`, or None.
@@ -52,7 +53,9 @@ class Snapshot:
         tensors: the tensors that were found on `device`.
     """
 
-    def __init__(self, roots: list[Any], device: torch.device | None = None) -> None:
+    def __init__(
+        self, roots: list[Any], device: torch.device | None = None, settings: tuple[str, ...] = ()
+    ) -> None:
         self.complete, self._device = True, device
         self._follows_mode = not eval_mode.is_on()
         self.foreign: list[Any] = []
@@ -60,6 +63,7 @@ class Snapshot:
         self.tensors: list[torch.Tensor] = []
         self._instances: dict[type, list[Any]] = defaultdict(list)
         self._sources: set[Source] = set()
+        self._modes: list[bool] = []
         # Where things were found, so that `untouched` can check them without walking the objects again.
         self._tables: list[dict[Any, Any]] = []
         self._empty_tables: list[dict[Any, Any]] = []
@@ -69,7 +73,8 @@ class Snapshot:
         facts = self._describe(roots)
         self._code = call_graph(frozenset(self._instances), frozenset(self._sources))
         self._record_foreign_code()
-        self.facts = *facts, self._code.facts
+        self.structure, self.modes, self.settings = (*facts, self._code.facts), tuple(self._modes), settings
+        self.facts = self.structure, self.modes, settings
         self._numbers, self._contents = self._current_state()
         self._storages = set(map(torch.Tensor.untyped_storage, self.tensors))
         self.stock = not self.foreign
@@ -133,7 +138,7 @@ class Snapshot:
         return tuple(key if type(key) in _PLAIN else id(key) for key in table)
 
     def _describe_module(self, module: torch.nn.Module, pending: list[Any]) -> tuple[Any, ...]:
-        """Return a module's attribute names, plain values and mode, and queue its other parts in `pending`.
+        """Return a module's attribute names and plain values, note its mode, and queue its other parts.
 
         Modules have this fast path since a model has thousands, and most of torch's tables in each are empty.
         """
@@ -155,7 +160,10 @@ class Snapshot:
             else:
                 names += table
                 pending += table.values()
-        return tuple(names), plain and values, self._follows_mode and state.get("training")
+        self._modes.append(
+            self._follows_mode and bool(state.get("training")) and not is_wrapped_function(module)
+        )
+        return tuple(names), plain and values
 
     def _describe_tensor(self, x: torch.Tensor) -> Any:
         """Return a tensor's address and layout, which a graph fixes. Its values are no part of the fact."""
@@ -248,8 +256,8 @@ class Snapshot:
 
 def of_model(model: PreTrainedModel, device: torch.device) -> Snapshot:
     """A snapshot of the model, and of the global hooks, functions and settings that affect its forward."""
-    roots = [model, experts_back_end(model), torch_internals.global_hooks(), _torch_settings()]
-    snapshot = Snapshot(roots, device)
+    roots = [model, experts_back_end(model), torch_internals.global_hooks()]
+    snapshot = Snapshot(roots, device, tuple(map(str, _torch_settings())))
     snapshot.complete &= not torch_internals.observed()
     return snapshot
 
@@ -284,7 +292,7 @@ def _torch_settings() -> tuple[Any, ...]:
     return (
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
-        matmul.fp32_precision,
+        matmul.fp32_precision.replace("none", "ieee"),  # the default, which has two names
         matmul.allow_fp16_accumulation,
         matmul.allow_fp16_reduced_precision_reduction,
         matmul.allow_bf16_reduced_precision_reduction,

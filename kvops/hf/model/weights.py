@@ -6,7 +6,7 @@ themselves have to be checksummed.
 
 import functools
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -30,13 +30,26 @@ def checksum(tensors: Iterable[torch.Tensor]) -> int:
     return int((sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum())
 
 
-def fingerprint(model_snapshot: Snapshot, device: torch.device, digest: Digest | None = None) -> Hashable:
+class Fingerprint(NamedTuple):
+    """All that a cached key depends on."""
+
+    model: Hashable  # its weights, adapters and code, in this process
+    settings: dict[str, Any]  # how it was run, as JSON
+
+
+def fingerprint(model_snapshot: Snapshot, device: torch.device, digest: Digest | None = None) -> Fingerprint:
     """A value that is equal only if the weights, adapters, code and autocast all are. It reads every weight.
 
     A prefix cache is valid for one fingerprint. `digest` is a `Digest` of the snapshot's tensors to reuse.
     """
     values = (digest or Digest(model_snapshot.tensors, device))()
-    return model_snapshot.facts, facts.autocast(device), values.cpu().numpy().tobytes()
+    autocast = facts.autocast(device)
+    settings = {
+        "autocast": autocast and str(autocast).removeprefix("torch."),
+        "torch": list(model_snapshot.settings),
+        "training": [i for i, is_training in enumerate(model_snapshot.modes) if is_training],
+    }
+    return Fingerprint((model_snapshot.structure, values.cpu().numpy().tobytes()), settings)
 
 
 class Watch:
