@@ -25,7 +25,7 @@ def check_batches(whole, sharded):
     import torch
 
     import kvops.hf
-    from tests.hf.batch.checks import alone, page_bytes, ragged, tokens_of
+    from tests.hf.batch.checks import alone, drain, page_bytes, ragged, text, tokens_of
 
     warnings.simplefilter("error", kvops.hf.FallbackWarning)
     prompts, cache = ragged()[:5], kvops.hf.PagedCache(sharded, max_bytes=3 * page_bytes(sharded))
@@ -38,6 +38,15 @@ def check_batches(whole, sharded):
     gathered = [None, None]
     torch.distributed.all_gather_object(gathered, [output.generated_tokens for output in outputs])
     assert gathered[0] == gathered[1]
+
+    # A rank with less host memory than the other decides for both.
+    page, rank = page_bytes(sharded), torch.distributed.get_rank()
+    cache = kvops.hf.PagedCache(sharded, max_bytes=3 * page, host_bytes=(1 + 9 * rank) * page)
+    with kvops.hf.Engine(sharded, max_new_tokens=3, cache=cache) as engine:
+        for i in (0, 1, 0):
+            engine.add(text(90, i))
+            (output,) = drain(engine).values()
+    assert (output.cached_tokens, output.generated_tokens) == (32, alone(whole, text(90), max_new_tokens=3))
 
     for drafts in ("lookup", "self"):
         options = {"max_new_tokens": 9, "repetition_penalty": 0.3}

@@ -38,7 +38,13 @@ class PagedBackend:
 
     def __init__(self, paged: Paged, sources: Sources, *, watched: bool, caches_answers: bool) -> None:
         self._paged, self._model, self._device = paged, paged.runner.model, paged.runner.model.device
-        self._scheduler = Scheduler(paged.cache, paged.memory_limit(), facts.long_rope_threshold(self._model))
+        weight_bytes = (
+            sum(x.nbytes for x in paged.runner.snapshot.tensors) if paged.cache.host.capacity else 0
+        )
+        long_from = facts.long_rope_threshold(self._model)
+        self._scheduler = Scheduler(
+            paged.cache, paged.memory_limit(), long_from, ranks.min_over_ranks(self._model, weight_bytes)
+        )
         self._passes = Passes(paged, self._scheduler)
         self._drafter = Drafter(sources, paged, self._passes, watched=watched) if sources.each else None
         self._remembers = caches_answers or paged.users_cache is not None

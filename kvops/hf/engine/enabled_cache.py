@@ -39,4 +39,4 @@ def give_memory_back(decoder: torch.nn.Module, args: Any) -> None:
     kvops' own passes run on a twin, which lacks the hook. Pickles of the model refer to it by name.
     """
     if (cache := _caches.get(decoder)) is not None:
-        cache._release_if_idle()
+        cache._release_if_idle(keeps_prefixes=True)

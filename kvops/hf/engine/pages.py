@@ -1,7 +1,7 @@
 """The public class `PagedCache`, and how a call gets its pages: the user's, or those kept for the model."""
 
+import os
 import weakref
-from collections.abc import Hashable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -10,12 +10,12 @@ from transformers import PreTrainedModel
 from kvops.devices import DEVICE_SHARE, UNLIMITED, free_bytes
 from kvops.formats.codec import INT4
 from kvops.graphs.graph import GraphCache
-from kvops.hf.engine import enabled_cache
-from kvops.hf.model import ranks
+from kvops.hf.engine import enabled_cache, files
+from kvops.hf.model import internals, ranks
 from kvops.hf.model.patches import check_call, owner_of_generate
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.model.types import UserModel
-from kvops.hf.model.weights import fingerprint
+from kvops.hf.model.weights import Fingerprint, fingerprint
 from kvops.hf.model.wrappers import inner_model
 from kvops.hf.route import warning
 from kvops.hf.route.packing import Shapes
@@ -24,9 +24,11 @@ from kvops.hf.runner import kept
 from kvops.hf.runner.bindings import Binding, Pages
 from kvops.hf.runner.runner import Runner
 from kvops.interrupts import CleanUps, cleaning_up
+from kvops.memory.host import HostMemory
 from kvops.ops.checks import integer
 from kvops.ops.codec import StoredType
 from kvops.paged.engine_cache import EngineCache
+from kvops.paged.files.archive import opened
 
 MAX_GRAPHS = 96  # enough for every bucket of rows and of prompt tokens, with and without a model's adapters
 IN_USE = "cache is in use by another call: finish or close that one first"
@@ -40,19 +42,27 @@ class PagedCache:
     Args:
         kv_dtype: the stored type, such as `torch.int8` or "int4".
         max_bytes: the most that its pages may take.
+        host_bytes: the most pinned host memory for the prefixes that the device gives up.
     """
 
     def __init__(
-        self, model: UserModel, *, kv_dtype: StoredType = None, max_bytes: int | None = None
+        self,
+        model: UserModel,
+        *,
+        kv_dtype: StoredType = None,
+        max_bytes: int | None = None,
+        host_bytes: int = 0,
     ) -> None:
         kv_dtype = check_call(model, kv_dtype)
         self._model = weakref.ref(inner_model(owner_of_generate(model)))
         self._kv_dtype = kv_dtype
         self._max_bytes = None if max_bytes is None else integer("max_bytes", max_bytes, 0)
+        host_bytes = integer("host_bytes", host_bytes, 0)
+        self._host_memory = HostMemory(host_bytes, model.device) if host_bytes else None
         self._pages = EngineCache([None], torch.device("cpu"))  # a placeholder until the first call
         self._graphs = GraphCache()
         self._shapes: Shapes | None = None
-        self._fingerprint: Any = None  # of the model that made the prefixes
+        self._fingerprint: Fingerprint | None = None  # of the model that made the prefixes
         self._user: dict[str, CleanUps] = {}  # the call that has it, if one does
 
     @property
@@ -65,13 +75,82 @@ class PagedCache:
         """Bytes in the pages of requests that are running."""
         return self._pages.used_bytes
 
+    @property
+    def host_nbytes(self) -> int:
+        """Bytes of the prefixes' pages that the host holds."""
+        return self._pages.host_nbytes
+
     def forget(self) -> None:
-        """Drop every remembered prefix."""
+        """Drop every remembered prefix, on the host too."""
         self._pages.forget()
 
     def release(self) -> None:
         """Forget, and give the memory back. Graphs stay valid."""
         self._pages.release()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all that is remembered to one file. If that fails, a file that was at `path` is as it was.
+
+        It first forgets what the model, as it now is, did not compute.
+        """
+        with cleaning_up() as cleanup_stack:
+            model = self._take_between_calls(cleanup_stack)
+            now = files.fingerprint_to_save(model)
+            if self._fingerprint is None or self._fingerprint.model != now.model:
+                self.forget()
+                self._fingerprint = _with_fuse(now, True)
+            self._pages.save_as(path, files.describe_model(model, self._fingerprint))
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Remember a file's prefixes too, as many as fit. They replace any made under other settings.
+
+        A damaged file, or one of another model or type of cache, is a ValueError that changes nothing.
+        """
+        with cleaning_up() as cleanup_stack, opened(path) as archive:
+            route, made_by = files.check_model(self._take_between_calls(cleanup_stack), archive)
+            assert route.shapes is not None
+            if chunks := (pages := self._pages_for(route.shapes)).check_file(archive):
+                self._use(pages, route.shapes)
+                self._note(made_by, made_by == self._fingerprint)
+                pages.set_budget(
+                    UNLIMITED if self._max_bytes is None else self._max_bytes, prefix_bytes=UNLIMITED
+                )
+                pages.add_file(archive, chunks)
+
+    def _pages_for(self, shapes: Shapes) -> EngineCache:
+        """The cache's pages if they have these `shapes`, or else new ones, as after a cast or a move."""
+        if shapes == self._shapes:
+            return self._pages
+        pages = EngineCache(
+            shapes.windows,
+            shapes.device,
+            self._kv_dtype,
+            host_memory=self._host_memory,
+            recurrent=shapes.recurrent,
+            chunked=shapes.chunked,
+        )
+        pages.set_formats(shapes.formats)
+        return pages
+
+    def _use(self, pages: EngineCache, shapes: Shapes) -> None:
+        """Replace the pages, and their graphs with them, if they are other ones."""
+        if pages is not self._pages:
+            self._pages.release()  # so that no copy of theirs still touches the host's memory
+            self._pages, self._graphs, self._shapes = pages, GraphCache(MAX_GRAPHS), shapes
+
+    def _note(self, made_by: Fingerprint | None, is_same: bool) -> None:
+        """Record what will make the next prefixes, and unless that `is_same` as before, forget the others."""
+        if not is_same:
+            self.forget()
+        self._fingerprint = made_by
+
+    def _take_between_calls(self, cleanup_stack: CleanUps) -> PreTrainedModel:
+        """Claim the cache, and return its model."""
+        if (model := self._model()) is None:
+            raise RuntimeError("the cache's model no longer exists")
+        if not self._take(cleanup_stack):
+            raise RuntimeError(IN_USE)
+        return model
 
     def _take(self, cleanup_stack: CleanUps) -> bool:
         """Claim the cache for one call, unless another has it. `setdefault` does so atomically."""
@@ -80,11 +159,11 @@ class PagedCache:
         )
         return self._user.setdefault("call", cleanup_stack) is cleanup_stack
 
-    def _release_if_idle(self) -> None:
-        """Give the memory back, unless a call is using the cache."""
+    def _release_if_idle(self, *, keeps_prefixes: bool = False) -> None:
+        """Give the device's memory back, unless a call is using the cache. The host may keep the prefixes."""
         with cleaning_up() as cleanup_stack:
-            if self.nbytes and self._take(cleanup_stack):
-                self.release()
+            if (self.nbytes or not keeps_prefixes) and self._take(cleanup_stack):
+                (self._pages.move_to_host if keeps_prefixes else self.release)()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError("a PagedCache cannot be pickled or copied")
@@ -169,14 +248,12 @@ class Paged(NamedTuple):
         room = self.cache.nbytes + int(self.settings.memory_share * free_bytes(model.device))
         return ranks.min_over_ranks(model, room if max_bytes is None else min(max_bytes, room))
 
-    def note_weights(self, weights: Hashable) -> None:
+    def note_weights(self, weights: Fingerprint) -> None:
         """Record the model's fingerprint in the user's cache, which forgets prefixes made under any other."""
         if (cache := self.users_cache) is not None:
-            if not ranks.min_over_ranks(
-                self.runner.model, (weights, self.settings.fuse) == cache._fingerprint
-            ):
-                cache.forget()
-            cache._fingerprint = (weights, self.settings.fuse) if self.runner.snapshot.complete else None
+            weights = _with_fuse(weights, self.settings.fuse)
+            is_same = bool(ranks.min_over_ranks(self.runner.model, weights == cache._fingerprint))
+            cache._note(weights if self.runner.snapshot.complete else None, is_same)
 
 
 def on_pages(model: PreTrainedModel, route: Route, settings: Settings, cleanup_stack: CleanUps) -> Paged:
@@ -184,12 +261,14 @@ def on_pages(model: PreTrainedModel, route: Route, settings: Settings, cleanup_s
     assert route.shapes is not None
     cache, is_users = settings.cache, settings.cache is not None and settings.cache._take(cleanup_stack)
     if not is_users and cache is not None and not settings.cache_is_enabled:
-        raise RuntimeError("cache is in use by another call: finish or close that one first")
+        raise RuntimeError(IN_USE)
     if cache is None or not is_users:
         own = kept.borrow(model, cleanup_stack).pages
         if (cache := own.get(settings.kv_dtype)) is None:
             cache = own[settings.kv_dtype] = PagedCache(model, kv_dtype=settings.kv_dtype)
-    pages = _pages_for(cache, route.shapes)
+    cache._use(pages := cache._pages_for(route.shapes), route.shapes)
+    if pages.host.memory and internals.tensor_parallel_group(model):  # ranks must keep the same prefixes
+        pages.host.limit(ranks.min_over_ranks(model, pages.host.memory.usable(pages.host.capacity)))
     if route.shapes.recurrent:  # Dynamo cannot follow a launch on recurrent state
         settings = settings._replace(compile=False)
     runner = settings.open_runner(model, Pages(model, pages, cache._graphs), route.snapshot, cleanup_stack)

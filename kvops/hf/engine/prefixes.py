@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import takewhile
 
 import numpy as np
@@ -44,6 +44,13 @@ def remember_answer(cache: EngineCache, request: Request, sequence: PagedSequenc
         sequence.remember(request.prefix_key()[:length])
 
 
+def remember_computed(cache: EngineCache, request: Request, sequence: PagedSequence) -> None:
+    """Cache all that a request has computed, to its last token, for it to go on from."""
+    length = min(sequence.length, len(request.tokens))
+    if cache.settled(sequence) <= length:
+        cache.remember_exactly(sequence, request.prefix_key()[:length])
+
+
 def checkpoint_lengths(cache: EngineCache, request: Request, queue: Iterable[Request]) -> set[int]:
     """Lengths at which to checkpoint recurrent state: the last boundary before two prompts diverge.
 
@@ -77,15 +84,15 @@ class PendingPrefixes:
     """The prefixes that running prefills will have computed once their next page is full.
 
     A prompt that starts with one of them waits, so that it can reuse the page instead of computing it too.
+    A request whose prefix is on its way from the host counts only the tokens that it `found_on_device`.
     """
 
-    def __init__(self, prefilling: list[Request]) -> None:
+    def __init__(self, found_on_device: Mapping[Request, int]) -> None:
         self._prefixes: dict[int, set[bytes]] = {}  # by their lengths
-        for request in prefilling:
-            self.add(request)
+        self._found_on_device = found_on_device
 
     def add(self, request: Request) -> None:
-        end = (request.num_computed // PAGE_SIZE + 1) * PAGE_SIZE
+        end = (self._found_on_device.get(request, request.num_computed) // PAGE_SIZE + 1) * PAGE_SIZE
         if end <= len(request.tokens):
             self._prefixes.setdefault(end, set()).add(request.prefix_key()[:end].tobytes())
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kvops.formats.pages import PAGE_SIZE
 from kvops.hf.engine import prefixes
+from kvops.hf.engine.arrivals import Arrivals
 from kvops.hf.engine.media import Image
 from kvops.hf.engine.request import Group, Request, Status
 from kvops.paged.engine_cache import EngineCache
@@ -44,12 +45,15 @@ class Batch(NamedTuple):
 
 
 class Scheduler:
-    """Continuous batching with chunked prefill, prefix caching, and preemption by recomputation.
+    """Continuous batching with chunked prefill, prefix caching, and preemption.
 
-    `long_from` is LongRoPE's threshold: a longer text has other frequencies, in all its positions.
+    `long_from` is LongRoPE's threshold: a longer text has other frequencies, in all its positions. With
+    the model's `weight_bytes`, other requests run while one's prefix comes from the host; without, they wait.
     """
 
-    def __init__(self, cache: EngineCache, max_bytes: int, long_from: int | None = None) -> None:
+    def __init__(
+        self, cache: EngineCache, max_bytes: int, long_from: int | None = None, weight_bytes: int = 0
+    ) -> None:
         self.max_rows, self.max_prefill, self.max_bytes = MAX_ROWS, MAX_PREFILL, max_bytes
         self.peak_bytes = 0  # the most that running requests have taken
         self.most_queued = 0  # the most different prompts that have waited to start together
@@ -57,6 +61,7 @@ class Scheduler:
         self._arrived: dict[bytes, Group] = {}  # by their tokens, until they are sorted into the queue
         self._waiting: deque[Group] = deque()
         self._running: dict[Request, PagedSequence] = {}  # oldest first
+        self._arriving, self._overlaps_copies = Arrivals(weight_bytes), weight_bytes > 0
         self._resume_at = math.inf  # nothing is admitted while more requests than this are running
         self._prefill_cap = math.inf  # on the next step's prompt tokens, after one that found no pages
 
@@ -79,7 +84,8 @@ class Scheduler:
 
     def may_prefill(self) -> bool:
         """Whether the next batch may have prompt tokens."""
-        return self._may_admit() or bool(self._prefilling())
+        has_its_prefix = any(request not in self._arriving for request in self._prefilling())
+        return self._may_admit() or has_its_prefix or self._only_waits_for_copies()
 
     def decoding(self) -> dict[Request, PagedSequence]:
         running = self._running.items()
@@ -101,6 +107,11 @@ class Scheduler:
             budget = self._add_prefill(batch, request, budget)
         if budget and self._may_admit():
             self._admit(batch, budget)
+        if self._only_waits_for_copies():
+            self._arriving.wait_for_first()
+            return self.schedule()
+        if self._arriving:
+            self._arriving.pass_step(self._cache.used_bytes, sum(batch.counts))
         return _images_apart(batch) if len(batch.requests) > num_decoding else batch
 
     def advance(self, batch: Batch) -> tuple[list[Request], list[int]]:
@@ -125,6 +136,7 @@ class Scheduler:
         """Free a running request's pages. With `remember`, its tokens stay in the prefix cache."""
         self.peak_bytes = max(self.peak_bytes, self._cache.used_bytes)
         sequence = self._running.pop(request)
+        self._arriving.discard(request)
         if remember and not request.is_stale:
             prefixes.remember_answer(self._cache, request, sequence)
         sequence.free()
@@ -191,6 +203,9 @@ class Scheduler:
     def _prefilling(self) -> list[Request]:
         return [request for request in self._running if request.status is Status.PREFILLING]
 
+    def _only_waits_for_copies(self) -> bool:
+        return bool(self._arriving) and all(request in self._arriving for request in self._running)
+
     def _may_admit(self) -> bool:
         return bool(self._arrived or self._waiting) and len(self._running) <= self._resume_at
 
@@ -205,6 +220,9 @@ class Scheduler:
         return group
 
     def _preempt(self, request: Request) -> None:
+        """Requeue a request. If the host can keep its pages, it is not computed again."""
+        if self._cache.host.capacity and not request.is_stale:
+            prefixes.remember_computed(self._cache, request, self._running[request])
         self._requeue(request)
         request.preemptions += 1
         self._resume_at = len(self._running) * RESUME_SHARE
@@ -222,6 +240,8 @@ class Scheduler:
 
     def _add_prefill(self, batch: Batch, request: Request, budget: float) -> float:
         """Add a chunk of at most `budget` of the request's tokens to `batch`. Returns the budget left."""
+        if request in self._arriving:
+            return budget
         start, images = request.num_computed, request.images
         end = int(min(request.num_tokens, start + budget, *(x for x in request.checkpoints if x > start)))
         if images is not None and images.within(start, end):
@@ -240,11 +260,20 @@ class Scheduler:
     def _admit(self, batch: Batch, budget: float) -> None:
         """Start waiting requests while rows, memory and the `budget` of prompt tokens last."""
         # Similar prompts become adjacent, and each comes before its prefixes.
-        self._waiting.extend(self._arrived[tokens] for tokens in sorted(self._arrived, reverse=True))
+        arrived = [self._arrived[tokens] for tokens in sorted(self._arrived, reverse=True)]
+        if (
+            self._cache.host.nbytes
+        ):  # or prefixes from the host would push out those that others are about to use
+            arrived.sort(
+                key=lambda group: self._cache.is_on_host(group[0].prefix_key(), group[0].may_resume_at)
+            )
+        self._waiting.extend(arrived)
         self._arrived, self._resume_at, rows = {}, math.inf, self._free_rows()
         promised = self._cache.bytes_in_step(self.max_prefill)
         promised += sum(self._bytes_to_come(*each) for each in self._running.items())
-        pending, deferred = prefixes.PendingPrefixes(self._prefilling()), list[Group]()
+        pending, deferred = prefixes.PendingPrefixes(self._arriving.found_on_device), list[Group]()
+        for each in self._prefilling():
+            pending.add(each)
 
         while budget and len(deferred) < rows and (request := self._next_waiting()):
             if pending.cover(request):
@@ -257,6 +286,10 @@ class Scheduler:
                 sequence.free()
                 rows = 0
                 break
+            if self._cache.host.nbytes:
+                promised -= self._bytes_to_come(request, sequence)
+                sequence = self._with_hosts_prefix(request, sequence)
+                promised += self._bytes_to_come(request, sequence)
             group, each_fork = self._waiting.popleft(), self._bytes_to_come(request, None)
             size = min(len(group), rows, 1 + max(room, 0) // each_fork)
             if size < len(group):
@@ -275,6 +308,16 @@ class Scheduler:
         self._waiting.extendleft(reversed(deferred))
         if rows <= 0:
             self._resume_at = self.running() * RESUME_SHARE
+
+    def _with_hosts_prefix(self, request: Request, sequence: PagedSequence) -> PagedSequence:
+        """The request's new `sequence`, or in its place one whose longer prefix is now on its way."""
+        key, length = request.prefix_key(), sequence.length
+        if not (nbytes := self._cache.bring_in(key, request.may_resume_at)):
+            return sequence
+        if self._overlaps_copies:
+            self._arriving.add(request, nbytes, length)
+        sequence.free()
+        return self._cache.sequence_from(key, request.may_resume_at)
 
     def _next_waiting(self) -> Request | None:
         """The first request in the queue, once cancelled requests have been dropped from its group."""
