@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, CLIPImageProcessorPil, LlavaProcessor
 
+from kvops.hf.command import main
 from scripts.lib.tiny_models import tiny_config, tiny_model
 from tests.helpers import DEVICE
 from tests.hf.batch.checks import alone
@@ -44,6 +45,21 @@ def test_4_bits(job, tokenizer):
     (rounded,) = job.run(*GREEDY, "--logprobs", "--kv-dtype", "int4")
     assert exact["logprobs"][0][0] == pytest.approx(rounded["logprobs"][0][0], abs=1e-5)
     assert exact["logprobs"][0][1] != pytest.approx(rounded["logprobs"][0][1], abs=1e-4)
+
+
+def test_host_memory_changes_no_answer(job, monkeypatch, capsys):
+    made, make = [], main.PagedCache
+    monkeypatch.setattr(
+        main, "PagedCache", lambda *args, **sizes: made.append(make(*args, **sizes)) or made[0]
+    )
+    job.write({"prompt": f"{word} there " * 20} for word in ("hi", "ho", "ha"))
+    expected = job.run(*GREEDY)
+    job.output = job.output.with_name("hosted.jsonl")
+    assert job.run(*GREEDY, "--max-bytes", "70000", "--host-memory", "1.5MiB") == expected
+    assert 0 < made[0].host_nbytes <= len(made[0]._host_memory.tensor) == 3 << 19
+    with pytest.raises(SystemExit):
+        job.run("--host-memory", "lots")
+    assert "such as 26GB" in capsys.readouterr().err
 
 
 def test_a_records_own_options_its_finish_reasons_and_its_logprobs(job, tokenizer, capsys):

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,13 @@ def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
     parser.add_argument("--kv-dtype", choices=["int8", "float8_e4m3fn", "int4"])
     parser.add_argument("--max-bytes", type=int, metavar="N", help="for keys and values")
     parser.add_argument(
+        "--host-memory",
+        type=_size,
+        default=0,
+        metavar="SIZE",
+        help="for prefixes and preempted requests that the GPU has no room for, such as 26GB or 24GiB",
+    )
+    parser.add_argument(
         "--drafts",
         type=str.lower,
         choices=DRAFTS,
@@ -85,6 +93,16 @@ def _infer_do_sample(options: dict[str, Any]) -> dict[str, Any]:
     if options.get("temperature") == 0 and not options.get("do_sample"):
         return {name: x for name, x in options.items() if name != "temperature"} | {"do_sample": False}
     return {"do_sample": True} | options if SAMPLING_OPTIONS & options.keys() else options
+
+
+def _size(text: str) -> int:
+    """An argparse type: a number of bytes, with or without a unit."""
+    if not (found := re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])(i?))?B?", text, re.IGNORECASE)):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no size: expected bytes, or a size such as 26GB or 24GiB"
+        )
+    number, unit, is_binary = found.groups("")
+    return int(float(number) * (1024 if is_binary else 1000) ** ("", *"KMGT").index(unit.upper()))
 
 
 def _json_object(text: str | bytes) -> dict[str, Any]:

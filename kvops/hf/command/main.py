@@ -23,6 +23,7 @@ from kvops.hf.command.images import checked_digest
 from kvops.hf.command.loading import LoadedModel
 from kvops.hf.command.rank_group import Failed, Finished, RankGroup, log_once
 from kvops.hf.command.records import LOGPROBS, OPTIONS, BadFile, BadRecord, Record, added_fields, read_records
+from kvops.hf.engine.pages import PagedCache
 from kvops.hf.engine.request import Request
 
 INTERRUPTED = 130  # the exit status for Ctrl-C, as a shell reports it
@@ -104,6 +105,9 @@ def _engine(loaded: LoadedModel, args: argparse.Namespace, options: dict[str, An
         "return_logprobs": args.logprobs and "raw",
         "eos_token_id": text.end_tokens(loaded) or None,
     }
+    if args.host_memory:
+        sizes = {"max_bytes": args.max_bytes, "host_bytes": args.host_memory}
+        own["cache"] = PagedCache(loaded.model, kv_dtype=args.kv_dtype, **sizes)
     mode = Mode(watched=False, caches_answers=False, resumable=True)
     return Engine(loaded.model, _mode=mode, **options | own)
 
