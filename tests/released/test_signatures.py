@@ -46,13 +46,16 @@ KVCache.length
 KVCache.nbytes
 KVCache.seq_lens
 KVCache.values
-PagedCache(layers, *, device=None, window=None, dtype=None, max_bytes=None)
+PagedCache(layers, *, device=None, window=None, dtype=None, max_bytes=None, host_bytes=0)
 PagedCache.append(self, layer, k, v)
 PagedCache.attend(self, layer, q, *, scale=None, softcap=None, sinks=None)
 PagedCache.forget(self)
+PagedCache.load(self, path)
 PagedCache.release(self)
+PagedCache.save(self, path)
 PagedCache.sequence(self, tokens=None)
 PagedCache.step(self, sequences, counts=1, *, pad_to=None)
+PagedCache.host_nbytes
 PagedCache.nbytes
 PagedCache.positions
 PagedCache.used_bytes
@@ -72,8 +75,11 @@ hf.Engine.stats
 hf.FallbackWarning
 hf.Cache(config, *, capacity=None, kv_dtype=None)
 hf.Cache.nbytes
-hf.PagedCache(model, *, kv_dtype=None, max_bytes=None)
+hf.PagedCache(model, *, kv_dtype=None, max_bytes=None, host_bytes=0)
 hf.PagedCache.forget(self)
+hf.PagedCache.load(self, path)
+hf.PagedCache.save(self, path)
+hf.PagedCache.host_nbytes
 hf.PagedCache.release(self)
 hf.PagedCache.nbytes
 hf.PagedCache.used_bytes
@@ -141,5 +147,5 @@ def test_the_command_keeps_its_flags(capsys):
         parse(["--help"])
     flags = """--max-new-tokens --min-new-tokens --num-return-sequences --top-k --temperature --top-p --min-p
         --repetition-penalty --do-sample --no-do-sample --stop-strings --seed --dtype --kv-dtype
-        --max-bytes --json-schema --chat-template-kwargs --logprobs --drafts"""
+        --max-bytes --host-memory --json-schema --chat-template-kwargs --logprobs --drafts"""
     assert set(flags.split()) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
