@@ -5,6 +5,7 @@ Useful values of --filter:
   ^drafts   the gain of drafts on a widened SmolLM2's real text, and their cost where steps are short
   ^entry    turns and rollouts on Qwen3-0.6B, through each of kvops' entry points
   ^first    a job's first run on Qwen3-0.6B beside its second, after a short call and with no kernel compiled
+  ^host     rereading documents from host memory, jobs that do not need it, and a file of prefixes
   ^decoder  scripts/decoder.py beside the engine
   ^scoring  a five-shot task, and the memory to score a long text
   ^schema   a decode step with a JSON schema on every request
@@ -26,7 +27,7 @@ from itertools import product
 from typing import NamedTuple
 
 import torch
-from lib import batch_jobs, drafts, engines, generate_calls, models, scoring
+from lib import batch_jobs, drafts, engines, generate_calls, host_jobs, models, scoring
 from lib.batch_jobs import AUTOCAST, FIRST_CALL, KV_DTYPES, TURNS
 from lib.cli import BarChart, Row, make_parser, report, select_cases
 from lib.decode_latency import METHODS, Shape, measure_decode
@@ -113,6 +114,12 @@ def all_cases() -> Iterator[Case]:
     yield Case("drafts, a hybrid's check", "kvops", "check", partial(drafts.measure_check, HYBRID_4B))
     for job in WORKLOADS:
         yield Case(f"first run, {job}", "kvops", f"first {job}", partial(batch_jobs.measure_first_run, job))
+    for model, engine in product(DENSE, ("kvops", host_jobs.NO_HOST, host_jobs.OFFLOADING)):
+        measure = partial(host_jobs.measure_reread, model, engine)
+        yield Case(f"host, {model}, reread", engine, f"reread on {engine}, {model}", measure)
+    for job in ("group", "rollouts", "long"):
+        yield Case(f"host, {job}", "kvops", "fitting", partial(host_jobs.measure_fitting, job))
+    yield Case("host, a file", "kvops", "file", host_jobs.measure_file)
     yield Case("decoder, single", "kvops", "decoder", batch_jobs.measure_short_decoder)
     for (name, job), entry_point in ENTRY_POINTS.items():
         measure = partial(batch_jobs.measure_entry_point, job, entry_point)

@@ -20,7 +20,7 @@ from tests.processes import Python, output_of
         ("bench_jobs", "^entry.*(cache|manager|top-k|padded|end tokens|completed)"),
         ("bench_jobs", "^calls.*(beams:|assistant|prefix|repeats|latent|1 x 128, bfloat16)"),
         ("bench_jobs", "^decode,.*(8 x 8192, padded|LoRA.*fused|hook)"),
-        ("bench_jobs", "^(scoring|schema|images|decoder|first run, short)"),
+        ("bench_jobs", "^(scoring|schema|images|decoder|first run, short|host, (Qwen3-0.6B|group|a file))"),
         pytest.param("bench_jobs", "^drafts.*(8, repeat|8, 32 long|short|check)", marks=pytest.mark.hub),
         ("bench_kernels", "^linear.* x 1|^recurrent.* 16 x|^latent"),
         ("bench_kernels", r"^cliff|^sweep \d\d?: "),

@@ -43,15 +43,10 @@ STOCK_BATCH_SIZE = {QWEN_06B: 128, QWEN_8B: 64}  # the most that fit
 _rng = random.Random(1)
 
 
-def warm_up_and_check(model: Model, work: Workload, kv_dtype: str | None = None) -> None:
-    """Captures kvops' graphs for a workload, and checks two answers' log-probabilities against the model's.
-
-    The answers' lengths are staggered, so that three steps run at each batch size that has a graph.
-    """
-    rows = len(work.prompts)
-    lengths = [4 + 3 * ((rows - 1 - i) // 16 + max(4 - i.bit_length(), 0)) for i in range(rows)]
+def warm_up_and_check(model: Model, work: Workload, **options: Any) -> None:
+    """Captures a workload's graphs, and checks two answers' log-probabilities against the model's."""
     first, *_, last = kvops.hf.generate_batch(
-        model, work.prompts, max_new_tokens=lengths, return_logprobs=True, kv_dtype=kv_dtype, **ON_NOISE
+        model, work.prompts, max_new_tokens=16, return_logprobs=True, **ON_NOISE | options
     ).values()
     for output in (first, last):
         answer = output.generated_tokens
@@ -119,7 +114,7 @@ def measure_job(model_name: str, job: str, engine: str) -> Results:
     work = make_workload(job, vocab)
     with torch.autocast(DEVICE.type, torch.bfloat16, enabled=engine == AUTOCAST):
         if model and len(work.prompts) > 1:
-            warm_up_and_check(model, work, KV_DTYPES.get(engine))
+            warm_up_and_check(model, work, kv_dtype=KV_DTYPES.get(engine))
         else:
             run(work._replace(new_tokens=[4] * len(work.prompts)))
         if job in ("single", "deep"):

@@ -23,6 +23,7 @@ NGRAM_DRAFTS = {
     "prompt_lookup_min": 2,
     "prompt_lookup_max": 6,
 }
+OFFLOADING = {"kv_offloading_backend": "native", "disable_hybrid_kv_cache_manager": True}
 HYBRID_OPTIONS = {
     "language_model_only": True,
     "gdn_prefill_backend": "triton",
@@ -31,7 +32,7 @@ HYBRID_OPTIONS = {
 }
 
 
-def _start_vllm(config: PreTrainedConfig, cache_bytes: int) -> Any:
+def _start_vllm(config: PreTrainedConfig, cache_bytes: int, **more: Any) -> Any:
     """A `vllm.LLM` with a KV cache of `cache_bytes`, and weights drawn as transformers initializes them."""
     from vllm import LLM
 
@@ -50,17 +51,18 @@ def _start_vllm(config: PreTrainedConfig, cache_bytes: int) -> Any:
         dtype="bfloat16",
         skip_tokenizer_init=True,
         kv_cache_memory_bytes=cache_bytes,
-        **options,
+        **options | more,
     )
     llm.apply_model(lambda x: [len(w.data.normal_(1 * (w.dim() == 1), 0.02)) for w in x.parameters()])
     return llm
 
 
-def via_vllm(config: PreTrainedConfig) -> Generate:
-    """Starts vLLM, to sample each answer to its stated length."""
+def via_vllm(config: PreTrainedConfig, cache_bytes: int = 30 << 30, host_bytes: int = 0) -> Generate:
+    """Starts vLLM, to sample each answer to its stated length. With `host_bytes` it offloads its cache."""
     from vllm import SamplingParams
 
-    llm = _start_vllm(config, 30 << 30)
+    offloading = OFFLOADING | {"kv_offloading_size": host_bytes / 2**30} if host_bytes else {}
+    llm = _start_vllm(config, cache_bytes, **offloading)
 
     def generate(prompts: Tokens, lengths: list[int]) -> Tokens:
         shared = {"temperature": SAMPLING["temperature"], "ignore_eos": True, "detokenize": False}
