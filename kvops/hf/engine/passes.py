@@ -180,7 +180,9 @@ class Passes:
     def _prefill(self, batch: Batch, ids: torch.Tensor, wanted: list[int]) -> torch.Tensor:
         """A pass on packed `ids`, [tokens]. Returns the logits at the indices `wanted`, padding rows last."""
         tokens = max(min(power_of_two(len(ids)), round_up(len(ids), TOKENS_STEP)), MIN_TOKENS)
-        rows = next((min(rows, tokens) for rows in LOGITS_ROWS if rows >= len(wanted)), None)
+        # With no more rows than the decode graphs have, the head's kernels are compiled already.
+        most = min(power_of_two(max(self._scheduler.most_queued, len(wanted), MIN_TOKENS)), tokens)
+        rows = next((min(rows, most) for rows in LOGITS_ROWS if rows >= len(wanted)), None)
         pairs = sum(
             n * (start + n // 2) for start, n in zip(batch.starts, batch.counts, strict=True) if n > 1
         )

@@ -56,7 +56,7 @@ class Scheduler:
     ) -> None:
         self.max_rows, self.max_prefill, self.max_bytes = MAX_ROWS, MAX_PREFILL, max_bytes
         self.peak_bytes = 0  # the most that running requests have taken
-        self.most_queued = 0  # the most different prompts that have waited to start together
+        self.most_queued = self._num_arrived = 0  # the most requests that have arrived together; and now
         self._cache, self._long_from = cache, long_from or math.inf
         self._arrived: dict[bytes, Group] = {}  # by their tokens, until they are sorted into the queue
         self._waiting: deque[Group] = deque()
@@ -68,7 +68,8 @@ class Scheduler:
     def add(self, group: Group) -> None:
         self._set_waiting(group)
         self._arrived.setdefault(group[0].prefix_key().tobytes(), []).extend(group)
-        self.most_queued = max(self.most_queued, len(self._arrived))
+        self._num_arrived += len(group)
+        self.most_queued = max(self.most_queued, self._num_arrived)
 
     def wanted(self) -> int:
         """How many more requests could start now."""
@@ -103,6 +104,8 @@ class Scheduler:
         batch = Batch(decoding, sequences, [x.num_computed for x in decoding], [1] * len(decoding))
         budget = min(self._cache.prompt_tokens_in_step(self.max_prefill), self._prefill_cap)
         num_decoding = len(decoding)
+        if budget == MAX_PREFILL:  # full steps then all have one shape, which fills cuBLAS's tiles
+            budget -= num_decoding
         for request in self._prefilling():
             budget = self._add_prefill(batch, request, budget)
         if budget and self._may_admit():
@@ -268,6 +271,7 @@ class Scheduler:
                 key=lambda group: self._cache.is_on_host(group[0].prefix_key(), group[0].may_resume_at)
             )
         self._waiting.extend(arrived)
+        self._num_arrived = 0
         self._arrived, self._resume_at, rows = {}, math.inf, self._free_rows()
         promised = self._cache.bytes_in_step(self.max_prefill)
         promised += sum(self._bytes_to_come(*each) for each in self._running.items())
