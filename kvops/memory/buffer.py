@@ -14,7 +14,6 @@ import torch
 
 from kvops.formats.layout import Layout, cdiv
 from kvops.memory.virtual_memory import AddressRange
-from kvops.ops.copy.transfer import copy_into
 
 SMALL_BYTES = 4 << 20  # up to this size a copy is cheap, and mapping in whole granules would waste memory
 # Spare capacity, as a fraction of the size, for a buffer that grows by mapping and one that grows by copying.
@@ -80,7 +79,8 @@ class Buffer(NamedTuple):
 
         if length > first and (addresses is None or addresses is not self.addresses):
             for entry, count in pieces(first // self.run, cdiv(length, self.run), len(old), entries):
-                copy_into(new.narrow(0, entry % entries, count), old.narrow(0, entry % len(old), count))
+                # By torch, since a first move may come in the middle of a job, and must not compile.
+                new.narrow(0, entry % entries, count).copy_(old.narrow(0, entry % len(old), count))
             self.hold_for_stream()
         return self._replace(tensor=new, addresses=addresses)
 
