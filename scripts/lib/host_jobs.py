@@ -29,8 +29,13 @@ def with_host_memory(model: Model, max_bytes: int | None = None) -> kvops.hf.Pag
 
 
 def time_reread(generate: Generate, vocab: int) -> float:
+    """Seconds for `_reread`, after a run on other documents."""
+    return [_reread(generate, vocab, seed) for seed in range(2)][-1]
+
+
+def _reread(generate: Generate, vocab: int, seed: int) -> float:
     """Seconds to ask each document a new question, twice, after all have been read once."""
-    rng = random.Random(0)
+    rng = random.Random(seed)
     documents = [rng.choices(range(vocab), k=DOCUMENT_TOKENS) for _ in range(DOCUMENTS)]
 
     def ask_all() -> float:
