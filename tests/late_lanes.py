@@ -36,8 +36,10 @@ class LateLane:
 
 
 class SlowLane(Lane):
+    cycles = 5_000_000
+
     def queue(self, work, after):
-        return super().queue(lambda: (torch.cuda._sleep(5_000_000), work()), after)
+        return super().queue(lambda: (torch.cuda._sleep(self.cycles), work()), after)
 
 
 def install(monkeypatch):

@@ -138,6 +138,7 @@ def test_a_copy_that_finds_the_device_full_only_loses_its_prefix(both_backends, 
 
 def test_a_missing_wait_would_show(both_backends, monkeypatch):
     monkeypatch.setattr(pages.HostPages, "wait_for", lambda *arguments: None)
+    monkeypatch.setattr("tests.late_lanes.SlowLane.cycles", 500_000_000)
     model = limited(5, 12)
     with pytest.raises(AssertionError):
         for i in (1, 2, 1):
