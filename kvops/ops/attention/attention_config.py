@@ -32,14 +32,12 @@ def softmax_fields(
     """The fields of `kernels.attention.softmax.Config`, but for those that the kernel decides."""
     q, k, v, codecs = operands
     types, latent, dot_type = kernels.elements.TYPES, operands.latent, operands.dot_dtype
-    wgmma = gpu.capability == 90 and shape.rows >= 64
-    bf16x6 = wgmma and dot_type == torch.float32
+    bf16x6 = dot_type == torch.float32 and gpu.capability == 90 and shape.rows >= 64
     in_pairs = codecs[1].loads_in_pairs and v.shape[3] > MIN_DOT and v.vector_grain > 1
-    planes = 2 if in_pairs and not (latent or wgmma) else 1
+    planes = 2 if in_pairs and not latent else 1
     if operands.four_bits and gpu.capability >= 80 and dot_type.itemsize == 2:  # see `nibbles.load_planes`
         planes = NIBBLES
-    converted = bf16x6 or (wgmma and codecs[0].bits == 8)
-    least_part = LEAST_CONVERTED_PART if converted else NIBBLES * MIN_DOT if planes == NIBBLES else MIN_DOT
+    least_part = LEAST_CONVERTED_PART if bf16x6 else NIBBLES * MIN_DOT if planes == NIBBLES else MIN_DOT
     operand = functools.partial(_operand, gpu=gpu, least_part=least_part)
     first = q.narrow(3, 0, k.shape[3])
     return {

@@ -164,6 +164,10 @@ def choose_shape(operands: Operands, pairs: int, gpu: Hardware, *, heads: int = 
             return _hopper_shape(k_dim, v_dim, pairs, width)
     if operands.four_bits and gpu.capability and is_decoding(operands, DECODE_ROWS, gpu):
         return _four_bit_shape(k_dim + v_dim, pairs)
+    is_narrow = k_dim + v_dim <= 128 and gpu.capability and is_decoding(operands, DECODE_ROWS, gpu)
+    if eight_bits and is_narrow and pairs > DECODE_ROWS:
+        # Warps that shared such small tiles would mostly wait for each other, so each takes its own rows.
+        return Shape(DECODE_ROWS, SCALE_RUN, 1, 3, 8)
     if is_decoding(operands, pairs, gpu) and not operands.four_bits:
         shape = _decode_shape(k_dim + v_dim, eight_bits, pairs, heads, gpu)
         width = cdiv(codecs[0].bits, 8)  # tiles are queued as they are stored
