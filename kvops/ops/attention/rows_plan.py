@@ -13,6 +13,7 @@ from kvops.ops.attention.paged_call import Call, Reading, addresses_of, config_o
 
 # Without a schedule, one long row takes as long as a full page table would. These bytes take 16 microseconds.
 FEW_BYTES = 48 << 20
+MOST_KEYS = 64  # in a tile. Two such programs hide the page table's latency better than one larger
 
 
 def needs_no_schedule(call: Call) -> bool:
@@ -29,6 +30,8 @@ class RowsLaunch:
     def __init__(self, call: Call) -> None:
         gpu, (rows, types), device = hardware(call.q.device), rows_of(call), call.q.device
         shape = choose_shape(call.operands, call.group, gpu, heads=rows.count * call.kv_heads)
+        if shape.keys > MOST_KEYS and gpu.tile_scale == 1:
+            shape = shape._replace(keys=MOST_KEYS, per_processor=2 * shape.per_processor)
         tiles = rows.count * call.kv_heads * cdiv(call.group, shape.rows)
         most_splits = min(count_splits(call.operands, 1, tiles, shape, gpu), MAX_SPLITS)
         splits = max(min(most_splits, cdiv(min(rows.longest, rows.window), shape.keys)), 1)
