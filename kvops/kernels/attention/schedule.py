@@ -77,7 +77,6 @@ class Config:
     wide_rows: int
     wide_keys: int
     span_cost: int  # what it takes a worker to start on a span, in key tiles
-    short_span: int  # spans that cost no more are not cut, since a merge would take longer
     least_stretch: int
     evenness: float  # narrow spans count as equal if the largest costs at most this many times the mean
     least_piece: int  # the fewest key tiles in a split of a wide span
@@ -226,7 +225,7 @@ def choose_sizes(count, source, cu_seqlens_q, p, C: tl.constexpr):
     # Each then counts as the largest, so that a stretch ends where a span does.
     each = tl.maximum(tl.cdiv(narrow_spans, p.narrow_workers), 1)
     even = max_cost.to(tl.float32) * narrow_spans <= narrow_cost * C.evenness
-    whole = even & (narrow_spans >= each * p.busy_workers) | (each == 1) & (max_cost <= C.short_span)
+    whole = even & (narrow_spans >= each * p.busy_workers)
     stretch = tl.where(
         whole, each * max_cost, tl.maximum(tl.cdiv(narrow_cost, p.narrow_workers), C.least_stretch)
     )

@@ -34,8 +34,7 @@ NARROW_ROWS, WIDE_ROWS, PREFILL_ROWS = 8, 64, 128
 PREFILL_PAIRS, LONG_KEYS = 256, 2048
 BUSY_WARPS = 7  # warps of `attend_narrow` on each processor that it takes to keep memory busy
 # `kernels.attention.schedule.Config` says what these are.
-SPAN_COST, SHORT_SPAN, LEAST_STRETCH, EVENNESS = 1, 0, 2, 1.1
-PLAN_WARPS = 4
+SPAN_COST, LEAST_STRETCH, EVENNESS = 1, 2, 1.1
 LEAST_PIECE, WAVE_PIECE, MOST_WAVES = 4, 32, 4
 FEW_SPANS, MANY_SPANS = 128, 512  # the two sizes of `kernels.attention.schedule.Config.block`
 MERGE_PER_PROCESSOR = 16  # programs of one warp
@@ -190,7 +189,6 @@ def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> ker
         wide_rows=wide.rows,
         wide_keys=wide.keys,
         span_cost=SPAN_COST,
-        short_span=SHORT_SPAN,
         least_stretch=at_most(LEAST_STRETCH, gpu),
         evenness=EVENNESS,
         least_piece=at_most(LEAST_PIECE, gpu),
@@ -207,7 +205,7 @@ def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> ker
         p=problem,
         C=config,
         CHAINED=gpu.chains_launches,
-        num_warps=PLAN_WARPS if block <= FEW_SPANS else 8,
+        num_warps=4 if block <= FEW_SPANS else 8,
         num_stages=1,
     )
 
