@@ -168,7 +168,8 @@ def _narrow_shape(call: Call, gpu: Hardware) -> Shape:
     if 128 < loaded < 256:
         return Shape(shape.rows, max(at_most(32, gpu), MIN_DOT), warps=2, stages=3, per_processor=4)
     keys = max(at_most(min(shape.keys, 64), gpu), MIN_DOT)
-    return Shape(shape.rows, keys, warps=4, stages=2 if loaded > 128 else 3, per_processor=3)
+    stages, per_processor = (2, 3) if loaded > 128 else (3, 4)
+    return Shape(shape.rows, keys, 4, stages, per_processor)
 
 
 def _plan_schedule(call: Call, narrow: Shape, wide: Shape, gpu: Hardware) -> kernels.launch.Launch:
