@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from lib import stress_engine, stress_graphs, stress_kernels, stress_requests
+from lib import stress_engine, stress_graphs, stress_kernels, stress_pages, stress_requests
 from lib.cli import console, make_parser, select_cases
 from lib.harness import DEVICE, FP8, GPU
 
@@ -37,7 +37,9 @@ def all_checks(args: argparse.Namespace) -> dict[str, Callable[[], str | None]]:
         "all kernels: caches": partial(stress_kernels.caches, None),
         "all kernels: fp8 caches": partial(stress_kernels.caches, FP8),
         "all kernels: int8 caches": partial(stress_kernels.caches, torch.int8),
-        "all kernels: int4 pages": stress_kernels.four_bit_pages,
+        "all kernels: int4 pages": stress_pages.four_bit_pages,
+        "all kernels: moves of pages": stress_pages.moves,
+        "all kernels: attention on your own pages": stress_pages.own_pages,
         "random layouts": partial(stress_kernels.random_layouts, args.cases, args.processes),
         "past 32 bits": stress_kernels.past_32_bits,
         "a million tokens": stress_kernels.a_million_tokens,

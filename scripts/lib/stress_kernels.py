@@ -265,24 +265,6 @@ def caches(dtype: torch.dtype | None) -> None:
             assert_equal(cache.keys, expected)
 
 
-def four_bit_pages() -> None:
-    """Checks rounding, widening and attention on 4-bit pages, against what the cache says that it holds."""
-    for dim, dtype in ((72, torch.bfloat16), (128, torch.float16), (30, torch.float32)):
-        cache = kvops.PagedCache(1, dtype="int4")
-        sequences = [cache.sequence()]
-        for counts in ([300], [1, 2, 1, 8, 1, 20, 1], [1] * 7, [150] * 7):
-            sequences += [sequences[0].fork() for _ in counts[len(sequences) :]]
-            sequences[-1].truncate(min(sequences[-1].length, 200))
-            q, k, v = (randn(1, heads, sum(counts), dim, dtype=dtype) for heads in (8, 2, 2))
-            with cache.step(sequences, counts):
-                cache.append(0, k, v)
-                result = cache.attend(0, q)
-                held = sequences[-1].read(0)
-            own = [x[:, :, -counts[-1] :] for x in (result, q, k, v)]
-            keys, values = (torch.cat(pair, 2) for pair in zip(held, own[2:], strict=True))
-            check_attention(own[0], own[1], keys, values, TOLERANCES[None])
-
-
 def past_32_bits() -> None:
     """Checks every operation on more than 2**31 elements, where a 32-bit offset would overflow."""
     tokens = 2**20 + 3 if GPU else 67
