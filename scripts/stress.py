@@ -25,6 +25,8 @@ def all_checks(args: argparse.Namespace) -> dict[str, Callable[[], str | None]]:
     """The checks by name. Each raises if it fails, and may return a summary of what it did."""
     on_engine = partial(stress_engine.a_long_life, stress_engine.through_an_engine, args.requests)
     on_manager = partial(stress_engine.a_long_life, stress_engine.through_a_manager, args.requests)
+    on_cache = partial(stress_engine.a_long_life, stress_engine.through_one_cache, args.requests)
+    in_four_bits = partial(stress_engine.through_one_cache, kv_dtype="int4")
     replays = partial(stress_graphs.replays, 20_010 if GPU else 20)
     return {
         # The sanitizer is slow, so the kernels are split into checks that can run in separate processes.
@@ -54,6 +56,12 @@ def all_checks(args: argparse.Namespace) -> dict[str, Callable[[], str | None]]:
         "a long life: an engine": partial(on_engine, "llama"),
         "a long life: an engine on a hybrid": partial(on_engine, "qwen3_5_text"),
         "a long life: an engine with images": partial(on_engine, "llava"),
+        "a long life: one cache": partial(on_cache, "llama"),
+        "a long life: one cache on a hybrid": partial(on_cache, "qwen3_5_text"),
+        "a long life: one cache with images": partial(on_cache, "llava"),
+        "a long life: one cache in 4 bits": partial(
+            stress_engine.a_long_life, in_four_bits, args.requests, "llama"
+        ),
         "a long life: a manager": partial(on_manager, "llama"),
         "a long life: a manager on a hybrid": partial(on_manager, "qwen3_5_text"),
         "a long life: a manager with images": partial(on_manager, "llava"),

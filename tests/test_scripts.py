@@ -79,7 +79,7 @@ def test_a_profile_says_that_it_needs_a_gpu():
 
 @pytest.mark.slow
 def test_the_stress_script_runs_small():
-    assert output_of("scripts/stress.py").count("passed") == 29
+    assert output_of("scripts/stress.py").count("passed") == 33
 
 
 @pytest.mark.hub

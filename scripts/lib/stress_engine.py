@@ -5,10 +5,13 @@ import contextlib
 import functools
 import gc
 import random
+import tempfile
 from collections.abc import Iterator
-from itertools import islice
-from typing import Any
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import psutil
 import torch
 from transformers import AutoModelForImageTextToText, GenerationConfig
 
@@ -23,6 +26,7 @@ IMAGE, IMAGE_TOKENS = VOCAB - 1, 4  # the image placeholder's id, and how many s
 OPTIONS: dict[str, Any] = {"do_sample": False, "suppress_tokens": [IMAGE]}
 MAX_BYTES = (4 if GPU else 1) << 20  # room for only a fraction of the open requests
 OPEN_REQUESTS, CHECKED_SHARE = (256, 0.02) if GPU else (64, 0.1)
+FOUR_BITS_TOLERANCE = 1.0  # nats. Rounding costs these tiny models tenths, and a wrong page several
 LRU_CACHE: Any = type(functools.cache(len))
 
 
@@ -40,6 +44,7 @@ class Traffic:
 
     def __init__(self, model: Model) -> None:
         self.model, self.rng, self.count = model, random.Random(0), collections.Counter[str]()
+        self.tolerance = NEAR_TIE  # by how much stock may prefer another token
         # Each unfinished request's prompt, or None if the weights have changed since it was added.
         self.pending: dict[str, dict[str, Any] | None] = {}
         self._conversations = collections.deque[dict[str, Any]](maxlen=20)
@@ -67,7 +72,8 @@ class Traffic:
             self._conversations.append(prompt | {"input_ids": prompt["input_ids"] + answer})
             if self.rng.random() < CHECKED_SHARE:
                 expected, best = self._stock_logprobs(prompt, answer)
-                assert (best - expected).max() < NEAR_TIE, f"the answer to {prompt} is not stock's: {answer}"
+                gap = (best - expected).max()
+                assert gap < self.tolerance, f"the answer to {prompt} is not stock's: {answer}"
                 self.count["checked"] += 1
 
     def update_weights(self) -> None:
@@ -114,11 +120,8 @@ def check_page_tables() -> None:
         state.on_host("check_tables").prefixes.check()
 
 
-def through_an_engine(traffic: Traffic, requests: int) -> Iterator[None]:
-    """Sends rounds of `requests` requests through one Engine, among cancels, faults and weight updates.
-
-    Yields after each round, with no request pending and the memory released.
-    """
+def run_among_faults(traffic: Traffic, engine: kvops.hf.Engine, requests: int) -> None:
+    """Sends `requests` requests through the engine, among cancels, faults and weight updates."""
     rng = traffic.rng
 
     def interrupt(code: Any) -> None:
@@ -143,26 +146,55 @@ def through_an_engine(traffic: Traffic, requests: int) -> Iterator[None]:
         if traffic.pending:
             engine.cancel(rng.choice(list(traffic.pending)))
 
+    events: dict[Any, float] = {
+        engine.step: 100,
+        cancel: 10,
+        interrupted_step: 2,
+        steps_on_a_full_device: 0.2,
+    }
+    events |= dict.fromkeys([engine.release, traffic.update_weights, traffic.score, check_page_tables], 1)
+    while requests > 0 or engine.pending:
+        while requests > 0 and engine.pending < OPEN_REQUESTS and rng.random() > 5 / OPEN_REQUESTS:
+            prompt, forks = traffic.new_prompt(), rng.choice([1, 1, 3])
+            names = engine.add(prompt, max_new_tokens=rng.randint(1, 12), num_return_sequences=forks)
+            traffic.pending |= dict.fromkeys(names, prompt)
+            requests -= forks
+        (event,) = rng.choices([*events], [*events.values()])
+        for output in event() or ():
+            traffic.record(output)
+
+
+def through_an_engine(traffic: Traffic, requests: int) -> Iterator[None]:
+    """Sends rounds of `requests` requests through one Engine. Yields after each, with the memory released."""
     with kvops.hf.Engine(traffic.model, max_bytes=MAX_BYTES, **OPTIONS) as engine:
-        events: dict[Any, float] = {
-            engine.step: 100,
-            cancel: 10,
-            interrupted_step: 2,
-            steps_on_a_full_device: 0.2,
-        }
-        events |= dict.fromkeys([engine.release, traffic.update_weights, traffic.score, check_page_tables], 1)
         while True:
-            left = requests
-            while left > 0 or engine.pending:
-                while left > 0 and engine.pending < OPEN_REQUESTS and rng.random() > 5 / OPEN_REQUESTS:
-                    prompt, forks = traffic.new_prompt(), rng.choice([1, 1, 3])
-                    names = engine.add(prompt, max_new_tokens=rng.randint(1, 12), num_return_sequences=forks)
-                    traffic.pending |= dict.fromkeys(names, prompt)
-                    left -= forks
-                (event,) = rng.choices([*events], [*events.values()])
-                for output in event() or ():
-                    traffic.record(output)
+            run_among_faults(traffic, engine, requests)
             engine.release()
+            yield
+
+
+def through_one_cache(traffic: Traffic, requests: int, kv_dtype: str | None = None) -> Iterator[None]:
+    """Sends rounds of `requests` requests through engines that take turns on one cache with host memory.
+
+    They draft in each way. Between two engines, the prefixes are saved, dropped and loaded.
+    """
+    cache = kvops.hf.PagedCache(traffic.model, kv_dtype=kv_dtype, max_bytes=MAX_BYTES, host_bytes=MAX_BYTES)
+    traffic.tolerance = FOUR_BITS_TOLERANCE if kv_dtype == "int4" else NEAR_TIE
+    each = max(min(requests // 2, 2500), 1)
+    ways: Iterator[Any] = cycle(["lookup", "self"])
+    with tempfile.TemporaryDirectory() as folder:
+        while True:
+            for drafts in islice(ways, -(-requests // each)):
+                with kvops.hf.Engine(traffic.model, cache=cache, drafts=drafts, **OPTIONS) as engine:
+                    run_among_faults(traffic, engine, each)
+                    traffic.count[f"kept drafts ({drafts})"] += engine.stats.accepted_tokens
+                    traffic.count["preemptions"] += engine.stats.preemptions
+                assert cache.host_nbytes <= MAX_BYTES
+                cache.save(path := Path(folder, "prefixes"))
+                cache.release()
+                cache.load(path)
+                traffic.count["KiB loaded to the host"] += cache.host_nbytes >> 10
+            cache.release()
             yield
 
 
@@ -188,27 +220,35 @@ def through_a_manager(traffic: Traffic, requests: int) -> Iterator[None]:
                 yield
 
 
-def footprint() -> tuple[int, int]:
-    """The number of live Python objects, and the bytes that torch has allocated on the device."""
+class Footprint(NamedTuple):
+    objects: int  # that Python has
+    host_bytes: int  # resident, which pinned memory is
+    pinned_bytes: int  # in torch's own pool
+    device_bytes: int  # that torch has allocated
+
+
+def footprint() -> Footprint:
     for x in gc.get_objects():  # launch plans fill caches of 1,024 entries, which would hide a leak
         if type(x) is LRU_CACHE and str(x.__module__).startswith("kvops") and "plan" in x.__name__:
             x.cache_clear()
     gc.collect()
-    return len(gc.get_objects()), torch.cuda.memory_allocated() if GPU else 0
+    pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"] if GPU else 0
+    resident = psutil.Process().memory_info().rss
+    return Footprint(len(gc.get_objects()), resident, pinned, torch.cuda.memory_allocated() if GPU else 0)
 
 
 def a_long_life(drive: Any, requests: int, kind: str) -> str:
     """Checks for leaks: runs `requests` in two halves, and compares the memory in use after each.
 
-    `drive` is `through_an_engine` or `through_a_manager`, and `kind` is the model's type.
+    `drive` is one of the `through_` functions, and `kind` is the model's type.
     """
     traffic = Traffic(make_model(kind))
     with contextlib.closing(drive(traffic, max(requests // 2, 1))) as halves:
         middle, end = [footprint() for _ in islice(halves, 2)]
-    objects, nbytes = end[0] - middle[0], end[1] - middle[1]
+    left = Footprint(*(b - a for a, b in zip(middle, end, strict=True)))
     assert not traffic.pending, "a request was lost"
     # Graphs for rare batch sizes may still be captured late, but no request may leave anything behind.
-    assert objects < 5000, f"the host's memory grows: {middle, end}"
-    assert nbytes < 16 << 20, f"the device's memory grows: {middle, end}"
+    limits = Footprint(objects=5000, host_bytes=128 << 20, pinned_bytes=16 << 20, device_bytes=16 << 20)
+    assert all(x < limit for x, limit in zip(left, limits, strict=True)), f"memory grows: {middle, end}"
     counts = ", ".join(f"{name}: {count}" for name, count in traffic.count.items())
-    return f"{counts}; its second half left {objects} objects, {nbytes} bytes"
+    return f"{counts}; its second half left {left}"
