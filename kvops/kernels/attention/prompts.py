@@ -1,10 +1,12 @@
 """`attend_wide` for prompts on Hopper, in Gluon: Triton's lower-level language, which has no interpreter.
 
 Plain Triton runs a tile's softmax and its products in turn, and reaches two thirds of the speed of this. Here
-one warp group, the loader, works through the schedule and copies tiles into shared memory. Two more take 64
-rows each, and run a tile's softmax while the tensor cores multiply the last tile's weights by its values, as
-in FlashAttention-3. They know nothing of spans or pages. A program stays on its processor for many jobs, so
-the loader fetches the next job's tiles while this one ends.
+a program stays on its processor for many jobs, and has four warp groups, which meet in shared memory:
+
+- the planner works through the schedule, describes each job, and copies its queries;
+- the loader copies its tiles of keys and values;
+- two multipliers take 64 rows each, and know nothing of spans or pages. Each runs a tile's softmax while the
+  tensor cores multiply the last tile's weights by its values, as in FlashAttention-3.
 
 This is the one second copy of the online softmax. It takes only 16-bit keys and values, and no softcap.
 """
@@ -16,18 +18,23 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from kvops.kernels.attention.key_ranges import KeyRange, causal_range, split_range
+from kvops.kernels.attention.key_ranges import causal_range, split_range
 from kvops.kernels.attention.paged_attention import head_of, scheduled, token_of
 from kvops.kernels.attention.results import normalize, partial_at, result_at, store_lse
-from kvops.kernels.attention.schedule import WIDE_END, column, is_whole, read_header
+from kvops.kernels.attention.schedule import HEADER_FIELDS, WIDE_END, column, is_whole, read_header
 from kvops.kernels.attention.softmax import LOG2_E, NO_SCORE
 from kvops.kernels.elements import pointer
 from kvops.kernels.launch import chain
 from kvops.kernels.vectors import offset
 
-STAGES = gl.constexpr(2)  # tiles of keys in shared memory, and as many of values
+STAGES = gl.constexpr(2)  # buffers in a ring
 GROUP_ROWS, GROUP_THREADS = gl.constexpr(64), gl.constexpr(128)  # of one warp group
-MULTIPLIER_REGISTERS, LOADER_REGISTERS = gl.constexpr(224), gl.constexpr(56)
+# Registers for each thread. With both multipliers, they are all that a processor has.
+MULTIPLIER_REGISTERS = gl.constexpr(224)
+LOADER_REGISTERS = gl.constexpr(40)
+PLANNER_REGISTERS = gl.constexpr(24)
+# A thread's rows lie 16 apart, and so have one swizzle: their addresses in shared memory differ by constants.
+COPYING = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
@@ -40,13 +47,11 @@ class Ring(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """What the loader hands to the multipliers. A job's `rows` and `scalars` come and go with its queries."""
-
     q: Ring
     k: Ring
     v: Ring
-    rows: Any  # int32 [4, rows]: a `Rows`
-    scalars: Any  # int32 [4, 1]: a `Job`
+    jobs: Ring  # int32 [STAGES * JOB_FIELDS, 1]
+    rows: Any  # int32 [STAGES * ROWS_FIELDS, rows], which come and go with their job
 
 
 class Rows(NamedTuple):
@@ -59,75 +64,85 @@ class Rows(NamedTuple):
 
 
 class Job(NamedTuple):
-    tiles: Any  # of keys, at least 1
-    common_low: Any  # every row sees the keys `common_low <= key < common_high`
+    """A tile of rows against a split of their keys, for one KV head."""
+
+    tiles: Any  # of keys. 0 says that there are no more jobs
+    common_low: Any  # every row sees the keys `common_low <= key < common_high`, counted from the job's first
     common_high: Any
     is_whole: Any
+    table: Any  # its span's. This and the rest are for the loader
+    kv_head: Any
+    first_tile: Any
+    low: Any  # some row sees the keys `low <= key < high`
+    high: Any
+
+
+ROWS_FIELDS, JOB_FIELDS = gl.constexpr(len(Rows._fields)), gl.constexpr(len(Job._fields))
 
 
 @gluon.jit
-def make_ring(SIZE: gl.constexpr, ROWS: gl.constexpr, ARRIVALS: gl.constexpr, C: gl.constexpr):
-    """SIZE buffers of ROWS vectors. One is full after ARRIVALS, and free once both multipliers say so."""
-    buffers = gl.allocate_shared_memory(C.q.dtype, [SIZE, ROWS, C.q.dim], gl.NVMMASharedLayout(128, 16, 2))
+def make_ring(buffers, SIZE: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr):
+    """A buffer is full once so many WRITERS have arrived, and free once so many READERS have."""
     full = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(SIZE):
-        mbarrier.init(full.index(i), ARRIVALS)
-        mbarrier.init(free.index(i), 2)
+        mbarrier.init(full.index(i), WRITERS)
+        mbarrier.init(free.index(i), READERS)
     return Ring(buffers, full, free)
 
 
 @gluon.jit
-def fill(ring, turn, pointers, live):
-    """Waits for this `turn`'s buffer to be free, and queues a copy into it, with 0 where not `live`."""
+def ring_of_tiles(SIZE: gl.constexpr, ROWS: gl.constexpr, C: gl.constexpr):
+    """Each thread's copy arrives by itself, whereas a multiplier arrives as one."""
+    buffers = gl.allocate_shared_memory(C.q.dtype, [SIZE, ROWS, C.q.dim], gl.NVMMASharedLayout(128, 16, 2))
+    return make_ring(buffers, SIZE, GROUP_THREADS, 2)
+
+
+@gluon.jit
+def place_of(ring, turn):
+    """The buffer of a ring's `turn`th use, and its barriers' phase. Unsigned division is a shift."""
     SIZE: gl.constexpr = ring.full.shape[0]
-    mbarrier.wait(ring.free.index(turn % SIZE), (turn // SIZE & 1) ^ 1)
-    async_copy.async_copy_global_to_shared(buffer(ring, turn), pointers, live)
-    async_copy.mbarrier_arrive(ring.full.index(turn % SIZE), increment_count=False)
+    return (turn.to(gl.uint32) % SIZE).to(gl.int32), (turn.to(gl.uint32) // SIZE & 1).to(gl.int32)
+
+
+@gluon.jit
+def claim(ring, turn):
+    """Waits for this `turn`'s buffer to be free, and returns its index."""
+    index, phase = place_of(ring, turn)
+    mbarrier.wait(ring.free.index(index), phase ^ 1)
+    return index
+
+
+@gluon.jit
+def fill(ring, turn, pointers, live):
+    """Queues a copy into this `turn`'s buffer, with 0 where not `live`."""
+    index = claim(ring, turn)
+    async_copy.async_copy_global_to_shared(ring.buffers.index(index), pointers, live)
+    async_copy.mbarrier_arrive(ring.full.index(index), increment_count=False)
 
 
 @gluon.jit
 def wait_for(ring, turn):
-    """Waits for the ring's buffer of this `turn` to be full."""
-    mbarrier.wait(ring.full.index(turn % ring.full.shape[0]), turn // ring.full.shape[0] & 1)
+    """Waits for this `turn`'s buffer to be full, and returns its index."""
+    index, phase = place_of(ring, turn)
+    mbarrier.wait(ring.full.index(index), phase)
+    return index
 
 
 @gluon.jit
-def buffer(ring, turn):
-    return ring.buffers.index(turn % ring.full.shape[0])
+def take(ring, turn):
+    """This `turn`'s tile, once it is there. The tensor cores may read it after a `fence_async_shared`."""
+    return ring.buffers.index(wait_for(ring, turn))
 
 
 @gluon.jit
 def release(ring, turn):
-    mbarrier.arrive(ring.free.index(turn % ring.full.shape[0]))
-
-
-@gluon.jit
-def take_keys(shared, tile):
-    """Waits for a tile of keys, and returns it as a product's right operand, [head_dim, keys]."""
-    wait_for(shared.k, tile)
-    hopper.fence_async_shared()  # the tensor cores read all that was waited for through another proxy
-    return buffer(shared.k, tile).permute((1, 0))
-
-
-@gluon.jit
-def release_keys(shared, tile, turn, is_last):
-    """Releases a tile of keys, and after a job's last tile its queries."""
-    release(shared.k, tile)
-    if is_last:
-        release(shared.q, turn)
-
-
-@gluon.jit
-def job_at(turn):
-    """This program's job in a turn. Jobs come longest first, so every other turn deals them out backwards."""
-    program, programs = gl.program_id(0), gl.num_programs(0)
-    return turn * programs + gl.where(turn % 2 == 0, program, programs - 1 - program)
+    mbarrier.arrive(ring.free.index(place_of(ring, turn)[0]))
 
 
 @gluon.jit
 def span_of(ends, count, piece):
-    """`schedule.find`, as a binary search: the loader is ahead of the work, and has few registers."""
+    """`schedule.find`, as a binary search: the planner is ahead of the work, and has few registers."""
     low, high = gl.to_tensor(0), count - 1
     while low < high:
         middle = (low + high) // 2
@@ -144,75 +159,111 @@ def rows_of(row_tile, kv_head, queries, LAYOUT: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def load_keys(shared, turn, source, first_key, key_range, C: gl.constexpr):
-    """Queues the copies of a tile of keys and of values. A thread looks up a page for each RUN of keys."""
-    LANES: gl.constexpr = C.k.dim // 8  # that share a vector
-    RUN: gl.constexpr = min(C.keys * LANES // GROUP_THREADS, C.page_size & -C.page_size)
-    LAYOUT: gl.constexpr = gl.BlockedLayout([RUN, 8], [32 // LANES, LANES], [4, 1], [1, 0])
-    run = first_key + gl.arange(0, C.keys, gl.SliceLayout(1, LAYOUT)) // RUN * RUN
-    within = gl.arange(0, C.keys, gl.SliceLayout(1, LAYOUT)) % RUN
-    seen = (run + RUN > key_range.low) & (run < key_range.high)
-    entry = source.table + (run.to(gl.uint32) // C.page_size).to(gl.int64) * C.entry_stride
-    page = gl.load(entry, seen, other=0).to(gl.uint32)
+def load_keys(shared, turn, source, tile, job, C: gl.constexpr):
+    """Queues the copies of a tile of keys and of values."""
+    key = tile * C.keys + gl.arange(0, C.keys, gl.SliceLayout(1, COPYING))
+    live, key = (key - job.low).to(gl.uint32) < (job.high - job.low).to(gl.uint32), key.to(gl.uint32)
+    entry = source.table + (key // C.page_size).to(gl.int64) * C.entry_stride
+    page = gl.load(entry, live, other=0).to(gl.uint32)
     page = (page if C.cached else gl.minimum(page, source.last_page)).to(gl.int64)
-    slot = (run.to(gl.uint32) % C.page_size).to(gl.int64)
-
-    live = ((run + within >= key_range.low) & (run + within < key_range.high))[:, None]
-    dim = gl.arange(0, C.k.dim, gl.SliceLayout(0, LAYOUT))[None, :]
-    k = source.k.vectors + page * C.k.page_stride + slot * C.k.slot_stride
-    fill(shared.k, turn, (k + within.to(gl.int64) * C.k.slot_stride)[:, None] + dim, live)
-    v = source.v.vectors + page * C.v.page_stride + slot * C.v.slot_stride
-    fill(shared.v, turn, (v + within.to(gl.int64) * C.v.slot_stride)[:, None] + dim, live)
+    slot, dim = (key % C.page_size).to(gl.int64), gl.arange(0, C.k.dim, gl.SliceLayout(0, COPYING))[None, :]
+    k = source.k.vectors + slot * C.k.slot_stride + page * C.k.page_stride
+    fill(shared.k, turn, k[:, None] + dim, live[:, None])
+    v = source.v.vectors + slot * C.v.slot_stride + page * C.v.page_stride
+    fill(shared.v, turn, v[:, None] + dim, live[:, None])
 
 
 @gluon.jit
-def load_job(shared, turn, at, work, row_tile, kv_head, split, p, C: gl.constexpr):
-    """Hands a job's queries and its description to the multipliers. Returns its keys, and its first tile."""
-    Q: gl.constexpr = C.q
+def describe(at, work, row_tile, kv_head, split, p, C: gl.constexpr):
+    """The `Job` and its `Rows`, for one split of the keys of a tile of a span's rows."""
     span, splits, first_partial = work
     query, head, live = rows_of(row_tile, kv_head, span.queries, ONE_EACH, C)
     seen = causal_range(row_tile, query, span.position, span.window, span.start, span.stop, C)
     start, stop = split_range(seen, split, splits, C)
-    low, high = gl.maximum(seen.low, start * C.keys), gl.minimum(seen.high, stop * C.keys)
-    oldest, newest = gl.maximum(seen.oldest, low), gl.minimum(seen.newest, high - 1)
-    whole = is_whole(span, splits)
-    place = gl.where(
-        whole, token_of(at, span.first + query, live, p, C), first_partial + split * span.queries + query
-    )
-    rows = Rows(oldest - start * C.keys, newest - start * C.keys, gl.where(live, place, -1), head)
-    job = Job(
-        gl.maximum(stop - start, 1), gl.max(rows.oldest, 0), gl.min(rows.newest, 0) + 1, whole.to(gl.int32)
-    )
-
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    query, head, live = rows_of(row_tile, kv_head, span.queries, gl.SliceLayout(1, LAYOUT), C)
+    first, whole = start * C.keys, is_whole(span, splits)
+    low = gl.maximum(seen.low, first)
+    high = gl.maximum(gl.minimum(seen.high, stop * C.keys), low)
+    oldest, newest = gl.maximum(seen.oldest, low) - first, gl.minimum(seen.newest, high - 1) - first
     token = token_of(at, span.first + query, live, p, C)
-    q = pointer(at.q, Q.dtype, Q.grain) + offset(head, p.q_strides[1], Q) + offset(token, p.q_strides[2], Q)
-    fill(shared.q, turn, q[:, None] + gl.arange(0, Q.dim, gl.SliceLayout(0, LAYOUT))[None, :], live[:, None])
-    for i in gl.static_range(4):
-        shared.rows.index(i).store(rows[i])
-        shared.scalars.index(i).store(gl.full([1], 0, gl.int32, ONE_EACH) + job[i])
-    mbarrier.arrive(shared.q.full.index(0))
-    return KeyRange(low, high, low, high), start, job.tiles
+    partial = first_partial + split * span.queries + query
+    rows = Rows(oldest, newest, gl.where(live, gl.where(whole, token, partial), -1), head)
+    common_low, common_high = gl.max(oldest, 0), gl.min(newest, 0) + 1
+    tiles = gl.maximum(stop - start, 1)
+    job = Job(tiles, common_low, common_high, whole.to(gl.int32), span.table, kv_head, start, low, high)
+    return job, rows
 
 
 @gluon.jit
-def loader(shared, jobs, at, p, C: gl.constexpr):
-    spans, ends = read_header(at.schedule, EARLY=False).spans, column(at.schedule, at.stride, WIDE_END)
-    loaded = gl.to_tensor(0)  # tiles of keys, in all jobs
-    for turn in range(jobs):
-        piece, kv_head = job_at(turn) // C.kv_heads, job_at(turn) % C.kv_heads
-        index = span_of(ends, spans, piece)
-        work = scheduled(at.schedule, at.stride, index, EARLY=False)
-        from_end = gl.load(ends + index) - 1 - piece  # as in `attend_wide`
+def load_queries(shared, turn, at, span, row_tile, kv_head, p, C: gl.constexpr):
+    Q: gl.constexpr = C.q
+    query, head, live = rows_of(row_tile, kv_head, span.queries, gl.SliceLayout(1, COPYING), C)
+    token = token_of(at, span.first + query, live, p, C)
+    q = pointer(at.q, Q.dtype, Q.grain) + offset(head, p.q_strides[1], Q) + offset(token, p.q_strides[2], Q)
+    fill(shared.q, turn, q[:, None] + gl.arange(0, Q.dim, gl.SliceLayout(0, COPYING))[None, :], live[:, None])
+
+
+@gluon.jit
+def put_job(shared, index, job):
+    for i in gl.static_range(JOB_FIELDS):
+        shared.jobs.buffers.index(index * JOB_FIELDS + i).store(gl.full([1], 0, gl.int32, ONE_EACH) + job[i])
+    mbarrier.arrive(shared.jobs.full.index(index))
+
+
+@gluon.jit
+def take_job(shared, turn):
+    index, fields = wait_for(shared.jobs, turn), ()
+    for i in gl.static_range(JOB_FIELDS):
+        fields += (gl.max(shared.jobs.buffers.index(index * JOB_FIELDS + i).load(ONE_EACH), 0),)
+    return Job(*fields)  # type: ignore[call-arg]
+
+
+@gluon.jit
+def next_job(at, jobs):
+    """The number of the next job that no program has. Each job is followed by one such call.
+
+    The last resets the count, so that the next layer can use the same schedule.
+    """
+    counter = pointer(at.schedule, gl.int32) + HEADER_FIELDS - 1
+    taken = gl.atomic_add(counter, 1, sem="relaxed")
+    gl.store(counter, 0, taken == jobs - 1)
+    return gl.num_programs(0) + taken
+
+
+@gluon.jit
+def planner(shared, at, p, C: gl.constexpr):
+    header, ends = read_header(at.schedule, EARLY=False), column(at.schedule, at.stride, WIDE_END)
+    number, turn = gl.program_id(0), gl.to_tensor(0)
+    while number < header.wide_pieces * C.kv_heads:
+        piece, kv_head = number // C.kv_heads, number % C.kv_heads
+        span_index = span_of(ends, header.spans, piece)
+        work = scheduled(at.schedule, at.stride, span_index, EARLY=False)
+        from_end = gl.load(ends + span_index) - 1 - piece  # as in `attend_wide`
         row_tiles = (work.span.queries * C.group + C.rows - 1) // C.rows
-        source = head_of(at, work.span, kv_head, p, C)
-        key_range, first_tile, tiles = load_job(
-            shared, turn, at, work, from_end % row_tiles, kv_head, from_end // row_tiles, p, C
-        )
-        for tile in range(tiles):
-            load_keys(shared, loaded + tile, source, (first_tile + tile) * C.keys, key_range, C)
-        loaded += tiles
+        job, rows = describe(at, work, from_end % row_tiles, kv_head, from_end // row_tiles, p, C)
+        index = claim(shared.jobs, turn)
+        for i in gl.static_range(ROWS_FIELDS):
+            shared.rows.index(index * ROWS_FIELDS + i).store(rows[i])
+        put_job(shared, index, job)
+        load_queries(shared, turn, at, work.span, from_end % row_tiles, kv_head, p, C)
+        # A program that took jobs further ahead would still have them when the others have ended.
+        claim(shared.jobs, turn + 1)
+        number, turn = next_job(at, header.wide_pieces * C.kv_heads), turn + 1
+    put_job(shared, claim(shared.jobs, turn), Job(0, 0, 0, 0, 0, 0, 0, 0, 0))
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def loader(shared, at, p, C: gl.constexpr):
+    turn, loaded = gl.to_tensor(0), gl.to_tensor(0)  # jobs, and their tiles of keys
+    job = take_job(shared, turn)
+    while job.tiles > 0:
+        release(shared.jobs, turn)
+        source = head_of(at, job, job.kv_head, p, C)
+        for tile in range(job.tiles):
+            load_keys(shared, loaded + tile, source, job.first_tile + tile, job, C)
+        turn, loaded = turn + 1, loaded + job.tiles
+        job = take_job(shared, turn)
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -238,6 +289,12 @@ def weigh(score, top, first_key, rows, job, factor):
     return weights, gl.exp2((top - new_top) * factor), new_top
 
 
+@gluon.jit
+def sum_by_thread(weights):
+    """Each row's sum in four parts, [rows, 4], one in each of the threads that hold the row."""
+    return gl.sum(gl.sum(gl.reshape(weights, [GROUP_ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
+
+
 @gluon.constexpr_function
 def storing_layout(dim):
     """A product's layout, once the four threads of a row have traded elements to hold 16 bytes on end."""
@@ -261,82 +318,85 @@ def store(at, totals, weight, peak, rows, job, p, C: gl.constexpr):
         out = result_at(at.out, vector, C) + gl.arange(0, C.v.dim, gl.SliceLayout(0, LAYOUT))[None, :]
         gl.store(out, gl.convert_layout(x, LAYOUT), vector >= 0)
     else:
-        partial, dim = (
-            partial_at(at.partials, index, C),
-            gl.arange(0, C.v.dim, gl.SliceLayout(0, totals.type.layout)),
-        )
+        partial = partial_at(at.partials, index, C)
+        dim = gl.arange(0, C.v.dim, gl.SliceLayout(0, totals.type.layout))
         gl.store(partial[:, None] + dim[None, :], totals, live[:, None])
         gl.store(partial + C.v.dim, peak, live)
         gl.store(partial + C.v.dim + 1, weight, live)
 
 
 @gluon.jit
-def multiplier(shared, jobs, at, p, C: gl.constexpr, GROUP: gl.constexpr):
-    """The online softmax for one half of each job's rows."""
+def multiply(shared, turn, used, job, at, p, C: gl.constexpr, GROUP: gl.constexpr):
+    """The online softmax for one half of a job's rows. Earlier jobs have `used` so many tiles of keys."""
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.keys, 16])
-    TOTALS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.v.dim, 16])
+    TOTALS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(C.v.dim, 128), 16])
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, TOTALS, 2)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
-    BY_TOTAL: gl.constexpr = gl.SliceLayout(1, TOTALS)
-    factor, nothing = p.scale * LOG2_E, gl.full([GROUP_ROWS, C.keys], 0, gl.float32, SCORES)
-    used = gl.to_tensor(0)  # tiles of keys, in all jobs
-    for turn in range(jobs):
-        wait_for(shared.q, turn)
-        q, fields, scalars = buffer(shared.q, turn).slice(GROUP * GROUP_ROWS, GROUP_ROWS), (), ()
-        for i in gl.static_range(4):
-            fields += (shared.rows.index(i).slice(GROUP * GROUP_ROWS, GROUP_ROWS).load(BY_ROW),)
-            scalars += (gl.max(shared.scalars.index(i).load(ONE_EACH), 0),)
-        rows, job = Rows(*fields), Job(*scalars)  # type: ignore[call-arg]
-
-        score = hopper.warpgroup_mma(q, take_keys(shared, used), nothing, use_acc=False)
-        release_keys(shared, used, turn, job.tiles == 1)
-        weights, _, top = weigh(
-            score, gl.full([GROUP_ROWS], NO_SCORE, gl.float32, BY_ROW), 0, rows, job, factor
+    index, fields = place_of(shared.jobs, turn)[0], ()
+    for i in gl.static_range(ROWS_FIELDS):
+        fields += (
+            shared.rows.index(index * ROWS_FIELDS + i).slice(GROUP * GROUP_ROWS, GROUP_ROWS).load(BY_ROW),
         )
-        weight, totals = gl.sum(weights, 1), gl.full([GROUP_ROWS, C.v.dim], 0, gl.float32, TOTALS)
-        wait_for(shared.v, used)
-        for tile in range(1, job.tiles):
-            rounded = gl.convert_layout(weights.to(C.v.dtype), WEIGHTS)
-            products = hopper.warpgroup_mma(
-                q, take_keys(shared, used + tile), nothing, use_acc=False, is_async=True
-            )
-            sums = hopper.warpgroup_mma(rounded, buffer(shared.v, used + tile - 1), totals, is_async=True)
-            score = hopper.warpgroup_mma_wait(1, deps=[products])
-            release_keys(shared, used + tile, turn, tile == job.tiles - 1)
-            weights, decay, top = weigh(score, top, tile * C.keys, rows, job, factor)
-            weight = weight * decay + gl.sum(weights, 1)
-            # This wait is a loop, which keeps ptxas from moving the next one up, ahead of the softmax.
-            wait_for(shared.v, used + tile)
-            totals, rounded, weights = hopper.warpgroup_mma_wait(0, deps=[sums, rounded, weights])
-            release(shared.v, used + tile - 1)
-            totals *= gl.convert_layout(decay, BY_TOTAL)[:, None]
-        used += job.tiles
-        hopper.fence_async_shared()
-        rounded = gl.convert_layout(weights.to(C.v.dtype), WEIGHTS)
-        totals = hopper.warpgroup_mma(rounded, buffer(shared.v, used - 1), totals)
-        release(shared.v, used - 1)
+    rows = Rows(*fields)  # type: ignore[call-arg]
+    release(shared.jobs, turn)
+    factor, nothing = p.scale * LOG2_E, gl.full([GROUP_ROWS, C.keys], 0, gl.float32, SCORES)
 
-        store(at, totals, weight, gl.maximum(top * factor, NO_SCORE), rows, job, p, C)
+    q, k = take(shared.q, turn).slice(GROUP * GROUP_ROWS, GROUP_ROWS), take(shared.k, used)
+    hopper.fence_async_shared()
+    score = hopper.warpgroup_mma(q, k.permute((1, 0)), nothing, use_acc=False)
+    release(shared.k, used)
+    weights, _, top = weigh(score, gl.full([GROUP_ROWS], NO_SCORE, gl.float32, BY_ROW), 0, rows, job, factor)
+    weight, totals = sum_by_thread(weights), gl.full([GROUP_ROWS, C.v.dim], 0, gl.float32, TOTALS)
+    rounded = gl.convert_layout(weights.to(C.v.dtype), WEIGHTS)
+    for tile in range(1, job.tiles):
+        k, v = take(shared.k, used + tile), take(shared.v, used + tile - 1)
+        hopper.fence_async_shared()
+        products = hopper.warpgroup_mma(q, k.permute((1, 0)), nothing, use_acc=False, is_async=True)
+        sums = hopper.warpgroup_mma(rounded, v, totals, is_async=True)
+        score = hopper.warpgroup_mma_wait(1, deps=[products])
+        release(shared.k, used + tile)
+        weights, decay, top = weigh(score, top, tile * C.keys, rows, job, factor)
+        weight *= gl.convert_layout(decay, gl.SliceLayout(1, weight.type.layout))[:, None]
+        weight += sum_by_thread(weights)
+        totals, rounded = hopper.warpgroup_mma_wait(0, deps=[sums, rounded])
+        release(shared.v, used + tile - 1)
+        totals *= gl.convert_layout(decay, gl.SliceLayout(1, TOTALS))[:, None]
+        rounded = gl.convert_layout(weights.to(C.v.dtype), WEIGHTS)
+    release(shared.q, turn)
+    v = take(shared.v, used + job.tiles - 1)
+    hopper.fence_async_shared()
+    totals = hopper.warpgroup_mma(rounded, v, totals)
+    release(shared.v, used + job.tiles - 1)
+    store(at, totals, gl.sum(weight, 1), gl.maximum(top * factor, NO_SCORE), rows, job, p, C)
+
+
+@gluon.jit
+def multiplier(shared, at, p, C: gl.constexpr, GROUP: gl.constexpr):
+    turn, used = gl.to_tensor(0), gl.to_tensor(0)
+    job = take_job(shared, turn)
+    while job.tiles > 0:
+        multiply(shared, turn, used, job, at, p, C, GROUP)
+        turn, used = turn + 1, used + job.tiles
+        job = take_job(shared, turn)
 
 
 @gluon.jit
 def attend_prompts(at, after_plan, p, C: gl.constexpr, CHAINED: gl.constexpr):
     """Takes `attend_wide`'s arguments. A job is one of its pieces, for one KV head."""
-    q = make_ring(1, C.rows, GROUP_THREADS + 1, C)  # the last arrival is the description's
-    k, v = make_ring(STAGES, C.keys, GROUP_THREADS, C), make_ring(STAGES, C.keys, GROUP_THREADS, C)
+    q = ring_of_tiles(STAGES if C.q.dim <= 128 else 1, C.rows, C)  # wider ones leave room for no more
+    k, v = ring_of_tiles(STAGES, C.keys, C), ring_of_tiles(STAGES, C.keys, C)
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    rows = gl.allocate_shared_memory(gl.int32, [4, C.rows], PLAIN)
-    shared = Shared(q, k, v, rows, gl.allocate_shared_memory(gl.int32, [4, 1], PLAIN))
+    fields = gl.allocate_shared_memory(gl.int32, [STAGES * JOB_FIELDS, 1], PLAIN)
+    rows = gl.allocate_shared_memory(gl.int32, [STAGES * ROWS_FIELDS, C.rows], PLAIN)
+    shared = Shared(q, k, v, make_ring(fields, STAGES, 1, 3), rows)
     chain(CHAINED)
-    everyones = read_header(at.schedule, EARLY=False).wide_pieces * C.kv_heads
-    full_turns = everyones // gl.num_programs(0)
-    jobs = full_turns + (job_at(full_turns) < everyones).to(gl.int32)
     gl.warp_specialize(
         [
-            (multiplier, (shared, jobs, at, p, C, gl.constexpr(0))),
-            (multiplier, (shared, jobs, at, p, C, gl.constexpr(1))),
-            (loader, (shared, jobs, at, p, C)),
+            (multiplier, (shared, at, p, C, gl.constexpr(0))),
+            (multiplier, (shared, at, p, C, gl.constexpr(1))),
+            (loader, (shared, at, p, C)),
+            (planner, (shared, at, p, C)),
         ],
-        [4, 4],
-        [MULTIPLIER_REGISTERS, LOADER_REGISTERS],
+        [4, 4, 4],
+        [MULTIPLIER_REGISTERS, LOADER_REGISTERS, PLANNER_REGISTERS],
     )

@@ -42,6 +42,7 @@ class Header(NamedTuple):
     narrow_cost: Any
     wide_pieces: Any
     merged_queries: Any
+    taken: Any  # 0 between launches. `attend_prompts` counts in it, and expects it last
 
 
 HEADER_FIELDS = tl.constexpr(len(Header._fields))
@@ -274,7 +275,7 @@ def plan(schedule, stride, source, cu_seqlens_q, p, C: tl.constexpr, CHAINED: tl
         for i in tl.static_range(len(entries)):
             tl.store(column(schedule, stride, SPAN + i) + index, entries[i], index < count)
 
-    header = Header(count, stretch, cost, pieces, merged)
+    header = Header(count, stretch, cost, pieces, merged, zero)
     wait_for_previous(CHAINED)
     for i in tl.static_range(HEADER_FIELDS):
         tl.store(column(schedule, stride, HEADER) + i, header[i])

@@ -246,7 +246,7 @@ def _suits_prompts_kernel(call: Call, gpu: Hardware) -> bool:
 
 
 def _plan_prompts(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Launch:
-    """The launch of `attend_prompts`: a program of three warp groups on each processor."""
+    """The launch of `attend_prompts`: a program of four warp groups on each processor."""
     from kvops.kernels.attention.prompts import attend_prompts  # here, since other GPUs need no Gluon
 
     return kernels.launch.Launch(
@@ -257,7 +257,7 @@ def _plan_prompts(call: Call, shape: Shape, gpu: Hardware) -> kernels.launch.Lau
         C=config_of(call, shape, gpu),
         CHAINED=gpu.chains_launches,
         num_warps=shape.warps,
-        maxnreg=168,  # a third of a processor's registers for each group, until they trade them
+        maxnreg=128,  # a quarter of a processor's registers for each group, until they trade them
     )
 
 
