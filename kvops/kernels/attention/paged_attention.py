@@ -368,7 +368,7 @@ def merge_query(
     while index >= 0:
         span, splits, first_partial = work
         work = scheduled(at.parent_schedule, at.stride, span.parent, EARLY=True)  # a level ahead of its use
-        chain(CHAINED)
+        wait_for_previous(CHAINED)
         for first in loop(0, splits, AT_ONCE):
             split = (first + tl.arange(0, AT_ONCE))[:, None]
             partial = int64(first_partial + split * span.queries + rank - span.first)
@@ -389,18 +389,16 @@ def merge_spans(
     ALL_HEADS: tl.constexpr = C.kv_heads * C.group
     HEAD_TILES: tl.constexpr = (ALL_HEADS + HEADS - 1) // HEADS
     head = tl.program_id(0) % HEAD_TILES * HEADS + tl.arange(0, HEADS)
-    first_job, workers, live = (
-        tl.program_id(0) // HEAD_TILES,
-        tl.num_programs(0) // HEAD_TILES,
-        head < ALL_HEADS,
-    )
+    first_job, workers = tl.program_id(0) // HEAD_TILES, tl.num_programs(0) // HEAD_TILES
+    live = head < ALL_HEADS
     total, weight = tl.full([HEADS, C.result.tile_dim], 0, tl.float32), tl.full([HEADS], 0, tl.float32)
     peak = tl.full([HEADS], NO_SCORE, tl.float32)
     header = early_header(at, after_plan, CHAINED)
+    let_next_launch(CHAINED)  # the attention kernels have waited for all that came before them
     for job in loop(first_job, header.merged_queries, workers):
         token, state = merge_query(at, header.spans, job, head, (total, weight, peak), p, C, CHAINED, AT_ONCE)
         store_results(at.out, at.lse, token * ALL_HEADS + head, state, at.sinks, head, live, p, C)
-    chain(CHAINED)
+    wait_for_previous(CHAINED)
     if C.cached and header.spans < 0:  # a graph was replayed outside a step of its size: give NaN
         unknown = (total + float("nan"),), weight, peak
         for place in loop(first_job, p.tokens, workers):
