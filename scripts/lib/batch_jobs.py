@@ -48,12 +48,14 @@ def warm_up_and_check(model: Model, work: Workload, **options: Any) -> None:
     first, *_, last = kvops.hf.generate_batch(
         model, work.prompts, max_new_tokens=16, return_logprobs=True, **ON_NOISE | options
     ).values()
+    # Random weights amplify rounding: on the 8B's shape 4 bits cost 0.4, and wrong keys over 1.
+    tolerance = 0.7 if options.get("kv_dtype") == "int4" else 0.15
     for output in (first, last):
         answer = output.generated_tokens
         logits = models.stock_logits(model, output.prompt_ids, answer) / SAMPLING["temperature"]
         expected = logits.log_softmax(1)[range(len(answer)), answer]
         error = (torch.tensor(output.logprobs, device=DEVICE) - expected).abs().mean()
-        assert error < 0.15 * logits.std(), "kvops disagrees with the model"
+        assert error < tolerance * logits.std(), "kvops disagrees with the model"
 
 
 def time_workload(generate: Generate, vocab: int, work: Workload) -> float:
