@@ -23,10 +23,8 @@ from kvops.torch_internals import current_device, current_stream
 # arguments are the same in these Triton releases; any other release takes the public route.
 _RELEASE = ".".join(triton.__version__.split(".")[:2])
 _RUN_IS_KNOWN = _RELEASE in ("3.6", "3.7", "3.8", "3.9")
-GLUON_IS_KNOWN = _RELEASE in (
-    "3.6",
-    "3.8",
-)  # its API is experimental, and these are the releases it has run on
+# Gluon's API is experimental, and these are the releases that kvops' kernel in it has run on.
+GLUON_IS_KNOWN = _RELEASE in ("3.6", "3.8")
 # Keeps every compiled kernel alive, because CUDA graphs point to them. If two threads compile the same
 # kernel, Triton's own cache keeps one copy, and the other would be unloaded.
 _LOADED_KERNELS = set[Any]()

@@ -77,9 +77,7 @@ class _Range:
     """The part of a `HostMemory` that its threads hold. Pinning stops once only `spared` bytes are left."""
 
     def __init__(self, size: int, spared: int) -> None:
-        self._pages = mmap.mmap(
-            -1, max(size, 1), access=mmap.ACCESS_COPY
-        )  # none is backed until it is touched
+        self._pages = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)  # backed only once touched
         self.tensor = torch.frombuffer(self._pages, dtype=torch.uint8)
         self.size, self._spared = size, spared  # `size` falls to what was pinned, if pinning stops early
         self._pinned, self._progress = 0, threading.Condition()

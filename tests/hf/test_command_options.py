@@ -244,9 +244,7 @@ def test_from_an_installed_wheel(job, tmp_path):
         shutil.copy(ROOT / name, tmp_path / "source")
     site, pip = tmp_path / "site", [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
     offline = ["--no-index", "--no-build-isolation"]
-    subprocess.run(
-        [*pip, *offline, "--target", site, tmp_path / "source"], check=True
-    )  # it builds a wheel first
+    subprocess.run([*pip, *offline, "--target", site, tmp_path / "source"], check=True)  # through a wheel
     model = save_llava(job)
     save(job, with_lora(model, job.model))
     options = {"json_schema": PET, "temperature": 2.0, "num_return_sequences": 2}

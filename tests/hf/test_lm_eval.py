@@ -70,9 +70,7 @@ def test_simple_evaluate_gives_hflms_results(paged_steps, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
 
     def responses(kind):
-        harness = kind(
-            model, tokenizer=AutoTokenizer.from_pretrained(name), max_length=16
-        )  # which cuts contexts
+        harness = kind(model, tokenizer=AutoTokenizer.from_pretrained(name), max_length=16)  # cuts contexts
         manager = TaskManager(include_defaults=False)
         results = simple_evaluate(harness, tasks=tasks_in(tmp_path), task_manager=manager, bootstrap_iters=0)
         return {task: [x["filtered_resps"] for x in samples] for task, samples in results["samples"].items()}

@@ -264,9 +264,8 @@ class Scheduler:
         """Start waiting requests while rows, memory and the `budget` of prompt tokens last."""
         # Similar prompts become adjacent, and each comes before its prefixes.
         arrived = [self._arrived[tokens] for tokens in sorted(self._arrived, reverse=True)]
-        if (
-            self._cache.host.nbytes
-        ):  # or prefixes from the host would push out those that others are about to use
+        # Prefixes on the device go first, or those from the host would push them out before their use.
+        if self._cache.host.nbytes:
             arrived.sort(
                 key=lambda group: self._cache.is_on_host(group[0].prefix_key(), group[0].may_resume_at)
             )

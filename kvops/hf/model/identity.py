@@ -97,9 +97,8 @@ def _digest(x: torch.Tensor) -> str:
         return " ".join(map(_digest, inner))
     with torch_internals.as_plain_tensors():
         plain = x.detach().as_subclass(torch.Tensor).contiguous()
-    aligned = (
-        plain.clone() if plain.storage_offset() else plain
-    )  # or `checksum` would sum bytes, and not words
+    # `checksum` sums an unaligned tensor by bytes, and not by words.
+    aligned = plain.clone() if plain.storage_offset() else plain
     return f"{zlib.crc32(f'{x.dtype} {list(x.shape)}'.encode()):08x}{checksum([aligned]) % 2**64:016x}"
 
 

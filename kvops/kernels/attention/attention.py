@@ -217,9 +217,8 @@ def merge(
     dim = tl.program_id(0) % DIM_TILES * DIMS + tl.arange(0, DIMS)
     split = tl.arange(0, SPLITS)
     live = split < p.splits
-    partial = partial_at(
-        partials, (result // APART * p.splits + split) * APART + result % APART, C
-    )  # [SPLITS]
+    index = (result // APART * p.splits + split) * APART + result % APART  # [SPLITS]
+    partial = partial_at(partials, index, C)
     chain(CHAINED)
 
     totals = tl.load(

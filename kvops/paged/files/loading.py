@@ -106,16 +106,12 @@ class _Loading:
 
     def _add_chunk(self, chunk: int, indices: range, on_device: int, buffer: torch.Tensor) -> None:
         """Find places for a chunk's pages, copy them there, and only then give them to their nodes."""
-        state, added = (
-            self._state,
-            dict[Node | None, dict[int, int]](),
-        )  # by node: each table's page or offset
-        to_device = set[Node | None]()
+        state, to_device = self._state, set[Node | None]()
+        added = dict[Node | None, dict[int, int]]()  # by node: each table's page or offset
         for i in indices:
             node, lacking = self._nodes[i], self._lacking(i)
-            if (self._is_linked(node) and not lacking) or not (
-                node.parent in added or self._is_linked(node.parent)
-            ):
+            has_parent = node.parent in added or self._is_linked(node.parent)
+            if not has_parent or (self._is_linked(node) and not lacking):
                 continue
             if i < on_device and all(state.tables[t].num_free for t in lacking):
                 added[node] = {t: state.tables[t].allocate() for t in lacking}
@@ -153,9 +149,8 @@ class _Loading:
                 if (place := added.get(node, {}).get(t)) is not None and node in to_device:
                     moves.append(Move(t, place, end))
                 elif place is not None and memory is not None:
-                    memory.tensor[place:][: pool.page_bytes].numpy()[:] = buffer[end:][
-                        : pool.page_bytes
-                    ].numpy()
+                    page = buffer[end : end + pool.page_bytes]
+                    memory.tensor[place : place + pool.page_bytes].numpy()[:] = page.numpy()
                 end += pool.page_bytes
             if moves:
                 copy_between(pool, buffer, moves, IN)

@@ -101,9 +101,7 @@ def test_a_second_turn_and_a_score_start_from_rounded_pages():
     answer, logprobs = stock(model, tokens)
     kvops.hf.generate_batch(model, [tokens], cache=cache, **OPTIONS)
     (score,) = kvops.hf.score(model, [(tokens + answer[:1], answer[1:])], cache=cache)
-    torch.testing.assert_close(
-        torch.tensor(score.logprobs), logprobs[1:], rtol=0, atol=0.02
-    )  # its chunks differ
+    torch.testing.assert_close(torch.tensor(score.logprobs), logprobs[1:], rtol=0, atol=0.02)  # other chunks
     (output,) = kvops.hf.generate_batch(model, [tokens[: 4 * PAGE]], cache=cache, **OPTIONS).values()
     assert output.cached_tokens == 4 * PAGE - 1 and len(output.generated_tokens) == 5
 

@@ -169,9 +169,7 @@ def test_an_image_that_only_the_model_refuses_fails_its_own_request(name):
     next(x for x in model.modules() if "Conv" in type(x).__name__).register_forward_pre_hook(refuses)
     prompts = with_one_bad_image(name, lambda prompt: prompt["pixel_values"].fill_(100))
     check_only_the_middle_fails(model, prompts, "too bright")
-    engine = Engine(
-        model, max_new_tokens=4, prefill_chunk_size=10, _mode=batch.BATCH
-    )  # its prompts run ahead
+    engine = Engine(model, max_new_tokens=4, prefill_chunk_size=10, _mode=batch.BATCH)  # prompts run ahead
     ended = loop.run(engine, loop.read(engine, [(i, x, "", {}) for i, x in enumerate(prompts)]), lazy=False)
     assert sorted((x.prompt_index, x.finish_reason) for x in ended) == [
         (0, "length"),
