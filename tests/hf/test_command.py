@@ -102,6 +102,25 @@ def test_prompts_and_chats_as_windows_saves_them(job, tokenizer, capsys):
     assert b"1.10000000000000000001" in job.output.read_bytes() and "2/2" in capsys.readouterr().err
 
 
+def test_a_prompt_in_any_field_and_as_a_chat(job, capsys):
+    chat, options = [{"role": "user", "content": "hi"}], ["--max-new-tokens", "4"]
+
+    def answer(record, *flags):
+        job.output.unlink(missing_ok=True)
+        job.write([record])
+        (result,) = job.run(*options, *flags)
+        assert result.items() >= record.items()
+        return result["completions"]
+
+    of_text, of_chat = answer({"prompt": "hi"}), answer({"messages": chat})
+    assert of_text != of_chat == answer({"prompt": chat}) == answer({"prompt": "hi"}, "--chat")
+    assert of_chat == answer({"prompt": "no", "messages": chat}, "--prompt-field", "messages", "--chat")
+    assert of_text == answer({"question": "hi", "prompt": "no"}, "--prompt-field", "question")
+    assert "chat was None and is True" in refused(job, capsys, *options, "--prompt-field=question", "--chat")
+    assert "prompt_field was 'question'" in refused(job, capsys, *options)
+    assert 'line 1: it has no "q". Its' in refused(job, capsys, "--prompt-field", "q")
+
+
 def test_it_resumes_from_any_byte_with_the_same_draws(job):
     expected, whole = job.run(*SAMPLED), job.output.read_bytes()
     assert all(len(set(record["completions"])) == 2 for record in expected)
@@ -168,8 +187,8 @@ def test_a_buffer_that_no_checkpoint_stores_does_not_count(folder):
     [
         (b'{"prompt": "a"', "not JSON"),
         (b'["a"]', "JSON list"),
-        (b'{"text": "a"}', "either"),
-        (b'{"prompt": "a", "messages": []}', "either"),
+        (b'{"text": "a", "id": 1}', 'fields are "text", "id": name the prompt'),
+        (b'{"prompt": "a", "messages": []}', 'both "prompt" and "messages"'),
         (b'{"prompt": 5}', "text"),
         (b'{"prompt": ""}', "not empty"),
         (b'{"prompt": "\\n"}', "is empty"),  # to this tokenizer

@@ -33,7 +33,7 @@ def encoded(source, messages, **fields):
     """The text of the prompt that the command makes, with this template."""
     (tokenizer := by_character()).chat_template = source
     loaded = loading.LoadedModel(None, tokenizer, None, ChatFormat.of(tokenizer), [])
-    ids = text.encode(loaded, Record(1, "", {"messages": messages, **fields}), Path(), {})["input_ids"]
+    ids = text.encode(loaded, Record(1, "", fields, messages), Path(), {})["input_ids"]
     return tokenizer.decode(ids)
 
 
@@ -110,7 +110,7 @@ def test_a_template_of_parts_gets_them_without_nulls():
         ({"messages": [USER | {"content": [IMAGE] * 2}], "image": "a"}, "one for each image"),
         ({"messages": [USER | {"content": [IMAGE | {"path": "b"}]}], "image": "a"}, "one for each image"),
         ({"messages": [USER, USER], "images": ["a"]}, "one for each image"),
-        ({"prompt": "Snow?", "images": ["a"]}, "one for each image"),
+        ({"prompt": "Snow?", "images": ["a"]}, "pass --chat"),
         ({"messages": [USER], "images": ["a"], "image": "b"}, "both"),
         ({"messages": [USER], "images": ["https://example.com/a.png"]}, "URL"),
         ({"messages": [USER], "images": [{"bytes": "AAAA", "path": None}]}, 'no "path"'),

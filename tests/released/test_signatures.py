@@ -147,5 +147,6 @@ def test_the_command_keeps_its_flags(capsys):
         parse(["--help"])
     flags = """--max-new-tokens --min-new-tokens --num-return-sequences --top-k --temperature --top-p --min-p
         --repetition-penalty --do-sample --no-do-sample --stop-strings --seed --dtype --kv-dtype
-        --max-bytes --host-memory --json-schema --chat-template-kwargs --logprobs --drafts"""
+        --max-bytes --host-memory --json-schema --chat-template-kwargs --logprobs --drafts
+        --prompt-field --chat"""
     assert set(flags.split()) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))

@@ -11,9 +11,9 @@ from kvops.hf.engine.media import comes_with_media
 
 DESCRIPTION = """Complete each record of a JSONL file. The same command resumes it. torchrun's ranks share it.
 
-A record has "prompt" (text) or "messages" (a chat), and any "generation_options" and "chat_template_kwargs"
-of its own. Its output keeps its fields, and gains "line", "completions" and "finish_reasons". Options that
-are not given come from the model's generation config.
+A record has "prompt" (text or a chat) or "messages" (a chat), and any "generation_options" and
+"chat_template_kwargs" of its own. Its output keeps its fields, and gains "line", "completions" and
+"finish_reasons". Options that are not given come from the model's generation config.
 """
 NUMERIC_FLAGS = {
     int: ("max_new_tokens", "min_new_tokens", "num_return_sequences", "top_k"),
@@ -38,6 +38,8 @@ def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder, of a model or a PEFT adapter")
     parser.add_argument("input", metavar="INPUT.jsonl", type=Path)
     parser.add_argument("output", metavar="OUTPUT.jsonl", type=Path)
+    parser.add_argument("--prompt-field", metavar="NAME", help="the field with each record's text or chat")
+    parser.add_argument("--chat", action="store_true", help="send a text as a user's message")
     for kind, names in NUMERIC_FLAGS.items():
         for name in names:
             parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X")

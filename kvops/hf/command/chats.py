@@ -8,9 +8,7 @@ from typing import Any, NamedTuple, Self
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from kvops.hf.command import images
-from kvops.hf.command.records import image_path, without_nulls
-
-Message = dict[str, Any]
+from kvops.hf.command.records import Message, image_path, without_nulls
 
 SAMPLE_CHAT = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
 SAMPLE_IN_PARTS = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in SAMPLE_CHAT]

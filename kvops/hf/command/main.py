@@ -22,7 +22,7 @@ from kvops.hf.command.arguments import DRAFTS, OPTION_LIKE_FIELDS, options_of, p
 from kvops.hf.command.images import checked_digest
 from kvops.hf.command.loading import LoadedModel
 from kvops.hf.command.rank_group import Failed, Finished, RankGroup, log_once
-from kvops.hf.command.records import LOGPROBS, OPTIONS, BadFile, BadRecord, Record, added_fields, read_records
+from kvops.hf.command.records import LOGPROBS, OPTIONS, BadFile, BadRecord, Record, Source, added_fields
 from kvops.hf.engine.pages import PagedCache
 from kvops.hf.engine.request import Request
 
@@ -58,17 +58,18 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
         raise BadFile(f"{args.input} is not a file")
     if args.output.exists() and (args.output.samefile(args.input) or not args.output.is_file()):
         raise BadFile(f"{args.output} has to be a file, and another than the input")
-    total, images = _scan_input(args)  # a bad record is found before the model is loaded
+    source = Source(args.input, args.prompt_field, args.chat)
+    total, images = _scan_input(source, args.logprobs)  # a bad record is found before the model is loaded
 
     with RankGroup(args.output) as ranks:
         loaded = loading.load(args.model, args.dtype, ranks.device, with_images=bool(images))
         if loaded.dropped:
             log_once(f"running without {', '.join(loaded.dropped)}, which the model's generation config has")
         engine = _engine(loaded, args, options)
-        done = ranks.start(args.input, _job_identity(loaded, engine, args), images, total)
+        done = ranks.start(source, _job_identity(loaded, engine, args), images, total)
 
         def remaining() -> Iterator[Record]:
-            return (record for record in read_records(args.input) if record.line not in done)
+            return (record for record in source.records() if record.line not in done)
 
         try:
             loop.check(engine, (_numbered(loaded, record, args) for record in remaining()))
@@ -79,16 +80,16 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
         raise BadFile(_failure_summary(args.input, ranks.failures))
 
 
-def _scan_input(args: argparse.Namespace) -> tuple[int, dict[str, str]]:
+def _scan_input(source: Source, logprobs: bool) -> tuple[int, dict[str, str]]:
     """Validates the input file. Returns the number of records, and each image's digest by its path."""
     total, images, stray = 0, dict[str, str](), set[str]()
-    for record in read_records(args.input, added_fields(args.logprobs)):
+    for record in source.records(added_fields(logprobs)):
         total, stray = total + 1, stray | (record.fields.keys() & OPTION_LIKE_FIELDS)
         for path in set(record.images()) - images.keys():
             try:
-                images[path] = checked_digest(args.input.parent / path)
+                images[path] = checked_digest(source.path.parent / path)
             except (OSError, ValueError) as error:
-                raise BadRecord(args.input, record.line, f"its image cannot be read: {error}") from None
+                raise BadRecord(source.path, record.line, f"its image cannot be read: {error}") from None
     if stray:
         log_once(f'warning: the fields {", ".join(sorted(stray))} are only copied. Options go in "{OPTIONS}"')
     return total, images
@@ -128,6 +129,8 @@ def _job_identity(loaded: LoadedModel, engine: Engine, args: argparse.Namespace)
         "eos_token_id": loaded.model.generation_config.eos_token_id,
         "end_tokens": sorted(options.end_tokens),
         "processor": loaded.processor_digest(),
+        "prompt_field": args.prompt_field,
+        "chat": args.chat or None,
         "chat_template_kwargs": args.chat_template_kwargs or None,
         "json_schema": None if args.json_schema is None else json.dumps(args.json_schema),  # its order counts
         LOGPROBS: args.logprobs or None,
@@ -196,7 +199,7 @@ def _result(tokenizer: PreTrainedTokenizerBase, record: Record, requests: list[R
             return Failed(record.line, cause or repr(request.error))
     first = requests[0]
     context = first.tokens[: first.prompt_len].tolist()
-    continues = text.continues(record.fields) and context == first.prompt.tolist()  # not after an encoder
+    continues = record.is_continued() and context == first.prompt.tolist()  # not after an encoder
     answers = [
         x.output_ids[: len(x.output_ids) - (x.output_ids[-1] in x.options.end_tokens)] for x in requests
     ]

@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from kvops.hf.command.records import LOGPROBS, BadFile, added_fields, read_records, without_nulls
+from kvops.hf.command.records import LOGPROBS, BadFile, Source, added_fields, without_nulls
 
 FORMAT = 3  # of the `.job` file. Format 1 has no number, and formats 1 and 2 have no digest of the buffers
 FORMAT_1_NEW_TOKENS = 20  # format 1's max_new_tokens, where neither a flag nor the model gave one
@@ -29,7 +29,7 @@ class Output:
         except BlockingIOError:
             raise BadFile(f"another job is writing {path}") from None
 
-    def resume(self, source: Path, job: dict[str, Any], images: dict[str, str]) -> set[int]:
+    def resume(self, source: Source, job: dict[str, Any], images: dict[str, str]) -> set[int]:
         """Prepares the output for appending, and returns the line numbers of `source` that are already done.
 
         `job` has the model's digests and the options, and `images` each image's digest by its path. Raises
@@ -62,16 +62,16 @@ class Output:
     def close(self) -> None:
         self._file.close()
 
-    def _check_input(self, source: Path, done: dict[int, int], changed_images: set[str]) -> None:
+    def _check_input(self, source: Source, done: dict[int, int], changed_images: set[str]) -> None:
         """Raises `BadFile` unless each finished record, and each of its images, is unchanged in `source`."""
         unmatched = dict(done)
-        for record in read_records(source):
+        for record in source.records():
             same_fields = unmatched.get(record.line) == _record_hash(record.fields)
             if same_fields and changed_images.isdisjoint(record.images()):
                 del unmatched[record.line]
         if unmatched:
             raise self._refusal(
-                f"is of other input: line {min(unmatched)} of {source}, or its image, is not what it was"
+                f"is of other input: line {min(unmatched)} of {source.path}, or its image, is not what it was"
             )
 
     def _check_job(self, job: dict[str, Any]) -> tuple[int, dict[str, str]]:

@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from kvops.hf.api.stats import savings
 from kvops.hf.command.output import Output
+from kvops.hf.command.records import Source
 
 # Long enough for any slow rank. A dead rank needs no timeout: torchrun then ends the other ranks.
 RANK_TIMEOUT = datetime.timedelta(days=30)
@@ -83,7 +84,7 @@ class RankGroup:
         if self._output is not None:
             self._output.close()
 
-    def start(self, source: Path, job: dict[str, Any], images: dict[str, str], total: int) -> set[int]:
+    def start(self, source: Source, job: dict[str, Any], images: dict[str, str], total: int) -> set[int]:
         """Resumes the output, and returns on every rank the input's line numbers that are already done.
 
         Rank 0 also starts the progress bar for `total` records, and a thread to receive from each other rank.

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 LOGPROBS = "logprobs"  # the output's field for --logprobs
 OPTIONS, TEMPLATE_ARGUMENTS = "generation_options", "chat_template_kwargs"
+PROMPT_FIELDS, LISTED_IMAGES = ["prompt", "messages"], ("images", "image")
 MEDIA = ("image", "images", "image_url", "audio", "video")  # keys of a message, or of a part of one
+
+Message = dict[str, Any]
 
 
 class BadFile(ValueError):
@@ -25,11 +28,12 @@ class BadRecord(BadFile):
 
 
 class Record(NamedTuple):
-    """One line of the input: its number (from 1), its JSON text, and that text parsed."""
+    """One line of the input."""
 
-    line: int
-    text: str
+    line: int  # from 1
+    text: str  # its JSON
     fields: dict[str, Any]
+    prompt: str | list[Message]  # a chat has any top-level images placed in it
 
     def completed(self, results: dict[str, Any]) -> bytes:
         """The output line. It extends the record's original text, so no number in the record is rounded."""
@@ -38,11 +42,71 @@ class Record(NamedTuple):
 
     def images(self) -> list[str]:
         """The paths of the record's images, as the record spells them."""
-        return _image_paths(self.messages())
+        return [] if isinstance(self.prompt, str) else _image_paths(self.prompt)
 
-    def messages(self) -> list[dict[str, Any]]:
-        """The record's chat, with any top-level images placed in it. Empty if the record has a "prompt"."""
-        return _with_listed_images(self.fields)
+    def is_continued(self) -> bool:
+        """Whether the answer continues the record's own text, rather than beginning an assistant's turn."""
+        return isinstance(self.prompt, str) or self.prompt[-1]["role"] == "assistant"
+
+
+class Source(NamedTuple):
+    """The input file, and how to find a record's prompt."""
+
+    path: Path
+    prompt_field: str | None = None  # None for whichever of PROMPT_FIELDS a record has
+    chat: bool = False  # whether a text is a user's message
+
+    def records(self, added: tuple[str, ...] = ()) -> Iterator[Record]:
+        """Yields the file's records, and raises `BadRecord` at the first invalid one.
+
+        `added` names the fields that the output will add, which a record may therefore not have.
+        """
+        with self.path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for line, text in enumerate(map(str.strip, file), 1):
+                try:
+                    if text:
+                        fields = _parse(text, added)
+                        yield Record(line, text, fields, self._prompt_of(fields))
+                except (ValueError, RecursionError) as error:
+                    raise BadRecord(self.path, line, str(error)) from None
+
+    def _prompt_of(self, fields: dict[str, Any]) -> str | list[Message]:
+        """The record's checked text or chat."""
+        name = self._field_of(without_nulls(fields))
+        if not _is_unicode(json.dumps(prompt := fields[name], ensure_ascii=False)):
+            raise ValueError("its text has half of a surrogate pair")
+        if isinstance(prompt, str) and name != "messages":
+            if not prompt:
+                raise ValueError(f'expected "{name}" to be text, and not empty')
+            if not self.chat:
+                if needs_chat := [x for x in (TEMPLATE_ARGUMENTS, *LISTED_IMAGES) if fields.get(x)]:
+                    raise ValueError(
+                        f'"{needs_chat[0]}" needs a chat, since a text has no template: pass --chat. '
+                        "Rename a field that is not an input"
+                    )
+                return prompt
+            prompt = [{"role": "user", "content": prompt}]
+        if not (isinstance(prompt, list) and prompt and all(map(_is_message, prompt))):
+            or_text = "" if name == "messages" else "text, or "
+            raise ValueError(
+                f'expected "{name}" to be {or_text}a list of objects, each with a "role" and a "content"'
+            )
+        messages = _with_listed_images(prompt, fields)
+        if kind := next(filter(None, map(_unsupported_media, messages)), None):
+            raise ValueError(f'a message holds "{kind}": expected only text, and parts of the type "image"')
+        return messages
+
+    def _field_of(self, fields: dict[str, Any]) -> str:
+        wanted = PROMPT_FIELDS if self.prompt_field is None else [self.prompt_field]
+        if len(found := [name for name in wanted if name in fields]) > 1:
+            raise ValueError('it has both "prompt" and "messages": choose one with --prompt-field')
+        if not found:
+            others = ", ".join(map(json.dumps, fields)) or "none"
+            raise ValueError(
+                f"it has no {' or '.join(map(json.dumps, wanted))}. Its fields are {others}: "
+                "name the prompt's with --prompt-field"
+            )
+        return found[0]
 
 
 def added_fields(logprobs: bool) -> tuple[str, ...]:
@@ -50,26 +114,12 @@ def added_fields(logprobs: bool) -> tuple[str, ...]:
     return ("line", "completions", "finish_reasons", *[LOGPROBS] * logprobs)
 
 
-def read_records(path: Path, added: tuple[str, ...] = ()) -> Iterator[Record]:
-    """Yields the records of a JSONL file, and raises `BadRecord` at the first invalid one.
-
-    `added` names the fields that the output will add, which a record may therefore not have.
-    """
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for line, text in enumerate(map(str.strip, file), 1):
-            try:
-                if text:
-                    yield Record(line, text, _parse(text, added))
-            except (ValueError, RecursionError) as error:
-                raise BadRecord(path, line, str(error)) from None
-
-
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     """Drops the fields that are None. Datasets fill gaps with nulls, and templates test for a key."""
     return {name: x for name, x in fields.items() if x is not None}
 
 
-def parts_of(message: dict[str, Any]) -> list[Any]:
+def parts_of(message: Message) -> list[Any]:
     """The parts of a message's content. Empty if the content is not a list."""
     return content if isinstance(content := message.get("content"), list) else []
 
@@ -96,16 +146,15 @@ def _image_source(image: dict[str, Any]) -> Any:
     return next(filter(None, map(image.get, ("path", "image", "url", "image_url"))), None)
 
 
-def _image_paths(messages: list[dict[str, Any]]) -> list[str]:
+def _image_paths(messages: list[Message]) -> list[str]:
     return [path for message in messages for part in parts_of(message) if (path := image_path(part))]
 
 
-def _with_listed_images(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """The record's messages, with its top-level "images" or "image" placed in them as TRL places them.
+def _with_listed_images(messages: list[Message], fields: dict[str, Any]) -> list[Message]:
+    """A record's `messages`, with its top-level "images" or "image" placed in them as TRL places them.
 
     The images fill the messages' image placeholders, or else go before the text of the only user message.
     """
-    messages = fields.get("messages") or []
     if fields.get("images") and fields.get("image"):
         raise ValueError('it has both "images" and "image": expected one of them')
     if not (listed := fields.get("images") or fields.get("image")):
@@ -124,7 +173,7 @@ def _with_listed_images(fields: dict[str, Any]) -> list[dict[str, Any]]:
         users[0]["content"] = given + own_parts
     elif placeholders or _image_paths(messages) != list(map(image_path, given)):
         raise ValueError(
-            f'its "images" or "image" has {len(given)}, and its "messages" have {len(placeholders)} parts '
+            f'its "images" or "image" has {len(given)}, and its messages have {len(placeholders)} parts '
             '{"type": "image"} with no path: expected one for each image. Rename a field that is not an input'
         )
     return messages
@@ -142,7 +191,6 @@ def _parse(text: str, added: tuple[str, ...]) -> dict[str, Any]:
         ) from None
     if not isinstance(fields, dict):
         raise ValueError(f"it is a JSON {type(fields).__name__}: expected one object a line")
-    _check_prompt(fields)
     for name in (OPTIONS, TEMPLATE_ARGUMENTS):
         if not isinstance(fields.get(name), dict | None):
             raise ValueError(f'expected "{name}" to be an object')
@@ -152,29 +200,12 @@ def _parse(text: str, added: tuple[str, ...]) -> dict[str, Any]:
     return fields
 
 
-def _check_prompt(fields: dict[str, Any]) -> None:
-    """Raises a ValueError unless the record has either a valid "prompt" or valid "messages"."""
-    prompt, messages = fields.get("prompt"), fields.get("messages")
-    if (prompt is None) == (messages is None):
-        raise ValueError('expected either "prompt" or "messages"')
-    if messages is None and not (isinstance(prompt, str) and prompt):
-        raise ValueError('expected "prompt" to be text, and not empty')
-    if messages is None and fields.get(TEMPLATE_ARGUMENTS):
-        raise ValueError(f'"{TEMPLATE_ARGUMENTS}" needs "messages": a "prompt" has no template')
-    if prompt is None and not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-        raise ValueError('expected "messages" to be a list of objects, each with a "role" and a "content"')
-    if kind := next(filter(None, map(_unsupported_media, _with_listed_images(fields))), None):
-        raise ValueError(f'a message holds "{kind}": expected only text, and parts of the type "image"')
-    if not _is_unicode(json.dumps([prompt, messages], ensure_ascii=False)):
-        raise ValueError("its text has half of a surrogate pair")
-
-
 def _is_message(x: Any) -> bool:
     has_content = isinstance(x, dict) and (isinstance(x.get("content"), str | list) or "tool_calls" in x)
     return has_content and isinstance(x.get("role"), str)
 
 
-def _unsupported_media(message: dict[str, Any]) -> str | None:
+def _unsupported_media(message: Message) -> str | None:
     """The first kind of media in the message that is not an image part, such as audio. Else None."""
     parts = [x for x in parts_of(message) if isinstance(x, dict) and image_path(x) is None]
     kinds = [name for x in (message, *parts) for name in MEDIA if x.get(name)]

@@ -16,18 +16,19 @@ def encode(loaded: LoadedModel, record: Record, folder: Path, defaults: dict[str
     Image paths are relative to `folder`. `defaults` are the chat template's arguments, which the record's own
     override.
     """
-    fields, tokenizer = record.fields, loaded.tokenizer
-    if not (messages := record.messages()):
-        ids = tokenizer(fields["prompt"])["input_ids"]
+    fields, tokenizer, continues = record.fields, loaded.tokenizer, record.is_continued()
+    if isinstance(record.prompt, str):
+        ids = tokenizer(record.prompt)["input_ids"]
         # A prompt that spells out the BOS token gets a second one from some tokenizers.
         bos = [tokenizer.bos_token_id]
         starts_twice = ids[:2] == bos * 2 and tokenizer("")["input_ids"][:1] == bos
         return {"input_ids": ids[starts_twice:]}
-    if continues(fields) and messages[-1].get("tool_calls"):
+    messages = record.prompt
+    if continues and messages[-1].get("tool_calls"):
         raise ValueError("its last message has a tool call: add the tool's result, or remove that message")
     own = without_nulls(fields.get(TEMPLATE_ARGUMENTS) or {})
     arguments = {"tools": parse_if_json(fields.get("tools"), '"tools"'), **defaults, **own}
-    turn = {"add_generation_prompt": not continues(fields), "continue_final_message": continues(fields)}
+    turn = {"add_generation_prompt": not continues, "continue_final_message": continues}
     if not record.images() and (tokenizer.chat_template is not None or loaded.processor is None):
         chat = [loaded.chat_format.adapted(message, folder) for message in messages]
         return {"input_ids": _chat_ids(tokenizer, chat, **arguments, **turn)}
@@ -49,11 +50,6 @@ def _chat_ids(tokenizer: PreTrainedTokenizerBase, messages: list[Any], /, **argu
     if any(parts and str(parts) in text for parts in map(parts_of, messages)):
         raise ValueError('the chat template takes a "content" of text, and no list of parts')
     return tokenizer(text, add_special_tokens=False)["input_ids"]
-
-
-def continues(fields: dict[str, Any]) -> bool:
-    """Whether the answer continues the record's own text, rather than beginning an assistant's turn."""
-    return fields.get("messages") is None or fields["messages"][-1]["role"] == "assistant"
 
 
 def decode(tokenizer: PreTrainedTokenizerBase, context: list[int], answer: list[int]) -> str:
