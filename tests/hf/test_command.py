@@ -31,7 +31,7 @@ EXPERTS = {
     "topk_group": 2,
     "moe_intermediate_size": 16,
 }
-CUT = {"finish_reasons": ["length"]}
+CUT = {"finish_reasons": ["length"], "completion_tokens": [6]}
 NAN_AT_LINES_1_AND_4 = "in.jsonl, line 1, line 4: the scores for token 1 of its answer hold a NaN"
 RECORDS = [{"id": i, "prompt": f"question {'x' * i}"} for i in range(6)]
 
@@ -97,8 +97,15 @@ def test_prompts_and_chats_as_windows_saves_them(job, tokenizer, capsys):
         for x in ("caf\u00e9\u2028", "user:hi >")
     ]
     texts = tokenizer.batch_decode(expected)
-    assert first == {"prompt": "caf\u00e9\u2028", "n": 1.1, "line": 1, "completions": texts[:1], **CUT}
-    assert second == json.loads(chat) | {"line": 3, "completions": texts[1:], **CUT}
+    assert first == {
+        "prompt": "caf\u00e9\u2028",
+        "n": 1.1,
+        "line": 1,
+        "completions": texts[:1],
+        "prompt_tokens": 5,
+        **CUT,
+    }
+    assert second == json.loads(chat) | {"line": 3, "completions": texts[1:], "prompt_tokens": 9, **CUT}
     assert b"1.10000000000000000001" in job.output.read_bytes() and "2/2" in capsys.readouterr().err
 
 
@@ -119,6 +126,14 @@ def test_a_prompt_in_any_field_and_as_a_chat(job, capsys):
     assert "chat was None and is True" in refused(job, capsys, *options, "--prompt-field=question", "--chat")
     assert "prompt_field was 'question'" in refused(job, capsys, *options)
     assert 'line 1: it has no "q". Its' in refused(job, capsys, "--prompt-field", "q")
+
+
+def test_a_record_keeps_counts_of_its_own(job, capsys):
+    job.write([{"prompt": "abc", "prompt_tokens": "many"}, {"prompt": "abcd"}])
+    results = job.run(*SAMPLED)
+    assert [x["prompt_tokens"] for x in results] == ["many", 4] and "completion_tokens" in results[0]
+    assert job.output.read_text().count("prompt_tokens") == 2 and job.run(*SAMPLED) == results
+    assert "keep their own prompt_tokens" in capsys.readouterr().err
 
 
 def test_it_resumes_from_any_byte_with_the_same_draws(job):
@@ -143,7 +158,7 @@ def test_the_output_of_another_job_is_refused(job, capsys, tmp_path, tokenizer):
     job.write(RECORDS)
     writer = Output(job.output)
     assert "another job" in refused(job, capsys, *SAMPLED)
-    writer.write(b"{}\n", [])
+    writer.write(b"{}\n", {})
     writer.close()
     assert "damaged at its line 7" in refused(job, capsys, *SAMPLED)
 

@@ -70,27 +70,29 @@ def test_a_records_own_options_its_finish_reasons_and_its_logprobs(job, tokenize
         {"eos_token_id": tokens[2]},
         {"repetition_penalty": 3.0},
         None,
+        {"eos_token_id": tokens[0]},
     ]
     job.write({"prompt": "hi", "generation_options": x, "temperature": 9, "n": 2} for x in own)
     results = job.run(*GREEDY, "--logprobs")
-    lengths = [2, tokens.index(tokens[2]), 4, 4]
+    lengths = [2, tokens.index(tokens[2]), 4, 4, 0]
     texts = [tokenizer.decode(tokens[:n]) for n in lengths]
     texts[2] = answer(model, tokenizer, "hi", repetition_penalty=3.0)
     assert [x["completions"] for x in results] == [[each] for each in texts]
-    assert [x["finish_reasons"] for x in results] == [["length"], ["stop"], ["length"], ["length"]]
-    assert [len(x["logprobs"][0]) for x in results] == lengths
+    assert [x["finish_reasons"] for x in results] == [["length"], ["stop"], ["length"], ["length"], ["stop"]]
+    assert [len(x["logprobs"][0]) for x in results] == [x["completion_tokens"][0] for x in results] == lengths
     logprobs = model(torch.tensor([ids + tokens], device=DEVICE)).logits[0, len(ids) - 1 : -1].log_softmax(1)
     assert results[3]["logprobs"] == [pytest.approx(logprobs[range(4), tokens].tolist(), abs=1e-4)]
     printed = capsys.readouterr().err
     assert printed.count("the fields n, temperature are only copied") == 1 and "tokens/s" in printed
     assert re.fullmatch(
-        r"kvops-generate: 3 of 4 answers were cut at their length limit; "
+        r"kvops-generate: 3 of 5 answers were cut at their length limit, and 1 were empty; "
         r"\d+% of new tokens from drafts, \d+% of prompt tokens cached",
         printed.splitlines()[-1],
     )
 
     job.output.write_bytes(job.output.read_bytes()[:-9])
-    assert len(job.run(*GREEDY, "--logprobs")) == 4 and "3 of 4" in capsys.readouterr().err
+    assert len(job.run(*GREEDY, "--logprobs")) == 5
+    assert re.search("3 of 5 .* 1 were empty", capsys.readouterr().err)
     assert "logprobs was True" in refused(job, capsys, *GREEDY)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 from pathlib import Path
 
@@ -34,7 +35,8 @@ def test_a_job_resumes_with_its_old_lines_and_its_old_draws(graphs, tmp_path, ca
     for new, old in zip(*(map(json.loads, sorted(each)) for each in (later, lines[1:])), strict=True):
         # 0.1.0 dropped special tokens, but kept an end token that was not one.
         texts = [text.replace("<pad>", "") for text in new["completions"]]
-        assert len(new.pop("finish_reasons")) == len(texts)
+        assert len(new.pop("finish_reasons")) == len(new.pop("completion_tokens")) == len(texts)
+        assert new.pop("prompt_tokens") == len(new["prompt"])
         assert new | {"completions": texts} == old | {
             "completions": [x.rstrip("é") for x in old["completions"]]
         }
@@ -47,7 +49,8 @@ def test_a_job_of_format_2_resumes(graphs, tmp_path):
     shutil.copy(stored / "with_a_length.jsonl.job", tmp_path / "out.jsonl.job")
     main([*job_folder(tmp_path), str(output), *JOBS["with_a_length"]])
     first, *later = output.read_bytes().splitlines(keepends=True)
-    assert first == lines[0] and sorted(later) == sorted(lines[1:])
+    without_counts = [re.sub(rb', "prompt_tokens".*]', b"", line) for line in later]
+    assert first == lines[0] and sorted(without_counts) == sorted(lines[1:])
 
 
 def test_a_pickled_model_is_still_enabled(graphs):

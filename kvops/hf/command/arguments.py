@@ -12,8 +12,9 @@ from kvops.hf.engine.media import comes_with_media
 DESCRIPTION = """Complete each record of a JSONL file. The same command resumes it. torchrun's ranks share it.
 
 A record has "prompt" (text or a chat) or "messages" (a chat), and any "generation_options" and
-"chat_template_kwargs" of its own. Its output keeps its fields, and gains "line", "completions" and
-"finish_reasons". Options that are not given come from the model's generation config.
+"chat_template_kwargs" of its own. Its output keeps its fields, and gains "line", "completions",
+"finish_reasons", "prompt_tokens" and "completion_tokens". Options that are not given come from the model's
+generation config.
 """
 NUMERIC_FLAGS = {
     int: ("max_new_tokens", "min_new_tokens", "num_return_sequences", "top_k"),

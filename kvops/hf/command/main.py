@@ -21,8 +21,18 @@ from kvops.hf.command import loading, text
 from kvops.hf.command.arguments import DRAFTS, OPTION_LIKE_FIELDS, options_of, parse
 from kvops.hf.command.images import checked_digest
 from kvops.hf.command.loading import LoadedModel
+from kvops.hf.command.output import count_answers
 from kvops.hf.command.rank_group import Failed, Finished, RankGroup, log_once
-from kvops.hf.command.records import LOGPROBS, OPTIONS, BadFile, BadRecord, Record, Source, added_fields
+from kvops.hf.command.records import (
+    COUNTS,
+    LOGPROBS,
+    OPTIONS,
+    BadFile,
+    BadRecord,
+    Record,
+    Source,
+    added_fields,
+)
 from kvops.hf.engine.pages import PagedCache
 from kvops.hf.engine.request import Request
 
@@ -82,15 +92,20 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
 
 def _scan_input(source: Source, logprobs: bool) -> tuple[int, dict[str, str]]:
     """Validates the input file. Returns the number of records, and each image's digest by its path."""
-    total, images, stray = 0, dict[str, str](), set[str]()
+    total, images, names = 0, dict[str, str](), set[str]()
     for record in source.records(added_fields(logprobs)):
-        total, stray = total + 1, stray | (record.fields.keys() & OPTION_LIKE_FIELDS)
+        total += 1
+        names.update(record.fields)
         for path in set(record.images()) - images.keys():
             try:
                 images[path] = checked_digest(source.path.parent / path)
             except (OSError, ValueError) as error:
                 raise BadRecord(source.path, record.line, f"its image cannot be read: {error}") from None
-    if stray:
+    if kept := names.intersection(COUNTS):
+        log_once(
+            f"warning: records keep their own {' and '.join(sorted(kept))}. Rename that to get the counts"
+        )
+    if stray := names & OPTION_LIKE_FIELDS:
         log_once(f'warning: the fields {", ".join(sorted(stray))} are only copied. Options go in "{OPTIONS}"')
     return total, images
 
@@ -206,7 +221,10 @@ def _result(tokenizer: PreTrainedTokenizerBase, record: Record, requests: list[R
     results: dict[str, Any] = {
         "completions": [text.decode(tokenizer, context if continues else [], answer) for answer in answers],
         "finish_reasons": [request.finish_reason for request in requests],
+        "prompt_tokens": len(first.prompt),
+        "completion_tokens": list(map(len, answers)),
     }
     if first.options.return_logprobs:
         results[LOGPROBS] = [x.logprobs[: len(answer)] for x, answer in zip(requests, answers, strict=True)]
-    return Finished(record.completed(results), results["finish_reasons"], totals_of(requests))
+    counts = count_answers(results["completions"], results["finish_reasons"])
+    return Finished(record.completed(results), counts, totals_of(requests))

@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from kvops.hf.command.records import LOGPROBS, BadFile, Source, added_fields, without_nulls
+from kvops.hf.command.records import COUNTS, LOGPROBS, BadFile, Source, added_fields, without_nulls
 
 FORMAT = 3  # of the `.job` file. Format 1 has no number, and formats 1 and 2 have no digest of the buffers
 FORMAT_1_NEW_TOKENS = 20  # format 1's max_new_tokens, where neither a flag nor the model gave one
@@ -22,7 +22,7 @@ class Output:
 
     def __init__(self, path: Path) -> None:
         self._path, self._job_path = path, path.with_name(f"{path.name}.job")
-        self.reasons = Counter[str]()  # the finish reasons of all the answers in the file
+        self.answers = Counter[str]()  # of the whole file, as `count_answers` counts them
         self._file, self._lock = path.open("a+b"), threading.Lock()
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -52,10 +52,10 @@ class Output:
         temporary.replace(self._job_path)
         return set(done)
 
-    def write(self, line: bytes, reasons: list[str]) -> None:
-        """Appends one record's line, and counts its answers' finish reasons. Any thread may call this."""
+    def write(self, line: bytes, answers: Counter[str]) -> None:
+        """Appends one record's line, and counts its `answers`. Any thread may call this."""
         with self._lock:
-            self.reasons.update(reasons)
+            self.answers.update(answers)
             self._file.write(line)
             self._file.flush()
 
@@ -120,8 +120,8 @@ class Output:
                 line, completions, reasons, *_ = (fields.pop(name, None) for name in added)
                 if type(line) is not int or line in done or completions is None:
                     raise ValueError
-                self.reasons.update(reasons or ())  # format 1 has none
-            except (ValueError, TypeError, KeyError):
+                self.answers.update(count_answers(completions, reasons or []))  # format 1 has no reasons
+            except (ValueError, TypeError, AttributeError):
                 raise self._refusal(f"is damaged at its line {number}") from None
             done[line] = _record_hash(fields)
         return done, valid_bytes
@@ -131,6 +131,10 @@ class Output:
         return BadFile(f"{self._path} {cause}. Name another output, or delete this one to start over")
 
 
+def count_answers(completions: list[str], finish_reasons: list[str]) -> Counter[str]:
+    return Counter(all=len(completions), cut=finish_reasons.count("length"), empty=completions.count(""))
+
+
 def _record_hash(fields: dict[str, Any]) -> int:
-    """A hash of a record that ignores the order of its fields. It is valid only within this process."""
-    return hash(json.dumps(fields, sort_keys=True))
+    """A hash of a record that ignores its COUNTS and its fields' order. It is valid only in this process."""
+    return hash(json.dumps(fields | dict.fromkeys(COUNTS), sort_keys=True))

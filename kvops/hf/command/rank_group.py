@@ -28,7 +28,7 @@ class Finished(NamedTuple):
     """A record whose answers are all complete."""
 
     text: bytes  # the output line
-    reasons: list[str]  # each answer's finish reason
+    answers: Counter[str]  # by `count_answers`
     totals: Counter[str]  # of its requests, as in `engine.stats`
 
 
@@ -77,10 +77,8 @@ class RankGroup:
                 distributed.destroy_process_group()
             if self._output is not None:
                 self._progress.close()
-                cut, answers = self._output.reasons["length"], self._output.reasons.total()
-                log_once(
-                    f"{cut} of {answers} answers were cut at their length limit; {savings(self._totals)}"
-                )
+                answers = "{cut} of {all} answers were cut at their length limit, and {empty} were empty"
+                log_once(f"{answers.format_map(self._output.answers)}; {savings(self._totals)}")
         if self._output is not None:
             self._output.close()
 
@@ -107,7 +105,7 @@ class RankGroup:
         elif isinstance(result, Failed):
             self.failures.append(result)
         else:
-            self._output.write(result.text, result.reasons)
+            self._output.write(result.text, result.answers)
             self._totals.update(result.totals)
             rate = self._totals["generated_tokens"] / (time.perf_counter() - self._start_time)
             self._progress.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 LOGPROBS = "logprobs"  # the output's field for --logprobs
+# The output's counts. Data sets often have fields of these names, and then keep their own.
+COUNTS = ("prompt_tokens", "completion_tokens")
 OPTIONS, TEMPLATE_ARGUMENTS = "generation_options", "chat_template_kwargs"
 PROMPT_FIELDS, LISTED_IMAGES = ["prompt", "messages"], ("images", "image")
 MEDIA = ("image", "images", "image_url", "audio", "video")  # keys of a message, or of a part of one
@@ -37,6 +39,7 @@ class Record(NamedTuple):
 
     def completed(self, results: dict[str, Any]) -> bytes:
         """The output line. It extends the record's original text, so no number in the record is rounded."""
+        results = {name: x for name, x in results.items() if name not in self.fields}
         added = json.dumps({"line": self.line, **results}, ensure_ascii=False)
         return f"{self.text[:-1].rstrip()}, {added[1:]}\n".encode()
 
@@ -110,7 +113,7 @@ class Source(NamedTuple):
 
 
 def added_fields(logprobs: bool) -> tuple[str, ...]:
-    """The names of the fields that an output line adds to its record."""
+    """The names of the fields that every output line adds to its record."""
     return ("line", "completions", "finish_reasons", *[LOGPROBS] * logprobs)
 
 
