@@ -1,9 +1,14 @@
 """kvops-generate, on a tiny model in a folder."""
 
+import csv
+import gzip
 import importlib.metadata
 import json
 import os
+import re
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -238,6 +243,49 @@ def test_a_bad_record_is_named_by_its_line(job, capsys, line, cause):
     job.input.write_bytes(b'{"prompt": "a"}\n' * 599 + b"\n" + line)
     message = refused(job, capsys, "--max-bytes", "99999").splitlines()[-1]
     assert "in.jsonl, line 601: " in message and cause in message
+
+
+def as_parquet(path, records):
+    table = pytest.importorskip("pyarrow").Table.from_pylist(records)
+    pytest.importorskip("pyarrow.parquet").write_table(table, path)
+
+
+def as_csv(path, records, delimiter=","):
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([records[0], *(x.values() for x in records)])
+
+
+@pytest.mark.parametrize(
+    "name, kind, write",
+    [
+        ("in.jsonl", "parquet", as_parquet),
+        (
+            "in.jsonl",
+            "gzip",
+            lambda path, x: path.write_bytes(gzip.compress("\n".join(map(json.dumps, x)).encode())),
+        ),
+        ("my prompts.json", "JSON array", lambda path, x: path.write_text(json.dumps(x))),
+        ("in.json", "JSON array", lambda path, x: path.write_text(json.dumps(x, indent=1), "utf-8-sig")),
+        ("in.CSV", "CSV", lambda path, x: as_csv(path, x, ";")),
+        ("in.txt", "CSV", lambda path, x: as_csv(path, x, "\t")),
+    ],
+    ids=range(6),
+)
+def test_another_kind_of_file_is_told_a_command_that_converts_it(job, capsys, name, kind, write):
+    records = [{"prompt": 'caf\u00e9, "a";\nb', "id": "007"}, {"prompt": "c", "id": ""}]
+    job.input = job.input.with_name(name)
+    write(job.input, records)
+    cause, _, converter = refused(job, capsys).partition("To convert it: ")
+    assert kind in cause and "expected JSONL" in cause
+    subprocess.run(re.sub("^python", sys.executable, converter), shell=True, check=True)
+    (converted,) = job.input.parent.glob("*.converted.jsonl")
+    assert list(map(json.loads, converted.read_text().splitlines())) == records
+
+
+@pytest.mark.parametrize("text, cause", [('["a"]\n["b"]', "JSON list"), ("Hello, you\nWhy, me", "not JSON")])
+def test_lines_that_only_look_like_another_kind(job, capsys, text, cause):
+    job.input.write_text(text)
+    assert re.search(f"line 1: .*{cause}", refused(job, capsys))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from kvops.hf.api.engine import Engine, Mode
 from kvops.hf.api.stats import totals_of
 from kvops.hf.command import loading, text
 from kvops.hf.command.arguments import DRAFTS, OPTION_LIKE_FIELDS, options_of, parse
+from kvops.hf.command.file_kinds import refuse_other_kinds
 from kvops.hf.command.images import checked_digest
 from kvops.hf.command.loading import LoadedModel
 from kvops.hf.command.output import count_answers
@@ -68,6 +69,7 @@ def complete_file(args: argparse.Namespace, options: dict[str, Any]) -> None:
         raise BadFile(f"{args.input} is not a file")
     if args.output.exists() and (args.output.samefile(args.input) or not args.output.is_file()):
         raise BadFile(f"{args.output} has to be a file, and another than the input")
+    refuse_other_kinds(args.input)
     source = Source(args.input, args.prompt_field, args.chat)
     total, images = _scan_input(source, args.logprobs)  # a bad record is found before the model is loaded
 
