@@ -227,7 +227,10 @@ def test_a_buffer_that_no_checkpoint_stores_does_not_count(folder):
             b'{"messages": [{"role": "user", "content": [{"type": "image", "path": "in.jsonl"}]}]}',
             "only text",
         ),
-        (b'{"prompt": "a", "generation_options": {"max_tokens": 3}}', "no option called max_tokens"),
+        (
+            b'{"prompt": "a", "generation_options": {"max_tokens": 3}}',
+            "called max_tokens (use max_new_tokens)",
+        ),
         (b'{"prompt": "a", "generation_options": {"input_ids": [3]}}', "no option called input_ids"),
         (b'{"prompt": "a", "generation_options": {"temperature": "hot"}}', "expected a number"),
         (b'{"prompt": "a", "generation_options": {"num_beams": 2}}', "num_beams"),
@@ -243,6 +246,13 @@ def test_a_bad_record_is_named_by_its_line(job, capsys, line, cause):
     job.input.write_bytes(b'{"prompt": "a"}\n' * 599 + b"\n" + line)
     message = refused(job, capsys, "--max-bytes", "99999").splitlines()[-1]
     assert "in.jsonl, line 601: " in message and cause in message
+
+
+@pytest.mark.parametrize("flag, ours", [("--max-tokens", "--max-new-tokens"), ("--n", "--num-return")])
+def test_a_flag_by_another_engines_name_is_told_ours(job, capsys, flag, ours):
+    with pytest.raises(SystemExit):
+        job.run(flag, "3")
+    assert f"argument {flag}: use {ours}" in capsys.readouterr().err
 
 
 def as_parquet(path, records):

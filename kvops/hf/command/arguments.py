@@ -3,11 +3,13 @@
 import argparse
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from kvops.hf.command.records import OPTIONS, without_nulls
 from kvops.hf.engine.media import comes_with_media
+from kvops.hf.engine.other_names import OURS
 
 DESCRIPTION = """Complete each record of a JSONL file. The same command resumes it. torchrun's ranks share it.
 
@@ -23,13 +25,12 @@ NUMERIC_FLAGS = {
 DRAFTS = {"true": True, "false": False, "lookup": "lookup", "self": "self"}
 SAMPLING_OPTIONS = {"temperature", "top_k", "top_p", "min_p"}
 FLAGS = (*NUMERIC_FLAGS[int], *NUMERIC_FLAGS[float], "do_sample", "stop_strings", "json_schema")
-# Top-level fields of a record that look like generation options, by our names or OpenAI's. They have no
+# Top-level fields of a record that look like generation options, by our names or others'. They have no
 # effect there, so the command warns of them.
-_OTHER_NAMES = """
-    seed max_tokens max_completion_tokens max_length n stop presence_penalty frequency_penalty logprobs
-    top_logprobs response_format logit_bias sampling_params generation_config generation_kwargs
-"""
-OPTION_LIKE_FIELDS = {*FLAGS, *_OTHER_NAMES.split()}
+_NO_FLAGS = (
+    "seed max_length presence_penalty frequency_penalty top_logprobs generation_config generation_kwargs"
+)
+OPTION_LIKE_FIELDS = {*FLAGS, *_NO_FLAGS.split(), *OURS}
 _NOT_IN_A_RECORD = {"input_ids", "attention_mask", "return_logprobs", "top_logprobs", "record_timestamps"}
 
 
@@ -43,7 +44,7 @@ def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
     parser.add_argument("--chat", action="store_true", help="send a text as a user's message")
     for kind, names in NUMERIC_FLAGS.items():
         for name in names:
-            parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N" if kind is int else "X")
+            parser.add_argument(_flag(name), type=kind, metavar="N" if kind is int else "X")
     parser.add_argument(
         "--do-sample",
         action=argparse.BooleanOptionalAction,
@@ -75,6 +76,10 @@ def parse(argv: list[str] | None) -> tuple[argparse.Namespace, dict[str, Any]]:
         default="true",
         help="check several guessed tokens in a step, which changes no token. true is where that pays",
     )
+    for other, ours in (OURS | {"kv_offloading_size": "host_memory"}).items():
+        # --stop needs no hint, since argparse takes it as short for --stop-strings.
+        if ours in (*FLAGS, "kv_dtype", "max_bytes", "host_memory", "drafts") and other != "stop":
+            parser.add_argument(_flag(other), type=_refusal(ours), help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
     return args, _infer_do_sample(without_nulls({name: getattr(args, name) for name in FLAGS}))
 
@@ -96,6 +101,19 @@ def _infer_do_sample(options: dict[str, Any]) -> dict[str, Any]:
     if options.get("temperature") == 0 and not options.get("do_sample"):
         return {name: x for name, x in options.items() if name != "temperature"} | {"do_sample": False}
     return {"do_sample": True} | options if SAMPLING_OPTIONS & options.keys() else options
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _refusal(ours: str) -> Callable[[str], NoReturn]:
+    """An argparse type for a flag by vLLM's or OpenAI's name, which says ours."""
+
+    def refuse(text: str) -> NoReturn:
+        raise argparse.ArgumentTypeError(f"use {_flag(ours)}")
+
+    return refuse
 
 
 def _size(text: str) -> int:

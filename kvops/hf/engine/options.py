@@ -158,8 +158,11 @@ class Options:
         """The sampling kernel's share: everything, or with processors only what follows them."""
         self.sampling = Sampling(not config.do_sample, needs_logprob=self.return_logprobs is True)
         if config.do_sample and not self._filters_are_theirs:
+            if config.top_k == -1:  # vLLM's value
+                raise ValueError("top_k is -1: expected at least 1, or 0 for no limit")
+            above_0 = "above 0, or do_sample=False for greedy decoding"
             self.sampling = self.sampling._replace(
-                temperature=_number("temperature", config.temperature, 1, "above 0", lambda x: x > 0),
+                temperature=_number("temperature", config.temperature, 1, above_0, lambda x: x > 0),
                 top_k=integer("top_k", config.top_k or 0, 0),
                 top_p=min(_number("top_p", config.top_p, 1, "from 0 to 1", lambda x: x >= 0), 1),
                 min_p=_number("min_p", config.min_p, 0, "from 0 to 1", lambda x: 0 <= x <= 1),

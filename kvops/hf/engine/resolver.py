@@ -8,6 +8,7 @@ from typing import Any
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel, StopStringCriteria
 
 from kvops.hf.engine.options import CALLBACKS, EXTRA, FOR_THE_ENGINE, Options, at_most, unsupported
+from kvops.hf.engine.other_names import with_ours
 from kvops.hf.engine.schemas import Schemas
 from kvops.hf.model import facts, internals
 
@@ -66,7 +67,7 @@ class OptionsResolver:
     def _resolve(self, config: GenerationConfig, extra: dict[str, Any], given: Mapping[str, Any]) -> Options:
         """Checked options from private copies of `given`, over `config`, which it changes, and `extra`."""
         if unknown := sorted(map(str, given.keys() - _IN_CONFIG - EXTRA)):
-            raise ValueError(f"a request has no option called {', '.join(unknown)}")
+            raise ValueError(f"a request has no option called {with_ours(unknown)}")
         if isinstance(given.get("watermarking_config"), Mapping):
             raise TypeError("watermarking_config is a dict: expected a WatermarkingConfig")
         given = {name: self._private_copy(name, x) for name, x in given.items()}
