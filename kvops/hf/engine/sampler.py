@@ -56,11 +56,10 @@ def draw(
     """
     pairs = list(zip(requests, rows, strict=True))
     constrained = {i: x for i, x in enumerate(requests) if x.options.schema and not x.finish_reason}
-    after: list[array[int]] = []  # for each draw after a draft, the drafts that precede it
+    after: list[array[int]] = []
     if drafts := drafts and {x: each for x, each in drafts.items() if not x.finish_reason}:
-        row_of = dict(pairs)
-        pairs += [(x, row_of[x] + 1 + i) for x, each in drafts.items() for i in range(len(each))]
-        after = [each[: i + 1] for each in drafts.values() for i in range(len(each))]
+        more, after = _draws_after_drafts(drafts, dict(pairs))
+        pairs += more
     scores, rows = logits, [row for _, row in pairs]
     if constrained:
         scores, rows = logits[upload(rows, logits.device)], list(range(len(rows)))
@@ -85,6 +84,14 @@ def draw(
     for request in drawn[: len(drawn) - len(after)]:
         request.num_tokens += 1
     return Draw(InFlight(tokens, drawn), Download(tokens, logprobs, *raw), drafts)
+
+
+def _draws_after_drafts(
+    drafts: Drafts, row_of: dict[Request, int]
+) -> tuple[list[tuple[Request, int]], list[array[int]]]:
+    """For the draw after each draft: its request and its row of logits; and the drafts that precede it."""
+    places = [(request, i + 1) for request, each in drafts.items() for i in range(len(each))]
+    return [(x, row_of[x] + count) for x, count in places], [drafts[x][:count] for x, count in places]
 
 
 def deliver(draw: Draw) -> list[Request]:

@@ -128,7 +128,14 @@ class Drafter:
             self._allowance.pay()
             self._observe(requests, seconds)
 
-        costs, best = outlook.costs, None
+        if (best := self._best_choice(outlook, limits, is_early)) is not None:
+            self.needs_tokens, self._outlook = True, outlook
+            self._allowance.earn(best.plan.steps * outlook.costs.plain - best.plan.seconds)
+        return best
+
+    def _best_choice(self, outlook: Outlook, limits: list[int], is_early: bool) -> Choice | None:
+        """The source and plan that promise the most speed, if that beats plain steps."""
+        costs, insists, best = outlook.costs, self._sources.insists, None
         best_speed = 0 if insists else MARGIN / costs.plain
         for source in self._sources.each:
             offer = source.offer(costs)
@@ -136,9 +143,6 @@ class Drafter:
                 speed = plan.steps / (plan.seconds + is_early * costs.waiting / STREAK)
                 if speed > best_speed:
                     best, best_speed = Choice(source, offer, plan), speed
-        if best is not None:
-            self.needs_tokens, self._outlook = True, outlook
-            self._allowance.earn(best.plan.steps * costs.plain - best.plan.seconds)
         return best
 
     def _outlook_of(self, requests: list[Request]) -> Outlook:
