@@ -24,11 +24,8 @@ class Decoder:
 
     def __init__(self, model: Any, rows: int, max_length: int) -> None:
         config, device = model.config, model.device
-        grows_rope = config.model_type == "llama" and model.model.rotary_emb.rope_type in (
-            "dynamic",
-            "longrope",
-        )
-        if config.model_type != "llama" or config.hidden_act != "silu" or grows_rope:
+        is_llama = config.model_type == "llama" and config.hidden_act == "silu"
+        if not is_llama or model.model.rotary_emb.rope_type in ("dynamic", "longrope"):
             raise ValueError(f"expected a Llama with SiLU and a fixed RoPE, and got this {config.model_type}")
         self.model, self.max_length, self.ints = model, max_length, partial(torch.tensor, device=device)
 

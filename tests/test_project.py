@@ -189,6 +189,7 @@ def test_a_docstrings_example_runs(function):
     [
         "docs/api.md",
         "docs/development.md",
+        "docs/kernels.md",
         pytest.param("docs/paged.md", marks=pytest.mark.slow),
         pytest.param("docs/batch.md", marks=pytest.mark.hub),
         pytest.param("docs/recipes.md", marks=pytest.mark.hub),
@@ -202,4 +203,5 @@ def test_the_docs_examples_run(request, page):
     if request.node.get_closest_marker("hub") and not GPU:  # a real model takes minutes in the interpreter
         output_of("-c", "\n".join(examples))
     else:
+        request.addfinalizer(lambda: torch.set_default_device(None))
         exec("\n".join(examples), {})
