@@ -16,9 +16,7 @@ class Arrivals:
     def __init__(self, weight_bytes: int) -> None:
         self._weight_bytes, self._copied, self._queued = weight_bytes, 0, 0
         self._due: dict[Request, int] = {}  # the value of `_copied` at which each joins, in order
-        self.found_on_device: dict[
-            Request, int
-        ] = {}  # the tokens of each one's prefix that are not on their way
+        self.found_on_device: dict[Request, int] = {}  # tokens of each prefix that need no copy
 
     def __contains__(self, request: Request) -> bool:
         return request in self._due
