@@ -1,6 +1,7 @@
 """kvops-generate, on a tiny model in a folder."""
 
 import csv
+import gc
 import gzip
 import importlib.metadata
 import json
@@ -253,6 +254,13 @@ def test_a_flag_by_another_engines_name_is_told_ours(job, capsys, flag, ours):
     with pytest.raises(SystemExit):
         job.run(flag, "3")
     assert f"argument {flag}: use {ours}" in capsys.readouterr().err
+
+
+def test_nothing_is_printed_below_an_error(job, capsys):
+    job.write([{"prompt": "a", "generation_options": {"n": 2}}])
+    refused(job, capsys)
+    gc.collect()
+    assert not capsys.readouterr().err
 
 
 def as_parquet(path, records):

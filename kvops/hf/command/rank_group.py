@@ -59,6 +59,7 @@ class RankGroup:
             self.device = torch.device("cuda", local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         self._output = Output(path) if self.rank == 0 else None
+        self._progress = tqdm(disable=True)
         self._receivers: list[Future[None]] = []
         self.failures: list[Failed] = []  # rank 0 collects every rank's
 
@@ -80,6 +81,7 @@ class RankGroup:
                 answers = "{cut} of {all} answers were cut at their length limit, and {empty} were empty"
                 log_once(f"{answers.format_map(self._output.answers)}; {savings(self._totals)}")
         if self._output is not None:
+            self._progress.close()  # or the bar would be drawn once more, below an error's message
             self._output.close()
 
     def start(self, source: Source, job: dict[str, Any], images: dict[str, str], total: int) -> set[int]:
