@@ -149,14 +149,12 @@ def run_cases(names: list[str]) -> list[Results]:
 
 
 def make_chart(rows: list[Row]) -> BarChart:
-    """Each time as a multiple of vLLM's, or of kvops' if vLLM did not run."""
-    base = "vLLM" if any("vLLM" in row for row in rows) else "kvops"
+    """kvops' time as a multiple of vLLM's, or of stock's if vLLM did not run."""
+    base = "vLLM" if any("vLLM" in row for row in rows) else STOCK
     times = [row for row in rows if row["unit"] in ("s", "ms", "ms a token")]
     shown = [row for row in times if base in row and FIRST_CALL not in row["case"]]
-    label = f"time, as a multiple of {base}'s (stock's is projected for a job)"
-    return BarChart(
-        shown, ["kvops", STOCK], label, lambda row, peer: row[peer] / row[base], log_scale=True, dashed_line=1
-    )
+    label = f"time, as a multiple of {base}'s"
+    return BarChart(shown, ["kvops"], label, lambda row, peer: row[peer] / row[base], dashed_line=1)
 
 
 def main() -> None:
