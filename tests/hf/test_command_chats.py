@@ -209,8 +209,10 @@ def test_an_image_is_read_as_a_viewer_shows_it(tmp_path, image, name, options):
 
 @pytest.mark.parametrize(
     "bits, colour_type, samples, key",
-    [(2, 0, b"\x40", b"\0\1"), (4, 0, b"\x10", b"\0\1"), (16, 2, b"\x10\0" * 3 + bytes(6), b"\x10\0" * 3)],
-    ids=["2 bits", "4 bits", "16 bits"],
+    [
+        *((n, 0, bytes([x << 8 - n]), bytes([0, x])) for n in (2, 4) for x in range(1, 2**n - 1)),
+        (16, 2, b"\x10\0" * 3 + bytes(6), b"\x10\0" * 3),
+    ],
 )
 def test_a_transparent_colour_at_a_depth_that_pillow_cannot_write(tmp_path, bits, colour_type, samples, key):
     header = struct.pack(">II5B", 2, 1, bits, colour_type, 0, 0, 0)

@@ -45,11 +45,13 @@ def load(path: Path) -> Image:
 def _scaled_color_key(key: Any, raw_mode: str) -> Any:
     """A PNG's transparent color, scaled to 8 bits.
 
-    Pillow scales 2-, 4- and 16-bit samples to 8 bits, but not the color key that marks a transparent pixel.
+    Pillow scales 2-, 4- and 16-bit samples to 8 bits, but not always the key that marks a transparent pixel.
     """
     if raw_mode == "RGB;16B":
         return tuple(x >> 8 for x in key)
-    return key * {"L;2": 85, "L;4": 17}.get(raw_mode, 1)
+    if white := {"L;2": 3, "L;4": 15}.get(raw_mode):
+        return (key & white) * (255 // white)  # scaling repeats the bits, so a scaled key stays as it is
+    return key
 
 
 def _open(path: Path) -> ImageFile:
