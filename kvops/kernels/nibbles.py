@@ -82,8 +82,13 @@ def load_rounded(page, TOKENS: tl.constexpr, FIRST: tl.constexpr, WIDTH: tl.cons
     nibbles = load_words(page, TOKENS, FIRST, WIDTH, F)[:, :, None] >> 4 * tl.arange(0, NIBBLES) & TOP_CODE
     codes = tl.reshape(nibbles, [TOKENS, WIDTH]).to(tl.float32)
     pair = FIRST + tl.arange(0, WIDTH)[None, :] if F.by_channel else tl.arange(0, TOKENS)[:, None]
-    scale = load_float(page.scales + 2 * pair, pair < F.pairs)
-    minimum = load_float(page.scales + 2 * pair + 1, pair < F.pairs)
+    if F.dtype == tl.float32:
+        scale = tl.load(page.scales + 2 * pair, pair < F.pairs, other=0.0)
+        minimum = tl.load(page.scales + 2 * pair + 1, pair < F.pairs, other=0.0)
+    else:  # one load for both
+        both = tl.load(page.scales.to(tl.pointer_type(tl.int32)) + pair, pair < F.pairs, other=0)
+        scale = convert(both.to(tl.int16).to(F.dtype, bitcast=True), F.dtype, tl.float32)
+        minimum = convert((both >> 16).to(tl.int16).to(F.dtype, bitcast=True), F.dtype, tl.float32)
     return convert(codes * scale + minimum, tl.float32, F.dtype)
 
 

@@ -76,7 +76,7 @@ def test_compiles(target):
             assert kernel["wide loads"] and kernel["wide stores"], case
         if kernel["kernel"] == "widen_rounded":  # it writes four times what it reads
             assert kernel["wide stores"], case
-        if group == "paged" and kernel["kernel"] not in ("plan", "read_positions", "widen_rounded"):
+        if group == "paged" and kernel["kernel"] not in ("plan", "read_positions"):
             assert kernel["wide loads"] and not kernel["narrow loads"], (case, kernel)
             assert kernel["pipelined"] or "attend" not in kernel["kernel"] or target == "gfx942", (
                 case,
