@@ -8,6 +8,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 VOCAB, MAX_PARAMETERS = 128, 20_000_000
+SLOWER_DECAY = 6.0  # taken from the log of a state's rate of decay, so that it lasts for tens of tokens
 # The tiny value for each config field that sets a size, whatever an architecture calls the field.
 _NAMES_BY_SIZE = {
     1: "n_group topk_group num_expert_group n_groups mamba_n_groups mamba_ngroups first_k_dense_replace "
@@ -95,8 +96,8 @@ def tiny_model(
 ) -> PreTrainedModel:
     """A frozen fp32 model with seeded random weights, built by the Auto class `auto`.
 
-    The matrices are drawn wide: with the stock initialisers attention is so uniform that a wrong cache would
-    go unnoticed.
+    With the stock initialisers a wrong cache would go unnoticed: attention is nearly uniform, and a recurrent
+    state may forget within a token. So the matrices are drawn wide, and states decay slowly.
     """
     with torch.device("meta"):
         count = auto.from_config(config, attn_implementation=attention).num_parameters()
@@ -108,5 +109,5 @@ def tiny_model(
         for name, parameter in model.named_parameters():
             noise = torch.randn_like(parameter) * 0.15
             is_matrix = parameter.ndim > 1 and "A_log" not in name
-            parameter.data = noise if is_matrix else parameter.data + noise
+            parameter.data = noise if is_matrix else parameter.data + noise - SLOWER_DECAY * ("A_log" in name)
     return model.eval().requires_grad_(False)

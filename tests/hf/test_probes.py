@@ -270,9 +270,12 @@ def test_no_global_setting_changes_a_verdict(monkeypatch, name):
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("name", ["qwen3_5_text", pytest.param("bamba", marks=pytest.mark.slow)])
-def test_a_hybrid_stays_on_pages(quick, paged_steps, name, setting):
-    model, ids = copy.deepcopy(member(name)), prompt(batch=1)["input_ids"]
+@pytest.mark.parametrize(
+    "name, tokens", [("qwen3_5_text", 8), pytest.param("bamba", 7, marks=pytest.mark.slow)]
+)
+def test_a_hybrid_stays_on_pages(quick, paged_steps, name, tokens, setting):
+    """After so many tokens there is no near tie, which a reduced precision could tip."""
+    model, ids = copy.deepcopy(member(name)), prompt(batch=1, tokens=tokens)["input_ids"]
     options = {"max_new_tokens": 2, "do_sample": False}
     with global_setting(setting, amx=not GPU):
         expected = model.generate(ids, **options)[:, -2:].tolist()
