@@ -242,6 +242,7 @@ def a_long_life(drive: Any, requests: int, kind: str) -> str:
 
     `drive` is one of the `through_` functions, and `kind` is the model's type.
     """
+    torch.manual_seed(0)  # for the adapters' weights, so that a failure can be run again
     traffic = Traffic(make_model(kind))
     with contextlib.closing(drive(traffic, max(requests // 2, 1))) as halves:
         middle, end = [footprint() for _ in islice(halves, 2)]
