@@ -155,11 +155,11 @@ def test_a_host_with_less_to_give_says_so_once(both_backends, monkeypatch):
 
 def test_an_eviction_waits_for_its_piece_and_makes_do_if_pinning_fails(use_backend, monkeypatch):
     use_backend("torch")
-    may_pin, pinned = threading.Event(), []
+    may_pin, unpinned, pinned = threading.Event(), threading.Event(), []
     monkeypatch.setattr(host, "PIECE_BYTES", 2 * PAGE_BYTES)
     monkeypatch.setattr(host, "_enter_thread", lambda device: may_pin.wait())
     monkeypatch.setattr(host, "_register", lambda piece: len(pinned) < 1 and not pinned.append(len(piece)))
-    monkeypatch.setattr(host._Range, "_unpin", lambda _: None)
+    monkeypatch.setattr(host._Range, "_unpin", lambda _: unpinned.set())
     model = Model(device="cpu", max_bytes=5 * PAGE_BYTES, host_bytes=12 * PAGE_BYTES)
     memory = model.cache._state._host_memory
     memory.pin_for(torch.device("cuda"))
@@ -171,6 +171,9 @@ def test_an_eviction_waits_for_its_piece_and_makes_do_if_pinning_fails(use_backe
         read(model, document(1))
         model.free(model.filled(document(2)))
         assert read(model, document(1)) == 2
+    del model, memory
+    gc.collect()  # now, or a later test's collection would really unpin what was never pinned
+    assert unpinned.wait(timeout=60)
 
 
 @pytest.mark.gpu
