@@ -176,9 +176,9 @@ def test_other_files_are_named(saved, path, monkeypatch):
     [
         ([(None, 4, 2, 16, 16)] * 2, None, False, "with 1 layers, and this has 2"),
         ([(64, 4, 2, 16, 16)], None, False, "layer 0 has window None, and this one's 64"),
-        ([(None, 4, 2, 16, 16)], INT8, False, "layer 0 has keys .*float32.*int8"),
-        ([(None, 4, 2, 16, 16)], INT4, False, "layer 0 has keys .*float32.*int4"),
-        ([(None, 4, 4, 8, 8)], None, True, "layer 0 has keys .*'heads': 2"),
+        ([(None, 4, 2, 16, 16)], INT8, False, "layer 0 has keys.stored float32, and this one's int8$"),
+        ([(None, 4, 2, 16, 16)], INT4, False, "layer 0 has keys.stored float32, and this one's int4$"),
+        ([(None, 4, 4, 8, 8)], None, True, "layer 0 has keys.heads 2, and this one's 4$"),
     ],
 )
 def test_another_shape_or_type_is_refused(saved, path, layers, dtype, used, message):

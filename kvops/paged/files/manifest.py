@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -64,11 +64,21 @@ def check_layers(archive: Archive, ours: list[dict[str, Any]]) -> None:
     if len(theirs) != len(ours):
         raise ValueError(f"{archive.path} is of a cache with {len(theirs)} layers, and this has {len(ours)}")
     for i, (their, our) in enumerate(zip(theirs, ours, strict=True)):
-        for name in [name for name in our | their if their.get(name) != our.get(name)]:
+        for name, found, expected in _differences(their, our):
             raise ValueError(
                 f"{archive.path} is of another shape or type of cache: "
-                f"its layer {i} has {name} {their.get(name)}, and this one's {our.get(name)}"
+                f"its layer {i} has {name} {found}, and this one's {expected}"
             )
+
+
+def _differences(their: dict[str, Any], our: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """The name and both values of each field that differs. A nested one is named like "keys.heads"."""
+    for name in our | their:
+        found, expected = their.get(name), our.get(name)
+        if isinstance(found, dict) and isinstance(expected, dict):
+            yield from ((f"{name}.{inner}", a, b) for inner, a, b in _differences(found, expected))
+        elif found != expected:
+            yield name, found, expected
 
 
 def first_appends(archive: Archive, device: torch.device) -> list[list[torch.Tensor]]:
