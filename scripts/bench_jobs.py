@@ -19,6 +19,7 @@ Stock generate runs a job with many requests for a few seconds, and its time is 
 """
 
 import multiprocessing
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -144,8 +145,15 @@ CASES = {f"{case.row}: {case.engine}": case for case in all_cases()}
 
 
 def run_cases(names: list[str]) -> list[Results]:
-    """What a worker process runs. It is sent the cases' names, since a case cannot be pickled."""
-    return [CASES[name].measure() for name in names]
+    """What a worker process runs. It is sent the cases' names, since a case cannot be pickled.
+
+    Each case's figures are shown at once, so that a later failure does not lose them.
+    """
+    measured = []
+    for name in names:
+        measured.append(CASES[name].measure())
+        print(name, measured[-1], file=sys.stderr)
+    return measured
 
 
 def make_chart(rows: list[Row]) -> BarChart:
