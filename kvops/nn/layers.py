@@ -221,8 +221,11 @@ def _run_linear(tensors: list[torch.Tensor], has_bias: list[bool]) -> list[torch
     fits = len(layers) <= MAX_LAYERS and all(map(len, weights)) and products.takes(x, layers, types)
     if fits and products.pays(x, layers, types):
         return products.project(x, layers, types)
+    # Given a strided `x` of more than two axes, torch would round the product before it adds the bias.
+    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     with torch.autocast(x.device.type, enabled=False):
-        return [torch.nn.functional.linear(x, *pair).contiguous() for pair in pairs]
+        results = [torch.nn.functional.linear(rows, *pair).contiguous() for pair in pairs]
+    return [each.view(*x.shape[:-1], each.shape[1]) for each in results]
 
 
 _rms_norm = _routed("rms_norm(Tensor[] tensors, float eps)", _run_norm, _empty_norm)

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from kvops import nn
 from kvops.ops.attention.attention import DTYPES
-from tests.helpers import OTHER_DEVICE, examples, placed, placements, randn, shapes, unchanged
+from tests.helpers import DEVICE, OTHER_DEVICE, examples, placed, placements, randn, shapes, unchanged
 
 WIDTHS = st.sampled_from([64, 1, 72, 1001])
 
@@ -65,6 +65,12 @@ def test_linear(data, rows, inputs, dtype):
         assert result.dtype == dtype
         summing = inputs * torch.finfo(torch.float32).eps * 4  # the sum is in fp32, and then rounded once
         torch.testing.assert_close(result.double(), exact, rtol=torch.finfo(dtype).eps, atol=summing)
+
+
+def test_a_strided_input_is_rounded_once_after_its_bias():
+    x = torch.tensor([1, 2**-9], device=DEVICE).bfloat16().repeat(3, 2, 1).transpose(0, 1)
+    (result,) = nn.linear(x, [x.new_ones(8, 2)], [x.new_full((8,), -1)])
+    assert result.shape == (2, 3, 8) and (result == 2**-9).all()
 
 
 def test_few_tokens_take_one_launch_for_all_weights(on_kernels, launches):
