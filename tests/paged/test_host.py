@@ -11,7 +11,7 @@ import kvops
 from kvops.memory import host
 from kvops.paged.host import pages
 from kvops.paged.host.extents import Extents
-from tests.helpers import DEVICE, FP8, INT4, INT8, assert_same_bits, name_of
+from tests.helpers import DEVICE, FP8, GPU, INT4, INT8, assert_same_bits, name_of
 from tests.paged.model import PAGE, FourBitModel, Model
 
 pytestmark = pytest.mark.usefixtures("late_copies")
@@ -136,7 +136,9 @@ def test_a_copy_that_finds_the_device_full_only_loses_its_prefix(both_backends, 
     assert [read(model, document(i)) for i in (1, 2, 1)] == [0, 0, 0]
 
 
-def test_a_missing_wait_would_show(both_backends, monkeypatch):
+@pytest.mark.parametrize("backend", ["kernels"] if GPU else ["kernels", "torch"])  # a GPU's torch copies wait
+def test_a_missing_wait_would_show(use_backend, backend, monkeypatch):
+    use_backend(backend)
     monkeypatch.setattr(pages.HostPages, "wait_for", lambda *arguments: None)
     monkeypatch.setattr("tests.late_lanes.SlowLane.cycles", 500_000_000)
     model = limited(5, 12)
@@ -153,8 +155,15 @@ def test_a_host_with_less_to_give_says_so_once(both_backends, monkeypatch):
     assert len([x for x in caught if "can give" in str(x.message)]) == 1
 
 
+def collect_and_unpin():
+    gc.collect()
+    for thread in [x for x in threading.enumerate() if x.name == "kvops unpinning"]:
+        thread.join()
+
+
 def test_an_eviction_waits_for_its_piece_and_makes_do_if_pinning_fails(use_backend, monkeypatch):
     use_backend("torch")
+    collect_and_unpin()  # under the mocks, earlier tests' addresses would stay pinned, and never pin again
     may_pin, unpinned, pinned = threading.Event(), threading.Event(), []
     monkeypatch.setattr(host, "PIECE_BYTES", 2 * PAGE_BYTES)
     monkeypatch.setattr(host, "_enter_thread", lambda device: may_pin.wait())
@@ -172,8 +181,8 @@ def test_an_eviction_waits_for_its_piece_and_makes_do_if_pinning_fails(use_backe
         model.free(model.filled(document(2)))
         assert read(model, document(1)) == 2
     del model, memory
-    gc.collect()  # now, or a later test's collection would really unpin what was never pinned
-    assert unpinned.wait(timeout=60)
+    collect_and_unpin()  # now, or a later test's collection would really unpin what was never pinned
+    assert unpinned.is_set()
 
 
 @pytest.mark.gpu
@@ -182,9 +191,7 @@ def test_memory_is_pinned_in_the_background_and_given_back():
     assert memory.usable(size) == size and memory.tensor.is_pinned()
     tensor = memory.tensor
     del memory
-    gc.collect()
-    for thread in [x for x in threading.enumerate() if x.name == "kvops unpinning"]:
-        thread.join()
+    collect_and_unpin()
     assert not tensor.is_pinned()
 
 
