@@ -122,9 +122,9 @@ def test_decoding_drafts_chunks_and_shared_prefixes(on_kernels, launches, shape,
     rows = [parent, *(model.fork(parent) for _ in range(8 if GPU else 2)), other]
     for count in (1, 8):
         model.step({each: ids(count, i) for i, each in enumerate(rows)}, pad_to=4)
-    assert "widen_rounded" not in launches and {"attend_narrow", "attend_wide", "round_pages"} <= set(
-        launches
-    )
+    assert "widen_rounded" not in launches and {"attend_wide", "round_pages"} <= set(launches)
+    fits_narrow_tile = given != FP32 or shape[0] // shape[1] <= 16
+    assert ("attend_narrow" in launches) == fits_narrow_tile
     model.step({parent: ids(200)})
     assert "widen_rounded" in launches
     model.check()
