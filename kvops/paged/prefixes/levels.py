@@ -178,7 +178,7 @@ class Levels:
 
     def _in_use(self, node: Node) -> bool:
         """Whether a live sequence shares one of the node's pages, which eviction would then not free."""
-        pages = zip(self._tables, node.pages, node.held, strict=True)
+        pages = zip(self._tables, node.pages.values(), node.held, strict=True)
         return any(held and table.refcounts[page] for table, page, held in pages)
 
     def _bytes_held(self, node: Node) -> int:

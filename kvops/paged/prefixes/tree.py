@@ -28,13 +28,14 @@ class Node:
         self.parent, self.tokens = parent, tokens
         self.children: dict[bytes, Node] = {}
         self.has_short_child = False  # or has had one
-        self.pages, self.held = [0] * tables, [False] * tables
+        # The garbage collector skips these types. Lists would bring on its full collections sooner.
+        self.pages, self.held = dict.fromkeys(range(tables), 0), bytearray(tables)
         self.stored: dict[int, int] = {}
         self.on_device = False
 
     def has(self, t: int) -> bool:
         """Whether either level has its page of table `t`."""
-        return self.held[t] or t in self.stored
+        return bool(self.held[t]) or t in self.stored
 
     def link(self) -> None:
         """Become a child of `parent`."""
