@@ -11,7 +11,7 @@ import kvops.hf
 from kvops.hf.engine.drafts.costs import graph_size
 from lib import batch_jobs, engines, models, real_text
 from lib.engines import Results, Tokens
-from lib.harness import GPU, free_memory, timed
+from lib.harness import GPU, free_memory, medians_in_turns, timed
 from lib.real_text import TextJob
 from lib.vllm_peer import vllm_on_text
 from lib.workloads import make_workload
@@ -111,9 +111,6 @@ def measure_on_noise(model_name: str, job: str) -> Results:
     model = models.cached_model(model_name)
     work = make_workload(job, vocab := model.config.vocab_size)
     peers = {name: engines.via_generate_batch(model, drafts=name == "kvops") for name in ("kvops", NO_DRAFTS)}
-    times: dict[str, list[float]] = {name: [] for name in peers}
-    while len(times["kvops"]) < 2 or (GPU and sum(times["kvops"][1:]) < 3 * MIN_SECONDS):  # one warms up
-        for name, generate in peers.items():
-            times[name].append(batch_jobs.time_workload(generate, vocab, work))
-    rates = {name: sum(work.new_tokens) / statistics.median(each[1:]) for name, each in times.items()}
-    return {TOKENS_A_SECOND: rates}
+    runs = {name: partial(batch_jobs.time_workload, each, vocab, work) for name, each in peers.items()}
+    times = medians_in_turns(runs, 3 * MIN_SECONDS)
+    return {TOKENS_A_SECOND: {name: sum(work.new_tokens) / seconds for name, seconds in times.items()}}

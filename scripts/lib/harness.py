@@ -127,6 +127,17 @@ def median_if_short(measure: Callable[[], float]) -> float:
     return statistics.median([first, measure(), measure()]) if GPU and first < 2 else first
 
 
+def medians_in_turns(peers: Mapping[str, Callable[[], float]], seconds: float = 0) -> dict[str, float]:
+    """Each peer's median of three or more measurements in turns, and of `seconds` in all, after a warm-up.
+
+    One run of a job can be 5% off, which would hide a difference of 2 or 3% between peers.
+    """
+    rounds: list[list[float]] = []
+    while len(rounds) < (4 if GPU else 2) or (GPU and sum(each[0] for each in rounds[1:]) < seconds):
+        rounds.append([measure() for measure in peers.values()])
+    return dict(zip(peers, map(statistics.median, zip(*rounds[1:], strict=True)), strict=True))
+
+
 def wall_times(
     peers: Mapping[str, Callable[[], Any]],
     calls: int,

@@ -3,6 +3,7 @@
 import random
 import resource
 import shutil
+import statistics
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ import kvops.hf
 from lib import engines, models
 from lib.batch_jobs import time_workload, warm_up_and_check
 from lib.engines import Generate, Results
-from lib.harness import GPU, median_if_short, timed
+from lib.harness import GPU, medians_in_turns, timed
 from lib.models import Model
 from lib.vllm_peer import via_vllm
 from lib.workloads import make_workload
@@ -29,8 +30,9 @@ def with_host_memory(model: Model, max_bytes: int | None = None) -> kvops.hf.Pag
 
 
 def time_reread(generate: Generate, vocab: int) -> float:
-    """Seconds for `_reread`, after a run on other documents."""
-    return [_reread(generate, vocab, seed) for seed in range(2)][-1]
+    """The median seconds for `_reread`, each time on other documents."""
+    _warm_up, *times = (_reread(generate, vocab, seed) for seed in range(4 if GPU else 2))
+    return statistics.median(times)
 
 
 def _reread(generate: Generate, vocab: int, seed: int) -> float:
@@ -75,19 +77,18 @@ def _check_round_trip(model: Model, cache: kvops.hf.PagedCache) -> None:
 def measure_fitting(job: str) -> Results:
     """A job that fits on the device, with a cache that has host memory and one that has none."""
     model = models.cached_model(models.QWEN_06B)
-    work, seconds = make_workload(job, model.config.vocab_size), {}
-    for name, cache in {NO_HOST: kvops.hf.PagedCache(model), "kvops": with_host_memory(model)}.items():
+    work = make_workload(job, vocab := model.config.vocab_size)
 
-        def run(cache: kvops.hf.PagedCache = cache) -> float:
-            cache.release()
-            return time_workload(
-                engines.via_generate_batch(model, cache=cache), model.config.vocab_size, work
-            )
-
-        warm_up_and_check(model, work, cache=cache)
-        seconds[name] = median_if_short(run)
+    def run(cache: kvops.hf.PagedCache) -> float:
+        seconds = time_workload(engines.via_generate_batch(model, cache=cache), vocab, work)
         cache.release()
-    return {"s": seconds}
+        return seconds
+
+    caches = {NO_HOST: kvops.hf.PagedCache(model), "kvops": with_host_memory(model)}
+    for cache in caches.values():
+        warm_up_and_check(model, work, cache=cache)
+        cache.release()
+    return {"s": medians_in_turns({name: partial(run, cache) for name, cache in caches.items()})}
 
 
 def measure_file() -> Results:
