@@ -1,7 +1,7 @@
 """How long a step would take, estimated from counts alone: tokens, rows, and bytes to read.
 
-No clock is read, so a seeded call repeats and ranks agree. Only the ratios between estimates decide anything,
-and those differ little between GPUs.
+No clock is read, so a seeded call repeats and ranks agree. Only the ratios between estimates decide anything.
+They are an H100's on every GPU.
 """
 
 from __future__ import annotations
