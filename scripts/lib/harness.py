@@ -127,15 +127,23 @@ def median_if_short(measure: Callable[[], float]) -> float:
     return statistics.median([first, measure(), measure()]) if GPU and first < 2 else first
 
 
-def medians_in_turns(peers: Mapping[str, Callable[[], float]], seconds: float = 0) -> dict[str, float]:
-    """Each peer's median of three or more measurements in turns, and of `seconds` in all, after a warm-up.
+def medians_in_turns(
+    peers: Mapping[str, Callable[[], float]],
+    seconds: float = 0,
+    *,
+    rounds: int = 4,
+    after_round: Callable[[], Any] = lambda: None,
+) -> dict[str, float]:
+    """Each peer's median over `rounds` in which each is measured in turn. The first round is a warm-up.
 
-    One run of a job can be 5% off, which would hide a difference of 2 or 3% between peers.
+    More rounds follow until the first peer has taken `seconds` in all. One run of a job can be 5% off, which
+    would hide a difference of 2 or 3% between peers.
     """
-    rounds: list[list[float]] = []
-    while len(rounds) < (4 if GPU else 2) or (GPU and sum(each[0] for each in rounds[1:]) < seconds):
-        rounds.append([measure() for measure in peers.values()])
-    return dict(zip(peers, map(statistics.median, zip(*rounds[1:], strict=True)), strict=True))
+    times: list[list[float]] = []
+    while len(times) < (rounds if GPU else 2) or (GPU and sum(each[0] for each in times[1:]) < seconds):
+        times.append([measure() for measure in peers.values()])
+        after_round()
+    return dict(zip(peers, map(statistics.median, zip(*times[1:], strict=True)), strict=True))
 
 
 def wall_times(
@@ -151,12 +159,11 @@ def wall_times(
         for _ in range(calls):
             call()
 
-    times: dict[str, list[float]] = {name: [] for name in peers}
-    for _ in range(rounds if GPU else 2):
-        for name, call in peers.items():
-            times[name].append(timed(partial(repeat, call))[0] * 1e6 / calls)
-        after_round()
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
+    def microseconds(call: Callable[[], Any]) -> float:
+        return timed(partial(repeat, call))[0] * 1e6 / calls
+
+    measures = {name: partial(microseconds, call) for name, call in peers.items()}
+    return medians_in_turns(measures, rounds=rounds, after_round=after_round)
 
 
 def copy_ceiling() -> float:

@@ -1,9 +1,9 @@
 """bench_jobs.py's cases for a cache that outlives the device: host memory, and files."""
 
+import itertools
 import random
 import resource
 import shutil
-import statistics
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -31,8 +31,8 @@ def with_host_memory(model: Model, max_bytes: int | None = None) -> kvops.hf.Pag
 
 def time_reread(generate: Generate, vocab: int) -> float:
     """The median seconds for `_reread`, each time on other documents."""
-    _warm_up, *times = (_reread(generate, vocab, seed) for seed in range(4 if GPU else 2))
-    return statistics.median(times)
+    seeds = itertools.count()
+    return medians_in_turns({"reread": lambda: _reread(generate, vocab, next(seeds))})["reread"]
 
 
 def _reread(generate: Generate, vocab: int, seed: int) -> float:
