@@ -143,6 +143,8 @@ class PagedBackend:
             waits = logits.drafts or self._expects_a_round()
             if not (waits or any(x.options.by_processors for x in requests)):  # one may change the model
                 self._run_ahead(draw.in_flight)
+            if self._drafter:
+                self._drafter.warm_up()
             if weights_changed is not None and self._on_any_rank(weights_changed()):
                 self._invalidate_keys()
                 return self.step()

@@ -8,8 +8,8 @@ from kvops.hf.engine.drafts.costs import StepCosts
 
 STEP_SHARE, GAIN_SHARE = 0.004, 0.2
 MAX_SECONDS = 0.02  # so that an old gain does not pay for looks for ever
-# Of the host's estimated idle time, what may be counted on. A slow CPU takes twice the estimate for a step and
-# for a look, and a look that is wrongly thought free is made at every step.
+# Of the host's estimated idle time, what may be counted on. A slow CPU takes twice the estimate for a step
+# and for a look, and a look that is wrongly thought free is made at every step.
 IDLE_SHARE = 0.25
 
 

@@ -61,8 +61,11 @@ class Drafter:
 
     @functools.cached_property
     def _costs(self) -> ModelCosts:
-        """Worked out at the first look, beside a pass, so that a call's first pass does not wait for it."""
         return ModelCosts(self._paged, graphed=self._passes.replays, watched=self._watched)
+
+    def warm_up(self) -> None:
+        """Work out the model's costs while a pass runs. The first has prompts, and leaves the host time."""
+        _ = self._costs
 
     def look_ahead(self, requests: list[Request]) -> None:
         """Beside a plain pass that is running: decide whether the next should wait, and be a round."""
