@@ -11,10 +11,8 @@ import torch
 
 from kvops.devices import backend
 from kvops.interrupts import finishing, holding
-from kvops.memory import driver, virtual_memory
+from kvops.memory import driver, driver_memory, virtual_memory
 from kvops.torch_internals import abandon_capture, current_stream
-
-DRIVER_BYTES = 512 << 20  # free memory below which `make_room` empties torch's cache
 
 
 class Captured(NamedTuple):
@@ -31,15 +29,6 @@ def supported(device: torch.device) -> bool:
     return backend(device) == "triton"
 
 
-def make_room(device: torch.device) -> None:
-    """Empties torch's allocator cache if the device is low on free memory.
-
-    The driver needs memory to load a kernel or instantiate a graph, and cannot use torch's cached blocks.
-    """
-    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < DRIVER_BYTES:
-        holding(virtual_memory.capture_lock, torch.cuda.empty_cache)
-
-
 def capture(fn: Callable[[], Any], device: torch.device) -> Captured:
     """Captures `fn()` as a CUDA graph. Its Python runs, but its launches are only recorded."""
     captured = holding(virtual_memory.capture_lock, _capture, fn, device)
@@ -53,7 +42,7 @@ def _capture(fn: Callable[[], Any], device: torch.device) -> Captured:
         key = device.index, current_stream(device.index)
         if key not in _recorders:
             _recorders[key] = _Recorder(device)
-        make_room(device)
+        driver_memory.make_room(device)
         try:
             captured = _recorders[key].capture(fn)
         except torch.OutOfMemoryError:

@@ -14,7 +14,6 @@ import torch
 from transformers import GenerationConfig
 
 from kvops.devices import DEVICE_SHARE
-from kvops.graphs import capture
 from kvops.hf.api.outputs import Output, outputs_of
 from kvops.hf.api.stats import Stats, totals_of
 from kvops.hf.decoding.padded import PaddedBackend, dense_copies
@@ -33,6 +32,7 @@ from kvops.hf.model.types import UserModel
 from kvops.hf.model.wrappers import inner_model
 from kvops.hf.route.route import Route, route_requests
 from kvops.interrupts import CleanUps, complete, holding
+from kvops.memory import driver_memory
 from kvops.ops.codec import StoredType
 
 Prompt = Sequence[int] | Mapping[str, Any]
@@ -245,7 +245,7 @@ class Engine:
 
     def _reroute(self) -> Backend:
         """Keep the backend if it can serve the model as it now is, or else move the requests to a new one."""
-        capture.make_room(self._inner.device)
+        driver_memory.make_room(self._inner.device)
         route, backend = route_requests(self._model, self._settings.fuse, self._mode.scores), self._backend
         if backend is not None and backend.follows(route):
             return backend

@@ -12,7 +12,6 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin, generation
 
 from kvops.cache.access import dtype_of
-from kvops.graphs import capture
 from kvops.hf.cache import Cache, kv_caches
 from kvops.hf.decoding.call import WITHHELD, Call, Drafting, NotOnPages
 from kvops.hf.engine.media import Image, ImageReader, comes_with_media
@@ -27,6 +26,7 @@ from kvops.hf.model.wrappers import inner_model, uses_prompt_learning
 from kvops.hf.route import warning
 from kvops.hf.route.route import why_own_generate, why_stock_loop
 from kvops.hf.runner.twin import Twins, call_stock, original_of
+from kvops.memory import driver_memory
 from kvops.ops.codec import StoredType
 from kvops.paged import cache as paged
 
@@ -89,7 +89,7 @@ def generate(
         kwargs |= {"stop_strings": None, "stopping_criteria": criteria}
     withheld = {name: kwargs[name] for name in WITHHELD if kwargs.get(name) is not None}
     loop = Call(inner, cache, bool(passed), withheld, settings, drafting, has_callbacks)
-    capture.make_room(inner.device)  # before generate's first kernel has to be loaded
+    driver_memory.make_room(inner.device)  # before generate's first kernel has to be loaded
     if settings.needs_pages or not (passed or withheld or compile or config.return_dict_in_generate):
         # Stock would repeat and encode an image for each of its samples, so it is first given only the text.
         # Whether pages can take the call depends on the inputs that stock prepares, so it is known only

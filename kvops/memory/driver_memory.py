@@ -1,0 +1,21 @@
+"""The device memory that the driver needs to load a kernel or instantiate a graph.
+
+It cannot use the blocks that torch's allocator has cached, so it can run out where torch does not.
+"""
+
+import torch
+
+from kvops.interrupts import holding
+from kvops.memory import virtual_memory
+
+LOW_BYTES = 512 << 20
+
+
+def is_low(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < LOW_BYTES
+
+
+def make_room(device: torch.device) -> None:
+    """Empties torch's allocator cache if the device is low on free memory."""
+    if is_low(device):
+        holding(virtual_memory.capture_lock, torch.cuda.empty_cache)
