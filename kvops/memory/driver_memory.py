@@ -19,3 +19,11 @@ def make_room(device: torch.device) -> None:
     """Empties torch's allocator cache if the device is low on free memory."""
     if is_low(device):
         holding(virtual_memory.capture_lock, torch.cuda.empty_cache)
+
+
+def ran_out(error: RuntimeError, device: torch.device) -> bool:
+    """Whether `error` is probably a kernel that found no memory to load in.
+
+    Neither cuBLAS, Triton nor torch raises an OutOfMemoryError for that, and cuBLAS does not name the cause.
+    """
+    return any(words in str(error) for words in ("CUBLAS_STATUS", "out of memory")) and is_low(device)

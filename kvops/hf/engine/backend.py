@@ -18,6 +18,7 @@ from kvops.hf.engine.scheduler import Batch, Scheduler
 from kvops.hf.model import facts, internals, ranks
 from kvops.hf.model.weights import Watch
 from kvops.hf.route.route import Route
+from kvops.memory import driver_memory
 from kvops.paged.sequence import PagedSequence
 
 # Pages may always grow to so many tokens before a prefix is evicted: with finished answers kept, and without.
@@ -185,6 +186,7 @@ class PagedBackend:
                     self._scheduler.drop_ended(remember=False)
                     return ended
                 self._scheduler.restart()
+            driver_memory.make_room(self._device)  # only here has the error let go of the pass's activations
         return []
 
     def _run(self, batch: Batch) -> Logits | list[Request]:

@@ -21,6 +21,7 @@ from kvops.hf.engine.request import Request
 from kvops.hf.engine.scheduler import Batch, Scheduler
 from kvops.hf.layers import head
 from kvops.hf.model import facts, internals, vision
+from kvops.memory import driver_memory
 from kvops.paged.segments import Blocks, Mask
 from kvops.paged.sequence import PagedSequence
 from kvops.upload import upload
@@ -254,6 +255,10 @@ class Passes:
             if entered:
                 raise
             raise NoPages(*error.args) from None
+        except RuntimeError as error:
+            if not driver_memory.ran_out(error, self.device):
+                raise
+            raise torch.OutOfMemoryError(f"{self.device} is too full to load a kernel: {error}") from error
 
     def _input_ids(self, batch: Batch, in_flight: InFlight | None) -> torch.Tensor:
         """The batch's packed ids, [tokens].

@@ -13,8 +13,9 @@ import kvops.hf
 from kvops.hf.engine import passes, sampler, scheduler
 from kvops.hf.runner import kept
 from kvops.hf.runner.runner import Runner
+from kvops.memory import driver_memory
 from tests.helpers import mostly_slow
-from tests.hf.batch.checks import alone, check_batch, page_bytes, ragged, text, tokens_of
+from tests.hf.batch.checks import alone, check_batch, drain, page_bytes, ragged, text, tokens_of
 from tests.hf.checks import no_fallback
 from tests.hf.models import VOCAB, tiny
 
@@ -131,6 +132,37 @@ def test_steps_shrink_when_activations_do_not_fit(monkeypatch, paged_steps):
     monkeypatch.setattr(Runner, "step", in_little_memory(Runner.step, 0))
     with pytest.raises(torch.OutOfMemoryError, match="no room for activations"):
         check_batch(tiny("llama"), ragged())
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm`",
+        "Triton Error [CUDA]: out of memory",
+    ],
+)
+def test_a_kernel_with_no_memory_to_load_in_gets_torchs_idle_memory(monkeypatch, message):
+    model, prompts, device = tiny("llama"), ragged(), types.SimpleNamespace(is_low=False, fails=False)
+    expected, attempt = tokens_of(kvops.hf.generate_batch(model, prompts, max_new_tokens=6)), Runner._attempt
+
+    def loading_a_kernel(*args):
+        if device.fails:
+            raise RuntimeError(message)
+        return attempt(*args)
+
+    monkeypatch.setattr(Runner, "_attempt", loading_a_kernel)
+    monkeypatch.setattr(driver_memory, "is_low", lambda _: device.is_low)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: vars(device).update(is_low=False, fails=False))
+    with kvops.hf.Engine(model, max_new_tokens=6) as engine:
+        names = [engine.add(prompt)[0] for prompt in prompts]
+        device.fails = True
+        with pytest.raises(RuntimeError) as raised:  # with memory to spare, the cause is another
+            engine.step()
+        assert type(raised.value) is RuntimeError
+        engine.add(text(3))  # which starts a new backend
+        device.is_low = True
+        outputs = drain(engine)
+    assert [outputs[name].generated_tokens for name in names] == expected and not device.fails
 
 
 def test_a_request_that_can_never_fit_is_refused_by_name(paged_steps):
