@@ -4,6 +4,7 @@ import gc
 import random
 import sys
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,17 +22,19 @@ def traced(call, stop=None):
     """The lines that `call()` ran, up to the one numbered `stop`; and the Ctrl-C raised there, if any."""
     lines = []
 
-    def in_line(frame, event, argument):
-        if event == "line":
+    def in_line(last_line, frame, event, argument):
+        # A loop within one line is one stop. If a tracer raises as it jumps back, Python 3.12 skips the
+        # frame's handlers, which it does not for a signal.
+        if event == "line" and frame.f_lineno != last_line:
             if len(lines) == stop:
                 raise KeyboardInterrupt
             lines.append((frame.f_code.co_filename, frame.f_lineno))
-        return in_line
+        return partial(in_line, frame.f_lineno)
 
     def in_call(frame, event, argument):
         code = frame.f_code
         in_kernel = "kernels" in code.co_filename and code.co_name not in HOST_CODE_IN_KERNELS
-        return in_line if code.co_filename.startswith(PACKAGE) and not in_kernel else None
+        return partial(in_line, None) if code.co_filename.startswith(PACKAGE) and not in_kernel else None
 
     sys.settrace(in_call)
     try:
