@@ -14,7 +14,7 @@ from kvops.hf import replayable
 from kvops.hf.layers import probes
 from kvops.hf.layers.deferred import Residual, Summed
 from kvops.ops.layers import linear
-from tests.helpers import DEVICE, GPU, randn
+from tests.helpers import DEVICE, GPU, mostly_slow, randn
 from tests.hf.checks import WHOLE, fresh, no_fallback
 from tests.hf.families import member
 from tests.hf.models import prompt
@@ -133,7 +133,9 @@ def test_a_model_on_the_kernels(on_kernels, launches, name):
     assert "project" in launches and ("top_k" in launches) == (name == "qwen3_moe")
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_next", "mixtral", "olmoe", "gpt_oss", "qwen2_moe"])
+@pytest.mark.parametrize(
+    "name", mostly_slow(["qwen3_next", "mixtral", "qwen3_5_text", "olmoe", "gpt_oss", "qwen2_moe"], 2)
+)
 def test_hybrids_and_experts(operations, name):
     model, prompts = copy.deepcopy(member(name)).to(BF16), prompt(batch=16)["input_ids"]
     pairs = {"do_sample": False, "max_new_tokens": 4, "return_logprobs": "raw", "eos_token_id": None}

@@ -120,6 +120,7 @@ def everything(a, b):
     )
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_serves_all_shapes_and_their_gradients(on_kernels):
     compiled = torch.compile(everything, fullgraph=True, dynamic=True)
     for tokens, stance in ((5, "default"), (9, "fail_on_recompile")):

@@ -12,7 +12,7 @@ import torch
 
 import kvops
 from kvops.paged.files import archive, saving
-from tests.helpers import DEVICE, FP8, INT4, INT8, assert_same_bits, name_of
+from tests.helpers import DEVICE, FP8, INT4, INT8, assert_same_bits, mostly_slow, name_of
 from tests.paged.model import PAGE, FourBitModel, Model, check_integrity
 from tests.paged.test_host import PAGE_BYTES, document, limited, read
 
@@ -52,8 +52,10 @@ def found(model, numbers=(1, 2, 3)):
     return lengths
 
 
-@pytest.mark.parametrize("dtype", [None, torch.float16, FP8, INT8, INT4], ids=name_of)
-@pytest.mark.parametrize("options", [{}, {"host_bytes": 2**20, "max_bytes": 120_000}], ids=["device", "both"])
+@pytest.mark.parametrize("dtype", mostly_slow([None, INT4, torch.float16, FP8, INT8], 2), ids=name_of)
+@pytest.mark.parametrize(
+    "options", mostly_slow([{"host_bytes": 2**20, "max_bytes": 120_000}, {}]), ids=["both", "device"]
+)
 def test_a_new_cache_takes_a_files_shapes_and_prefixes(both_backends, path, dtype, options):
     model = (FourBitModel if dtype == INT4 else Model)(LAYERS, dtype)
     texts = [document(1, 6), document(1, 3)[:-1] + document(2, 2), document(3, 5)]

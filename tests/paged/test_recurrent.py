@@ -135,6 +135,7 @@ def check_mixed_steps(layer, lengths=(1, 2, 70, 17)):
 
 @pytest.mark.parametrize("rule", [DELTA, MAMBA], ids=["delta", "mamba"])
 @pytest.mark.parametrize("dtype", mostly_slow([torch.float32, torch.bfloat16, torch.float16], 2), ids=str)
+@pytest.mark.slow_on_small_tiles
 def test_prompts_and_decodes_in_one_step(every_backend, rule, dtype):
     check_mixed_steps(Layer(rule, dtype=dtype))
 

@@ -32,6 +32,7 @@ def check(found, sequences, counts, sees):
 
 
 @pytest.mark.parametrize("chunk", [7, 96])
+@pytest.mark.slow_on_small_tiles
 def test_a_query_sees_its_own_chunk(every_backend, chunk):
     cache = EngineCache([chunk, None], DEVICE, chunked=True)
     sequences = [cache.sequence()]
@@ -44,6 +45,7 @@ def test_a_query_sees_its_own_chunk(every_backend, chunk):
 @pytest.mark.parametrize(
     "window, windows_only, dtype", [(5, False, None), (100, True, None), (5, False, INT4)]
 )
+@pytest.mark.slow_on_small_tiles
 def test_a_blocks_tokens_see_each_other(every_backend, window, windows_only, dtype):
     cache = EngineCache([window, None], DEVICE, dtype)
     means(cache, [first := cache.sequence()], [190])
@@ -59,6 +61,7 @@ def test_a_blocks_tokens_see_each_other(every_backend, window, windows_only, dty
 
 
 @pytest.mark.parametrize("windows, dtype", [([None, 40], None), ([40, None], None), ([40, None], INT4)])
+@pytest.mark.slow_on_small_tiles
 def test_a_draft_pass_sees_the_first_page_and_the_latest(every_backend, windows, dtype):
     cache = EngineCache(windows, DEVICE, dtype)
     means(cache, sequences := [cache.sequence() for _ in range(3)], [255, 95, 5])

@@ -71,10 +71,10 @@ def test_short_steps_on_noise_all_run_ahead_and_are_seldom_looked_at(on, calls):
     assert all(in_flight is not None for _, in_flight in calls["run"][1:]) and 1 <= len(calls["offer"]) <= 3
 
 
-@pytest.mark.parametrize("times, looks", [(3, range(1, 15)), (6, range(290, 300))])
+@pytest.mark.parametrize("times, looks", [(3, range(1, 5)), (6, range(55, 60))])
 def test_looks_are_free_only_where_the_device_takes_far_longer_than_the_host(on, calls, times, looks):
     on(BOUND_BY_THE_HOST._replace(layer=times * BOUND_BY_THE_HOST.host_step / 2))  # for 2 layers
-    kvops.hf.generate_batch(tiny("llama"), [text(5)], max_new_tokens=300, **NOISE)
+    kvops.hf.generate_batch(tiny("llama"), [text(5)], max_new_tokens=60, **NOISE)
     assert len(calls["offer"]) in looks
 
 

@@ -140,7 +140,7 @@ def three_waves(model, seed, drafts):
 MODELS = ["llama", "gemma3_text", "long RoPE", "deepseek_v3", "qwen3_moe", "LoRA", "llama4_text", "gpt2"]
 
 
-@pytest.mark.parametrize("seed", mostly_slow(range(len(MODELS)), 3))
+@pytest.mark.parametrize("seed", mostly_slow(range(len(MODELS)), 2))
 def test_drafts_change_no_token(monkeypatch, paged_steps, seed):
     monkeypatch.setattr(scheduler, "GROWTH", 0)
     model = model_of(MODELS[seed % len(MODELS)])
@@ -153,7 +153,7 @@ def test_drafts_change_no_token(monkeypatch, paged_steps, seed):
         assert drafts is True or (0 < stats.accepted_tokens < stats.drafted_tokens)
 
 
-@pytest.mark.parametrize("name", mostly_slow(HYBRIDS, 2))
+@pytest.mark.parametrize("name", mostly_slow(HYBRIDS))
 def test_drafts_change_no_token_of_a_hybrid(monkeypatch, paged_steps, name):
     monkeypatch.setattr(scheduler, "GROWTH", 0)
     model, seed = member(name), HYBRIDS.index(name)

@@ -116,7 +116,7 @@ def test_on_the_kernels(on_kernels, launches):
     assert "copy_pages" in launches
 
 
-@pytest.mark.parametrize("kind", ["full", "full and windowed", "delta rule"])
+@pytest.mark.parametrize("kind", mostly_slow(["delta rule", "full", "full and windowed"]))
 def test_a_preempted_request_is_not_computed_again(monkeypatch, paged_steps, brought_in, kind):
     monkeypatch.setattr("kvops.hf.engine.scheduler.GROWTH", 0)
     model, prompts = KINDS[kind](), [text(20, seed) for seed in range(3)]
@@ -205,7 +205,7 @@ def test_scoring(paged_steps):
     assert sum(map(sum, paged_steps)) == 4 + 2 + 4
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", mostly_slow(KINDS, 2))
 @pytest.mark.parametrize("seed", mostly_slow([0, 1]))
 def test_random_conversations_with_tight_limits_on_both_levels(
     monkeypatch, paged_steps, brought_in, kind, seed

@@ -148,7 +148,8 @@ def test_lora_on_the_projections(paged_steps, name):
     assert paged_steps
 
 
-@pytest.mark.parametrize("name", mostly_slow(FAMILIES))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
 def test_in_bf16_it_is_about_as_close_to_fp32_as_stock(on_kernels, name):
     every_expert = {"num_experts_per_tok": 4} if hasattr(member(name).config, "num_experts_per_tok") else {}
     exact = member(name, **every_expert)  # so that no rounding tips a choice between two

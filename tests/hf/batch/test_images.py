@@ -80,7 +80,7 @@ def encoded(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("name", mostly_slow(FAMILIES, 2))
+@pytest.mark.parametrize("name", mostly_slow(FAMILIES))
 def test_each_request_gets_its_own_tokens(captures, paged_steps, name):
     model = model_of(name)
     a, b, c = (image(name) for _ in range(3))

@@ -22,7 +22,7 @@ LENGTHS = [6, 2, 5, 3, 1, 7, 4, 6]
 
 
 @no_fallback
-@pytest.mark.parametrize("name", mostly_slow([name for name in CONFIGS if name not in NO_GRAPH], 8))
+@pytest.mark.parametrize("name", mostly_slow([name for name in CONFIGS if name not in NO_GRAPH], 4))
 def test_each_request_gets_its_own_tokens(captures, paged_steps, name):
     model = tiny(name)
     expected = tokens_of(check_batch(model, ragged(), LENGTHS, own={"drafts": False}))

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import kvops.hf
-from tests.helpers import DEVICE
+from tests.helpers import DEVICE, mostly_slow
 from tests.hf.batch.checks import alone, drain, text, tokens_of
 from tests.hf.checks import falls_back, no_fallback
 from tests.hf.models import VOCAB, tiny
@@ -130,7 +130,7 @@ def answer(schema, **options):
 
 @WAYS
 @pytest.mark.parametrize("least", [0, 40])
-@pytest.mark.parametrize("ends", [[",", "</s>"], [","], ['"', "}"], ["<pad>"]], ids=str)
+@pytest.mark.parametrize("ends", mostly_slow([[",", "</s>"], ['"', "}"], [","], ["<pad>"]], 2), ids=str)
 def test_an_end_token_inside_the_json_is_text(way, least, ends):
     ids = by_byte().convert_tokens_to_ids(ends)
     output = answer(FLAGS, eos_token_id=ids, min_new_tokens=least, **way)
