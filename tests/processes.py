@@ -31,9 +31,9 @@ def fresh_python(*args, **variables):
 
 
 def torchrun(*args):
-    """Two gloo ranks."""
+    """Two gloo ranks. One that crashes shows where."""
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    return fresh_python(*launcher, *args, GLOO_SOCKET_IFNAME="lo")
+    return fresh_python(*launcher, *args, GLOO_SOCKET_IFNAME="lo", PYTHONFAULTHANDLER="1")
 
 
 class Python:
