@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import statistics
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -181,8 +182,8 @@ def ten_times_the_work() -> str:
     # Several times the largest batch, since the first requests are cheaper: they evict nothing.
     count, length = (2500, 300) if GPU else (4, 40)
 
-    def cost(count: int, length: int) -> dict[str, float]:
-        """The function calls, peak memory and seconds for `count` prompts with parts of up to `length`."""
+    def cost(count: int, length: int, runs: int = 1) -> dict[str, float]:
+        """The function calls, peak memory and mean seconds for `count` prompts with parts up to `length`."""
         call = partial(generate_batch, model, random_prompts(rng, count, length), 16)
         calls, before, peak_blocks = itertools.count(), sys.getallocatedblocks(), [0]
 
@@ -194,10 +195,12 @@ def ten_times_the_work() -> str:
             torch.cuda.reset_peak_memory_stats()
         run_traced(call, count_call)
         memory = {"host memory": peak_blocks[0], "torch's memory": torch.cuda.max_memory_allocated()}
-        return {"calls": next(calls), **(memory if GPU else {}), "time": timed(call)[0]}
+        seconds = statistics.mean(timed(call)[0] for _ in range(runs))
+        return {"calls": next(calls), **(memory if GPU else {}), "time": seconds}
 
     cost(count, length)  # compiles and captures
-    usual, report = cost(count, length), []
+    # A full garbage collection is a quarter of a small run, or misses it. Ten runs get a large one's share.
+    usual, report = cost(count, length, runs=10 if GPU else 1), []
     for name, costs in {"requests": cost(10 * count, length), "length": cost(count, 10 * length)}.items():
         ratios = {kind: costs[kind] / usual[kind] for kind in costs}
         report.append(f"{name}: " + ", ".join(f"{ratio:.1f}x the {kind}" for kind, ratio in ratios.items()))
