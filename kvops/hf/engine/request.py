@@ -129,7 +129,9 @@ class Request:
         if isinstance(error, torch.OutOfMemoryError) and self.options.open_ended and self.output_ids:
             self.finish_reason = "length"
         else:
-            self.fail(error.with_traceback(None))  # whose frames hold the pass's tensors
+            # The frames of this error, and of those that led to it, hold the pass's tensors and the pages.
+            error.__cause__ = error.__context__ = None
+            self.fail(error.with_traceback(None))
 
 
 Group = list[Request]  # requests with equal tokens: the first is prefilled, and the others fork from it

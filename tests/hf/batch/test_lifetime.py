@@ -15,9 +15,11 @@ from transformers import GenerationConfig
 import kvops.hf
 from kvops.hf import replayable
 from kvops.hf.engine import scheduler
+from kvops.hf.engine.passes import NoPages
 from kvops.hf.model import weights
 from kvops.hf.model.weights import checksum
 from kvops.hf.runner import kept
+from kvops.memory.buffer import Buffer
 from kvops.paged.table import PageTable
 from tests.helpers import DEVICE, FP8, GPU
 from tests.hf.batch.checks import alone, check_batch, held, ragged, text, tokens_of
@@ -66,6 +68,22 @@ def test_memory_is_given_back_after_an_error(quick, monkeypatch, error, owner, n
         kvops.hf.generate_batch(model, ragged(), max_new_tokens=5)
     assert held(model) == 0 and caught.traceback  # which still holds every frame
     check_batch(model, ragged())
+
+
+def test_the_error_of_a_request_that_ran_out_of_memory_holds_no_pages(quick, monkeypatch):
+    model, pages, resized = fresh(), [], Buffer.resized
+    check_batch(model, [text(60)])
+
+    def running_out(buffer, capacity, *args, **kwargs):
+        if capacity > len(buffer.tensor) > 0:
+            pages.append(weakref.ref(buffer.tensor))
+            raise torch.OutOfMemoryError
+        return resized(buffer, capacity, *args, **kwargs)
+
+    monkeypatch.setattr(Buffer, "resized", running_out)
+    with pytest.raises(NoPages) as caught:
+        kvops.hf.generate_batch(model, [text(60)], max_new_tokens=200, eos_token_id=-1)
+    assert caught.traceback and pages and all(page() is None for page in pages)
 
 
 def test_an_iterator_can_be_abandoned_and_another_run_meanwhile(quick):
