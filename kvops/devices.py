@@ -9,8 +9,6 @@ from kvops import kernels
 from kvops.formats.layout import power_of_two
 
 Backend = Literal["triton", "interpreter", "torch"]
-DEVICE_SHARE = 0.85  # the share of free memory that pages may take; the rest is for activations
-UNLIMITED = 2**62
 
 
 def backend(device: torch.device | str | int) -> Backend:
@@ -29,14 +27,6 @@ def backend(device: torch.device | str | int) -> Backend:
     if kind == "cpu" and kernels.MODE == "interpreter":
         return "interpreter"
     return "torch"
-
-
-def free_bytes(device: torch.device) -> int:
-    """What the device could still give, counting the memory that torch's allocator holds idle."""
-    if device.type != "cuda":
-        return UNLIMITED
-    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + idle
 
 
 def refuse_capture(device: torch.device, cache: str) -> None:

@@ -1,4 +1,4 @@
-"""The device memory that the driver needs to load a kernel or instantiate a graph.
+"""The device memory that the driver needs to map pages, load a kernel or instantiate a graph.
 
 It cannot use the blocks that torch's allocator has cached, so it can run out where torch does not.
 """
@@ -9,6 +9,16 @@ from kvops.interrupts import holding
 from kvops.memory import virtual_memory
 
 LOW_BYTES = 512 << 20
+DEVICE_SHARE = 0.85  # the share of free memory that pages may take; the rest is for activations
+UNLIMITED = 2**62
+
+
+def free_bytes(device: torch.device) -> int:
+    """What the device could still give, counting the memory that torch's allocator holds idle."""
+    if device.type != "cuda":
+        return UNLIMITED
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
 
 
 def is_low(device: torch.device) -> bool:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, NoReturn, Self
 import torch
 from transformers import GenerationConfig
 
-from kvops.devices import DEVICE_SHARE
 from kvops.hf.api.outputs import Output, outputs_of
 from kvops.hf.api.stats import Stats, totals_of
 from kvops.hf.decoding.padded import PaddedBackend, dense_copies
@@ -33,6 +32,7 @@ from kvops.hf.model.wrappers import inner_model
 from kvops.hf.route.route import Route, route_requests
 from kvops.interrupts import CleanUps, complete, holding
 from kvops.memory import driver_memory
+from kvops.memory.driver_memory import DEVICE_SHARE
 from kvops.ops.codec import StoredType
 
 Prompt = Sequence[int] | Mapping[str, Any]

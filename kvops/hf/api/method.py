@@ -5,7 +5,6 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from kvops.devices import DEVICE_SHARE
 from kvops.hf.api.batch import BATCH, all_outputs
 from kvops.hf.api.engine import Mode
 from kvops.hf.api.outputs import Output
@@ -13,6 +12,7 @@ from kvops.hf.engine.options import unsupported
 from kvops.hf.engine.resolver import batching_config, only_token_ids
 from kvops.hf.model import internals, ranks
 from kvops.hf.model.types import UserModel
+from kvops.memory.driver_memory import DEVICE_SHARE
 
 THEIR_SHARE = 0.9  # transformers' default share of free memory, for pages and activations together
 _RESULT_FORMS = ("return_dict_in_generate", "output_scores", "output_logits")  # of `generate`'s result

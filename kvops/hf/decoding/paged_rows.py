@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from kvops.devices import UNLIMITED
 from kvops.hf.cache import attention_layers
 from kvops.hf.decoding.progress import Progress
 from kvops.hf.decoding.rows import Rows, RunnerRows
@@ -25,6 +24,7 @@ from kvops.hf.model import facts, internals
 from kvops.hf.model.internals import CACHE_KEY
 from kvops.hf.model.snapshot import Snapshot
 from kvops.hf.route.inputs import real_tokens
+from kvops.memory.driver_memory import UNLIMITED
 from kvops.paged.engine_cache import EngineCache
 from kvops.paged.sequence import PagedSequence
 from kvops.upload import upload

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from transformers import PreTrainedModel
 
-from kvops.devices import DEVICE_SHARE, UNLIMITED, free_bytes
 from kvops.formats.codec import INT4
 from kvops.graphs.graph import GraphCache
 from kvops.hf.engine import enabled_cache, files
@@ -24,6 +23,7 @@ from kvops.hf.runner import kept
 from kvops.hf.runner.bindings import Binding, Pages
 from kvops.hf.runner.runner import Runner
 from kvops.interrupts import CleanUps, cleaning_up
+from kvops.memory.driver_memory import DEVICE_SHARE, UNLIMITED, free_bytes
 from kvops.memory.host import HostMemory
 from kvops.ops.checks import integer
 from kvops.ops.codec import StoredType

@@ -8,8 +8,8 @@ from itertools import chain
 
 import torch
 
-from kvops.devices import DEVICE_SHARE, free_bytes
 from kvops.formats.codec import INT4
+from kvops.memory.driver_memory import DEVICE_SHARE, free_bytes
 from kvops.paged import layers
 from kvops.paged.files.archive import Archive
 from kvops.paged.files.manifest import Entry, check_layers, describe_layers, first_appends, read_chunks
