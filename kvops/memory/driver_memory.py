@@ -13,12 +13,18 @@ DEVICE_SHARE = 0.85  # the share of free memory that pages may take; the rest is
 UNLIMITED = 2**62
 
 
-def free_bytes(device: torch.device) -> int:
-    """What the device could still give, counting the memory that torch's allocator holds idle."""
+def free_bytes(device: torch.device, wanted: int = 0) -> int:
+    """What the device could still give, counting the memory that torch's allocator holds idle.
+
+    torch cannot give back a graph's pool, or a segment that is partly in use. So if `wanted` bytes would
+    need idle memory, its cache is emptied, and only what is then free counts.
+    """
     if device.type != "cuda":
         return UNLIMITED
-    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + idle
+    if (free := torch.cuda.mem_get_info(device)[0]) < wanted:
+        _empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def is_low(device: torch.device) -> bool:
@@ -28,7 +34,7 @@ def is_low(device: torch.device) -> bool:
 def make_room(device: torch.device) -> None:
     """Empties torch's allocator cache if the device is low on free memory."""
     if is_low(device):
-        holding(virtual_memory.capture_lock, torch.cuda.empty_cache)
+        _empty_cache()
 
 
 def ran_out(error: RuntimeError, device: torch.device) -> bool:
@@ -37,3 +43,7 @@ def ran_out(error: RuntimeError, device: torch.device) -> bool:
     Neither cuBLAS, Triton nor torch raises an OutOfMemoryError for that, and cuBLAS does not name the cause.
     """
     return any(words in str(error) for words in ("CUBLAS_STATUS", "out of memory")) and is_low(device)
+
+
+def _empty_cache() -> None:
+    holding(virtual_memory.capture_lock, torch.cuda.empty_cache)

@@ -54,6 +54,7 @@ class PagedBackend:
         self._watch = Watch(paged.runner.snapshot, self._device) if watched else None
         self._ahead: Logits | None = None  # of the pass that the last step queued
         self._full_steps = self._scheduler.max_rows, self._scheduler.max_prefill  # before any lack of memory
+        self._largest_checked = 0  # the bytes of the largest request that the device was seen to hold
         self._set_budget()
 
     @property
@@ -65,15 +66,18 @@ class PagedBackend:
         if isinstance(request.media, OtherMedia):
             self._paged.settings.check_without_pages(f"{request.label} has media that pages do not take")
         longest = request.length_to_fit()
-        if (needed := self._paged.cache.bytes_for(longest)) <= self._scheduler.max_bytes:
+        needed = self._paged.cache.bytes_for(longest)
+        if needed <= min(self._largest_checked, self._scheduler.max_bytes):
             return
-        self._scheduler.max_bytes = limit = self._paged.memory_limit()  # the device may have more room by now
-        if needed > limit:
+        if needed > (limit := self._paged.memory_limit(needed)):
             whose = "max_bytes is" if limit == self._paged.settings.max_bytes else "the device has room for"
             raise NeverFits(
                 f"{request.label} has {request.prompt_len} tokens and may get "
                 f"{longest + 1 - request.prompt_len} more. They need {needed} bytes, but {whose} {limit}"
             )
+        self._largest_checked = needed
+        if needed > self._scheduler.max_bytes:  # the device has more room by now
+            self._scheduler.max_bytes = limit
 
     def add(self, group: Group) -> None:
         if self._scheduler.is_idle() and self._scheduler.wanted():  # whatever made steps shrink may be gone

@@ -242,10 +242,14 @@ class Paged(NamedTuple):
     settings: Settings
     users_cache: PagedCache | None  # if the pages are the user's, whose prefixes outlive the call
 
-    def memory_limit(self) -> int:
-        """The bytes that the pages may take, with the device as full as it is now."""
-        model, max_bytes = self.runner.model, self.settings.max_bytes
-        room = self.cache.nbytes + int(self.settings.memory_share * free_bytes(model.device))
+    def memory_limit(self, needed: int = 0) -> int:
+        """The bytes that the pages may take, with the device as full as it is now.
+
+        It is an estimate, but if it reaches `needed`, so many bytes can really be had.
+        """
+        model, max_bytes, share = self.runner.model, self.settings.max_bytes, self.settings.memory_share
+        held = self.cache.nbytes
+        room = held + int(share * free_bytes(model.device, int((needed - held) / share)))
         return ranks.min_over_ranks(model, room if max_bytes is None else min(max_bytes, room))
 
     def note_weights(self, weights: Fingerprint) -> None:

@@ -317,7 +317,7 @@ def test_fifty_rounds_of_rollout_and_training(quick, captures):
 
 
 @pytest.mark.whole_gpu
-def test_a_job_larger_than_the_device_finishes_and_leaves_it_as_it_was():
+def test_a_job_larger_than_the_device_finishes_and_leaves_it_as_it_was(request):
     model = fresh(hidden_size=256, num_attention_heads=64, num_key_value_heads=64, head_dim=128)
     prompts = [text(400, i) for i in range(200)]  # 50 MiB each
     expected = tokens_of(kvops.hf.generate_batch(model, prompts, max_new_tokens=40))
@@ -326,7 +326,8 @@ def test_a_job_larger_than_the_device_finishes_and_leaves_it_as_it_was():
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info()[0]
 
-    ballast = torch.empty(free() - (2 << 30), dtype=torch.uint8, device=DEVICE)
+    ballast = [torch.empty(free() - (2 << 30), dtype=torch.uint8, device=DEVICE)]
+    request.addfinalizer(lambda: (ballast.clear(), free()))  # a failure's traceback would keep the GPU full
     before = free()
     same = [
         a == b
@@ -337,8 +338,6 @@ def test_a_job_larger_than_the_device_finishes_and_leaves_it_as_it_was():
     assert sum(same) >= 195 and free() > before - (256 << 20)  # other shapes round near ties differently
     with pytest.raises(ValueError, match="the device has room for"):
         kvops.hf.generate_batch(model, [[5]], max_new_tokens=20000)
-    del ballast
-    torch.cuda.empty_cache()
 
 
 def rare_adapter(model):

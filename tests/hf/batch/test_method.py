@@ -128,7 +128,7 @@ def test_each_data_parallel_rank_draws_its_own(monkeypatch):
 def test_its_share_of_memory(monkeypatch):
     model = kvops.hf.enable(fresh())
     free = 10 * page_bytes(model)
-    monkeypatch.setattr(pages, "free_bytes", lambda device: free)
+    monkeypatch.setattr(pages, "free_bytes", lambda device, wanted: free)
     for percent, count in ((None, 8), (0.5, 4)):
         batching = ContinuousBatchingConfig(max_memory_percent=percent)
         assert len(model.generate_batch([[5]], None, batching)["req_0"].generated_tokens) == 32 * count

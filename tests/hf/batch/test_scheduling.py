@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import kvops.hf
-from kvops.hf.engine import passes, sampler, scheduler
+from kvops.hf.engine import pages, passes, sampler, scheduler
 from kvops.hf.runner import kept
 from kvops.hf.runner.runner import Runner
 from kvops.memory import driver_memory
@@ -177,6 +177,28 @@ def test_a_request_that_can_never_fit_is_refused_by_name(paged_steps):
     check_batch(tiny("gpt2"), [text(508)], 5)
     with pytest.raises(ValueError, match=r"req_0.* has 512 positions"):
         kvops.hf.generate_batch(tiny("gpt2"), [text(508)], max_new_tokens=6)
+
+
+def test_only_idle_memory_that_torch_gives_back_lets_a_request_fit(monkeypatch, paged_steps):
+    model = tiny("llama")
+    page = page_bytes(model)
+    gpu = types.SimpleNamespace(free=2 * page, idle=100 * page, emptied=0)
+    cuda = types.SimpleNamespace(
+        mem_get_info=lambda _: (gpu.free, 0),
+        memory_reserved=lambda _: gpu.idle,
+        memory_allocated=lambda _: 0,
+        empty_cache=lambda: vars(gpu).update(free=5 * page, idle=97 * page, emptied=gpu.emptied + 1),
+    )
+    monkeypatch.setattr(driver_memory, "torch", types.SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(pages, "free_bytes", lambda _, n: driver_memory.free_bytes(torch.device("cuda"), n))
+    monkeypatch.setattr(driver_memory, "is_low", lambda _: False)
+    for length, emptied in ((20, 0), (100, 1)):
+        check_batch(model, [text(length)] * 2, 3)
+        assert gpu.emptied == emptied
+    paged_steps.clear()
+    with pytest.raises(ValueError, match="the device has room for"):
+        kvops.hf.generate_batch(model, [text(5), text(200)], max_new_tokens=3)
+    assert not paged_steps
 
 
 def test_the_device_gets_a_step_before_the_host_reads_the_last(paged_steps):
