@@ -32,7 +32,6 @@ from kvops.hf.model.wrappers import inner_model
 from kvops.hf.route.route import Route, route_requests
 from kvops.interrupts import CleanUps, complete, holding
 from kvops.memory import driver_memory
-from kvops.memory.driver_memory import DEVICE_SHARE
 from kvops.ops.codec import StoredType
 
 Prompt = Sequence[int] | Mapping[str, Any]
@@ -48,7 +47,7 @@ class Mode(NamedTuple):
     scores: bool = False  # whether all requests are `Scored`
     resumable: bool = False  # see `PromptReader`
     fallback_config: GenerationConfig | None = None  # fills in unset options in place of the model's config
-    memory_share: float = DEVICE_SHARE
+    memory_share: float = driver_memory.DEVICE_SHARE
     seed_offset: int = 0
 
 
