@@ -5,8 +5,7 @@ It cannot use the blocks that torch's allocator has cached, so it can run out wh
 
 import torch
 
-from kvops.interrupts import holding
-from kvops.memory import virtual_memory
+from kvops.memory.virtual_memory import empty_torch_cache
 
 LOW_BYTES = 512 << 20
 DEVICE_SHARE = 0.85  # the share of free memory that pages may take; the rest is for activations
@@ -22,7 +21,7 @@ def free_bytes(device: torch.device, wanted: int = 0) -> int:
     if device.type != "cuda":
         return UNLIMITED
     if (free := torch.cuda.mem_get_info(device)[0]) < wanted:
-        _empty_cache()
+        empty_torch_cache()
         return torch.cuda.mem_get_info(device)[0]
     return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
@@ -34,7 +33,7 @@ def is_low(device: torch.device) -> bool:
 def make_room(device: torch.device) -> None:
     """Empties torch's allocator cache if the device is low on free memory."""
     if is_low(device):
-        _empty_cache()
+        empty_torch_cache()
 
 
 def ran_out(error: RuntimeError, device: torch.device) -> bool:
@@ -43,7 +42,3 @@ def ran_out(error: RuntimeError, device: torch.device) -> bool:
     Neither cuBLAS, Triton nor torch raises an OutOfMemoryError for that, and cuBLAS does not name the cause.
     """
     return any(words in str(error) for words in ("CUBLAS_STATUS", "out of memory")) and is_low(device)
-
-
-def _empty_cache() -> None:
-    holding(virtual_memory.capture_lock, torch.cuda.empty_cache)

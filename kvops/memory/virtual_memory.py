@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from kvops.formats.layout import round_up
-from kvops.interrupts import finishing
+from kvops.interrupts import finishing, holding
 from kvops.memory.driver import bindings, call
 
 # Held during a CUDA graph capture and while ranges are freed. Freeing synchronizes the whole device, which
@@ -56,6 +56,11 @@ def _unmap(address: int, mapping_ends: list[int], keep: int) -> None:
     while mapping_ends and mapping_ends[-1] > keep:
         start = mapping_ends[-2] if len(mapping_ends) > 1 else 0
         call("cuMemUnmap", address + start, mapping_ends.pop() - start)
+
+
+def empty_torch_cache() -> None:
+    """Gives torch's idle blocks to the driver. It waits out any capture, during which torch keeps them."""
+    holding(capture_lock, torch.cuda.empty_cache)
 
 
 def release_abandoned() -> None:

@@ -187,8 +187,12 @@ def test_only_idle_memory_that_torch_gives_back_lets_a_request_fit(monkeypatch, 
         mem_get_info=lambda _: (gpu.free, 0),
         memory_reserved=lambda _: gpu.idle,
         memory_allocated=lambda _: 0,
-        empty_cache=lambda: vars(gpu).update(free=5 * page, idle=97 * page, emptied=gpu.emptied + 1),
     )
+
+    def empty_cache():
+        vars(gpu).update(free=5 * page, idle=97 * page, emptied=gpu.emptied + 1)
+
+    monkeypatch.setattr(torch.cuda, "empty_cache", empty_cache)
     monkeypatch.setattr(driver_memory, "torch", types.SimpleNamespace(cuda=cuda))
     monkeypatch.setattr(pages, "free_bytes", lambda _, n: driver_memory.free_bytes(torch.device("cuda"), n))
     monkeypatch.setattr(driver_memory, "is_low", lambda _: False)
