@@ -128,7 +128,8 @@ class AddressRange:
             try:
                 self._map(end)
             except torch.OutOfMemoryError:
-                torch.cuda.empty_cache()  # the driver cannot use the blocks that torch has cached
+                empty_torch_cache()  # the driver cannot use the blocks that torch has cached
+                release_abandoned()  # a capture may have put that off
                 try:
                     self._map(end)
                 except torch.OutOfMemoryError:

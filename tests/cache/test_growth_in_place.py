@@ -2,11 +2,14 @@
 
 import gc
 import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import kvops
+from kvops.graphs.capture import capture
 from kvops.memory import virtual_memory
 from tests.helpers import DEVICE, randn
 
@@ -74,3 +77,28 @@ def test_running_out_of_memory_leaves_the_cache_usable():
         cache.reserve(torch.cuda.get_device_properties(DEVICE).total_memory // (4096 * 4) + 1000)
     assert (cache.nbytes, cache.capacity) == before
     assert torch.equal(cache.update(k[:, :, :9000], v[:, :, :9000])[1][:, :, ::999], v[:, :, :110])
+
+
+@pytest.mark.whole_gpu
+def test_it_grows_into_torchs_idle_memory_while_another_thread_captures(request):
+    cache, x, count = kvops.KVCache(), chunk(5000), torch.zeros(1, device=DEVICE)
+    capturing, grown = threading.Event(), threading.Event()
+
+    def slow_step():
+        count.add_(1)
+        capturing.set()
+        grown.wait(1)
+
+    cache.append(x, x)
+    count.add_(1)  # loads the kernel
+    request.addfinalizer(torch.cuda.empty_cache)
+    torch.cuda.empty_cache()
+    torch.empty(torch.cuda.mem_get_info()[0] - (768 << 20), dtype=torch.uint8, device=DEVICE)  # left idle
+    with ThreadPoolExecutor(1) as other:
+        graph = other.submit(capture, slow_step, count.device)
+        graph.add_done_callback(lambda _: capturing.set())  # in case it fails first
+        capturing.wait()
+        cache.reserve(500_000)  # 2 GB
+        grown.set()
+    graph.result().replay()
+    assert count.item() == 2 and cache.capacity >= 500_000 and torch.equal(cache.keys, x)
