@@ -1,11 +1,13 @@
 """graphed, and a cache in the user's own graph or torch.compile."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import kvops
+from kvops.graphs import capture
 from tests.cache.test_kv_cache import OPTIONS, filled
 from tests.helpers import DEVICE, FP8, GPU, probe, randn
 
@@ -177,6 +179,16 @@ def test_a_graph_keeps_no_freed_scratch():
         del large
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+def test_a_new_threads_first_call_may_be_the_first_capture(monkeypatch):
+    """A thread that has an ended one's id takes over that one's warm-up."""
+    monkeypatch.setattr(capture, "_recorders", {})
+    count = torch.zeros(1, device=DEVICE).add_(1)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(capture.capture, lambda: count.add_(1), count.device).result().replay()
+    assert count.item() == 2
 
 
 def test_a_step_that_cannot_be_captured_leaves_everything_usable():

@@ -39,10 +39,10 @@ def capture(fn: Callable[[], Any], device: torch.device) -> Captured:
 def _capture(fn: Callable[[], Any], device: torch.device) -> Captured:
     """Captures with the current stream's recorder. If memory runs out, empties torch's cache and retries."""
     with torch.cuda.device(device):
+        driver_memory.make_room(device)  # it also gives a new thread the context that a new stream needs
         key = device.index, current_stream(device.index)
         if key not in _recorders:
             _recorders[key] = _Recorder(device)
-        driver_memory.make_room(device)
         try:
             captured = _recorders[key].capture(fn)
         except torch.OutOfMemoryError:
