@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 import kvops.hf
 from lib.engines import ON_NOISE, Results
-from lib.harness import DEVICE, FLOPS, GPU, timed
+from lib.harness import DEVICE, FLOPS, GPU, medians_in_turns, timed
 from lib.models import HYBRID_4B, QWEN_8B, Model, cached_model, make_config
 from lib.vllm_peer import Pairs, vllm_scorer
 
@@ -96,6 +96,14 @@ def _random_tokenizer(vocab: int) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
 
 
+def _step_until_idle(engine: kvops.hf.Engine) -> tuple[int, list[Any]]:
+    """How many steps it took, and the last one's outputs. Keeping all would bring on a garbage collection."""
+    count, outputs = 0, []
+    while engine.pending:
+        count, outputs = count + 1, engine.step()
+    return count, outputs
+
+
 def measure_schema() -> Results:
     """Times an engine's decode step on Qwen3-8B, with a JSON schema on every request and with none."""
     model = cached_model(QWEN_8B)
@@ -108,12 +116,12 @@ def measure_schema() -> Results:
             engine.add(prompt, max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS, **options)
         while len(engine.step()) < SCHEMA_REQUESTS:  # the prefill is not timed
             pass
-        seconds, steps = timed(lambda: [engine.step() for _ in iter(lambda: engine.pending, 0)])
-        assert all(output.finish_reason == "length" for output in steps[-1])
-        assert not options or all(tokenizer.decode(x.generated_tokens)[0] == "[" for x in steps[-1])
-        return 1000 * seconds / len(steps)
+        seconds, (count, last) = timed(partial(_step_until_idle, engine))
+        assert all(output.finish_reason == "length" for output in last)
+        assert not options or all(tokenizer.decode(x.generated_tokens)[0] == "[" for x in last)
+        return 1000 * seconds / count
 
     with kvops.hf.Engine(model, tokenizer=tokenizer, eos_token_id=vocab - 1, **ON_NOISE) as engine:
-        # Each runs twice, and the first time is a warm-up.
-        *_, plain, constrained = (ms_a_step(engine, **x) for x in [{}, {"json_schema": SCHEMA}] * 2)
-    return {"ms a step": {"kvops": constrained}, "ms a step, no schema": {"kvops": plain}}
+        plain = partial(ms_a_step, engine)
+        runs = {"ms a step": partial(plain, json_schema=SCHEMA), "ms a step, no schema": plain}
+        return {unit: {"kvops": median} for unit, median in medians_in_turns(runs).items()}
