@@ -28,6 +28,7 @@ MAX_BYTES = (4 if GPU else 1) << 20  # room for only a fraction of the open requ
 OPEN_REQUESTS, CHECKED_SHARE = (256, 0.02) if GPU else (64, 0.1)
 FOUR_BITS_TOLERANCE = 1.0  # nats. Rounding costs these tiny models tenths, and a wrong page several
 LRU_CACHE: Any = type(functools.cache(len))
+PLANNERS = "kvops.ops", "kvops.cache", "kvops.paged"  # the packages that plan launches
 
 
 def make_model(kind: str) -> Model:
@@ -243,8 +244,8 @@ class Footprint(NamedTuple):
 
 
 def footprint() -> Footprint:
-    for x in gc.get_objects():  # launch plans fill caches of 1,024 entries, which would hide a leak
-        if type(x) is LRU_CACHE and str(x.__module__).startswith("kvops") and "plan" in x.__name__:
+    for x in gc.get_objects():  # plans and checks slowly fill bounded caches, which would hide a leak
+        if type(x) is LRU_CACHE and str(x.__module__).startswith(PLANNERS) and x.cache_info().maxsize:
             x.cache_clear()
     gc.collect()
     pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"] if GPU else 0
