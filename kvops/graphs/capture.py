@@ -48,7 +48,7 @@ def _capture(fn: Callable[[], Any], device: torch.device) -> Captured:
         except torch.OutOfMemoryError:
             captured = None  # leaving this block frees what `fn` had allocated
         if captured is None:
-            torch.cuda.empty_cache()  # the allocator cannot release cached blocks during a capture
+            virtual_memory.empty_torch_cache()  # torch could not free its idle blocks during the capture
             captured = _recorders[key].capture(fn)
     return captured
 
