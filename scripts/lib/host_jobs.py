@@ -5,6 +5,7 @@ import random
 import resource
 import shutil
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from lib.batch_jobs import time_workload, warm_up_and_check
 from lib.engines import Generate, Results
 from lib.harness import GPU, medians_in_turns, timed
 from lib.models import Model
-from lib.vllm_peer import via_vllm
+from lib.vllm_peer import vllm_with_offloading
 from lib.workloads import make_workload
 
 DOCUMENTS, DOCUMENT_TOKENS, QUESTION_TOKENS, NEW_TOKENS = (12, 16000, 40, 16) if GPU else (3, 64, 4, 2)
@@ -29,10 +30,19 @@ def with_host_memory(model: Model, max_bytes: int | None = None) -> kvops.hf.Pag
     return cache
 
 
-def time_reread(generate: Generate, vocab: int) -> float:
-    """The median seconds for `_reread`, each time on other documents."""
+def time_reread(engine: str, generate: Generate, forget: Callable[[], None], vocab: int) -> Results:
+    """The median seconds for `_reread` on an empty cache, and on one that other documents have filled."""
     seeds = itertools.count()
-    return medians_in_turns({"reread": lambda: _reread(generate, vocab, next(seeds))})["reread"]
+
+    def after_others() -> float:
+        return _reread(generate, vocab, next(seeds))
+
+    def from_empty() -> float:
+        forget()
+        return after_others()
+
+    medians = medians_in_turns({"s": from_empty, "s, on a full cache": after_others})
+    return {unit: {engine: seconds} for unit, seconds in medians.items()}
 
 
 def _reread(generate: Generate, vocab: int, seed: int) -> float:
@@ -52,13 +62,13 @@ def measure_reread(model_name: str, engine: str) -> Results:
     """Rereading documents of which the device holds about half: on "kvops", NO_HOST or OFFLOADING."""
     config = models.make_config(model_name)
     if engine == OFFLOADING:
-        return {"s": {"vLLM": time_reread(via_vllm(config, PAGE_BYTES, HOST_BYTES), config.vocab_size)}}
+        return time_reread("vLLM", *vllm_with_offloading(config, PAGE_BYTES, HOST_BYTES), config.vocab_size)
     model = models.cached_model(model_name)
     make_cache = kvops.hf.PagedCache if engine == NO_HOST else with_host_memory
     cache = make_cache(model, max_bytes=PAGE_BYTES)
     generate = engines.via_generate_batch(model, cache=cache)
     _check_round_trip(model, cache)
-    return {"s": {engine: time_reread(generate, config.vocab_size)}}
+    return time_reread(engine, generate, cache.forget, config.vocab_size)
 
 
 def _check_round_trip(model: Model, cache: kvops.hf.PagedCache) -> None:

@@ -57,20 +57,30 @@ def _start_vllm(config: PreTrainedConfig, cache_bytes: int, **more: Any) -> Any:
     return llm
 
 
-def via_vllm(config: PreTrainedConfig, cache_bytes: int = 30 << 30, host_bytes: int = 0) -> Generate:
-    """Starts vLLM, to sample each answer to its stated length. With `host_bytes` it offloads its cache."""
+def _generate(llm: Any, prompts: Tokens, lengths: list[int]) -> Tokens:
     from vllm import SamplingParams
 
-    offloading = OFFLOADING | {"kv_offloading_size": host_bytes / 2**30} if host_bytes else {}
-    llm = _start_vllm(config, cache_bytes, **offloading)
+    shared = {"temperature": SAMPLING["temperature"], "ignore_eos": True, "detokenize": False}
+    params = [SamplingParams(max_tokens=n, **shared) for n in lengths]
+    outputs = llm.generate([{"prompt_token_ids": x} for x in prompts], params, use_tqdm=False)
+    return [list(output.outputs[0].token_ids) for output in outputs]
 
-    def generate(prompts: Tokens, lengths: list[int]) -> Tokens:
-        shared = {"temperature": SAMPLING["temperature"], "ignore_eos": True, "detokenize": False}
-        params = [SamplingParams(max_tokens=n, **shared) for n in lengths]
-        outputs = llm.generate([{"prompt_token_ids": x} for x in prompts], params, use_tqdm=False)
-        return [list(output.outputs[0].token_ids) for output in outputs]
 
-    return generate
+def via_vllm(config: PreTrainedConfig) -> Generate:
+    """Starts vLLM, to sample each answer to its stated length."""
+    return functools.partial(_generate, _start_vllm(config, 30 << 30))
+
+
+def vllm_with_offloading(
+    config: PreTrainedConfig, cache_bytes: int, host_bytes: int
+) -> tuple[Generate, Callable[[], None]]:
+    """As `via_vllm`, with prefixes in host memory too. Also returns a call that forgets them all."""
+    llm = _start_vllm(config, cache_bytes, kv_offloading_size=host_bytes / 2**30, **OFFLOADING)
+
+    def forget() -> None:
+        assert llm.reset_prefix_cache(reset_connector=True), "vLLM kept its prefixes"
+
+    return functools.partial(_generate, llm), forget
 
 
 @functools.lru_cache(maxsize=1)
