@@ -2,11 +2,13 @@
 
 import contextlib
 import math
+import types
 
 import pytest
 import torch
 from hypothesis import strategies as st
 
+from kvops.memory import driver_memory
 from kvops.ops import checks
 
 GPU = torch.cuda.is_available()
@@ -179,3 +181,25 @@ def random_keys(*shape, dtype=torch.float32):
     """[batch, heads, tokens, head_dim]. About half are nearer to another than to 0, so centers count."""
     shared = torch.linspace(-2, 2, shape[3]) * (torch.rand(*shape[:3], 1) < 0.75)
     return (torch.randn(shape) + shared).to(DEVICE, dtype)
+
+
+def fragmented_gpu(monkeypatch, module, *, free, idle, returnable):
+    """`module` then finds a GPU on which torch can give back only the `returnable` of its `idle` bytes."""
+    gpu = types.SimpleNamespace(free=free, idle=idle, emptied=0)
+    cuda = types.SimpleNamespace(
+        mem_get_info=lambda _: (gpu.free, 0),
+        memory_reserved=lambda _: gpu.idle,
+        memory_allocated=lambda _: 0,
+    )
+
+    def empty_cache():
+        vars(gpu).update(free=free + returnable, idle=idle - returnable, emptied=gpu.emptied + 1)
+
+    def free_bytes(_, *wanted):
+        return driver_memory.free_bytes(torch.device("cuda"), *wanted)
+
+    monkeypatch.setattr(torch.cuda, "empty_cache", empty_cache)
+    monkeypatch.setattr(driver_memory, "torch", types.SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(driver_memory, "is_low", lambda _: False)
+    monkeypatch.setattr(module, "free_bytes", free_bytes)
+    return gpu

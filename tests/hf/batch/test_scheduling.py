@@ -14,7 +14,7 @@ from kvops.hf.engine import pages, passes, sampler, scheduler
 from kvops.hf.runner import kept
 from kvops.hf.runner.runner import Runner
 from kvops.memory import driver_memory
-from tests.helpers import mostly_slow
+from tests.helpers import fragmented_gpu, mostly_slow
 from tests.hf.batch.checks import alone, check_batch, drain, page_bytes, ragged, text, tokens_of
 from tests.hf.checks import no_fallback
 from tests.hf.models import VOCAB, tiny
@@ -182,20 +182,7 @@ def test_a_request_that_can_never_fit_is_refused_by_name(paged_steps):
 def test_only_idle_memory_that_torch_gives_back_lets_a_request_fit(monkeypatch, paged_steps):
     model = tiny("llama")
     page = page_bytes(model)
-    gpu = types.SimpleNamespace(free=2 * page, idle=100 * page, emptied=0)
-    cuda = types.SimpleNamespace(
-        mem_get_info=lambda _: (gpu.free, 0),
-        memory_reserved=lambda _: gpu.idle,
-        memory_allocated=lambda _: 0,
-    )
-
-    def empty_cache():
-        vars(gpu).update(free=5 * page, idle=97 * page, emptied=gpu.emptied + 1)
-
-    monkeypatch.setattr(torch.cuda, "empty_cache", empty_cache)
-    monkeypatch.setattr(driver_memory, "torch", types.SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(pages, "free_bytes", lambda _, n: driver_memory.free_bytes(torch.device("cuda"), n))
-    monkeypatch.setattr(driver_memory, "is_low", lambda _: False)
+    gpu = fragmented_gpu(monkeypatch, pages, free=2 * page, idle=100 * page, returnable=3 * page)
     for length, emptied in ((20, 0), (100, 1)):
         check_batch(model, [text(length)] * 2, 3)
         assert gpu.emptied == emptied
