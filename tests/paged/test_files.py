@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import kvops
-from kvops.paged.files import archive, saving
-from tests.helpers import DEVICE, FP8, INT4, INT8, assert_same_bits, mostly_slow, name_of
+from kvops.paged.files import archive, loading, saving
+from kvops.paged.pool import Pool
+from tests.helpers import DEVICE, FP8, INT4, INT8, assert_same_bits, fragmented_gpu, mostly_slow, name_of
 from tests.paged.model import PAGE, FourBitModel, Model, check_integrity
 from tests.paged.test_host import PAGE_BYTES, document, limited, read
 
@@ -81,6 +82,22 @@ def test_the_most_recently_used_are_loaded_as_far_as_they_fit(saved, path, pages
     cached = other.cache._state.prefixes.cached_length
     assert [cached(kvops.paged.sequence.token_ids(document(i))) // PAGE for i in (1, 2, 3)] == expected
     assert found(other, [1]) == [4] and other.cache.nbytes <= pages[0] * PAGE_BYTES
+
+
+def test_a_load_counts_only_on_the_idle_memory_that_torch_gives_back(saved, path, monkeypatch):
+    gpu = fragmented_gpu(
+        monkeypatch, loading, free=PAGE_BYTES, idle=99 * PAGE_BYTES, returnable=6 * PAGE_BYTES
+    )
+    other, grow = like(saved), Pool.grow
+
+    def grow_if_it_fits(pool, capacity):
+        if capacity > 7:
+            raise torch.OutOfMemoryError
+        grow(pool, capacity)
+
+    monkeypatch.setattr(Pool, "grow", grow_if_it_fits)
+    other.cache.load(path)
+    assert found(other, [1]) == [4] and gpu.emptied == 1
 
 
 def test_loading_adds_to_what_is_there_and_may_be_repeated(saved, path):

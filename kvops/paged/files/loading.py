@@ -87,7 +87,8 @@ class _Loading:
         state, count = self._state, 0
         assert state.device is not None
         held = sum(pool.nbytes for pool in state.pools)
-        room = min(state.budget.max_bytes, held + int(DEVICE_SHARE * free_bytes(state.device)))
+        free = free_bytes(state.device, int(sum(self._archive.sizes) / DEVICE_SHARE))
+        room = min(state.budget.max_bytes, held + int(DEVICE_SHARE * free))
         room -= sum(pool.table.used * pool.page_bytes for pool in state.pools)
         room -= sum(
             x.page_bytes
