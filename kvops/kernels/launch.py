@@ -144,6 +144,9 @@ class Launch:
         bound = {
             name: value if name.isupper() else _unspecialized(value) for name, value in self.bound.items()
         }
+        # For a JIT hook, such as vLLM sets, Triton writes the constexprs as JSON and fails on a dataclass.
+        # So hooks are not told of kvops' kernels.
+        self.kernel._call_hook = lambda *details: None
         return self.kernel.warmup(*_unspecialized(leading, as_int64=True), grid=(1,), **bound, **self.options)
 
     def load(self, *leading: Any) -> Callable[..., None]:

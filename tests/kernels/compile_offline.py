@@ -237,6 +237,7 @@ def pretend(name):
     """Plans now take the CPU for that GPU, and a launch only compiles, into the list returned."""
     target, devices.INTERPRETER = TARGETS[name]
     triton.runtime.driver.set_active(AbsentDriver(target))
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: None  # as in a process that has run vLLM
     kernels.MODE, compiled = "interpreter", []
     kernels.launch.Launch.__call__ = lambda launch, *leading: compiled.append(launch.compile(*leading))
     kernels.launch.Launch.precompile = lambda launch: launch(
