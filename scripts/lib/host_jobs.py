@@ -110,9 +110,21 @@ def measure_file() -> Results:
     ask(cache=saved)
     expected, before = ask(cache=saved)["req_0"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "prefixes")
-        seconds = {"save": timed(partial(saved.save, path))[0], "load": timed(partial(loaded.load, path))[0]}
-        seconds["a plain copy"] = timed(partial(shutil.copyfile, path, f"{path}.copy"))[0]
+        path, copy = Path(folder, "prefixes"), Path(folder, "copy")
+
+        def save() -> float:
+            path.unlink(missing_ok=True)
+            return timed(partial(saved.save, path))[0]
+
+        def load() -> float:
+            loaded.release()
+            return timed(partial(loaded.load, path))[0]
+
+        def plain_copy() -> float:
+            copy.unlink(missing_ok=True)
+            return timed(partial(shutil.copyfile, path, copy))[0]
+
+        seconds = medians_in_turns({"save": save, "load": load, "a plain copy": plain_copy})
     more_memory = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
     output = ask(cache=loaded)["req_0"]
     assert (output.cached_tokens, output.generated_tokens) == (
