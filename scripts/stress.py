@@ -1,7 +1,8 @@
 """Hold kvops against torch far beyond the test suite: layouts, huge tensors, replays, requests and faults.
 
-It is meant for a GPU; without one it runs small. Some checks launch every kernel, and suit the sanitizer
-(memcheck or racecheck), which sees each tensor's bounds once torch's caching allocator is off:
+It is meant for a GPU of its own, which it fills at times; without one it runs small. Some checks launch every
+kernel, and suit the sanitizer (memcheck or racecheck), which sees each tensor's bounds once torch's caching
+allocator is off:
 
     export PYTORCH_NO_CUDA_MEMORY_CACHING=1;
     compute-sanitizer --kernel-name-exclude kns=_Z python scripts/stress.py --filter kernels
