@@ -33,7 +33,10 @@ def test_a_benchmark_runs_small_without_a_gpu(tmp_path, script, pattern):
     printed = output_of(f"scripts/{script}.py", "--filter", pattern, "--json", figures, "--plot", plot)
     assert ("mean nothing" in printed) == script.startswith("bench")
     assert any(json.loads(figures.read_text())["tables"].values())
-    assert plot.read_bytes().startswith(b"\x89PNG")
+    if pattern.startswith(("^entry", "^drafts")):  # no peer runs beside these
+        assert "No plot was written" in printed and not plot.exists()
+    else:
+        assert plot.read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.slow

@@ -128,8 +128,10 @@ def report(
         console.print("There is no GPU, so the cases ran small and these figures mean nothing.")
     if args.json:
         args.json.write_text(json.dumps({"setting": setting, "tables": tables}, indent=1))
-    if args.plot:
+    if args.plot and chart.rows:
         chart.save(args.plot)
+    elif args.plot:
+        console.print(f'No plot was written, since none of these cases has its measure: "{chart.label}".')
 
 
 def _format(value: Any) -> str:
