@@ -108,7 +108,7 @@ def measure_job(model_name: str, job: str, engine: str) -> Results:
         generate = KVOPS_ENTRY_POINTS[job](model)
     if job == TURNS:
         time_turns(generate, vocab)  # a warm-up
-        return {"s": {engine: time_turns(generate, vocab)}}
+        return {"s": {engine: median_if_short(partial(time_turns, generate, vocab))}}
     run = partial(time_workload, generate, vocab)
     if job == FIRST_CALL:
         return {"s": {engine: run(make_workload("group", vocab))}}

@@ -122,9 +122,9 @@ def timed(call: Callable[[], T]) -> tuple[float, T]:
 
 
 def median_if_short(measure: Callable[[], float]) -> float:
-    """One measurement, or the median of three if it is under 2: a garbage collection could be a tenth."""
+    """A job's seconds, or under 8 the median of three: a full garbage collection would be 5% or more."""
     first = measure()
-    return statistics.median([first, measure(), measure()]) if GPU and first < 2 else first
+    return statistics.median([first, measure(), measure()]) if GPU and first < 8 else first
 
 
 def medians_in_turns(
